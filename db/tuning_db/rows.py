@@ -1,0 +1,107 @@
+"""What the database holds."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any, TypeAlias
+
+Setting: TypeAlias = bool | int | float | str | None
+Config: TypeAlias = Mapping[str, Setting]
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A model of GPU. Rows are kept per `name`, and lent only within one `arch`."""
+
+    name: str
+    arch: str
+    multiprocessors: int
+
+
+@dataclass(frozen=True)
+class Key:
+    """A class of calls that share one winner.
+
+    `kin` names the skeleton, its feature version and the element sizes: sibling ops agree on it.
+    `traits` and `sizes` are canonical JSON objects, so a new family needs no new columns.
+    """
+
+    op: str
+    dtypes: str
+    kin: str
+    traits: str
+    sizes: str
+
+    def octaves(self) -> dict[str, float]:
+        """The base-2 logarithm of each size."""
+        return {name: math.log2(size) for name, size in json.loads(self.sizes).items()}
+
+    def magnitude(self) -> int:
+        """One number that is close for keys of close sizes, for an index to order them by."""
+        return round(sum(self.octaves().values()))
+
+    def distance(self, other: Key) -> float:
+        """How many doublings and halvings lead from these sizes to the other's."""
+        mine, theirs = self.octaves(), other.octaves()
+        if mine.keys() != theirs.keys():
+            return math.inf
+        return sum(abs(mine[name] - theirs[name]) for name in mine)
+
+
+@dataclass(frozen=True)
+class Row:
+    """The winner for one key on one GPU. `call` is the workload entry that it was tuned on."""
+
+    gpu: Gpu
+    key: Key
+    variant: str
+    config: Config
+    source_hash: str
+    toolchain: str
+    time_us: float
+    default_us: float
+    torch_us: float | None
+    call: Mapping[str, Any]
+    tuned_at: str
+
+    def flat(self) -> dict[str, Any]:
+        """The row as one JSON object, as `db show --json` prints it."""
+        record = asdict(self)
+        gpu, key = record.pop("gpu"), record.pop("key")
+        key.update(traits=json.loads(self.key.traits), sizes=json.loads(self.key.sizes))
+        return {"gpu": gpu.pop("name"), **gpu, **key, **record}
+
+    @classmethod
+    def from_flat(cls, record: Mapping[str, Any]) -> Row:
+        """The inverse of `flat`. Raises ValueError, naming the field, unless it is a whole row."""
+        for name, kinds in _FIELD_TYPES.items():
+            if name not in record:
+                raise ValueError(f"{name!r} is missing")
+            if not isinstance(record[name], kinds):
+                raise ValueError(f"{name!r} cannot be {record[name]!r}")
+        if not all(type(size) is int and size > 0 for size in record["sizes"].values()):
+            raise ValueError(f"'sizes' must be positive integers, not {record['sizes']!r}")
+        traits, sizes = canonical_json(record["traits"]), canonical_json(record["sizes"])
+        return cls(
+            Gpu(record["gpu"], record["arch"], record["multiprocessors"]),
+            Key(record["op"], record["dtypes"], record["kin"], traits, sizes),
+            *(record[field.name] for field in fields(cls)[2:]),
+        )
+
+
+_FIELD_TYPES: dict[str, type | tuple[type, ...]] = {
+    **dict.fromkeys(("gpu", "arch", "op", "dtypes", "kin", "variant"), str),
+    **dict.fromkeys(("source_hash", "toolchain", "tuned_at"), str),
+    **dict.fromkeys(("traits", "sizes", "config", "call"), dict),
+    **dict.fromkeys(("time_us", "default_us"), (int, float)),
+    "torch_us": (int, float, type(None)),
+    "multiprocessors": int,
+}
+
+
+def canonical_json(value: object) -> str:
+    """JSON that is the same text whenever the values are equal."""
+    return json.dumps(value, sort_keys=True, separators=(",", ":"))
