@@ -1,0 +1,122 @@
+"""Kernel arguments: built once per plan, and packed into one buffer at each launch."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tuned_kernels.runtime import dtypes
+
+if TYPE_CHECKING:
+    from tuned_kernels.runtime.operands import TensorInfo
+
+
+class Variable(str):
+    """The name, in a plan's function, of a value that differs from call to call."""
+
+
+def slot_value(slot: int) -> Variable:
+    """The address or number of the operand, output or scratch buffer in `slot`."""
+    return Variable(f"slot{slot}")
+
+
+class FaultRecordAddress:
+    """Stands for the address of the back end's record of bad indices."""
+
+
+# A `struct` format code, and what fills it.
+Field = tuple[str, int | bytes | Variable | type[FaultRecordAddress]]
+
+
+@dataclass(frozen=True)
+class Argument:
+    """One kernel parameter. Its fields mirror the C++ type's, in order."""
+
+    ctype: str
+    fields: tuple[Field, ...]
+    alignment: int = 8
+
+
+def u32(value: int) -> Argument:
+    return Argument("u32", (("I", value),), 4)
+
+
+def pointer(ctype: str, slot: int) -> Argument:
+    return Argument(f"{ctype}*", (("Q", slot_value(slot)),))
+
+
+def bounds(op_id: int, size: int) -> Argument:
+    """`Bounds` in `include/bounds.cuh`."""
+    return Argument("Bounds", (("Q", FaultRecordAddress), ("q", op_id), ("q", size)))
+
+
+@dataclass(frozen=True)
+class Indexer:
+    """Builds the types of `include/layout.cuh` for one width of offset.
+
+    Ranks are padded to a power of two, and sizes and strides are run-time values, so that a new
+    shape seldom needs a new kernel.
+    """
+
+    bits: int
+
+    @classmethod
+    def for_tensors(cls, *tensors: TensorInfo) -> Indexer:
+        return cls(32 if max(tensor.span for tensor in tensors) < 2**31 else 64)
+
+    def offset(self, value: int) -> Argument:
+        return Argument(f"u{self.bits}", self._fields(value), self.bits // 8)
+
+    def shape(self, sizes: Sequence[int]) -> Argument:
+        padded = _pad(sizes, 1)
+        divisors = (number for size in padded for number in self._divisor(size))
+        fields = self._fields(math.prod(sizes), *divisors)
+        return Argument(f"Shape<u{self.bits}, {len(padded)}>", fields, self.bits // 8)
+
+    def tensor(
+        self, tensor: TensorInfo, strides: Sequence[int], element: str | None = None
+    ) -> Argument:
+        """`tensor` seen through `strides`, as elements of its dtype or else of type `element`."""
+        padded = _pad(strides, 0)
+        parameters = [element or dtypes.stored_ctype(tensor.dtype), f"u{self.bits}", len(padded)]
+        if tensor.is_lazy:
+            parameters += [int(tensor.conj), int(tensor.neg)]
+        ctype = f"Tensor<{', '.join(map(str, parameters))}>"
+        return Argument(ctype, (("Q", slot_value(tensor.slot)), *self._fields(*padded)))
+
+    def _fields(self, *values: int) -> tuple[Field, ...]:
+        # The stride of a dimension of size 1 may be anything, and is only ever multiplied by zero.
+        code = "I" if self.bits == 32 else "Q"
+        return tuple((code, value % 2**self.bits) for value in values)
+
+    def _divisor(self, size: int) -> tuple[int, int, int]:
+        shift = (size - 1).bit_length()
+        return size, ((2**shift - size) << self.bits) // size + 1, shift
+
+
+def _pad(values: Sequence[int], filler: int) -> list[int]:
+    rank = 1 << (max(len(values), 1) - 1).bit_length()
+    return [*values, *[filler] * (rank - len(values))]
+
+
+def lay_out(arguments: Sequence[Argument], fault_record: int) -> tuple[list[Field], int]:
+    """The fields of a kernel's parameter buffer, padding included, and its size in bytes."""
+    fields: list[Field] = []
+    size = 0
+
+    def align(alignment: int) -> None:
+        nonlocal size
+        if gap := -size % alignment:
+            fields.append((f"{gap}s", b""))
+            size += gap
+
+    for argument in arguments:
+        align(argument.alignment)
+        for code, value in argument.fields:
+            fields.append((code, fault_record if value is FaultRecordAddress else value))
+            size += struct.calcsize(code)
+        align(argument.alignment)
+    return fields, size

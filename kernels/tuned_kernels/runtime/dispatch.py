@@ -1,0 +1,56 @@
+"""Choosing a configuration from the tuning database."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Protocol
+
+from tuned_kernels.runtime.variant import Choice, Source
+from tuning_db.lookup import user_lookup
+from tuning_db.rows import Gpu, Key, Row
+
+# Beyond this many doublings of its sizes, a winner is a worse guess than the default rule.
+MAX_DISTANCE = 4
+
+
+class Tunable(Protocol):
+    """A call, as dispatch sees it."""
+
+    @property
+    def key(self) -> Key: ...
+
+    def default(self) -> Choice: ...
+
+    def accepts(self, choice: Choice) -> bool: ...
+
+    def is_current(self, op: str, variant: str, source_hash: str) -> bool: ...
+
+
+def choose(call: Tunable, gpu: Gpu) -> Choice:
+    """The best stored winner that is current and can take the call, or else the default."""
+    return next(stored_choices(call, gpu), None) or call.default()
+
+
+def stored_choices(call: Tunable, gpu: Gpu) -> Iterator[Choice]:
+    """Every usable winner, best first."""
+    for source, row in _rows(call.key, gpu):
+        choice = Choice(row.variant, dict(row.config), source)
+        if call.is_current(row.key.op, row.variant, row.source_hash) and call.accepts(choice):
+            yield choice
+
+
+def _rows(key: Key, gpu: Gpu) -> Iterator[tuple[Source, Row]]:
+    lookup = user_lookup()
+    for row in lookup.exact(gpu, key):
+        yield "tuned", row
+    for row in _closest_first(key, lookup.near(gpu, key)):
+        yield "nearest", row
+    for row in _closest_first(key, lookup.near_on_others(gpu, key)):
+        yield "borrowed", row
+
+
+def _closest_first(key: Key, rows: list[Row]) -> list[Row]:
+    def remoteness(row: Row) -> tuple[float, bool, bool]:
+        return key.distance(row.key), row.key.op != key.op, row.key.dtypes != key.dtypes
+
+    return sorted((row for row in rows if key.distance(row.key) <= MAX_DISTANCE), key=remoteness)

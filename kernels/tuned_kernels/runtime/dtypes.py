@@ -1,0 +1,57 @@
+"""Groups of dtypes, and the C++ type of each (see `include/numbers.cuh`)."""
+
+import torch
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+COMPLEX = (torch.complex64, torch.complex128)
+REALS = (*FLOATS, *INTEGERS)
+NUMBERS = (*REALS, torch.bool, *COMPLEX)
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
+INDICES = (torch.int64, torch.int32, torch.int16, torch.uint32, torch.uint8)
+
+_CTYPES = {
+    torch.bool: "Bool",
+    torch.uint8: "u8",
+    torch.uint16: "u16",
+    torch.uint32: "u32",
+    torch.uint64: "u64",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.float8_e4m3fn: "Float8E4M3",
+    torch.float8_e5m2: "Float8E5M2",
+    torch.float16: "Half",
+    torch.bfloat16: "BFloat16",
+    torch.float32: "float",
+    torch.float64: "double",
+    torch.complex32: "Complex<Half>",
+    torch.complex64: "Complex<float>",
+    torch.complex128: "Complex<double>",
+}
+
+
+def name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def names(dtypes: tuple[torch.dtype, ...]) -> str:
+    return ", ".join(map(name, dtypes))
+
+
+def is_convertible(dtype: torch.dtype) -> bool:
+    """Whether kernels know this dtype's values. Any other is only moved, as bytes."""
+    return dtype in _CTYPES
+
+
+def stored_ctype(dtype: torch.dtype) -> str:
+    return _CTYPES.get(dtype) or f"Word<{dtype.itemsize}>"
+
+
+def computed_ctype(dtype: torch.dtype) -> str:
+    """The type in which arithmetic on `dtype` is done."""
+    if dtype is torch.bool:
+        return "bool"
+    return "float" if dtype.is_floating_point and dtype.itemsize < 4 else _CTYPES[dtype]

@@ -1,0 +1,21 @@
+"""The exceptions and warnings that are ours. Bad arguments raise PyTorch's built-in types."""
+
+
+class IndexOutOfRange(IndexError, RuntimeError):
+    """An index was outside its dimension. PyTorch raises one base or the other, by op."""
+
+
+class SetupError(RuntimeError):
+    """Something must be installed before kernels can run. The message says what."""
+
+
+class CompileError(RuntimeError):
+    """A kernel did not compile. The message holds the compiler's log."""
+
+
+class KernelFault(RuntimeError):
+    """The emulator stopped a kernel at something that is undefined on a GPU."""
+
+
+class EmulationWarning(UserWarning):
+    """A call on CPU tensors ran on the emulator, which is for checking and not for speed."""

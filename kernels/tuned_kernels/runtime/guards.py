@@ -1,0 +1,47 @@
+"""The test that a cached plan applies to a call. It covers all that the plan was made from."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from tuned_kernels.runtime.codegen import Function
+from tuned_kernels.runtime.operands import WIDEST_ACCESS
+
+if TYPE_CHECKING:
+    from tuned_kernels.runtime.op import Call
+
+# torch.compile's own guard. One call compares class, dtype, device, shape, strides, requires_grad
+# and the dispatch keys, which hold the layout and the lazy flags.
+_TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
+
+
+def add_guards(function: Function, call: Call) -> None:
+    """Makes `function` return None for any call that needs another plan than `call` does.
+
+    The cache has already compared the options' values. Each tensor's address is left in its slot.
+    """
+    if call.out is None:
+        function.add("if out is not None: return None")
+    for number, option in enumerate(call.options):
+        function.add(f"if type(options[{number}]) is not {{kind}}: return None", kind=type(option))
+    for slot, (name, value) in enumerate(call.variables()):
+        if not isinstance(value, torch.Tensor):
+            function.add(f"if type({name}) is not {{kind}}: return None", kind=type(value))
+            function.add(
+                "if {default_dtype}() is not {dtype}: return None",
+                default_dtype=torch.get_default_dtype,
+                dtype=torch.get_default_dtype(),
+            )
+            continue
+        guard = _TensorGuards(value, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        function.add(f"if not {{matches}}({name}): return None", matches=guard.check)
+        if value.requires_grad:
+            function.add("if {grad_enabled}(): return None", grad_enabled=torch.is_grad_enabled)
+        function.add(f"slot{slot} = {name}.data_ptr()")
+        if value.numel():
+            function.add(
+                f"if slot{slot} % {WIDEST_ACCESS} != {{phase}} or not slot{slot}: return None",
+                phase=value.data_ptr() % WIDEST_ACCESS,
+            )

@@ -1,0 +1,198 @@
+"""An operation's declaration, and the path that every call takes."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import repeat
+from typing import Any, Generic
+
+import torch
+from torch.autograd import forward_ad
+
+from tuned_kernels.runtime import dispatch, sources
+from tuned_kernels.runtime.backend import Backend, backend_for
+from tuned_kernels.runtime.operands import Destination, Operand, describe, require_tensor
+from tuned_kernels.runtime.plan import Plan, Runner
+from tuned_kernels.runtime.variant import Choice, P, Problem, Variant
+from tuning_db.rows import Key
+
+OPS: dict[str, Op[Any]] = {}
+# An op's cache holds this many sets of shapes, each with plans for so many layouts and dtypes.
+MAX_SHAPES, MAX_PLANS_PER_SHAPES = 2048, 64
+
+# While set, this supplies the plan for every call in place of the cache. See `tracing.py`.
+planner: ContextVar[Callable[[Call], Plan] | None] = ContextVar("planner", default=None)
+
+_current_planner = planner.get
+_SHAPE, _NONE = repeat("shape"), repeat(None)
+
+
+class Op(ABC, Generic[P]):
+    """An operation, declared once for dispatch, the checker, the tuner and the benchmark.
+
+    `operands` names the parameters whose data is read at each call: tensors and numbers. `options`
+    names those that shape the plan, such as `dim`. `variants` are in order of preference, and the
+    last is the portable one, which takes every problem.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        operands: Sequence[str],
+        options: Sequence[str] = (),
+        variants: Sequence[Variant[P]],
+    ) -> None:
+        self.name = name
+        self.operands = tuple(operands)
+        self.options = tuple(options)
+        self.variants = {variant.name: variant for variant in variants}
+        self._plans: dict[tuple[Any, ...], list[Runner]] = {}
+        OPS[name] = self
+
+    @abstractmethod
+    def prepare(self, operands: Sequence[Operand], options: Sequence[Any], to: Destination) -> P:
+        """Validates a call and reduces it to a canonical problem."""
+
+    @property
+    def generated_source(self) -> str:
+        """C++ that the op adds to its variants' files."""
+        return ""
+
+    def source_hash(self, variant: str) -> str:
+        return sources.source_hash(self.variants[variant].source, self.generated_source)
+
+    def run(
+        self,
+        operands: tuple[Any, ...],
+        options: tuple[Any, ...] = (),
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Runs a call. Shapes find a few cached plans, and each tests whether it applies."""
+        if forward_ad._current_level >= 0:
+            self._refuse_tangents(operands)
+        if custom := _current_planner():
+            return custom(Call(self, operands, options, out)).run(operands, options, out)
+        try:
+            runners = self._plans[options, *map(getattr, operands, _SHAPE, _NONE)]
+        except (KeyError, RuntimeError, TypeError):
+            runners = []  # A new shape, or an argument that planning will name as the bad one.
+        for runner in runners:
+            if (result := runner(operands, options, out)) is not None:
+                return result
+        return self._remember(Call(self, operands, options, out))(operands, options, out)
+
+    def forget_plans(self) -> None:
+        """Makes later calls ask the database again."""
+        self._plans.clear()
+
+    def _remember(self, call: Call) -> Runner:
+        runner = call.plan(call.choose()).guarded(call)
+        if len(self._plans) >= MAX_SHAPES:
+            # Dropping the oldest half costs a hit nothing, which tracking recency would.
+            for old in list(self._plans)[: MAX_SHAPES // 2]:
+                self._plans.pop(old, None)
+        shapes = (call.options, *map(getattr, call.operands, _SHAPE, _NONE))
+        self._plans[shapes] = [runner, *self._plans.get(shapes, ())][:MAX_PLANS_PER_SHAPES]
+        return runner
+
+    def _refuse_tangents(self, operands: tuple[Any, ...]) -> None:
+        for name, operand in zip(self.operands, operands, strict=False):
+            if (
+                isinstance(operand, torch.Tensor)
+                and forward_ad.unpack_dual(operand).tangent is not None
+            ):
+                raise NotImplementedError(
+                    f"{self.name}: {name} has a tangent, and this op has no forward derivative"
+                )
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """One call of an op, with all that can be worked out from it before it runs."""
+
+    op: Op[Any]
+    operands: tuple[Any, ...]
+    options: tuple[Any, ...]
+    out: torch.Tensor | None
+
+    def variables(self) -> list[tuple[str, Any]]:
+        """The operands and any `out`, by slot, each with its name in a plan's function."""
+        named = [(f"operand{slot}", operand) for slot, operand in enumerate(self.operands)]
+        return named if self.out is None else [*named, ("out", self.out)]
+
+    @cached_property
+    def inputs(self) -> list[Operand]:
+        named = enumerate(zip(self.op.operands, self.operands, strict=False))
+        return [describe(self.op.name, name, slot, value) for slot, (name, value) in named]
+
+    @cached_property
+    def destination(self) -> Destination:
+        name, slot = self.op.name, len(self.operands)
+        if self.out is None:
+            return Destination(name, slot, None)
+        return Destination(name, slot, require_tensor(name, describe(name, "out", slot, self.out)))
+
+    @cached_property
+    def problem(self) -> Problem:
+        problem: Problem = self.op.prepare(self.inputs, self.options, self.destination)
+        return problem
+
+    @property
+    def backend(self) -> Backend:
+        return backend_for(self.problem.output.device)
+
+    @cached_property
+    def key(self) -> Key:
+        return self.problem.features().key(self.op.name)
+
+    @cached_property
+    def variants(self) -> dict[str, Variant[Any]]:
+        """The variants that take this call, in order of preference."""
+        *fast, portable = self.op.variants.values()
+        if self.problem.output.numel == 0:
+            fast = []
+        return {
+            each.name: each
+            for each in (*fast, portable)
+            if each is portable or each.takes(self.problem)
+        }
+
+    def default(self, variant: str | None = None) -> Choice:
+        """The choice that needs no database, or else one variant's own default."""
+        *fast, portable = self.variants.values()
+        if variant is None:
+            variant = next((each for each in fast if each.suits(self.problem)), portable).name
+        return Choice(variant, dict(self.variants[variant].default(self.problem)), "default")
+
+    def choices(self) -> list[Choice]:
+        """The whole search space: every legal configuration of every variant that applies."""
+        return [
+            Choice(name, dict(config))
+            for name, variant in self.variants.items()
+            for config in variant.configs(self.problem)
+        ]
+
+    def accepts(self, choice: Choice) -> bool:
+        variant = self.variants.get(choice.variant)
+        return variant is not None and variant.is_legal(self.problem, choice.config)
+
+    def is_current(self, op: str, variant: str, source_hash: str) -> bool:
+        """Whether a stored row, perhaps a sibling op's, was measured on today's source."""
+        known = op in OPS and variant in OPS[op].variants
+        return known and OPS[op].source_hash(variant) == source_hash
+
+    def choose(self) -> Choice:
+        """What dispatch runs."""
+        if self.problem.output.numel == 0:
+            return self.default()
+        return dispatch.choose(self, self.backend.gpu)
+
+    def plan(self, choice: Choice) -> Plan:
+        if not self.accepts(choice):
+            raise ValueError(f"{self.op.name}: {choice.label} cannot take this call")
+        return Plan(self, choice)

@@ -1,0 +1,169 @@
+"""What a plan may know of a call's operands: everything but their data and their addresses."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import numpy
+import torch
+
+from tuned_kernels.runtime import overlap
+
+Number: TypeAlias = bool | int | float | complex
+
+# The widest memory access, in bytes.
+WIDEST_ACCESS = 16
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """A tensor operand. `slot` is its place among the call's run-time values."""
+
+    name: str
+    slot: int
+    dtype: torch.dtype
+    device: torch.device
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    phase: int = 0  # The address, modulo WIDEST_ACCESS.
+    conj: bool = False
+    neg: bool = False
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def span(self) -> int:
+        """The number of elements from the first in memory to the last, gaps included."""
+        if self.numel == 0:
+            return 0
+        return 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def span_bytes(self) -> int:
+        return self.span * self.dtype.itemsize
+
+    @property
+    def is_lazy(self) -> bool:
+        return self.conj or self.neg
+
+
+@dataclass(frozen=True)
+class ScalarInfo:
+    """A number whose value is read at each call: a Python one, or a 0-d CPU tensor by a GPU's."""
+
+    name: str
+    slot: int
+    dtype: torch.dtype
+    is_tensor: bool = False
+
+
+Operand: TypeAlias = TensorInfo | ScalarInfo
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where a result goes: into the caller's `out`, or else into a new tensor in `slot`."""
+
+    op: str
+    slot: int
+    out: TensorInfo | None
+
+    def describe(
+        self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> TensorInfo:
+        """The tensor that the kernel writes, given the one that the op would allocate."""
+        if self.out is None:
+            return TensorInfo("out", self.slot, dtype, device, tuple(shape), tuple(strides))
+        if self.out.device != device:
+            raise RuntimeError(f"{self.op}: out is on {self.out.device}, the inputs on {device}")
+        if self.out.shape != tuple(shape):
+            return replace(self.out, shape=tuple(shape), strides=tuple(strides))
+        if overlap.overlaps_itself(self.out):
+            raise RuntimeError(
+                f"{self.op}: several elements of out (shape {list(shape)}, strides "
+                f"{list(self.out.strides)}) share one memory location. Clone it first."
+            )
+        return self.out
+
+
+def describe(op: str, name: str, slot: int, value: object) -> Operand:
+    """Describes an argument, and refuses any that a kernel cannot take."""
+    if isinstance(value, torch.Tensor):
+        if problem := _why_unusable(value):
+            raise RuntimeError(f"{op}: {name} {problem}")
+        return TensorInfo(
+            name,
+            slot,
+            value.dtype,
+            value.device,
+            tuple(value.shape),
+            value.stride(),
+            value.data_ptr() % WIDEST_ACCESS,
+            value.is_conj(),
+            value.is_neg(),
+        )
+    if isinstance(value, bool | numpy.bool_):
+        return ScalarInfo(name, slot, torch.bool)
+    if isinstance(value, numbers.Integral):
+        return ScalarInfo(name, slot, torch.int64)
+    if isinstance(value, numbers.Real):
+        return ScalarInfo(name, slot, torch.get_default_dtype())
+    if isinstance(value, numbers.Complex):
+        return ScalarInfo(name, slot, torch.get_default_dtype().to_complex())
+    raise TypeError(f"{op}: {name} must be a tensor or a number, not {type(value).__name__}")
+
+
+def _why_unusable(tensor: torch.Tensor) -> str | None:
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        return "is sparse, nested or quantized, and this op takes plain dense tensors"
+    if tensor.device.type not in ("cuda", "cpu"):
+        return f"is on {tensor.device}, and kernels run on CUDA tensors or emulate CPU ones"
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return "requires grad, and this op has no backward. Detach it, or use torch.no_grad()."
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return f"is a {type(tensor).__name__}, whose memory a kernel cannot read directly"
+    try:
+        address = tensor.data_ptr()
+    except RuntimeError:
+        address = 0
+    if tensor.numel() and not address:
+        return "has no memory behind it: it was freed, or is traced by torch.func"
+    if address % tensor.dtype.itemsize:
+        return f"starts at an address that is not a multiple of its {tensor.dtype.itemsize} bytes"
+    return None
+
+
+def require_tensor(op: str, operand: Operand) -> TensorInfo:
+    if not isinstance(operand, TensorInfo):
+        raise TypeError(f"{op}: {operand.name} must be a tensor, not a number")
+    return operand
+
+
+def common_device(op: str, tensors: Iterable[TensorInfo]) -> torch.device:
+    first, *others = tensors
+    for other in others:
+        if other.device != first.device:
+            raise RuntimeError(
+                f"{op}: {first.name} is on {first.device} and {other.name} is on {other.device}. "
+                "Move them to one device."
+            )
+    return first.device
+
+
+def wrap_dim(op: str, dim: object, tensor: TensorInfo) -> int:
+    """`dim` counted from the front. As in PyTorch, a 0-d tensor counts as having one."""
+    if isinstance(dim, bool) or not isinstance(dim, numbers.Integral):
+        raise TypeError(f"{op}: dim must be an integer, not {type(dim).__name__}")
+    rank = max(len(tensor.shape), 1)
+    if not -rank <= int(dim) < rank:
+        raise IndexError(
+            f"{op}: dim {dim} is out of range [{-rank}, {rank - 1}] for {tensor.name} of shape "
+            f"{list(tensor.shape)}"
+        )
+    return int(dim) % rank

@@ -1,0 +1,52 @@
+"""Whether strided tensors share memory, answered exactly by NumPy's solver."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import numpy
+
+if TYPE_CHECKING:
+    from tuned_kernels.runtime.operands import TensorInfo
+
+# The problem is NP-complete in general. Layouts that need more steps count as overlapping.
+_MAX_WORK = 1_000_000
+_ORIGIN = 1 << 56
+
+
+def overlap(first: TensorInfo, second: TensorInfo, distance: int) -> bool:
+    """Whether the two share a byte, when `second` starts `distance` bytes after `first`."""
+    pair = _phantom(first, _ORIGIN), _phantom(second, _ORIGIN + distance)
+    try:
+        return numpy.shares_memory(*pair, max_work=_MAX_WORK)  # type: ignore[arg-type]
+    except numpy.exceptions.TooHardError:
+        return True
+
+
+def overlaps_itself(tensor: TensorInfo) -> bool:
+    """Whether two elements lie at one address."""
+    # Two such elements first differ in some dimension, and one can be slid to its start.
+    for dim, (size, stride) in enumerate(zip(tensor.shape, tensor.strides, strict=True)):
+        if size > 1 and tensor.numel:
+            inner, strides = tensor.shape[dim + 1 :], tensor.strides[dim:]
+            head = replace(tensor, shape=(1, *inner), strides=strides)
+            tail = replace(tensor, shape=(size - 1, *inner), strides=strides)
+            if overlap(head, tail, stride * tensor.dtype.itemsize):
+                return True
+    return False
+
+
+def _phantom(tensor: TensorInfo, address: int) -> numpy.ndarray[Any, Any]:
+    """An array with the tensor's geometry at an address that is never read."""
+    size = tensor.dtype.itemsize
+    dims = [(n, stride) for n, stride in zip(tensor.shape, tensor.strides, strict=True) if n != 1]
+    interface = {
+        "version": 3,
+        "data": (address, True),
+        "typestr": f"|V{size}",
+        "shape": tuple(n for n, _ in dims),
+        "strides": tuple(stride * size for _, stride in dims),
+    }
+    return numpy.asarray(SimpleNamespace(__array_interface__=interface))

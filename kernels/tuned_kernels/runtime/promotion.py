@@ -1,0 +1,105 @@
+"""PyTorch's type promotion, and how a number is passed to a kernel."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+
+from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.arguments import Argument, slot_value
+from tuned_kernels.runtime.operands import Operand, ScalarInfo, TensorInfo
+
+Encoder = Callable[[Any], object]
+
+
+def kind(dtype: torch.dtype) -> int:
+    """0 for bool, 1 for integers, 2 for floats and 3 for complex. Casts may only go up."""
+    if dtype.is_complex:
+        return 3
+    return 2 if dtype.is_floating_point else int(dtype is not torch.bool)
+
+
+def promote(op: str, operands: Sequence[Operand]) -> torch.dtype:
+    """`torch.result_type`: 0-d tensors, and then numbers, count only if of a higher kind."""
+    tiers = [[each.dtype for each in operands if _tier(each) == tier] for tier in range(3)]
+    try:
+        promoted = [reduce(torch.promote_types, tier) for tier in tiers if tier]
+        return reduce(lambda weak, strong: _combine(strong, weak), reversed(promoted))
+    except RuntimeError:
+        found = " and ".join(f"{dtypes.name(each.dtype)} ({each.name})" for each in operands)
+        raise RuntimeError(f"{op}: {found} have no common dtype. Cast one first.") from None
+
+
+def _tier(operand: Operand) -> int:
+    if isinstance(operand, TensorInfo):
+        return 0 if operand.shape else 1
+    return 1 if operand.is_tensor else 2
+
+
+def _combine(strong: torch.dtype, weak: torch.dtype) -> torch.dtype:
+    if kind(weak) <= kind(strong):
+        return strong
+    if weak.is_complex:
+        return strong.to_complex() if strong.is_floating_point else weak
+    return torch.promote_types(strong, weak)
+
+
+def scalar_argument(scalar: ScalarInfo, dtype: torch.dtype) -> Argument:
+    """The kernel parameter for a number that is used as a `dtype`: the widest type of its kind."""
+    ctype, code, alignment = _PASSED_AS[kind(dtype)]
+    return Argument(ctype, ((code, slot_value(scalar.slot)),), alignment)
+
+
+_PASSED_AS = (("i64", "Q", 8), ("i64", "Q", 8), ("double", "d", 8), ("Complex<double>", "16s", 16))
+
+
+def scalar_encoder(op: str, scalar: ScalarInfo, dtype: torch.dtype, *, must_fit: bool) -> Encoder:
+    """The function that turns each call's number into the value of its `scalar_argument`."""
+    encode: Encoder = (_encode_bool, _encode_integer, float, _encode_complex)[kind(dtype)]
+    is_integer = kind(scalar.dtype) == 1
+    low, high = _range(dtype) if must_fit and not scalar.is_tensor else (-math.inf, math.inf)
+
+    if not (scalar.is_tensor or is_integer or high < math.inf):
+        return encode
+
+    def checked(value: Any) -> object:
+        if scalar.is_tensor:
+            value = value.item()
+        if is_integer and not -(2**63) <= value < 2**64:
+            raise OverflowError(f"{op}: {scalar.name}={value} does not fit in 64 bits")
+        if not (low <= value.real <= high and low <= value.imag <= high) and _is_finite(value):
+            raise RuntimeError(f"{op}: {scalar.name}={value} overflows {dtypes.name(dtype)}")
+        return encode(value)
+
+    return checked
+
+
+def _range(dtype: torch.dtype) -> tuple[float, float]:
+    """The numbers that PyTorch takes for a `dtype`. Floats under 32 bits round instead."""
+    if kind(dtype) == 1:
+        limits = torch.iinfo(dtype)
+        return limits.min or -limits.max, limits.max
+    if dtype in (torch.float32, torch.complex64):
+        return torch.finfo(dtype).min, torch.finfo(dtype).max
+    return -math.inf, math.inf
+
+
+def _is_finite(value: Any) -> bool:
+    return math.isfinite(value.real) and math.isfinite(value.imag)
+
+
+def _encode_bool(value: Any) -> int:
+    return int(bool(value))
+
+
+def _encode_integer(value: Any) -> int:
+    return int(value) % 2**64
+
+
+def _encode_complex(value: Any) -> bytes:
+    return struct.pack("dd", value.real, value.imag)

@@ -1,0 +1,146 @@
+"""The parts of a declaration: a canonical problem, and the variants that can solve it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Literal, TypeVar
+
+import torch
+
+from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.operands import TensorInfo
+from tuned_kernels.runtime.promotion import Encoder
+from tuned_kernels.runtime.sources import Launch
+from tuning_db.rows import Key, Setting, canonical_json
+
+Config = Mapping[str, Any]
+Source = Literal["tuned", "nearest", "borrowed", "default", "forced"]
+
+
+@dataclass(frozen=True)
+class Features:
+    """What decides which configuration is fastest for a problem.
+
+    `skeleton` ends in a version, to be raised whenever a trait or size changes its meaning. In
+    `dtypes`, None is a Python number. `sizes` are exact here and bucketed in the key.
+    """
+
+    skeleton: str
+    dtypes: Sequence[torch.dtype | None]
+    traits: Mapping[str, Setting]
+    sizes: Mapping[str, int]
+
+    def key(self, op: str) -> Key:
+        """The one place where a key is made, for the tuner and for dispatch alike."""
+        widths = ",".join(str(dtype.itemsize if dtype else 0) for dtype in self.dtypes)
+        return Key(
+            op=op,
+            dtypes=",".join(dtypes.name(dtype) if dtype else "number" for dtype in self.dtypes),
+            kin=f"{self.skeleton}:{widths}",
+            traits=canonical_json(dict(self.traits)),
+            sizes=canonical_json({name: _bucket(size) for name, size in self.sizes.items()}),
+        )
+
+
+def _bucket(size: int) -> int:
+    """The nearest power of two. Common sizes then lie in the middle of a bucket, not at an edge."""
+    return 1 << round(math.log2(max(size, 1)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem(ABC):
+    """A validated call in canonical form.
+
+    `encoders` turn the numbers in their slots into kernel arguments. The inputs in the slots of
+    `in_place` may be the very same view as `out=`.
+    """
+
+    output: TensorInfo
+    encoders: Mapping[int, Encoder] = field(default_factory=dict)
+    in_place: frozenset[int] = frozenset()
+
+    @abstractmethod
+    def features(self) -> Features: ...
+
+    def scratch_slot(self, number: int) -> int:
+        """The slot of one of the buffers that `Variant.scratch` asks for."""
+        return self.output.slot + 1 + number
+
+
+P = TypeVar("P", bound=Problem)
+
+
+class Variant(ABC, Generic[P]):
+    """One way to solve a problem: a source file, a search space and a launch geometry.
+
+    Apart from the portable variant's `default`, no method is called for an empty output.
+    """
+
+    name: ClassVar[str]
+    source: ClassVar[Path]
+    space: ClassVar[Mapping[str, tuple[Setting, ...]]]
+
+    def takes(self, problem: P) -> bool:
+        """Whether the kernel is right for the problem."""
+        return True
+
+    def suits(self, problem: P) -> bool:
+        """Whether to choose this variant, for a problem that it takes, without a database."""
+        return True
+
+    def allows(self, problem: P, config: Config) -> bool:
+        """The constraints on the space."""
+        return True
+
+    @abstractmethod
+    def default(self, problem: P) -> Config: ...
+
+    @abstractmethod
+    def launches(self, problem: P, config: Config) -> Sequence[Launch]: ...
+
+    def scratch(self, problem: P) -> Sequence[int]:
+        """The size in bytes of each temporary buffer that the launches need."""
+        return ()
+
+    def configs(self, problem: P) -> list[Config]:
+        """Every legal configuration."""
+        points = itertools.product(*self.space.values())
+        every = (dict(zip(self.space, point, strict=True)) for point in points)
+        return [config for config in every if self.allows(problem, config)]
+
+    def is_legal(self, problem: P, config: Config) -> bool:
+        """Whether a configuration from anywhere, such as a database, may reach the compiler."""
+        return in_space(self.space, config) and self.allows(problem, config)
+
+
+def in_space(space: Mapping[str, Sequence[Setting]], config: Config) -> bool:
+    """Whether `config` gives each parameter one of its listed values. 1, 1.0 and True differ."""
+    return config.keys() == space.keys() and all(
+        any(type(value) is type(listed) and value == listed for listed in space[name])
+        for name, value in config.items()
+    )
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A variant with its configuration, and where that choice came from."""
+
+    variant: str
+    config: dict[str, Any]
+    source: Source = field(default="forced", compare=False)
+
+    def __hash__(self) -> int:
+        return hash((self.variant, frozenset(self.config.items())))
+
+    @property
+    def label(self) -> str:
+        settings = ", ".join(f"{name}={value}" for name, value in self.config.items())
+        return f"{self.variant}({settings})"
+
+    def __str__(self) -> str:
+        return f"{self.label} [{self.source}]"
