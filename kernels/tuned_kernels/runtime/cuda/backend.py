@@ -1,0 +1,116 @@
+"""Launching on one GPU: on torch's current stream, with torch's allocator."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any, cast
+
+import torch
+
+from tuned_kernels.runtime.arguments import Variable, lay_out
+from tuned_kernels.runtime.backend import Backend, Extent, Wrapped
+from tuned_kernels.runtime.codegen import Function
+from tuned_kernels.runtime.cuda import driver, nvrtc
+from tuned_kernels.runtime.faults import FaultRecord
+from tuned_kernels.runtime.sources import Kernel, Launch
+from tuning_db.rows import Gpu
+
+_buffer = driver.LaunchBuffer()
+_empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+
+class CudaBackend(Backend):
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        properties = torch.cuda.get_device_properties(device)
+        arch = f"sm_{properties.major}{properties.minor}"
+        self.gpu = Gpu(properties.name, arch, properties.multi_processor_count)
+        self._target = "sm_90a" if arch == "sm_90" else arch
+        self._context = driver.Context(device.index)
+        self._functions: dict[Kernel, ctypes.c_void_p] = {}
+        record = self._context.allocate_mapped(ctypes.sizeof(FaultRecord))
+        self.faults = FaultRecord.from_address(record)
+        atexit.register(self._report_at_exit, os.getpid())
+
+    @property
+    def toolchain(self) -> str:
+        return nvrtc.toolchain()
+
+    def build(self, kernels: Iterable[Kernel]) -> None:
+        nvrtc.build((each for each in kernels if each not in self._functions), self._target)
+
+    def add_launch(self, function: Function, launch: Launch, extents: Mapping[int, Extent]) -> None:
+        fields, size = lay_out(launch.arguments, ctypes.addressof(self.faults))
+        stream = Variable(
+            f"{function.constant(torch._C._cuda_getCurrentRawStream)}({self.device.index})"
+        )
+        header = driver.launch_header(launch.blocks, launch.threads, stream, size)
+        layout, arguments = function.packing(header + fields)
+        function.add("memory, config, extra = {buffer}.parts", buffer=_buffer)
+        function.add(f"{{pack_into}}(memory, 0, {arguments})", pack_into=layout.pack_into)
+        function.add(
+            "if {launch}(config, {kernel}, None, extra): {retry}(config, {kernel}, extra)",
+            launch=driver.library().cuLaunchKernelEx,
+            kernel=self._load(launch.kernel),
+            retry=self._context.launch_as_current,
+        )
+
+    def add_allocation(
+        self,
+        function: Function,
+        name: str,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        dtype: torch.dtype,
+    ) -> None:
+        # torch's own compiled code allocates this way too. It skips the dispatcher, which halves
+        # the cost, so it is not for when a dispatch mode expects to see the allocation.
+        function.add(
+            f"{name} = {{dispatched}}() if {{modes}}() else {{direct}}()",
+            modes=torch._C._len_torch_dispatch_stack,
+            dispatched=partial(
+                torch.empty_strided, shape, strides, dtype=dtype, device=self.device
+            ),
+            direct=partial(_empty_strided_cuda, shape, strides, dtype),
+        )
+
+    def on_device(self, function: Wrapped) -> Wrapped:
+        if torch.cuda.device_count() == 1:
+            return function
+        index, current_device = self.device.index, torch._C._cuda_getDevice
+
+        def run(*arguments: Any) -> Any:
+            if current_device() == index:
+                return function(*arguments)
+            with torch.cuda.device(index):
+                return function(*arguments)
+
+        return cast(Wrapped, run)
+
+    def synchronize(self) -> None:
+        with torch.cuda.device(self.device):
+            if torch.cuda.is_current_stream_capturing():
+                return  # Waiting would abort the capture. A fault keeps until after it.
+            torch.cuda.synchronize()
+        if self.faults.ready:
+            raise self.faults.take()
+
+    def _load(self, kernel: Kernel) -> ctypes.c_void_p:
+        if kernel not in self._functions:
+            symbol, image = nvrtc.load(kernel, self._target)
+            self._functions[kernel] = self._context.load_function(image, symbol)
+        return self._functions[kernel]
+
+    def _report_at_exit(self, owner: int) -> None:
+        if os.getpid() != owner:
+            return
+        with suppress(RuntimeError):
+            torch.cuda.synchronize(self.device)
+        if self.faults.ready:
+            print(f"tuned_kernels: unreported IndexError: {self.faults.take()}", file=sys.stderr)

@@ -1,0 +1,109 @@
+"""The few calls that we make to the CUDA driver, through ctypes: wrappers cost microseconds."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from functools import cache
+
+from tuned_kernels.runtime.arguments import Field, Variable
+from tuned_kernels.runtime.errors import SetupError
+
+_MAX_PARAMETER_BYTES = 4096
+_CAPTURE_MODE_RELAXED = 2
+_HOST_ALLOC_PORTABLE_AND_MAPPED = 3
+
+
+@cache
+def library() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        raise SetupError(
+            "CUDA tensors need the NVIDIA driver, and libcuda.so.1 was not found: install it."
+        ) from error
+
+
+def check(status: int, doing: str) -> None:
+    if status:
+        text = c_char_p()
+        library().cuGetErrorString(status, byref(text))
+        raise RuntimeError(f"CUDA error {status} in {doing}: {(text.value or b'').decode()}")
+
+
+def call(function: str, *arguments: object) -> None:
+    check(getattr(library(), function)(*arguments), function)
+
+
+class Context:
+    """A device's primary context, which is the one that torch uses."""
+
+    def __init__(self, index: int) -> None:
+        device, self._handle = c_int(), c_void_p()
+        call("cuInit", 0)
+        call("cuDeviceGet", byref(device), index)
+        call("cuDevicePrimaryCtxRetain", byref(self._handle), device)
+
+    def launch_as_current(self, config: object, kernel: c_void_p, extra: object) -> None:
+        """The second try at a launch: a thread that has not yet used CUDA has no context."""
+        call("cuCtxSetCurrent", self._handle)
+        call("cuLaunchKernelEx", config, kernel, None, extra)
+
+    def load_function(self, image: bytes, symbol: bytes) -> c_void_p:
+        module, function = c_void_p(), c_void_p()
+        with self._setting_up():
+            call("cuModuleLoadData", byref(module), image)
+            call("cuModuleGetFunction", byref(function), module, symbol)
+        return function
+
+    def allocate_mapped(self, size: int) -> int:
+        """Zeroed host memory that kernels reach at the same address. It is never freed."""
+        address = c_void_p()
+        with self._setting_up():
+            call("cuMemHostAlloc", byref(address), c_size_t(size), _HOST_ALLOC_PORTABLE_AND_MAPPED)
+        ctypes.memset(address, 0, size)
+        return address.value or 0
+
+    @contextmanager
+    def _setting_up(self) -> Iterator[None]:
+        """Makes the context current, and allows calls that would otherwise abort a capture."""
+        mode = c_int(_CAPTURE_MODE_RELAXED)
+        call("cuCtxPushCurrent_v2", self._handle)
+        call("cuThreadExchangeStreamCaptureMode", byref(mode))
+        try:
+            yield
+        finally:
+            call("cuThreadExchangeStreamCaptureMode", byref(mode))
+            call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+
+def launch_header(blocks: int, threads: int, stream: Variable, parameter_bytes: int) -> list[Field]:
+    """A `CUlaunchConfig` and the size of the parameters, which follow it in a `LaunchBuffer`."""
+    if blocks >= 2**31 or parameter_bytes > _MAX_PARAMETER_BYTES:
+        raise RuntimeError(
+            f"a launch of {blocks} blocks with {parameter_bytes} bytes of arguments is too large"
+        )
+    grid_block_and_shared = (blocks, 1, 1, threads, 1, 1, 0, 0)
+    no_attributes: list[Field] = [("Q", 0), ("Q", 0)]
+    return [
+        *(("I", number) for number in grid_block_and_shared),
+        ("Q", stream),
+        *no_attributes,
+        ("Q", parameter_bytes),
+    ]
+
+
+class LaunchBuffer(threading.local):
+    """One thread's memory for `cuLaunchKernelEx(config, function, None, extra)`."""
+
+    _HEADER_BYTES = 64
+
+    def __init__(self) -> None:
+        memory = (ctypes.c_uint64 * ((self._HEADER_BYTES + _MAX_PARAMETER_BYTES) // 8))()
+        parameters = ctypes.addressof(memory) + self._HEADER_BYTES
+        # CU_LAUNCH_PARAM_BUFFER_POINTER, CU_LAUNCH_PARAM_BUFFER_SIZE, CU_LAUNCH_PARAM_END
+        extra = (c_void_p * 5)(1, parameters, 2, parameters - 8, 0)
+        self.parts = memoryview(memory).cast("B"), byref(memory), byref(extra)
