@@ -1,0 +1,127 @@
+"""Running kernels on CPU tensors."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from tuned_kernels.runtime.arguments import lay_out, slot_value
+from tuned_kernels.runtime.backend import Backend, Extent
+from tuned_kernels.runtime.codegen import Function
+from tuned_kernels.runtime.emulator import compiler
+from tuned_kernels.runtime.errors import EmulationWarning, KernelFault
+from tuned_kernels.runtime.faults import FaultRecord
+from tuned_kernels.runtime.sources import Kernel, Launch
+from tuning_db.rows import Gpu
+
+EMULATED_GPU = Gpu("emulated", "emulated", 1)
+
+_reverse_order: ContextVar[bool] = ContextVar("reverse_order", default=False)
+
+
+@contextmanager
+def thread_order(*, reverse: bool) -> Iterator[None]:
+    """Runs blocks and threads last to first, or first to last. A race gives two results."""
+    token = _reverse_order.set(reverse)
+    try:
+        yield
+    finally:
+        _reverse_order.reset(token)
+
+
+class _Region(ctypes.Structure):
+    _fields_ = (("begin", ctypes.c_void_p), ("end", ctypes.c_void_p), ("writable", ctypes.c_bool))
+
+
+class EmulatorBackend(Backend):
+    def __init__(self) -> None:
+        self.device = torch.device("cpu")
+        self.gpu = EMULATED_GPU
+        self.faults = FaultRecord()  # Stays clear: no fault outlives its launch.
+        self._record = FaultRecord()
+        self._kernels: dict[Kernel, int] = {}
+        self._warned = False
+        # The scheduler has one set of fibers. A fork waits until they are idle.
+        self._running = threading.Lock()
+        os.register_at_fork(
+            before=self._running.acquire,
+            after_in_parent=self._running.release,
+            after_in_child=self._running.release,
+        )
+
+    @property
+    def toolchain(self) -> str:
+        return compiler.toolchain()
+
+    def build(self, kernels: Iterable[Kernel]) -> None:
+        compiler.build(kernel for kernel in kernels if kernel not in self._kernels)
+
+    def add_launch(self, function: Function, launch: Launch, extents: Mapping[int, Extent]) -> None:
+        self._warn_once()
+        launch_kernel, kernel = self._launch_kernel, self._load(launch.kernel)
+        record = ctypes.addressof(self._record)
+        fields, size = lay_out(launch.arguments, record)
+        layout, arguments = function.packing(fields)
+
+        def run(parameters: bytes, *addresses: int) -> None:
+            regions = [
+                (at, *extent) for at, extent in zip(addresses, extents.values(), strict=True)
+            ]
+            regions.append((record, ctypes.sizeof(FaultRecord), True))
+            allowed = (_Region * len(regions))(
+                *(_Region(at, at + n, may) for at, n, may in regions)
+            )
+            with self._running:
+                fault = launch_kernel(
+                    *(kernel, launch.blocks, launch.threads, parameters, size),
+                    *(allowed, len(regions), _reverse_order.get()),
+                )
+                # Taken under the lock, so that it is raised in the thread that caused it.
+                bad_index = self._record.take() if self._record.ready else None
+            if fault:
+                raise KernelFault(f"{launch.kernel.name}: {fault.decode()}")
+            if bad_index:
+                raise bad_index
+
+        addresses = ", ".join(map(slot_value, extents))
+        function.add(f"{{run}}({{pack}}({arguments}), {addresses})", run=run, pack=layout.pack)
+
+    def synchronize(self) -> None:
+        """Launches have finished, and raised their faults, when they return."""
+
+    @cached_property
+    def _launch_kernel(self) -> Any:
+        function = ctypes.CDLL(str(compiler.scheduler_library())).emulator_launch
+        pointer, count = ctypes.c_void_p, ctypes.c_uint
+        function.argtypes = (
+            *(pointer, count, count, pointer, ctypes.c_ulong),
+            *(pointer, count, ctypes.c_bool),
+        )
+        function.restype = ctypes.c_char_p
+        return function
+
+    def _load(self, kernel: Kernel) -> int:
+        if kernel not in self._kernels:
+            library = ctypes.CDLL(str(compiler.kernel_library(kernel)))
+            export = ctypes.c_char.in_dll(library, compiler.symbol(kernel))
+            self._kernels[kernel] = ctypes.addressof(export)
+        return self._kernels[kernel]
+
+    def _warn_once(self) -> None:
+        if not self._warned:
+            self._warned = True
+            warnings.warn(
+                "tuned_kernels runs CPU tensors on its CUDA emulator, which is for checking and "
+                "is far slower than PyTorch. Move the tensors to a GPU for speed.",
+                EmulationWarning,
+                stacklevel=2,
+            )

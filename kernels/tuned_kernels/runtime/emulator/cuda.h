@@ -1,0 +1,111 @@
+// Stands in for CUDA when a kernel is built for the CPU. `scheduler.cpp` implements what is only
+// declared here. Keep this free of the C++ library, which would make every build five times slower.
+
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __shared__ static
+#define memcpy __builtin_memcpy
+
+struct dim3 {
+  unsigned x, y, z;
+};
+
+extern "C" {
+extern dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+void emulator_barrier(const char* file, int line);
+// Waits for the lanes of `mask`, and returns the `value` that `source_lane` passed.
+unsigned long long emulator_exchange(unsigned mask, unsigned long long value, unsigned source_lane);
+
+// The linker's marks: this library's start, and the zeroed data that holds its shared memory.
+extern char __ehdr_start[] __attribute__((visibility("hidden")));
+extern char __bss_start[] __attribute__((visibility("hidden")));
+extern char _end[] __attribute__((visibility("hidden")));
+}
+
+// What a built library exports for each kernel.
+struct EmulatedKernel {
+  void (*thread)(const char* parameters);
+  unsigned long parameter_bytes;
+  char *library, *shared_begin, *shared_end;
+};
+
+inline void __syncthreads(const char* file = __builtin_FILE(), int line = __builtin_LINE()) {
+  emulator_barrier(file, line);
+}
+
+inline void __threadfence_system() {}
+
+template <typename T>
+T __shfl_sync(unsigned mask, T value, unsigned source_lane) {
+  unsigned long long bits = 0;
+  memcpy(&bits, &value, sizeof(T));
+  bits = emulator_exchange(mask, bits, source_lane % 32);
+  memcpy(&value, &bits, sizeof(T));
+  return value;
+}
+
+template <typename T>
+T __shfl_up_sync(unsigned mask, T value, unsigned distance) {
+  const unsigned lane = threadIdx.x % 32;
+  return __shfl_sync(mask, value, lane >= distance ? lane - distance : lane);
+}
+
+// One thread runs at a time, so plain arithmetic is atomic.
+template <typename T>
+T atomicAdd(T* address, T value) {
+  const T old = *address;
+  *address = old + value;
+  return old;
+}
+
+template <typename T>
+T atomicCAS(T* address, T expected, T value) {
+  const T old = *address;
+  if (old == expected) *address = value;
+  return old;
+}
+
+inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
+
+inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
+  return (unsigned __int128)a * b >> 64;
+}
+
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
+  return ((unsigned long long)high << 32 | low) >> (shift % 32);
+}
+
+namespace emulator {
+
+// Where the parameter of type T ends, if those before it end at `offset`.
+template <typename T>
+constexpr unsigned long end_of(unsigned long offset) {
+  return (offset + alignof(T) - 1) / alignof(T) * alignof(T) + sizeof(T);
+}
+
+// Unpacks a buffer laid out as CUDA lays out a kernel's parameters.
+template <auto KERNEL, unsigned long OFFSET, typename Next = void, typename... Rest,
+          typename... Unpacked>
+__attribute__((no_sanitize("address", "alignment"))) void call(const char* buffer,
+                                                               const Unpacked&... unpacked) {
+  if constexpr (__is_same(Next, void)) {
+    KERNEL(unpacked...);
+  } else {
+    constexpr unsigned long END = end_of<Next>(OFFSET);
+    call<KERNEL, END, Rest...>(buffer, unpacked...,
+                               *reinterpret_cast<const Next*>(buffer + END - sizeof(Next)));
+  }
+}
+
+template <auto KERNEL, typename... Parameters>
+constexpr EmulatedKernel describe(void (*)(Parameters...)) {
+  unsigned long bytes = 0;
+  ((bytes = end_of<Parameters>(bytes)), ...);
+  return {[](const char* buffer) { call<KERNEL, 0, Parameters...>(buffer); }, bytes, __ehdr_start,
+          __bss_start, _end};
+}
+
+}  // namespace emulator

@@ -1,0 +1,258 @@
+// Runs a grid on one CPU thread. Blocks run in turn. A block's threads are fibers, and each warp
+// runs as far as it can before the next starts, so a missing barrier shows as a wrong result.
+//
+// Kernels are built with the compiler's address and alignment instrumentation, whose hooks are at
+// the end of this file: every access is checked before it happens.
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <ucontext.h>
+
+#include "cuda.h"
+
+dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+struct Region {
+  const char *begin, *end;
+  bool writable;
+};
+
+namespace {
+
+constexpr unsigned WARP = 32, MAX_THREADS = 1024, STACK_BYTES = 128 << 10;
+constexpr int POISON = 0xfb;
+
+enum class State { ready, at_barrier, at_exchange, done };
+
+struct Fiber {
+  jmp_buf start, resume;
+  bool created, running;
+  State state;
+  const char* file;
+  int line;
+  unsigned mask, source_lane;
+  unsigned long long sent, received;
+};
+
+Fiber fibers[MAX_THREADS];
+alignas(64) char stacks[MAX_THREADS][STACK_BYTES];
+jmp_buf scheduler, abandon;
+char message[400];
+
+const EmulatedKernel* kernel;
+alignas(16) char parameters[4096];
+const Region* regions;
+unsigned region_count;
+bool reversed;
+char *dirty_begin, *dirty_end;  // The shared memory that the current block has written.
+
+[[noreturn]] __attribute__((format(printf, 1, 2))) void fail(const char* format, ...) {
+  const int used =
+      snprintf(message, sizeof message, "block %u, thread %u: ", blockIdx.x, threadIdx.x);
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(message + used, sizeof message - used, format, arguments);
+  va_end(arguments);
+  _longjmp(abandon, 1);
+}
+
+unsigned nth(unsigned n, unsigned count) { return reversed ? count - 1 - n : n; }
+
+// ucontext only gives a fiber its stack. Switching uses _setjmp, which makes no system call.
+void fiber_main() {
+  if (_setjmp(fibers[threadIdx.x].start)) {
+    kernel->thread(parameters);
+    fibers[threadIdx.x].state = State::done;
+  }
+  _longjmp(scheduler, 1);
+}
+
+void create_fiber(unsigned thread) {
+  static ucontext_t context;
+  threadIdx.x = thread;
+  getcontext(&context);
+  context.uc_stack.ss_sp = stacks[thread];
+  context.uc_stack.ss_size = STACK_BYTES;
+  makecontext(&context, fiber_main, 0);
+  if (!_setjmp(scheduler)) setcontext(&context);
+  fibers[thread].created = true;
+}
+
+void run_thread(unsigned thread) {
+  Fiber& fiber = fibers[thread];
+  threadIdx.x = thread;
+  if (_setjmp(scheduler)) return;
+  if (fiber.running) _longjmp(fiber.resume, 1);
+  fiber.running = true;
+  _longjmp(fiber.start, 1);
+}
+
+void suspend(State state) {
+  Fiber& fiber = fibers[threadIdx.x];
+  fiber.state = state;
+  if (!_setjmp(fiber.resume)) _longjmp(scheduler, 1);
+}
+
+// Completes the exchange that `lane` waits at, if all its members have arrived.
+bool complete_exchange(Fiber* warp, unsigned lane) {
+  const unsigned mask = warp[lane].mask;
+  for (unsigned member = 0; member < WARP; ++member) {
+    if (!(mask >> member & 1)) continue;
+    if (warp[member].state != State::at_exchange || warp[member].mask != mask) return false;
+  }
+  for (unsigned member = 0; member < WARP; ++member) {
+    if (!(mask >> member & 1)) continue;
+    warp[member].received = warp[warp[member].source_lane].sent;
+    warp[member].state = State::ready;
+  }
+  return true;
+}
+
+void run_warp(unsigned first) {
+  Fiber* warp = fibers + first;
+  for (bool progress = true; progress;) {
+    for (unsigned n = 0; n < WARP; ++n) {
+      if (warp[nth(n, WARP)].state == State::ready) run_thread(first + nth(n, WARP));
+    }
+    progress = false;
+    for (unsigned lane = 0; lane < WARP; ++lane) {
+      if (warp[lane].state == State::at_exchange) progress |= complete_exchange(warp, lane);
+    }
+  }
+  for (unsigned lane = 0; lane < WARP; ++lane) {
+    if (warp[lane].state != State::at_exchange) continue;
+    threadIdx.x = first + lane;
+    fail("divergent warp collective: some lanes of mask %#x never arrive", warp[lane].mask);
+  }
+}
+
+// Lets the block through its barrier. False when all its threads have finished instead.
+bool pass_barrier() {
+  unsigned waiter = 0;
+  while (waiter < blockDim.x && fibers[waiter].state == State::done) ++waiter;
+  if (waiter == blockDim.x) return false;
+  const Fiber& site = fibers[waiter];
+  for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x) {
+    Fiber& fiber = fibers[threadIdx.x];
+    if (fiber.state == State::done || fiber.file != site.file || fiber.line != site.line) {
+      fail("divergent barrier: never reaches the one at %s:%d", site.file, site.line);
+    }
+    fiber.state = State::ready;
+  }
+  return true;
+}
+
+void run_block() {
+  if (dirty_begin < dirty_end) __builtin_memset(dirty_begin, POISON, dirty_end - dirty_begin);
+  dirty_begin = kernel->shared_end;
+  dirty_end = kernel->shared_begin;
+  const unsigned warps = (blockDim.x + WARP - 1) / WARP;
+  for (unsigned thread = 0; thread < warps * WARP; ++thread) {
+    fibers[thread].state = thread < blockDim.x ? State::ready : State::done;
+    fibers[thread].running = false;
+  }
+  do {
+    for (unsigned n = 0; n < warps; ++n) run_warp(nth(n, warps) * WARP);
+  } while (pass_barrier());
+}
+
+inline void check(char* address, unsigned long bytes, bool write) {
+  const auto within = [&](const char* begin, const char* end) {
+    return address >= begin && address < end && bytes <= (unsigned long)(end - address);
+  };
+  if (within(stacks[threadIdx.x], stacks[threadIdx.x] + STACK_BYTES)) return;
+  bool read_only = false;
+  for (unsigned i = 0; i < region_count; ++i) {
+    if (!within(regions[i].begin, regions[i].end)) continue;
+    if (!write || regions[i].writable) return;
+    read_only = true;
+  }
+  if (within(kernel->shared_begin, kernel->shared_end)) {
+    if (write && address < dirty_begin) dirty_begin = address;
+    if (write && address + bytes > dirty_end) dirty_end = address + bytes;
+    return;
+  }
+  const auto is = [&](const dim3& built_in) {
+    return within((char*)&built_in, (char*)(&built_in + 1));
+  };
+  if (!write && (is(threadIdx) || is(blockIdx) || is(blockDim) || is(gridDim) ||
+                 within(parameters, parameters + kernel->parameter_bytes) ||
+                 within(kernel->library, kernel->shared_begin))) {
+    return;
+  }
+  fail("%s of %lu bytes %s", write ? "write" : "read", bytes,
+       read_only ? "to an input" : "outside every tensor");
+}
+
+}  // namespace
+
+extern "C" {
+
+// Returns null, or what went wrong.
+const char* emulator_launch(const EmulatedKernel* launched, unsigned blocks, unsigned threads,
+                            const char* packed, unsigned long packed_bytes, const Region* allowed,
+                            unsigned allowed_count, bool in_reverse) {
+  if (packed_bytes != launched->parameter_bytes) return "the arguments do not fit the parameters";
+  if (packed_bytes > sizeof parameters) return "a kernel has at most 4096 bytes of parameters";
+  if (threads == 0 || threads > MAX_THREADS) return "a block has 1 to 1024 threads";
+  kernel = launched;
+  __builtin_memcpy(parameters, packed, packed_bytes);
+  regions = allowed;
+  region_count = allowed_count;
+  reversed = in_reverse;
+  gridDim = {blocks, 1, 1};
+  blockDim = {threads, 1, 1};
+  dirty_begin = kernel->shared_begin;
+  dirty_end = kernel->shared_end;
+  for (unsigned thread = 0; thread < threads; ++thread) {
+    if (!fibers[thread].created) create_fiber(thread);
+  }
+  if (_setjmp(abandon)) return message;
+  for (unsigned n = 0; n < blocks; ++n) {
+    blockIdx.x = nth(n, blocks);
+    run_block();
+  }
+  return nullptr;
+}
+
+void emulator_barrier(const char* file, int line) {
+  fibers[threadIdx.x].file = file;
+  fibers[threadIdx.x].line = line;
+  suspend(State::at_barrier);
+}
+
+unsigned long long emulator_exchange(unsigned mask, unsigned long long value,
+                                     unsigned source_lane) {
+  if (!(mask >> threadIdx.x % WARP & mask >> source_lane & 1)) {
+    fail("warp collective whose mask %#x leaves out this lane or its source", mask);
+  }
+  Fiber& fiber = fibers[threadIdx.x];
+  fiber.mask = mask;
+  fiber.sent = value;
+  fiber.source_lane = source_lane;
+  suspend(State::at_exchange);
+  return fiber.received;
+}
+
+#define ACCESS_HOOKS(BYTES)                                                          \
+  void __asan_load##BYTES##_noabort(char* address) { check(address, BYTES, false); } \
+  void __asan_store##BYTES##_noabort(char* address) { check(address, BYTES, true); }
+ACCESS_HOOKS(1)
+ACCESS_HOOKS(2)
+ACCESS_HOOKS(4)
+ACCESS_HOOKS(8)
+ACCESS_HOOKS(16)
+
+void __asan_loadN_noabort(char* address, unsigned long bytes) { check(address, bytes, false); }
+void __asan_storeN_noabort(char* address, unsigned long bytes) { check(address, bytes, true); }
+void __asan_handle_no_return() {}
+
+void __ubsan_handle_type_mismatch_v1_abort(const void* site, void*) {
+  struct Site {
+    const char* file;
+    unsigned line;
+  };
+  const auto* where = static_cast<const Site*>(site);
+  fail("misaligned access at %s:%u", where->file, where->line);
+}
+}
