@@ -1,0 +1,89 @@
+"""`index_select`: PyTorch's rules for its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from tuned_kernels.indexing.select_problem import SelectProblem
+from tuned_kernels.indexing.select_variants import Banded, Inverted, Rows, Strided
+from tuned_kernels.runtime import dtypes, layout
+from tuned_kernels.runtime.errors import IndexOutOfRange
+from tuned_kernels.runtime.op import Op
+from tuned_kernels.runtime.operands import (
+    Destination,
+    Operand,
+    TensorInfo,
+    common_device,
+    require_tensor,
+    wrap_dim,
+)
+
+
+class _IndexSelect(Op[SelectProblem]):
+    def prepare(
+        self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
+    ) -> SelectProblem:
+        source, index = (require_tensor(self.name, operand) for operand in operands)
+        device = common_device(self.name, (source, index))
+        dim = wrap_dim(self.name, options[0], source)
+        self._check(source, dim, index, to.out)
+
+        shape = [index.numel if d == dim else size for d, size in enumerate(source.shape)]
+        output = to.describe(shape, layout.dense_strides(shape), source.dtype, device)
+        dims = layout.make_dims(shape, output.strides, source.strides) or [layout.Dim(1, (0, 0))]
+        picked = dims.pop(dim)
+        return SelectProblem(
+            output=output,
+            op=self.name,
+            source=source,
+            index=index,
+            source_rows=source.shape[dim] if source.shape else 1,
+            picked=picked,
+            others=layout.merge_dims(dims),
+        )
+
+    def _check(
+        self, source: TensorInfo, dim: int, index: TensorInfo, out: TensorInfo | None
+    ) -> None:
+        if len(index.shape) > 1:
+            raise IndexError(
+                f"{self.name}: index must be a vector, and has shape {list(index.shape)}"
+            )
+        if index.dtype not in dtypes.INDICES:
+            raise RuntimeError(
+                f"{self.name}: index is {dtypes.name(index.dtype)}, and must be one of "
+                f"{dtypes.names(dtypes.INDICES)}"
+            )
+        if not source.shape and index.numel != 1:
+            raise RuntimeError(
+                f"{self.name}: a 0-d input takes an index of one element, not {index.numel}"
+            )
+        if source.shape and source.shape[dim] == 0 and index.numel:
+            raise IndexOutOfRange(
+                f"{self.name}: every index is out of range, as dimension {dim} of input has size 0"
+            )
+        if out is not None and out.dtype != source.dtype:
+            raise RuntimeError(
+                f"{self.name}: out is {dtypes.name(out.dtype)}, and must be "
+                f"{dtypes.name(source.dtype)} as input is"
+            )
+
+
+_index_select = _IndexSelect(
+    "index_select",
+    operands=("input", "index"),
+    options=("dim",),
+    variants=(Banded(), Inverted(), Rows(), Strided()),
+)
+
+
+def index_select(input: Tensor, dim: int, index: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """The slices of `input` along `dim` at the positions in `index`, as `torch.index_select`.
+
+    `index` may be int64, int32, int16, uint32 or uint8. A position out of range selects zeros and
+    raises `IndexError`: on a GPU, at `synchronize()` or a later call.
+    """
+    return _index_select.run((input, index), (dim,), out)
