@@ -1,0 +1,1 @@
+"""Searches launch parameters, stores the winners, and benchmarks them: `python -m tuner`."""
