@@ -20,6 +20,7 @@ from tuned_kernels.runtime.operands import (
     require_tensor,
     wrap_dim,
 )
+from tuned_kernels.runtime.public import operation
 
 
 class _IndexSelect(Op[SelectProblem]):
@@ -80,6 +81,7 @@ _index_select = _IndexSelect(
 )
 
 
+@operation
 def index_select(input: Tensor, dim: int, index: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The slices of `input` along `dim` at the positions in `index`, as `torch.index_select`.
 

@@ -75,7 +75,11 @@ class _TileVariant(Variant[SelectProblem]):
     }
 
     def takes(self, problem: SelectProblem) -> bool:
-        return problem.words is not None
+        """A block stays within one matrix, so many tiny ones would leave it all but idle."""
+        if problem.words is None:
+            return False
+        row, *outer = problem.words.others
+        return not outer or row.size * problem.picked.size >= 128
 
     def allows(self, problem: SelectProblem, config: Config) -> bool:
         half_idle = config["lanes"] >= max(2 * _words(problem).others[0].size, 16)

@@ -7,6 +7,7 @@ from torch import Tensor
 from tuned_kernels.pointwise.skeleton import Pointwise, Role
 from tuned_kernels.runtime.dtypes import NUMBERS, REALS
 from tuned_kernels.runtime.operands import Number
+from tuned_kernels.runtime.public import operation
 
 _add = Pointwise(
     "add",
@@ -23,6 +24,7 @@ _where = Pointwise(
 )
 
 
+@operation
 def add(
     input: Tensor | Number, other: Tensor | Number, *, alpha: Number = 1, out: Tensor | None = None
 ) -> Tensor:
@@ -32,6 +34,7 @@ def add(
     return _add.run((input, other, alpha), (), out)
 
 
+@operation
 def relu(input: Tensor, inplace: bool = False, *, out: Tensor | None = None) -> Tensor:
     """`max(input, 0)`, as `torch.nn.functional.relu`. NaN stays NaN."""
     if inplace:
@@ -41,6 +44,7 @@ def relu(input: Tensor, inplace: bool = False, *, out: Tensor | None = None) -> 
     return _relu.run((input,), (), out)
 
 
+@operation
 def where(
     condition: Tensor, input: Tensor | Number, other: Tensor | Number, *, out: Tensor | None = None
 ) -> Tensor:

@@ -89,7 +89,11 @@ class Tiled(_MapVariant):
     }
 
     def takes(self, problem: MapProblem) -> bool:
-        return problem.by_tiles is not None
+        """A block stays within one matrix, so many tiny ones would leave it all but idle."""
+        if problem.by_tiles is None:
+            return False
+        x, y, *batch = problem.by_tiles.dims
+        return not batch or x.size * y.size >= 128
 
     def suits(self, problem: MapProblem) -> bool:
         return min(dim.size for dim in _tiles(problem).dims[:2]) >= 16

@@ -32,9 +32,23 @@ _CTYPES = {
     torch.complex128: "Complex<double>",
 }
 
+_NICKNAMES = {
+    "bf16": "bfloat16",
+    **{f"{short}{bits}": f"float{bits}" for short in ("f", "fp") for bits in (16, 32, 64)},
+    **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"u{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+
 
 def name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def parse(text: str) -> torch.dtype | None:
+    """The dtype that people mean by "float16", "torch.half" or "fp16", or None."""
+    text = text.strip().lower().removeprefix("torch.")
+    found = vars(torch).get(_NICKNAMES.get(text, text))
+    return found if isinstance(found, torch.dtype) else None
 
 
 def names(dtypes: tuple[torch.dtype, ...]) -> str:

@@ -35,9 +35,14 @@ class Op(ABC, Generic[P]):
     """An operation, declared once for dispatch, the checker, the tuner and the benchmark.
 
     `operands` names the parameters whose data is read at each call: tensors and numbers. `options`
-    names those that shape the plan, such as `dim`. `variants` are in order of preference, and the
-    last is the portable one, which takes every problem.
+    names those that shape the plan, such as `dim`. A last operand named "*tensors" stands for any
+    number of them. `variants` are in order of preference, and the last is the portable one, which
+    takes every problem.
+
+    An op is named after its public operation. One that only helps `nonzero` is "nonzero/count".
     """
+
+    is_built_in = True
 
     def __init__(
         self,
@@ -62,6 +67,12 @@ class Op(ABC, Generic[P]):
     def generated_source(self) -> str:
         """C++ that the op adds to its variants' files."""
         return ""
+
+    def operand_name(self, slot: int) -> str:
+        last = len(self.operands) - 1
+        if slot >= last and self.operands[last].startswith("*"):
+            return f"{self.operands[last][1:]}[{slot - last}]"
+        return self.operands[slot]
 
     def source_hash(self, variant: str) -> str:
         return sources.source_hash(self.variants[variant].source, self.generated_source)
@@ -101,13 +112,14 @@ class Op(ABC, Generic[P]):
         return runner
 
     def _refuse_tangents(self, operands: tuple[Any, ...]) -> None:
-        for name, operand in zip(self.operands, operands, strict=False):
+        for slot, operand in enumerate(operands):
             if (
                 isinstance(operand, torch.Tensor)
                 and forward_ad.unpack_dual(operand).tangent is not None
             ):
                 raise NotImplementedError(
-                    f"{self.name}: {name} has a tangent, and this op has no forward derivative"
+                    f"{self.name}: {self.operand_name(slot)} has a tangent, and this op has no "
+                    "forward derivative"
                 )
 
 
@@ -127,8 +139,8 @@ class Call:
 
     @cached_property
     def inputs(self) -> list[Operand]:
-        named = enumerate(zip(self.op.operands, self.operands, strict=False))
-        return [describe(self.op.name, name, slot, value) for slot, (name, value) in named]
+        op, slots = self.op, enumerate(self.operands)
+        return [describe(op.name, op.operand_name(slot), slot, value) for slot, value in slots]
 
     @cached_property
     def destination(self) -> Destination:
@@ -154,7 +166,7 @@ class Call:
     def variants(self) -> dict[str, Variant[Any]]:
         """The variants that take this call, in order of preference."""
         *fast, portable = self.op.variants.values()
-        if self.problem.output.numel == 0:
+        if self.problem.is_empty:
             fast = []
         return {
             each.name: each
@@ -188,7 +200,7 @@ class Call:
 
     def choose(self) -> Choice:
         """What dispatch runs."""
-        if self.problem.output.numel == 0:
+        if self.problem.is_empty:
             return self.default()
         return dispatch.choose(self, self.backend.gpu)
 

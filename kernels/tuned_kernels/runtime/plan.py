@@ -40,7 +40,7 @@ class Plan:
         ]
         self.launches: Sequence[Launch] = ()
         self._scratch: Sequence[int] = ()
-        if self._problem.output.numel:
+        if not self._problem.is_empty:
             variant = call.variants[choice.variant]
             self.launches = variant.launches(self._problem, choice.config)
             self._scratch = variant.scratch(self._problem)

@@ -67,6 +67,11 @@ class Problem(ABC):
     @abstractmethod
     def features(self) -> Features: ...
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether there is nothing to write, and so nothing to launch."""
+        return self.output.numel == 0
+
     def scratch_slot(self, number: int) -> int:
         """The slot of one of the buffers that `Variant.scratch` asks for."""
         return self.output.slot + 1 + number
