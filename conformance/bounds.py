@@ -1,0 +1,196 @@
+"""How results are judged. `docs/bounds.md` gives the reasoning behind each bound.
+
+A judge sees a case's inputs once, and returns the function that verifies any number of results.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from conformance.comparison import compare, widened
+
+Verify = Callable[[Sequence[Tensor]], None]
+Transform = Callable[[Tensor], Tensor]
+
+
+def as_outputs(result: object) -> tuple[Any, ...]:
+    return tuple(result) if isinstance(result, tuple | list) else (result,)
+
+
+def output_name(number: int, count: int) -> str:
+    return "result" if count == 1 else f"result {number}"
+
+
+def is_inexact(tensor: object) -> bool:
+    return isinstance(tensor, Tensor) and (tensor.is_floating_point() or tensor.is_complex())
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A case's arguments, and what the reference makes of them."""
+
+    reference: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+    @cached_property
+    def native(self) -> tuple[Tensor, ...]:
+        """The reference at the inputs' own dtypes: it gives shapes, dtypes and strides."""
+        return as_outputs(self.reference(*self.args, **self.kwargs))
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        leaves = tree_leaves((self.args, dict(self.kwargs)))
+        return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+    def mapped(self, change: Callable[[Any], Any]) -> Inputs:
+        return Inputs(
+            self.reference, tree_map(change, self.args), tree_map(change, {**self.kwargs})
+        )
+
+    def with_floats(self, transform: Transform) -> Inputs:
+        """The same case with each float or complex tensor transformed."""
+        return self.mapped(lambda leaf: transform(leaf) if is_inexact(leaf) else leaf)
+
+    @cached_property
+    def wide(self) -> Inputs:
+        """The same case in double precision."""
+
+        def widen(leaf: object) -> object:
+            if isinstance(leaf, torch.dtype):
+                return widened(torch.empty(0, dtype=leaf)).dtype
+            return widened(leaf) if isinstance(leaf, Tensor) else leaf
+
+        return self.mapped(widen)
+
+
+Judge = Callable[[Inputs], Verify]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """One float output: its `exact` value, the `dtype` it is returned in, and its `inputs`."""
+
+    exact: Tensor
+    dtype: torch.dtype
+    inputs: Inputs
+    number: int
+
+    @property
+    def accumulator(self) -> torch.finfo:
+        """Half types accumulate in float32."""
+        return torch.finfo(self.dtype if self.dtype.itemsize >= 4 else torch.float32)
+
+    @property
+    def ulp(self) -> Tensor:
+        """The spacing of `dtype` at each exact value."""
+        limits = torch.finfo(self.dtype)
+        parts = torch.view_as_real(self.exact.resolve_conj()) if self.exact.is_complex() else None
+        size = self.exact.abs() if parts is None else parts.abs().amax(-1)
+        size = size.nan_to_num(0.0).clamp(limits.tiny, limits.max)
+        return size / (2 * torch.frexp(size).mantissa.clamp(min=0.5)) * limits.eps
+
+    def rerun(self, transform: Transform) -> Tensor:
+        """This output of the reference, on double-precision inputs that were transformed."""
+        return self.inputs.wide.with_floats(transform).native[self.number]
+
+
+def exact(inputs: Inputs) -> Verify:
+    """Bit for bit what the reference returns."""
+    expected = [output.clone() for output in inputs.native]
+
+    def verify(got: Sequence[Tensor]) -> None:
+        for number, pair in enumerate(zip(got, expected, strict=True)):
+            compare(*pair, name=output_name(number, len(got)))
+
+    return verify
+
+
+def within(allowance: Callable[..., Tensor], rule: str) -> Judge:
+    """Floats lie within `allowance(answer, *args, **kwargs)` of the reference in double precision.
+
+    The allowance gets the arguments in double precision too. Other outputs are exact.
+    """
+
+    def judge(inputs: Inputs) -> Verify:
+        wide = inputs.wide
+        expected: list[tuple[Tensor, Tensor | None]] = []
+        for number, native in enumerate(inputs.native):
+            if is_inexact(native):
+                answer = Answer(widened(wide.native[number]).clone(), native.dtype, inputs, number)
+                expected.append((answer.exact, allowance(answer, *wide.args, **wide.kwargs)))
+            else:
+                expected.append((native.clone(), None))
+
+        def verify(got: Sequence[Tensor]) -> None:
+            for number, (output, (value, allowed)) in enumerate(zip(got, expected, strict=True)):
+                name = output_name(number, len(got))
+                compare(
+                    output, value, allowed, name=name, rule="exact" if allowed is None else rule
+                )
+
+        return verify
+
+    return judge
+
+
+def ulps(count: float) -> Judge:
+    """Within `count` units in the last place of the result. Half a unit is correctly rounded."""
+    return within(lambda answer, *args, **kwargs: count * answer.ulp, f"{count:g} ulp")
+
+
+def growth(terms: int | Tensor) -> Any:
+    """How many epsilons of the terms' total size a sum may be off by, in any order."""
+    return 4 + 2 * terms**0.5
+
+
+def sum_error(answer: Answer, epsilons: float | Tensor, accumulator: torch.finfo) -> Tensor:
+    """The allowance for an op that only multiplies and adds its float inputs."""
+    total = answer.rerun(_magnitudes).abs()
+    floats = filter(is_inexact, answer.inputs.wide.tensors)
+    allowed = answer.ulp + epsilons * accumulator.eps * total.nan_to_num(0.0, 0.0)
+    if all(map(_holds_integers, floats)):
+        # Every partial sum is an integer that the accumulator holds, so only the result rounds.
+        is_held = total <= 2 / accumulator.eps
+        fits = total <= 2 / torch.finfo(answer.dtype).eps
+        allowed = torch.where(is_held, torch.where(fits, 0.0, answer.ulp / 2), allowed)
+    # Some order of these terms overflows the accumulator, and some does not.
+    return allowed.masked_fill(total.isfinite() & (total > accumulator.max), torch.inf)
+
+
+def _magnitudes(tensor: Tensor) -> Tensor:
+    if tensor.is_sparse:  # Its `abs` would first add up the entries that share a place.
+        return torch.sparse_coo_tensor(tensor._indices(), tensor._values().abs(), tensor.shape)
+    return tensor.abs()
+
+
+def _holds_integers(tensor: Tensor) -> bool:
+    values = tensor._values() if tensor.is_sparse else tensor
+    values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+    return bool((values == values.round()).all())
+
+
+def summed(terms: Callable[..., int | Tensor]) -> Judge:
+    """For sums and products of matrices. `terms(*args)` is how many terms each output adds up."""
+
+    def allowance(answer: Answer, *args: Any, **kwargs: Any) -> Tensor:
+        return sum_error(answer, growth(terms(*args, **kwargs)), answer.accumulator)
+
+    return within(allowance, "1 ulp + (4 + 2√n)·eps·Σ|terms|, and exact on small integers")
+
+
+def satisfies(holds: Callable[..., None]) -> Judge:
+    """For ops with several right answers: `holds(outputs, *args, **kwargs)` raises `Wrong`."""
+
+    def judge(inputs: Inputs) -> Verify:
+        device = inputs.native[0].device
+        return lambda got: holds([each.to(device) for each in got], *inputs.args, **inputs.kwargs)
+
+    return judge

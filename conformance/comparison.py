@@ -1,0 +1,119 @@
+"""Comparing a result with the expected one, and saying exactly how it differs."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from conformance.memory import POISONS, bits, resolved
+
+# Large results are compared a piece at a time, to bound the temporaries.
+_PIECE = 1 << 25
+
+
+class Wrong(Exception):
+    """A fault in the kernel under test. Shrinking keeps to faults of the same `kind`."""
+
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(kind, message)
+        self.kind, self.message = kind, message
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """A float or complex tensor in double precision. Any other is exact as it is."""
+    if tensor.is_complex():
+        return tensor.to(torch.complex128)
+    return tensor.double() if tensor.is_floating_point() else tensor
+
+
+def compare(
+    got: Tensor,
+    expected: Tensor,
+    allowed: Tensor | None = None,
+    *,
+    name: str = "result",
+    rule: str = "exact",
+) -> None:
+    """Raises `Wrong` unless each element is within `allowed` of the expected one.
+
+    With no allowance the bits must match, though one NaN is as good as another. An infinite
+    allowance leaves an element open. `rule` says where the allowance comes from.
+    """
+    got, expected = resolved(got).to(expected.device), resolved(expected)
+    tensors = [got, expected, *([] if allowed is None else [allowed.expand(got.shape)])]
+    pieces = zip(*(tensor.reshape(-1).split(_PIECE) for tensor in tensors), strict=True)
+    test = _identical if allowed is None else _close
+    good = torch.cat([test(*piece) for piece in pieces]).reshape(got.shape)
+    if good.all():
+        return
+    first = first_false(good)
+    bound = rule if allowed is None else f"{tensors[2][first].item():.3g} ({rule})"
+    unwritten = [" (the poison: it was never written)"] * _is_poison(got[first])
+    raise Wrong(
+        "values",
+        f"{_share(good)} of the {name} are wrong\n"
+        f"first, at {list(first)}: got {_show(got[first])}{''.join(unwritten)}, "
+        f"expected {_show(expected[first])}, bound {bound}",
+    )
+
+
+def require(holds: Tensor, got: Tensor, claim: str, *, name: str = "result") -> None:
+    """Raises `Wrong` unless `claim` holds for each element of `got`."""
+    if not holds.all():
+        first = first_false(holds)
+        raise Wrong(
+            "values",
+            f"{_share(holds)} of the {name} are wrong\n"
+            f"first, at {list(first)}: got {_show(got[first])}, expected {claim}",
+        )
+
+
+def first_false(mask: Tensor) -> tuple[int, ...]:
+    flat, place = int(mask.reshape(-1).to(torch.uint8).argmin()), []
+    for size in reversed(mask.shape):
+        flat, position = divmod(flat, size)
+        place.append(position)
+    return tuple(reversed(place))
+
+
+def _identical(got: Tensor, expected: Tensor) -> Tensor:
+    if got.is_complex():
+        return _identical(got.real, expected.real) & _identical(got.imag, expected.imag)
+    same = bits(got) == bits(expected)
+    if got.is_floating_point() and not same.all():
+        same |= got.float().isnan() & expected.float().isnan()
+    return same
+
+
+def _close(got: Tensor, exact: Tensor, allowed: Tensor) -> Tensor:
+    if got.is_complex():
+        # Which part of a complex product overflows first depends on the formula.
+        parts = _close(got.real, exact.real, allowed) & _close(got.imag, exact.imag, allowed)
+        return parts | ~exact.isfinite() & ~got.isfinite()
+    largest, got = torch.finfo(got.dtype).max, got.double()
+    overflows = got.isinf() & (exact * got.sign() + allowed > largest)
+    near = ((got - exact).abs() <= allowed) | overflows
+    same = (got == exact) | got.isnan() & exact.isnan()
+    return torch.where(exact.isfinite(), near, same) | allowed.isinf()
+
+
+def _is_poison(element: Tensor) -> bool:
+    """In a byte or in an integer, poison is too like an ordinary value to tell."""
+    if element.dtype.itemsize == 1 or not (element.is_floating_point() or element.is_complex()):
+        return False
+    raw = element.reshape(1).clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    return any(bool((raw == poison).all()) for poison in POISONS)
+
+
+def _share(good: Tensor) -> str:
+    total = good.numel()
+    bad = total - int(good.count_nonzero())
+    return f"{bad:,} of {total:,} elements ({100 * bad / total:.3g}%)"
+
+
+def _show(element: Tensor) -> str:
+    if element.dtype is torch.bool and (byte := int(bits(element))) > 1:
+        return f"the byte {byte:#x}"
+    value = element.item()
+    digits = 17 if element.dtype.itemsize >= 8 else 9
+    return f"{value:.{digits}g}" if isinstance(value, float | complex) else str(value)

@@ -1,0 +1,104 @@
+"""Choosing where cases run, and sharing a GPU's memory between processes."""
+
+from __future__ import annotations
+
+import gc
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+
+from tuned_kernels.runtime.cuda import nvrtc
+from tuned_kernels.runtime.emulator import compiler
+
+_LARGE_BYTES = 1 << 30
+
+
+class WrongMachine(RuntimeError):
+    """The run cannot use the device that was asked for, or that is there."""
+
+
+def choose_device(wanted: str | torch.device | None) -> torch.device:
+    """The GPU wherever there is one: the CPU has to be asked for. Opens no CUDA context."""
+    if wanted is None:
+        if torch.cuda.is_available():
+            return torch.device("cuda")
+        if _has_gpu_hardware():
+            raise WrongMachine(
+                f"this machine has a GPU, but {_why_no_cuda()}. Fix that, or ask for the device "
+                '"cpu" to check without it.'
+            )
+        return torch.device("cpu")
+    try:
+        device = torch.device(wanted)
+    except (RuntimeError, TypeError):
+        device = torch.device("meta")
+    if device.type not in ("cuda", "cpu"):
+        raise ValueError(f'device must be "cuda" or "cpu", not {wanted!r}')
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise WrongMachine(f'device {device}: {_why_no_cuda()}. Use "cpu" to check without a GPU.')
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise WrongMachine(f"device {device}: there are {torch.cuda.device_count()} GPUs")
+    return device
+
+
+def _has_gpu_hardware() -> bool:
+    return any(Path("/dev").glob("nvidia[0-9]*"))
+
+
+def _why_no_cuda() -> str:
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} is a build without CUDA"
+    return "torch finds no CUDA device (see the driver and CUDA_VISIBLE_DEVICES)"
+
+
+def indexed(device: torch.device, *, other: bool = False) -> torch.device:
+    """The device as its tensors name it. With `other`, the next GPU, if there are several."""
+    if device.type != "cuda":
+        return torch.device("cpu")
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return torch.device("cuda", (index + other) % torch.cuda.device_count())
+
+
+def describe(device: torch.device, *, ours: bool) -> str:
+    """The back end, for a summary. Raises `SetupError` if our kernels lack a compiler there."""
+    if device.type == "cpu":
+        return f"the emulator ({toolchain(device)})" if ours else "the CPU"
+    place = f"CUDA on {torch.cuda.get_device_name(device)}"
+    return f"{place} ({toolchain(device)})" if ours else place
+
+
+def toolchain(device: torch.device) -> str:
+    """Our kernels' compiler for the device. Opens no CUDA context."""
+    return nvrtc.toolchain() if device.type == "cuda" else compiler.toolchain()
+
+
+def is_usable(device: torch.device) -> bool:
+    """False once an illegal access has poisoned the CUDA context."""
+    try:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+    except RuntimeError:
+        return False
+    return True
+
+
+@contextmanager
+def room_for(size: int, device: torch.device) -> Iterator[None]:
+    """Cases of many gigabytes take turns, and give their memory back."""
+    if device.type != "cuda" or size < _LARGE_BYTES:
+        yield
+        return
+    with FileLock(Path(tempfile.gettempdir(), f"tuned-kernels-{os.getuid()}-{device.index}.lock")):
+        try:
+            yield
+        finally:
+            with suppress(RuntimeError):
+                torch.cuda.empty_cache()
+                if torch.cuda.memory_allocated(device) >= _LARGE_BYTES:
+                    gc.collect()  # A traceback still holds the tensors.
+                    torch.cuda.empty_cache()

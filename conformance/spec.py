@@ -1,0 +1,114 @@
+"""What it means for an op to be right, and the register of those meanings."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+import pkgutil
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cache
+from typing import Any
+
+import torch
+
+from conformance.bounds import Judge, exact
+from conformance.draw import Draw
+from conformance.recipes import Arguments
+from conformance.values import Values
+from tuned_kernels.runtime.dtypes import FLOATS
+
+Cases = Callable[[Draw], Arguments]
+
+
+@dataclass(frozen=True)
+class Invalid:
+    """A call that must be refused.
+
+    Any kernel must raise one of `raises`, with a message that matches the pattern `mentions`. Ours
+    must raise an error that is all of them, and that `names` the argument as well.
+    """
+
+    arguments: Cases
+    raises: type[Exception] | tuple[type[Exception], ...]
+    _: KW_ONLY
+    names: str
+    mentions: str = ""
+
+
+@dataclass(frozen=True)
+class Spec:
+    """An op's reference, its valid arguments and its errors.
+
+    reference: computes the op with PyTorch, at whatever dtypes it is given, and changes no input.
+    cases: draws the arguments of one case.
+    judge: how close a result must come. See `bounds.py`.
+    out: whether the op takes `out=`.
+    repeats: whether two runs must agree bit for bit. If not, only deterministic algorithms must.
+    errors: the calls that must be refused, by name.
+    huge: cases past 2^31 elements, by name, for a GPU at full depth.
+    peer: what a PyTorch user would call, for timing, if the reference does more than that.
+    fill: given a workload's arguments by name, the values for tensors that cannot hold just any.
+    light: the op shares its skeleton with one that is checked in full, so our own suite draws
+        fewer cases for it at the default depth.
+    """
+
+    name: str
+    _: KW_ONLY
+    reference: Callable[..., Any]
+    cases: Cases
+    dtypes: Sequence[torch.dtype] = FLOATS
+    judge: Judge = exact
+    out: bool = False
+    repeats: bool = True
+    errors: Mapping[str, Invalid] = field(default_factory=dict)
+    huge: Mapping[str, Cases] = field(default_factory=dict)
+    peer: Callable[..., Any] | None = None
+    fill: Callable[..., Mapping[str, Values]] | None = None
+    light: bool = False
+
+
+_specs: dict[str, Spec] = {}
+
+
+def register(spec: Spec) -> Spec:
+    """Makes a spec known by its name, to `like=`, `--target` and `@kernels.tunable`."""
+    if not isinstance(spec, Spec):
+        raise TypeError(f"register: spec must be a conformance.Spec, not {type(spec).__name__}")
+    if spec.name in _built_in_names():
+        raise ValueError(f"register: {spec.name!r} is a built-in spec. Choose another name.")
+    _specs[spec.name] = spec
+    return spec
+
+
+def built_in(name: str, **fields: Any) -> None:
+    """Declares one of the specs under `specs/`."""
+    _specs[name] = Spec(name, **fields)
+
+
+@cache
+def _built_in_names() -> frozenset[str]:
+    package = importlib.import_module("conformance.specs")
+    for module in pkgutil.iter_modules(package.__path__):
+        importlib.import_module(f"{package.__name__}.{module.name}")
+    return frozenset(_specs)
+
+
+def known_specs() -> Mapping[str, Spec]:
+    _built_in_names()
+    return _specs
+
+
+def find_spec(name: str) -> Spec:
+    specs = known_specs()
+    if name not in specs:
+        raise ValueError(f"there is no spec named {name!r}. {suggest(name, specs)}")
+    return specs[name]
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known names nearest to a misspelt one."""
+    names = sorted(known)
+    if nearest := difflib.get_close_matches(name.lower(), names, cutoff=0.5):
+        return f"Did you mean {' or '.join(nearest)}?"
+    return f"Choose from {', '.join(names)}."
