@@ -1,0 +1,190 @@
+"""`check`: the whole suite on any callable, in one line."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from conformance.bounds import Judge
+from conformance.campaign import Campaign
+from conformance.devices import choose_device, indexed
+from conformance.draw import Case
+from conformance.examine import Examiner
+from conformance.groups import DEPTHS, runs_at
+from conformance.patterns import pattern_spec
+from conformance.report import Failure, Report
+from conformance.spec import Spec, find_spec, suggest
+from conformance.subject import Spelling, Subject
+from conformance.trial import Trial
+from tuned_kernels.runtime import dtypes as types
+from tuned_kernels.runtime.public import OPERATIONS
+
+
+def check(
+    fn: Callable[..., Any],
+    *,
+    like: str | Spec | None = None,
+    reference: Callable[..., Any] | None = None,
+    shapes: str | Sequence[str] | None = None,
+    dtypes: Sequence[torch.dtype] | None = None,
+    only: Callable[..., object] | None = None,
+    bound: Judge | None = None,
+    repeats: bool | None = None,
+    invalid: bool = False,
+    device: str | torch.device | None = None,
+    depth: str = "quick",
+    seed: int = 0,
+    case: Case | None = None,
+) -> Report:
+    """Looks for an input on which `fn` is wrong. Returns a report, or raises `Failure`.
+
+    like: the name of a spec. `fn` is called as `kernels.<like>` is.
+    reference, shapes: for an op with no spec, a function that computes it with PyTorch, and a
+        pattern for each of its tensors, such as ("... m n", "n").
+    dtypes, only: what `fn` claims. `only` is called with a case's arguments. `fn` may also decline
+        a case by raising `NotImplementedError`, or by having no parameter for an argument.
+    bound: how close results must come, such as `conformance.ulps(4)`, in place of the spec's.
+    repeats: whether two runs must agree bit for bit, in place of the spec's answer.
+    invalid: also check that invalid calls are refused.
+    device: "cuda" or "cpu". The default is the GPU, if there is one.
+    depth: "full" draws three times the cases, and on a GPU adds those past 2^31 elements.
+    seed: the same seed gives the same cases.
+    case: run this case alone, as a failure printed it.
+    """
+    __tracebackhide__ = True
+    subject = make_subject(fn, like, reference, shapes, dtypes, only, bound, repeats, invalid)
+    check_settings(depth, seed)
+    place = choose_device(device)
+    examiner = Examiner(subject, place, every_variant=False)
+    campaign = Campaign(subject, examiner, place, depth=depth, seed=seed, every_variant=False)
+    report = Report(subject.name, examiner.back_end())
+    try:
+        if case is None:
+            for group in campaign.groups:
+                if runs_at(group, depth, place):
+                    campaign.run(group, report)
+        elif not campaign.try_case(subject.draw(case).case, report, shrink=False):
+            raise Failure(f"{subject.name} was not checked: {report}")
+    except Failure as failure:
+        raise failure.with_traceback(None) from None
+    return report
+
+
+def arguments(
+    fn: Callable[..., Any], case: Case, *, device: str | None = None, **claims: Any
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The `args` and `kwargs` of a case, for a debugger. `claims` are as `check` takes them."""
+    subject = make_subject(fn, **claims)
+    drawn, place = subject.draw(case), indexed(choose_device(device))
+    seed = case.get("seed", 0)
+    trial = Trial(subject.spec, drawn.arguments, place, seed=seed, strict=False, out=drawn.out)
+    return trial.args, trial.kwargs
+
+
+def check_settings(depth: object, seed: object) -> None:
+    if depth not in DEPTHS:
+        raise ValueError(f'depth must be "quick" or "full", not {depth!r}')
+    if type(seed) is not int:
+        raise TypeError(f"seed must be an integer, not {seed!r}")
+
+
+def make_subject(
+    fn: Callable[..., Any],
+    like: str | Spec | None = None,
+    reference: Callable[..., Any] | None = None,
+    shapes: str | Sequence[str] | None = None,
+    dtypes: Sequence[torch.dtype] | None = None,
+    only: Callable[..., object] | None = None,
+    bound: Judge | None = None,
+    repeats: bool | None = None,
+    invalid: bool = False,
+) -> Subject:
+    """Validates what `check` and `suite` are told about a kernel."""
+    if isinstance(own := getattr(fn, "subject", None), Subject):
+        return own  # It is a suite, which knows all this.
+    for name, value in (("fn", fn), ("reference", reference), ("only", only), ("bound", bound)):
+        if not callable(value) and (value is not None or name == "fn"):
+            raise TypeError(f"{name} must be callable, not {type(value).__name__}")
+    if like is None and reference is None:
+        like = getattr(fn, "like", None) or _name_if_ours(fn)
+    spec = _spec(fn, like, reference, shapes)
+    spec = replace(
+        spec, judge=bound or spec.judge, repeats=spec.repeats if repeats is None else repeats
+    )
+    chosen = _dtypes(spec, dtypes, any_dtype=like is None)
+
+    speller = _Speller()
+    spelled = [speller.name(fn, "fn")]
+    if like is None:
+        spelled += [f"reference={speller.name(reference, 'reference')}", f"shapes={shapes!r}"]
+    else:
+        spelled.append(
+            f'like="{like}"' if isinstance(like, str) else f"like={speller.name(like, 'spec')}"
+        )
+    if dtypes is not None:
+        speller.imports.append("import torch")
+        spelled.append(f"dtypes={list(chosen)}")
+    spelled += [] if bound is None else [f"bound={speller.name(bound, 'bound')}"]
+    spelled += [] if repeats is None else [f"repeats={repeats}"]
+    spelling = Spelling(tuple(speller.imports), tuple(spelled))
+    return Subject(fn, spec, chosen, only, invalid or fn is OPERATIONS.get(spec.name), spelling)
+
+
+def _name_if_ours(fn: Callable[..., Any]) -> str | None:
+    return next((name for name, ours in OPERATIONS.items() if ours is fn), None)
+
+
+def _spec(
+    fn: Callable[..., Any],
+    like: str | Spec | None,
+    reference: Callable[..., Any] | None,
+    shapes: str | Sequence[str] | None,
+) -> Spec:
+    if like is not None:
+        if reference is not None or shapes is not None:
+            raise TypeError("give like=, or reference= with shapes=, but not both")
+        if not isinstance(like, str | Spec):
+            raise TypeError(f'like must be a name such as "softmax", or a Spec, not {like!r}')
+        return find_spec(like) if isinstance(like, str) else like
+    if reference is None or shapes is None:
+        raise TypeError('say what fn computes: like="softmax", or reference= with shapes=("m n",)')
+    name = getattr(fn, "__name__", "")
+    return pattern_spec(reference, shapes, None, name if name.isidentifier() else "kernel")
+
+
+def _dtypes(spec: Spec, wanted: object, *, any_dtype: bool) -> tuple[torch.dtype, ...]:
+    if wanted is None:
+        return tuple(spec.dtypes)
+    listed = list(wanted) if isinstance(wanted, list | tuple | set | frozenset) else [wanted]
+    if not listed:
+        raise ValueError("dtypes is empty, so there would be nothing to check")
+    offered = types.NUMBERS if any_dtype else tuple(spec.dtypes)
+    chosen = {types.parse(each) if isinstance(each, str) else each: each for each in listed}
+    for dtype, given in chosen.items():
+        if dtype not in offered:
+            hint = suggest(str(given), map(types.name, offered)) if dtype is None else ""
+            takes = hint or f"It takes {types.names(offered)}."
+            raise ValueError(f"dtypes: {spec.name} has no cases in {given!r}. {takes}")
+    return tuple(dtype for dtype in offered if dtype in chosen)
+
+
+class _Speller:
+    """Writes objects as the names that a pasted snippet can use."""
+
+    def __init__(self) -> None:
+        self.imports: list[str] = []
+
+    def name(self, value: object, fallback: str) -> str:
+        name, module = getattr(value, "__name__", ""), getattr(value, "__module__", None) or ""
+        for home in ("tuned_kernels", "torch", "torch.nn.functional", module):
+            if getattr(sys.modules.get(home), name, None) is value:
+                if home != "__main__":
+                    self.imports.append(f"from {home} import {name}")
+                return name
+        name = name if name.isidentifier() else fallback
+        self.imports.append(f"# {name} is as you defined it")
+        return name

@@ -1,0 +1,237 @@
+"""Running one case to a verdict. This is the part that may crash, so it can live in a worker."""
+
+from __future__ import annotations
+
+import re
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from conformance import devices
+from conformance.comparison import Wrong
+from conformance.draw import Case
+from conformance.memory import POISONS, footprint, resolved, shares_storage
+from conformance.spec import Invalid
+from conformance.steering import Declined, Forced, Steered, alternatives
+from conformance.subject import Drawn, Subject
+from conformance.trial import BadSpec, Trial, check_repeat
+from tuned_kernels import SetupError
+from tuned_kernels.runtime.emulator.backend import thread_order
+from tuned_kernels.runtime.op import Call
+from tuned_kernels.runtime.tracing import capture
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`detail` is the fault, or the reason for declining. A `fatal` fault spoils the process."""
+
+    status: Literal["passed", "declined", "failed"]
+    detail: str = ""
+    kind: str = ""
+    variants: frozenset[tuple[str, str]] = frozenset()
+    forced: Forced | None = None
+    fatal: bool = False
+
+
+class Examiner:
+    """With `every_variant`, a case also runs under the choices that dispatch passed over."""
+
+    def __init__(self, subject: Subject, device: torch.device, *, every_variant: bool) -> None:
+        self._subject, self._device, self._every_variant = subject, device, every_variant
+        self._calls_our_ops = subject.is_ours
+
+    def back_end(self) -> str:
+        return devices.describe(devices.indexed(self._device), ours=self._subject.is_ours)
+
+    def examine(self, case: Case) -> Outcome:
+        drawn = self._subject.draw(case)
+        reason = self._subject.why_uncallable(drawn.arguments.args, drawn.arguments.kwargs)
+        if reason and not self._subject.is_ours:
+            return Outcome("declined", reason)
+        with self._setting(drawn) as device:
+            return self._judge(drawn, device)
+
+    def prepare(self, cases: Sequence[Case]) -> None:
+        """Compiles in one batch the kernels of ours that the cases will need."""
+        kernels, backend = [], None
+        for case in cases if self._calls_our_ops else ():
+            with suppress(Exception):  # Examining the case will say what is wrong with it.
+                call = self._first_call(case)
+                others = alternatives([call], case["seed"]) if self._every_variant else []
+                for choice in (call.choose(), *(each.choice for each in others)):
+                    kernels += call.plan(choice).kernels
+                backend = call.backend
+                del call
+        if backend:
+            with suppress(Exception):
+                backend.build(kernels)
+
+    def first_variants(self, case: Case) -> set[tuple[str, str]]:
+        """The op that a case calls first, with each variant that takes the call. Nothing runs."""
+        with suppress(Exception):
+            call = self._first_call(case)
+            return {(call.op.name, name) for name in call.variants if not call.problem.is_empty}
+        return set()
+
+    def _first_call(self, case: Case) -> Call:
+        drawn, device = self._subject.draw(case), devices.indexed(self._device)
+        if device.type == "cuda" and sum(map(footprint, drawn.arguments.recipes)) > 1 << 30:
+            raise Declined("it is too large to build twice")
+        with self._setting(drawn):
+            trial = self._trial(drawn, device)
+            call = capture(self._subject.function, *trial.args, **trial.kwargs)
+            call.problem  # noqa: B018 (It depends on the setting, so it is worked out here.)
+            return call
+
+    def _trial(self, drawn: Drawn, device: torch.device) -> Trial:
+        seed, strict = drawn.case.get("seed", 0), self._subject.is_ours
+        spec, arguments = self._subject.spec, drawn.arguments
+        return Trial(spec, arguments, device, seed=seed, strict=strict, out=drawn.out)
+
+    @contextmanager
+    def _setting(self, drawn: Drawn) -> Iterator[torch.device]:
+        device = devices.indexed(self._device, other=drawn.stream == "another GPU's")
+        size = sum(map(footprint, drawn.arguments.recipes))
+        with devices.room_for(size, device), warnings.catch_warnings(), torch.no_grad():
+            warnings.simplefilter("ignore")
+            if not drawn.deterministic or torch.are_deterministic_algorithms_enabled():
+                yield device
+                return
+            torch._C._set_deterministic_algorithms(True, warn_only=True)
+            try:
+                yield device
+            finally:
+                torch._C._set_deterministic_algorithms(False)
+
+    def _judge(self, drawn: Drawn, device: torch.device) -> Outcome:
+        try:
+            trial = self._trial(drawn, device)
+        except torch.OutOfMemoryError:
+            if self._subject.is_ours and drawn.draw.layout != "far":
+                raise
+            return Outcome("declined", "this GPU has too little free memory")
+        if not self._subject.claims(trial.args, trial.kwargs):
+            return Outcome("declined", "only=")
+
+        pinned = Forced(*drawn.case["forced"]) if "forced" in drawn.case else None
+        run = partial(self._refuses, drawn.invalid) if drawn.invalid else self._agrees
+        ran: set[tuple[str, str]] = set()
+        queue, forced = [pinned], pinned
+        try:
+            for forced in queue:
+                steered = Steered(self._subject.function, forced)
+                run(trial, steered, drawn)
+                ran |= steered.variants
+                self._calls_our_ops |= bool(steered.variants)
+                if self._every_variant and forced is None:
+                    calls = (call for call, _ in steered.planned)
+                    queue += alternatives(calls, drawn.case.get("seed", 0))
+            forced = pinned
+            if drawn.invalid:
+                self._recovers(device)
+            elif not (pinned or drawn.arguments.split):
+                self._forgets(trial, drawn)
+        except (BadSpec, SetupError):
+            raise
+        except Exception as error:
+            return self._outcome_of(error, forced, device)
+        return Outcome("passed", variants=frozenset(ran))
+
+    def _outcome_of(self, error: Exception, forced: Forced | None, device: torch.device) -> Outcome:
+        if isinstance(error, Declined):
+            return Outcome("declined", str(error))
+        if isinstance(error, NotImplementedError) and not self._subject.is_ours:
+            return Outcome("declined", f"NotImplementedError: {_first_line(error)}".rstrip(": "))
+        if isinstance(error, Wrong):
+            return Outcome("failed", error.message, error.kind, forced=forced)
+        kind, fatal = type(error).__name__, not devices.is_usable(device)
+        detail = f"it raised {kind}: {_first_line(error)}{_origin(error)}"
+        return Outcome("failed", detail, kind, forced=forced, fatal=fatal)
+
+    def _agrees(self, trial: Trial, function: Steered, drawn: Drawn) -> None:
+        """Two runs that differ in every way that must not matter."""
+        side_stream = drawn.stream == "side" and self._device.type == "cuda"
+        first = _run(trial, function, poison=POISONS[0])
+        if first is None or drawn.arguments.split:
+            return
+        first = [resolved(output).clone() for output in first]
+        with thread_order(reverse=True):
+            second = _run(trial, function, poison=POISONS[1], side_stream=side_stream)
+        if second and (self._subject.spec.repeats or torch.are_deterministic_algorithms_enabled()):
+            check_repeat(first, second, "two runs on the same input differ")
+
+    def _forgets(self, trial: Trial, drawn: Drawn) -> None:
+        """Unobserved, as users call it: new values must give a new result in new memory."""
+        earlier = _run(trial, self._subject.function, poison=None)
+        if earlier is None:
+            return
+        own = [each for each in earlier if not any(shares_storage(x, each) for x in trial.tensors)]
+        saved = [resolved(output).clone() for output in own]
+        trial.refill(drawn.case.get("seed", 0) + 1)
+        try:
+            trial.run(self._subject.function, poison=None)
+        except Wrong as wrong:
+            circumstance = "on a second call, with new values in the same tensors"
+            raise Wrong(wrong.kind, f"{circumstance}, {wrong.message}") from None
+        check_repeat(saved, own, "a later call overwrote an earlier result")
+
+    def _refuses(self, invalid: Invalid, trial: Trial, function: Steered, drawn: Drawn) -> None:
+        kinds = invalid.raises if isinstance(invalid.raises, tuple) else (invalid.raises,)
+        wanted = " or ".join(kind.__name__ for kind in kinds)
+        try:
+            function(*trial.args, **trial.kwargs)
+            trial.wait()
+        except kinds as error:
+            is_decline = isinstance(error, NotImplementedError) and NotImplementedError not in kinds
+            if is_decline or not devices.is_usable(self._device):
+                raise
+            patterns = [invalid.mentions]
+            if self._subject.is_ours:
+                patterns += [rf"^{re.escape(self._subject.name)}: ", rf"\b{invalid.names}\b"]
+                if not all(isinstance(error, kind) for kind in kinds):
+                    raise
+            for pattern in patterns:
+                if not re.search(pattern, str(error)):
+                    raise Wrong(
+                        "message", f"its error does not match {pattern!r}: {error}"
+                    ) from None
+        else:
+            raise Wrong("accepted", f"it accepted an invalid call, and should raise {wanted}")
+        trial.check_memory(None)
+
+    def _recovers(self, device: torch.device) -> None:
+        trial = self._trial(self._subject.draw({}), device)
+        if self._subject.why_uncallable(trial.args, trial.kwargs) is None:
+            with suppress(NotImplementedError):
+                if self._subject.claims(trial.args, trial.kwargs):
+                    trial.run(self._subject.function, poison=None)
+
+
+def _run(trial: Trial, function: Callable[..., Any], **how: Any) -> Sequence[Tensor] | None:
+    """The outputs, or None if the kernel rightly refused an `out` that overlaps an input."""
+    try:
+        return trial.run(function, **how)
+    except (RuntimeError, ValueError) as error:
+        if trial.may_refuse and re.search("overlap|alias|memory location", str(error)):
+            return None
+        raise
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def _origin(error: Exception) -> str:
+    """The last line of the kernel's own code that the error passed through."""
+    others = (str(Path(__file__).parent), str(Path(torch.__file__).parent), "<")
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(others)]
+    return f"\nat {own[-1].filename}:{own[-1].lineno}" if own else ""

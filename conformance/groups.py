@@ -1,0 +1,90 @@
+"""How a subject's cases are divided into groups, each of which is one test, and how many it has."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from conformance.draw import Case
+from conformance.layouts import LAYOUTS
+from conformance.subject import Subject
+from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.op import OPS
+
+DEPTHS = ("quick", "full")
+
+# Every kernel takes contiguous tensors, and a far one costs gigabytes of a GPU.
+_SHARES = {"contiguous": 4.0, "far": 0.25}
+_CASES_PER_CHECK = 360
+# In our own suite, a case runs under several variants, and each is a new kernel to compile.
+_OUR_CASES_PER_SHARE = 1.25
+_FULL_DEPTH_FACTOR = 3
+
+
+@dataclass(frozen=True)
+class Group:
+    """`count` cases that have the features in `pins`.
+
+    An "accepted" group pins nothing and goes wherever the kernel lets it. A "variants" group draws
+    until each variant has run.
+    """
+
+    id: str
+    sort: Literal["layout", "invalid", "huge", "accepted", "variants"]
+    pins: Case
+    count: int
+
+
+def groups(subject: Subject, depth: str, *, every_variant: bool) -> list[Group]:
+    name, found = subject.spec.name, []
+    is_our_suite = subject.is_ours and every_variant
+    for pins, count in _layouts(subject, depth, is_our_suite):
+        found.append(Group(f"{name}-{pins['dtype']}-{pins['layout']}", "layout", pins, count))
+    for sort, labels in (
+        ("invalid", subject.spec.errors if subject.invalid else ()),
+        ("huge", subject.spec.huge),
+    ):
+        for label in labels:
+            pins = {sort: label, "layout": "contiguous"}
+            group_id = f"{name}-{sort}-{label.replace(' ', '_')}"
+            found.append(Group(group_id, "huge" if sort == "huge" else "invalid", pins, 1))
+    if not is_our_suite:
+        found.append(Group(f"{name}-accepted", "accepted", {}, 100))
+    elif variants_of(name):
+        found.append(Group(f"{name}-variants", "variants", {}, 400))
+    return found
+
+
+def runs_at(group: Group, depth: str, device: torch.device) -> bool:
+    return group.sort != "huge" or (depth, device.type) == ("full", "cuda")
+
+
+def variants_of(name: str) -> set[tuple[str, str]]:
+    """The variants that a spec answers for: its op's, and those of helper ops named `name/...`."""
+    ops = (op for op in OPS.values() if op.name.partition("/")[0] == name)
+    return {(op.name, variant) for op in ops for variant in op.variants}
+
+
+def _layouts(subject: Subject, depth: str, is_our_suite: bool) -> Iterator[tuple[Case, int]]:
+    shares = {layout: _SHARES.get(layout, 1.0) for layout in LAYOUTS}
+    unit = _CASES_PER_CHECK / len(subject.dtypes) / sum(shares.values())
+    unit = _OUR_CASES_PER_SHARE if is_our_suite else unit
+    ordered = sorted(subject.dtypes, key=lambda dtype: dtype is not torch.float32)
+    for number, dtype in enumerate(ordered):
+        counts = {
+            layout: math.ceil(unit * share * (_FULL_DEPTH_FACTOR if depth == "full" else 1))
+            for layout, share in shares.items()
+        }
+        if is_our_suite and subject.spec.light:
+            # Sibling ops take the other layouts between them.
+            others = list(LAYOUTS)[1:]
+            turn = (zlib.crc32(subject.spec.name.encode()) + number) % len(others)
+            light = {"contiguous": 1, others[turn]: 1}
+            counts = {**dict.fromkeys(LAYOUTS, 1), "contiguous": 4} if depth == "full" else light
+        for layout, count in counts.items():
+            yield {"dtype": dtypes.name(dtype), "layout": layout}, count

@@ -1,0 +1,134 @@
+"""A spec for an op that we do not know: the user's reference, and patterns for its shapes."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from conformance import shapes, values
+from conformance.bounds import Answer, Judge, growth, within
+from conformance.comparison import widened
+from conformance.draw import Draw
+from conformance.recipes import Arguments, call
+from conformance.spec import Spec
+
+# References often compute in float32 whatever they are given, so they cannot judge float64.
+DEFAULT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+_TOKEN = re.compile(r"[A-Za-z_]\w*|\d+|\.\.\.")
+_VALUES = (
+    *(values.normal, values.normal, values.small_integers, values.ones, values.spike),
+    *(values.large, values.off_centre, values.tiny, values.masked, values.some_nan),
+)
+_PERTURBATIONS = 3
+
+
+def pattern_spec(
+    reference: Callable[..., Any], patterns: str | Sequence[str], judge: Judge | None, name: str
+) -> Spec:
+    parsed = [_parse(each) for each in ([patterns] if isinstance(patterns, str) else patterns)]
+    if not parsed:
+        raise ValueError('shapes is empty: give one pattern for each argument, such as "m n"')
+    # The last dimension of the first argument is where kernels loop, so it gets the most sizes.
+    tokens = [*reversed(parsed[0]), *(token for pattern in parsed[1:] for token in pattern)]
+    names = [token for token in dict.fromkeys(tokens) if token.isidentifier()]
+
+    def cases(draw: Draw) -> Arguments:
+        sizes = _draw_sizes(draw, parsed, names)
+        kind = draw.choice("values", _VALUES)
+        tensors = []
+        for number, pattern in enumerate(parsed):
+            shape = [size for token in pattern for size in sizes.get(token) or _fixed(token)]
+            own = kind if number == 0 or kind is values.small_integers else values.normal
+            tensors.append(draw.tensor(f"arg{number}", shape, values=own, lead=number == 0))
+        return call(*tensors)
+
+    return Spec(
+        name, reference=reference, cases=cases, dtypes=DEFAULT_DTYPES, judge=judge or _judge
+    )
+
+
+def _parse(pattern: object) -> list[str]:
+    if not isinstance(pattern, str):
+        raise TypeError(f'shapes: each pattern must be a string such as "m n", not {pattern!r}')
+    tokens = pattern.replace(",", " ").split()
+    for token in tokens:
+        if not _TOKEN.fullmatch(token):
+            raise ValueError(f'shapes: {token!r} in "{pattern}" is not a name, a number or "..."')
+    return tokens
+
+
+def _fixed(token: str) -> list[int]:
+    return [] if token == "..." else [int(token)]
+
+
+def _draw_sizes(draw: Draw, patterns: list[list[str]], names: list[str]) -> dict[str, list[int]]:
+    """Each name's size, and the sizes that "..." stands for."""
+    extent = draw.choice("extent", (*["small"] * 14, *["long"] * 4, "tall", "empty"))
+    sizes: dict[str, list[int]] = {}
+
+    def beside(token: str) -> int:
+        """The elements that the largest tensor with this dimension, or the output, has so far."""
+        sharing = [pattern for pattern in patterns if token in pattern] or patterns
+        known = ([n for each in p for n in sizes.get(each) or _known(each)] for p in sharing)
+        everything = math.prod(n for each in sizes.values() for n in each if n) // 16
+        return max(everything, *(math.prod(filter(None, each)) for each in known))
+
+    for number, name in enumerate(names):
+        if number == 0:
+            options = {"long": shapes.LONG_WIDTHS, "tall": (2, 1, 3, 4)}.get(extent, shapes.WIDTHS)
+            repeats = max(pattern.count(name) for pattern in patterns)
+            most = int((400_000 / beside(name)) ** (1 / repeats))
+            sizes[name] = [draw.size(f"size {name}", options, most=max(most, 1))]
+        elif number == 1 and extent == "empty":
+            sizes[name] = [0]
+        else:
+            options = (shapes.MANY_ROWS,) if (number, extent) == (1, "tall") else shapes.OTHER_SIZES
+            is_square = any(pattern.count(name) > 1 for pattern in patterns)
+            options = (4, 1, 2, 3, 5, 17) if is_square else options
+            sizes[name] = [shapes.size_within(draw, f"size {name}", options, beside(name))]
+    if any("..." in pattern for pattern in patterns):
+        sizes["..."] = []
+        for number in range(draw.choice("leading dimensions", (1, 0, 2, 3))):
+            size = shapes.size_within(draw, f"leading {number}", shapes.OTHER_SIZES, beside("..."))
+            sizes["..."].append(size)
+    return sizes
+
+
+def _known(token: str) -> list[int]:
+    return [int(token)] if token.isdigit() else []
+
+
+def _allowance(answer: Answer, *args: Tensor) -> Tensor:
+    """Nothing is known of the op's conditioning, so it is measured on this very input."""
+    eps, generator = answer.accumulator.eps, torch.Generator().manual_seed(0)
+
+    def jostled(tensor: Tensor) -> Tensor:
+        signs = torch.randint(2, tensor.shape, generator=generator).to(tensor.device) * 2 - 1
+        return tensor + tensor.nan_to_num(0.0, 0.0, 0.0) * signs * eps
+
+    reruns = [answer.rerun(jostled) for _ in range(_PERTURBATIONS)]
+    if answer.dtype.itemsize <= 4:
+        single = answer.inputs.with_floats(lambda x: x if x.is_complex() else x.float())
+        reruns.append(widened(single.native[answer.number]))
+    noise = torch.stack([_finite((rerun - answer.exact).abs()) for rerun in reruns]).amax(0)
+    longest = max((size for tensor in args for size in tensor.shape), default=1)
+    typical = torch.finfo(answer.dtype).eps * _row_mean(_finite(answer.exact.abs()))
+    floor = answer.accumulator.tiny
+    return 2 * (answer.ulp + typical) + growth(longest) * (noise + _row_mean(noise)) + floor
+
+
+def _finite(tensor: Tensor) -> Tensor:
+    return tensor.nan_to_num(0.0, 0.0, 0.0)
+
+
+def _row_mean(tensor: Tensor) -> Tensor:
+    return tensor.mean(-1, keepdim=True) if tensor.ndim else tensor
+
+
+_judge = within(_allowance, "2 ulp of it and of its row's mean, plus its measured sensitivity")

@@ -1,0 +1,85 @@
+"""Running our ops, and tunable launchers, under chosen variants, and seeing which ones ran."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from conformance.comparison import Wrong
+from tuned_kernels.runtime.op import Call
+from tuned_kernels.runtime.plan import Plan
+from tuned_kernels.runtime.tracing import planned_by
+from tuned_kernels.runtime.variant import Choice
+
+
+class Declined(Exception):
+    """The case is not one that the kernel claims."""
+
+
+class Forced(NamedTuple):
+    """A choice for the calls of one op, in the literals that a case can hold."""
+
+    op: str
+    variant: str
+    config: dict[str, Any]
+
+    @property
+    def choice(self) -> Choice:
+        return Choice(self.variant, self.config)
+
+
+class Steered:
+    """`function`, with `forced` in place of dispatch wherever that applies."""
+
+    def __init__(self, function: Callable[..., Any], forced: Forced | None = None) -> None:
+        self._function, self._forced = function, forced
+        self.planned: list[tuple[Call, Plan]] = []
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.planned = []
+        with planned_by(self._plan):
+            result = self._function(*args, **kwargs)
+        self._check_what_ran()
+        return result
+
+    @property
+    def variants(self) -> set[tuple[str, str]]:
+        """Each op and variant that launched a kernel in the last run."""
+        return {(call.op.name, plan.choice.variant) for call, plan in self.planned if plan.kernels}
+
+    def _plan(self, call: Call) -> Plan:
+        forced = self._forced
+        if forced and call.op.name == forced.op and call.accepts(forced.choice):
+            plan = call.plan(forced.choice)
+        else:
+            plan = call.plan(call.choose())
+        self.planned.append((call, plan))
+        return plan
+
+    def _check_what_ran(self) -> None:
+        for call, plan in self.planned:
+            source = call.op.variants[plan.choice.variant].source
+            if plan.kernels and source not in {kernel.source for kernel in plan.kernels}:
+                raise Wrong("variant", f"{plan.choice.label} launched nothing from {source.name}")
+            if plan.kernels and call.problem.is_empty:
+                raise Wrong("variant", "it launched a kernel with nothing to do")
+        forced, ran = self._forced, [(call.op.name, plan.choice) for call, plan in self.planned]
+        if forced and (forced.op, forced.choice) not in ran:
+            raise Declined(f"{forced.choice.label} does not take it")
+
+
+def alternatives(calls: Iterable[Call], seed: int) -> list[Forced]:
+    """What dispatch passed over: every other variant's default, and a sample of the space."""
+    found: list[Forced] = []
+    for call in calls:
+        if call.problem.is_empty:
+            continue
+        sampler = random.Random(seed)
+        variant = sampler.choice(list(call.variants))
+        sample = sampler.choice([each for each in call.choices() if each.variant == variant])
+        for choice in (*map(call.default, call.variants), sample):
+            forced = Forced(call.op.name, choice.variant, choice.config)
+            if choice != call.choose() and forced not in found:
+                found.append(forced)
+    return found

@@ -1,0 +1,123 @@
+"""A kernel under test, with the spec that it is held to and the cases that it claims."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from conformance.draw import Case, Draw, Picker, first_option
+from conformance.recipes import Arguments
+from conformance.spec import Invalid, Spec
+from conformance.trial import OUT_KINDS
+from tuned_kernels.runtime.public import OPERATIONS
+
+# Parts of a case that are not drawn: which values, which sort of case, and which variant.
+CARRIED = ("seed", "invalid", "huge", "forced")
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """A case with every feature settled."""
+
+    draw: Draw
+    case: Case
+    arguments: Arguments
+    out: str | None = None
+    stream: str = "default"
+    deterministic: bool = False
+    invalid: Invalid | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    """`spelling` holds the source text of whatever `check` needs to find this subject again."""
+
+    function: Callable[..., Any]
+    spec: Spec
+    dtypes: Sequence[torch.dtype]
+    only: Callable[..., object] | None = None
+    invalid: bool = False
+    spelling: Spelling | None = None
+
+    @cached_property
+    def is_ours(self) -> bool:
+        return self.function is OPERATIONS.get(self.spec.name)
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self.function, "__name__", self.spec.name))
+
+    def draw(self, given: Case, pick: Picker = first_option) -> Drawn:
+        # float32 is the simplest: a fault that survives shrinking to it is not about precision.
+        dtypes = sorted(self.dtypes, key=lambda dtype: dtype is not torch.float32)
+        draw = Draw(given, dtypes, extended=self.is_ours, pick=pick)
+        carried = {name: given[name] for name in CARRIED if name in given}
+        if "invalid" in given:
+            invalid = self.spec.errors[given["invalid"]]
+            arguments = invalid.arguments(draw)
+            return Drawn(draw, {**draw.case, **carried}, arguments, invalid=invalid)
+        if "huge" in given:
+            arguments = self.spec.huge[given["huge"]](draw)
+            return Drawn(draw, {**draw.case, **carried}, arguments)
+
+        arguments = self.spec.cases(draw)
+        takes_out = self.spec.out and not arguments.mutates and self._takes_out
+        out = draw.choice("out", (*[None] * 14, *OUT_KINDS)) if takes_out else None
+        stream = draw.choice("stream", (*["default"] * 10, "side", "another GPU's"))
+        deterministic = self.is_ours and not self.spec.repeats and draw.flag("deterministic")
+        return Drawn(draw, {**draw.case, **carried}, arguments, out, stream, deterministic)
+
+    def why_uncallable(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+        """A kernel declines the arguments that it has no parameters for."""
+        if signature := _signature(self.function):
+            try:
+                signature.bind(*args, **kwargs)
+            except TypeError as error:
+                return f"its signature: {error}"
+        return None
+
+    def claims(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """Asks `only`, which need not name the optional arguments."""
+        if self.only is None:
+            return True
+        if signature := _signature(self.only):
+            kinds = [parameter.kind for parameter in signature.parameters.values()]
+            if inspect.Parameter.VAR_POSITIONAL not in kinds:
+                args = args[
+                    : sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
+                ]
+            if inspect.Parameter.VAR_KEYWORD not in kinds:
+                unfilled = list(signature.parameters)[len(args) :]
+                kwargs = {name: value for name, value in kwargs.items() if name in unfilled}
+            try:
+                signature.bind(*args, **kwargs)
+            except TypeError:
+                return False  # It speaks of an argument that this case lacks.
+        return bool(self.only(*args, **kwargs))
+
+    @cached_property
+    def _takes_out(self) -> bool:
+        signature = _signature(self.function)
+        if signature is None:
+            return False
+        return "out" in signature.parameters
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """Lines that make some names known, and the arguments of `check` in terms of those names."""
+
+    imports: tuple[str, ...]
+    arguments: tuple[str, ...]
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
+    try:
+        return inspect.signature(function)
+    except (TypeError, ValueError):
+        return None  # Built-in functions have none.
