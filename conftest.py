@@ -1,0 +1,1 @@
+pytest_plugins = ["pytest_tuned_kernels", "conformance.options", "pytester"]

@@ -1,0 +1,42 @@
+"""The pytest plugin: `--conformance-*` options, and a summary of what was checked.
+
+Every pytest run on the machine loads this, so it imports nothing of ours or of torch's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import pytest
+
+from pytest_tuned_kernels.summary import Summary
+
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "op": {"action": "append", "metavar": "NAME", "help": "check only this op (may be repeated)"},
+    "device": {
+        "metavar": "cuda|cpu",
+        "help": "where cases run (default: the GPU, if there is one)",
+    },
+    "depth": {"metavar": "quick|full", "help": "full draws more cases, and huge ones on a GPU"},
+    "target": {"metavar": "MODULE", "help": "check this module's kernels rather than ours"},
+    "seed": {"type": int, "metavar": "N", "help": "which cases are drawn (default: 0)"},
+    "timeout": {"type": float, "metavar": "SECONDS", "help": "when a case has hung (default: 60)"},
+    "in-process": {"action": "store_true", "help": "use no worker, so that a debugger can stop"},
+}
+
+
+def add_options(parser: pytest.Parser, prefix: str, names: Iterable[str]) -> None:
+    group = parser.getgroup("tuned-kernels", "kernel conformance")
+    for name in names:
+        destination = f"conformance_{name.replace('-', '_')}"
+        group.addoption(prefix + name, dest=destination, **_OPTIONS[name])
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add_options(parser, "--conformance-", _OPTIONS)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if not hasattr(config, "workerinput"):  # Under xdist, only the controller sees every report.
+        config.pluginmanager.register(Summary(), "tuned-kernels-summary")
