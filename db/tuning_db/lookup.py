@@ -8,9 +8,10 @@ import threading
 import warnings
 from pathlib import Path
 
-from tuning_db import schema
+from tuning_db import exports, schema
 from tuning_db.rows import Gpu, Key, Row
 
+SHIPPED = Path(__file__).parent / "shipped"
 # How many rows to fetch on each side of a key's magnitude. It bounds the cost of a lookup.
 _WINDOW = 24
 
@@ -37,24 +38,22 @@ class Lookup:
 
     def near(self, gpu: Gpu, key: Key) -> list[Row]:
         """This GPU's rows for the key's kin and traits, at sizes around the key's."""
-        return self._around(key, "gpu = ?", gpu.name)
-
-    def near_on_others(self, gpu: Gpu, key: Key) -> list[Row]:
-        """The same from the other GPUs of this architecture."""
-        return self._around(key, "arch = ? AND gpu != ?", gpu.arch, gpu.name)
-
-    def _around(self, key: Key, owner: str, *values: str) -> list[Row]:
         return [
             row
             for side in (">= ? ORDER BY magnitude", "< ? ORDER BY magnitude DESC")
             for row in self._select(
-                f"WHERE {owner} AND kin = ? AND traits = ? AND magnitude {side} LIMIT {_WINDOW}",
-                *values,
-                key.kin,
-                key.traits,
-                key.magnitude(),
+                f"WHERE gpu = ? AND kin = ? AND traits = ? AND magnitude {side} LIMIT {_WINDOW}",
+                *(gpu.name, key.kin, key.traits, key.magnitude()),
             )
         ]
+
+    def others_like(self, gpu: Gpu) -> list[Gpu]:
+        """The other GPUs of this architecture that have rows. Each costs one step in an index."""
+        found, name = [], ""
+        while rows := self._select("WHERE gpu > ? ORDER BY gpu LIMIT 1", name):
+            found.append(rows[0].gpu)
+            name = rows[0].gpu.name
+        return [each for each in found if each.arch == gpu.arch and each.name != gpu.name]
 
     def _select(self, clauses: str, *values: object) -> list[Row]:
         with self._lock:
@@ -77,8 +76,11 @@ class Lookup:
             self._close()
             self._stamp = stamp
             if status.st_size:
-                self._connection = schema.open_snapshot(self._path)
+                self._connection = self._open()
         return self._connection
+
+    def _open(self) -> sqlite3.Connection:
+        return schema.open_snapshot(self._path)
 
     def _close(self) -> None:
         if self._connection:
@@ -86,12 +88,20 @@ class Lookup:
         self._connection = None
 
 
+class _ShippedLookup(Lookup):
+    """The same queries on a folder of exports."""
+
+    def _open(self) -> sqlite3.Connection:
+        files = sorted(self._path.glob("*.jsonl"))
+        return schema.in_memory(row for file in files for row in exports.read(file))
+
+
 _lookups: dict[Path, Lookup] = {}
 # A connection, and a lock that another thread held, must not cross a fork.
 os.register_at_fork(after_in_child=_lookups.clear)
 
 
-def user_lookup() -> Lookup:
-    """The lookup on the user's database."""
-    path = schema.default_path()
-    return _lookups.get(path) or _lookups.setdefault(path, Lookup(path))
+def lookups() -> list[Lookup]:
+    """The user's database, and then the results that ship with the package."""
+    kinds = ((schema.default_path(), Lookup), (SHIPPED, _ShippedLookup))
+    return [_lookups.get(path) or _lookups.setdefault(path, kind(path)) for path, kind in kinds]

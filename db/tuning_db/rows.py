@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
+from datetime import UTC, datetime
 from typing import Any, TypeAlias
 
 Setting: TypeAlias = bool | int | float | str | None
@@ -53,24 +55,33 @@ class Key:
 
 @dataclass(frozen=True)
 class Row:
-    """The winner for one key on one GPU. `call` is the workload entry that it was tuned on."""
+    """The winner for one key on one GPU. `call` is the workload entry that it was tuned on.
+
+    A row that `lends` may serve neighbouring keys as well. A time is None if it could not be taken.
+    """
 
     gpu: Gpu
     key: Key
     variant: str
     config: Config
+    lends: bool
     source_hash: str
     toolchain: str
     time_us: float
-    default_us: float
+    default_us: float | None
     torch_us: float | None
+    roof_us: float | None
     call: Mapping[str, Any]
     tuned_at: str
 
+    def identity(self) -> tuple[str, ...]:
+        """A database holds one row for each of these."""
+        return self.gpu.name, *vars(self.key).values()
+
     def flat(self) -> dict[str, Any]:
         """The row as one JSON object, as `db show --json` prints it."""
-        record = asdict(self)
-        gpu, key = record.pop("gpu"), record.pop("key")
+        record = dict(vars(self))
+        gpu, key = dict(vars(record.pop("gpu"))), dict(vars(record.pop("key")))
         key.update(traits=json.loads(self.key.traits), sizes=json.loads(self.key.sizes))
         return {"gpu": gpu.pop("name"), **gpu, **key, **record}
 
@@ -84,6 +95,15 @@ class Row:
                 raise ValueError(f"{name!r} cannot be {record[name]!r}")
         if not all(type(size) is int and size > 0 for size in record["sizes"].values()):
             raise ValueError(f"'sizes' must be positive integers, not {record['sizes']!r}")
+        if not all(isinstance(value, Setting) for value in record["config"].values()):
+            raise ValueError(f"'config' must hold plain values, not {record['config']!r}")
+        if not _TIMESTAMP.fullmatch(record["tuned_at"]):
+            raise ValueError(f"'tuned_at' must be a time in UTC, not {record['tuned_at']!r}")
+        times = {name: record[name] and float(record[name]) for name in _TIMES}
+        for name, time in times.items():
+            if time is not None and not 0 < time < math.inf:
+                raise ValueError(f"{name!r} must be a positive time, not {time!r}")
+        record = {**record, **times}
         traits, sizes = canonical_json(record["traits"]), canonical_json(record["sizes"])
         return cls(
             Gpu(record["gpu"], record["arch"], record["multiprocessors"]),
@@ -92,14 +112,22 @@ class Row:
         )
 
 
+_TIMES = ("time_us", "default_us", "torch_us", "roof_us")
 _FIELD_TYPES: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(("gpu", "arch", "op", "dtypes", "kin", "variant"), str),
     **dict.fromkeys(("source_hash", "toolchain", "tuned_at"), str),
     **dict.fromkeys(("traits", "sizes", "config", "call"), dict),
-    **dict.fromkeys(("time_us", "default_us"), (int, float)),
-    "torch_us": (int, float, type(None)),
+    **dict.fromkeys(_TIMES, (int, float, type(None))),
+    "time_us": (int, float),
     "multiprocessors": int,
+    "lends": bool,
 }
+# One fixed form, so that the order of the texts is the order of the times.
+_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z")
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 def canonical_json(value: object) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from tuned_kernels.runtime.variant import Choice, Source
-from tuning_db.lookup import user_lookup
+from tuning_db.lookup import lookups
 from tuning_db.rows import Gpu, Key, Row
 
 # Beyond this many doublings of its sizes, a winner is a worse guess than the default rule.
@@ -40,12 +40,17 @@ def stored_choices(call: Tunable, gpu: Gpu) -> Iterator[Choice]:
 
 
 def _rows(key: Key, gpu: Gpu) -> Iterator[tuple[Source, Row]]:
-    lookup = user_lookup()
-    for row in lookup.exact(gpu, key):
-        yield "tuned", row
-    for row in _closest_first(key, lookup.near(gpu, key)):
+    sources = lookups()
+    for lookup in sources:
+        for row in lookup.exact(gpu, key):
+            yield "tuned", row
+    for row in _closest_first(key, [row for each in sources for row in each.near(gpu, key)]):
         yield "nearest", row
-    for row in _closest_first(key, lookup.near_on_others(gpu, key)):
+    others = [(lookup, other) for lookup in sources for other in lookup.others_like(gpu)]
+    theirs = [
+        row for each, other in others for row in (*each.exact(other, key), *each.near(other, key))
+    ]
+    for row in _closest_first(key, theirs):
         yield "borrowed", row
 
 
@@ -53,4 +58,5 @@ def _closest_first(key: Key, rows: list[Row]) -> list[Row]:
     def remoteness(row: Row) -> tuple[float, bool, bool]:
         return key.distance(row.key), row.key.op != key.op, row.key.dtypes != key.dtypes
 
-    return sorted((row for row in rows if key.distance(row.key) <= MAX_DISTANCE), key=remoteness)
+    usable = (row for row in rows if row.lends or row.key == key)
+    return sorted((row for row in usable if key.distance(row.key) <= MAX_DISTANCE), key=remoteness)
