@@ -10,7 +10,9 @@ from tuned_kernels.indexing import index_select
 from tuned_kernels.pointwise import add, relu, where
 from tuned_kernels.runtime.backend import synchronize
 from tuned_kernels.runtime.errors import EmulationWarning, IndexOutOfRange, SetupError
+from tuned_kernels.runtime.recording import record
 from tuned_kernels.runtime.tracing import explain
+from tuned_kernels.runtime.tunable import tunable
 
 __all__ = [
     "EmulationWarning",
@@ -19,7 +21,9 @@ __all__ = [
     "add",
     "explain",
     "index_select",
+    "record",
     "relu",
     "synchronize",
+    "tunable",
     "where",
 ]

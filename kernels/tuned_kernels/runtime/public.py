@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
+HOME = "tuned_kernels"
 OPERATIONS: dict[str, Callable[..., Any]] = {}
 
 # Each is told of every call that a user makes, in any thread, once the call has returned.

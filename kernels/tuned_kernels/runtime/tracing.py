@@ -28,8 +28,8 @@ def planned_by(make_plan: Callable[[Call], Plan]) -> Iterator[None]:
         planner.reset(token)
 
 
-def capture(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Call:
-    """The first op call that `function(*args, **kwargs)` makes. It is not run."""
+def first_call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Call | None:
+    """The first op call that `function(*args, **kwargs)` makes, if any. It is not run."""
 
     def stop(call: Call) -> NoReturn:
         raise _Captured(call)
@@ -39,6 +39,13 @@ def capture(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Call:
             function(*args, **kwargs)
     except _Captured as captured:
         return captured.call
+    return None
+
+
+def capture(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Call:
+    """`first_call`, where there must be one."""
+    if call := first_call(function, *args, **kwargs):
+        return call
     name = getattr(function, "__name__", function)
     raise TypeError(f"explain: {name} is not one of this package's operations, and calls none")
 

@@ -47,6 +47,11 @@ def toolchain() -> str:
     return "nvrtc {}.{}".format(*_nvrtc().getVersion())
 
 
+def target_for(arch: str) -> str:
+    """Hopper's own instructions are only in its architecture-specific target."""
+    return "sm_90a" if arch == "sm_90" else arch
+
+
 def build(kernels: Iterable[Kernel], arch: str) -> None:
     """Compiles into the disk cache, in parallel, those kernels that it lacks."""
     missing = [kernel for kernel in set(kernels) if not disk.find(_file_name(kernel, arch))]

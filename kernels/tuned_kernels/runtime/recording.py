@@ -1,0 +1,109 @@
+"""`record`: writing down the calls that a program makes, for the tuner."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import os
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tuned_kernels.runtime import public
+from tuned_kernels.runtime.operands import WIDEST_ACCESS
+from tuned_kernels.runtime.workload import Entry, decode, encode
+
+
+@contextmanager
+def record(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Writes the calls made within the block, in any thread, as a workload for the tuner.
+
+    The file holds shapes, strides, dtypes and counts, and no tensor's data. It is replaced when the
+    block ends, even if that is by an exception.
+    """
+    target = Path(path).absolute()
+    if target.is_dir():
+        raise IsADirectoryError(f"record: path {path} is a folder")
+    draft = target.with_name(f"{target.name}.{os.getpid()}-{threading.get_ident()}.part")
+    try:
+        draft.touch()  # A path that cannot be written fails now, and not after the run.
+    except OSError as error:
+        raise type(error)(f"record: path {path} cannot be written: {error.strerror}") from None
+    recorder = _Recorder()
+    public.observers.append(recorder)
+    try:
+        yield
+    finally:
+        public.observers.remove(recorder)
+        lines = (json.dumps(entry.to_json()) + "\n" for entry in recorder.entries())
+        draft.write_text("".join(lines), encoding="utf-8")
+        draft.replace(target)
+        for reason in recorder.left_out:
+            warnings.warn(f"record: {reason}, so those calls are left out", stacklevel=3)
+
+
+def entry_for(
+    name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> Entry:
+    """One call as a workload entry. Raises ValueError if the format cannot hold an argument."""
+    named = inspect.signature(function).bind(*args, **kwargs).arguments
+    described = {parameter: decode(encode(value)) for parameter, value in named.items()}
+    return Entry(name, described, module=getattr(function, "home", None))
+
+
+class _Recorder:
+    def __init__(self) -> None:
+        self.left_out: set[str] = set()
+        self._entries: dict[Hashable, Entry | None] = {}
+        self._counts: dict[Hashable, int] = {}
+        self._lock = threading.Lock()
+
+    def __call__(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+    ) -> None:
+        key = function, outline(args), outline(tuple(kwargs.items()))
+        with self._lock:
+            if key not in self._entries:
+                try:
+                    self._entries[key] = entry_for(name, function, args, kwargs)
+                except (TypeError, ValueError) as error:
+                    self._entries[key] = None
+                    self.left_out.add(f"{name}: {error}")
+            self._counts[key] = self._counts.get(key, 0) + 1
+
+    def entries(self) -> list[Entry]:
+        with self._lock:
+            counted = [(entry, self._counts[key]) for key, entry in self._entries.items() if entry]
+        launchers = {entry.op for entry, _ in counted if entry.module}
+        return [
+            replace(entry, count=count, module=entry.module or _ours_if(entry.op in launchers))
+            for entry, count in counted
+        ]
+
+
+def _ours_if(is_ambiguous: bool) -> str | None:
+    return public.HOME if is_ambiguous else None
+
+
+def outline(value: object) -> Any:
+    """What two arguments share if they need the same work. A float's value does not count."""
+    if isinstance(value, torch.Tensor):
+        if value.layout != torch.strided:
+            return value.layout
+        phase, is_lazy = value.data_ptr() % WIDEST_ACCESS, value.is_conj() or value.is_neg()
+        return value.shape, value.stride(), value.dtype, value.device, phase, is_lazy
+    if isinstance(value, tuple | list):
+        return tuple(map(outline, value))
+    if isinstance(value, slice):
+        return slice, *map(outline, (value.start, value.stop, value.step))
+    return value if isinstance(value, int | str | torch.dtype) else type(value)

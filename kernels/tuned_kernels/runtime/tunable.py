@@ -1,0 +1,250 @@
+"""`@tunable`: the search, checks, storage and dispatch of our ops, for any Python launcher."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, wraps
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from tuned_kernels.runtime import layout, public
+from tuned_kernels.runtime.fingerprint import fingerprint
+from tuned_kernels.runtime.op import MAX_SHAPES, Call, Op, planner
+from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo
+from tuned_kernels.runtime.plan import Plan, Runner
+from tuned_kernels.runtime.recording import outline
+from tuned_kernels.runtime.variant import Choice, Config, Features, Problem, Variant
+from tuned_kernels.runtime.workload import TensorEntry
+from tuning_db.rows import Setting
+
+_MOST_CONFIGS = 100_000
+
+
+def tunable(
+    *, like: str, space: Mapping[str, Iterable[Setting]]
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Makes a launcher take its tuning parameters from the database.
+
+    `like` names the spec that it computes, and `space` lists the values of each parameter. With no
+    stored winner, a parameter takes the first of its values. `python -m tuner --target MODULE`
+    tunes it. The launcher may decline a configuration by raising `NotImplementedError`.
+    """
+    if not isinstance(like, str):
+        raise TypeError(
+            f'tunable: like must be the name of a spec, such as "softmax", not {like!r}'
+        )
+    settings = _checked_space(space)
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        if not isinstance(function, FunctionType):
+            raise TypeError(f"tunable: decorate a Python function, not a {type(function).__name__}")
+        launcher = Launcher(function, settings)
+
+        @wraps(function)
+        def tuned(*args: Any, **kwargs: Any) -> Any:
+            if not settings.keys().isdisjoint(kwargs):
+                return launcher.run_with_settings(args, kwargs)
+            if public.observers:
+                return public.observed(launcher.name, tuned, launcher.launch, args, kwargs)
+            return launcher.launch(*args, **kwargs)
+
+        attributes = {"like": like, "launcher": launcher, "home": launcher.home}
+        vars(tuned).update(attributes, __signature__=launcher.signature)
+        return tuned
+
+    return decorate
+
+
+def _checked_space(space: object) -> dict[str, tuple[Setting, ...]]:
+    if not isinstance(space, Mapping) or not space:
+        raise TypeError(
+            'tunable: space must map parameters to values, such as {"block": [64, 128]}'
+        )
+    settings = {}
+    for name, values in space.items():
+        if isinstance(values, str) or not isinstance(values, Iterable):
+            raise TypeError(f"tunable: space[{name!r}] must be a list of values, not {values!r}")
+        settings[name] = tuple({repr(value): value for value in values}.values())
+        if not settings[name]:
+            raise ValueError(f"tunable: space[{name!r}] is empty")
+        for value in settings[name]:
+            is_finite = type(value) is float and math.isfinite(value)
+            if not (is_finite or value is None or type(value) in (bool, int, str)):
+                raise TypeError(
+                    f"tunable: space[{name!r}] holds {value!r}, and the database can store only "
+                    "integers, finite floats, booleans, strings and None"
+                )
+    if (size := math.prod(map(len, settings.values()))) > _MOST_CONFIGS:
+        raise ValueError(f"tunable: space has {size:,} configurations, above {_MOST_CONFIGS:,}")
+    return settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Arguments(Problem):
+    """Nothing is known of what a launcher cares about, so the key holds all that it can see."""
+
+    skeleton: str
+    named: Mapping[str, Any]
+
+    def features(self) -> Features:
+        dtypes: list[torch.dtype | None] = []
+        traits: dict[str, Setting] = {}
+        sizes: dict[str, int] = {}
+        for name, value in self.named.items():
+            if isinstance(value, torch.Tensor):
+                dtypes.append(value.dtype)
+                traits[name] = _arrangement(TensorEntry.of(value))
+                sizes |= {f"{name}.{dim}": size for dim, size in enumerate(value.shape)}
+            elif isinstance(value, tuple | list) and all(self._is_a_size(each) for each in value):
+                traits[name] = f"{len(value)} sizes"
+            else:
+                traits[name] = _describe(value)
+        return Features(self.skeleton, dtypes, traits, sizes)
+
+    def _is_a_size(self, value: object) -> bool:
+        """As in `normalized_shape`, which must not make each width a key of its own."""
+        shapes = (each.shape for each in self.named.values() if isinstance(each, torch.Tensor))
+        return type(value) is int and value > 8 and any(value in shape for shape in shapes)
+
+
+def _arrangement(tensor: TensorEntry) -> str:
+    order = sorted(range(len(tensor.shape)), key=lambda dim: (tensor.strides[dim], -dim))
+    if layout.same_layout(tensor.shape, tensor.strides, layout.dense_strides(tensor.shape)):
+        words = ["contiguous"]
+    else:
+        is_dense = layout.same_layout(
+            tensor.shape, tensor.strides, layout.dense_strides(tensor.shape, order)
+        )
+        steps = ",".join(str(stride) if stride < 2 else "n" for stride in tensor.strides)
+        words = [f"{'dense' if is_dense else 'strided'} [{steps}]"]
+    return " ".join([*words, *["misaligned"] * bool(tensor.offset), *["lazy"] * tensor.lazy])
+
+
+def _describe(value: object) -> Setting:
+    if isinstance(value, tuple | list):
+        return f"({', '.join(str(_describe(each)) for each in value)})"
+    if value is None or isinstance(value, int | str):
+        return value
+    return str(value) if isinstance(value, torch.dtype) else type(value).__name__
+
+
+class _Settings(Variant[_Arguments]):
+    name = "launcher"
+
+    def __init__(self, space: Mapping[str, tuple[Setting, ...]], source: Path) -> None:
+        vars(self).update(space=space, source=source)
+
+    def default(self, problem: _Arguments) -> Config:
+        return {name: values[0] for name, values in self.space.items()}
+
+    def launches(self, problem: _Arguments, config: Config) -> Sequence[Any]:
+        return ()  # The launcher makes its own.
+
+
+class Launcher(Op[_Arguments]):
+    """A user's function as an op. It stays out of `OPS`, where its name could hide one of ours."""
+
+    is_built_in = False
+
+    def __init__(self, function: FunctionType, space: Mapping[str, tuple[Setting, ...]]) -> None:
+        self.function, self.name = function, function.__name__
+        source = Path(function.__code__.co_filename)
+        # The file's name is the same whether it is imported or run as a script.
+        self.home = source.parent.name if source.stem == "__init__" else source.stem
+        self.skeleton = f"launcher/1 {self.home}.{self.name}"
+        self.variants = {_Settings.name: _Settings(space, source)}
+        self._runners: dict[Any, Runner] = {}
+
+        signature = inspect.signature(function)
+        parameters = signature.parameters.values()
+        if not any(each.kind is each.VAR_KEYWORD for each in parameters):
+            for name in space.keys() - signature.parameters.keys():
+                raise TypeError(f"tunable: space has {name!r}, and {self.name} takes no such thing")
+        kept = [each for each in parameters if each.name not in space]
+        self.signature = signature.replace(parameters=[p for p in kept if p.kind != p.VAR_KEYWORD])
+
+    @property
+    def toolchain(self) -> str:
+        modules = (sys.modules.get(name) for name in ("torch", "triton", "cupy"))
+        return ", ".join(f"{each.__name__} {each.__version__}" for each in modules if each)
+
+    def source_hash(self, variant: str) -> str:
+        return self._fingerprint
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        return fingerprint(self.function)
+
+    def prepare(
+        self, operands: Sequence[Any], options: Sequence[Any], to: Destination
+    ) -> _Arguments:
+        bound = self.signature.bind(*operands, **dict(options))
+        bound.apply_defaults()
+        tensors = [each for each in bound.arguments.values() if isinstance(each, torch.Tensor)]
+        if not tensors:
+            raise TypeError(f"{self.name}: a tunable launcher needs a tensor among its arguments")
+        first = max(tensors, key=lambda tensor: tensor.is_cuda)
+        stand_in = TensorInfo(
+            "out", 0, first.dtype, first.device, tuple(first.shape), first.stride()
+        )
+        return _Arguments(output=stand_in, skeleton=self.skeleton, named=bound.arguments)
+
+    def launch(self, *args: Any, **kwargs: Any) -> Any:
+        options = tuple(kwargs.items())
+        if custom := planner.get():
+            return custom(_LauncherCall(self, args, options, None)).run(args, options, None)
+        key = outline(args), outline(options)
+        if (runner := self._runners.get(key)) is None:
+            if len(self._runners) >= MAX_SHAPES:
+                self._runners.clear()
+            call = _LauncherCall(self, args, options, None)
+            runner = self._runners[key] = call.plan(call.choose()).run
+        return runner(args, options, None)
+
+    def run_with_settings(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A call that gives some parameters itself. The rest take their first values."""
+        space = self.variants[_Settings.name].space
+        return self.function(*args, **{name: values[0] for name, values in space.items()} | kwargs)
+
+    def forget_plans(self) -> None:
+        self._runners.clear()
+
+
+class _LauncherCall(Call):
+    @cached_property
+    def inputs(self) -> list[Operand]:
+        return list(self.operands)  # A launcher has its own rules, so nothing is refused here.
+
+    def is_current(self, op: str, variant: str, source_hash: str) -> bool:
+        return source_hash == self.op.source_hash(variant)
+
+    def plan(self, choice: Choice) -> Plan:
+        if not self.accepts(choice):
+            raise ValueError(f"{self.op.name}: {choice.label} is outside its space")
+        return _LauncherPlan(self, choice)
+
+
+class _LauncherPlan(Plan):
+    def __init__(self, call: Call, choice: Choice) -> None:
+        assert isinstance(call.op, Launcher)
+        self.choice, self.launches = choice, ()
+        self._function, self._default = call.op.function, call.default()
+
+    @cached_property
+    def run(self) -> Runner:
+        def run(args: tuple[Any, ...], options: tuple[Any, ...], out: object) -> Any:
+            try:
+                return self._function(*args, **dict(options), **self.choice.config)
+            except NotImplementedError:
+                if self.choice.source == "forced" or self.choice == self._default:
+                    raise
+            return self._function(*args, **dict(options), **self._default.config)
+
+        return run
