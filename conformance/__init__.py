@@ -4,47 +4,45 @@ conformance.check(my_softmax, like="softmax")
 test_mine = conformance.suite(my_softmax, like="softmax")
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from conformance import shapes, values
-from conformance.bounds import exact, satisfies, summed, ulps, within
-from conformance.checking import arguments, check
-from conformance.comparison import compare, require
-from conformance.draw import Draw
-from conformance.recipes import call
-from conformance.report import Failure, Report
-from conformance.spec import Invalid, Spec, register
-
 if TYPE_CHECKING:
-    from conformance.suites import suite
+    from conformance import shapes as shapes
+    from conformance import values as values
+    from conformance.bounds import exact as exact
+    from conformance.bounds import satisfies as satisfies
+    from conformance.bounds import summed as summed
+    from conformance.bounds import ulps as ulps
+    from conformance.bounds import within as within
+    from conformance.checking import arguments as arguments
+    from conformance.checking import check as check
+    from conformance.comparison import compare as compare
+    from conformance.comparison import require as require
+    from conformance.draw import Draw as Draw
+    from conformance.recipes import call as call
+    from conformance.report import Failure as Failure
+    from conformance.report import Report as Report
+    from conformance.spec import Invalid as Invalid
+    from conformance.spec import Spec as Spec
+    from conformance.spec import register as register
+    from conformance.suites import suite as suite
 
-__all__ = [
-    "Draw",
-    "Failure",
-    "Invalid",
-    "Report",
-    "Spec",
-    "arguments",
-    "call",
-    "check",
-    "compare",
-    "exact",
-    "register",
-    "require",
-    "satisfies",
-    "shapes",
-    "suite",
-    "summed",
-    "ulps",
-    "values",
-    "within",
-]
+# Names load on first use: only `suite` needs pytest, and a worker can start before torch is in.
+_HOMES = {
+    **dict.fromkeys(("exact", "satisfies", "summed", "ulps", "within"), "bounds"),
+    **dict.fromkeys(("arguments", "check"), "checking"),
+    **dict.fromkeys(("compare", "require"), "comparison"),
+    **dict.fromkeys(("Failure", "Report"), "report"),
+    **dict.fromkeys(("Invalid", "Spec", "register"), "spec"),
+    **{"Draw": "draw", "call": "recipes", "suite": "suites"},
+    **{"shapes": "shapes", "values": "values"},
+}
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    """Only `suite` needs pytest, which is slow to import."""
-    if name == "suite":
-        from conformance.suites import suite
-
-        return suite
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = importlib.import_module(f"{__name__}.{_HOMES[name]}")
+    return module if name == _HOMES[name] else getattr(module, name)

@@ -128,7 +128,12 @@ class Examiner:
         try:
             for forced in queue:
                 steered = Steered(self._subject.function, forced)
-                run(trial, steered, drawn)
+                try:
+                    run(trial, steered, drawn)
+                except NotImplementedError:
+                    if self._subject.is_ours or forced == pinned:
+                        raise
+                    continue  # A launcher may decline some of its configurations.
                 ran |= steered.variants
                 self._calls_our_ops |= bool(steered.variants)
                 if self._every_variant and forced is None:

@@ -25,7 +25,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _BOOT = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); __import__(sys.argv[3]); "
     "from conformance.isolation import _fork_workers; _fork_workers(int(sys.argv[2]))"
 )
 _GRACE_SECONDS = 3.0
@@ -46,11 +46,12 @@ class Hung(WorkerLost):
 class Worker:
     """Calls module-level functions in another process, which keeps its state between calls."""
 
-    def __init__(self) -> None:
+    def __init__(self, preload: str) -> None:
+        """Starts to import the module `preload`, which every worker then finds ready."""
         self._control, theirs = Pipe()
         with theirs:
             self._parent = subprocess.Popen(
-                [sys.executable, "-c", _BOOT, json.dumps(sys.path), str(theirs.fileno())],
+                [sys.executable, "-c", _BOOT, json.dumps(sys.path), str(theirs.fileno()), preload],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the process that the user started.
@@ -89,6 +90,7 @@ class Worker:
         with suppress(EOFError, OSError):
             self.retire(_GRACE_SECONDS)
         self._control.close()
+        self._parent.kill()  # It has no worker now, and may still be importing.
         self._parent.wait()
 
     def _start(self) -> Connection:

@@ -134,7 +134,7 @@ def _campaign(config: pytest.Config, locator: Locator, settings: Settings) -> tu
         examiner: Examines = Examiner(subject, device, every_variant=True)
         if not option(config, "in_process"):
             if session.worker is None:
-                session.worker = Worker()
+                session.worker = Worker("conformance.remote")
                 config.add_cleanup(session.worker.close)
             timeout = option(config, "timeout") or 60.0
             examiner = RemoteExaminer(

@@ -65,6 +65,17 @@ class Trial:
     def tensors(self) -> list[Tensor]:
         return [placed.tensor for placed in self._placed.values()]
 
+    @property
+    def writes_in_place(self) -> bool:
+        return self._target is not None and self._own_out is None
+
+    def expect(self) -> None:
+        """Runs the reference now rather than at the first result. Raises `BadSpec` if it fails."""
+        expected = self._expected[0].dtype
+        if self._own_out and self._own_out.recipe.dtype != expected:
+            raise BadSpec(f"out is not of the result's dtype, {dtypes.name(expected)}")
+        _ = self._verify
+
     def refill(self, seed: int) -> None:
         """New values in the same memory."""
         for placed in self._placed.values():
@@ -128,7 +139,9 @@ class Trial:
     @cached_property
     def _inputs(self) -> Inputs:
         twins = {recipe: placed.on(self._home) for recipe, placed in self._placed.items()}
-        return Inputs(self._spec.reference, *self._arguments.made_with(twins.__getitem__))
+        args, kwargs = self._arguments.made_with(twins.__getitem__)
+        kwargs.pop("inplace", None)  # A reference changes no input.
+        return Inputs(self._spec.reference, args, kwargs)
 
     @property
     def _expected(self) -> tuple[Tensor, ...]:

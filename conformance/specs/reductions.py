@@ -34,7 +34,9 @@ def _sum_cases(draw: Draw) -> Arguments:
     return call(input, (dim, second), **_keepdim(draw))
 
 
-def _terms_per_output(input: Tensor, dim: int | Sequence[int] | None = None, **others: Any) -> int:
+def _terms_per_output(
+    input: Tensor, dim: int | Sequence[int] | None = None, *rest: Any, **others: Any
+) -> int:
     if dim is None or not input.ndim:
         return input.numel()
     return torch.Size(input.shape[n] for n in ([dim] if isinstance(dim, int) else dim)).numel()
