@@ -17,19 +17,25 @@ _ROOF_BYTES = 1 << 30
 _SPIN_CYCLES = 300_000
 
 
-def median_us(works: Sequence[Work], device: torch.device, repeats: int) -> list[float]:
-    """The median time of each work. They take turns, so that drift affects them alike."""
+def median_us(
+    works: Sequence[Work], device: torch.device, repeats: int, before: Work | None = None
+) -> list[float]:
+    """The median time of each work. They take turns, so that drift affects them alike.
+
+    `before` runs ahead of each measurement, and is not timed.
+    """
     for work in works:
         work()
     measure = _time_on_gpu if device.type == "cuda" else _time_on_host
-    times = measure([*works] * repeats, device)
+    times = measure([*works] * repeats, device, before or (lambda: None))
     return [statistics.median(times[number :: len(works)]) for number in range(len(works))]
 
 
-def _time_on_gpu(works: Sequence[Work], device: torch.device) -> list[float]:
+def _time_on_gpu(works: Sequence[Work], device: torch.device, before: Work) -> list[float]:
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in works]
     with torch.cuda.device(device):
         for work, (start, end) in zip(works, events, strict=True):
+            before()
             # Evicting by a write would leave dirty lines, whose write-back the work would pay for.
             _eviction_buffer(device).sum()
             torch.cuda._sleep(_SPIN_CYCLES)
@@ -40,9 +46,10 @@ def _time_on_gpu(works: Sequence[Work], device: torch.device) -> list[float]:
     return [1e3 * start.elapsed_time(end) for start, end in events]
 
 
-def _time_on_host(works: Sequence[Work], device: torch.device) -> list[float]:
+def _time_on_host(works: Sequence[Work], device: torch.device, before: Work) -> list[float]:
     times = []
     for work in works:
+        before()
         start = time.perf_counter()
         work()
         times.append(1e6 * (time.perf_counter() - start))

@@ -1,0 +1,177 @@
+"""Running the benchmark: each row is checked, and then timed beside its peers in one run."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+
+import tuned_kernels as kernels
+from conformance.bounds import Inputs, as_outputs
+from conformance.comparison import Wrong
+from conformance.devices import toolchain
+from conformance.spec import find_spec, suggest
+from tuned_kernels.runtime.public import OPERATIONS
+from tuner import machine, terminal, timing, traffic
+from tuner.benchmarks import Benchmark, HostCost, Tensors, all_benchmarks, all_host_costs
+from tuner.errors import UsageProblem
+
+Record = dict[str, Any]
+RowType = TypeVar("RowType", Benchmark, HostCost)
+
+_REPEATS = 21
+# A row with a roof target may be this much slower than eager PyTorch, and no more.
+_BEHIND_EAGER = 1.03
+
+
+def choose_device(gpu: str | None) -> torch.device:
+    if gpu == "emulated" or not machine.installed_gpus():
+        raise UsageProblem("bench needs a CUDA device: the emulator's times say nothing of a GPU's")
+    device = machine.find_devices(gpu)[0]
+    torch.cuda.set_device(device)
+    return device
+
+
+def run(ops: Sequence[str], device: torch.device, *, with_compile: bool) -> Record:
+    """Prints the tables, and returns the same figures."""
+    rows, tiny_rows = _chosen(ops)
+    console = terminal.console()
+    results: Record = {
+        "gpu": torch.cuda.get_device_name(device),
+        "torch": torch.__version__,
+        "toolchain": toolchain(device),
+        "roof_tb_per_s": round(timing.roof_bytes_per_us(device) / 1e6, 3),
+        "wrong": [],
+        "rows": [],
+    }
+    console.print("{gpu}, torch {torch}, {toolchain}, roof {roof_tb_per_s} TB/s".format(**results))
+    with console.status("") as status:
+        for row in rows:
+            status.update(row.name)
+            try:
+                results["rows"].append(measure(row, device, with_compile=with_compile))
+            except Wrong as wrong:
+                results["wrong"].append(row.name)
+                console.print(f"{row.name} is wrong, and was not timed: {wrong.message}")
+    results["host"] = [measure_host(row, device) for row in tiny_rows]
+    results["new_shape_us"] = new_shape_us(device)
+    console.print(device_table(results["rows"]), host_table(results["host"]))
+    console.print(f"The first call at a new shape costs the host {results['new_shape_us']:.0f} µs.")
+    return results
+
+
+def measure(row: Benchmark, device: torch.device, *, with_compile: bool) -> Record:
+    torch.manual_seed(0)
+    call, spec = row.inputs(Tensors(device)), find_spec(row.op)
+    ours, peer = OPERATIONS[row.op], _peer(row)
+    verify = spec.judge(Inputs(spec.reference, call.args, call.kwargs))
+    result = ours(*call.args, **call.kwargs)
+    verify(as_outputs(result))
+    size = traffic.least_bytes(row.op, call.args, call.kwargs, result)
+    del verify, result
+
+    functions = [ours, peer]
+    if with_compile:
+        torch.compiler.reset()
+        functions.append(
+            torch.compile(lambda *args, **kwargs: peer(*args, **kwargs), dynamic=False)
+        )
+    works = [partial(function, *call.args, **call.kwargs) for function in functions]
+    ours_us, eager_us, *compiled_us = timing.median_us(works, device, _REPEATS)
+    roof_us = size / timing.roof_bytes_per_us(device)
+
+    is_met = eager_us / ours_us >= (row.speedup or 0)
+    if row.roof:
+        is_met &= roof_us / ours_us >= row.roof and ours_us <= _BEHIND_EAGER * eager_us
+    return {
+        "name": row.name,
+        "op": row.op,
+        "roof_us": round(roof_us, 1),
+        "eager_us": round(eager_us, 1),
+        "compile_us": round(compiled_us[0], 1) if compiled_us else None,
+        "ours_us": round(ours_us, 1),
+        "target": f"{row.roof:.0%} of roof" if row.roof else f"{row.speedup:g}×",
+        "met": is_met,
+        "choice": str(kernels.explain(ours, *call.args, **call.kwargs)),
+    }
+
+
+def measure_host(row: HostCost, device: torch.device) -> Record:
+    call = row.inputs(Tensors(device))
+    works = [partial(each, *call.args, **call.kwargs) for each in (OPERATIONS[row.op], _peer(row))]
+    ours_us, eager_us = timing.host_us(works, device)
+    return {
+        "name": row.name,
+        "eager_us": round(eager_us, 1),
+        "ours_us": round(ours_us, 1),
+        "limit": row.limit,
+        "met": ours_us <= row.limit * eager_us,
+    }
+
+
+def new_shape_us(device: torch.device) -> float:
+    """The host's time for a call that needs a plan but no kernel, as each new length does."""
+    bias = torch.zeros(64, device=device)
+    inputs = [torch.zeros(length, 64, device=device) for length in range(1000, 1201)]
+    kernels.add(inputs.pop(), bias)
+    started = time.perf_counter()
+    for each in inputs:
+        kernels.add(each, bias)
+    return round(1e6 * (time.perf_counter() - started) / len(inputs))
+
+
+def profile(ops: Sequence[str], device: torch.device) -> None:
+    """Only warm calls of ours lie between the profiler's start and stop."""
+    for row in _chosen(ops)[0]:
+        call = row.inputs(Tensors(device))
+        work = partial(OPERATIONS[row.op], *call.args, **call.kwargs)
+        work()
+        torch.cuda.synchronize()
+        with torch.cuda.profiler.profile(), torch.cuda.nvtx.range(row.name.replace("×", "x")):
+            work()
+            torch.cuda.synchronize()
+        print(f"{row.name}: {kernels.explain(work)}")
+
+
+def device_table(records: Sequence[Record]) -> object:
+    numbers = ("roof µs", "eager µs", "compile µs", "ours µs", "of roof", "× eager")
+    table = terminal.table("case", numbers=numbers, then=("target", "met", "choice"))
+    for each in records:
+        times = (each[name] for name in ("roof_us", "eager_us", "compile_us", "ours_us"))
+        shares = (
+            f"{each['roof_us'] / each['ours_us']:.0%}",
+            f"{each['eager_us'] / each['ours_us']:.2f}",
+        )
+        verdict = each["target"], "yes" if each["met"] else "NO", each["choice"]
+        table.add_row(each["name"], *map(terminal.number, times), *shares, *verdict)
+    return table
+
+
+def host_table(records: Sequence[Record]) -> object:
+    table = terminal.table(
+        "host cost", numbers=("eager µs", "ours µs", "ratio", "limit"), then=["met"]
+    )
+    for each in records:
+        ratios = f"{each['ours_us'] / each['eager_us']:.2f}", f"{each['limit']:.2f}"
+        times = map(terminal.number, (each["eager_us"], each["ours_us"]))
+        table.add_row(each["name"], *times, *ratios, "yes" if each["met"] else "NO")
+    return table
+
+
+def _chosen(ops: Sequence[str]) -> tuple[list[Benchmark], list[HostCost]]:
+    known = {row.op for row in all_benchmarks()} | {row.op for row in all_host_costs()}
+    for name in set(ops) - known:
+        raise UsageProblem(f"--op {name}: the benchmark has no such row. {suggest(name, known)}")
+
+    def only(rows: list[RowType]) -> list[RowType]:
+        return [row for row in rows if not ops or row.op in ops]
+
+    return only(all_benchmarks()), only(all_host_costs())
+
+
+def _peer(row: Benchmark | HostCost) -> Callable[..., Any]:
+    spec = find_spec(row.op)
+    return row.peer or spec.peer or spec.reference
