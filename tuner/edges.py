@@ -1,0 +1,49 @@
+"""The other sizes that a winner will serve, and so must be right at."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+
+from tuned_kernels.runtime.dispatch import MAX_DISTANCE
+from tuned_kernels.runtime.workload import Entry
+from tuner.entries import distinct_sizes, resized, tensors_of
+
+_MOST_ELEMENTS_BEYOND = 1 << 25
+
+
+def bucket_edges(entry: Entry, has_same_key: Callable[[Entry], bool]) -> Iterator[Entry]:
+    """The entry with each of its sizes at the least and the most that keep its key."""
+    for size in distinct_sizes(entry):
+
+        def is_inside(other: int, size: int = size) -> bool:
+            return other > 0 and has_same_key(resized(entry, {size: other}))
+
+        found = {edge for direction in (-1, 1) for edge in _edges(size, direction, is_inside)}
+        yield from (resized(entry, {size: edge}) for edge in sorted(found - {size}))
+
+
+def _edges(size: int, direction: int, is_inside: Callable[[int], bool]) -> list[int]:
+    """The last size that is as round as `size`, and the last ragged one, if the key allows any."""
+    step = math.gcd(size, 16)
+    inside, outside = 0, (size if direction > 0 else size // 2) // step + 1
+    while outside - inside > 1:
+        middle = (inside + outside) // 2
+        if is_inside(size + direction * middle * step):
+            inside = middle
+        else:
+            outside = middle
+    last = size + direction * inside * step
+    ragged = (last + direction * extra for extra in (*range(step - 1, 0, -1), -1))
+    return [last, *[edge for edge in [next(filter(is_inside, ragged), None)] if edge]]
+
+
+def beyond_bucket(entry: Entry) -> list[Entry] | None:
+    """The farthest sizes at which dispatch would lend a winner, or None if they are too large."""
+    sizes, factor, found = distinct_sizes(entry), 2 ** (MAX_DISTANCE + 1), []
+    for size in sizes:
+        others = {other: min(other, 3 + 2 * number) for number, other in enumerate(sizes)}
+        for far in (size * factor + 1, size // factor + 1):
+            found.append(resized(entry, {**others, size: far}))
+    largest = max((math.prod(t.shape) for each in found for t in tensors_of(each)), default=0)
+    return found if largest <= _MOST_ELEMENTS_BEYOND else None

@@ -1,0 +1,165 @@
+"""Workload entries: as a call that the checker can build, at other sizes, and in a few words."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.utils._pytree import keystr, tree_leaves, tree_map, tree_map_with_path
+
+from conformance.recipes import Arguments, Recipe
+from conformance.subject import Subject
+from conformance.values import normal
+from tuned_kernels.runtime import dtypes, layout
+from tuned_kernels.runtime.workload import AnyDevice, Entry, TensorEntry
+
+# What a launch costs, as the bytes that a GPU moves in that time.
+_LAUNCH_BYTES = 6e6
+
+
+def tensors_of(entry: Entry) -> list[TensorEntry]:
+    return [leaf for leaf in tree_leaves(dict(entry.args)) if isinstance(leaf, TensorEntry)]
+
+
+def weight(entry: Entry) -> float:
+    """An estimate, in bytes, of the time that all the entry's calls take."""
+    sizes = (math.prod(each.shape) * each.dtype.itemsize for each in tensors_of(entry))
+    return entry.count * (_LAUNCH_BYTES + sum(sizes))
+
+
+def to_arguments(
+    entry: Entry, subject: Subject, device: torch.device
+) -> tuple[Arguments, Recipe | None]:
+    """The call, with values that suit the op, and apart from it any `out`."""
+    signature = inspect.signature(subject.function)
+    is_launcher = hasattr(subject.function, "launcher")
+    names = _spec_names(subject) if is_launcher else {}
+
+    def recipe(path: Any, leaf: object) -> object:
+        if isinstance(leaf, AnyDevice):
+            return device
+        if not isinstance(leaf, TensorEntry):
+            return leaf
+        name = names.get(path[0].key, path[0].key) + keystr(path[1:])
+        geometry = leaf.shape, leaf.dtype, leaf.strides, leaf.offset
+        return Recipe(name, *geometry, normal, lazy=leaf.lazy, on_host=leaf.on_host)
+
+    bound = signature.bind_partial()
+    bound.arguments.update(tree_map_with_path(recipe, dict(entry.args)))
+    if is_launcher:
+        bound.apply_defaults()  # Its defaults need not be the reference's.
+    named = {
+        name: bound.arguments[name] for name in signature.parameters if name in bound.arguments
+    }
+    out = named.pop("out", None)
+    if subject.spec.fill:
+        kinds = subject.spec.fill(**{names.get(name, name): value for name, value in named.items()})
+        named = tree_map(
+            lambda x: (
+                replace(x, values=kinds.get(x.name, x.values)) if isinstance(x, Recipe) else x
+            ),
+            named,
+        )
+
+    args: list[Any] = []
+    for name, parameter in signature.parameters.items():
+        is_needed = is_launcher or parameter.default is parameter.empty
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            args += named.pop(name, ())
+        elif parameter.kind < parameter.KEYWORD_ONLY and is_needed and name in named:
+            args.append(named.pop(name))
+    in_place = entry.op.endswith("_") or named.get("inplace")
+    return Arguments(tuple(args), named, mutates=args[0] if in_place else None), out
+
+
+def _spec_names(subject: Subject) -> dict[str, str]:
+    """A launcher's parameters stand where the spec's do, under names of its own."""
+    try:
+        theirs = inspect.signature(subject.spec.reference).parameters
+    except ValueError:
+        return {}
+    return dict(zip(inspect.signature(subject.function).parameters, theirs, strict=False))
+
+
+def check_signature(entry: Entry, subject: Subject) -> None:
+    """Raises ValueError unless the entry gives the op's arguments."""
+    parameters = inspect.signature(subject.function).parameters
+    for name in entry.args.keys() - parameters.keys():
+        raise ValueError(f"{entry.op} has no argument {name!r}. It takes {', '.join(parameters)}.")
+    for name, each in parameters.items():
+        if (
+            each.default is each.empty
+            and each.kind != each.VAR_POSITIONAL
+            and name not in entry.args
+        ):
+            raise ValueError(f"{entry.op} needs the argument {name!r}")
+
+
+def distinct_sizes(entry: Entry) -> list[int]:
+    return sorted({size for each in tensors_of(entry) for size in each.shape if size > 1})
+
+
+def resized(entry: Entry, sizes: Mapping[int, int]) -> Entry:
+    """The entry with every dimension of one size given another, in the same kind of layout."""
+
+    def change(value: Any) -> Any:
+        if isinstance(value, TensorEntry):
+            return _reshaped(value, tuple(sizes.get(size, size) for size in value.shape))
+        if isinstance(value, tuple | list):
+            is_shape = any(tuple(value) == each.shape[-len(value) :] for each in tensors_of(entry))
+            return type(value)(
+                sizes.get(each, each) if is_shape else change(each) for each in value
+            )
+        return value
+
+    return replace(entry, args={name: change(value) for name, value in entry.args.items()})
+
+
+def _reshaped(tensor: TensorEntry, shape: tuple[int, ...]) -> TensorEntry:
+    """Keeps the order of the dimensions in memory, and each step or gap between them."""
+    strides, old_reach, new_reach = [0] * len(shape), 1, 1
+    for dim in sorted(range(len(shape)), key=lambda d: (tensor.strides[d], tensor.shape[d] != 1)):
+        if stride := tensor.strides[dim]:
+            steps, gap = divmod(stride, old_reach)
+            strides[dim] = steps * new_reach + gap
+            old_reach = stride * max(tensor.shape[dim], 1)
+            new_reach = strides[dim] * max(shape[dim], 1)
+    return replace(tensor, shape=shape, strides=tuple(strides))
+
+
+def summary(entry: Entry) -> str:
+    """Such as `where(bool[8,8], bf16[8,8] strided, 0.0)`."""
+    return f"{entry.op}({', '.join(map(_brief, entry.args.values()))})"
+
+
+def _brief(value: object) -> str:
+    if isinstance(value, TensorEntry):
+        is_dense = layout.same_layout(value.shape, value.strides, layout.dense_strides(value.shape))
+        dtype = dtypes.name(value.dtype).replace("bfloat", "bf").replace("float", "f")
+        shape = ",".join(map(str, value.shape))
+        return f"{dtype}[{shape}]" + " strided" * (not is_dense) + " offset" * bool(value.offset)
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(_brief, value))})"
+    if isinstance(value, torch.dtype):
+        return dtypes.name(value)
+    return "device" if isinstance(value, AnyDevice) else repr(value)
+
+
+def blank(arguments: Arguments, out: Recipe | None, device: torch.device) -> tuple[Any, Any]:
+    """The call on memory that is never written: enough to find its key."""
+
+    def make(recipe: Recipe) -> torch.Tensor:
+        place = "cpu" if recipe.on_host else device
+        memory = torch.empty(recipe.extent, dtype=recipe.dtype, device=place)
+        tensor = memory.as_strided(recipe.shape, recipe.strides, recipe.offset)
+        flip: Callable[[torch.Tensor], torch.Tensor] = (
+            torch.conj if tensor.is_complex() else torch._neg_view
+        )
+        return flip(tensor) if recipe.lazy else tensor
+
+    args, kwargs = arguments.made_with(make)
+    return args, {**kwargs, **({"out": make(out)} if out else {})}

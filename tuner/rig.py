@@ -1,0 +1,255 @@
+"""Checking and timing candidates. This runs in a worker, which any candidate may bring down."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import islice
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from conformance.comparison import Wrong
+from conformance.devices import is_usable, toolchain
+from conformance.memory import POISONS, resolved
+from conformance.steering import Declined, Forced, Steered
+from conformance.trial import BadSpec, Trial, check_repeat
+from tuned_kernels import EmulationWarning, SetupError
+from tuned_kernels.runtime import dispatch, sources
+from tuned_kernels.runtime.emulator.backend import thread_order
+from tuned_kernels.runtime.op import OPS, Call
+from tuned_kernels.runtime.sources import Kernel
+from tuned_kernels.runtime.tracing import capture, first_call, planned_by
+from tuned_kernels.runtime.variant import Choice
+from tuned_kernels.runtime.workload import Entry
+from tuner import edges, entries, timing, traffic
+from tuner.catalog import Catalog
+from tuning_db.lookup import lookups
+from tuning_db.rows import Gpu, Key
+
+Status = Literal["timed", "pruned", "declined", "wrong", "error", "crash", "illegal access", "hang"]
+
+_REPEATS = {"cuda": (3, 9, 25), "cpu": (1, 3, 7)}  # For a first look, a trial, and a final.
+_NEIGHBOURS = 3
+
+
+class Look(NamedTuple):
+    """One op call of an entry. `sources` changes with the code of any of its variants."""
+
+    key: Key
+    gpu: Gpu
+    sources: str
+    is_tuned: bool
+
+
+@dataclass(frozen=True)
+class Space:
+    """What the search needs to know of one op call. `first` starts with the default."""
+
+    look: Look
+    kernels: dict[Choice, list[Kernel]]
+    first: list[Choice]
+    incumbent: Choice
+    source_hashes: dict[str, str]
+    toolchain: str
+
+
+class Verdict(NamedTuple):
+    status: Status
+    time_us: float | None = None
+    detail: str = ""
+
+
+class Final(NamedTuple):
+    times_us: list[float]
+    torch_us: float | None
+    roof_us: float | None
+
+
+class Rig:
+    """Owns the tensors of one entry at a time."""
+
+    def __init__(self, target: str | None, device: torch.device) -> None:
+        self._catalog, self._device = Catalog(target), device
+        self._open: tuple[Entry, Trial] | None = None
+        warnings.simplefilter("ignore", EmulationWarning)
+        torch.set_grad_enabled(False)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+
+    def look(self, entry: Entry) -> tuple[Look | None, bool]:
+        """The entry's first op call, unless it has no work, and whether it is the only one."""
+        call = self._first_call(entry)
+        if call is None or call.problem.is_empty:
+            return None, True
+        is_composed = call.op.name != entry.op or any(
+            name.startswith(f"{entry.op}/") for name in OPS
+        )
+        return _look(call), not is_composed or not call.op.is_built_in
+
+    def open(self, entry: Entry) -> list[Space]:
+        """Builds the entry's tensors, and describes each distinct op call that it makes."""
+        trial, function = self._trial(entry), self._catalog.find(entry).function
+        if self.look(entry)[1]:
+            calls = [capture(function, *trial.args, **trial.kwargs)]
+        else:
+            steered = Steered(function)
+            steered(*trial.args, **trial.kwargs)
+            trial.restore()
+            calls = [call for call, _ in steered.planned if not call.problem.is_empty]
+        trial.expect()
+        return [self._space(call) for call in {call.key: call for call in calls}.values()]
+
+    def measure(self, entry: Entry, forced: Forced, too_slow_us: float) -> Verdict:
+        """Checks a candidate on poisoned memory, and only then times it."""
+        trial, (glance, repeats, _) = self._trial(entry), _REPEATS[self._device.type]
+
+        def check_and_time() -> Verdict:
+            work = self._checked(entry, trial, forced)
+            (rough,) = self._time(trial, [work], glance)
+            if rough > too_slow_us:
+                return Verdict("pruned", rough)
+            return Verdict("timed", self._time(trial, [work], repeats)[0])
+
+        return self._guarded(check_and_time)
+
+    def race(self, entry: Entry, finalists: Sequence[Forced]) -> Final:
+        """Times candidates that passed, and PyTorch, by turns."""
+        trial, subject = self._trial(entry), self._catalog.find(entry)
+        works = [self._checked(entry, trial, forced) for forced in finalists]
+        size = traffic.least_bytes(subject.spec.name, trial.args, trial.kwargs, works[0]())
+        peer = partial(subject.spec.peer or subject.spec.reference, *trial.args, **trial.kwargs)
+        with suppress(RuntimeError, TypeError):  # We take some arguments that PyTorch does not.
+            peer()
+            works.append(peer)
+        times = self._time(trial, works, _REPEATS[self._device.type][2])
+        roof = size / timing.roof_bytes_per_us(self._device) if self._device.type == "cuda" else 0
+        count = len(finalists)
+        return Final(times[:count], next(iter(times[count:]), None), roof or None)
+
+    def edges(self, entry: Entry) -> tuple[list[Entry], list[Entry] | None]:
+        """Where a winner must be right: to be stored, and to be lent to neighbouring keys.
+
+        Our variants say for themselves what they take, so they need no trial beyond the bucket.
+        """
+
+        def key_of(other: Entry) -> Key | None:
+            with suppress(Exception):
+                call = self._first_call(other)
+                return call.key if call else None
+            return None
+
+        key, is_launcher = key_of(entry), hasattr(self._catalog.find(entry).function, "launcher")
+        within = list(edges.bucket_edges(entry, lambda other: key_of(other) == key))
+        return [entry, *within], edges.beyond_bucket(entry) if is_launcher else []
+
+    def confirm(self, entry: Entry, forced: Forced) -> Verdict:
+        """The full check, without timing: two runs under different poison and thread order."""
+        subject = self._catalog.find(entry)
+
+        def check_twice() -> Verdict:
+            trial = self._open[1] if self._open and self._open[0] == entry else self._build(entry)
+            function = Steered(subject.function, forced)
+            first = [resolved(each).clone() for each in trial.run(function, poison=POISONS[0])]
+            with thread_order(reverse=True):
+                second = trial.run(function, poison=POISONS[1])
+            if subject.spec.repeats:
+                check_repeat(first, second, "two runs on the same input differ")
+            return Verdict("timed")
+
+        try:
+            return self._guarded(check_twice)
+        except BadSpec as error:  # Sizes that depend on each other: this is no valid call.
+            return Verdict("declined", detail=str(error))
+
+    def _first_call(self, entry: Entry) -> Call | None:
+        subject = self._catalog.find(entry)
+        args, kwargs = entries.blank(
+            *entries.to_arguments(entry, subject, self._device), self._device
+        )
+        return first_call(subject.function, *args, **kwargs)
+
+    def _space(self, call: Call) -> Space:
+        gpu, choices = call.backend.gpu, call.choices()
+        retired = [
+            Choice(row.variant, dict(row.config)) for row in lookups()[0].exact(gpu, call.key)
+        ]
+        incumbent = next(filter(call.accepts, retired), None) or call.choose()
+        neighbours = islice(dict.fromkeys(dispatch.stored_choices(call, gpu)), _NEIGHBOURS)
+        first = [call.default(), incumbent, *neighbours, *map(call.default, call.variants)]
+        return Space(
+            look=_look(call),
+            kernels={choice: call.plan(choice).kernels for choice in choices},
+            first=list(dict.fromkeys(first)),
+            incumbent=incumbent,
+            source_hashes={name: call.op.source_hash(name) for name in call.variants},
+            toolchain=getattr(call.op, "toolchain", None) or toolchain(self._device),
+        )
+
+    def _trial(self, entry: Entry) -> Trial:
+        if self._open is None or self._open[0] != entry:
+            self._open = None  # Its memory is free before the next one's is taken.
+            self._open = entry, self._build(entry)
+        return self._open[1]
+
+    def _build(self, entry: Entry) -> Trial:
+        subject = self._catalog.find(entry)
+        arguments, out = entries.to_arguments(entry, subject, self._device)
+        return Trial(subject.spec, arguments, self._device, seed=0, strict=subject.is_ours, out=out)
+
+    def _checked(self, entry: Entry, trial: Trial, forced: Forced) -> timing.Work:
+        """Checks a candidate, and returns a function that runs the very plans that passed."""
+        function = self._catalog.find(entry).function
+        steered = Steered(function, forced)
+        trial.run(steered, poison=POISONS[0])
+        plans = [plan for _, plan in steered.planned]
+
+        def work() -> object:
+            remaining = iter(plans)
+            with planned_by(lambda call: next(remaining)):
+                return function(*trial.args, **trial.kwargs)
+
+        return work
+
+    def _time(self, trial: Trial, works: Sequence[timing.Work], repeats: int) -> list[float]:
+        before = trial.restore if trial.writes_in_place else None
+        times = timing.median_us(works, self._device, repeats, before)
+        trial.restore()
+        return times
+
+    def _guarded(self, attempt: Callable[[], Verdict]) -> Verdict:
+        try:
+            return attempt()
+        except (Declined, NotImplementedError) as error:
+            return Verdict("declined", detail=str(error))
+        except Wrong as wrong:
+            return Verdict("wrong", detail=wrong.message.replace("\n", "; "))
+        except (BadSpec, SetupError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            first_line = str(error).strip().partition("\n")[0]
+            status: Status = "error" if is_usable(self._device) else "illegal access"
+            return Verdict(status, detail=f"{type(error).__name__}: {first_line}")
+
+
+def _look(call: Call) -> Look:
+    gpu, key = call.backend.gpu, call.key
+    is_tuned = any(
+        call.is_current(key.op, row.variant, row.source_hash)
+        and call.accepts(Choice(row.variant, dict(row.config)))
+        for row in lookups()[0].exact(gpu, key)
+    )
+    return Look(key, gpu, sources.digest(*map(call.op.source_hash, call.op.variants)), is_tuned)
+
+
+@cache
+def _rig(target: str | None, device: torch.device) -> Rig:
+    return Rig(target, device)
+
+
+def serve(target: str | None, device: torch.device, method: str, *args: Any) -> Any:
+    """The worker's entry point."""
+    return getattr(_rig(target, device), method)(*args)
