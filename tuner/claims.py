@@ -1,0 +1,73 @@
+"""Making sure that no key is tuned twice, by the GPUs and processes of one machine."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Protocol
+
+from filelock import FileLock, Timeout
+
+from tuned_kernels.runtime.sources import digest
+from tuner.rig import Look
+from tuning_db.rows import Row
+
+if TYPE_CHECKING:
+    import optuna
+
+
+class Lease(Protocol):
+    """The right to tune one key."""
+
+    def finish(self, winner: Row | None, study: optuna.Study) -> bool:
+        """Publishes the result. False if another worker has taken the key over."""
+
+    def release(self) -> None: ...
+
+
+class Claims(Protocol):
+    def take(self, look: Look) -> Lease | Literal["busy", "done"]: ...
+
+    def winners(self) -> list[Row]:
+        """What workers with other databases have found."""
+
+    def close(self) -> None: ...
+
+
+def identity(look: Look) -> str:
+    return digest(look.gpu.name, *vars(look.key).values(), look.sources)[:16]
+
+
+class LocalClaims:
+    """A lock file for each key, which the system frees when its process dies."""
+
+    def __init__(self, database: Path) -> None:
+        self._database = str(database.resolve())
+
+    def take(self, look: Look) -> Lease | Literal["busy"]:
+        folder = Path(tempfile.gettempdir(), f"tuned-kernels-{os.getuid()}")
+        folder.mkdir(mode=0o700, exist_ok=True)
+        lock = FileLock(folder / f"{digest(self._database, identity(look))}.lock")
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            return "busy"
+        return _LocalLease(lock)
+
+    def winners(self) -> list[Row]:
+        return []  # They share the database.
+
+    def close(self) -> None:
+        pass
+
+
+class _LocalLease:
+    def __init__(self, lock: FileLock) -> None:
+        self._lock = lock
+
+    def finish(self, winner: Row | None, study: optuna.Study) -> bool:
+        return True
+
+    def release(self) -> None:
+        self._lock.release()

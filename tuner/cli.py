@@ -1,0 +1,132 @@
+"""`python -m tuner`. Each command imports what it needs, so that `--help` and `db` are quick."""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tuner.commands import database_option, op_option, refusals, seconds_option, write_text
+from tuner.db_commands import db
+from tuner.options import Options
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
+_gpu_option = click.option(
+    "--gpu", metavar="NAME", help='Such as "h100", or "emulated". Default: the GPUs that are here.'
+)
+
+
+@click.group(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
+@_gpu_option
+@op_option
+@seconds_option("--budget", 300, "Wall time in all.")
+@click.option("--workload", type=_FILE, help="The calls to tune, as kernels.record writes them.")
+@click.option("--target", metavar="MODULE", help="A module, or a .py file, of tunable functions.")
+@database_option
+@click.option(
+    "--storage",
+    metavar="URL",
+    envvar="KERNELS_STORAGE",
+    help="Optuna storage through which machines share the run. Also KERNELS_STORAGE.",
+)
+@click.option("--refresh", is_flag=True, help="Check and time stored winners, with no search.")
+@seconds_option("--timeout", 15, "When a trial has hung.")
+@seconds_option("--lease", 30, "When a worker has died.")
+@click.pass_context
+def main(context: click.Context, /, **given: Any) -> None:
+    """Search launch parameters, and store the winners that pass conformance.
+
+    \b
+    python -m tuner --gpu h100
+    python -m tuner --gpu h100 --workload calls.jsonl --budget 60
+    python -m tuner --gpu emulated --op relu
+
+    Exit status: 0 done, 1 a check failed, 2 wrong usage or the wrong machine.
+    """
+    if command := context.invoked_subcommand:
+        for name in given.keys() - {"database"}:
+            if context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE:
+                raise click.UsageError(f"give options after the command {command!r}, not before it")
+        return
+    if given["refresh"] and given["workload"]:
+        raise click.UsageError("--refresh works on the stored rows, and takes no --workload")
+    started = time.monotonic()
+    from conformance.isolation import Worker
+
+    # The worker imports torch while this process does.
+    with refusals(), closing(Worker("tuner.rig")) as worker:
+        from tuner.tune import tune
+
+        status = tune(Options(**given), worker, started)
+    sys.exit(status)
+
+
+@main.command()
+@_gpu_option
+@op_option
+@database_option
+@click.option("--no-compile", is_flag=True, help="Leave out torch.compile, which takes a while.")
+@click.option("--json", "json_file", type=_FILE, help="Also write the results to this file.")
+@click.option(
+    "--profile", is_flag=True, help="Run each row once in an NVTX range, for ncu or nsys."
+)
+def bench(
+    gpu: str | None,
+    ops: tuple[str, ...],
+    database: Path,
+    no_compile: bool,
+    json_file: Path | None,
+    profile: bool,
+) -> None:
+    """Time our kernels beside eager PyTorch, torch.compile and the memory roof.
+
+    \b
+    python -m tuner bench --op where
+    ncu --profile-from-start off --nvtx python -m tuner bench --op add --profile
+    """
+    from tuner import benchmark
+
+    with refusals():
+        device = benchmark.choose_device(gpu)
+        if profile:
+            benchmark.profile(ops, device)
+            return
+        results = benchmark.run(ops, device, with_compile=not no_compile)
+        if json_file:
+            write_text(json_file, json.dumps(results, indent=1) + "\n", database)
+    sys.exit(int(bool(results["wrong"])))
+
+
+@main.command()
+@database_option
+@click.option("-o", "--output", type=_FILE, default="tuning-report.html", show_default=True)
+def report(database: Path, output: Path) -> None:
+    """Write the database as one self-contained HTML page."""
+    from tuner.report import render
+    from tuning_db import store
+
+    with refusals():
+        write_text(output, render(store.read(database), database), database)
+    click.echo(f"Wrote {output}")
+
+
+@main.command()
+@click.argument("tables", type=_FILE)
+@click.option("--measure", is_flag=True, help="First time every configuration, and write TABLES.")
+@click.option("--seeds", type=click.IntRange(min=1), default=20, show_default=True)
+def replay(tables: Path, measure: bool, seeds: int) -> None:
+    """Replay the search, and random search, on tables of every configuration's time."""
+    from tuner import replay
+
+    with refusals():
+        if measure:
+            write_text(tables, replay.measure_tables())
+        replay.print_comparison(replay.read_tables(tables), seeds)
+
+
+main.add_command(db)

@@ -1,0 +1,70 @@
+"""What the commands share: the `--db` option, and how a refusal ends a command."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from tuner.errors import UsageProblem
+from tuning_db import schema
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def _use_database(context: click.Context, parameter: click.Parameter, path: Path | None) -> Path:
+    """Dispatch, here and in the workers, then reads the same file that the command does."""
+    path = path or context.meta.get("database") or schema.default_path()
+    context.meta["database"] = path
+    os.environ["KERNELS_DB"] = str(path.absolute())
+    return path
+
+
+database_option = click.option(
+    "--db",
+    "database",
+    type=click.Path(dir_okay=False, path_type=Path),
+    callback=_use_database,
+    help="The database. Default: KERNELS_DB, or a file in your data folder.",
+)
+op_option = click.option(
+    "--op", "ops", multiple=True, metavar="NAME", help="Only this op. Repeatable."
+)
+
+
+def seconds_option(name: str, default: float, help: str) -> Callable[[Command], Command]:
+    def positive(context: click.Context, parameter: click.Parameter, value: float) -> float:
+        if not value > 0:
+            raise click.BadParameter(f"{value:g} is not a positive number of seconds")
+        return value
+
+    settings = {"default": default, "show_default": True, "metavar": "SECONDS", "help": help}
+    return click.option(name, type=float, callback=positive, **settings)  # type: ignore[arg-type]
+
+
+@contextmanager
+def refusals() -> Iterator[None]:
+    """Prints one of our refusals as a sentence, and exits with status 2."""
+    try:
+        yield
+    except Exception as error:
+        # SetupError is known by name, so that the database commands need not import torch.
+        is_setup = type(error).__name__ == "SetupError"
+        if not (is_setup or isinstance(error, UsageProblem | schema.DatabaseError)):
+            raise
+        click.echo(error, err=True)
+        sys.exit(2)
+
+
+def write_text(path: Path, text: str, database: Path | None = None) -> None:
+    if database and path.exists() and database.exists() and path.samefile(database):
+        raise UsageProblem(f"--output: {path} is the database itself")
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise UsageProblem(f"{path} cannot be written: {error.strerror}") from error

@@ -1,0 +1,183 @@
+"""`python -m tuner db`: looking into a database, and moving rows between machines."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tuner import terminal
+from tuner.commands import database_option, op_option, refusals, write_text
+from tuner.gpu_names import answers_to
+from tuning_db import exports, store
+from tuning_db.rows import Row
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print a JSON list of rows.")
+
+
+def _with_filters(command: Callable[..., None]) -> Callable[..., None]:
+    gpu_option = click.option("--gpu", metavar="NAME", help='Only this GPU, such as "h100".')
+    return database_option(op_option(gpu_option(command)))
+
+
+def _filter(ops: Sequence[str], gpu: str | None) -> Callable[[Row], bool]:
+    def matches(row: Row) -> bool:
+        names = (row.key.op, row.key.op.partition("/")[0], row.call.get("op"))
+        is_op = not ops or any(name in ops for name in names)
+        return is_op and (gpu is None or answers_to(row.gpu.name, gpu))
+
+    return matches
+
+
+@click.group()
+@database_option
+def db(database: Path) -> None:
+    """Show, export, merge or prune a tuning database."""
+
+
+@db.command()
+@_with_filters
+@_json_option
+def show(database: Path, ops: tuple[str, ...], gpu: str | None, as_json: bool) -> None:
+    """List the rows.
+
+    \b
+    python -m tuner db show --op where --gpu h100
+    """
+    with refusals():
+        rows = list(filter(_filter(ops, gpu), store.read(database)))
+    _print(rows, as_json, f"{_count(rows)} in {database}")
+
+
+@db.command()
+@_with_filters
+@_json_option
+@click.option("-o", "--output", type=_FILE, help="Write to this file, not to standard output.")
+def export(
+    database: Path, ops: tuple[str, ...], gpu: str | None, as_json: bool, output: Path | None
+) -> None:
+    """Write the rows as text that diffs well, and that merge reads.
+
+    \b
+    python -m tuner db export --gpu h100 -o h100.jsonl
+    """
+    with refusals():
+        rows = list(filter(_filter(ops, gpu), store.read(database)))
+        text = _json(rows) + "\n" if as_json else exports.dumps(rows)
+        if output:
+            write_text(output, text, database)
+        else:
+            click.echo(text, nl=False)
+
+
+@db.command()
+@click.argument("sources", nargs=-1, required=True, type=_FILE)
+@_with_filters
+@_json_option
+def merge(
+    sources: tuple[Path, ...], database: Path, ops: tuple[str, ...], gpu: str | None, as_json: bool
+) -> None:
+    """Take in the rows of other databases or exports. For each key, the latest row stays.
+
+    \b
+    python -m tuner db merge h100.jsonl other.db
+    """
+    with refusals():
+        rows = [row for source in sources for row in store.read_any(source)]
+        taken = store.merge(database, filter(_filter(ops, gpu), rows))
+    click.echo(_json(taken) if as_json else f"Took {_count(taken)} of {len(rows)} into {database}")
+
+
+@db.command()
+@_with_filters
+@_json_option
+@click.option("--target", metavar="MODULE", help="Also judge the rows of this module's functions.")
+@click.option("--all", "everything", is_flag=True, help="Remove current rows too.")
+@click.option("--dry-run", is_flag=True, help="Only list what would be removed.")
+def prune(
+    database: Path,
+    ops: tuple[str, ...],
+    gpu: str | None,
+    as_json: bool,
+    target: str | None,
+    everything: bool,
+    dry_run: bool,
+) -> None:
+    """Remove the rows that dispatch no longer uses: their kernel or its space has changed.
+
+    \b
+    python -m tuner db prune --dry-run
+    python -m tuner db prune --gpu emulated --all
+    """
+    matches = _filter(ops, gpu)
+    with refusals():
+        is_stale = (lambda row: True) if everything else _staleness(target)
+
+        def is_doomed(row: Row) -> bool:
+            return matches(row) and is_stale(row)
+
+        rows = list(filter(is_doomed, store.read(database)))
+        if rows and not dry_run:
+            rows = store.remove(database, is_doomed)
+    _print(
+        rows, as_json, f"{'Would remove' if dry_run else 'Removed'} {_count(rows)} of {database}"
+    )
+
+
+def _staleness(target: str | None) -> Callable[[Row], bool]:
+    """A row of an op that is not at hand may be another program's, or a newer release's."""
+    from tuned_kernels.runtime.op import OPS
+    from tuned_kernels.runtime.variant import in_space
+    from tuner.catalog import Catalog
+
+    functions = (each.function for each in Catalog(target).theirs.values())
+    launchers = [each.launcher for each in functions if hasattr(each, "launcher")]
+
+    def is_stale(row: Row) -> bool:
+        op: Any = OPS.get(row.key.op)
+        if row.key.kin.startswith("launcher/"):
+            op = next(
+                (each for each in launchers if row.key.kin.startswith(f"{each.skeleton}:")), None
+            )
+        if op is None:
+            return False
+        variant = op.variants.get(row.variant)
+        is_legal = variant is not None and in_space(variant.space, row.config)
+        return not is_legal or op.source_hash(row.variant) != row.source_hash
+
+    return is_stale
+
+
+def _print(rows: Sequence[Row], as_json: bool, footer: str) -> None:
+    if as_json:
+        click.echo(_json(rows))
+        return
+    times = ("default µs", "tuned µs", "PyTorch µs")
+    table = terminal.table("GPU", "op", "dtypes", "traits", "sizes", "winner", numbers=times)
+    for row in rows:
+        record = row.flat()
+        table.add_row(
+            *(row.gpu.name, row.key.op, row.key.dtypes),
+            *(_pairs(record["traits"], " "), _pairs(record["sizes"], " ")),
+            f"{row.variant}({_pairs(record['config'], ', ')})",
+            *map(terminal.number, (row.default_us, row.time_us, row.torch_us)),
+        )
+    if rows:
+        terminal.console().print(table)
+    click.echo(footer)
+
+
+def _pairs(values: dict[str, object], separator: str) -> str:
+    return separator.join(f"{name}={value}" for name, value in values.items())
+
+
+def _json(rows: Sequence[Row]) -> str:
+    return json.dumps([row.flat() for row in rows], indent=1)
+
+
+def _count(rows: Sequence[Row]) -> str:
+    return f"{len(rows)} row{'s' * (len(rows) != 1)}"

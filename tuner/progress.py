@@ -1,0 +1,109 @@
+"""What the user sees of a run: a line for each key as it ends, and a table at the close."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from pathlib import Path
+
+import torch
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
+
+from tuned_kernels.runtime.variant import Choice
+from tuned_kernels.runtime.workload import Entry
+from tuner import entries, terminal
+from tuner.contest import Result
+from tuning_db.rows import Gpu
+
+_FAULTS = ("wrong", "wrong at an edge", "error", "crash", "illegal access", "hang")
+
+
+class Display:
+    def __init__(self) -> None:
+        self.results: list[Result] = []
+        # GPUs of one model work through the same list, so each key is counted once.
+        self._keys: set[Hashable] = set()
+        self._fates: dict[tuple[Gpu, int], str | None] = {}
+        self._console = terminal.console()
+        self.bars = Progress(
+            *(TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()),
+            console=self._console,
+            transient=True,
+            disable=not self._console.is_terminal,
+        )
+        self._overall = self.bars.add_task("keys", total=None)
+        self._by_device: dict[torch.device, TaskID] = {}
+
+    def planned(self, keys: Iterable[Hashable]) -> None:
+        self._keys.update(keys)
+        self.bars.update(self._overall, total=len(self._keys))
+
+    def trying(self, device: torch.device, entry: Entry, trial: int, trials: int) -> None:
+        if device not in self._by_device:
+            self._by_device[device] = self.bars.add_task("")
+        description = f"{device}: {entries.summary(entry)}"[:70]
+        self.bars.update(
+            self._by_device[device], description=description, completed=trial, total=trials
+        )
+
+    def finished(self, gpu: Gpu, result: Result) -> None:
+        self.results.append(result)
+        self._fates[gpu, id(result.entry)] = None
+        self.bars.update(self._overall, completed=len(self._fates))
+        if row := result.row:
+            outcome = f"{row.time_us:,.1f} µs with {Choice(row.variant, dict(row.config)).label}"
+        else:
+            outcome = (
+                "no configuration passed" if _has_faults(result) else "every trial was declined"
+            )
+        self._say(f"{_title(result)}: {outcome} ({result.trials.total()} trials)")
+        for kind in _FAULTS:
+            if kind in result.faults:
+                self._say(f"  {kind} ×{result.trials[kind]}, such as {result.faults[kind]}")
+
+    def passed_over(self, gpu: Gpu, entry: Entry, reason: str) -> None:
+        self._fates.setdefault((gpu, id(entry)), reason.partition(",")[0])
+        self.bars.update(self._overall, completed=len(self._fates))
+        if reason != "tuned already":
+            self._say(f"{entries.summary(entry)}: {reason}")
+
+    def close(self, database: Path, *, received: int) -> None:
+        tuned = [(result, result.row) for result in self.results if result.row]
+        if tuned:
+            table = terminal.table(
+                "call", "winner", numbers=("default µs", "tuned µs", "PyTorch µs")
+            )
+            for result, row in tuned:
+                times = map(terminal.number, (row.default_us, row.time_us, row.torch_us))
+                table.add_row(_title(result), Choice(row.variant, dict(row.config)).label, *times)
+            self._console.print(table)
+        trials = sum((result.trials for result in self.results), Counter[str]())
+        if trials:
+            kinds = ("timed", "pruned", "declined", *_FAULTS)
+            self._say("Trials: " + ", ".join(f"{trials[kind]} {kind}" for kind in kinds) + ".")
+
+        passed_over = Counter(filter(None, self._fates.values()))
+        counts = [f"{len(tuned)} tuned", *(f"{n} {why}" for why, n in passed_over.items())]
+        counts += [f"{received} received from other workers"] * bool(received)
+        self._say(f"Keys: {', '.join(counts)}. The database is {database}.")
+        if (left := len(self._keys) - len(self._fates)) > 0:
+            self._say(f"{left} are left. The same command goes on from here.")
+        elif not self._keys:
+            self._say("There was nothing to tune, or no time for it.")
+
+    def _say(self, text: str) -> None:
+        self._console.print(text, soft_wrap=True)
+
+
+def is_failure(result: Result, *, may_have_faults: bool) -> bool:
+    """A user's space may hold bad configurations. Ours, and a stored winner, must not."""
+    return _has_faults(result) and not (may_have_faults and result.row)
+
+
+def _has_faults(result: Result) -> bool:
+    return any(kind in result.faults for kind in _FAULTS)
+
+
+def _title(result: Result) -> str:
+    part = "" if result.op == result.entry.op else f" [{result.op}]"
+    return entries.summary(result.entry) + part

@@ -1,0 +1,131 @@
+"""The database as one HTML page, with no script and nothing to fetch."""
+
+from __future__ import annotations
+
+import io
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import matplotlib
+from markupsafe import Markup
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from tuned_kernels.runtime.variant import Choice
+from tuned_kernels.runtime.workload import Entry
+from tuner import entries
+from tuning_db.rows import Row
+
+_MOST_IN_CHART = 40
+_TUNED_COLOUR, _DEFAULT_COLOUR = "#0b6bcb", "#8a94a0"
+
+
+@dataclass(frozen=True)
+class Line:
+    """One row, as the page shows it. A ratio is None where one of its times is missing."""
+
+    row: Row
+
+    @property
+    def call(self) -> str:
+        try:
+            return entries.summary(Entry.from_json(dict(self.row.call)))
+        except ValueError:
+            return f"{self.row.key.op} {self.row.key.dtypes} {self.row.key.sizes}"
+
+    @property
+    def winner(self) -> str:
+        return Choice(self.row.variant, dict(self.row.config)).label
+
+    @property
+    def speedup(self) -> float | None:
+        return self._over_ours(self.row.torch_us)
+
+    @property
+    def gain(self) -> float | None:
+        return self._over_ours(self.row.default_us)
+
+    @property
+    def share_of_roof(self) -> float | None:
+        return self._over_ours(self.row.roof_us)
+
+    def _over_ours(self, time_us: float | None) -> float | None:
+        return time_us and time_us / self.row.time_us
+
+
+def render(rows: Sequence[Row], database: Path) -> str:
+    sections = []
+    for gpu, of_gpu in groupby(sorted(rows, key=Row.identity), lambda row: row.gpu.name):
+        lines = sorted(map(Line, of_gpu), key=lambda line: (line.row.key.op, -line.row.time_us))
+        sections.append(
+            {
+                "gpu": gpu,
+                "toolchains": sorted({line.row.toolchain for line in lines}),
+                "count": len(lines),
+                "speedup": _geometric_mean([line.speedup for line in lines]),
+                "gain": _geometric_mean([line.gain for line in lines]),
+                "share_of_roof": _geometric_mean([line.share_of_roof for line in lines]),
+                "chart": _chart(lines),
+                "ops": [(op, list(each)) for op, each in groupby(lines, lambda x: x.row.key.op)],
+            }
+        )
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    template = Path(__file__).with_name("report.html").read_text(encoding="utf-8")
+    return environment.from_string(template).render(
+        sections=sections, database=database.name, most_in_chart=_MOST_IN_CHART
+    )
+
+
+def _geometric_mean(ratios: Sequence[float | None]) -> float | None:
+    known = [ratio for ratio in ratios if ratio]
+    return statistics.geometric_mean(known) if known else None
+
+
+def _chart(lines: Sequence[Line]) -> Markup | None:
+    """Speed-up over PyTorch, before and after tuning, for the calls that take longest."""
+    longest = sorted((line for line in lines if line.speedup), key=lambda line: -line.row.time_us)
+    shown = sorted(longest[:_MOST_IN_CHART], key=lambda line: line.speedup or 0)
+    if not shown:
+        return None
+    tuned = [line.speedup or 1 for line in shown]
+    default = [after / (line.gain or 1) for line, after in zip(shown, tuned, strict=True)]
+    # Text stays text: matplotlib escapes it for SVG, and is told not to read it as mathematics.
+    style: Any = {
+        "svg.fonttype": "none",
+        "text.parse_math": False,
+        "font.size": 9,
+        "svg.hashsalt": "0",
+    }
+    with matplotlib.rc_context(style):
+        figure = Figure(figsize=(10.5, 0.9 + 0.24 * len(shown)), layout="constrained")
+        axes, places = figure.subplots(), range(len(shown))
+        axes.axvline(1, color="#333", linewidth=0.8)
+        axes.hlines(places, default, tuned, color=_DEFAULT_COLOUR, linewidth=1)
+        axes.scatter(
+            default, places, color="white", edgecolor=_DEFAULT_COLOUR, label="default", zorder=2
+        )
+        axes.scatter(tuned, places, color=_TUNED_COLOUR, s=22, label="tuned", zorder=3)
+        axes.set_yticks(places, [line.call[:80] for line in shown])
+        axes.set_ylim(-0.7, len(shown) - 0.3)
+        axes.set_xscale("log", base=2)
+        is_narrow = max(*tuned, *default, 1) / min(*tuned, *default, 1) < 16
+        axes.xaxis.set_major_locator(
+            LogLocator(2, (1.0, 1.5) if is_narrow else (1.0,), numticks=10)
+        )
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda ratio, _: f"{ratio:.3g}×"))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.set_xlabel("PyTorch's time ÷ ours")
+        axes.grid(color="#e8ebee")
+        axes.set_axisbelow(True)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(loc="lower right", frameon=False)
+        text = io.StringIO()
+        figure.savefig(
+            text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        )
+    return Markup("<svg" + text.getvalue().partition("<svg")[2])

@@ -1,0 +1,154 @@
+"""A whole tuning run: what to tune, on which GPUs side by side, and how it ended."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from functools import partial
+
+import torch
+
+from conformance.devices import toolchain
+from conformance.isolation import Worker
+from conformance.spec import suggest
+from tuned_kernels.runtime.workload import Entry
+from tuner import machine, workloads
+from tuner.catalog import Catalog
+from tuner.claims import Claims, LocalClaims
+from tuner.errors import UsageProblem
+from tuner.options import Options
+from tuner.progress import Display, is_failure
+from tuner.run import Run
+from tuner.station import Clock, OutOfTime, Station
+from tuning_db import store
+from tuning_db.rows import Row
+
+INTERRUPTED = 130
+
+
+def tune(options: Options, first_worker: Worker, started: float) -> int:
+    """Returns the exit status. Raises `UsageProblem`, `SetupError` or `DatabaseError`."""
+    devices, catalog = machine.find_devices(options.gpu), Catalog(options.target)
+    stored = store.read(options.database)  # A file that cannot be used is refused before any work.
+    for name in options.ops:
+        if name not in catalog.names:
+            raise UsageProblem(f"--op {name}: there is no such op. {suggest(name, catalog.names)}")
+    workload = [] if options.refresh else _workload(options, catalog, devices[0])
+    if not catalog.target:
+        toolchain(devices[0])
+    store.save(options.database, [])  # And so is one that cannot be written.
+
+    clock, display = Clock.for_budget(started, options.budget), Display()
+    claims, is_interrupted = _claims(options), False
+    with closing(claims):
+        jobs = []
+        for number, device in enumerate(devices):
+            worker = Worker("tuner.rig") if number else first_worker
+            station = Station(worker, options.target, device, clock, options.timeout)
+            run = Run(station, options.database, claims, clock, display)
+            name = _gpu_name(device)
+            twins = [n for n, other in enumerate(devices) if _gpu_name(other) == name]
+            if options.refresh:
+                rows = _to_refresh(options, catalog, stored, name)[
+                    twins.index(number) :: len(twins)
+                ]
+                jobs.append(partial(_refresh, run, station, rows, display))
+            else:
+                jobs.append(partial(_tune, run, station, workload, display))
+        try:
+            with display.bars:
+                _side_by_side(jobs, clock)
+        except KeyboardInterrupt:
+            is_interrupted = True
+        received = _receive(claims, options, workload, set(map(_gpu_name, devices)))
+
+    display.close(options.database, received=received)
+    if is_interrupted:
+        return INTERRUPTED
+    lenient = [] if options.refresh else list(catalog.theirs)
+    return int(any(is_failure(r, may_have_faults=r.entry.op in lenient) for r in display.results))
+
+
+def _workload(options: Options, catalog: Catalog, device: torch.device) -> list[Entry]:
+    if options.workload:
+        found = workloads.read(options.workload, catalog)
+    else:
+        found = workloads.built_in(catalog, device)
+    chosen = [entry for entry in found if not options.ops or entry.op in options.ops]
+    if not chosen:
+        source = options.workload or "the built-in workload"
+        names = " or ".join(options.ops or catalog.theirs)
+        raise UsageProblem(f"{source} has no call of {names}. Record some with kernels.record.")
+    return chosen
+
+
+def _to_refresh(
+    options: Options, catalog: Catalog, stored: Sequence[Row], gpu: str
+) -> list[tuple[Row, Entry]]:
+    """This GPU's rows whose ops are at hand, longest unchecked first, so that a rerun goes on."""
+    found = []
+    for row in sorted(stored, key=lambda row: row.tuned_at):
+        with suppress(ValueError):
+            entry = Entry.from_json(dict(row.call))
+            catalog.find(entry)
+            if row.gpu.name == gpu and (not options.ops or entry.op in options.ops):
+                found.append((row, entry))
+    return found
+
+
+def _gpu_name(device: torch.device) -> str:
+    return machine.installed_gpus()[device.index] if device.type == "cuda" else "emulated"
+
+
+def _claims(options: Options) -> Claims:
+    if options.storage is None:
+        return LocalClaims(options.database)
+    from tuner.shared import SharedClaims
+
+    return SharedClaims(options.storage, options.lease)
+
+
+def _tune(run: Run, station: Station, workload: Sequence[Entry], display: Display) -> None:
+    with closing(station), suppress(OutOfTime):
+        tasks = run.plan(workload)
+        display.planned({(task.look.gpu.name, task.entry.op, task.look.key) for task in tasks})
+        run.tune(tasks)
+
+
+def _refresh(
+    run: Run, station: Station, rows: Sequence[tuple[Row, Entry]], display: Display
+) -> None:
+    with closing(station), suppress(OutOfTime):
+        display.planned({row.identity() for row, _ in rows})
+        run.refresh(rows)
+
+
+def _side_by_side(jobs: Sequence[Callable[[], None]], clock: Clock) -> None:
+    """Runs each GPU's job in a thread. An error in one, or Ctrl-C, stops them all."""
+    errors: list[Exception] = []
+
+    def guarded(job: Callable[[], None]) -> None:
+        try:
+            job()
+        except Exception as error:
+            errors.append(error)
+            clock.stop()
+
+    threads = [threading.Thread(target=guarded, args=(job,), daemon=True) for job in jobs]
+    for thread in threads:
+        thread.start()
+    try:
+        for thread in threads:
+            thread.join()
+    finally:
+        clock.stop()
+    if errors:
+        raise errors[0]
+
+
+def _receive(claims: Claims, options: Options, workload: Sequence[Entry], gpus: set[str]) -> int:
+    """Stores what other machines found for these GPUs and ops."""
+    ops = {entry.op for entry in workload}
+    rows = [row for row in claims.winners() if row.gpu.name in gpus and row.call.get("op") in ops]
+    return len(store.merge(options.database, rows)) if rows else 0
