@@ -57,8 +57,14 @@ def run(ops: Sequence[str], device: torch.device, *, with_compile: bool) -> Reco
                 results["wrong"].append(row.name)
                 console.print(f"{row.name} is wrong, and was not timed: {wrong.message}")
     results["host"] = [measure_host(row, device) for row in tiny_rows]
+    results["two_shapes_us"] = two_shapes_us(device)
     results["new_shape_us"] = new_shape_us(device)
     console.print(device_table(results["rows"]), host_table(results["host"]))
+    console.print(
+        "With two shapes by turns, add costs the host {ours} µs, and eager's {eager}.".format(
+            **results["two_shapes_us"]
+        )
+    )
     console.print(f"The first call at a new shape costs the host {results['new_shape_us']:.0f} µs.")
     return results
 
@@ -110,6 +116,16 @@ def measure_host(row: HostCost, device: torch.device) -> Record:
         "limit": row.limit,
         "met": ours_us <= row.limit * eager_us,
     }
+
+
+def two_shapes_us(device: torch.device) -> dict[str, float]:
+    """The host's time for a call when the op's last plan is never the one that it needs."""
+    first, second = (torch.zeros(rows, 8, device=device) for rows in (8, 9))
+    works = [
+        lambda add=add: (add(first, first), add(second, second)) for add in (kernels.add, torch.add)
+    ]
+    ours, eager = timing.host_us(works, device, calls=100)
+    return {"ours": round(ours / 2, 1), "eager": round(eager / 2, 1)}
 
 
 def new_shape_us(device: torch.device) -> float:

@@ -20,12 +20,17 @@ _TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
 def add_guards(function: Function, call: Call) -> None:
     """Makes `function` return None for any call that needs another plan than `call` does.
 
-    The cache has already compared the options' values. Each tensor's address is left in its slot.
+    Each tensor's address is left in its slot.
     """
     if call.out is None:
         function.add("if out is not None: return None")
     for number, option in enumerate(call.options):
-        function.add(f"if type(options[{number}]) is not {{kind}}: return None", kind=type(option))
+        function.add(
+            f"if type(options[{number}]) is not {{kind}} or options[{number}] != {{value}}: "
+            "return None",
+            kind=type(option),
+            value=option,
+        )
     for slot, (name, value) in enumerate(call.variables()):
         if not isinstance(value, torch.Tensor):
             function.add(f"if type({name}) is not {{kind}}: return None", kind=type(value))

@@ -57,6 +57,9 @@ class Op(ABC, Generic[P]):
         self.options = tuple(options)
         self.variants = {variant.name: variant for variant in variants}
         self._plans: dict[tuple[Any, ...], list[Runner]] = {}
+        # A plan that has served two calls in a row is tried before the lookup, which costs more.
+        self._hot: Runner | None = None
+        self._latest: Runner | None = None
         OPS[name] = self
 
     @abstractmethod
@@ -88,18 +91,22 @@ class Op(ABC, Generic[P]):
             self._refuse_tangents(operands)
         if custom := _current_planner():
             return custom(Call(self, operands, options, out)).run(operands, options, out)
+        if (hot := self._hot) and (result := hot(operands, options, out)) is not None:
+            return result
         try:
             runners = self._plans[options, *map(getattr, operands, _SHAPE, _NONE)]
         except (KeyError, RuntimeError, TypeError):
             runners = []  # A new shape, or an argument that planning will name as the bad one.
         for runner in runners:
             if (result := runner(operands, options, out)) is not None:
+                self._hot, self._latest = runner if runner is self._latest else None, runner
                 return result
         return self._remember(Call(self, operands, options, out))(operands, options, out)
 
     def forget_plans(self) -> None:
         """Makes later calls ask the database again."""
         self._plans.clear()
+        self._hot = self._latest = None
 
     def _remember(self, call: Call) -> Runner:
         runner = call.plan(call.choose()).guarded(call)

@@ -67,7 +67,9 @@ class Plan:
 
     def _start(self) -> Function:
         function = Function()
-        names = "".join(f"operand{slot}, " for slot in range(self._problem.output.slot))
+        count = self._problem.output.slot
+        function.add(f"if len(operands) != {count}: return None")
+        names = "".join(f"operand{slot}, " for slot in range(count))
         function.add(f"({names}) = operands")
         return function
 
