@@ -5,6 +5,7 @@ A judge sees a case's inputs once, and returns the function that verifies any nu
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +19,8 @@ from conformance.comparison import compare, widened
 
 Verify = Callable[[Sequence[Tensor]], None]
 Transform = Callable[[Tensor], Tensor]
+
+SUM_RULE = "1 ulp + eps·((4 + 2√n)·Σ|terms| + n/2·|result|), and exact on small integers"
 
 
 def as_outputs(result: object) -> tuple[Any, ...]:
@@ -146,16 +149,27 @@ def ulps(count: float) -> Judge:
     return within(lambda answer, *args, **kwargs: count * answer.ulp, f"{count:g} ulp")
 
 
-def growth(terms: int | Tensor) -> Any:
-    """How many epsilons of the terms' total size a sum may be off by, in any order."""
-    return 4 + 2 * terms**0.5
+def growth(terms: int) -> float:
+    """The epsilons of Σ|terms| by which roundings of either sign may move a sum, in any order."""
+    return 4 + 2 * math.sqrt(terms)
 
 
-def sum_error(answer: Answer, epsilons: float | Tensor, accumulator: torch.finfo) -> Tensor:
-    """The allowance for an op that only multiplies and adds its float inputs."""
+def drift(terms: int) -> float:
+    """The epsilons of a sum by which it may move when like terms all round the same way."""
+    return terms / 2
+
+
+def sum_error(
+    answer: Answer, of_terms: float | Tensor, accumulator: torch.finfo, of_result: float = 0
+) -> Tensor:
+    """The allowance for an op that only multiplies and adds its float inputs.
+
+    It is one ulp, and so many epsilons of Σ|terms| and of the result.
+    """
     total = answer.rerun(_magnitudes).abs()
     floats = filter(is_inexact, answer.inputs.wide.tensors)
-    allowed = answer.ulp + epsilons * accumulator.eps * total.nan_to_num(0.0, 0.0)
+    epsilons = of_terms * total + of_result * answer.exact.abs()
+    allowed = answer.ulp + (accumulator.eps * epsilons).nan_to_num(0.0, 0.0)
     if all(map(_holds_integers, floats)):
         # Every partial sum is an integer that the accumulator holds, so only the result rounds.
         is_held = total <= 2 / accumulator.eps
@@ -177,13 +191,14 @@ def _holds_integers(tensor: Tensor) -> bool:
     return bool((values == values.round()).all())
 
 
-def summed(terms: Callable[..., int | Tensor]) -> Judge:
+def summed(terms: Callable[..., int]) -> Judge:
     """For sums and products of matrices. `terms(*args)` is how many terms each output adds up."""
 
     def allowance(answer: Answer, *args: Any, **kwargs: Any) -> Tensor:
-        return sum_error(answer, growth(terms(*args, **kwargs)), answer.accumulator)
+        count = terms(*args, **kwargs)
+        return sum_error(answer, growth(count), answer.accumulator, drift(count))
 
-    return within(allowance, "1 ulp + (4 + 2√n)·eps·Σ|terms|, and exact on small integers")
+    return within(allowance, SUM_RULE)
 
 
 def satisfies(holds: Callable[..., None]) -> Judge:

@@ -11,7 +11,7 @@ import torch
 
 from conformance.bounds import Judge
 from conformance.campaign import Campaign
-from conformance.devices import choose_device, indexed
+from conformance.devices import choose_device, indexed, is_usable
 from conformance.draw import Case
 from conformance.examine import Examiner
 from conformance.groups import DEPTHS, runs_at
@@ -71,6 +71,9 @@ def check(
             raise Failure(f"{subject.name} was not checked: {report}")
     except Failure as failure:
         raise failure.with_traceback(None) from None
+    finally:
+        if place.type == "cuda" and is_usable(place):
+            torch.cuda.empty_cache()  # The far cases took gigabytes.
     return report
 
 

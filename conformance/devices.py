@@ -87,10 +87,14 @@ def is_usable(device: torch.device) -> bool:
     return True
 
 
+def has_siblings() -> bool:
+    return "PYTEST_XDIST_WORKER" in os.environ
+
+
 @contextmanager
 def room_for(size: int, device: torch.device) -> Iterator[None]:
-    """Cases of many gigabytes take turns, and give their memory back."""
-    if device.type != "cuda" or size < _LARGE_BYTES:
+    """Among parallel test workers, cases of many gigabytes take turns and give their memory back."""
+    if device.type != "cuda" or size < _LARGE_BYTES or not has_siblings():
         yield
         return
     with FileLock(Path(tempfile.gettempdir(), f"tuned-kernels-{os.getuid()}-{device.index}.lock")):

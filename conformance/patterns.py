@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from conformance import shapes, values
-from conformance.bounds import Answer, Judge, growth, within
+from conformance.bounds import Answer, Judge, drift, growth, within
 from conformance.comparison import widened
 from conformance.draw import Draw
 from conformance.recipes import Arguments, call
@@ -119,8 +119,9 @@ def _allowance(answer: Answer, *args: Tensor) -> Tensor:
     noise = torch.stack([_finite((rerun - answer.exact).abs()) for rerun in reruns]).amax(0)
     longest = max((size for tensor in args for size in tensor.shape), default=1)
     typical = torch.finfo(answer.dtype).eps * _row_mean(_finite(answer.exact.abs()))
-    floor = answer.accumulator.tiny
-    return 2 * (answer.ulp + typical) + growth(longest) * (noise + _row_mean(noise)) + floor
+    sums = growth(longest) * (noise + _row_mean(noise))
+    sums += drift(longest) * eps * _finite(answer.exact.abs())
+    return 2 * (answer.ulp + typical) + sums + answer.accumulator.tiny
 
 
 def _finite(tensor: Tensor) -> Tensor:

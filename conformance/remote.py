@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from conformance.devices import has_siblings
 from conformance.draw import Case
 from conformance.examine import Examiner, Outcome
 from conformance.isolation import Crashed, Hung, Worker, WorkerLost
@@ -46,7 +46,7 @@ class RemoteExaminer:
         is_large = "huge" in case or (case.get("layout"), self._identity[1].type) == ("far", "cuda")
         try:
             self._worker.call(_load, *self._identity)
-            timeout = self._timeout + _PATIENCE * is_large * ("huge" in case or _has_siblings())
+            timeout = self._timeout + _PATIENCE * is_large * ("huge" in case or has_siblings())
             outcome: Outcome = self._ask("examine", case, timeout=timeout)
         except Crashed as crash:
             return Outcome("failed", f"it crashed its process: {crash}", "crash")
@@ -69,13 +69,9 @@ class RemoteExaminer:
         return self._worker.call(_answer, self._identity, method, args, timeout=timeout)
 
 
-def _has_siblings() -> bool:
-    return "PYTEST_XDIST_WORKER" in os.environ
-
-
 @cache
 def _examiner(locator: Locator, device: torch.device, every_variant: bool) -> Examiner:
-    if _has_siblings():
+    if has_siblings():
         torch.set_num_threads(1)  # The other workers have the other cores.
     return Examiner(locator.find(*locator.names), device, every_variant=every_variant)
 

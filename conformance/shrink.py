@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from conformance.draw import Case
@@ -70,14 +70,14 @@ class Shrinker:
 
     def _adopt(self, name: str, label: Any) -> bool:
         """Keeps a change if the case still fails in the same way."""
-        drawn, outcome = self._try(name, label)
+        drawn, outcome = self._try({name: label})
         if outcome.status != "failed" or outcome.kind != self._outcome.kind:
             return False
         self._drawn, self._outcome = drawn, outcome
         return True
 
-    def _try(self, name: str, label: Any) -> tuple[Drawn, Outcome]:
-        drawn = self._subject.draw({**self._drawn.case, name: label})
+    def _try(self, changes: Case) -> tuple[Drawn, Outcome]:
+        drawn = self._subject.draw({**self._drawn.case, **changes})
         key = repr(drawn.case)
         if key not in self._tried:
             if self._stopped or time.monotonic() > self._deadline:
@@ -87,32 +87,38 @@ class Shrinker:
         return drawn, self._tried[key]
 
     def _contrasts(self) -> Iterator[str]:
-        draw, seed = self._drawn.draw, self._drawn.case.get("seed", 0)
+        draw, own = self._drawn.draw, self._drawn.case.get("seed", 0)
+        seeds = [own]
         # Where it takes unlucky values, any change of shape draws others and seems to matter.
-        needs_luck = any(self._passes("seed", seed + step) for step in (1, 2, 3))
+        if needs_luck := any(self._passes({"seed": own + step}) for step in (1, 2)):
+            seeds = [seed for seed in range(own, own + 8) if not self._passes({"seed": seed})]
         for name, label in draw.case.items():
-            if name in draw.least_sizes:
-                if not needs_luck and (passing := self._passing_size(name, label)) is not None:
-                    yield f"passes at {name} {passing}, fails at {label}"
-            elif not (needs_luck and name == "rank") and self._passes(name, draw.options[name][0]):
-                yield _passes_when(name, draw.options[name][0], label)
+            is_shape = name in draw.least_sizes or name == "rank"
+            if is_shape and needs_luck and len(seeds) < 3:
+                continue
+            for other in self._rivals(name, label):
+                if all(self._passes({name: other, "seed": seed}) for seed in seeds):
+                    yield _contrast(name, other, label, is_size=name in draw.least_sizes)
+                    break
         if needs_luck:
             yield "passes with some other values of the same kind"
 
-    def _passing_size(self, name: str, size: int) -> int | None:
-        """The size just below, or for a width that fails at its smallest, a round one."""
-        least_sizes = self._drawn.draw.least_sizes
-        if size > least_sizes[name]:
-            candidates: tuple[int, ...] = (size - 1,)
-        else:
-            candidates = _ROUND_SIZES if name == next(iter(least_sizes)) else ()
-        return next((each for each in candidates if self._passes(name, each)), None)
+    def _rivals(self, name: str, label: Any) -> Sequence[Any]:
+        """The simplest option, the size just below, or for a width of one, some round sizes."""
+        draw = self._drawn.draw
+        if name not in draw.least_sizes:
+            return draw.options[name][:1]
+        if label > draw.least_sizes[name]:
+            return [label - 1]
+        return _ROUND_SIZES if name == next(iter(draw.least_sizes)) else ()
 
-    def _passes(self, name: str, label: Any) -> bool:
-        return self._try(name, label)[1].status == "passed"
+    def _passes(self, changes: Case) -> bool:
+        return self._try(changes)[1].status == "passed"
 
 
-def _passes_when(name: str, simplest: object, failing: object) -> str:
+def _contrast(name: str, simplest: object, failing: object, *, is_size: bool) -> str:
+    if is_size:
+        return f"passes at {name} {simplest}, fails at {failing}"
     if name == "layout":
         return f"passes when {simplest}"
     if name == "dtype":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -43,7 +44,7 @@ class Watch(TorchDispatchMode):
             self.work.append(str(func))
         if func.namespace not in ("aten", "prim", "prims", "profiler"):
             return self._look_inside(func, args, kwargs)
-        if name == "resize_":
+        if name == "resize_" and math.prod(args[1]) > args[0].numel():
             self._release(args[0])
         result = func(*args, **kwargs)
         if name in _UNINITIALISED or name in _INITIALISED:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from conformance import shapes, values
-from conformance.bounds import Answer, growth, sum_error, within
+from conformance.bounds import SUM_RULE, Answer, drift, growth, sum_error, within
 from conformance.draw import Draw
 from conformance.recipes import Arguments, call
 from conformance.spec import Invalid, built_in
@@ -60,7 +60,7 @@ def _matmul_allowance(answer: Answer, input: Tensor, other: Tensor) -> Tensor:
     is_single = answer.dtype in (torch.float32, torch.complex64)
     if is_single and torch.backends.cuda.matmul.fp32_precision == "tf32":
         epsilons += 2 * _TF32_EPS / answer.accumulator.eps
-    return sum_error(answer, epsilons, answer.accumulator)
+    return sum_error(answer, epsilons, answer.accumulator, drift(input.shape[-1]))
 
 
 built_in(
@@ -68,7 +68,7 @@ built_in(
     reference=torch.matmul,
     cases=_matmul_cases,
     dtypes=(*REALS, *COMPLEX),
-    judge=within(_matmul_allowance, "1 ulp + (4 + 2√k)·eps·Σ|terms|, and exact on small integers"),
+    judge=within(_matmul_allowance, SUM_RULE),
     errors={
         "shapes": Invalid(
             lambda draw: call(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from conformance import shapes, values
-from conformance.bounds import Answer, growth, within
+from conformance.bounds import Answer, drift, growth, within
 from conformance.draw import Draw
 from conformance.recipes import Arguments, call
 from conformance.spec import Invalid, built_in
@@ -33,7 +33,8 @@ def _softmax_allowance(answer: Answer, input: Tensor, dim: int) -> Tensor:
         return answer.ulp
     # An error of one part in the exponent's argument is an error of |argument| parts in its value.
     below_maximum = (input.amax(dim, keepdim=True) - input).nan_to_num(0.0, 0.0)
-    epsilons = growth(shapes.size_at(tuple(input.shape), dim)) + 2 * below_maximum
+    width = shapes.size_at(tuple(input.shape), dim)
+    epsilons = growth(width) + drift(width) + 2 * below_maximum
     relative = epsilons * answer.accumulator.eps * answer.exact.nan_to_num(0.0)
     # Fast exponentials flush subnormals.
     return 2 * answer.ulp + relative + answer.accumulator.tiny
@@ -43,7 +44,7 @@ built_in(
     "softmax",
     reference=torch.softmax,
     cases=_softmax_cases,
-    judge=within(_softmax_allowance, "2 ulp + (4 + 2√n + 2·|x - max|)·eps·|result|"),
+    judge=within(_softmax_allowance, "2 ulp + (4 + 2√n + n/2 + 2·|x - max|)·eps·|result|"),
     errors={"dim": bad_dim()},
     huge={"rows": huge_rows},
 )
@@ -65,7 +66,8 @@ def _rms_norm_allowance(
     weight: Tensor | None,
     eps: float,
 ) -> Tensor:
-    relative = growth(math.prod(normalized_shape)) * answer.accumulator.eps
+    width = math.prod(normalized_shape)
+    relative = (growth(width) + drift(width)) * answer.accumulator.eps
     # Many models round the normalised value before they weight it, perhaps to a subnormal.
     limits = torch.finfo(answer.dtype)
     underflow = limits.tiny * limits.eps * (1.0 if weight is None else weight.abs())
@@ -82,7 +84,7 @@ built_in(
     "rms_norm",
     reference=torch.nn.functional.rms_norm,
     cases=_rms_norm_cases,
-    judge=within(_rms_norm_allowance, "2 ulp + (4 + 2√n)·eps·|result|"),
+    judge=within(_rms_norm_allowance, "2 ulp + (4 + 2√n + n/2)·eps·|result|"),
     errors={
         "normalized_shape": Invalid(
             lambda draw: call(draw.tensor("input", (3, 4), lead=True), (5,), None, 1e-6),
