@@ -34,6 +34,8 @@ def read(path: Path) -> list[Row]:
         raise DatabaseError(f"{path} cannot be read: {error.strerror}") from error
     except UnicodeError:
         text = ""
+    if text.lstrip().startswith("["):
+        return _read_list(path, text)
     lines = [(n, line) for n, line in enumerate(text.split("\n"), start=1) if line.strip()]
     _check_header(path, lines[0][1] if lines else "")
     rows = []
@@ -43,6 +45,14 @@ def read(path: Path) -> list[Row]:
         except (ValueError, TypeError, RecursionError) as error:
             raise DatabaseError(f"{path} is damaged at line {number}: {error}") from error
     return rows
+
+
+def _read_list(path: Path, text: str) -> list[Row]:
+    """What `--json` prints."""
+    try:
+        return list(map(Row.from_flat, json.loads(text)))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise DatabaseError(f"{path} is damaged or is not a list of rows: {error}") from error
 
 
 def _check_header(path: Path, line: str) -> None:
