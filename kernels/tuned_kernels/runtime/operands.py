@@ -82,13 +82,13 @@ class Destination:
             return TensorInfo("out", self.slot, dtype, device, tuple(shape), tuple(strides))
         if self.out.device != device:
             raise RuntimeError(f"{self.op}: out is on {self.out.device}, the inputs on {device}")
-        if self.out.shape != tuple(shape):
-            return replace(self.out, shape=tuple(shape), strides=tuple(strides))
         if overlap.overlaps_itself(self.out):
             raise RuntimeError(
-                f"{self.op}: several elements of out (shape {list(shape)}, strides "
+                f"{self.op}: several elements of out (shape {list(self.out.shape)}, strides "
                 f"{list(self.out.strides)}) share one memory location. Clone it first."
             )
+        if self.out.shape != tuple(shape):
+            return replace(self.out, shape=tuple(shape), strides=tuple(strides))
         return self.out
 
 
