@@ -93,7 +93,7 @@ def has_siblings() -> bool:
 
 @contextmanager
 def room_for(size: int, device: torch.device) -> Iterator[None]:
-    """Among parallel test workers, cases of many gigabytes take turns and give their memory back."""
+    """Among parallel workers, cases of many gigabytes take turns and give their memory back."""
     if device.type != "cuda" or size < _LARGE_BYTES or not has_siblings():
         yield
         return

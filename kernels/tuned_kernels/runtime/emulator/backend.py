@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import ctypes
 import os
+import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property
+from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -123,5 +127,14 @@ class EmulatorBackend(Backend):
                 "tuned_kernels runs CPU tensors on its CUDA emulator, which is for checking and "
                 "is far slower than PyTorch. Move the tensors to a GPU for speed.",
                 EmulationWarning,
-                stacklevel=2,
+                stacklevel=_depth_of_caller(),
             )
+
+
+def _depth_of_caller() -> int:
+    """The `stacklevel` of the first frame outside this package."""
+    package = str(Path(__file__).parents[2])
+    frames = traceback.walk_stack(sys._getframe(1))
+    return 1 + sum(
+        1 for _ in takewhile(lambda at: at[0].f_code.co_filename.startswith(package), frames)
+    )
