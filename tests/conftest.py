@@ -1,0 +1,70 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from conformance import shrink
+from conformance.suites import Settings
+from tuned_kernels.runtime.op import OPS
+
+ROOT = Path(__file__).parents[1]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+# Tests run side by side, where torch's spinning threads would only hold each other up.
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def device(request):
+    return Settings.of(request.config).device
+
+
+@pytest.fixture(autouse=True)
+def database(tmp_path, monkeypatch):
+    """Each test has a database of its own, which starts missing."""
+    path = tmp_path / "tuning.db"
+    monkeypatch.setenv("KERNELS_DB", str(path))
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(_import_path()))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    # What a failure is shrunk to must not depend on how busy the machine is.
+    monkeypatch.setattr(shrink, "_SHRINKING_SECONDS", 120)
+    monkeypatch.setattr(shrink, "_EXPLAINING_SECONDS", 120)
+    for op in OPS.values():
+        op.forget_plans()
+    return path
+
+
+def _import_path():
+    inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    folders = [ROOT, ROOT / "kernels", ROOT / "db", *map(Path, filter(None, inherited))]
+    return [str(folder.absolute()) for folder in folders]
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs Python in the test's folder, and checks its exit status."""
+
+    def run(*arguments, status=0, **environment):
+        result = subprocess.run(
+            [sys.executable, *map(str, arguments)],
+            cwd=tmp_path,
+            env={**os.environ, **environment},
+            capture_output=True,
+            text=True,
+            timeout=500,
+        )
+        result.output = result.stdout + result.stderr
+        assert status is None or result.returncode == status, result.output
+        return result
+
+    return run

@@ -1,0 +1,74 @@
+"""The emulator stops a kernel at what a GPU would let pass."""
+
+import pytest
+import torch
+
+from tuned_kernels.runtime.arguments import pointer
+from tuned_kernels.runtime.backend import Extent, backend_for
+from tuned_kernels.runtime.codegen import Function
+from tuned_kernels.runtime.emulator.backend import thread_order
+from tuned_kernels.runtime.errors import CompileError, KernelFault
+from tuned_kernels.runtime.sources import Kernel, Launch, source_hash
+
+
+def run(folder, body):
+    """Runs one block of 64 threads on 64 integers, and returns what it wrote."""
+    source = folder / f"probe{len(list(folder.iterdir()))}.cu"
+    source.write_text(
+        '#include "packs.cuh"\ntemplate <int>\n'
+        f"__global__ void probe(int* out, int* in) {{ const int t = threadIdx.x; {body} }}"
+    )
+    out, numbers = torch.zeros(64, dtype=torch.int32), torch.arange(64, dtype=torch.int32)
+    launch = Launch(Kernel(source, "probe<0>"), 1, 64, [pointer("int", 0), pointer("int", 1)])
+    function = Function()
+    function.add("slot0, slot1 = operands")
+    extents = {0: Extent(256, writable=True), 1: Extent(256, writable=False)}
+    backend_for(torch.device("cpu")).add_launch(function, launch, extents)
+    function.build()((out.data_ptr(), numbers.data_ptr()), (), None)
+    return out.tolist()
+
+
+REVERSE = "__shared__ int shared[64]; shared[t] = in[t]; {} out[t] = shared[63 - t];"
+
+
+def test_barriers_and_shuffles_work(tmp_path):
+    assert run(tmp_path, REVERSE.format("__syncthreads();")) == list(range(63, -1, -1))
+    assert run(tmp_path, "out[t] = __shfl_sync(ALL_LANES, in[t], 5);") == [5] * 32 + [37] * 32
+
+
+def test_a_missing_barrier_gives_a_result_that_depends_on_the_order(tmp_path):
+    forward = run(tmp_path, REVERSE.format(""))
+    with thread_order(reverse=True):
+        assert run(tmp_path, REVERSE.format("")) != forward
+
+
+@pytest.mark.parametrize(
+    ("body", "fault"),
+    [
+        ("out[t] = in[t + 1];", "thread 63: read of 4 bytes outside every tensor"),
+        ("out[t - 1] = 0;", "thread 0: write of 4 bytes outside every tensor"),
+        ("in[t] = 0;", "write of 4 bytes to an input"),
+        ("out[t] = load_pack<4>(in + 1)[0];", "misaligned access"),
+        ("if (t < 40) __syncthreads();", "divergent barrier"),
+        ("if (t % 2) out[t] = __shfl_sync(ALL_LANES, t, 1);", "divergent warp collective"),
+    ],
+)
+def test_a_fault_is_named(tmp_path, body, fault):
+    with pytest.raises(KernelFault, match=fault):
+        run(tmp_path, body)
+
+
+def test_a_compile_error_names_the_line(tmp_path):
+    with pytest.raises(CompileError, match=r"probe0\.cu:3"):
+        run(tmp_path, "out[t] = undeclared;")
+
+
+def test_the_source_hash_covers_includes_but_not_comments(tmp_path):
+    def hash_of(header):
+        (folder := tmp_path / str(len(list(tmp_path.iterdir())))).mkdir()
+        (folder / "header.cuh").write_text(header)
+        (folder / "kernel.cu").write_text('#include "header.cuh"\n')
+        return source_hash(folder / "kernel.cu")
+
+    assert hash_of("int a = 1;") == hash_of("// Why.\nint a =  1; /* More. */")
+    assert hash_of("int a = 1;") != hash_of("int a = 2;")

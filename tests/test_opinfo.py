@@ -1,0 +1,85 @@
+"""An outside judge: PyTorch's own samples and error inputs, for each op of ours that has some."""
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.testing._internal.common_methods_invocations import op_db
+
+import tuned_kernels as kernels
+from conformance.spec import find_spec
+from tuned_kernels.runtime.public import OPERATIONS
+
+ENTRIES = {
+    info.full_name: (name, info)
+    for info in op_db
+    if (name := info.name.removeprefix("nn.functional.")) in OPERATIONS
+}
+# Each is a new kernel to compile, and the suite already crosses every dtype with every layout.
+DTYPES = (torch.float32, torch.int64)
+
+# Errors of PyTorch's that we differ from on purpose: the op, its message, and why.
+# `docs/operations.md` gives the same list to users.
+DIFFERENCES = {}
+
+
+def call(function, sample):
+    return function(sample.input, *sample.args, **sample.kwargs)
+
+
+class Routed(TorchFunctionMode):
+    """Sends torch's function of one name to ours."""
+
+    def __init__(self, name):
+        super().__init__()
+        self.name, self.calls = name, 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func.__name__ == self.name:
+            func, self.calls = OPERATIONS[self.name], self.calls + 1
+        return func(*args, **kwargs or {})
+
+
+def call_ours(name, info, sample):
+    """Some entries wrap their op in a function that rearranges the sample's arguments."""
+    if info.op.__name__ != "<lambda>":
+        return call(OPERATIONS[name], sample)
+    with Routed(name) as routed:
+        result = call(info.op, sample)
+    assert routed.calls == 1
+    return result
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_samples(entry, device):
+    name, info = ENTRIES[entry]
+    dtypes = set(find_spec(name).dtypes) & set(info.supported_dtypes(device.type))
+    chosen = [dtype for dtype in DTYPES if dtype in dtypes] or sorted(dtypes, key=str)[:1]
+    torch.manual_seed(0)
+    count = 0
+    for dtype in chosen if device.type == "cuda" else chosen[:1]:
+        for plain in info.sample_inputs(device.type, dtype):
+            for sample in (plain, plain.noncontiguous()):
+                expected = call(info.op, sample)
+                got = call_ours(name, info, sample)
+                torch.testing.assert_close(
+                    got, expected, equal_nan=True, msg=lambda m, s=sample: f"{m}\n{s.summary()}"
+                )
+                count += 1
+    assert count
+
+
+@pytest.mark.parametrize("entry", [e for e, (_, info) in ENTRIES.items() if info.error_inputs_func])
+def test_error_inputs(entry, device):
+    name, info = ENTRIES[entry]
+    for error in info.error_inputs(device.type):
+        message = getattr(error.error_regex, "pattern", error.error_regex)
+        if any(op == name and text in message for op, text in DIFFERENCES):
+            continue
+        with pytest.raises(error.error_type, match=rf"^{name}(: |\(\))"):  # noqa: PT012
+            call_ours(name, info, error.sample_input)
+            kernels.synchronize()
+            pytest.fail(f"no error, where PyTorch says {message!r}: {error.sample_input.summary()}")
+
+
+def test_the_core_ops_are_judged():
+    assert {"add", "where", "index_select", "nn.functional.relu"} <= ENTRIES.keys()

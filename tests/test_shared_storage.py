@@ -1,0 +1,125 @@
+"""Workers that share one run through a real PostgreSQL server, which these tests start."""
+
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from wsgiref.util import setup_testing_defaults
+
+import optuna
+import pytest
+from tuning import ON_TARGET, searchers, start_and_stall, write_target
+
+from tuner.shared import hide_passwords
+from tuning_db import store
+
+PASSWORD = "correct-horse"
+
+
+@pytest.fixture(scope="module")
+def server():
+    """It listens only on a socket in a private folder."""
+    installed = sorted(Path("/usr/lib/postgresql").glob("*/bin"))
+    initdb = shutil.which(
+        "initdb", path=os.pathsep.join([os.environ["PATH"], *map(str, installed)])
+    )
+    if initdb is None:
+        assert not os.environ.get("CI"), "CI must have PostgreSQL"
+        pytest.skip("needs PostgreSQL's server programs")
+    owner = "nobody" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root.
+    with tempfile.TemporaryDirectory() as folder:
+
+        def run(program, *arguments):
+            command = [Path(initdb).resolve().with_name(program), "-D", "data", *arguments]
+            subprocess.run(command, cwd=folder, user=owner, check=True, stdout=subprocess.DEVNULL)
+
+        Path(folder, "password").write_text(PASSWORD)
+        if owner:
+            shutil.chown(folder, owner)
+        run("initdb", "-U", "tuner", "-A", "scram-sha-256", "--pwfile", "password", "--no-sync")
+        run("pg_ctl", "start", "-l", "log", "-o", f"-k {folder} -c listen_addresses= -c fsync=off")
+        yield folder
+        run("pg_ctl", "stop", "-m", "immediate")
+
+
+@pytest.fixture
+def storage(server):
+    import psycopg
+
+    name = f"run_{uuid.uuid4().hex}"
+    login = {"host": server, "user": "tuner", "password": PASSWORD, "dbname": "postgres"}
+    with psycopg.connect(**login, autocommit=True) as connection:
+        connection.execute(f"CREATE DATABASE {name}")
+    return f"postgresql://tuner:{PASSWORD}@/{name}?host={server}"
+
+
+def test_workers_share_a_run_and_each_ends_with_every_winner(python, tmp_path, storage):
+    write_target(tmp_path, ["slow", "good"], sizes := [4**n for n in range(3, 9)])
+
+    def work(name):
+        return python(*ON_TARGET, "--storage", storage, "--db", name).output
+
+    with ThreadPoolExecutor(2) as pool:
+        outputs = list(pool.map(work, ("a.db", "b.db")))
+    assert [len(searchers(tmp_path, size)) for size in sizes] == [1] * 6
+    assert len(store.read(tmp_path / "a.db")) == 6
+    assert store.read(tmp_path / "a.db") == store.read(tmp_path / "b.db")
+    assert PASSWORD not in "".join(outputs)
+    assert PASSWORD.encode() not in (tmp_path / "a.db").read_bytes()
+
+    studies = from_the_dashboard(storage, "/api/studies")["study_summaries"]
+    assert len(studies) == 6
+    trials = from_the_dashboard(storage, f"/api/studies/{studies[0]['study_id']}")["trials"]
+    assert len(trials) == 2
+
+
+def from_the_dashboard(storage, path):
+    import optuna_dashboard
+
+    url = storage.replace("postgresql:", "postgresql+psycopg:")
+    request = {"PATH_INFO": path}
+    setup_testing_defaults(request)
+    application = optuna_dashboard.wsgi(optuna.storages.RDBStorage(url))
+    return json.loads(b"".join(application(request, lambda *response: None)))
+
+
+def test_a_dead_workers_key_is_taken_up_when_its_lease_ends(python, tmp_path, storage):
+    write_target(tmp_path, ["slow", "good"], [100, 10_000])
+    shared = (*ON_TARGET, "--storage", storage, "--lease", "3")
+    dying = start_and_stall(tmp_path, *shared, environment={**os.environ, "STALL_AT": "100"})
+    try:
+        # While it lives it renews its lease, however long the key takes.
+        python(*shared, "--db", "other.db", "--budget", "20")
+        assert len(searchers(tmp_path, 100)) == 1
+    finally:
+        dying.kill()
+        dying.communicate()
+    python(*shared, "--db", "other.db")
+    assert len(store.read(tmp_path / "other.db")) == 2
+    assert len(searchers(tmp_path, 10_000)) == 1
+
+
+def test_a_refused_login_does_not_show_the_password(python, tmp_path, storage):
+    write_target(tmp_path, ["slow"], [100])
+    result = python(*ON_TARGET, "--storage", storage.replace(PASSWORD, "wrong-horse"), status=2)
+    assert "authentication failed" in result.stderr
+    assert "horse" not in result.output
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgresql://me:s3cret@db/run",
+        "postgresql://me:s3cret%2F@db/run",
+        "postgresql://me:x@s3cret@db/run",
+        "postgresql://db/run?user=me&password=s3cret",
+        "postgresql:/me:s3cret@db",
+        "me:s3cret@db",
+    ],
+)
+def test_a_password_is_hidden_wherever_it_stands(url):
+    assert "s3cret" not in hide_passwords(f"cannot use {url}", url)

@@ -1,0 +1,205 @@
+"""`python -m tuner`, from the command line to the database."""
+
+import os
+import re
+import signal
+from dataclasses import replace
+from pathlib import Path
+
+import click
+import pytest
+import torch
+from click.testing import CliRunner
+from stored import some_row
+from tuning import ON_TARGET, TUNER, searchers, start_and_stall, wait_for, write_target
+
+import tuned_kernels as kernels
+from tuner import benchmark, machine
+from tuner.benchmarks import Tensors, all_benchmarks, all_host_costs
+from tuner.cli import main
+from tuner.errors import UsageProblem
+from tuning_db import store
+
+
+def test_what_was_recorded_and_tuned_is_a_tuned_hit(python, tmp_path, database):
+    x = torch.ones(40, 48)
+    with kernels.record(tmp_path / "calls.jsonl"):
+        kernels.add(x, x[0], out=torch.empty(40, 48))
+    output = python(*TUNER, "--workload", "calls.jsonl").stdout
+    assert re.search(r"default µs +tuned µs +PyTorch µs", output)
+    assert "0 wrong, 0 wrong at an edge" in output
+    assert kernels.explain(kernels.add, x, x[0]).source == "tuned"
+    (row,) = store.read(database)
+    assert (row.gpu.name, bool(row.toolchain), len(row.source_hash)) == ("emulated", True, 16)
+    assert 0 < row.time_us <= row.default_us
+    assert "0 tuned, 1 tuned already" in python(*TUNER, "--workload", "calls.jsonl").stdout
+
+
+def test_each_kind_of_fault_costs_one_trial(python, tmp_path, database):
+    faulty = ["crashes", "hangs", "raises", "declines", "writes nothing", "in place", "one block"]
+    write_target(tmp_path, ["slow", *faulty, "good"], [1024])
+    output = python(*ON_TARGET, "--timeout", "5").stdout
+    assert (
+        "1 declined, 2 wrong, 1 wrong at an edge, 1 error, 1 crash, 0 illegal access, 1 hang"
+        in output
+    )
+    assert "SIGSEGV" in output
+    (row,) = store.read(database)
+    assert (row.config, row.lends) == ({"mode": "good"}, True)
+    explain = "import mine, torch; print(mine.kernels.explain(mine.my_relu, torch.ones(1000)))"
+    assert python("-c", explain).stdout == "launcher(mode=good) [tuned]\n"
+
+
+@pytest.mark.gpu
+def test_an_illegal_access_costs_one_trial(python, tmp_path, database):
+    write_target(tmp_path, ["slow", "crashes", "good"], [1024])
+    poison = "x[torch.tensor([10**9], device=x.device)].item()"
+    target = tmp_path / "mine.py"
+    target.write_text(target.read_text().replace("ctypes.string_at(0)", poison))
+    output = python(*(each for each in ON_TARGET if each not in ("--gpu", "emulated"))).stdout
+    assert "0 crash, 1 illegal access" in output
+    assert store.read(database)[0].config == {"mode": "good"}
+
+
+def test_a_winner_that_is_wrong_beyond_its_bucket_is_not_lent(python, tmp_path, database):
+    write_target(tmp_path, ["slow", "two blocks"], [1024])
+    python(*ON_TARGET)
+    assert [(row.config, row.lends) for row in store.read(database)] == [
+        ({"mode": "two blocks"}, False)
+    ]
+
+
+def test_a_key_with_no_right_configuration_exits_1(python, tmp_path, database):
+    write_target(tmp_path, ["writes nothing"], [1024])
+    assert "never written" in python(*ON_TARGET, status=1).stdout
+    assert store.read(database) == []
+
+
+def test_a_target_needs_no_workload(python, tmp_path, database):
+    write_target(tmp_path, ["good"], [])
+    python(*TUNER, "--target", "mine")
+    assert {row.key.dtypes for row in store.read(database)} == {"float32", "float16", "bfloat16"}
+
+
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_a_stopped_run_loses_no_finished_key_and_resumes(python, tmp_path, database, stop, status):
+    write_target(tmp_path, ["slow", "good"], [100, 10_000])
+    process = start_and_stall(tmp_path, *ON_TARGET, environment={**os.environ, "STALL_AT": "100"})
+    process.send_signal(stop)
+    output, _ = process.communicate()
+    assert process.returncode == status
+    assert stop == signal.SIGKILL or "1 are left" in output
+    assert [row.call["args"]["x"]["shape"] for row in store.read(database)] == [[10_000]]
+    wait_for(lambda: not Path("/proc", (tmp_path / "stalled").read_text() or "0", "cwd").exists())
+
+    assert "1 tuned, 1 tuned already" in python(*ON_TARGET).stdout
+    assert len(searchers(tmp_path, 10_000)) == 1
+
+
+def test_the_budget_ends_a_run_even_in_a_trial_that_hangs(python, tmp_path, database):
+    write_target(tmp_path, ["slow"], [100])
+    python(*ON_TARGET, "--budget", "12", "--timeout", "400", STALL_AT="100")
+    assert store.read(database) == []
+
+
+def test_refresh_checks_winners_again_without_a_search(python, tmp_path, database):
+    write_target(tmp_path, ["slow", "good", "declines"], [1024])
+    python(*ON_TARGET)
+    (row,) = store.read(database)
+    store.save(database, [replace(row, source_hash="older", toolchain="older")])
+    (tmp_path / "log").unlink()
+    refresh = (*TUNER, "--target", "mine.py", "--refresh")
+
+    python(*refresh)
+    (fresh,) = store.read(database)
+    assert (fresh.config, fresh.source_hash, fresh.toolchain) == (
+        row.config,
+        row.source_hash,
+        row.toolchain,
+    )
+    assert "declines" not in (tmp_path / "log").read_text()
+
+    python(*refresh, status=1, BREAK="1")
+    assert store.read(database)[0].config == {"mode": "slow"}
+
+
+def test_several_gpus_work_side_by_side(python, tmp_path, database):
+    write_target(tmp_path, ["slow", "good"], sizes := [4**n for n in range(3, 9)])
+    two_devices = (
+        "import torch; from tuner import cli, machine\n"
+        "machine.find_devices = lambda name: [torch.device('cpu')] * 2; cli.main()"
+    )
+    output = python("-c", two_devices, *ON_TARGET[2:]).stdout
+    assert "Keys: 6 tuned." in output
+    workers = [searchers(tmp_path, size) for size in sizes]
+    assert [len(each) for each in workers] == [1] * 6
+    assert len(set().union(*workers)) == 2
+
+
+def test_a_line_that_is_no_valid_call_stops_the_run_before_any_tuning(python, tmp_path, database):
+    tensor = '{"shape": [%d], "dtype": "float32"}'
+    line = '{"op": "add", "args": {"input": %s, "other": %s}}\n'
+    lines = [line % (tensor % 3000, tensor % 3000), line % (tensor % 3, tensor % 4)]
+    (tmp_path / "calls.jsonl").write_text("".join(lines))
+    result = python(*TUNER, "--workload", "calls.jsonl", status=2)
+    assert "calls.jsonl, line 2: add: shapes [3] (input) and [4] (other)" in result.stderr
+    assert store.read(database) == []
+
+
+def test_no_gpu_exits_2_and_offers_the_emulator(python):
+    result = python("-m", "tuner", "--gpu", "h100", status=2, CUDA_VISIBLE_DEVICES="")
+    assert re.fullmatch(r"--gpu h100: .* no CUDA device.* --gpu emulated .*\n", result.stderr)
+
+
+def test_another_gpu_is_named(monkeypatch):
+    monkeypatch.setattr(machine, "installed_gpus", lambda: ["NVIDIA A100", "NVIDIA H100 NVL"])
+    assert machine.find_devices("H100") == [torch.device("cuda", 1)]
+    with pytest.raises(UsageProblem, match=r"NVIDIA A100 and NVIDIA H100 NVL.*--gpu emulated"):
+        machine.find_devices("h200")
+
+
+def test_the_console_script_works_beside_a_tuner_of_the_users(python, tmp_path):
+    (tmp_path / "tuner.py").write_text("raise SystemExit('not ours')")
+    script = "import sys, tuned_kernels_cli; sys.exit(tuned_kernels_cli.main())"
+    assert python("-P", "-c", script, "tuner", "db", "show", "--json").stdout == "[]\n"
+
+
+def test_the_report_is_one_page_in_which_text_stays_text(database, tmp_path):
+    hostile = "<script>alert(1)</script> $x^"
+    call = {"op": hostile, "args": {}}
+    store.save(database, [some_row(), some_row(1, call=call, config={"mode": hostile})])
+    result = CliRunner().invoke(main, ["report", "-o", str(tmp_path / "page.html")])
+    assert result.exit_code == 0, result.output
+    page = (tmp_path / "page.html").read_text()
+    assert "<svg" in page
+    assert "<script" not in page
+    assert not re.search(r'(src|href)="(?!#|data:)', page)
+    for figure in ("relu(f32[1])", "packed(threads=128, unroll=2)", "2×", "1.25×", "90%"):
+        assert figure in page
+
+
+def test_every_benchmark_row_can_be_built():
+    for row in (*all_benchmarks(), *all_host_costs()):
+        assert row.inputs(Tensors(torch.device("meta"))).args
+
+
+def test_the_benchmark_checks_a_result_before_it_times_it(monkeypatch):
+    row = replace(all_benchmarks()[-1], op="relu", inputs=all_host_costs()[6].inputs, peer=None)
+    record = benchmark.measure(row, torch.device("cpu"), with_compile=False)
+    assert record["choice"].endswith("[default]")
+    monkeypatch.setitem(benchmark.OPERATIONS, "relu", torch.abs)
+    with pytest.raises(benchmark.Wrong):
+        benchmark.measure(row, torch.device("cpu"), with_compile=False)
+
+
+def test_every_command_and_option_is_in_the_manual():
+    manual = "".join(path.read_text() for path in (Path(__file__).parents[1] / "docs").glob("*.md"))
+
+    def names(command):
+        for parameter in command.params:
+            yield from (name for name in parameter.opts if name.startswith("--"))
+        for name, child in command.commands.items() if isinstance(command, click.Group) else ():
+            yield f" {name}"
+            yield from names(child)
+
+    assert [name for name in names(main) if name not in manual] == []

@@ -1,0 +1,127 @@
+"""The checker catches every faulty kernel at the default depth, and `assert_close` few of them."""
+
+import re
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+from zoo import ZOO, invalid, layouts, numerics  # noqa: F401 (Importing them fills the zoo.)
+from zoo.mutants import MUTANTS
+
+import conformance
+from conformance.campaign import Campaign
+from conformance.checking import make_subject
+from conformance.examine import Examiner
+from conformance.report import Report
+from conformance.spec import find_spec
+from tuned_kernels.runtime.op import OPS
+from tuned_kernels.runtime.public import OPERATIONS
+from tuned_kernels.runtime.sources import flatten
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_a_faulty_kernel_is_caught(name):
+    function, symptom, claims = ZOO[name]
+    with pytest.raises(conformance.Failure, match=symptom) as caught:
+        conformance.check(function, device="cpu", **claims)
+    assert caught.value.case
+
+
+@contextmanager
+def mutated(mutant, folder):
+    """The variant runs a changed copy of its source, headers included."""
+    variant = OPS[mutant.op].variants[mutant.variant]
+    pattern = r"\s+".join(map(re.escape, mutant.old.split()))
+    text, count = re.subn(pattern, lambda match: mutant.new, flatten(variant.source))
+    assert count == 1
+    source = folder / f"{len(list(folder.iterdir()))}-{variant.source.name}"
+    source.write_text(text)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(variant, "source", source, raising=False)
+        OPS[mutant.op].forget_plans()
+        yield
+    OPS[mutant.op].forget_plans()
+
+
+@pytest.mark.parametrize("name", MUTANTS)
+def test_a_mutant_of_ours_is_caught(name, tmp_path):
+    mutant = MUTANTS[name]
+    subject = make_subject(OPERATIONS[mutant.op])
+    examiner = Examiner(subject, CPU, every_variant=True)
+    campaign = Campaign(subject, examiner, CPU, depth="quick", seed=0, every_variant=True)
+
+    def run_the_suite():
+        # The suite's own groups, with the cheap ones first.
+        for group in sorted(campaign.groups, key=lambda group: group.sort != "invalid"):
+            if group.sort != "huge":
+                campaign.run(group, Report(name, ""))
+
+    with mutated(mutant, tmp_path), pytest.raises(conformance.Failure, match=mutant.symptom):
+        run_the_suite()
+
+
+def one_random_input(like, dtype):
+    """What most people test on: contiguous, random, and of round sizes."""
+    torch.manual_seed(0)
+
+    def random(*shape):
+        return (torch.randn(shape) * (1 if dtype.is_floating_point else 20)).to(dtype)
+
+    x, index = random(64, 1024), torch.randint(1024, (64, 1024))
+    return {
+        **dict.fromkeys(("softmax", "sum", "cumsum", "argmax"), (x, -1)),
+        **dict.fromkeys(("add", "maximum"), (x, random(64, 1024))),
+        **dict.fromkeys(("scatter", "scatter_add"), (x, -1, index, random(64, 1024))),
+        "relu": (x,),
+        "div": (x, random(64, 1024).abs() + 1),
+        "where": (random(64, 1024).real > 0, x, random(64, 1024)),
+        "rms_norm": (x, (1024,), random(1024), 1e-6),
+        "topk": (x, 8, -1),
+        "gather": (x, -1, index),
+        "index_select": (x, 0, torch.randint(64, (128,))),
+        "matmul": (x, random(1024, 64)),
+        "linalg.inv": (random(8, 16, 16) + 16 * torch.eye(16),),
+        "sparse.to_dense": (x.to_sparse(),),
+    }[like]
+
+
+def assert_close_fails(function, claims):
+    dtypes = claims.get("dtypes", [torch.float32])
+    dtype = torch.float32 if torch.float32 in dtypes else dtypes[0]
+    if claims["like"]:
+        args, reference = (
+            one_random_input(claims["like"], dtype),
+            find_spec(claims["like"]).reference,
+        )
+    else:
+        args = (torch.randn(64, 1024), torch.randn(1024))[: len(claims["shapes"])]
+        reference = claims["reference"]
+    expected = reference(*args)
+    try:
+        torch.testing.assert_close(function(*args), expected)
+    except Exception:
+        return True
+    return False
+
+
+def test_the_manual_says_how_many_assert_close_catches(tmp_path):
+    # With no guards or poison, what these do is a matter of chance. They count as caught.
+    by_chance = (
+        "zeros_left_unwritten",
+        "writes_one_before_the_output",
+        "accumulates_into_uninitialised_memory",
+    )
+    caught = sum(
+        name in by_chance or assert_close_fails(function, claims)
+        for name, (function, _, claims) in ZOO.items()
+    )
+    for mutant in MUTANTS.values():
+        with mutated(mutant, tmp_path):
+            caught += assert_close_fails(OPERATIONS[mutant.op], {"like": mutant.op})
+    total = len(ZOO) + len(MUTANTS)
+    assert total >= 50
+    manual = " ".join((Path(__file__).parents[1] / "docs/checking.md").read_text().split())
+    assert f"catches all {total}, and `torch.testing.assert_close` catches {caught}" in manual
