@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: run test lint
+
+# Check, tune, and then a call that is served from the database.
+run: $(VENV)/.runs
+	$(BIN)/python examples/the_loop.py
+
+test: $(VENV)/.tests
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+lint: $(VENV)/.tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	find kernels -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.h' \
+		| xargs $(BIN)/clang-format --dry-run --Werror
+
+# CuPy must match torch's CUDA. A CPU build of torch takes cu12.
+CUDA_MAJOR = $$($(BIN)/python -c "import torch; print((torch.version.cuda or '12')[:2])")
+
+$(VENV)/.runs: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q torch==2.13.0 numpy
+	$(BIN)/pip install -q -e ".[cu$(CUDA_MAJOR)]"
+	touch $@
+
+# The tests compile every variant with NVRTC, which only a CUDA build of torch brings with it.
+$(VENV)/.tests: $(VENV)/.runs
+	$(BIN)/pip install -q -e ".[dev,postgres]"
+	$(BIN)/python -c "import sys, torch; sys.exit(not torch.version.cuda)" \
+		|| $(BIN)/pip install -q "cuda-toolkit[nvrtc,cudart]==12.*"
+	touch $@
