@@ -6,8 +6,8 @@ kernels.where(mask, x, 0.0)
 print(kernels.explain(kernels.where, mask, x, 0.0))
 """
 
+from tuned_kernels.elementwise import add, relu, where
 from tuned_kernels.indexing import index_select
-from tuned_kernels.pointwise import add, relu, where
 from tuned_kernels.runtime.backend import synchronize
 from tuned_kernels.runtime.errors import EmulationWarning, IndexOutOfRange, SetupError
 from tuned_kernels.runtime.tracing import explain

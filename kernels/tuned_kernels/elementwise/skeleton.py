@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from tuned_kernels.pointwise.problem import Input, MapProblem
-from tuned_kernels.pointwise.variants import Packed, Strided, Tiled
+from tuned_kernels.elementwise.problem import Input, MapProblem, map_problem
+from tuned_kernels.elementwise.variants import VARIANTS
 from tuned_kernels.runtime import dtypes as types
 from tuned_kernels.runtime import layout
 from tuned_kernels.runtime.op import Op
@@ -22,7 +22,7 @@ from tuned_kernels.runtime.operands import (
     common_device,
     require_tensor,
 )
-from tuned_kernels.runtime.promotion import kind, promote, scalar_encoder
+from tuned_kernels.runtime.promotion import kind, promote
 
 
 class Role(Enum):
@@ -50,7 +50,7 @@ class Pointwise(Op[MapProblem]):
         operands: Mapping[str, Role],
         dtypes: tuple[torch.dtype, ...] | None,
     ) -> None:
-        super().__init__(name, operands=list(operands), variants=(Tiled(), Packed(), Strided()))
+        super().__init__(name, operands=list(operands), variants=VARIANTS)
         self._formulas = [formula] if isinstance(formula, str) else formula
         self._roles = operands
         self._dtypes = dtypes
@@ -84,31 +84,9 @@ class Pointwise(Op[MapProblem]):
         has_number = any(isinstance(each, ScalarInfo) for each in values)
         strides = layout.pointwise_strides(shape, tensors, beside_number=has_number)
         output = to.describe(shape, strides, dtype, device)
-
-        expanded = [layout.broadcast_strides(tensor, shape) for tensor in tensors]
-        dims = layout.merge_dims(layout.make_dims(shape, output.strides, *expanded))
         inputs = [self._input(each, dtype) for each in operands]
-        return MapProblem(
-            output=output,
-            encoders={
-                each.operand.slot: scalar_encoder(
-                    self.name, each.operand, each.dtype, must_fit=self._must_fit(each.operand)
-                )
-                for each in inputs
-                if isinstance(each.operand, ScalarInfo)
-            },
-            in_place=frozenset(
-                tensor.slot
-                for tensor, steps in zip(tensors, expanded, strict=True)
-                if tensor.dtype.itemsize == output.dtype.itemsize
-                and layout.same_layout(shape, steps, output.strides)
-            ),
-            formula=f"{self.name}_formula",
-            preamble=self.generated_source,
-            dtype=dtype,
-            inputs=inputs,
-            dims=dims or [layout.Dim(1, (1,) * (1 + len(tensors)))],
-        )
+        formula = f"{self.name}_formula"
+        return map_problem(self.name, formula, self.generated_source, inputs, dtype, output)
 
     def _place(
         self, operands: Sequence[Operand], to: Destination
@@ -168,7 +146,7 @@ class Pointwise(Op[MapProblem]):
                     f"{types.name(out.dtype)}"
                 )
 
-    def _must_fit(self, number: ScalarInfo) -> bool:
+    def _must_fit(self, number: Operand) -> bool:
         """PyTorch wraps or rounds a number in arithmetic, and refuses overflow elsewhere."""
         return self._dtypes is None or self._roles[number.name] is Role.COEFFICIENT
 
@@ -176,7 +154,8 @@ class Pointwise(Op[MapProblem]):
         if self._roles[operand.name] is Role.CONDITION:
             return Input(operand, torch.bool, "bool")
         moves = self._dtypes is None
-        return Input(operand, dtype, (types.stored_ctype if moves else types.computed_ctype)(dtype))
+        computed = (types.stored_ctype if moves else types.computed_ctype)(dtype)
+        return Input(operand, dtype, computed, self._must_fit(operand))
 
 
 def _may_scale(coefficient: torch.dtype, values: torch.dtype) -> bool:

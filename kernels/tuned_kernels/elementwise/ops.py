@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from tuned_kernels.pointwise.skeleton import Pointwise, Role
+from tuned_kernels.elementwise.skeleton import Pointwise, Role
 from tuned_kernels.runtime.dtypes import NUMBERS, REALS
 from tuned_kernels.runtime.operands import Number
 from tuned_kernels.runtime.public import operation

@@ -9,11 +9,11 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime import dtypes, layout
 from tuned_kernels.runtime.arguments import Argument, Indexer
 from tuned_kernels.runtime.layout import Dim
-from tuned_kernels.runtime.operands import WIDEST_ACCESS, Operand, TensorInfo
-from tuned_kernels.runtime.promotion import scalar_argument
+from tuned_kernels.runtime.operands import WIDEST_ACCESS, Operand, ScalarInfo, TensorInfo
+from tuned_kernels.runtime.promotion import scalar_argument, scalar_encoder
 from tuned_kernels.runtime.sources import instantiate
 from tuned_kernels.runtime.variant import Features, Problem
 
@@ -22,11 +22,15 @@ Access = Literal["aligned", "shifted", "broadcast", "stepped", "transposed"]
 
 
 class Input(NamedTuple):
-    """An operand, the dtype that it is rounded to, and the C++ type that the formula sees."""
+    """An operand, the dtype that it is rounded to, and the C++ type that the formula sees.
+
+    A number that `must_fit` is refused if it overflows the dtype. Any other wraps or rounds.
+    """
 
     operand: Operand
     dtype: torch.dtype
     computed: str
+    must_fit: bool = False
 
 
 class Sweep(NamedTuple):
@@ -39,13 +43,17 @@ class Sweep(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class MapProblem(Problem):
-    """`dims` are merged, innermost first, and hold strides in the order of `tensors`."""
+    """`dims` are merged, innermost first, and hold strides in the order of `tensors`.
+
+    With a `carrier`, a C++ type of the elements' size, every tensor is moved as that type.
+    """
 
     formula: str
     preamble: str
     dtype: torch.dtype
     inputs: Sequence[Input]
     dims: Sequence[Dim]
+    carrier: str | None = None
 
     @cached_property
     def tensors(self) -> list[TensorInfo]:
@@ -138,18 +146,52 @@ class MapProblem(Problem):
     def arguments(self, sweep: Sweep) -> list[Argument]:
         """The `Output`, and an `Input` or `Scalar` for each operand, as in `operands.cuh`."""
         views = (
-            self.indexer.tensor(tensor, [dim.strides[number] for dim in sweep.dims])
+            self.indexer.tensor(tensor, [dim.strides[number] for dim in sweep.dims], self.carrier)
             for number, tensor in enumerate(self.tensors)
         )
         accesses = iter(sweep.accesses)
-        arguments = [_wrap("Output", next(views), dtypes.stored_ctype(self.dtype))]
-        for operand, dtype, computed in self.inputs:
+        arguments = [_wrap("Output", next(views), self.carrier or dtypes.stored_ctype(self.dtype))]
+        for operand, dtype, computed, _ in self.inputs:
             if isinstance(operand, TensorInfo):
-                promoted, access = dtypes.stored_ctype(dtype), f"Access::{next(accesses)}"
-                arguments.append(_wrap("Input", next(views), promoted, computed, access))
+                types = [self.carrier or each for each in (dtypes.stored_ctype(dtype), computed)]
+                arguments.append(_wrap("Input", next(views), *types, f"Access::{next(accesses)}"))
             else:
                 arguments.append(_wrap("Scalar", scalar_argument(operand, dtype), computed))
         return arguments
+
+
+def map_problem(
+    op: str,
+    formula: str,
+    preamble: str,
+    inputs: Sequence[Input],
+    dtype: torch.dtype,
+    output: TensorInfo,
+) -> MapProblem:
+    """`output = formula(*inputs)`, rounded to `dtype` first. The inputs broadcast to `output`."""
+    shape = output.shape
+    tensors = [each.operand for each in inputs if isinstance(each.operand, TensorInfo)]
+    expanded = [layout.broadcast_strides(tensor, shape) for tensor in tensors]
+    dims = layout.merge_dims(layout.make_dims(shape, output.strides, *expanded))
+    return MapProblem(
+        output=output,
+        encoders={
+            each.operand.slot: scalar_encoder(op, each.operand, each.dtype, must_fit=each.must_fit)
+            for each in inputs
+            if isinstance(each.operand, ScalarInfo)
+        },
+        in_place=frozenset(
+            tensor.slot
+            for tensor, steps in zip(tensors, expanded, strict=True)
+            if tensor.dtype.itemsize == output.dtype.itemsize
+            and layout.same_layout(shape, steps, output.strides)
+        ),
+        formula=formula,
+        preamble=preamble,
+        dtype=dtype,
+        inputs=inputs,
+        dims=dims or [Dim(1, (1,) * (1 + len(tensors)))],
+    )
 
 
 def _wrap(template: str, member: Argument, *parameters: str) -> Argument:

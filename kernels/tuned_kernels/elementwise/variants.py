@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from tuned_kernels.pointwise.problem import MapProblem, Sweep
+from tuned_kernels.elementwise.problem import MapProblem, Sweep
 from tuned_kernels.runtime.layout import ceil_div
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Variant
@@ -125,3 +125,6 @@ _DEFAULT_TILES = ((64, 64), (64, 32), (32, 32), (16, 16))
 def _tiles(problem: MapProblem) -> Sweep:
     assert problem.by_tiles is not None
     return problem.by_tiles
+
+
+VARIANTS = (Tiled(), Packed(), Strided())
