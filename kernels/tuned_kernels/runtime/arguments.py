@@ -44,8 +44,9 @@ def u32(value: int) -> Argument:
     return Argument("u32", (("I", value),), 4)
 
 
-def pointer(ctype: str, slot: int) -> Argument:
-    return Argument(f"{ctype}*", (("Q", slot_value(slot)),))
+def pointer(ctype: str, slot: int, offset_bytes: int = 0) -> Argument:
+    address = Variable(f"{slot_value(slot)} + {offset_bytes}") if offset_bytes else slot_value(slot)
+    return Argument(f"{ctype}*", (("Q", address),))
 
 
 def bounds(op_id: int, size: int) -> Argument:

@@ -30,6 +30,7 @@ class Backend(ABC):
     device: torch.device
     gpu: Gpu
     faults: FaultRecord
+    max_shared_bytes: int  # The most shared memory that one block can have.
 
     @property
     @abstractmethod

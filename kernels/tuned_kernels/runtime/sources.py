@@ -37,6 +37,7 @@ class Launch(NamedTuple):
     blocks: int
     threads: int
     arguments: Sequence[Argument]
+    shared_bytes: int = 0  # The size of `dynamic_shared()` in `include/shared.cuh`.
 
 
 def instantiate(template: str, *parameters: object) -> str:

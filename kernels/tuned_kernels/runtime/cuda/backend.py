@@ -31,6 +31,7 @@ class CudaBackend(Backend):
         properties = torch.cuda.get_device_properties(device)
         arch = f"sm_{properties.major}{properties.minor}"
         self.gpu = Gpu(properties.name, arch, properties.multi_processor_count)
+        self.max_shared_bytes = properties.shared_memory_per_block_optin
         self._target = "sm_90a" if arch == "sm_90" else arch
         self._context = driver.Context(device.index)
         self._functions: dict[Kernel, ctypes.c_void_p] = {}
@@ -50,14 +51,19 @@ class CudaBackend(Backend):
         stream = Variable(
             f"{function.constant(torch._C._cuda_getCurrentRawStream)}({self.device.index})"
         )
-        header = driver.launch_header(launch.blocks, launch.threads, stream, size)
+        header = driver.launch_header(
+            launch.blocks, launch.threads, stream, size, launch.shared_bytes
+        )
         layout, arguments = function.packing(header + fields)
+        kernel = self._load(launch.kernel)
+        if launch.shared_bytes:
+            self._context.allow_shared(kernel, self.max_shared_bytes)
         function.add("memory, config, extra = {buffer}.parts", buffer=_buffer)
         function.add(f"{{pack_into}}(memory, 0, {arguments})", pack_into=layout.pack_into)
         function.add(
             "if {launch}(config, {kernel}, None, extra): {retry}(config, {kernel}, extra)",
             launch=driver.library().cuLaunchKernelEx,
-            kernel=self._load(launch.kernel),
+            kernel=kernel,
             retry=self._context.launch_as_current,
         )
 

@@ -15,6 +15,7 @@ from tuned_kernels.runtime.errors import SetupError
 _MAX_PARAMETER_BYTES = 4096
 _CAPTURE_MODE_RELAXED = 2
 _HOST_ALLOC_PORTABLE_AND_MAPPED = 3
+_STATIC_SHARED_BYTES, _MAX_DYNAMIC_SHARED_BYTES = 1, 8  # Attributes of a function.
 
 
 @cache
@@ -59,6 +60,14 @@ class Context:
             call("cuModuleGetFunction", byref(function), module, symbol)
         return function
 
+    def allow_shared(self, function: c_void_p, total_bytes: int) -> None:
+        """Lifts a function's limit on shared memory, which is 48 KiB unless it asks for more."""
+        static = c_int()
+        with self._setting_up():
+            call("cuFuncGetAttribute", byref(static), _STATIC_SHARED_BYTES, function)
+            dynamic = total_bytes - static.value
+            call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, dynamic)
+
     def allocate_mapped(self, size: int) -> int:
         """Zeroed host memory that kernels reach at the same address. It is never freed."""
         address = c_void_p()
@@ -80,13 +89,15 @@ class Context:
             call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
 
-def launch_header(blocks: int, threads: int, stream: Variable, parameter_bytes: int) -> list[Field]:
+def launch_header(
+    blocks: int, threads: int, stream: Variable, parameter_bytes: int, shared_bytes: int = 0
+) -> list[Field]:
     """A `CUlaunchConfig` and the size of the parameters, which follow it in a `LaunchBuffer`."""
     if blocks >= 2**31 or parameter_bytes > _MAX_PARAMETER_BYTES:
         raise RuntimeError(
             f"a launch of {blocks} blocks with {parameter_bytes} bytes of arguments is too large"
         )
-    grid_block_and_shared = (blocks, 1, 1, threads, 1, 1, 0, 0)
+    grid_block_and_shared = (blocks, 1, 1, threads, 1, 1, shared_bytes, 0)
     no_attributes: list[Field] = [("Q", 0), ("Q", 0)]
     return [
         *(("I", number) for number in grid_block_and_shared),

@@ -46,6 +46,7 @@ class EmulatorBackend(Backend):
     def __init__(self) -> None:
         self.device = torch.device("cpu")
         self.gpu = EMULATED_GPU
+        self.max_shared_bytes = 227 << 10  # As on Hopper.
         self.faults = FaultRecord()  # Stays clear: no fault outlives its launch.
         self._record = FaultRecord()
         self._kernels: dict[Kernel, int] = {}
@@ -82,8 +83,8 @@ class EmulatorBackend(Backend):
             )
             with self._running:
                 fault = launch_kernel(
-                    *(kernel, launch.blocks, launch.threads, parameters, size),
-                    *(allowed, len(regions), _reverse_order.get()),
+                    *(kernel, launch.blocks, launch.threads, launch.shared_bytes),
+                    *(parameters, size, allowed, len(regions), _reverse_order.get()),
                 )
                 # Taken under the lock, so that it is raised in the thread that caused it.
                 bad_index = self._record.take() if self._record.ready else None
@@ -103,7 +104,7 @@ class EmulatorBackend(Backend):
         function = ctypes.CDLL(str(compiler.scheduler_library())).emulator_launch
         pointer, count = ctypes.c_void_p, ctypes.c_uint
         function.argtypes = (
-            *(pointer, count, count, pointer, ctypes.c_ulong),
+            *(pointer, count, count, count, pointer, ctypes.c_ulong),
             *(pointer, count, ctypes.c_bool),
         )
         function.restype = ctypes.c_char_p

@@ -12,12 +12,20 @@ struct dim3 {
   unsigned x, y, z;
 };
 
+// What a lane gets from a warp collective: the value that its source lane passed, the lanes that
+// passed anything but zero, or the lanes that passed what it did.
+enum class Collective { shuffle, ballot, match };
+
 extern "C" {
 extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 void emulator_barrier(const char* file, int line);
-// Waits for the lanes of `mask`, and returns the `value` that `source_lane` passed.
-unsigned long long emulator_exchange(unsigned mask, unsigned long long value, unsigned source_lane);
+// Waits for the lanes of `mask`.
+unsigned long long emulator_exchange(Collective kind, unsigned mask, unsigned long long value,
+                                     unsigned source_lane);
+// One turn of a spin loop. Nothing else runs meanwhile, so a long spin is reported as a deadlock.
+void emulator_spin();
+char* emulator_dynamic_shared();
 
 // The linker's marks: this library's start, and the zeroed data that holds its shared memory.
 extern char __ehdr_start[] __attribute__((visibility("hidden")));
@@ -36,13 +44,17 @@ inline void __syncthreads(const char* file = __builtin_FILE(), int line = __buil
   emulator_barrier(file, line);
 }
 
+inline void __threadfence_block() {}
+inline void __threadfence() {}
 inline void __threadfence_system() {}
+inline void __nanosleep(unsigned) { emulator_spin(); }
 
 template <typename T>
 T __shfl_sync(unsigned mask, T value, unsigned source_lane) {
+  static_assert(sizeof(T) <= 8);
   unsigned long long bits = 0;
   memcpy(&bits, &value, sizeof(T));
-  bits = emulator_exchange(mask, bits, source_lane % 32);
+  bits = emulator_exchange(Collective::shuffle, mask, bits, source_lane % 32);
   memcpy(&value, &bits, sizeof(T));
   return value;
 }
@@ -53,13 +65,46 @@ T __shfl_up_sync(unsigned mask, T value, unsigned distance) {
   return __shfl_sync(mask, value, lane >= distance ? lane - distance : lane);
 }
 
-// One thread runs at a time, so plain arithmetic is atomic.
 template <typename T>
-T atomicAdd(T* address, T value) {
-  const T old = *address;
-  *address = old + value;
-  return old;
+T __shfl_down_sync(unsigned mask, T value, unsigned distance) {
+  const unsigned lane = threadIdx.x % 32;
+  return __shfl_sync(mask, value, lane + distance < 32 ? lane + distance : lane);
 }
+
+template <typename T>
+T __shfl_xor_sync(unsigned mask, T value, unsigned flipped) {
+  return __shfl_sync(mask, value, threadIdx.x ^ flipped);
+}
+
+inline unsigned __ballot_sync(unsigned mask, bool vote) {
+  return emulator_exchange(Collective::ballot, mask, vote, threadIdx.x % 32);
+}
+
+inline bool __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote); }
+inline bool __all_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote) == mask; }
+inline void __syncwarp(unsigned mask = ~0u) { __ballot_sync(mask, false); }
+
+inline unsigned __match_any_sync(unsigned mask, unsigned long long value) {
+  return emulator_exchange(Collective::match, mask, value, threadIdx.x % 32);
+}
+
+// One thread runs at a time, so plain arithmetic is atomic.
+#define EMULATED_ATOMIC(NAME, RESULT) \
+  template <typename T>               \
+  T NAME(T* address, T value) {       \
+    const T old = *address;           \
+    *address = RESULT;                \
+    return old;                       \
+  }
+EMULATED_ATOMIC(atomicAdd, old + value)
+EMULATED_ATOMIC(atomicSub, old - value)
+EMULATED_ATOMIC(atomicMin, value < old ? value : old)
+EMULATED_ATOMIC(atomicMax, value > old ? value : old)
+EMULATED_ATOMIC(atomicAnd, (old & value))
+EMULATED_ATOMIC(atomicOr, old | value)
+EMULATED_ATOMIC(atomicXor, old ^ value)
+EMULATED_ATOMIC(atomicExch, value)
+#undef EMULATED_ATOMIC
 
 template <typename T>
 T atomicCAS(T* address, T expected, T value) {
@@ -67,6 +112,13 @@ T atomicCAS(T* address, T expected, T value) {
   if (old == expected) *address = value;
   return old;
 }
+
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline int __popcll(unsigned long long bits) { return __builtin_popcountll(bits); }
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline int __ffsll(unsigned long long bits) { return __builtin_ffsll(bits); }
+inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
+inline int __clzll(unsigned long long bits) { return bits ? __builtin_clzll(bits) : 64; }
 
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 

@@ -13,13 +13,14 @@
 dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 struct Region {
-  const char *begin, *end;
+  char *begin, *end;
   bool writable;
 };
 
 namespace {
 
 constexpr unsigned WARP = 32, MAX_THREADS = 1024, STACK_BYTES = 128 << 10;
+constexpr unsigned MAX_SPINS = 1 << 16;
 constexpr int POISON = 0xfb;
 
 enum class State { ready, at_barrier, at_exchange, done };
@@ -30,6 +31,7 @@ struct Fiber {
   State state;
   const char* file;
   int line;
+  Collective kind;
   unsigned mask, source_lane;
   unsigned long long sent, received;
 };
@@ -43,6 +45,8 @@ const EmulatedKernel* kernel;
 alignas(16) char parameters[4096];
 const Region* regions;
 unsigned region_count;
+Region dynamic_shared;
+unsigned spins;
 bool reversed;
 char *dirty_begin, *dirty_end;  // The shared memory that the current block has written.
 
@@ -93,17 +97,30 @@ void suspend(State state) {
   if (!_setjmp(fiber.resume)) _longjmp(scheduler, 1);
 }
 
+template <typename Test>
+unsigned lanes_where(unsigned mask, Test test) {
+  unsigned lanes = 0;
+  for (unsigned lane = 0; lane < WARP; ++lane) lanes |= unsigned(test(lane)) << lane;
+  return lanes & mask;
+}
+
 // Completes the exchange that `lane` waits at, if all its members have arrived.
 bool complete_exchange(Fiber* warp, unsigned lane) {
   const unsigned mask = warp[lane].mask;
+  const Collective kind = warp[lane].kind;
+  const auto has_arrived = [&](unsigned n) {
+    return warp[n].state == State::at_exchange && warp[n].mask == mask && warp[n].kind == kind;
+  };
+  if (lanes_where(mask, has_arrived) != mask) return false;
+  const unsigned votes = lanes_where(mask, [&](unsigned n) { return warp[n].sent != 0; });
   for (unsigned member = 0; member < WARP; ++member) {
     if (!(mask >> member & 1)) continue;
-    if (warp[member].state != State::at_exchange || warp[member].mask != mask) return false;
-  }
-  for (unsigned member = 0; member < WARP; ++member) {
-    if (!(mask >> member & 1)) continue;
-    warp[member].received = warp[warp[member].source_lane].sent;
-    warp[member].state = State::ready;
+    Fiber& fiber = warp[member];
+    const auto matches = [&](unsigned n) { return warp[n].sent == fiber.sent; };
+    fiber.received = kind == Collective::shuffle  ? warp[fiber.source_lane].sent
+                     : kind == Collective::ballot ? votes
+                                                  : lanes_where(mask, matches);
+    fiber.state = State::ready;
   }
   return true;
 }
@@ -146,6 +163,8 @@ void run_block() {
   if (dirty_begin < dirty_end) __builtin_memset(dirty_begin, POISON, dirty_end - dirty_begin);
   dirty_begin = kernel->shared_end;
   dirty_end = kernel->shared_begin;
+  __builtin_memset(dynamic_shared.begin, POISON, dynamic_shared.end - dynamic_shared.begin);
+  spins = 0;
   const unsigned warps = (blockDim.x + WARP - 1) / WARP;
   for (unsigned thread = 0; thread < warps * WARP; ++thread) {
     fibers[thread].state = thread < blockDim.x ? State::ready : State::done;
@@ -161,6 +180,7 @@ inline void check(char* address, unsigned long bytes, bool write) {
     return address >= begin && address < end && bytes <= (unsigned long)(end - address);
   };
   if (within(stacks[threadIdx.x], stacks[threadIdx.x] + STACK_BYTES)) return;
+  if (within(dynamic_shared.begin, dynamic_shared.end)) return;
   bool read_only = false;
   for (unsigned i = 0; i < region_count; ++i) {
     if (!within(regions[i].begin, regions[i].end)) continue;
@@ -190,11 +210,14 @@ extern "C" {
 
 // Returns null, or what went wrong.
 const char* emulator_launch(const EmulatedKernel* launched, unsigned blocks, unsigned threads,
-                            const char* packed, unsigned long packed_bytes, const Region* allowed,
-                            unsigned allowed_count, bool in_reverse) {
+                            unsigned shared_bytes, const char* packed, unsigned long packed_bytes,
+                            const Region* allowed, unsigned allowed_count, bool in_reverse) {
   if (packed_bytes != launched->parameter_bytes) return "the arguments do not fit the parameters";
   if (packed_bytes > sizeof parameters) return "a kernel has at most 4096 bytes of parameters";
   if (threads == 0 || threads > MAX_THREADS) return "a block has 1 to 1024 threads";
+  alignas(128) static char shared[227 << 10];
+  if (shared_bytes > sizeof shared) return "a block has at most 227 KiB of shared memory";
+  dynamic_shared = {shared, shared + shared_bytes, true};
   kernel = launched;
   __builtin_memcpy(parameters, packed, packed_bytes);
   regions = allowed;
@@ -221,18 +244,25 @@ void emulator_barrier(const char* file, int line) {
   suspend(State::at_barrier);
 }
 
-unsigned long long emulator_exchange(unsigned mask, unsigned long long value,
+unsigned long long emulator_exchange(Collective kind, unsigned mask, unsigned long long value,
                                      unsigned source_lane) {
   if (!(mask >> threadIdx.x % WARP & mask >> source_lane & 1)) {
     fail("warp collective whose mask %#x leaves out this lane or its source", mask);
   }
   Fiber& fiber = fibers[threadIdx.x];
+  fiber.kind = kind;
   fiber.mask = mask;
   fiber.sent = value;
   fiber.source_lane = source_lane;
   suspend(State::at_exchange);
   return fiber.received;
 }
+
+void emulator_spin() {
+  if (++spins > MAX_SPINS) fail("deadlock: it waits for a thread that has not started");
+}
+
+char* emulator_dynamic_shared() { return dynamic_shared.begin; }
 
 #define ACCESS_HOOKS(BYTES)                                                          \
   void __asan_load##BYTES##_noabort(char* address) { check(address, BYTES, false); } \
