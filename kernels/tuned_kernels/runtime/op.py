@@ -43,6 +43,7 @@ class Op(ABC, Generic[P]):
     """
 
     is_built_in = True
+    out_name = "out"  # What errors call the caller's tensor that the op writes to.
 
     def __init__(
         self,
@@ -147,7 +148,8 @@ class Call:
         name, slot = self.op.name, len(self.operands)
         if self.out is None:
             return Destination(name, slot, None)
-        return Destination(name, slot, require_tensor(name, describe(name, "out", slot, self.out)))
+        out = describe(name, self.op.out_name, slot, self.out)
+        return Destination(name, slot, require_tensor(name, out))
 
     @cached_property
     def problem(self) -> Problem:

@@ -86,7 +86,7 @@ class Destination:
             return replace(self.out, shape=tuple(shape), strides=tuple(strides))
         if overlap.overlaps_itself(self.out):
             raise RuntimeError(
-                f"{self.op}: several elements of out (shape {list(shape)}, strides "
+                f"{self.op}: several elements of {self.out.name} (shape {list(shape)}, strides "
                 f"{list(self.out.strides)}) share one memory location. Clone it first."
             )
         return self.out

@@ -113,8 +113,8 @@ class Plan:
         def check(slot: int, distance: int) -> None:
             if not (distance == 0 and slot in in_place) and overlap(output, inputs[slot], distance):
                 raise RuntimeError(
-                    f"{name}: out overlaps {inputs[slot].name} in memory, so the result would "
-                    "depend on the order of writes. Clone one of them."
+                    f"{name}: {output.name} overlaps {inputs[slot].name} in memory, so the result "
+                    "would depend on the order of writes. Clone one of them."
                 )
 
         for slot, tensor in inputs.items():
