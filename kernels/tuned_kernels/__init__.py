@@ -8,6 +8,7 @@ print(kernels.explain(kernels.where, mask, x, 0.0))
 
 from tuned_kernels.elementwise import add, relu, where
 from tuned_kernels.indexing import index_select
+from tuned_kernels.layout import contiguous, copy_, fill_
 from tuned_kernels.runtime.backend import synchronize
 from tuned_kernels.runtime.errors import EmulationWarning, IndexOutOfRange, SetupError
 from tuned_kernels.runtime.tracing import explain
@@ -17,7 +18,10 @@ __all__ = [
     "IndexOutOfRange",
     "SetupError",
     "add",
+    "contiguous",
+    "copy_",
     "explain",
+    "fill_",
     "index_select",
     "relu",
     "synchronize",

@@ -1,0 +1,141 @@
+"""Specs for copies between layouts and dtypes, and for fills."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from conformance import shapes, values
+from conformance.draw import Draw
+from conformance.layouts import Shape
+from conformance.recipes import Arguments, Recipe, call
+from conformance.spec import Invalid, built_in
+from conformance.specs.common import EVERY_DTYPE, huge_matrix
+from tuned_kernels.runtime.dtypes import NUMBERS
+
+_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def moved(draw: Draw, shape: Shape, name: str = "input", *, lead: bool = True) -> Recipe:
+    """A tensor whose elements are only moved, so that NaNs and signed zeros must survive."""
+    kind = draw.choice("values", (values.normal, values.special))
+    return draw.tensor(name, shape, values=kind, lead=lead)
+
+
+def plain(draw: Draw, *shape: int, name: str = "input", dtype: torch.dtype | None = None) -> Recipe:
+    return draw.tensor(name, shape, dtype, layout="contiguous")
+
+
+def fill_value(draw: Draw) -> complex:
+    """A number that the case's dtype can take, rounded or truncated if need be."""
+    dtype = draw.dtype
+    numbers: list[complex] = [3, 0, 2.7, True]
+    numbers += [-2, -0.0] * dtype.is_signed
+    numbers += [-torch.inf, torch.nan] * (dtype.is_floating_point and dtype.itemsize > 1)
+    numbers += [0.5 - 2j] * dtype.is_complex
+    return draw.choice("value", {repr(number): number for number in numbers})
+
+
+def _contiguous_cases(draw: Draw) -> Arguments:
+    input = moved(draw, shapes.shape(draw))
+    if len(input.shape) in _FORMATS and draw.flag("to channels last"):
+        return call(input, memory_format=_FORMATS[len(input.shape)])
+    return call(input)
+
+
+def _huge_transpose(draw: Draw) -> Arguments:
+    input = huge_matrix(draw, "input", "transposed")
+    return Arguments((input,), split=(input,))
+
+
+built_in(
+    "contiguous",
+    reference=lambda input, **options: input.contiguous(**options),
+    cases=_contiguous_cases,
+    dtypes=EVERY_DTYPE,
+    light=True,
+    errors={
+        "format of another rank": Invalid(
+            lambda draw: call(plain(draw, 2, 3), memory_format=torch.channels_last),
+            RuntimeError,
+            names="memory_format",
+        ),
+        "number": Invalid(lambda draw: call(1.0), TypeError, names="input"),
+    },
+    huge={"transposed": _huge_transpose},
+)
+
+
+def _copy_cases(draw: Draw) -> Arguments:
+    shape = shapes.shape(draw)
+    layout = "contiguous" if draw.layout == "expanded" else draw.layout
+    dst = draw.tensor("dst", shape, layout=layout)
+    forms = {"full": shape, "row": shape[-1:], "column": (*shape[:-1], 1)[: len(shape)], "0-d": ()}
+    shape = forms[draw.choice("src form", ("full", "full", *forms))]
+    if draw.dtype in NUMBERS and draw.flag("src has another dtype", one_in=3):
+        # A negative float has no defined value as an unsigned integer.
+        kind = values.normal if draw.dtype.is_signed else values.spike
+        src = draw.tensor("src", shape, draw.choice("src dtype", NUMBERS), kind)
+    else:
+        src = moved(draw, shape, "src", lead=False)
+        src = replace(src, on_host=not shape and draw.dtype in NUMBERS and draw.flag("on the CPU"))
+    return Arguments((dst, src), mutates=dst)
+
+
+def _blank(like: Tensor) -> Tensor:
+    return torch.empty(like.shape, dtype=like.dtype, device=like.device)
+
+
+built_in(
+    "copy_",
+    reference=lambda dst, src: _blank(dst).copy_(src),
+    peer=Tensor.copy_,
+    cases=_copy_cases,
+    dtypes=EVERY_DTYPE,
+    light=True,
+    errors={
+        "shapes": Invalid(
+            lambda draw: call(plain(draw, 3, name="dst"), plain(draw, 2, 3, name="src")),
+            RuntimeError,
+            names="src",
+        ),
+        "expanded dst": Invalid(
+            lambda draw: call(
+                plain(draw, 3, name="dst").expanded([2]), plain(draw, 2, 3, name="src")
+            ),
+            RuntimeError,
+            names="dst",
+        ),
+    },
+)
+
+
+def _fill_cases(draw: Draw) -> Arguments:
+    input = draw.tensor("input", shapes.shape(draw), lead=True)
+    value: Any = fill_value(draw)
+    if draw.dtype in NUMBERS and draw.flag("value is a tensor", one_in=4):
+        value = replace(plain(draw, name="value"), on_host=draw.flag("on the CPU"))
+    return Arguments((input, value), mutates=input)
+
+
+built_in(
+    "fill_",
+    reference=lambda input, value: _blank(input).fill_(value),
+    peer=Tensor.fill_,
+    cases=_fill_cases,
+    dtypes=EVERY_DTYPE,
+    light=True,
+    errors={
+        "vector for value": Invalid(
+            lambda draw: call(plain(draw, 3), plain(draw, 1, name="value")),
+            RuntimeError,
+            names="value",
+        ),
+        "overflow": Invalid(
+            lambda draw: call(plain(draw, 3, dtype=torch.int8), 300), RuntimeError, names="value"
+        ),
+    },
+)
