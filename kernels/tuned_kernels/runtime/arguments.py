@@ -44,6 +44,10 @@ def u32(value: int) -> Argument:
     return Argument("u32", (("I", value),), 4)
 
 
+def u64(value: int) -> Argument:
+    return Argument("u64", (("Q", value),))
+
+
 def pointer(ctype: str, slot: int, offset_bytes: int = 0) -> Argument:
     address = Variable(f"{slot_value(slot)} + {offset_bytes}") if offset_bytes else slot_value(slot)
     return Argument(f"{ctype}*", (("Q", address),))

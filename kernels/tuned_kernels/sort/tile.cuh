@@ -1,0 +1,97 @@
+// A block's stable sort of one tile of keys by one digit: the step that every radix sort repeats.
+// A warp holds 32 * ITEMS consecutive keys, and a lane every 32nd of them. Thread d of the block
+// keeps the accounts of digit d.
+#pragma once
+
+#include "collectives.cuh"
+
+constexpr int DIGIT_BITS = 8, DIGITS = 1 << DIGIT_BITS;
+
+// Keys are ordered by the low `bits` bits of `key ^ flip`, in passes of `width` bits.
+struct Radix {
+  u64 flip;
+  u32 bits, width;
+
+  INLINE bool has_pass(u32 pass) const { return pass * width < bits; }
+
+  template <typename Key>
+  INLINE u32 digit(Key key, u32 pass) const {
+    const u32 shift = pass * width, left = bits - shift;
+    return u32(Key(key ^ Key(flip)) >> shift) & ((1u << (left < width ? left : width)) - 1);
+  }
+
+  // Fills a tile's unused end. It has the highest digit in every pass, so it stays at the end.
+  template <typename Key>
+  INLINE Key padding() const {
+    return Key(~flip);
+  }
+};
+
+// The place within its tile of a thread's `item`th key.
+template <int ITEMS>
+INLINE u32 place_of(int item) {
+  return (warp_id() * ITEMS + item) * WARP + lane_id();
+}
+
+// Lives in shared memory. Call `rank`, and then `arrange`.
+template <typename Key, typename Position, int THREADS, int ITEMS>
+struct TileSorter {
+  static_assert(THREADS >= DIGITS);
+  static constexpr int WARPS = THREADS / WARP, SIZE = THREADS * ITEMS;
+
+  Key keys[SIZE];
+  Position positions[SIZE];
+  // First how many keys each warp has of each digit, and then where the first of them goes.
+  u32 counters[WARPS][DIGITS];
+
+  struct Ranking {
+    Array<u32, ITEMS> in_warp;  // For each key, the warp's earlier keys with the same digit.
+    u32 count, start;           // Of this thread's digit, in the tile.
+  };
+
+  INLINE Ranking rank(const Array<Key, ITEMS>& own, Radix radix, u32 pass) {
+    u32* of_warp = counters[warp_id()];
+#pragma unroll
+    for (int i = 0; i < DIGITS / WARP; ++i) of_warp[i * WARP + lane_id()] = 0;
+    __syncwarp();
+
+    Ranking ranking;
+#pragma unroll
+    for (int i = 0; i < ITEMS; ++i) {
+      const u32 digit = radix.digit(own[i], pass), alike = lanes_alike<DIGIT_BITS>(digit);
+      const u32 below = __popc(alike & lanes_below());
+      const u32 earlier = below ? 0 : atomicAdd(of_warp + digit, u32(__popc(alike)));
+      ranking.in_warp[i] = shuffle(earlier, __ffs(alike) - 1) + below;
+    }
+    __syncthreads();
+
+    const bool has_digit = threadIdx.x < DIGITS;
+    const auto counts =
+        unrolled<WARPS>([&](int warp) { return has_digit ? counters[warp][threadIdx.x] : 0; });
+    ranking.count = 0;
+#pragma unroll
+    for (int warp = 0; warp < WARPS; ++warp) ranking.count += counts[warp];
+    ranking.start = block_scan<Sum, THREADS>(ranking.count).before;
+    if (has_digit) {
+      u32 next = ranking.start;
+#pragma unroll
+      for (int warp = 0; warp < WARPS; ++warp) {
+        counters[warp][threadIdx.x] = next;
+        next += counts[warp];
+      }
+    }
+    return ranking;
+  }
+
+  // Fills `keys` and `positions` in the digit's order. They can be read after the next barrier.
+  INLINE void arrange(const Ranking& ranking, const Array<Key, ITEMS>& own,
+                      const Array<Position, ITEMS>& own_positions, Radix radix, u32 pass) {
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < ITEMS; ++i) {
+      const u32 place = counters[warp_id()][radix.digit(own[i], pass)] + ranking.in_warp[i];
+      keys[place] = own[i];
+      positions[place] = own_positions[i];
+    }
+  }
+};

@@ -1,0 +1,184 @@
+"""The scan and sort skeletons, on a GPU if there is one, and the emulator's checks on them."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+from torch import Tensor
+
+from tuned_kernels.runtime.arguments import pointer, u32
+from tuned_kernels.runtime.emulator.backend import thread_order
+from tuned_kernels.runtime.errors import KernelFault
+from tuned_kernels.runtime.op import OPS, Op
+from tuned_kernels.runtime.sources import Kernel, Launch
+from tuned_kernels.runtime.tracing import capture
+from tuned_kernels.runtime.variant import Config, Features, Problem, Variant
+from tuned_kernels.scan import Offsets, PrefixSum
+from tuned_kernels.sort import SortKeys
+
+pytestmark = pytest.mark.filterwarnings("ignore::tuned_kernels.EmulationWarning")
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+# Only a GPU runs tiles at the same time, and it needs many of them to make one wait for another.
+LONG = 5_000_011 if DEVICE.type == "cuda" else 20_011
+SCAN_SOURCE = Path(inspect.getfile(PrefixSum)).with_name("scan.cu")
+
+
+@pytest.fixture(autouse=True, params=["forwards", "in reverse"])
+def _block_order(request: pytest.FixtureRequest) -> Iterator[None]:
+    torch.manual_seed(0)
+    with thread_order(reverse=request.param == "in reverse"):
+        yield
+    OPS.pop("test", None)
+
+
+def launch(launches: Sequence[Launch], input: Tensor, like: Tensor, scratch: int) -> Tensor:
+    """Runs launches that have the input in slot 0, the result in slot 1 and scratch in slot 2."""
+
+    @dataclass(frozen=True, kw_only=True)
+    class Given(Problem):
+        def features(self) -> Features:
+            return Features("test/1", [], {}, {})
+
+    class AsGiven(Variant[Given]):
+        name, source, space = "given", SCAN_SOURCE, {}
+
+        def default(self, problem: Given) -> Config:
+            return {}
+
+        def scratch(self, problem: Given) -> list[int]:
+            return [scratch]
+
+        def launches(self, problem: Given, config: Config) -> Sequence[Launch]:
+            return launches
+
+    class Launcher(Op[Given]):
+        def prepare(self, operands: Any, options: Any, to: Any) -> Given:
+            return Given(output=to.describe(like.shape, [1], like.dtype, input.device))
+
+    return Launcher("test", operands=["input"], variants=[AsGiven()]).run((input,))
+
+
+def under_every_choice(op: Callable[..., Any], *args: Any) -> Iterator[Tensor]:
+    call = capture(op, *args)
+    for choice in call.choices():
+        yield call.plan(choice).run(call.operands, call.options, None)
+
+
+def expected_offsets(counts: Tensor) -> Tensor:
+    return torch.cat([counts.new_zeros(1, dtype=torch.int64), counts.reshape(-1).cumsum(0)])
+
+
+@pytest.mark.parametrize("count", [0, 1, 33, 4095, 4096, 4097, 8192, LONG])
+def test_offsets_at_every_length(count: int) -> None:
+    counts = torch.randint(-(2**33), 2**34, (count,), device=DEVICE)
+    assert torch.equal(Offsets("test")(counts), expected_offsets(counts))
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int32])
+def test_offsets_of_views(dtype: torch.dtype) -> None:
+    base, offsets = torch.randint(0, 200, (10_001,), device=DEVICE).to(dtype), Offsets("test")
+    for counts in (base, base[1:], base[::2], base[3], base[:1].expand(5000)):
+        assert torch.equal(offsets(counts), expected_offsets(counts))
+
+
+def test_offsets_under_every_configuration() -> None:
+    counts = torch.randint(0, 2**31 - 1, (LONG,), dtype=torch.int32, device=DEVICE)
+    for result in under_every_choice(Offsets("test"), counts):
+        assert torch.equal(result, expected_offsets(counts))
+
+
+def test_inclusive_float_sum_is_accurate_and_repeats() -> None:
+    values = torch.randn(LONG, device=DEVICE)
+    scan = PrefixSum(LONG, torch.float32, torch.float32, exclusive=False, aligned=True)
+    launches = scan.launches(pointer("float", 0), pointer("float", 1), 2)
+    first, *others = (launch(launches, values, values, scan.workspace_bytes) for _ in range(4))
+    exact = values.double().cumsum(0)
+    assert (first - exact).abs().max() < 64 * 2**-23 * exact.abs().max()
+    assert all(torch.equal(first, other) for other in others)
+
+
+CHAIN_KERNELS = """
+__global__ void publish(const double* own, u64* cells, u32 tiles, u32 finished) {
+  const Chain<Sum, double> chain = {cells};
+  double total = 0;
+  for (u32 tile = 0; tile < tiles; ++tile) {
+    total += own[tile];
+    if (tile < finished) chain.publish(tile, Status::inclusive, total);
+    else chain.publish(tile, Status::own, own[tile]);
+  }
+}
+__global__ void look_back(double* before, u64* cells) {
+  const double total = Chain<Sum, double>{cells}.look_back(blockIdx.x);
+  if (threadIdx.x == 0) before[blockIdx.x] = total;
+}
+__global__ void wait_for_the_other(double*, u64* cells) {
+  const Chain<Sum, double> chain = {cells};
+  chain.publish(blockIdx.x, Status::own, 1);
+  chain.publish(1 - blockIdx.x, Status::nothing, 0);
+  chain.await(1 - blockIdx.x);
+}
+"""
+
+
+@pytest.mark.parametrize("finished", [0, 1, 32, 70])
+def test_look_back_gives_the_same_bits_however_far_it_walks(finished: int) -> None:
+    """The emulator finishes each tile before the next starts, so the lag is staged here."""
+    own, cells = torch.randn(100, dtype=torch.float64), pointer("u64", 2)
+    publish, look_back = (Kernel(SCAN_SOURCE, n, CHAIN_KERNELS) for n in ("publish", "look_back"))
+    launches = [
+        Launch(publish, 1, 1, [pointer("double", 0), cells, u32(100), u32(finished)]),
+        Launch(look_back, 100, 32, [pointer("double", 1), cells]),
+    ]
+    before = launch(launches, own.to(DEVICE), own, 100 * 16).cpu()
+    assert before[0] == 0
+    assert torch.equal(before[1:], own.cumsum(0)[:-1])
+
+
+def test_emulator_reports_waiting_for_a_block_that_has_not_started() -> None:
+    kernel = Kernel(SCAN_SOURCE, "wait_for_the_other", CHAIN_KERNELS)
+    launches = [Launch(kernel, 2, 1, [pointer("double", 1), pointer("u64", 2)])]
+    with pytest.raises(KernelFault, match="deadlock"):
+        launch(launches, torch.zeros(1), torch.zeros(2), 32)
+
+
+def assert_sorts(keys: Tensor, bits: int, by: Tensor | None = None) -> None:
+    before, order = keys.clone(), (keys if by is None else by).argsort(stable=True)
+    sorted_keys, positions = SortKeys("test")(keys, bits)
+    assert torch.equal(positions.long(), order)
+    assert torch.equal(sorted_keys, keys[order])
+    assert torch.equal(keys, before)
+
+
+@pytest.mark.parametrize("count", [0, 1, 100, 3071, 3072, 3073, 6144, LONG])
+@pytest.mark.parametrize("bits", [0, 3, 9, 17])
+def test_sort_is_stable_at_every_length(count: int, bits: int) -> None:
+    assert_sorts(torch.randint(0, 2**bits, (count,), dtype=torch.int32, device=DEVICE), bits)
+
+
+@pytest.mark.parametrize("count", [500, 4000])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.int64])
+def test_sort_by_every_bit_respects_the_sign(count: int, dtype: torch.dtype) -> None:
+    limits = torch.iinfo(dtype)
+    keys = torch.randint(limits.min, limits.max, (2 * count,), dtype=dtype, device=DEVICE)
+    keys[::6], keys[2::14] = limits.max, limits.min
+    assert_sorts(keys[::2], limits.bits)
+
+
+@pytest.mark.parametrize("count", [500, 4000])
+def test_sort_carries_higher_bits_along_unread(count: int) -> None:
+    keys = torch.randint(-(2**40), 2**40, (count,), device=DEVICE)
+    assert_sorts(keys, 11, by=keys % 2**11)
+
+
+def test_sort_under_every_configuration() -> None:
+    keys = torch.randint(0, 2**10, (LONG // 8 * 4,), dtype=torch.int32, device=DEVICE)
+    expected = torch.cat([each.int() for each in keys.sort(stable=True)])
+    for result in under_every_choice(SortKeys("test"), keys, 10):
+        assert torch.equal(result.view(torch.int32), expected)
