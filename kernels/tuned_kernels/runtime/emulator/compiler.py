@@ -110,7 +110,7 @@ def _batch_source(kernels: Sequence[Kernel]) -> str:
             )
             exports.append(
                 f'extern "C" __attribute__((visibility("default"))) const EmulatedKernel {name} = '
-                f"emulator::describe<file{number}::{name}::kernel>(file{number}::{name}::kernel);"
+                f"emulator::describe<file{number}::{name}::kernel>();"
             )
         lines += ["} }", *exports]
     return "\n".join(lines)

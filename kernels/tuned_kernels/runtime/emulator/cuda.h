@@ -138,26 +138,31 @@ constexpr unsigned long end_of(unsigned long offset) {
   return (offset + alignof(T) - 1) / alignof(T) * alignof(T) + sizeof(T);
 }
 
-// Unpacks a buffer laid out as CUDA lays out a kernel's parameters.
-template <auto KERNEL, unsigned long OFFSET, typename Next = void, typename... Rest,
-          typename... Unpacked>
-__attribute__((no_sanitize("address", "alignment"))) void call(const char* buffer,
-                                                               const Unpacked&... unpacked) {
-  if constexpr (__is_same(Next, void)) {
-    KERNEL(unpacked...);
-  } else {
-    constexpr unsigned long END = end_of<Next>(OFFSET);
-    call<KERNEL, END, Rest...>(buffer, unpacked...,
-                               *reinterpret_cast<const Next*>(buffer + END - sizeof(Next)));
-  }
-}
+template <typename T, unsigned long END>
+struct Parameter {
+  using Type = T;
+  static constexpr unsigned long START = END - sizeof(T);
+};
 
-template <auto KERNEL, typename... Parameters>
-constexpr EmulatedKernel describe(void (*)(Parameters...)) {
-  unsigned long bytes = 0;
-  ((bytes = end_of<Parameters>(bytes)), ...);
-  return {[](const char* buffer) { call<KERNEL, 0, Parameters...>(buffer); }, bytes, __ehdr_start,
-          __bss_start, _end};
+// Unpacks a buffer laid out as CUDA lays out a kernel's parameters. The recursion is over types,
+// because every function, however small, adds milliseconds to a build.
+template <auto KERNEL, typename Unplaced, unsigned long END = 0, typename... Placed>
+struct Entry {
+  static constexpr unsigned long BYTES = END;
+  __attribute__((no_sanitize("address", "alignment"))) static void thread(const char* buffer) {
+    KERNEL(*reinterpret_cast<const typename Placed::Type*>(buffer + Placed::START)...);
+  }
+};
+
+template <auto KERNEL, typename Next, typename... Rest, unsigned long END, typename... Placed>
+struct Entry<KERNEL, void (*)(Next, Rest...), END, Placed...>
+    : Entry<KERNEL, void (*)(Rest...), end_of<Next>(END), Placed...,
+            Parameter<Next, end_of<Next>(END)>> {};
+
+template <auto KERNEL>
+constexpr EmulatedKernel describe() {
+  using Unpacking = Entry<KERNEL, decltype(KERNEL)>;
+  return {Unpacking::thread, Unpacking::BYTES, __ehdr_start, __bss_start, _end};
 }
 
 }  // namespace emulator
