@@ -14,6 +14,7 @@ from tuned_kernels.elementwise.variants import VARIANTS
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo
+from tuned_kernels.runtime.sources import Launch
 
 _PREAMBLE = (
     "struct copy_formula { template <typename T> static INLINE T apply(T value) "
@@ -46,20 +47,9 @@ class Copy(Op[MapProblem]):
     ) -> MapProblem:
         (source,) = operands
         output = self.output(source, options, to)
-        dtype, op = output.dtype, self.name.partition("/")[0]
-        self._check_conversion(op, source, dtype)
-        problem = map_problem(
-            op,
-            "copy_formula",
-            _PREAMBLE,
-            [Input(source, dtype, dtypes.stored_ctype(dtype), must_fit=True)],
-            dtype,
-            output,
-        )
-        is_plain = isinstance(source, TensorInfo) and not (source.is_lazy or output.is_lazy)
-        if is_plain and source.dtype == dtype:
-            return replace(problem, carrier=_CARRIERS[dtype.itemsize])
-        return problem
+        op = self.name.partition("/")[0]
+        self._check_conversion(op, source, output.dtype)
+        return _copy_problem(op, source, output)
 
     @staticmethod
     def _check_conversion(op: str, source: Operand, dtype: torch.dtype) -> None:
@@ -68,3 +58,20 @@ class Copy(Op[MapProblem]):
                 f"{op}: {source.name} cannot be converted from {dtypes.name(source.dtype)} to "
                 f"dtype {dtypes.name(dtype)}"
             )
+
+
+def _copy_problem(op: str, source: Operand, output: TensorInfo) -> MapProblem:
+    dtype = output.dtype
+    inputs = [Input(source, dtype, dtypes.stored_ctype(dtype), must_fit=True)]
+    problem = map_problem(op, "copy_formula", _PREAMBLE, inputs, dtype, output)
+    is_plain = isinstance(source, TensorInfo) and not (source.is_lazy or output.is_lazy)
+    if is_plain and source.dtype == dtype:
+        return replace(problem, carrier=_CARRIERS[dtype.itemsize])
+    return problem
+
+
+def copy_launches(op: str, source: TensorInfo, output: TensorInfo) -> Sequence[Launch]:
+    """A copy at its default configuration, for a variant that has one among its own launches."""
+    problem = _copy_problem(op, source, output)
+    variant = next(each for each in VARIANTS if each.takes(problem) and each.suits(problem))
+    return variant.launches(problem, variant.default(problem))

@@ -99,7 +99,7 @@ class Indexer:
 
     def _divisor(self, size: int) -> tuple[int, int, int]:
         shift = (size - 1).bit_length()
-        return size, ((2**shift - size) << self.bits) // size + 1, shift
+        return size, ((2**shift - size) << self.bits) // max(size, 1) + 1, shift
 
 
 def _pad(values: Sequence[int], filler: int) -> list[int]:
