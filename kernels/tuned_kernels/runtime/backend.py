@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from tuned_kernels.runtime.arguments import Variable
 from tuned_kernels.runtime.codegen import Function
 from tuned_kernels.runtime.faults import FaultRecord
 from tuned_kernels.runtime.sources import Kernel, Launch
@@ -22,7 +23,7 @@ Wrapped = TypeVar("Wrapped", bound=Callable[..., Any])
 class Extent(NamedTuple):
     """The memory that a kernel may touch behind the address in one slot."""
 
-    size_bytes: int
+    size_bytes: int | Variable
     writable: bool
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from tuned_kernels.runtime.arguments import Variable
 from tuned_kernels.runtime.backend import Extent
 from tuned_kernels.runtime.codegen import Function
 from tuned_kernels.runtime.guards import add_guards
@@ -78,7 +79,10 @@ class Plan:
             function.add(f"slot{slot} = {{encode}}(operand{slot})", encode=encode)
 
         if self._given_out is None:
-            backend.add_allocation(function, "out", output.shape, output.strides, output.dtype)
+            if allocate := self._problem.allocate:
+                function.add("out = {allocate}(operands)", allocate=allocate)
+            else:
+                backend.add_allocation(function, "out", output.shape, output.strides, output.dtype)
             function.add(f"slot{output.slot} = out.data_ptr()")
         elif self._given_out.shape != output.shape:
             function.add("return {rerun}(operands, options, out)", rerun=self._resize_and_rerun)
@@ -88,7 +92,8 @@ class Plan:
             function.add("{bump_version}((out,))", bump_version=torch._C._increment_version)
 
         extents = {each.slot: Extent(each.span_bytes, writable=False) for each in self._inputs}
-        extents[output.slot] = Extent(output.span_bytes, writable=True)
+        written = Variable("out.nbytes") if self._problem.allocate else output.span_bytes
+        extents[output.slot] = Extent(written, writable=True)
         for number, size in enumerate(self._scratch):
             # Freed on return, which is safe: torch reuses memory in stream order.
             slot = self._problem.scratch_slot(number)

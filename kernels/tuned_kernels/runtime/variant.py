@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, TypeVar
@@ -58,11 +58,16 @@ class Problem(ABC):
 
     `encoders` turn the numbers in their slots into kernel arguments. The inputs in the slots of
     `in_place` may be the very same view as `out=`.
+
+    Where data decides the output's size, a plan for each size would seldom be used twice. Then
+    `output` is the largest that it can be, and `allocate` makes the real, dense one from each
+    call's operands.
     """
 
     output: TensorInfo
     encoders: Mapping[int, Encoder] = field(default_factory=dict)
     in_place: frozenset[int] = frozenset()
+    allocate: Callable[[tuple[Any, ...]], torch.Tensor] | None = None
 
     @abstractmethod
     def features(self) -> Features: ...

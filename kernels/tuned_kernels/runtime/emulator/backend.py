@@ -73,11 +73,8 @@ class EmulatorBackend(Backend):
         fields, size = lay_out(launch.arguments, record)
         layout, arguments = function.packing(fields)
 
-        def run(parameters: bytes, *addresses: int) -> None:
-            regions = [
-                (at, *extent) for at, extent in zip(addresses, extents.values(), strict=True)
-            ]
-            regions.append((record, ctypes.sizeof(FaultRecord), True))
+        def run(parameters: bytes, *tensors: tuple[int, int, bool]) -> None:
+            regions = [*tensors, (record, ctypes.sizeof(FaultRecord), True)]
             allowed = (_Region * len(regions))(
                 *(_Region(at, at + n, may) for at, n, may in regions)
             )
@@ -93,8 +90,8 @@ class EmulatorBackend(Backend):
             if bad_index:
                 raise bad_index
 
-        addresses = ", ".join(map(slot_value, extents))
-        function.add(f"{{run}}({{pack}}({arguments}), {addresses})", run=run, pack=layout.pack)
+        tensors = ", ".join(f"({slot_value(slot)}, {n}, {may})" for slot, (n, may) in extents.items())
+        function.add(f"{{run}}({{pack}}({arguments}), {tensors})", run=run, pack=layout.pack)
 
     def synchronize(self) -> None:
         """Launches have finished, and raised their faults, when they return."""
