@@ -54,6 +54,7 @@ class Op(ABC, Generic[P]):
         variants: Sequence[Variant[P]],
     ) -> None:
         self.name = name
+        self.operation = name.partition("/")[0]  # What errors begin with.
         self.operands = tuple(operands)
         self.options = tuple(options)
         self.variants = {variant.name: variant for variant in variants}
@@ -119,8 +120,8 @@ class Op(ABC, Generic[P]):
                 and forward_ad.unpack_dual(operand).tangent is not None
             ):
                 raise NotImplementedError(
-                    f"{self.name}: {self.operand_name(slot)} has a tangent, and this op has no "
-                    "forward derivative"
+                    f"{self.operation}: {self.operand_name(slot)} has a tangent, and this op has "
+                    "no forward derivative"
                 )
 
 
@@ -141,11 +142,11 @@ class Call:
     @cached_property
     def inputs(self) -> list[Operand]:
         op, slots = self.op, enumerate(self.operands)
-        return [describe(op.name, op.operand_name(slot), slot, value) for slot, value in slots]
+        return [describe(op.operation, op.operand_name(slot), slot, value) for slot, value in slots]
 
     @cached_property
     def destination(self) -> Destination:
-        name, slot = self.op.name, len(self.operands)
+        name, slot = self.op.operation, len(self.operands)
         if self.out is None:
             return Destination(name, slot, None)
         out = describe(name, self.op.out_name, slot, self.out)

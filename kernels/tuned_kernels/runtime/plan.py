@@ -111,7 +111,7 @@ class Plan:
 
     def _add_overlap_checks(self, function: Function) -> None:
         """Overlap depends on addresses, so it is the one check that each `out=` call repeats."""
-        name, output, in_place = self._op.name, self._problem.output, self._problem.in_place
+        name, output, in_place = self._op.operation, self._problem.output, self._problem.in_place
         inputs = {each.slot: each for each in self._inputs}
 
         @lru_cache(maxsize=16)
@@ -134,7 +134,7 @@ class Plan:
     def _resize_and_rerun(
         self, operands: tuple[Any, ...], options: tuple[Any, ...], out: torch.Tensor
     ) -> torch.Tensor:
-        name, output = self._op.name, self._problem.output
+        name, output = self._op.operation, self._problem.output
         mismatch = f"{name}: out has shape {list(out.shape)} and the result {list(output.shape)}"
         for each in self._inputs:
             if operands[each.slot].untyped_storage() is out.untyped_storage():

@@ -90,7 +90,9 @@ class EmulatorBackend(Backend):
             if bad_index:
                 raise bad_index
 
-        tensors = ", ".join(f"({slot_value(slot)}, {n}, {may})" for slot, (n, may) in extents.items())
+        tensors = ", ".join(
+            f"({slot_value(slot)}, {n}, {may})" for slot, (n, may) in extents.items()
+        )
         function.add(f"{{run}}({{pack}}({arguments}), {tensors})", run=run, pack=layout.pack)
 
     def synchronize(self) -> None:
