@@ -11,7 +11,9 @@ from tuned_kernels.indexing import index_select
 from tuned_kernels.layout import contiguous, copy_, fill_
 from tuned_kernels.runtime.backend import synchronize
 from tuned_kernels.runtime.errors import EmulationWarning, IndexOutOfRange, SetupError
+from tuned_kernels.runtime.recording import record
 from tuned_kernels.runtime.tracing import explain
+from tuned_kernels.runtime.tunable import tunable
 
 __all__ = [
     "EmulationWarning",
@@ -23,7 +25,9 @@ __all__ = [
     "explain",
     "fill_",
     "index_select",
+    "record",
     "relu",
     "synchronize",
+    "tunable",
     "where",
 ]
