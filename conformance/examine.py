@@ -181,6 +181,8 @@ class Examiner:
         own = [each for each in earlier if not any(shares_storage(x, each) for x in trial.tensors)]
         saved = [resolved(output).clone() for output in own]
         trial.refill(drawn.case.get("seed", 0) + 1)
+        if not trial.out_fits:
+            return
         try:
             trial.run(self._subject.function, poison=None)
         except Wrong as wrong:

@@ -76,6 +76,11 @@ class Trial:
             raise BadSpec(f"out is not of the result's dtype, {dtypes.name(expected)}")
         _ = self._verify
 
+    @property
+    def out_fits(self) -> bool:
+        """False once new values have changed the shape of a result that goes to a fixed `out`."""
+        return self._target is None or self._target.shape == self._expected[0].shape
+
     def refill(self, seed: int) -> None:
         """New values in the same memory."""
         for placed in self._placed.values():
