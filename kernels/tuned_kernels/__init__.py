@@ -7,7 +7,7 @@ print(kernels.explain(kernels.where, mask, x, 0.0))
 """
 
 from tuned_kernels.elementwise import add, relu, where
-from tuned_kernels.indexing import index_select
+from tuned_kernels.indexing import bincount, index_select, masked_select, nonzero
 from tuned_kernels.layout import contiguous, copy_, fill_
 from tuned_kernels.runtime.backend import synchronize
 from tuned_kernels.runtime.errors import EmulationWarning, IndexOutOfRange, SetupError
@@ -20,11 +20,14 @@ __all__ = [
     "IndexOutOfRange",
     "SetupError",
     "add",
+    "bincount",
     "contiguous",
     "copy_",
     "explain",
     "fill_",
     "index_select",
+    "masked_select",
+    "nonzero",
     "record",
     "relu",
     "synchronize",
