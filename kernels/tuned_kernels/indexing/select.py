@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from tuned_kernels.indexing.select_narrow import Joined, Staged
 from tuned_kernels.indexing.select_problem import SelectProblem
 from tuned_kernels.indexing.select_variants import Banded, Inverted, Rows, Strided
 from tuned_kernels.runtime import dtypes, layout
@@ -77,7 +78,7 @@ _index_select = _IndexSelect(
     "index_select",
     operands=("input", "index"),
     options=("dim",),
-    variants=(Banded(), Inverted(), Rows(), Strided()),
+    variants=(Staged(), Banded(), Inverted(), Joined(), Rows(), Strided()),
 )
 
 
