@@ -63,8 +63,9 @@ def scalar_encoder(op: str, scalar: ScalarInfo, dtype: torch.dtype, *, must_fit:
     encode: Encoder = (_encode_bool, _encode_integer, float, _encode_complex)[kind(dtype)]
     is_integer = kind(scalar.dtype) == 1
     low, high = _range(dtype) if must_fit and not scalar.is_tensor else (-math.inf, math.inf)
+    is_narrowed = kind(scalar.dtype) == 3 and kind(dtype) in (1, 2)
 
-    if not (scalar.is_tensor or is_integer or high < math.inf):
+    if not (scalar.is_tensor or is_integer or is_narrowed or high < math.inf):
         return encode
 
     def checked(value: Any) -> object:
@@ -72,7 +73,12 @@ def scalar_encoder(op: str, scalar: ScalarInfo, dtype: torch.dtype, *, must_fit:
             value = value.item()
         if is_integer and not -(2**63) <= value < 2**64:
             raise OverflowError(f"{op}: {scalar.name}={value} does not fit in 64 bits")
-        if not (low <= value.real <= high and low <= value.imag <= high) and _is_finite(value):
+        if is_narrowed and (scalar.is_tensor or not value.imag):
+            value = value.real
+        elif is_narrowed:
+            raise RuntimeError(f"{op}: {scalar.name}={value} is complex, not {dtypes.name(dtype)}")
+        fits = low <= value.real <= high and low <= value.imag <= high
+        if not fits and (kind(dtype) == 1 or _is_finite(value)):
             raise RuntimeError(f"{op}: {scalar.name}={value} overflows {dtypes.name(dtype)}")
         return encode(value)
 
