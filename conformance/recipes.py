@@ -70,6 +70,16 @@ class Assembled:
         return f"{self.build.__name__}({', '.join(map(repr, self.parts))})"
 
 
+class _CaseDevice:
+    def __repr__(self) -> str:
+        return "device"
+
+
+# Stands for the device that a case runs on, in a call that has no tensor to say so.
+DEVICE = _CaseDevice()
+_CPU = torch.device("cpu")
+
+
 @dataclass(frozen=True)
 class Arguments:
     """What an op is called with. Recipes may stand at any depth in lists and tuples.
@@ -91,10 +101,14 @@ class Arguments:
             found += [part for part in parts if isinstance(part, Recipe)]
         return list(dict.fromkeys(found))
 
-    def made_with(self, make: Callable[[Recipe], object]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The arguments, with `make(recipe)` in place of each recipe."""
+    def made_with(
+        self, make: Callable[[Recipe], object], device: torch.device = _CPU
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments, with `make(recipe)` in place of each recipe and `device` of `DEVICE`."""
 
         def made(leaf: object) -> object:
+            if leaf is DEVICE:
+                return device
             if isinstance(leaf, Assembled):
                 return leaf.build(*map(made, leaf.parts))
             return make(leaf) if isinstance(leaf, Recipe) else leaf

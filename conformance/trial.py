@@ -54,7 +54,7 @@ class Trial:
         self._home = device if is_large else torch.device("cpu")
         self._placed = {each: Placed(each, device, POISONS[seed % 2]) for each in arguments.recipes}
         self.refill(seed)
-        self.args, self.kwargs = arguments.made_with(lambda each: self._placed[each].tensor)
+        self.args, self.kwargs = arguments.made_with(lambda each: self._placed[each].tensor, device)
         self._target = self._placed[arguments.mutates].tensor if arguments.mutates else None
         self._own_out: Placed | None = None
         self.may_refuse = False
@@ -144,7 +144,7 @@ class Trial:
     @cached_property
     def _inputs(self) -> Inputs:
         twins = {recipe: placed.on(self._home) for recipe, placed in self._placed.items()}
-        args, kwargs = self._arguments.made_with(twins.__getitem__)
+        args, kwargs = self._arguments.made_with(twins.__getitem__, self._home)
         kwargs.pop("inplace", None)  # A reference changes no input.
         return Inputs(self._spec.reference, args, kwargs)
 
