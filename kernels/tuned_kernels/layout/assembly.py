@@ -1,0 +1,134 @@
+"""The skeleton of ops that fill each position of their result by a rule. See `assemble.cu`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from tuned_kernels.layout.rules import Rule
+from tuned_kernels.runtime import dtypes, layout
+from tuned_kernels.runtime.arguments import Indexer
+from tuned_kernels.runtime.op import Op
+from tuned_kernels.runtime.operands import WIDEST_ACCESS, Destination, TensorInfo
+from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
+from tuned_kernels.runtime.variant import Config, Features, Problem, Variant
+
+
+def indexer_for(*tensors: TensorInfo) -> Indexer:
+    """A coordinate may lie a whole size beyond either end, and its sign must still show."""
+    return Indexer(32 if max(max(each.span, each.numel) for each in tensors) < 2**30 else 64)
+
+
+@dataclass(frozen=True)
+class Region:
+    """A view of the output, from its element `origin`, and the rule that fills it: one launch."""
+
+    shape: Sequence[int]
+    strides: Sequence[int]
+    rule: Rule
+    origin: int = 0
+
+    @classmethod
+    def whole(cls, output: TensorInfo, rule: Rule) -> Region:
+        return cls(output.shape, output.strides, rule)
+
+    @cached_property
+    def columns(self) -> dict[tuple[int, ...], int]:
+        """Where the merged weights of each of the rule's forms are, among a `Dim`'s strides."""
+        distinct = dict.fromkeys(form.weights for form in self.rule.forms())
+        return {weights: column for column, weights in enumerate(distinct, start=1)}
+
+    @cached_property
+    def dims(self) -> list[layout.Dim]:
+        dims = layout.merge_dims(layout.make_dims(self.shape, self.strides, *self.columns))
+        return dims or [layout.Dim(1, (1, *[0] * len(self.columns)))]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AssemblyProblem(Problem):
+    """`regions` are written in order. `sources` are the tensors that their rules read."""
+
+    regions: Sequence[Region]
+    sources: Sequence[TensorInfo] = ()
+
+    @cached_property
+    def indexer(self) -> Indexer:
+        return indexer_for(self.output, *self.sources)
+
+    def pack(self, region: Region) -> int:
+        """The number of elements in a store: 16 bytes of them if each such run is aligned."""
+        itemsize = self.output.dtype.itemsize
+        dims = layout.merge_dims(layout.make_dims(region.shape, region.strides))
+        row, *outer = dims or [layout.Dim(1, (1,))]
+        steps = [self.output.phase // itemsize + region.origin]
+        steps += [row.size, *(dim.strides[0] for dim in outer)] if outer else []
+        pack = WIDEST_ACCESS // itemsize
+        return pack if row.strides[0] == 1 and not any(step % pack for step in steps) else 1
+
+    def features(self) -> Features:
+        region = max(self.regions, key=lambda each: math.prod(each.shape))
+        return Features(
+            "assemble/1",
+            [self.output.dtype],
+            {"rule": region.rule.template, "pack": self.pack(region)},
+            {"elements": self.output.numel, "width": region.dims[0].size},
+        )
+
+
+class _Assembled(Variant[AssemblyProblem]):
+    name = "assembled"
+    source = Path(__file__).with_name("assemble.cu")
+    space = {"threads": (128, 256, 512), "unroll": (1, 2, 4)}
+
+    def default(self, problem: AssemblyProblem) -> Config:
+        in_packs = not problem.is_empty and all(problem.pack(each) > 1 for each in problem.regions)
+        return {"threads": 256, "unroll": 1 if in_packs else 4}
+
+    def launches(self, problem: AssemblyProblem, config: Config) -> list[Launch]:
+        return [self._launch(problem, region, config) for region in problem.regions]
+
+    def _launch(self, problem: AssemblyProblem, region: Region, config: Config) -> Launch:
+        indexer, output, dims = problem.indexer, problem.output, region.dims
+        shape = indexer.shape([dim.size for dim in dims])
+        element = None if output.is_lazy else f"Word<{output.dtype.itemsize}>"
+        out = indexer.tensor(output, [dim.strides[0] for dim in dims], element)
+        rule = region.rule.argument(
+            indexer, lambda form: [dim.strides[region.columns[form.weights]] for dim in dims]
+        )
+        pack, threads, unroll = problem.pack(region), config["threads"], config["unroll"]
+        expression = instantiate("assemble", pack, threads, unroll, shape, out, rule)
+        blocks = layout.ceil_div(math.prod(region.shape), pack * threads * unroll)
+        arguments = [shape, indexer.offset(region.origin), out, rule]
+        return Launch(Kernel(self.source, expression), blocks, threads, arguments)
+
+
+class Assembly(Op[AssemblyProblem]):
+    """An op on this skeleton. Its `prepare` validates a call and gives the rules."""
+
+    def __init__(self, name: str, *, operands: Sequence[str], options: Sequence[str] = ()) -> None:
+        super().__init__(name, operands=operands, options=options, variants=(_Assembled(),))
+
+
+def result(
+    to: Destination,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    strides: Sequence[int] | None = None,
+) -> TensorInfo:
+    """The tensor to write: contiguous unless `strides` are given. An `out` must have its dtype."""
+    if to.out is not None and to.out.dtype != dtype:
+        raise RuntimeError(
+            f"{to.op}: out is {dtypes.name(to.out.dtype)}, and must be {dtypes.name(dtype)}"
+        )
+    return to.describe(shape, strides or layout.dense_strides(shape), dtype, device)
+
+
+def by_rule(output: TensorInfo, rule: Rule, *sources: TensorInfo) -> AssemblyProblem:
+    """The problem of filling all of `output` by one rule."""
+    return AssemblyProblem(output=output, regions=[Region.whole(output, rule)], sources=sources)

@@ -1,0 +1,217 @@
+"""Ops that make a tensor from a few numbers: `full`, `eye`, `arange` and `linspace`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuned_kernels.layout import rules
+from tuned_kernels.layout.assembly import Assembly, AssemblyProblem, by_rule, result
+from tuned_kernels.layout.copies import Fill
+from tuned_kernels.layout.diagonals import band
+from tuned_kernels.layout.parsing import (
+    Device,
+    device_for,
+    dtype_for,
+    integer,
+    integers,
+    number,
+    number_encoder,
+)
+from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.operands import Destination, Number, Operand, ScalarInfo, TensorInfo
+from tuned_kernels.runtime.promotion import kind, scalar_argument
+from tuned_kernels.runtime.public import operation
+
+_WIDEST = (torch.int64, torch.int64, torch.float64, torch.complex128)  # By `kind`.
+
+
+def _require_dtype(op: str, dtype: torch.dtype, taken: tuple[torch.dtype, ...]) -> None:
+    if dtype not in taken:
+        raise NotImplementedError(
+            f"{op}: not implemented for dtype {dtypes.name(dtype)}. It takes {dtypes.names(taken)}."
+        )
+
+
+class _Full(Fill):
+    def output(self, source: Operand, options: Sequence[Any], to: Destination) -> TensorInfo:
+        size, dtype, device = options
+        if min(size, default=0) < 0:
+            raise RuntimeError(f"{self.name}: size {list(size)} has a negative dimension")
+        return result(to, size, dtype, device)
+
+
+class _Eye(Assembly):
+    def prepare(
+        self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
+    ) -> AssemblyProblem:
+        *shape, dtype, device = options
+        for name, size in zip(self.options, shape, strict=False):
+            if size < 0:
+                raise RuntimeError(f"{self.name}: {name} must not be negative, and is {size}")
+        _require_dtype(self.name, dtype, (*dtypes.NUMBERS, *dtypes.FLOAT8, *dtypes.WIDE_UNSIGNED))
+        output = result(to, shape, dtype, device)
+        return by_rule(output, band(output, 0, 0, rules.constant(rules.integer(1), dtype)))
+
+
+class _Arange(Assembly):
+    def prepare(
+        self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
+    ) -> AssemblyProblem:
+        count, dtype, device = options
+        _require_dtype(self.name, dtype, dtypes.REALS)
+        numbers, wide = _numbers(operands), _WIDEST[kind(dtype)]
+        start, step = (scalar_argument(each, wide) for each in numbers)
+        rule = rules.ramp(start, step, rules.Linear((1,)), dtype)
+        encoders = {each.slot: number_encoder(self.name, each, wide) for each in numbers}
+        return replace(by_rule(result(to, (count,), dtype, device), rule), encoders=encoders)
+
+
+class _Linspace(Assembly):
+    def prepare(
+        self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
+    ) -> AssemblyProblem:
+        count, dtype, device = options
+        if count < 0:
+            raise RuntimeError(f"{self.name}: steps must not be negative, and is {count}")
+        _require_dtype(self.name, dtype, (*dtypes.REALS, *dtypes.COMPLEX))
+        numbers, wide = _numbers(operands), _WIDEST[max(kind(dtype), 2)]
+        start, end, step = (scalar_argument(each, wide) for each in numbers)
+        # Each half is measured from its own end, so that both ends are exact.
+        index = rules.Linear((1,))
+        halves = [
+            rules.ramp(start, step, index, dtype),
+            rules.ramp(end, step, replace(index, base=1 - count), dtype),
+        ]
+        rule = rules.pieces(index, [0, max(count // 2, 1), count], halves)
+        encoders = {each.slot: number_encoder(self.name, each, wide) for each in numbers}
+        return replace(by_rule(result(to, (count,), dtype, device), rule), encoders=encoders)
+
+
+def _numbers(operands: Sequence[Operand]) -> list[ScalarInfo]:
+    return [each for each in operands if isinstance(each, ScalarInfo)]
+
+
+_full = _Full("full", operand="fill_value", options=("size", "dtype", "device"))
+_eye = _Eye("eye", operands=(), options=("n", "m", "dtype", "device"))
+_arange = _Arange("arange", operands=("start", "step"), options=("count", "dtype", "device"))
+_linspace = _Linspace(
+    "linspace", operands=("start", "end", "step"), options=("steps", "dtype", "device")
+)
+
+
+def _inferred(value: Number) -> torch.dtype:
+    if isinstance(value, int):
+        return torch.bool if isinstance(value, bool) else torch.int64
+    default = torch.get_default_dtype()
+    return default.to_complex() if isinstance(value, complex) else default
+
+
+@operation
+def full(
+    size: Sequence[int],
+    fill_value: Number,
+    *,
+    out: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    device: Device | None = None,
+) -> Tensor:
+    """A tensor of shape `size` that holds `fill_value` throughout, as `torch.full`."""
+    value = number("full", "fill_value", fill_value)
+    dtype = dtype_for("full", dtype, out, _inferred(value))
+    options = integers("full", "size", size), dtype, device_for("full", device, out)
+    return _full.run((value,), options, out)
+
+
+@operation
+def eye(
+    n: int,
+    m: int | None = None,
+    *,
+    out: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    device: Device | None = None,
+) -> Tensor:
+    """An `n` by `m` matrix with ones on its diagonal and zeros elsewhere, as `torch.eye`."""
+    rows = integer("eye", "n", n)
+    columns = rows if m is None else integer("eye", "m", m)
+    dtype = dtype_for("eye", dtype, out, torch.get_default_dtype())
+    return _eye.run((), (rows, columns, dtype, device_for("eye", device, out)), out)
+
+
+@operation
+def arange(
+    start: float = 0,
+    end: float | None = None,
+    step: float = 1,
+    *,
+    out: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    device: Device | None = None,
+) -> Tensor:
+    """`start`, `start + step` and so on, short of `end`, as `torch.arange`.
+
+    A lone number is `end`. Floats are worked out in double precision, whatever the dtype.
+    """
+    if end is None:
+        start, end = 0, start
+    limits: tuple[Any, ...] = (start, end, step)
+    if not type(start) is type(end) is type(step) is int:
+        limits = tuple(map(number, ["arange"] * 3, ("start", "end", "step"), limits))
+    is_whole = isinstance(sum(limits), int)
+    dtype = dtype_for("arange", dtype, out, torch.int64 if is_whole else torch.get_default_dtype())
+    options = _count(*limits, dtype), dtype, device_for("arange", device, out)
+    return _arange.run(limits[::2], options, out)
+
+
+def _count(start: Any, end: Any, step: Any, dtype: torch.dtype) -> int:
+    """PyTorch counts in integers for int64, and for every other dtype in doubles."""
+    try:
+        if dtype is torch.int64:
+            count = -((int(start) - int(end)) // int(step))
+        else:
+            count = math.ceil((float(end) - float(start)) / step)
+        if (end >= start if step > 0 else end <= start) and count < 2**63:
+            return count
+    except (ArithmeticError, TypeError, ValueError):
+        pass  # A step of zero, or a number that is not finite and real.
+    raise RuntimeError(
+        f"arange: no finite number of steps of step={step} leads from start={start} to end={end} "
+        f"in {dtypes.name(dtype)}"
+    )
+
+
+@operation
+def linspace(
+    start: Number | Tensor,
+    end: Number | Tensor,
+    steps: int,
+    *,
+    out: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    device: Device | None = None,
+) -> Tensor:
+    """`steps` evenly spaced values from `start` to `end` inclusive, as `torch.linspace`.
+
+    They are worked out in double precision, whatever the dtype.
+    """
+    op = "linspace"
+    first, last = number(op, "start", start), number(op, "end", end)
+    steps = integer(op, "steps", steps)
+    dtype = dtype_for(op, dtype, out, _inferred(first + last + 0.0))
+    if dtype in dtypes.INTEGERS:
+        first, last = _truncated("start", first, dtype), _truncated("end", last, dtype)
+    step = (last - first) / (steps - 1) if steps > 1 else 0.0
+    return _linspace.run((first, last, step), (steps, dtype, device_for(op, device, out)), out)
+
+
+def _truncated(name: str, value: Number, dtype: torch.dtype) -> int:
+    limits = torch.iinfo(dtype)
+    if isinstance(value, complex) or not limits.min <= value <= limits.max:
+        raise RuntimeError(f"linspace: {name}={value} does not fit in {dtypes.name(dtype)}")
+    return int(value)

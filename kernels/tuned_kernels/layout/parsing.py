@@ -1,0 +1,80 @@
+"""Turning the arguments that shape a plan into plain, hashable values, at each call."""
+
+from __future__ import annotations
+
+from operator import index
+from typing import Any, TypeAlias
+
+import numpy
+import torch
+
+from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.operands import Number, ScalarInfo
+from tuned_kernels.runtime.promotion import Encoder, scalar_encoder
+
+Device: TypeAlias = torch.device | str | int
+
+_PLAIN_NUMBERS = (int, float, bool, complex)
+_CPU = torch.device("cpu")
+
+
+def integer(op: str, name: str, value: Any) -> int:
+    try:
+        return index(value)
+    except TypeError:
+        raise TypeError(f"{op}: {name} must be an integer, not {type(value).__name__}") from None
+
+
+def integers(op: str, name: str, values: Any) -> tuple[int, ...]:
+    """A sequence of integers. A lone integer stands for a sequence of one."""
+    try:
+        return tuple(map(index, values)) if isinstance(values, (tuple, list)) else (index(values),)
+    except TypeError:
+        raise TypeError(f"{op}: {name} must be a sequence of integers, not {values!r}") from None
+
+
+def number(op: str, name: str, value: Any) -> Number:
+    """A Python number. A 0-d tensor is read, which waits for its device."""
+    if type(value) in _PLAIN_NUMBERS:
+        return value
+    if isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError(f"{op}: {name} requires grad, and this op has no backward")
+    if isinstance(value, torch.Tensor | numpy.generic) and not value.shape:
+        value = value.item()
+    if not isinstance(value, _PLAIN_NUMBERS):
+        raise TypeError(f"{op}: {name} must be a number, not {type(value).__name__}")
+    return value
+
+
+def number_encoder(op: str, value: ScalarInfo, dtype: torch.dtype) -> Encoder:
+    """Encodes a number that a kernel converts to `dtype`, and refuses one that does not fit."""
+    if not dtypes.is_convertible(dtype):
+        raise NotImplementedError(f"{op}: {value.name} cannot be converted to {dtypes.name(dtype)}")
+    return scalar_encoder(op, value, dtype, must_fit=True)
+
+
+def dtype_for(op: str, dtype: Any, out: Any, inferred: torch.dtype) -> torch.dtype:
+    """The dtype of a new tensor: as asked, else that of `out`, else what its values suggest."""
+    if dtype is None:
+        return getattr(out, "dtype", inferred)
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"{op}: dtype must be a torch.dtype, not {dtype!r}")
+    return dtype
+
+
+def device_for(op: str, device: Device | None, out: Any) -> torch.device:
+    """The device of a new tensor, as its `.device` will name it."""
+    if device is None:
+        device = out.device if isinstance(out, torch.Tensor) else torch.get_default_device()
+    try:
+        device = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise type(error)(f"{op}: device {device!r} names no device") from None
+    kind = device.type
+    if kind == "cuda":
+        return torch.device(kind, torch.cuda.current_device()) if device.index is None else device
+    if kind != "cpu":
+        raise RuntimeError(
+            f"{op}: device is {device}, and kernels run on CUDA tensors or emulate CPU ones"
+        )
+    return _CPU
