@@ -75,7 +75,7 @@ def expected_offsets(counts: Tensor) -> Tensor:
     return torch.cat([counts.new_zeros(1, dtype=torch.int64), counts.reshape(-1).cumsum(0)])
 
 
-@pytest.mark.parametrize("count", [0, 1, 33, 4095, 4096, 4097, 8192, LONG])
+@pytest.mark.parametrize("count", [0, 1, 33, 4095, 4096, 4097, 32 * 4096, 70 * 4096 + 5, LONG])
 def test_offsets_at_every_length(count: int) -> None:
     counts = torch.randint(-(2**33), 2**34, (count,), device=DEVICE)
     assert torch.equal(Offsets("test")(counts), expected_offsets(counts))
@@ -156,13 +156,13 @@ def assert_sorts(keys: Tensor, bits: int, by: Tensor | None = None) -> None:
     assert torch.equal(keys, before)
 
 
-@pytest.mark.parametrize("count", [0, 1, 100, 3071, 3072, 3073, 6144, LONG])
+@pytest.mark.parametrize("count", [0, 1, 1024, 1025, 6143, 6144, 6145, 12_288, LONG])
 @pytest.mark.parametrize("bits", [0, 3, 9, 17])
 def test_sort_is_stable_at_every_length(count: int, bits: int) -> None:
     assert_sorts(torch.randint(0, 2**bits, (count,), dtype=torch.int32, device=DEVICE), bits)
 
 
-@pytest.mark.parametrize("count", [500, 4000])
+@pytest.mark.parametrize("count", [500, 7000])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.int64])
 def test_sort_by_every_bit_respects_the_sign(count: int, dtype: torch.dtype) -> None:
     limits = torch.iinfo(dtype)
@@ -171,7 +171,7 @@ def test_sort_by_every_bit_respects_the_sign(count: int, dtype: torch.dtype) -> 
     assert_sorts(keys[::2], limits.bits)
 
 
-@pytest.mark.parametrize("count", [500, 4000])
+@pytest.mark.parametrize("count", [500, 7000])
 def test_sort_carries_higher_bits_along_unread(count: int) -> None:
     keys = torch.randint(-(2**40), 2**40, (count,), device=DEVICE)
     assert_sorts(keys, 11, by=keys % 2**11)

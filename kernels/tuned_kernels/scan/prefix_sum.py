@@ -56,7 +56,8 @@ class PrefixSum:
     @property
     def workspace_bytes(self) -> int:
         """The size of the scratch buffer to ask for. It need not be zeroed."""
-        return 8 * (1 + self._tiles * ceil_div(self.result.itemsize, 4))
+        links = self._tiles + ceil_div(self._tiles, 32)
+        return 8 * (1 + links * ceil_div(self.result.itemsize, 4))
 
     def launches(self, source: Argument, result: Argument, workspace_slot: int) -> list[Launch]:
         """`source` and `result` are pointers, which may be equal if their elements are alike."""

@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(THREADS)
     of_warp = Op::combine(of_warp, lanes.total);
   }
   const auto warps = scan_across_warps<Op, THREADS>(of_warp);
-  const T before_tile = is_chained ? Chain<Op, T>{workspace + 1}.join(tile, warps.total) : identity;
+  const T before_tile = is_chained ? total_before<Op>(tile, warps.total, workspace + 1) : identity;
 
 #pragma unroll
   for (int r = 0; r < ROUNDS; ++r) {
