@@ -86,7 +86,7 @@ class Mark(Variant[MarkProblem]):
     space = {"threads": (64, 128, 256)}
 
     def default(self, problem: MarkProblem) -> Config:
-        return {"threads": 128}
+        return {"threads": 256}
 
     def scratch(self, problem: MarkProblem) -> list[int]:
         return [_scan(problem).workspace_bytes] if problem.tiles > 1 else []

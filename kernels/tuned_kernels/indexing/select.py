@@ -78,7 +78,7 @@ _index_select = _IndexSelect(
     "index_select",
     operands=("input", "index"),
     options=("dim",),
-    variants=(Staged(), Banded(), Inverted(), Joined(), Rows(), Strided()),
+    variants=(Staged(), Joined(), Banded(), Inverted(), Rows(), Strided()),
 )
 
 

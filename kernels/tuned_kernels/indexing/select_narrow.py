@@ -34,13 +34,17 @@ class Staged(Variant[SelectProblem]):
         return fits and (not outer or rows.size * problem.picked.size >= 128)
 
     def suits(self, problem: SelectProblem) -> bool:
-        """A large gather that would touch most of each row anyway."""
-        is_dense = problem.picked.size * _SECTOR_BYTES >= _row_bytes(problem)
-        return is_dense and problem.output.numel >= max(1 << 20, 128 * problem.source_rows)
+        """Many rows that are too long for L1, and picks that touch most of each one's sectors."""
+        row_bytes, is_large = _row_bytes(problem), problem.output.numel >= 1 << 20
+        is_dense = 2 * row_bytes <= problem.picked.size * _SECTOR_BYTES
+        return is_large and is_dense and row_bytes >= 4 << 10 and _row_count(problem) >= 128
 
     def default(self, problem: SelectProblem) -> Config:
-        threads = 512 if _row_bytes(problem) <= 64 << 10 else 1024
-        return {"threads": threads, "stage_kib": 64, "store_bytes": 4}
+        row_bytes = _row_bytes(problem)
+        threads = 256 if row_bytes < 16 << 10 else 512 if row_bytes <= 64 << 10 else 1024
+        store_bytes = min(max(2 * problem.source.dtype.itemsize, 4), WIDEST_ACCESS)
+        stage_kib = 16 if threads == 256 else 64
+        return {"threads": threads, "stage_kib": stage_kib, "store_bytes": store_bytes}
 
     def launches(self, problem: SelectProblem, config: Config) -> list[Launch]:
         indexer, itemsize = problem.indexer, problem.source.dtype.itemsize
@@ -56,12 +60,10 @@ class Staged(Variant[SelectProblem]):
 
         threads = config["threads"]
         lanes = min(1 << (picks // pack - 1).bit_length(), threads)
-        # Long indices and short rows would otherwise make too few blocks.
-        longest_bytes = max(row_bytes, min(picks, threads) * itemsize)
-        height = min(max((config["stage_kib"] << 10) // longest_bytes, 1), rows.size)
-        share = min(
-            picks, lanes * pack * ceil_div(max(4 * problem.source_rows, 8 * threads), lanes * pack)
-        )
+        # Rows that are very short, or an index that is very long, must not make too few blocks.
+        counted_bytes = max(row_bytes, min(picks, threads) * itemsize)
+        height = min(max((config["stage_kib"] << 10) // counted_bytes, 1), rows.size)
+        share = min(picks, ceil_div(max(4 * problem.source_rows, 8 * threads), pack) * pack)
         sizes = [ceil_div(picks, share), ceil_div(rows.size, height), *(d.size for d in outer)]
 
         tiles, staged = indexer.shape(sizes), indexer.shape([row_bytes // word, height])
@@ -83,6 +85,10 @@ def _rows(problem: SelectProblem) -> list[Dim]:
     return list(problem.others) or [Dim(1, (0, 0))]
 
 
+def _row_count(problem: SelectProblem) -> int:
+    return problem.output.numel // problem.picked.size
+
+
 def _row_bytes(problem: SelectProblem) -> int:
     """The length of the source along the selected dimension."""
     return problem.source_rows * problem.source.dtype.itemsize
@@ -101,6 +107,10 @@ class Joined(Variant[SelectProblem]):
         sizes, strides = zip(*((d.size, d.strides[0]) for d in _joined_dims(problem)), strict=True)
         is_dense = same_layout(sizes, strides, dense_strides(sizes, range(len(sizes))))
         return is_dense and problem.output.phase == 0
+
+    def suits(self, problem: SelectProblem) -> bool:
+        """Words of 8 bytes already copy as fast as memory allows."""
+        return problem.words is not None and problem.words.size < 8
 
     def default(self, problem: SelectProblem) -> Config:
         return {"threads": 256, "unroll": 2, "stream": True}

@@ -1,4 +1,4 @@
-"""The four `index_select` kernels: their search spaces, defaults and launch geometry."""
+"""The general `index_select` kernels: their search spaces, defaults and launch geometry."""
 
 from __future__ import annotations
 

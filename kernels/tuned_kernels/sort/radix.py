@@ -6,6 +6,7 @@ sort among its own.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +32,8 @@ _SOURCE = Path(__file__).with_name("radix.cu")
 _DIGIT_BITS, _DIGITS = 8, 256
 _PASS_STATE_BYTES = 8 * (_DIGITS + 1)
 _MOST_COUNTING_BLOCKS = 1024
+# Every GPU has 64 KiB of shared memory for a block, of which the counters take up to 14.
+_TILE_BYTES = 48 << 10
 
 
 @dataclass(frozen=True)
@@ -38,8 +41,8 @@ class RadixSort:
     """Sorts `count` keys of an integer `dtype`, `stride` apart, by their low `bits` bits.
 
     Each 8 bits cost a pass, so for keys in `range(n)` give `(n - 1).bit_length()`. Higher bits are
-    carried along unread, and so a sign counts only if `bits` is the dtype's whole width. A block
-    has `threads` threads, at least 256, and each takes `items` keys.
+    carried along unread, and so a sign counts only if `bits` is the dtype's whole width. `block`
+    gives a block's threads, at least 256, and the keys that each takes, in place of the default.
     """
 
     count: int
@@ -47,8 +50,18 @@ class RadixSort:
     bits: int
     stride: int = 1
     position_dtype: torch.dtype = torch.int64
-    threads: int = 256
-    items: int = 12
+    block: tuple[int, int] | None = None
+
+    @property
+    def config(self) -> dict[str, int]:
+        """By default the largest tile, as fewer tiles wait less for one another."""
+        largest = 384, next(n for n in (16, 12, 10, 8) if 384 * n * self.pair_bytes <= _TILE_BYTES)
+        threads, items = self.block or ((256, 4) if self.count <= 1024 else largest)
+        return {"threads": threads, "items": items}
+
+    @property
+    def pair_bytes(self) -> int:
+        return self.dtype.itemsize + self.position_dtype.itemsize
 
     @property
     def workspace_bytes(self) -> int:
@@ -80,7 +93,7 @@ class RadixSort:
 
     @property
     def _tiles(self) -> int:
-        return ceil_div(self.count, self.threads * self.items)
+        return ceil_div(self.count, math.prod(self.config.values()))
 
     @property
     def _bits(self) -> int:
@@ -114,11 +127,11 @@ class RadixSort:
         return Launch(kernel, ceil_div(self.count, share), threads, arguments)
 
     def _tile_launch(self, name: str, arguments: Sequence[Argument]) -> Launch:
-        pair = self.dtype, self.position_dtype
-        kernel = Kernel(_SOURCE, instantiate(name, self.threads, self.items, *map(_unsigned, pair)))
-        tile_bytes = self.threads * self.items * sum(dtype.itemsize for dtype in pair)
-        counter_bytes = self.threads // 32 * _DIGITS * 4
-        return Launch(kernel, self._tiles, self.threads, arguments, tile_bytes + counter_bytes)
+        threads, items = self.config.values()
+        types = map(_unsigned, (self.dtype, self.position_dtype))
+        kernel = Kernel(_SOURCE, instantiate(name, threads, items, *types))
+        shared_bytes = threads * items * self.pair_bytes + threads // 32 * _DIGITS * 4
+        return Launch(kernel, self._tiles, threads, arguments, shared_bytes)
 
 
 def _unsigned(dtype: torch.dtype) -> str:
@@ -144,10 +157,11 @@ class _SortProblem(Problem):
     keys: TensorInfo
     bits: int
 
-    def sort(self, config: Config) -> RadixSort:
+    def sort(self, config: Config | None = None) -> RadixSort:
         (count,), (stride,) = self.keys.shape, self.keys.strides
         positions = narrowest_positions(count)
-        return RadixSort(count, self.keys.dtype, self.bits, stride, positions, **config)
+        block = (config["threads"], config["items"]) if config else None
+        return RadixSort(count, self.keys.dtype, self.bits, stride, positions, block)
 
     def features(self) -> Features:
         traits = {"passes": ceil_div(self.bits, _DIGIT_BITS)}
@@ -157,20 +171,18 @@ class _SortProblem(Problem):
 class _Radix(Variant[_SortProblem]):
     name = "radix"
     source = _SOURCE
-    space = {"threads": (256, 384), "items": (8, 12, 16)}
+    space = {"threads": (256, 384), "items": (4, 8, 10, 12, 16)}
 
     def allows(self, problem: _SortProblem, config: Config) -> bool:
-        """Every GPU has 64 KiB of shared memory for a block, of which the counters take 14."""
-        sort = problem.sort(config)
-        pair_bytes = sort.dtype.itemsize + sort.position_dtype.itemsize
-        return sort.threads * sort.items * pair_bytes <= 48 << 10
+        tile = config["threads"] * config["items"]
+        is_too_small = config["items"] < 8 and problem.keys.numel > tile
+        return bool(tile * problem.sort().pair_bytes <= _TILE_BYTES and not is_too_small)
 
     def default(self, problem: _SortProblem) -> Config:
-        return {"threads": RadixSort.threads, "items": RadixSort.items}
+        return problem.sort().config
 
     def scratch(self, problem: _SortProblem) -> list[int]:
-        smallest_tile = {name: min(values) for name, values in self.space.items()}
-        return [problem.sort(smallest_tile).workspace_bytes]
+        return [max(problem.sort(config).workspace_bytes for config in self.configs(problem))]
 
     def launches(self, problem: _SortProblem, config: Config) -> list[Launch]:
         keys, out = problem.keys, problem.output.slot

@@ -31,7 +31,7 @@ class CudaBackend(Backend):
         properties = torch.cuda.get_device_properties(device)
         arch = f"sm_{properties.major}{properties.minor}"
         self.gpu = Gpu(properties.name, arch, properties.multi_processor_count)
-        self.max_shared_bytes = properties.shared_memory_per_block_optin
+        self.max_shared_bytes = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
         self._target = nvrtc.target_for(arch)
         self._context = driver.Context(device.index)
         self._functions: dict[Kernel, ctypes.c_void_p] = {}
