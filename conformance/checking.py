@@ -14,12 +14,14 @@ from conformance.campaign import Campaign
 from conformance.devices import choose_device, indexed
 from conformance.draw import Case
 from conformance.examine import Examiner
+from conformance.formulas import formula_spec
 from conformance.groups import DEPTHS, runs_at
 from conformance.patterns import pattern_spec
 from conformance.report import Failure, Report
 from conformance.spec import Spec, find_spec, suggest
 from conformance.subject import Spelling, Subject
 from conformance.trial import Trial
+from tuned_kernels.elementwise.expression import Formula
 from tuned_kernels.runtime import dtypes as types
 from tuned_kernels.runtime.public import OPERATIONS
 
@@ -110,7 +112,7 @@ def make_subject(
         if not callable(value) and (value is not None or name == "fn"):
             raise TypeError(f"{name} must be callable, not {type(value).__name__}")
     if like is None and reference is None:
-        like = getattr(fn, "like", None) or _name_if_ours(fn)
+        like = _own_spec(fn)
     spec = _spec(fn, like, reference, shapes)
     spec = replace(
         spec, judge=bound or spec.judge, repeats=spec.repeats if repeats is None else repeats
@@ -121,7 +123,7 @@ def make_subject(
     spelled = [speller.name(fn, "fn")]
     if like is None:
         spelled += [f"reference={speller.name(reference, 'reference')}", f"shapes={shapes!r}"]
-    else:
+    elif not isinstance(getattr(fn, "like", None), Formula):
         spelled.append(
             f'like="{like}"' if isinstance(like, str) else f"like={speller.name(like, 'spec')}"
         )
@@ -134,8 +136,12 @@ def make_subject(
     return Subject(fn, spec, chosen, only, invalid or fn is OPERATIONS.get(spec.name), spelling)
 
 
-def _name_if_ours(fn: Callable[..., Any]) -> str | None:
-    return next((name for name, ours in OPERATIONS.items() if ours is fn), None)
+def _own_spec(fn: Callable[..., Any]) -> str | Spec | None:
+    """What a tunable launcher, an op made from a formula, or one of ours says that it computes."""
+    like = getattr(fn, "like", None)
+    if isinstance(like, Formula):
+        return formula_spec(like)
+    return like or next((name for name, ours in OPERATIONS.items() if ours is fn), None)
 
 
 def _spec(

@@ -35,5 +35,6 @@ def test_every_op_has_a_spec(request: pytest.FixtureRequest) -> None:
     if option(request.config, "target"):
         pytest.skip("it is about our own kernels")
     declared = {name.partition("/")[0] for name, op in OPS.items() if op.is_built_in}
-    missing = {*declared, *OPERATIONS} - known_specs().keys()
+    public = {name for name, function in OPERATIONS.items() if not hasattr(function, "like")}
+    missing = {*declared, *public} - known_specs().keys()
     assert not missing, f"these ops have no spec under conformance/specs: {sorted(missing)}"

@@ -1,8 +1,8 @@
-"""Specs for ops whose every output element is a formula of the inputs at its position."""
+"""What the specs of pointwise ops share, and the two that check their skeleton in full."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,18 +10,18 @@ import torch
 from torch import Tensor
 
 from conformance import shapes, values
-from conformance.bounds import Answer, Inputs, Judge, Verify, is_inexact, ulps, within
+from conformance.bounds import Answer, Inputs, Judge, Verify, is_inexact, within
 from conformance.draw import Draw
 from conformance.layouts import Shape
 from conformance.recipes import Arguments, Recipe, call
 from conformance.spec import Invalid, built_in
 from conformance.specs.common import EVERY_DTYPE, HUGE_ROWS, by_bits, huge_matrix
 from conformance.values import Values
-from tuned_kernels.runtime.dtypes import NUMBERS, REALS
+from tuned_kernels.runtime.dtypes import NUMBERS
 
 _VALUES = (values.normal, values.special)
 # How an operand's shape relates to the result's.
-_FORMS: dict[str, Callable[[Shape], Shape]] = {
+FORMS: dict[str, Callable[[Shape], Shape]] = {
     "full": lambda shape: shape,
     "row": lambda shape: shape[-1:],
     "column": lambda shape: (*shape[-2:-1], 1)[2 - min(len(shape), 2) :],
@@ -30,23 +30,32 @@ _FORMS: dict[str, Callable[[Shape], Shape]] = {
     "0-d": lambda shape: (),
 }
 # Each is exact in every float type, so it does not matter when a kernel rounds it.
-_NUMBERS = {"3": 3, "-2": -2, "0.5": 0.5, "-0.0": -0.0, "True": True, "-inf": -torch.inf}
+ANY_NUMBER = {"3": 3, "-2": -2, "0.5": 0.5, "-0.0": -0.0, "True": True, "-inf": -torch.inf}
+
+Errors = tuple[type[Exception], ...]
+# PyTorch raises one or the other for a dtype that an op lacks, depending on the op and the version.
+NO_KERNEL: Errors = (RuntimeError, NotImplementedError)
 
 
 def lead(draw: Draw, shape: Shape, kind: Values, name: str = "input") -> Recipe:
     form = draw.choice(f"{name} form", (*["full"] * 8, "column", "row"))
-    return draw.tensor(name, _FORMS[form](shape), values=kind, lead=True)
+    return draw.tensor(name, FORMS[form](shape), values=kind, lead=True)
 
 
 def operand(
-    draw: Draw, name: str, shape: Shape, kind: Values, dtypes: Sequence[torch.dtype]
+    draw: Draw,
+    name: str,
+    shape: Shape,
+    kind: Values,
+    dtypes: Sequence[torch.dtype],
+    numbers: Mapping[str, float] = ANY_NUMBER,
 ) -> Recipe | complex:
-    """A tensor that broadcasts to `shape`, perhaps of another of `dtypes`, or a number."""
+    """A tensor that broadcasts to `shape`, perhaps of another of `dtypes`, or one of `numbers`."""
     is_promotable = draw.dtype in NUMBERS
-    numbers = ("number", "0-d on the CPU") if is_promotable else ()
-    form = draw.choice(f"{name} form", (*["full"] * 4, *_FORMS, *numbers))
+    scalars = ("number", "0-d on the CPU") if is_promotable and numbers else ()
+    form = draw.choice(f"{name} form", (*["full"] * 4, *FORMS, *scalars))
     if form == "number":
-        return draw.choice(f"{name} number", _NUMBERS)
+        return draw.choice(f"{name} number", numbers)
     dtype, others = draw.dtype, [each for each in dtypes if each in NUMBERS and each in draw.dtypes]
     if is_promotable and draw.flag(f"{name} has another dtype", one_in=5):
         dtype = draw.choice(f"{name} dtype", others)
@@ -54,17 +63,78 @@ def operand(
         # PyTorch reads it as a number, which it may round later than it would a tensor.
         number = draw.tensor(name, (), dtype, values.small_integers, layout="contiguous")
         return replace(number, on_host=True)
-    return draw.tensor(name, _FORMS[form](shape), dtype, kind)
+    if dtype != draw.dtype and not FORMS[form](shape):
+        kind = values.small_integers  # On the CPU, PyTorch reads this one as a number too.
+    return draw.tensor(name, FORMS[form](shape), dtype, kind)
+
+
+def scattered(fill: values.Fill) -> Tensor:
+    """Magnitudes from a millionth to a thousand, which cross the ranges of an approximation."""
+    if not fill.dtype.is_floating_point:
+        return values.normal(fill)
+    return fill.gaussian() * 2.0 ** fill.integers(-20, 10).float()
+
+
+def unary_input(draw: Draw, name: str = "input") -> Recipe:
+    shape, kind = shapes.shape(draw), draw.choice("values", (*_VALUES, scattered))
+    return draw.tensor(name, shape, values=kind, lead=True)
 
 
 def unary_cases(draw: Draw) -> Arguments:
-    shape = shapes.shape(draw)
-    return call(draw.tensor("input", shape, values=draw.choice("values", _VALUES), lead=True))
+    return call(unary_input(draw))
 
 
-def binary_cases(draw: Draw) -> Arguments:
-    shape, kind = shapes.shape(draw), draw.choice("values", _VALUES)
-    return call(lead(draw, shape, kind), operand(draw, "other", shape, kind, draw.dtypes))
+def binary_cases(
+    draw: Draw, numbers: Mapping[str, float] = ANY_NUMBER, kinds: Sequence[Values] = _VALUES
+) -> Arguments:
+    shape, kind = shapes.shape(draw), draw.choice("values", kinds)
+    return call(lead(draw, shape, kind), operand(draw, "other", shape, kind, draw.dtypes, numbers))
+
+
+def vectors(draw: Draw, dtype: torch.dtype | None = None, **sizes: Shape) -> list[Recipe]:
+    return [draw.tensor(name, shape, dtype, layout="contiguous") for name, shape in sizes.items()]
+
+
+def mismatched(*names: str) -> Invalid:
+    """Operands of which the last does not broadcast with the others."""
+    sizes: dict[str, Shape] = {**dict.fromkeys(names, (2, 3)), names[-1]: (4,)}
+    return Invalid(
+        lambda draw: call(*vectors(draw, None, **sizes)),
+        RuntimeError,
+        names=names[-1],
+        mentions="3.*4|4.*3",
+    )
+
+
+def unsupported(dtype: torch.dtype, *names: str, raises: Errors = NO_KERNEL) -> Invalid:
+    """Operands of a dtype for which the op is not defined."""
+    sizes: dict[str, Shape] = dict.fromkeys(names, (2,))
+    return Invalid(lambda draw: call(*vectors(draw, dtype, **sizes)), raises, names=names[0])
+
+
+NOT_A_TENSOR = Invalid(lambda draw: call(1.0), TypeError, names="input")
+
+
+def function_error(answer: Answer, count: float) -> Tensor:
+    """`count` ulp for a library function. Halves are computed in float32, so they get one."""
+    return answer.ulp * (count if answer.dtype.itemsize > 2 else 1)
+
+
+def rounding_error(answer: Answer, count: float = 1) -> Tensor:
+    """Half an ulp of the result, after `count` roundings in the type that it is computed in."""
+    if answer.dtype.itemsize > 2:
+        return answer.ulp * count / 2
+    return answer.ulp * (0.5 + count * answer.accumulator.eps / torch.finfo(answer.dtype).eps)
+
+
+def is_extreme(answer: Answer, *operands: Any) -> Tensor:
+    """Where a product of two parts of complex operands may overflow or lose its last bits."""
+    limits, extreme = answer.accumulator, torch.zeros_like(answer.exact, dtype=torch.bool)
+    for operand in operands:
+        size = abs(operand)
+        extreme = extreme | (size != size) | (size > limits.max**0.5 / 2)
+        extreme = extreme | (size != 0) & (size < limits.tiny**0.5)
+    return extreme
 
 
 def promoted(judge: Judge) -> Judge:
@@ -88,7 +158,10 @@ def _add_cases(draw: Draw) -> Arguments:
     return arguments if alpha == 1 else call(*arguments.args, alpha=alpha)
 
 
-def _add_allowance(answer: Answer, input: Any, other: Any, alpha: float = 1) -> Tensor:
+SUM_RULE = "correctly rounded; with alpha, 1 ulp + eps·|product|"
+
+
+def sum_allowance(answer: Answer, input: Any, other: Any, alpha: float = 1) -> Tensor:
     if alpha == 1 and not answer.dtype.is_complex:
         return answer.ulp / 2
     # The product may be fused with the addition, or rounded first as in `input + alpha * other`.
@@ -101,10 +174,10 @@ def _add_allowance(answer: Answer, input: Any, other: Any, alpha: float = 1) -> 
 
 def _where_cases(draw: Draw) -> Arguments:
     shape, kind = shapes.shape(draw), draw.choice("values", _VALUES)
-    form = draw.choice("condition form", (*["full"] * 3, *_FORMS))
+    form = draw.choice("condition form", (*["full"] * 3, *FORMS))
     dtype = draw.choice("condition dtype", (*[torch.bool] * 12, *NUMBERS * draw.extended))
     truths = values.normal if dtype is torch.bool else _zero_or_special
-    condition = draw.tensor("condition", _FORMS[form](shape), dtype, truths)
+    condition = draw.tensor("condition", FORMS[form](shape), dtype, truths)
     both = [lead(draw, shape, kind), operand(draw, "other", shape, kind, NUMBERS)]
     return call(condition, *(reversed(both) if draw.flag("swapped", one_in=4) else both))
 
@@ -126,10 +199,6 @@ def _same_layout(tensor: Tensor, like: Tensor) -> Tensor:
     return twin
 
 
-def _vectors(draw: Draw, **sizes: Shape) -> list[Recipe]:
-    return [draw.tensor(name, shape, layout="contiguous") for name, shape in sizes.items()]
-
-
 def _mask(draw: Draw, shape: Shape) -> Recipe:
     return draw.tensor("condition", shape, torch.bool, layout="contiguous")
 
@@ -144,14 +213,6 @@ def _huge_add(draw: Draw) -> Arguments:
     return Arguments((input, row), split=(input,))
 
 
-def _huge_relu(layout: str) -> Callable[[Draw], Arguments]:
-    def cases(draw: Draw) -> Arguments:
-        input = huge_matrix(draw, "input", layout)
-        return Arguments((input,), split=(input,))
-
-    return cases
-
-
 def _huge_where(draw: Draw) -> Arguments:
     input = huge_matrix(draw, "input", "transposed")
     condition = _mask(draw, (HUGE_ROWS, input.shape[1]))
@@ -163,17 +224,12 @@ built_in(
     reference=torch.add,
     cases=_add_cases,
     dtypes=NUMBERS,
-    judge=promoted(within(_add_allowance, "correctly rounded; with alpha, 1 ulp + eps·|product|")),
+    judge=promoted(within(sum_allowance, SUM_RULE)),
     out=True,
     errors={
-        "shapes": Invalid(
-            lambda draw: call(*_vectors(draw, input=(2, 3), other=(4,))),
-            RuntimeError,
-            names="other",
-            mentions="3.*4",
-        ),
+        "shapes": mismatched("input", "other"),
         "not a number": Invalid(
-            lambda draw: call(*_vectors(draw, input=(2,)), "1"), TypeError, names="other"
+            lambda draw: call(*vectors(draw, input=(2,)), "1"), TypeError, names="other"
         ),
         "float alpha for integers": Invalid(
             lambda draw: call(draw.tensor("input", (2,), torch.int32), 1, alpha=0.5),
@@ -181,37 +237,19 @@ built_in(
             names="alpha",
         ),
         "out of a lower kind": Invalid(
-            lambda draw: call(*_vectors(draw, input=(2,)), 0.5, out=_out(draw, (2,), torch.int32)),
+            lambda draw: call(*vectors(draw, input=(2,)), 0.5, out=_out(draw, (2,), torch.int32)),
             RuntimeError,
             names="out",
         ),
         "expanded out": Invalid(
             lambda draw: call(
-                *_vectors(draw, input=(3, 2)), 1, out=_out(draw, (3, 2), draw.dtype, "expanded")
+                *vectors(draw, input=(3, 2)), 1, out=_out(draw, (3, 2), draw.dtype, "expanded")
             ),
             RuntimeError,
             names="out",
         ),
     },
     huge={"misaligned row": _huge_add},
-)
-
-built_in(
-    "relu",
-    reference=torch.relu,
-    cases=unary_cases,
-    dtypes=REALS,
-    judge=ulps(0),
-    out=True,
-    errors={
-        "complex": Invalid(
-            lambda draw: call(draw.tensor("input", (2,), torch.complex64)),
-            NotImplementedError,
-            names="input",
-        ),
-        "number": Invalid(lambda draw: call(1.0), TypeError, names="input"),
-    },
-    huge={"offset": _huge_relu("offset"), "stepped": _huge_relu("stepped")},
 )
 
 built_in(
@@ -223,20 +261,20 @@ built_in(
     out=True,
     errors={
         "shapes": Invalid(
-            lambda draw: call(_mask(draw, (2, 3)), *_vectors(draw, input=(4,), other=(2, 3))),
+            lambda draw: call(_mask(draw, (2, 3)), *vectors(draw, input=(4,), other=(2, 3))),
             RuntimeError,
             names="condition",
             mentions="3.*4",
         ),
         "number for condition": Invalid(
-            lambda draw: call(True, *_vectors(draw, input=(2,), other=(2,))),
+            lambda draw: call(True, *vectors(draw, input=(2,), other=(2,))),
             TypeError,
             names="condition",
         ),
         "out of another dtype": Invalid(
             lambda draw: call(
                 _mask(draw, (2,)),
-                *_vectors(draw, input=(2,), other=(2,)),
+                *vectors(draw, input=(2,), other=(2,)),
                 out=_out(draw, (2,), torch.complex32),
             ),
             RuntimeError,
@@ -244,33 +282,4 @@ built_in(
         ),
     },
     huge={"transposed": _huge_where},
-)
-
-
-def _div_cases(draw: Draw) -> Arguments:
-    shape = shapes.shape(draw)
-    mode = draw.choice("rounding_mode", (None, "floor", "trunc"))
-    # Rounding a quotient is a step function, so only exact operands give it one right answer.
-    kind = values.small_integers if mode else draw.choice("values", _VALUES)
-    divisors = _small_divisors if mode or not draw.dtype.is_floating_point else kind
-    form = draw.choice("other form", ("full", *_FORMS))
-    tensors = lead(draw, shape, kind), draw.tensor("other", _FORMS[form](shape), values=divisors)
-    return call(*tensors, rounding_mode=mode) if mode else call(*tensors)
-
-
-def _tensor_pair(draw: Draw) -> Arguments:
-    shape, kind = shapes.shape(draw), draw.choice("values", _VALUES)
-    form = draw.choice("other form", ("full", *_FORMS))
-    return call(lead(draw, shape, kind), draw.tensor("other", _FORMS[form](shape), values=kind))
-
-
-def _small_divisors(fill: values.Fill) -> Tensor:
-    return fill.among(torch.tensor([1, 2, 3, *[-2, -3] * fill.dtype.is_signed]))
-
-
-built_in(
-    "div", reference=torch.div, cases=_div_cases, dtypes=REALS, judge=promoted(ulps(2)), out=True
-)
-built_in(
-    "maximum", reference=torch.maximum, cases=_tensor_pair, dtypes=REALS, judge=ulps(0), out=True
 )

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "layout.cuh"
+#include "math.cuh"
 #include "packs.cuh"
 
 // How a pack of an input lies in memory, given that the output's pack is aligned.
@@ -44,7 +45,7 @@ struct Input {
 };
 
 // A Python number, passed by value.
-template <typename Passed, typename Computed>
+template <typename Passed, typename Promoted, typename Computed>
 struct Scalar {
   using Element = Computed;
   static constexpr Access ACCESS = Access::broadcast;
@@ -53,7 +54,7 @@ struct Scalar {
 
   template <typename Position>
   INLINE Element element(const Position&) const {
-    return convert<Computed>(value);
+    return convert<Computed>(convert<Promoted>(value));
   }
 
   template <int PACK, typename Position>

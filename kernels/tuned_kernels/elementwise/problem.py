@@ -46,6 +46,7 @@ class MapProblem(Problem):
     """`dims` are merged, innermost first, and hold strides in the order of `tensors`.
 
     With a `carrier`, a C++ type of the elements' size, every tensor is moved as that type.
+    `form` names the formula, where it is not the op's usual one.
     """
 
     formula: str
@@ -54,6 +55,7 @@ class MapProblem(Problem):
     inputs: Sequence[Input]
     dims: Sequence[Dim]
     carrier: str | None = None
+    form: str | None = None
 
     @cached_property
     def tensors(self) -> list[TensorInfo]:
@@ -135,6 +137,8 @@ class MapProblem(Problem):
         reads = [next(accesses) if isinstance(each, TensorInfo) else "number" for each in operands]
         sizes = {"elements": self.output.numel}
         traits: dict[str, str | int] = {"inputs": ",".join(reads), "pack": sweep.pack}
+        if self.form:
+            traits["form"] = self.form
         if len(sweep.dims) > 1:
             sizes["width"] = sweep.dims[0].size
             traits["rows"] = "aligned" if self.rows_start_aligned else "ragged"
@@ -156,7 +160,8 @@ class MapProblem(Problem):
                 types = [self.carrier or each for each in (dtypes.stored_ctype(dtype), computed)]
                 arguments.append(_wrap("Input", next(views), *types, f"Access::{next(accesses)}"))
             else:
-                arguments.append(_wrap("Scalar", scalar_argument(operand, dtype), computed))
+                passed = scalar_argument(operand, dtype)
+                arguments.append(_wrap("Scalar", passed, dtypes.stored_ctype(dtype), computed))
         return arguments
 
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
-from enum import Enum, auto
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 
 from tuned_kernels.elementwise.problem import Input, MapProblem, map_problem
+from tuned_kernels.elementwise.rules import ARITHMETIC, Role, Rules
 from tuned_kernels.elementwise.variants import VARIANTS
 from tuned_kernels.runtime import dtypes as types
 from tuned_kernels.runtime import layout
@@ -23,70 +23,91 @@ from tuned_kernels.runtime.operands import (
     require_tensor,
 )
 from tuned_kernels.runtime.promotion import kind, promote
+from tuned_kernels.runtime.sources import instantiate
+
+_HALVES = (torch.float16, torch.bfloat16)
 
 
-class Role(Enum):
-    """What an operand may be, and what the formula sees of it."""
+class Form(NamedTuple):
+    """A formula, with the dtypes that it takes and its rules for them."""
 
-    VALUE = auto()  # A tensor or a number, promoted with the other values.
-    TENSOR = auto()  # A value that must be a tensor.
-    CONDITION = auto()  # A tensor of any number dtype, seen as a bool.
-    COEFFICIENT = auto()  # A number that takes no part in promotion.
+    code: str
+    dtypes: tuple[torch.dtype, ...] | None
+    rules: Rules = ARITHMETIC
 
 
 class Pointwise(Op[MapProblem]):
-    """An op that is a C++ expression in the names of its `operands`.
+    """An op that is a C++ expression in the names of its `operands`, whose type is `T`.
 
-    Where trailing operands are optional, there is a formula for each number of them. `dtypes` are
-    the promoted dtypes that the op computes in, with halves widened to float. None means that it
-    only moves values: it takes every dtype, and keeps every bit.
+    The formula may call the functions in `math.cuh`. `dtypes` are those that the op computes in,
+    with halves widened to float. None means that it only moves values: it takes every dtype, and
+    keeps every bit.
+
+    A call with the name of one of `forms` as its option runs that formula instead. It passes as
+    many of the operands, from the first on, as the formula needs.
     """
 
     def __init__(
         self,
         name: str,
-        formula: str | Sequence[str],
+        formula: str,
         *,
         operands: Mapping[str, Role],
         dtypes: tuple[torch.dtype, ...] | None,
+        rules: Rules = ARITHMETIC,
+        forms: Mapping[str, str | Form] | None = None,
     ) -> None:
-        super().__init__(name, operands=list(operands), variants=VARIANTS)
-        self._formulas = [formula] if isinstance(formula, str) else formula
-        self._roles = operands
-        self._dtypes = dtypes
+        super().__init__(name, operands=list(operands), options=["form"], variants=VARIANTS)
+        self.roles = operands
+        self.usual = Form(formula, dtypes, rules)
+        self._forms = {
+            key: Form(form, dtypes, rules) if isinstance(form, str) else form
+            for key, form in (forms or {}).items()
+        }
 
     @property
     def generated_source(self) -> str:
-        overloads = []
-        for formula in self._formulas:
-            mentioned = re.findall(r"\w+", formula)
-            parameters = ", ".join(
-                f"{'bool' if role is Role.CONDITION else 'T'} {name}"
-                for name, role in self._roles.items()
-                if name in mentioned
-            )
-            overloads.append(
-                f"template <typename T> static INLINE auto apply({parameters}) "
-                f"{{ return {formula}; }}"
-            )
-        return f"struct {self.name}_formula {{ {' '.join(overloads)} }};"
+        return "; ".join(form.code for form in (self.usual, *self._forms.values()))
 
     def prepare(
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
     ) -> MapProblem:
+        form = self._forms[options[0]] if options else self.usual
         operands, device = self._place(operands, to)
-        values = [each for each in operands if self._roles[each.name] in (Role.VALUE, Role.TENSOR)]
-        dtype = promote(self.name, values)
-        self._check_dtypes(operands, values, dtype, to.out)
+        values = [each for each in operands if self.roles[each.name].is_value]
+        dtype = form.rules.lift(self.promoted(values))
+        self._check_dtypes(form, operands, dtype)
+        result = form.rules.result(dtype)
+        self._check_out(form, result, to.out)
 
         tensors = [each for each in operands if isinstance(each, TensorInfo)]
         shape = layout.broadcast_shape(self.name, tensors)
-        has_number = any(isinstance(each, ScalarInfo) for each in values)
-        strides = layout.pointwise_strides(shape, tensors, beside_number=has_number)
-        output = to.describe(shape, strides, dtype, device)
-        inputs = [self._input(each, dtype) for each in operands]
-        formula = f"{self.name}_formula"
-        return map_problem(self.name, formula, self.generated_source, inputs, dtype, output)
+        output = to.describe(shape, self.strides(shape, operands), result, device)
+        inputs = [self._input(form, each, dtype) for each in operands]
+        formula, preamble = self.definition(form, inputs, dtype)
+        problem = map_problem(self.name, formula, preamble, inputs, result, output)
+        return replace(problem, form=options[0]) if options else problem
+
+    def promoted(self, values: Sequence[Operand]) -> torch.dtype:
+        return promote(self.name, values) if values else torch.bool
+
+    def strides(self, shape: Sequence[int], operands: Sequence[Operand]) -> tuple[int, ...]:
+        """Those of a new result."""
+        tensors = [each for each in operands if isinstance(each, TensorInfo)]
+        numbers = (each for each in operands if isinstance(each, ScalarInfo))
+        has_number = any(self.roles[each.name].is_value for each in numbers)
+        return layout.pointwise_strides(shape, tensors, beside_number=has_number)
+
+    def definition(
+        self, form: Form, inputs: Sequence[Input], dtype: torch.dtype
+    ) -> tuple[str, str]:
+        """The name of the struct whose `apply` computes the formula, and its C++."""
+        name, base = f"{self.name}_formula", instantiate("Math", dtype in _HALVES)
+        parameters = ", ".join(f"{each.computed} {each.operand.name}" for each in inputs)
+        return name, (
+            f"struct {name} : {base} {{ using T = {_computed(form, dtype)}; "
+            f"static INLINE auto apply({parameters}) {{ return {form.code}; }} }};"
+        )
 
     def _place(
         self, operands: Sequence[Operand], to: Destination
@@ -97,7 +118,7 @@ class Pointwise(Op[MapProblem]):
         )
         placed: list[Operand] = []
         for operand in operands:
-            role = self._roles[operand.name]
+            role = self.roles[operand.name]
             if role in (Role.TENSOR, Role.CONDITION):
                 require_tensor(self.name, operand)
             if isinstance(operand, TensorInfo):
@@ -111,22 +132,16 @@ class Pointwise(Op[MapProblem]):
             return placed, common_device(self.name, tensors)
         return placed, to.out.device if to.out else torch.device("cpu")
 
-    def _check_dtypes(
-        self,
-        operands: Sequence[Operand],
-        values: Sequence[Operand],
-        dtype: torch.dtype,
-        out: TensorInfo | None,
-    ) -> None:
-        result = types.name(dtype)
-        if self._dtypes is not None and dtype not in self._dtypes:
-            subject = " and ".join(each.name for each in values)
+    def _check_dtypes(self, form: Form, operands: Sequence[Operand], dtype: torch.dtype) -> None:
+        common = types.name(dtype)
+        if form.dtypes is not None and dtype not in form.dtypes:
+            subject = " and ".join(each.name for each in operands if self.roles[each.name].is_value)
             raise NotImplementedError(
-                f"{self.name}: not implemented for {result}, the dtype of {subject}. It takes "
-                f"{types.names(self._dtypes)}."
+                f"{self.name}: not implemented for {common}, the dtype of {subject}. It takes "
+                f"{types.names(form.dtypes)}."
             )
         for each in operands:
-            role, own = self._roles[each.name], types.name(each.dtype)
+            role, own = self.roles[each.name], types.name(each.dtype)
             wanted = torch.bool if role is Role.CONDITION else dtype
             if each.dtype != wanted and not all(map(types.is_convertible, (each.dtype, wanted))):
                 raise NotImplementedError(
@@ -134,28 +149,39 @@ class Pointwise(Op[MapProblem]):
                     f"{types.name(wanted)}"
                 )
             if role is Role.COEFFICIENT and not _may_scale(each.dtype, dtype):
-                raise RuntimeError(f"{self.name}: a {own} {each.name} cannot scale {result} values")
-        if out is not None and out.dtype != dtype:
-            if self._dtypes is None:
+                raise RuntimeError(f"{self.name}: a {own} {each.name} cannot scale {common} values")
+            if role.is_value and each.dtype is torch.bool and not form.rules.takes_bools:
                 raise RuntimeError(
-                    f"{self.name}: out is {types.name(out.dtype)}, and must be {result}"
-                )
-            if kind(out.dtype) < kind(dtype) or not types.is_convertible(out.dtype):
-                raise RuntimeError(
-                    f"{self.name}: the {result} result cannot be cast to out, which is "
-                    f"{types.name(out.dtype)}"
+                    f"{self.name}: {each.name} is a bool. Cast it, or use logical_xor or "
+                    "logical_not."
                 )
 
-    def _must_fit(self, number: Operand) -> bool:
-        """PyTorch wraps or rounds a number in arithmetic, and refuses overflow elsewhere."""
-        return self._dtypes is None or self._roles[number.name] is Role.COEFFICIENT
+    def _check_out(self, form: Form, result: torch.dtype, out: TensorInfo | None) -> None:
+        if out is None or out.dtype == result:
+            return
+        given, wanted = types.name(out.dtype), types.name(result)
+        if form.dtypes is None or not form.rules.casts_out:
+            raise RuntimeError(f"{self.name}: out is {given}, and must be {wanted}")
+        if kind(out.dtype) < kind(result) or not types.is_convertible(out.dtype):
+            raise RuntimeError(
+                f"{self.name}: the {wanted} result cannot be cast to out, which is {given}"
+            )
 
-    def _input(self, operand: Operand, dtype: torch.dtype) -> Input:
-        if self._roles[operand.name] is Role.CONDITION:
+    def _input(self, form: Form, operand: Operand, dtype: torch.dtype) -> Input:
+        role = self.roles[operand.name]
+        if role is Role.CONDITION:
             return Input(operand, torch.bool, "bool")
-        moves = self._dtypes is None
-        computed = (types.stored_ctype if moves else types.computed_ctype)(dtype)
-        return Input(operand, dtype, computed, self._must_fit(operand))
+        stays_wide = isinstance(operand, ScalarInfo) and not form.rules.rounds_numbers
+        return Input(
+            operand,
+            torch.float64 if stays_wide and dtype in _HALVES else dtype,
+            _computed(form, dtype),
+            must_fit=role in (Role.LIMITED, Role.COEFFICIENT),
+        )
+
+
+def _computed(form: Form, dtype: torch.dtype) -> str:
+    return (types.stored_ctype if form.dtypes is None else types.computed_ctype)(dtype)
 
 
 def _may_scale(coefficient: torch.dtype, values: torch.dtype) -> bool:

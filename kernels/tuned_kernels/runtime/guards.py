@@ -24,16 +24,17 @@ def add_guards(function: Function, call: Call) -> None:
     """
     if call.out is None:
         function.add("if out is not None: return None")
+    # It is the dtype of a Python float, and of a float function of integers.
+    function.add(
+        "if {default_dtype}() is not {dtype}: return None",
+        default_dtype=torch.get_default_dtype,
+        dtype=torch.get_default_dtype(),
+    )
     for number, option in enumerate(call.options):
         function.add(f"if type(options[{number}]) is not {{kind}}: return None", kind=type(option))
     for slot, (name, value) in enumerate(call.variables()):
         if not isinstance(value, torch.Tensor):
             function.add(f"if type({name}) is not {{kind}}: return None", kind=type(value))
-            function.add(
-                "if {default_dtype}() is not {dtype}: return None",
-                default_dtype=torch.get_default_dtype,
-                dtype=torch.get_default_dtype(),
-            )
             continue
         guard = _TensorGuards(value, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         function.add(f"if not {{matches}}({name}): return None", matches=guard.check)

@@ -86,11 +86,11 @@ def scalar_encoder(op: str, scalar: ScalarInfo, dtype: torch.dtype, *, must_fit:
 
 
 def _range(dtype: torch.dtype) -> tuple[float, float]:
-    """The numbers that PyTorch takes for a `dtype`. Floats under 32 bits round instead."""
+    """The finite numbers that PyTorch takes for a `dtype`."""
     if kind(dtype) == 1:
         limits = torch.iinfo(dtype)
         return limits.min or -limits.max, limits.max
-    if dtype in (torch.float32, torch.complex64):
+    if kind(dtype) > 1 and dtype.to_real() is not torch.float64:
         return torch.finfo(dtype).min, torch.finfo(dtype).max
     return -math.inf, math.inf
 

@@ -63,6 +63,9 @@ template <typename T>
 constexpr bool is_complex<Complex<T>> = true;
 
 template <typename T>
+constexpr bool is_float = same_type<T, float> || same_type<T, double>;
+
+template <typename T>
 constexpr bool is_small_float = false;
 template <typename Bits, int EXPONENT, int MANTISSA, bool HAS_INFINITY>
 constexpr bool is_small_float<SmallFloat<Bits, EXPONENT, MANTISSA, HAS_INFINITY>> = true;
@@ -70,6 +73,26 @@ constexpr bool is_small_float<SmallFloat<Bits, EXPONENT, MANTISSA, HAS_INFINITY>
 template <typename T>
 INLINE Complex<T> operator+(Complex<T> a, Complex<T> b) {
   return {a.re + b.re, a.im + b.im};
+}
+
+template <typename T>
+INLINE Complex<T> operator-(Complex<T> a, Complex<T> b) {
+  return {a.re - b.re, a.im - b.im};
+}
+
+template <typename T>
+INLINE Complex<T> operator-(Complex<T> a) {
+  return {-a.re, -a.im};
+}
+
+template <typename T>
+INLINE bool operator==(Complex<T> a, Complex<T> b) {
+  return a.re == b.re && a.im == b.im;
+}
+
+template <typename T>
+INLINE bool operator!=(Complex<T> a, Complex<T> b) {
+  return !(a == b);
 }
 
 template <typename T>
@@ -86,6 +109,15 @@ INLINE float small_to_float(Small value) {
     return wide;
   }
 #endif
+#if __CUDA_ARCH__ >= 890
+  if constexpr (same_type<Small, Float8E4M3>) {
+    u32 halves;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(u16(value.bits)));
+    return small_to_float(Half{u16(halves)});
+  }
+#endif
+  // These two are the upper halves of wider types.
+  if constexpr (same_type<Small, Float8E5M2>) return small_to_float(Half{u16(value.bits << 8)});
   if constexpr (same_type<Small, BFloat16>) return bit_cast<float>(u32(value.bits) << 16);
   return value.to_float();
 }
@@ -101,6 +133,18 @@ INLINE Small float_to_small(float value) {
       asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
     }
     return {bits};
+  }
+#endif
+#if __CUDA_ARCH__ >= 890
+  if constexpr (sizeof(Small) == 1) {
+    u16 pair;
+    if constexpr (same_type<Small, Float8E4M3>) {
+      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(value));
+    } else {
+      asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(value));
+      pair += fabsf(value) >= 61440.0f;  // The instruction stops one step short of infinity.
+    }
+    return {u8(pair)};
   }
 #endif
   return Small::nearest(value);
@@ -126,6 +170,8 @@ INLINE To convert(From value) {
     return {convert<typename To::Part>(value), {}};
   } else if constexpr (is_small_float<To>) {
     return float_to_small<To>(static_cast<float>(value));
+  } else if constexpr (is_float<From> && same_type<To, u8>) {
+    return u8(i64(value));  // PyTorch wraps negative floats, where a GPU's own cast gives zero.
   } else {
     return static_cast<To>(value);
   }

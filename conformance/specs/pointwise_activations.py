@@ -1,0 +1,223 @@
+"""Specs for activation functions, and for the ops that fuse two steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from conformance import shapes, values
+from conformance.bounds import Answer, ulps, within
+from conformance.draw import Draw
+from conformance.recipes import Arguments, call
+from conformance.spec import Cases, Invalid, built_in
+from conformance.specs.common import huge_matrix
+from conformance.specs.pointwise import (
+    NOT_A_TENSOR,
+    function_error,
+    is_extreme,
+    lead,
+    mismatched,
+    operand,
+    promoted,
+    scattered,
+    unary_cases,
+    unary_input,
+    unsupported,
+    vectors,
+)
+from tuned_kernels.runtime.dtypes import NUMBERS, REALS
+
+_VALUES = (values.normal, values.special, scattered)
+_ERRORS = {"number": NOT_A_TENSOR, "integers": unsupported(torch.int32, "input")}
+
+# For an activation of x, the error that is not relative to the result.
+Slack = Callable[[Answer, Tensor], Tensor]
+
+
+def _underflow(answer: Answer, x: Tensor) -> Tensor:
+    """An exponential that is subnormal may be taken for zero, before x multiplies it."""
+    return answer.accumulator.tiny * x.abs().clamp(1, 1000)
+
+
+def _cancellation(answer: Answer, x: Tensor) -> Tensor:
+    """PyTorch multiplies x by 1 + erf or 1 + tanh, which keeps no bits below those of 1."""
+    return 4 * answer.accumulator.eps * x.abs().clamp(max=20) + answer.accumulator.tiny
+
+
+def _with_options(**options: tuple[Any, ...]) -> Cases:
+    """Cases that leave out an option where None is drawn for it."""
+
+    def cases(draw: Draw) -> Arguments:
+        input = unary_input(draw)
+        drawn = {name: draw.choice(name, choices) for name, choices in options.items()}
+        return call(input, **{name: value for name, value in drawn.items() if value is not None})
+
+    return cases
+
+
+def _activation(name: str, slack: Slack, rule: str, **fields: Any) -> None:
+    def allowance(answer: Answer, input: Tensor, **options: Any) -> Tensor:
+        return function_error(answer, 6) + slack(answer, input).nan_to_num(0.0)
+
+    judge = promoted(within(allowance, f"6 ulp + {rule}"))
+    usual = {"reference": getattr(F, name), "cases": unary_cases, "errors": _ERRORS}
+    built_in(name, **{**usual, **fields}, judge=judge, out=True, light=True)
+
+
+def _bad_approximation(*names: str) -> Invalid:
+    sizes: dict[str, tuple[int, ...]] = dict.fromkeys(names, (2,))
+    return Invalid(
+        lambda draw: call(*vectors(draw, None, **sizes), approximate="fast"),
+        RuntimeError,
+        names="approximate",
+    )
+
+
+def _huge_relu(layout: str) -> Cases:
+    def cases(draw: Draw) -> Arguments:
+        input = huge_matrix(draw, "input", layout)
+        return Arguments((input,), split=(input,))
+
+    return cases
+
+
+built_in(
+    "relu",
+    reference=torch.relu,
+    cases=unary_cases,
+    dtypes=REALS,
+    judge=ulps(0),
+    out=True,
+    errors={"number": NOT_A_TENSOR, "complex": unsupported(torch.complex64, "input")},
+    huge={"offset": _huge_relu("offset"), "stepped": _huge_relu("stepped")},
+)
+_activation(
+    "sigmoid",
+    _underflow,
+    "underflow",
+    reference=torch.sigmoid,
+    dtypes=(*REALS, torch.bool),
+    errors={"number": NOT_A_TENSOR},
+)
+_activation("silu", _underflow, "underflow")
+_activation(
+    "gelu",
+    _cancellation,
+    "4·eps·|x|",
+    cases=_with_options(approximate=(None, "tanh")),
+    errors={**_ERRORS, "approximate": _bad_approximation("input")},
+)
+_activation(
+    "leaky_relu", _underflow, "underflow", cases=_with_options(negative_slope=(None, 0.25, -2))
+)
+_activation("elu", _underflow, "underflow", cases=_with_options(alpha=(None, 0.5, 3)))
+_activation(
+    "softplus",
+    _underflow,
+    "underflow",
+    cases=_with_options(beta=(None, 2, 0.5), threshold=(None, 1)),
+)
+
+
+def fused(steps: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`steps` as one op: operands are promoted together, and they all decide the strides."""
+
+    def reference(*operands: Any, **options: Any) -> Tensor:
+        like = result_like(*operands)
+        tensors = (torch.as_tensor(each, device=like.device).to(like.dtype) for each in operands)
+        return like.copy_(steps(*tensors, **options))
+
+    return reference
+
+
+def result_like(*operands: Any) -> Tensor:
+    """An empty result of one elementwise op on any number of operands, by PyTorch's own rules."""
+    from torch import _prims_common as rules  # It takes a second to load.
+
+    dtype = rules.elementwise_dtypes(
+        *operands, type_promotion_kind=rules.ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT
+    )[1]
+    tensors = [each for each in operands if isinstance(each, Tensor)]
+    device = max(tensors, key=lambda tensor: tensor.is_cuda).device
+    expanded = torch.broadcast_tensors(*(each.to(device) for each in tensors))
+    strides = rules.compute_elementwise_output_strides(*expanded)
+    return torch.empty_strided(expanded[0].shape, strides, dtype=dtype, device=device)
+
+
+def operands_cases(names: str | tuple[str, ...], draw: Draw) -> Arguments:
+    """A tensor, and other operands of any form."""
+    shape, kind = shapes.shape(draw), draw.choice("values", _VALUES)
+    first = lead(draw, shape, kind, names[0])
+    return call(first, *(operand(draw, name, shape, kind, draw.dtypes) for name in names[1:]))
+
+
+def _gelu_mul_cases(draw: Draw) -> Arguments:
+    arguments = operands_cases("ab", draw)
+    return call(*arguments.args, approximate="tanh") if draw.flag("tanh") else arguments
+
+
+def _gated(name: str, gate: Callable[..., Tensor], slack: Slack, **fields: Any) -> None:
+    def steps(a: Tensor, b: Any, **options: Any) -> Tensor:
+        return gate(a, **options) * b
+
+    def allowance(answer: Answer, a: Tensor, b: Any, **options: Any) -> Tensor:
+        """The gate may be rounded to the dtype first, as it is without fusion."""
+        limits = torch.finfo(answer.dtype)
+        lost = (slack(answer, a) + limits.tiny * limits.eps) * abs(b)
+        # An infinite b is met by a gate that may have underflowed, or not.
+        is_open = lost.isinf() & (gate(a, **options).abs() <= slack(answer, a) + limits.tiny)
+        allowed = answer.ulp + function_error(answer, 8) + lost.nan_to_num(0.0, 0.0)
+        return allowed.masked_fill(is_open, torch.inf)
+
+    usual = {"cases": partial(operands_cases, "ab"), "errors": {"shapes": mismatched("a", "b")}}
+    judge = promoted(within(allowance, "the gate's bound times |b|, and one more rounding"))
+    fields = {**usual, **fields}
+    built_in(name, reference=fused(steps), peer=steps, judge=judge, out=True, light=True, **fields)
+
+
+_gated("silu_mul", F.silu, _underflow)
+_gated("sigmoid_mul", torch.sigmoid, _underflow)
+_gated("relu_mul", torch.relu, lambda answer, a: torch.zeros_like(a), dtypes=REALS)
+_gated(
+    "gelu_mul",
+    F.gelu,
+    _cancellation,
+    cases=_gelu_mul_cases,
+    errors={"shapes": mismatched("a", "b"), "approximate": _bad_approximation("a", "b")},
+)
+
+
+def _two_steps(
+    name: str, steps: Callable[..., Tensor], first: Callable[..., Any], gain: Callable[..., Any]
+) -> None:
+    """`first` is the first step, and `gain` what the second multiplies its error by."""
+
+    def allowance(answer: Answer, a: Any, b: Any, c: Any) -> Tensor:
+        limits, zeros = torch.finfo(answer.dtype), torch.zeros_like(answer.ulp)
+        size = abs(first(a, b)) + zeros
+        carried = limits.eps * (size + limits.tiny) * gain(c)
+        overflows = (size > limits.max) & (abs(a) <= limits.max) & (abs(b) <= limits.max)
+        if answer.dtype.is_complex:
+            overflows, carried = is_extreme(answer, a, b, c), 4 * carried
+        return (answer.ulp + carried.nan_to_num(0.0, 0.0)).masked_fill(overflows, torch.inf)
+
+    built_in(
+        name,
+        reference=fused(steps),
+        peer=steps,
+        cases=partial(operands_cases, "abc"),
+        dtypes=NUMBERS,
+        judge=promoted(within(allowance, "1 ulp, plus the rounding of the first step")),
+        errors={"shapes": mismatched("a", "b", "c")},
+        out=True,
+        light=True,
+    )
+
+
+_two_steps("mul_add", lambda a, b, c: a * b + c, lambda a, b: a * b, lambda c: 1)
+_two_steps("add_mul", lambda a, b, c: (a + b) * c, lambda a, b: a + b, abs)

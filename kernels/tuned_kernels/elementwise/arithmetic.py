@@ -1,0 +1,161 @@
+"""Arithmetic on two operands."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal
+
+from torch import Tensor
+
+from tuned_kernels.elementwise.declare import binary
+from tuned_kernels.elementwise.rules import FLOATING, Role, Rules
+from tuned_kernels.elementwise.skeleton import Form, Pointwise
+from tuned_kernels.runtime import layout
+from tuned_kernels.runtime.dtypes import COMPLEX, FLOATS, NUMBERS, REALS
+from tuned_kernels.runtime.operands import Number, Operand, ScalarInfo
+from tuned_kernels.runtime.promotion import kind
+from tuned_kernels.runtime.public import operation
+
+_SCALED = {"input": Role.VALUE, "other": Role.VALUE, "alpha": Role.COEFFICIENT}
+_DIFFERENCE = Rules(takes_bools=False)
+
+_add = Pointwise(
+    "add",
+    "input + other",
+    forms={"scaled": "input + alpha * other"},
+    operands=_SCALED,
+    dtypes=NUMBERS,
+)
+_sub = Pointwise(
+    "sub",
+    "input - other",
+    forms={"scaled": "input - alpha * other"},
+    operands=_SCALED,
+    dtypes=NUMBERS,
+    rules=_DIFFERENCE,
+)
+_rsub = Pointwise(
+    "rsub",
+    "other - input",
+    forms={"scaled": "other - alpha * input"},
+    operands={"other": Role.VALUE, "input": Role.TENSOR, "alpha": Role.COEFFICIENT},
+    dtypes=NUMBERS,
+    rules=_DIFFERENCE,
+)
+_div = Pointwise(
+    "div",
+    "divide(input, other)",
+    forms={
+        "floor": Form("floor_divide(input, other)", REALS),
+        "trunc": Form("trunc_divide(input, other)", REALS),
+    },
+    operands={"input": Role.VALUE, "other": Role.VALUE},
+    dtypes=(*FLOATS, *COMPLEX),
+    rules=FLOATING,
+)
+
+
+class _Power(Pointwise):
+    def strides(self, shape: Sequence[int], operands: Sequence[Operand]) -> tuple[int, ...]:
+        """PyTorch's powers of a number are contiguous, whatever the exponents' layout."""
+        base = operands[0]
+        if isinstance(base, ScalarInfo) and not base.is_tensor:
+            return layout.dense_strides(shape)
+        return super().strides(shape, operands)
+
+
+# As in PyTorch, the commonest exponents have formulas of their own, which run at memory speed.
+_EXPONENTS = {2: "square", 3: "cube", 0.5: "sqrt", -0.5: "rsqrt", -1: "inverse"}
+_pow = _Power(
+    "pow",
+    "pow(input, exponent)",
+    forms={
+        "square": "input * input",
+        "cube": "input * input * input",
+        "sqrt": "sqrt(input)",
+        "rsqrt": "rsqrt(input)",
+        "inverse": "1 / input",
+    },
+    operands={"input": Role.VALUE, "exponent": Role.LIMITED},
+    dtypes=REALS,
+)
+
+
+@operation
+def add(
+    input: Tensor | Number, other: Tensor | Number, *, alpha: Number = 1, out: Tensor | None = None
+) -> Tensor:
+    """`input + alpha * other`, as `torch.add`."""
+    if type(alpha) is int and alpha == 1:
+        return _add.run((input, other), (), out)
+    return _add.run((input, other, alpha), ("scaled",), out)
+
+
+@operation
+def sub(
+    input: Tensor | Number, other: Tensor | Number, *, alpha: Number = 1, out: Tensor | None = None
+) -> Tensor:
+    """`input - alpha * other`, as `torch.sub`."""
+    if type(alpha) is int and alpha == 1:
+        return _sub.run((input, other), (), out)
+    return _sub.run((input, other, alpha), ("scaled",), out)
+
+
+@operation
+def rsub(
+    input: Tensor, other: Tensor | Number, *, alpha: Number = 1, out: Tensor | None = None
+) -> Tensor:
+    """`other - alpha * input`, as `torch.rsub`."""
+    if type(alpha) is int and alpha == 1:
+        return _rsub.run((other, input), (), out)
+    return _rsub.run((other, input, alpha), ("scaled",), out)
+
+
+@operation
+def div(
+    input: Tensor | Number,
+    other: Tensor | Number,
+    *,
+    rounding_mode: Literal["floor", "trunc"] | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`input / other`, as `torch.div`. A rounded quotient of integers is 0 where `other` is."""
+    if rounding_mode is None:
+        return _div.run((input, other), (), out)
+    if rounding_mode not in ("floor", "trunc"):
+        raise RuntimeError(
+            f'div: rounding_mode must be None, "floor" or "trunc", not {rounding_mode!r}'
+        )
+    return _div.run((input, other), (rounding_mode,), out)
+
+
+@operation
+def pow(input: Tensor | Number, exponent: Tensor | Number, *, out: Tensor | None = None) -> Tensor:
+    """`input ** exponent`, as `torch.pow`, for real numbers."""
+    if isinstance(exponent, int | float) and isinstance(input, Tensor):
+        if isinstance(exponent, int) and exponent < 0 and kind(input.dtype) < 2:
+            raise RuntimeError(
+                f"pow: integers cannot be raised to the negative integer exponent {exponent}. "
+                "Make one of them a float."
+            )
+        if form := _EXPONENTS.get(exponent):
+            return _pow.run((input, exponent), (form,), out)
+    return _pow.run((input, exponent), (), out)
+
+
+mul = binary("mul", "input * other", "`input * other`, as `torch.mul`.", NUMBERS)
+remainder = binary(
+    "remainder",
+    "remainder(input, other)",
+    "`input % other`, with the sign of `other`, as `torch.remainder`. An integer modulo 0 is 0.",
+    REALS,
+    Rules(rounds_numbers=True),
+)
+atan2 = binary(
+    "atan2",
+    "atan2(input, other)",
+    "The angle of the point (`other`, `input`), as `torch.atan2`.",
+    FLOATS,
+    FLOATING,
+    (Role.TENSOR, Role.TENSOR),
+)

@@ -1,0 +1,84 @@
+"""Putting complex numbers together, and taking them apart."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tuned_kernels.elementwise.declare import unary
+from tuned_kernels.elementwise.rules import SAME_DTYPE, Role, Rules, at_least_float
+from tuned_kernels.elementwise.skeleton import Pointwise
+from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.operands import Operand
+from tuned_kernels.runtime.public import operation
+
+
+class _Complex(Pointwise):
+    def promoted(self, values: Sequence[Operand]) -> torch.dtype:
+        real, imag = (each.dtype for each in values)
+        if real != imag:
+            raise RuntimeError(
+                f"{self.name}: real is {dtypes.name(real)} and imag is {dtypes.name(imag)}, and "
+                "they must have one dtype"
+            )
+        return real
+
+
+_complex = _Complex(
+    "complex",
+    "Complex<T>{real, imag}",
+    operands={"real": Role.TENSOR, "imag": Role.TENSOR},
+    dtypes=(torch.float16, torch.float32, torch.float64),
+    rules=Rules(result=torch.dtype.to_complex, casts_out=False),
+)
+_conj_physical = Pointwise(
+    "conj_physical",
+    "conjugate(input)",
+    operands={"input": Role.TENSOR},
+    dtypes=dtypes.NUMBERS,
+    rules=SAME_DTYPE,
+)
+
+angle = unary(
+    "angle",
+    "angle(input)",
+    "The phase in radians, as `torch.angle`. That of a negative real number is pi.",
+    (*dtypes.FLOATS, *dtypes.COMPLEX),
+    Rules(lift=at_least_float, result=torch.dtype.to_real),
+)
+
+
+@operation
+def complex(real: Tensor, imag: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """`real + 1j * imag`, as `torch.complex`."""
+    return _complex.run((real, imag), (), out)
+
+
+@operation
+def conj_physical(input: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """The conjugate, in memory of its own, as `torch.conj_physical`. A real tensor is its own."""
+    if out is None and isinstance(input, Tensor) and not input.is_complex():
+        return input
+    return _conj_physical.run((input,), (), out)
+
+
+@operation
+def real(input: Tensor) -> Tensor:
+    """A view of the real parts, as `torch.real`."""
+    return _tensor("real", input).real
+
+
+@operation
+def imag(input: Tensor) -> Tensor:
+    """A view of the imaginary parts, as `torch.imag`."""
+    if not _tensor("imag", input).is_complex():
+        raise RuntimeError(f"imag: input must be complex, not {dtypes.name(input.dtype)}")
+    return input.imag
+
+
+def _tensor(op: str, input: object) -> Tensor:
+    if not isinstance(input, Tensor):
+        raise TypeError(f"{op}: input must be a tensor, not {type(input).__name__}")
+    return input

@@ -1,0 +1,53 @@
+"""Comparisons, tests and logical operators, whose results are bool."""
+
+from __future__ import annotations
+
+import torch
+
+from tuned_kernels.elementwise.declare import Binary, binary, unary
+from tuned_kernels.elementwise.rules import PREDICATE, Role
+from tuned_kernels.runtime.dtypes import NUMBERS, REALS
+
+
+def _comparison(name: str, operator: str) -> Binary:
+    formula = f"input {operator} other"
+    dtypes = NUMBERS if operator in ("==", "!=") else (*REALS, torch.bool)
+    doc = f"`{formula}`, as `torch.{name}`."
+    return binary(name, formula, doc, dtypes, PREDICATE, (Role.TENSOR, Role.VALUE))
+
+
+def _connective(name: str, operator: str, meaning: str) -> Binary:
+    doc = f"Whether {meaning} non-zero, as `torch.{name}`."
+    roles = (Role.CONDITION, Role.CONDITION)
+    return binary(name, f"input {operator} other", doc, NUMBERS, PREDICATE, roles)
+
+
+eq = _comparison("eq", "==")
+ne = _comparison("ne", "!=")
+lt = _comparison("lt", "<")
+le = _comparison("le", "<=")
+gt = _comparison("gt", ">")
+ge = _comparison("ge", ">=")
+
+logical_and = _connective("logical_and", "&", "both operands are")
+logical_or = _connective("logical_or", "|", "either operand is")
+logical_xor = _connective("logical_xor", "^", "exactly one operand is")
+logical_not = unary(
+    "logical_not",
+    "!input",
+    "Whether `input` is zero, as `torch.logical_not`.",
+    NUMBERS,
+    PREDICATE,
+    Role.CONDITION,
+)
+
+isnan = unary(
+    "isnan", "input != input", "Whether `input` is NaN, as `torch.isnan`.", NUMBERS, PREDICATE
+)
+isinf = unary(
+    "isinf",
+    "is_infinite(input)",
+    "Whether `input` is infinite, as `torch.isinf`.",
+    NUMBERS,
+    PREDICATE,
+)
