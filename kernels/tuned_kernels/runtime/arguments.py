@@ -75,6 +75,10 @@ class Indexer:
     def offset(self, value: int) -> Argument:
         return Argument(f"u{self.bits}", self._fields(value), self.bits // 8)
 
+    def divisor(self, size: int) -> Argument:
+        fields = self._fields(*self._divisor(size))
+        return Argument(f"Divisor<u{self.bits}>", fields, self.bits // 8)
+
     def shape(self, sizes: Sequence[int]) -> Argument:
         padded = _pad(sizes, 1)
         divisors = (number for size in padded for number in self._divisor(size))
