@@ -1,0 +1,99 @@
+// What a scatter writes, and how that combines with what is already there. An item is one element
+// or a word of several. `T` is an element as it is stored, and `Total` as it is computed with.
+#pragma once
+
+#include "atomics.cuh"
+#include "lookup.cuh"
+
+template <typename T, typename Item>
+using Elements = Array<T, sizeof(Item) / sizeof(T)>;
+
+// The item whose elements are `change(element)`.
+template <typename T, typename Item, typename Change>
+INLINE Item map_elements(const Item& item, Change change) {
+  const auto elements = bit_cast<Elements<T, Item>>(item);
+  return bit_cast<Item>(
+      unrolled<sizeof(Item) / sizeof(T)>([&](int i) -> T { return change(elements[i]); }));
+}
+
+template <typename View>
+struct FromTensor {
+  View view;
+
+  template <bool STREAM>
+  INLINE auto item(const typename View::Position& position) const {
+    return View::resolve(load_once<STREAM>(view.address(position)));
+  }
+};
+
+template <typename Item, typename T, typename Number>
+struct FromNumber {
+  Number number;
+
+  template <bool STREAM, typename Position>
+  INLINE Item item(const Position&) const {
+    return map_elements<T>(Item{}, [&](T) { return convert<T>(number); });
+  }
+};
+
+template <typename Source, typename T, typename Total, typename Number>
+struct Scaled {
+  Number factor;
+  Source source;
+
+  template <bool STREAM, typename Position>
+  INLINE auto item(const Position& position) const {
+    return map_elements<T>(source.template item<STREAM>(position), [&](T element) {
+      return convert<T>(Total(convert<Total>(factor) * convert<Total>(element)));
+    });
+  }
+};
+
+enum class Rule { assign, sum, prod, mean, amax, amin };
+
+template <Rule RULE_, typename T_, typename Total_>
+struct Combine {
+  static constexpr Rule RULE = RULE_;
+  using T = T_;
+  using Total = Total_;
+
+  // NaN wins a comparison from either side.
+  static INLINE Total apply(Total old, Total value) {
+    if constexpr (RULE == Rule::assign) return value;
+    if constexpr (RULE == Rule::sum || RULE == Rule::mean) return old + value;
+    if constexpr (RULE == Rule::prod) return old * value;
+    if constexpr (RULE == Rule::amax) return value > old || value != value ? value : old;
+    if constexpr (RULE == Rule::amin) return value < old || value != value ? value : old;
+  }
+
+  // Safe against other threads that do the same.
+  template <typename Item>
+  static INLINE void into(Item* target, const Item& item) {
+    T* const elements = reinterpret_cast<T*>(target);
+    const auto values = bit_cast<Elements<T, Item>>(item);
+    if constexpr (RULE == Rule::assign) {
+      *target = item;
+    } else if constexpr (RULE == Rule::sum || RULE == Rule::mean) {
+      atomic_add(elements, values);
+    } else {
+#pragma unroll
+      for (int i = 0; i < sizeof(Item) / sizeof(T); ++i) {
+        atomic_update(elements + i, [&](T old) {
+          return convert<T>(apply(convert<Total>(old), convert<Total>(values[i])));
+        });
+      }
+    }
+  }
+};
+
+// The mean of `count` values whose sum is `total`. For integers it is rounded down.
+template <typename Total>
+INLINE Total mean_of(Total total, i64 count) {
+  if constexpr (is_complex<Total>) {
+    return {mean_of(total.re, count), mean_of(total.im, count)};
+  } else if constexpr (same_type<Total, float> || same_type<Total, double>) {
+    return total / Total(count);
+  } else {
+    return total / count - (total % count < 0);
+  }
+}

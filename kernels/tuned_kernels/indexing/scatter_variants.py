@@ -1,0 +1,250 @@
+"""The scatter kernels: their search spaces, defaults and launch geometry."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from tuned_kernels.elementwise.copy import copy_launches
+from tuned_kernels.indexing.places import Places
+from tuned_kernels.indexing.scatter_problem import Rule, ScatterProblem, combiner, from_number
+from tuned_kernels.indexing.walk import Walk
+from tuned_kernels.runtime import dtypes, layout
+from tuned_kernels.runtime.arguments import Argument, pointer, u32
+from tuned_kernels.runtime.layout import ceil_div
+from tuned_kernels.runtime.operands import TensorInfo
+from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
+from tuned_kernels.runtime.variant import Config, Variant
+from tuned_kernels.scan.clear import clear
+from tuned_kernels.sort import RadixSort, narrowest_positions
+
+_HERE = Path(__file__).parent
+_HELPER_THREADS = 256
+
+
+class _ScatterVariant(Variant[ScatterProblem]):
+    def _copy(self, problem: ScatterProblem) -> Sequence[Launch]:
+        initial = problem.initial
+        return copy_launches(problem.op, initial, problem.output) if initial else ()
+
+    def _launch(
+        self, expression: str, items: int, threads: int, arguments: Sequence[Argument]
+    ) -> Launch:
+        blocks = max(ceil_div(items, threads), 1)
+        return Launch(Kernel(self.source, expression), blocks, threads, arguments)
+
+
+class Strided(_ScatterVariant):
+    name = "strided"
+    source = _HERE / "scatter_atomic.cu"
+    space = {"threads": (128, 256, 512), "unroll": (1, 2, 4, 8), "stream": (False, True)}
+
+    def takes(self, problem: ScatterProblem) -> bool:
+        return not problem.needs_order
+
+    def default(self, problem: ScatterProblem) -> Config:
+        return {"threads": 256, "unroll": 2, "stream": True}
+
+    def scratch(self, problem: ScatterProblem) -> Sequence[int]:
+        return [ceil_div(_counts(problem).span_bytes, 8) * 8] if problem.rule == "mean" else []
+
+    def launches(self, problem: ScatterProblem, config: Config) -> list[Launch]:
+        walk, rule = self._walk(problem), problem.rule
+        launches = [*self._copy(problem)]
+        if rule != "assign" and not problem.include_self:
+            start = _literal(_identity(rule, problem.output.dtype))
+            launches.append(self._scatter(walk, "assign", from_number(walk, start), config))
+        launches.append(self._scatter(walk, rule, problem.values(walk), config))
+        return launches + (self._divide(problem, config) if rule == "mean" else [])
+
+    def _walk(self, problem: ScatterProblem) -> Walk:
+        return problem.walk
+
+    def _scatter(self, walk: Walk, rule: Rule, values: Argument, config: Config) -> Launch:
+        arguments = [walk.shape(), walk.indexed_view(), values, *walk.lookups()]
+        settings = (config[name] for name in self.space)
+        expression = instantiate("scatter_atomic", *settings, combiner(rule, walk), *arguments)
+        shares = ceil_div(walk.count, config["unroll"])
+        return self._launch(expression, shares, config["threads"], arguments)
+
+    def _divide(self, problem: ScatterProblem, config: Config) -> list[Launch]:
+        """Counts by scattering ones, and divides each sum by its count."""
+        target, counts, indexer = problem.target, _counts(problem), problem.walk.indexer
+        counting = Walk.of(problem.op, problem.places, counts, None, problem.order)
+        dims = layout.merge_dims(layout.make_dims(target.shape, target.strides))
+        shape = indexer.shape([dim.size for dim in dims])
+        sums = indexer.tensor(target, [dim.strides[0] for dim in dims])
+        types = dtypes.computed_ctype(target.dtype), dtypes.stored_ctype(counts.dtype)
+        expression = instantiate("divide_by_counts", _HELPER_THREADS, *types, shape, sums)
+        start = pointer("void", counts.slot)
+        arguments = [shape, sums, start, u32(problem.include_self)]
+        return [
+            clear(start, self.scratch(problem)[0]),
+            self._scatter(counting, "sum", from_number(counting, _literal(1)), config),
+            self._launch(expression, target.numel, _HELPER_THREADS, arguments),
+        ]
+
+
+class Rows(Strided):
+    name = "rows"
+
+    def takes(self, problem: ScatterProblem) -> bool:
+        return super().takes(problem) and problem.walk.packed.pack > 1
+
+    def suits(self, problem: ScatterProblem) -> bool:
+        """Atomics that take one element each are better issued side by side across a warp."""
+        dtype = problem.output.dtype
+        adds_packs = dtype in (torch.float16, torch.bfloat16, torch.float32, torch.complex64)
+        return problem.rule == "assign" or (problem.rule in ("sum", "mean") and adds_packs)
+
+    def _walk(self, problem: ScatterProblem) -> Walk:
+        return problem.walk.packed
+
+
+def _counts(problem: ScatterProblem) -> TensorInfo:
+    """Scratch memory for the number of values that reach each element, in the target's order."""
+    target = problem.target
+    order = sorted(range(len(target.shape)), key=target.strides.__getitem__)
+    dtype, strides = (
+        narrowest_positions(problem.places.count),
+        layout.dense_strides(target.shape, order),
+    )
+    return replace(target, slot=problem.scratch_slot(0), dtype=dtype, strides=strides, phase=0)
+
+
+def _identity(rule: Rule, dtype: torch.dtype) -> float:
+    if rule not in ("amax", "amin"):
+        return int(rule == "prod")
+    if dtype.is_floating_point:
+        return -math.inf if rule == "amax" else math.inf
+    if dtype is torch.bool:
+        return rule == "amin"
+    return torch.iinfo(dtype).min if rule == "amax" else torch.iinfo(dtype).max
+
+
+def _literal(number: float) -> Argument:
+    ctype, code = ("double", "d") if isinstance(number, float) else ("i64", "q")
+    return Argument(ctype, (("8s", struct.pack(code, number)),))
+
+
+@dataclass(frozen=True)
+class _Grouping:
+    """A problem's places as entries, which are sorted, times lanes, which share an entry's key."""
+
+    problem: ScatterProblem
+
+    @cached_property
+    def _entry_dims(self) -> list[int]:
+        """Innermost first, in C order: of two entries for one place, the later wins."""
+        places = self.problem.places
+        return [dim for dim in reversed(range(len(places.shape))) if places.varies_index(dim)]
+
+    @cached_property
+    def walk(self) -> Walk:
+        """Through all the places, with the lanes innermost."""
+        problem, places = self.problem, self.problem.places
+        by_memory = sorted(range(len(places.shape)), key=problem.order.__getitem__)
+        lane_dims = [dim for dim in by_memory if dim not in self._entry_dims]
+        order = layout.dense_strides(places.shape, [*lane_dims, *self._entry_dims])
+        return Walk.of(problem.op, places, problem.target, problem.source_tensor, order).packed
+
+    @property
+    def lanes_in_elements(self) -> int:
+        sizes = enumerate(self.problem.places.shape)
+        return math.prod(size for dim, size in sizes if dim not in self._entry_dims)
+
+    @property
+    def lanes(self) -> int:
+        return self.lanes_in_elements // self.walk.pack
+
+    @cached_property
+    def _steps(self) -> list[int]:
+        """The target's strides, but for those of the dimensions that all entries agree in."""
+        places, target = self.problem.places, self.problem.target
+        runs = (places.runs[dim] for dim in self._entry_dims if places.shape[dim] > 1)
+        chosen = {each.dim for each in (*places.picks, *runs) if each}
+        return [step * (dim in chosen) for dim, step in enumerate(target.strides)]
+
+    @property
+    def unit(self) -> int:
+        """The number of elements that a key counts. The larger it is, the shorter the sort."""
+        return math.gcd(*self._steps) or 1
+
+    @cached_property
+    def numbering(self) -> Walk:
+        """Through the entries, in a tensor whose offsets are their keys."""
+        problem, places = self.problem, self.problem.places
+        strides = tuple(step // self.unit for step in self._steps)
+        keys = replace(problem.target, strides=strides, dtype=torch.uint8)  # It is never accessed.
+        shape = [size if dim in self._entry_dims else 1 for dim, size in enumerate(places.shape)]
+        entries = Places(tuple(shape), places.runs, places.picks, places.wraps)
+        walk = Walk.of(problem.op, entries, keys, None, layout.dense_strides(shape))
+        return replace(walk, least_bits=self.walk.indexer.bits)
+
+    @property
+    def lost(self) -> int:
+        """The key of the entries that name no place."""
+        return self.numbering.indexed.span
+
+    @cached_property
+    def sort(self) -> RadixSort:
+        count = self.numbering.count if self.problem.places.count else 0
+        dtype = torch.int32 if self.walk.indexer.bits == 32 else torch.int64
+        return RadixSort(count, dtype, self.lost.bit_length(), position_dtype=dtype)
+
+
+class Sorted(_ScatterVariant):
+    name = "sorted"
+    source = _HERE / "scatter_sorted.cu"
+    space = {"threads": (64, 128, 256, 512)}
+    _SEGMENT = 128
+
+    def default(self, problem: ScatterProblem) -> Config:
+        return {"threads": 128}
+
+    def scratch(self, problem: ScatterProblem) -> Sequence[int]:
+        """The keys, the sorted keys, their entries, the segments' totals and the sort's own."""
+        grouping, dtype = _Grouping(problem), problem.output.dtype
+        sort, is_widened = grouping.sort, problem.rule != "assign" and dtype.is_floating_point
+        totals = sort.count // self._SEGMENT * grouping.lanes_in_elements
+        total_bytes = totals * max(dtype.itemsize, 4 * is_widened)
+        return [*[sort.count * sort.dtype.itemsize] * 3, total_bytes, sort.workspace_bytes]
+
+    def launches(self, problem: ScatterProblem, config: Config) -> list[Launch]:
+        grouping, threads = _Grouping(problem), config["threads"]
+        walk, sort, indexer = grouping.walk, grouping.sort, grouping.walk.indexer
+        keys, sorted_keys, entries, partials = (
+            pointer("void", problem.scratch_slot(number)) for number in range(4)
+        )
+        launches = [*self._copy(problem)]
+        if sort.count:
+            launches.append(self._make_keys(grouping, keys))
+            launches += sort.launches(keys, sorted_keys, entries, problem.scratch_slot(4))
+
+        numbers = map(indexer.offset, (sort.count, grouping.unit // walk.pack, grouping.lost))
+        members = (sorted_keys, entries, *numbers, indexer.divisor(grouping.lanes))
+        fields = tuple(field for member in members for field in member.fields)
+        shape, listing = walk.shape(), Argument(f"Sorted<u{indexer.bits}>", fields)
+        values, target = problem.values(walk), walk.indexed_view()
+        totals = instantiate("Totals", combiner(problem.rule, walk), walk.item)
+        types = (self._SEGMENT, totals, shape, listing, values)
+        arguments = [shape, listing, partials, values]
+        if segments := sort.count // self._SEGMENT:
+            expression = instantiate("combine_segments", *types)
+            launches.append(self._launch(expression, segments * grouping.lanes, threads, arguments))
+        expression = instantiate("scatter_sorted", *types, target)
+        arguments = [*arguments, target, u32(problem.include_self)]
+        return [*launches, self._launch(expression, walk.count, threads, arguments)]
+
+    def _make_keys(self, grouping: _Grouping, keys: Argument) -> Launch:
+        walk = grouping.numbering
+        shape, tensors = walk.shape(), [walk.indexed_view(), *walk.lookups()]
+        expression = instantiate("make_keys", _HELPER_THREADS, shape, *tensors)
+        arguments = [shape, keys, walk.indexer.offset(grouping.lost), *tensors]
+        return self._launch(expression, walk.count, _HELPER_THREADS, arguments)
