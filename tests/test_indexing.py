@@ -1,0 +1,186 @@
+"""What the specs of gathers and scatters cannot say, or reach only by luck."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy
+import pytest
+import torch
+from torch import Tensor
+
+import tuned_kernels as kernels
+from conformance.draw import Pairwise
+from conformance.spec import find_spec
+from conformance.subject import Subject
+from conformance.trial import Trial
+from tuned_kernels.indexing import keys
+from tuned_kernels.runtime.plan import Plan
+from tuned_kernels.runtime.tracing import capture
+
+pytestmark = pytest.mark.filterwarnings("ignore::tuned_kernels.EmulationWarning")
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+WHOLE = slice(None)
+
+
+@pytest.fixture(autouse=True)
+def _seed() -> None:
+    torch.manual_seed(0)
+
+
+@contextmanager
+def deterministic() -> Iterator[None]:
+    before = torch.are_deterministic_algorithms_enabled()
+    torch._C._set_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(before)
+
+
+def randn(*shape: int) -> Tensor:
+    return torch.randn(shape, device=DEVICE)
+
+
+def tensor(values: Any) -> Tensor:
+    return torch.tensor(values, device=DEVICE)
+
+
+@pytest.mark.filterwarnings("ignore:indexing with dtype torch.uint8")
+def test_generated_keys_give_the_shapes_and_strides_of_pytorch(
+    monkeypatch: pytest.MonkeyPatch,
+) -> None:
+    """Only planning, which needs no kernel built, so it can meet far more keys than the suite."""
+    monkeypatch.setattr(keys, "nonzero", torch.nonzero)
+    spec, pick, planned = find_spec("index"), Pairwise("keys"), 0
+    subject = Subject(kernels.index, spec, [torch.float32])
+    for layout in ["contiguous", "transposed", "sliced", "expanded", "channels_last"] * 150:
+        arguments = subject.draw({"extent": "small", "layout": layout}, pick).arguments
+        args = Trial(spec, arguments, torch.device("cpu"), seed=0, strict=True).args
+        expected = spec.reference(*args)
+        with suppress(TypeError):  # A view calls no op.
+            output = capture(kernels.index, *args).problem.output
+            assert output.shape == expected.shape, str(arguments)
+            steps = zip(output.shape, output.strides, expected.stride(), strict=True)
+            assert not expected.numel() or all(n == 1 or a == b for n, a, b in steps), str(
+                arguments
+            )
+            planned += 1
+    assert planned > 400
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        (0, WHOLE, [1, 3]),  # Unlike in NumPy, an integer does not part the others.
+        ([1, 0], None, [2, -1]),
+        ([1, 0], ..., [2, -1]),
+        (WHOLE, [[0], [2]], [1, -2]),
+        (WHOLE, numpy.array([2, 0]), numpy.int64(-1)),
+        ([True, False], slice(1, None), torch.tensor(2)),
+        (torch.tensor([1, 1]), slice(torch.tensor(1), None)),  # On the CPU, whatever the device.
+        (False, 1),
+        (WHOLE, []),
+    ],
+    ids=str,
+)
+def test_every_spelling_of_a_key(key: Any) -> None:
+    x = randn(2, 3, 4)
+    assert torch.equal(kernels.index(x, key), x[key])
+    expected = x.clone()
+    expected[key] = 7.5
+    assert torch.equal(kernels.index_put(x, key, 7.5), expected)
+
+
+def test_a_new_integer_needs_no_new_plan(monkeypatch: pytest.MonkeyPatch) -> None:
+    x, rows = randn(6, 5, 4), tensor([5, -1, 2])
+    kernels.index(x, (rows, 0))
+    monkeypatch.delattr(Plan, "guarded")
+    for column in range(-5, 5):
+        assert torch.equal(kernels.index(x, (rows, column)), x[rows, column])
+    with pytest.raises(IndexError, match=r"index: key\[1\] is 5, .* dimension 1 of size 5"):
+        kernels.index(x, (rows, 5))
+
+
+def test_a_key_without_tensors_gives_a_view_that_keeps_its_gradient() -> None:
+    x = randn(3, 4).requires_grad_()
+    kernels.index(x, (1, slice(2))).sum().backward()
+    assert x.grad is not None
+    assert x.grad.sum() == x.grad[1, :2].sum() == 2
+
+
+@pytest.mark.parametrize("setting", [suppress, deterministic], ids=["atomic", "sorted"])
+def test_a_bad_index_is_named_and_writes_nothing(setting: Callable[[], Any]) -> None:
+    memory = torch.zeros(12, device=DEVICE)
+    x = memory[4:8]
+
+    def put() -> None:
+        kernels.index_put(x, tensor([-5, -1]), tensor([1.0, 2.0]), out=x)
+        kernels.synchronize()
+
+    with setting(), pytest.raises(IndexError, match=r"index_put: index -5 .* size 4"):
+        put()
+    memory[7] = 0  # The emulator may stop before the good write.
+    assert not memory.any()
+
+
+def test_a_cached_plan_does_not_outlive_the_deterministic_flag() -> None:
+    """float16 atomics stop counting at 2048, and the sorted variant adds in float32."""
+    ones = torch.ones(4096, dtype=torch.float16, device=DEVICE)
+    arguments = (ones.new_zeros(1), 0, torch.zeros_like(ones, dtype=torch.int64), ones)
+    assert kernels.index_add(*arguments).item() == 2048
+    with deterministic():
+        assert kernels.index_add(*arguments).item() == 4096
+    assert kernels.index_add(*arguments).item() == 2048
+
+
+def test_the_last_duplicate_wins_under_deterministic_algorithms() -> None:
+    rows, values = torch.randint(3, (25, 40), device=DEVICE), randn(40, 25, 8).transpose(0, 1)
+    with deterministic():
+        result = kernels.index_put(randn(3, 8), rows, values)
+    assert torch.equal(result, torch.stack([values[rows == row][-1] for row in range(3)]))
+
+
+@pytest.mark.parametrize("include_self", [False, True])
+def test_sorted_runs_on_both_sides_of_a_segment(include_self: bool) -> None:
+    lengths = tensor([128, 127, 1, 129, 0, 255, 256, 700, 3])
+    index = torch.repeat_interleave(lengths)[torch.randperm(int(lengths.sum()))]
+    x, src = (randn(size, 4).mul(9).round() for size in (len(lengths), len(index)))
+    arguments = (x, 0, index[:, None].expand(-1, 4), src, "mean")
+    with deterministic():
+        result = kernels.scatter_reduce(*arguments, include_self=include_self)
+    expected = torch.scatter_reduce(*arguments, include_self=include_self)
+    torch.testing.assert_close(result, expected, rtol=2e-7, atol=0)
+
+
+def test_a_mean_of_integers_rounds_down_and_counts_past_its_dtype() -> None:
+    src = torch.zeros(258, dtype=torch.int8, device=DEVICE)
+    src[:3] = tensor([-3, -4, 100])
+    index = tensor([0, 0, *[1] * 256])
+    result = kernels.scatter_reduce(src[:3], 0, index, src, "mean", include_self=False)
+    assert result.tolist() == [-4, 0, 100]
+
+
+def test_updating_in_place_copies_nothing() -> None:
+    x, index, source = randn(5, 8), tensor([4, 0]), randn(2, 8)
+    expected = x.index_add(0, index, source, alpha=0.5)
+    call = capture(kernels.index_add, x, 0, index, source, alpha=0.5, out=x)
+    assert len(call.plan(call.default()).launches) == 1
+    assert kernels.index_add(x, 0, index, source, alpha=0.5, out=x) is x
+    assert torch.equal(x, expected)
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_staged_row_with_more_picks_than_one_block_serves(offset: int) -> None:
+    x = randn(3, 1032)[:, offset : offset + 1024]
+    index = torch.randint(1024, (3, 9001), device=DEVICE)
+    assert kernels.explain(kernels.gather, x, 1, index).variant == "staged"
+    assert torch.equal(kernels.gather(x, 1, index), x.gather(1, index))
+
+
+def test_embedding_refuses_to_rewrite_its_weight() -> None:
+    with pytest.raises(NotImplementedError, match="embedding: max_norm"):
+        kernels.embedding(tensor([0]), randn(2, 3), max_norm=1.0)
