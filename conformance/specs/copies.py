@@ -116,7 +116,8 @@ built_in(
 def _fill_cases(draw: Draw) -> Arguments:
     input = draw.tensor("input", shapes.shape(draw), lead=True)
     value: Any = fill_value(draw)
-    if draw.dtype in NUMBERS and draw.flag("value is a tensor", one_in=4):
+    takes_tensor = draw.dtype in NUMBERS and (draw.extended or draw.layout != "expanded")
+    if takes_tensor and draw.flag("value is a tensor", one_in=4):
         value = replace(plain(draw, name="value"), on_host=draw.flag("on the CPU"))
     return Arguments((input, value), mutates=input)
 

@@ -102,7 +102,8 @@ def _ramp_allowance(answer: Answer, *args: Any, **kwargs: Any) -> Tensor:
 
 def _arange(start: float = 0, end: float | None = None, step: float = 1, **options: Any) -> Tensor:
     """Takes each argument by name, as a recorded workload gives them."""
-    return torch.arange(*((0, start) if end is None else (start, end)), step, **options)
+    start, end = (0, start) if end is None else (start, end)
+    return torch.arange(start, end, step, **options)
 
 
 built_in(
@@ -125,6 +126,8 @@ built_in(
 
 def _linspace_cases(draw: Draw) -> Arguments:
     steps, dtype = _count(draw, "steps"), draw.dtype
+    if dtype is torch.float16 and not draw.extended:
+        steps = min(steps, 32769)  # PyTorch rounds the count itself to float16.
     if dtype.is_floating_point or dtype.is_complex:
         ends: list[tuple[complex, complex]] = [(0, 1), (-3.5, 10), (100, -0.001), (2.5, 2.5)]
         start, end = draw.choice("ends", ends + [(1j, 2 - 3j)] * 4 * dtype.is_complex)

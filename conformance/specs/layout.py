@@ -92,7 +92,7 @@ def _stack_cases(draw: Draw) -> Arguments:
     return call(_joined(draw, shape, lambda number: shape), dim)
 
 
-def _join_errors(if_empty: type[Exception]) -> dict[str, Invalid]:
+def _join_errors(if_empty: type[Exception], joined: Shape) -> dict[str, Invalid]:
     def pair(draw: Draw, other: Shape = (2, 3)) -> list[Recipe]:
         return [plain(draw, 2, 3, name="first"), plain(draw, *other, name="second")]
 
@@ -103,7 +103,7 @@ def _join_errors(if_empty: type[Exception]) -> dict[str, Invalid]:
         "number": Invalid(lambda draw: call([*pair(draw), 1.0]), TypeError, names="tensors"),
         "dim": Invalid(lambda draw: call(pair(draw), 3), IndexError, names="dim"),
         "out of a lower kind": Invalid(
-            lambda draw: call(pair(draw), out=plain(draw, 0, name="out", dtype=torch.bool)),
+            lambda draw: call(pair(draw), out=plain(draw, *joined, name="out", dtype=torch.bool)),
             TypeError,
             names="out",
         ),
@@ -123,7 +123,7 @@ _moves(
     cases=_cat_cases,
     out=True,
     errors={
-        **_join_errors(ValueError),
+        **_join_errors(ValueError, (4, 3)),
         "0-d": Invalid(lambda draw: call([plain(draw)]), RuntimeError, names="tensors"),
     },
     huge={"misaligned rows": _huge_cat},
@@ -134,19 +134,22 @@ _moves(
     reference=_joiner(torch.stack),
     cases=_stack_cases,
     out=True,
-    errors=_join_errors(RuntimeError),
+    errors=_join_errors(RuntimeError, (2, 2, 3)),
 )
 
 
 def _slice_scatter_cases(draw: Draw) -> Arguments:
     shape, dim = shapes.shape_and_dim(draw, _RANKS)
     size = shape[dim]
-    start = draw.choice("start", {"third": size // 3, "none": None, "1": 1, "-2": -2, "end": size})
+    start = draw.choice("start", {"none": None, "third": size // 3, "1": 1, "-2": -2, "end": size})
     end = draw.choice("end", {"none": None, "-1": -1, "half": size // 2, "beyond": size + 9})
     step = draw.choice("step", (1, 1, 2, 3))
     length = len(range(size)[start:end:step])
     src = moved(draw, shapes.resized(shape, dim, length), "src", lead=False)
-    return call(moved(draw, shape), src, dim, start, end, step)
+    input = moved(draw, shape)
+    if draw.layout == "far" and not draw.extended:
+        input = plain(draw, *shape)  # PyTorch would copy all the gigabytes between its rows.
+    return call(input, src, dim, start, end, step)
 
 
 def _slice_scatter(input: Tensor, src: Tensor, *where: Any, **named: Any) -> Tensor:
@@ -382,7 +385,9 @@ def _diag_cases(draw: Draw) -> Arguments:
 
 
 def _diagflat_cases(draw: Draw) -> Arguments:
-    shape = draw.choice("shape", ((4, 4), (), (33,), (5, 13), (2, 3, 7), (0, 3), (2, 3, 4, 5)))
+    shape = draw.choice(
+        "shape", ((16,), (), (4, 4), (33,), (5, 13), (2, 3, 7), (0, 3), (2, 3, 4, 5))
+    )
     return call(moved(draw, shape), _diagonal(draw))
 
 

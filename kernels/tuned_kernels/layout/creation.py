@@ -160,13 +160,11 @@ def arange(
     """
     if end is None:
         start, end = 0, start
-    limits: tuple[Any, ...] = (start, end, step)
-    if not type(start) is type(end) is type(step) is int:
-        limits = tuple(map(number, ["arange"] * 3, ("start", "end", "step"), limits))
-    is_whole = isinstance(sum(limits), int)
-    dtype = dtype_for("arange", dtype, out, torch.int64 if is_whole else torch.get_default_dtype())
-    options = _count(*limits, dtype), dtype, device_for("arange", device, out)
-    return _arange.run(limits[::2], options, out)
+    op = "arange"
+    first, last, by = number(op, "start", start), number(op, "end", end), number(op, "step", step)
+    dtype = dtype_for(op, dtype, out, _inferred(first + last + by))
+    options = _count(first, last, by, dtype), dtype, device_for(op, device, out)
+    return _arange.run((first, by), options, out)
 
 
 def _count(start: Any, end: Any, step: Any, dtype: torch.dtype) -> int:

@@ -37,8 +37,9 @@ class _Triangle(Assembly):
             )
         output = result(to, input.shape, input.dtype, input.device)
         rows, columns = input.shape[-2:]
-        limits = (diagonal, columns) if self.name == "triu" else (-rows, diagonal)
-        problem = by_rule(output, band(output, *limits, rules.strided(input, input.strides)), input)
+        lowest, highest = (diagonal, columns) if self.name == "triu" else (-rows, diagonal)
+        kept = band(output, lowest, highest, rules.strided(input, input.strides))
+        problem = by_rule(output, kept, input)
         if layout.same_layout(input.shape, input.strides, output.strides):
             return replace(problem, in_place=frozenset({input.slot}))
         return problem
