@@ -24,7 +24,7 @@ _EXACT = {
     *("neg", "abs", "sign", "floor", "ceil", "round", "trunc", "relu", "where", "clamp"),
     *("maximum", "minimum"),
 }
-# Their error is relative to their first argument, as they cancel or underflow on the way.
+# They may cancel, so their error goes by the product of their first two arguments.
 _LOSSY = {"gelu", "gelu_mul", "mul_add"}
 _PERIODIC = {"sin", "cos", "tan"}
 
@@ -71,7 +71,9 @@ def _evaluate(node: Node, operands: Mapping[str, Tensor]) -> Tensor:
     like = next(iter(operands.values()))
     if isinstance(node, Apply):
         return _step(node, *(_evaluate(each, operands) for each in node.arguments)).to(like.dtype)
-    return operands[node] if isinstance(node, str) else like.new_tensor(node)
+    if isinstance(node, str):
+        return operands[node]
+    return torch.tensor(node, dtype=like.dtype, device=like.device)
 
 
 def _reference(formula: Formula, *operands: Any) -> Tensor:
@@ -98,7 +100,9 @@ def _estimate(node: Node, operands: Mapping[str, Tensor], limits: torch.finfo) -
         if node.function in _LOSSY:
             factors = (each.value.abs() for each in arguments[1:2])
             size = size + arguments[0].value.abs() * next(factors, 1)
-        underflow = limits.tiny * (1 + sum(each.value.abs() for each in arguments[1:]))
+        underflow = limits.tiny * sum(
+            (each.value.abs() for each in arguments[1:]), torch.ones_like(size)
+        )
         own = _STEP_EPSILONS * limits.eps * size + underflow.nan_to_num(0.0, 0.0)
         error = error + own.nan_to_num(0.0, 0.0)
         error = error.masked_fill(size.isfinite() & (size + error > limits.max), torch.inf)

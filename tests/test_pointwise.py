@@ -1,0 +1,90 @@
+"""What the pointwise specs leave open, because PyTorch's answer differs between devices."""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+from collections.abc import Sequence
+
+import numpy
+import pytest
+import torch
+from torch import Tensor
+
+import tuned_kernels as kernels
+from conformance.comparison import compare
+
+pytestmark = pytest.mark.filterwarnings("ignore::tuned_kernels.EmulationWarning")
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def tensor(numbers: Sequence[complex], dtype: torch.dtype | None = None) -> Tensor:
+    return torch.tensor(numbers, dtype=dtype, device=DEVICE)
+
+
+def every_pair(numbers: Sequence[float], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    firsts, seconds = zip(*itertools.product(numbers, repeat=2), strict=True)
+    return tensor(firsts, dtype), tensor(seconds, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int64, torch.float32, torch.float64], ids=str)
+def test_floor_division_and_remainder_agree_with_numpy(dtype: torch.dtype) -> None:
+    if dtype.is_floating_point:
+        real = torch.finfo(dtype)
+        sizes = [0.0, 0.1, 1.0, 7.5, 1e10, real.tiny, real.max, torch.inf, torch.nan]
+        numbers = [*sizes, *(-size for size in sizes)]
+    else:
+        numbers = [torch.iinfo(dtype).min, -7, -2, -1, 0, 1, 2, 7, torch.iinfo(dtype).max]
+    a, b = every_pair(numbers, dtype)
+    with numpy.errstate(all="ignore"):
+        quotient, left = map(torch.from_numpy, numpy.divmod(a.cpu().numpy(), b.cpu().numpy()))
+    compare(kernels.div(a, b, rounding_mode="floor"), quotient)
+    compare(kernels.remainder(a, b) + 0, left + 0)  # NumPy gives a zero the divisor's sign.
+
+
+def test_truncating_division_never_traps() -> None:
+    a, b = tensor([-7, 5, -(2**31)], torch.int32), tensor([2, 0, -1], torch.int32)
+    assert kernels.div(a, b, rounding_mode="trunc").tolist() == [-3, 0, -(2**31)]
+
+
+def test_a_number_is_rounded_to_half_for_a_comparison_and_not_for_arithmetic() -> None:
+    x = tensor([0.1], torch.float16)
+    assert kernels.eq(x, 0.1).item()
+    assert kernels.mul(x, 100_000.0).item() == 10_000
+
+
+def test_functions_of_integers_follow_the_default_dtype() -> None:
+    x = tensor([4])
+    assert kernels.sqrt(x).dtype is torch.float32
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert kernels.sqrt(x).dtype is torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_complex_division_and_magnitude_do_not_overflow_early() -> None:
+    z = tensor([3e30 + 4e30j, 4e-30 + 3e-30j])
+    torch.testing.assert_close(kernels.div(z, z), torch.ones_like(z))
+    torch.testing.assert_close(kernels.abs(z), tensor([5e30, 5e-30]), atol=0, rtol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf support")
+def test_halves_make_a_complex32() -> None:
+    z = kernels.complex(tensor([1.5], torch.float16), tensor([-2], torch.float16))
+    assert (z.dtype, torch.view_as_real(z).tolist()) == (torch.complex32, [[1.5, -2]])
+
+
+@pytest.mark.parametrize("name", ["silu", "leaky_relu", "elu"])
+def test_inplace(name: str) -> None:
+    x = tensor([-1.0, 2.0])
+    expected = getattr(torch.nn.functional, name)(x)
+    assert getattr(kernels, name)(x, inplace=True) is x
+    torch.testing.assert_close(x, expected)
+    with pytest.raises(TypeError, match=f"^{name}: .* not both"):
+        getattr(kernels, name)(x, inplace=True, out=x)
+
+
+def test_declared_functions_pickle_by_name() -> None:
+    assert pickle.loads(pickle.dumps(kernels.sin)) is kernels.sin
