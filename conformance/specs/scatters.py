@@ -158,7 +158,7 @@ _scatter_spec(
     cases=_scatter_reduce_cases,
     dtypes=NUMBERS,
     errors={
-        **_element_errors("mean"),
+        **_element_errors("prod"),
         "reduce": Invalid(_with_source((3, 4), "median"), RuntimeError, names="reduce"),
     },
 )
