@@ -1,15 +1,8 @@
 // Atomic updates of global memory, for every element type of up to 8 bytes.
 #pragma once
 
+#include "bits.cuh"
 #include "numbers.cuh"
-
-template <int BYTES>
-INLINE auto unsigned_of_size() {
-  if constexpr (BYTES == 1) return u8();
-  if constexpr (BYTES == 2) return u16();
-  if constexpr (BYTES == 4) return u32();
-  if constexpr (BYTES == 8) return u64();
-}
 
 // `*target = change(*target)`. A change that would leave the bits as they are writes nothing, so a
 // running maximum soon costs only a read.
@@ -26,7 +19,7 @@ INLINE void atomic_update(T* target, Change change) {
   } else
 #endif
   {
-    using Bits = decltype(unsigned_of_size<sizeof(T)>());
+    using Bits = BitsOfSize<sizeof(T)>;
     Bits* const address = reinterpret_cast<Bits*>(target);
     for (Bits expected = *static_cast<volatile Bits*>(address);;) {
       const Bits changed = bit_cast<Bits>(change(bit_cast<T>(expected)));
@@ -46,8 +39,8 @@ INLINE bool add_natively(T* target, const Array<T, N>& pack) {
   constexpr bool IS_HOPPER = __CUDA_ARCH__ >= 900;
   if constexpr (BYTES >= 2) {
     const u64 to = __cvta_generic_to_global(target);
-    const auto w =
-        bit_cast<Array<decltype(unsigned_of_size<BYTES == 2 ? 2 : 4>()), (BYTES + 2) / 4>>(pack);
+    using Register = BitsOfSize<(BYTES < 4 ? BYTES : 4)>;
+    const auto w = bit_cast<Array<Register, BYTES / sizeof(Register)>>(pack);
 #define REDUCE(TYPE, OPERAND, ...) \
   asm volatile("red.global.add." TYPE " [%0], " OPERAND ";" ::"l"(to), __VA_ARGS__ : "memory")
 #define REDUCE_HALVES(TYPE)                                                                  \
