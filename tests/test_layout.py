@@ -167,6 +167,12 @@ def test_creation_follows_the_default_dtype_and_device() -> None:
         kernels.eye(2)
 
 
+@pytest.mark.parametrize(("device", "error"), [("gpu", RuntimeError), ([0], TypeError)])
+def test_a_bad_device_is_named(device: Any, error: type[Exception]) -> None:
+    with pytest.raises(error, match="full: device is"):
+        kernels.full((2,), 1, device=device)
+
+
 def test_a_number_that_requires_grad_is_not_detached() -> None:
     with pytest.raises(RuntimeError, match="linspace: end requires grad"):
         kernels.linspace(0, torch.ones((), requires_grad=True), 3)

@@ -201,9 +201,15 @@ def _roll_cases(draw: Draw) -> Arguments:
     return call(input, [shift + number for number in range(len(dims))], dims)
 
 
+def _roll(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Contiguous, as on CUDA. PyTorch's CPU kernel keeps channels last at times."""
+    return by_bits(lambda source: torch.roll(source, *args, **kwargs), input).contiguous()
+
+
 _moves(
     "roll",
     torch.roll,
+    reference=_roll,
     cases=_roll_cases,
     errors={
         "dim": bad_dim(1),
@@ -322,11 +328,13 @@ def _pad_cases(draw: Draw) -> Arguments:
 
 
 def _pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Tensor:
-    if value is None:
-        if input.dtype is torch.bool:
-            return F.pad(input.view(torch.uint8), pad, mode).view(torch.bool)
-        return by_bits(lambda source: F.pad(source, pad, mode), input)
-    return F.pad(input, pad, mode, value)
+    """As on CUDA, only the constant mode keeps channels last."""
+    if value is not None:
+        return F.pad(input, pad, mode, value)
+    numbers = input.view(torch.uint8) if input.dtype is torch.bool else input
+    padded = by_bits(lambda source: F.pad(source, pad, mode), numbers)
+    padded = padded.view(torch.bool) if input.dtype is torch.bool else padded
+    return padded if mode == "constant" else padded.contiguous()
 
 
 _moves(

@@ -17,11 +17,6 @@ def preserved_strides(tensor: TensorInfo) -> tuple[int, ...]:
     return layout.pointwise_strides(tensor.shape, [tensor], beside_number=False)
 
 
-def suggested_strides(shape: Sequence[int], like: TensorInfo) -> tuple[int, ...]:
-    """Channels last if `like` is, and else contiguous."""
-    return format_strides(shape, channels_last=looks_channels_last(like.shape, like.strides))
-
-
 def looks_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """Whether strides grow in channels-last order. Where sizes of 1 leave that open, they don't."""
     if len(shape) not in (4, 5) or not strides[1] or not all(shape):

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from tuned_kernels.layout import rules
 from tuned_kernels.layout.assembly import Assembly, AssemblyProblem, by_rule, result
-from tuned_kernels.layout.formats import preserved_strides, suggested_strides
+from tuned_kernels.layout.formats import format_strides, looks_channels_last, preserved_strides
 from tuned_kernels.layout.parsing import integers, number, number_encoder
-from tuned_kernels.runtime import layout
 from tuned_kernels.runtime.operands import (
     Destination,
     Number,
@@ -73,7 +72,7 @@ class _Pad(Assembly):
         input, (pad, mode) = require_tensor(self.name, operands[0]), options
         margins = self._margins(input, pad, mode)
         shape = [each.padded for each in margins]
-        strides = _result_strides(input, shape, pad, mode)
+        strides = _framed_strides(input, shape, pad) if mode == "constant" else None
         output = result(to, shape, input.dtype, input.device, strides)
 
         axes, base = [], 0
@@ -112,15 +111,11 @@ class _Pad(Assembly):
         return margins
 
 
-def _result_strides(
-    input: TensorInfo, shape: Sequence[int], pad: Sequence[int], mode: str
-) -> Sequence[int]:
-    if mode == "constant" and max(pad, default=0) <= 0:
+def _framed_strides(input: TensorInfo, shape: Sequence[int], pad: Sequence[int]) -> Sequence[int]:
+    """Mere cropping gives a clone of a view. Otherwise only channels last is kept."""
+    if max(pad, default=0) <= 0:
         return preserved_strides(replace(input, shape=tuple(shape)))
-    is_batch = len(pad) == 2 * (len(shape) - 2)
-    if mode == "constant" or (mode != "circular" and is_batch):
-        return suggested_strides(shape, input)
-    return layout.dense_strides(shape)
+    return format_strides(shape, channels_last=looks_channels_last(input.shape, input.strides))
 
 
 _pad = _Pad("pad", operands=("input", "value"), options=("pad", "mode"))

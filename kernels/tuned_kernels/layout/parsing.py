@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache, lru_cache
 from operator import index
 from typing import Any, TypeAlias
 
@@ -15,7 +16,6 @@ from tuned_kernels.runtime.promotion import Encoder, scalar_encoder
 Device: TypeAlias = torch.device | str | int
 
 _PLAIN_NUMBERS = (int, float, bool, complex)
-_CPU = torch.device("cpu")
 
 
 def integer(op: str, name: str, value: Any) -> int:
@@ -65,16 +65,31 @@ def dtype_for(op: str, dtype: Any, out: Any, inferred: torch.dtype) -> torch.dty
 def device_for(op: str, device: Device | None, out: Any) -> torch.device:
     """The device of a new tensor, as its `.device` will name it."""
     if device is None:
-        device = out.device if isinstance(out, torch.Tensor) else torch.get_default_device()
+        device = out.device if isinstance(out, torch.Tensor) else _default_device()
     try:
-        device = torch.device(device)
+        found = _parsed(device)
     except (RuntimeError, TypeError) as error:
-        raise type(error)(f"{op}: device {device!r} names no device") from None
-    kind = device.type
-    if kind == "cuda":
-        return torch.device(kind, torch.cuda.current_device()) if device.index is None else device
-    if kind != "cpu":
-        raise RuntimeError(
-            f"{op}: device is {device}, and kernels run on CUDA tensors or emulate CPU ones"
-        )
-    return _CPU
+        raise type(error)(f"{op}: device is {device}: {error}") from None
+    return _gpu(torch.cuda.current_device()) if found is None else found
+
+
+def _default_device() -> Device:
+    """`torch.device(...)` blocks are function modes, and searching those is slow."""
+    has_modes = torch._C._len_torch_function_stack()
+    return torch.get_default_device() if has_modes else torch._C._get_default_device()
+
+
+@lru_cache(maxsize=64, typed=True)
+def _parsed(name: Device) -> torch.device | None:
+    """None stands for whichever GPU is current."""
+    device = torch.device(name)
+    if device.type == "cuda":
+        return None if device.index is None else device
+    if device.type != "cpu":
+        raise RuntimeError("kernels run on CUDA tensors or emulate CPU ones")
+    return torch.device("cpu")
+
+
+@cache
+def _gpu(number: int) -> torch.device:
+    return torch.device("cuda", number)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tuned_kernels.layout import rules
 from tuned_kernels.layout.assembly import Assembly, AssemblyProblem, Region, by_rule, result
-from tuned_kernels.layout.formats import preserved_strides, suggested_strides
+from tuned_kernels.layout.formats import preserved_strides
 from tuned_kernels.layout.parsing import integers
 from tuned_kernels.runtime import layout
 from tuned_kernels.runtime.operands import Destination, Operand, require_tensor, wrap_dim
@@ -44,8 +44,8 @@ class _Roll(Assembly):
             )
         if dims and not input.shape:
             raise IndexError(f"{self.name}: input is 0-d, and has none of dims {list(dims)}")
+        output = result(to, input.shape, input.dtype, input.device)
         if not dims:
-            output = result(to, input.shape, input.dtype, input.device)
             index = rules.Linear(output.strides, -(shifts[0] % max(input.numel, 1)))
             source, step = rules.flattened(input, index)
             axes = [rules.axis(index, input.numel, step)]
@@ -61,8 +61,6 @@ class _Roll(Assembly):
                 coordinate = rules.Linear.coordinate(dim, len(input.shape), -shift)
                 axes.append(rules.axis(coordinate, size, step))
                 base -= shift * step
-        strides = suggested_strides(input.shape, input)
-        output = result(to, input.shape, input.dtype, input.device, strides)
         source = rules.strided(input, input.strides, base)
         return by_rule(output, rules.folded("circular", axes, source), input)
 

@@ -16,7 +16,6 @@ from tuned_kernels.runtime.sources import instantiate
 
 _TABLE_LENGTHS = (2, 4, 16, 64)
 _PARAMETER_BYTES = 4096
-_UNSIGNED = {1: "u8", 2: "u16", 4: "u32", 8: "u64", 16: "Complex<double>"}
 
 
 @dataclass(frozen=True)
@@ -144,7 +143,9 @@ def constant(number: Argument, dtype: torch.dtype) -> Rule:
 
 
 def zeros(dtype: torch.dtype) -> Rule:
-    return Rule("Constant", [integer(0)], [_UNSIGNED[dtype.itemsize]])
+    """As a word of zero bytes, which serves every dtype of that size."""
+    word = Argument(f"Word<{dtype.itemsize}>", ((f"{dtype.itemsize}s", b""),), dtype.itemsize)
+    return Rule("Constant", [word], [word.ctype])
 
 
 def ramp(start: Argument, step: Argument, index: Linear, dtype: torch.dtype) -> Rule:
