@@ -175,8 +175,8 @@ def test_updating_in_place_copies_nothing() -> None:
 
 @pytest.mark.parametrize("offset", [0, 1])
 def test_a_staged_row_with_more_picks_than_one_block_serves(offset: int) -> None:
-    x = randn(3, 1032)[:, offset : offset + 1024]
-    index = torch.randint(1024, (3, 9001), device=DEVICE)
+    x = randn(3, 1032)[:, offset : offset + 1028]
+    index = torch.randint(1028, (3, 9001), device=DEVICE)
     assert kernels.explain(kernels.gather, x, 1, index).variant == "staged"
     assert torch.equal(kernels.gather(x, 1, index), x.gather(1, index))
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tuned_kernels.indexing.gather_skeleton import GatherProblem
 from tuned_kernels.indexing.walk import INDEXED, Walk
+from tuned_kernels.runtime.arguments import u32
 from tuned_kernels.runtime.layout import ceil_div
 from tuned_kernels.runtime.operands import WIDEST_ACCESS
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
@@ -16,8 +17,6 @@ from tuned_kernels.runtime.variant import Config, Variant
 _HERE = Path(__file__).parent
 # How much of a source can be expected to stay in L2 while indices and results stream past.
 _CACHED_BYTES = 16 << 20
-# The shared memory that every GPU has for a block.
-_SHARED_BYTES = 64 << 10
 
 
 class _Flat(Variant[GatherProblem]):
@@ -27,11 +26,18 @@ class _Flat(Variant[GatherProblem]):
         threads, unroll, bands = config["threads"], config["unroll"], config.get("bands", 1)
         shape, tensors = walk.shape(), (walk.dense_view(), walk.indexed_view(), *walk.lookups())
         expression = instantiate(
-            "gather_flat", threads, unroll, bands, config.get("stream", True), shape, *tensors
+            "gather_flat", threads, unroll, config.get("stream", True), shape, *tensors
         )
         band = walk.indexer.offset(ceil_div(walk.indexed.span, walk.pack * bands))
         blocks = ceil_div(walk.count, threads * unroll)
-        return [Launch(Kernel(self.source, expression), blocks, threads, [shape, band, *tensors])]
+        return [
+            Launch(
+                Kernel(self.source, expression),
+                blocks,
+                threads,
+                [shape, u32(bands), band, *tensors],
+            )
+        ]
 
 
 class Strided(_Flat):
@@ -63,7 +69,11 @@ class Swept(_Flat):
     """For single elements from all over a source that is a few times larger than L2."""
 
     name = "swept"
-    space = {"threads": (128, 256, 512), "unroll": (16, 24, 32, 48), "bands": (2, 3, 4, 6, 8, 16)}
+    space = {
+        "threads": (128, 256, 512),
+        "unroll": (16, 24, 32, 48),
+        "bands": (8, 12, 16, 24, 32, 64),
+    }
 
     def takes(self, problem: GatherProblem) -> bool:
         """A thread's offsets and elements must fit in its registers."""
@@ -76,9 +86,7 @@ class Swept(_Flat):
         return 2 * _CACHED_BYTES < size <= 16 * _CACHED_BYTES and problem.walk.count >= size // 32
 
     def default(self, problem: GatherProblem) -> Config:
-        needed = problem.walk.indexed.span_bytes / _CACHED_BYTES
-        bands = next((bands for bands in (2, 3, 4, 6, 8) if bands >= needed), 16)
-        return {"threads": 256, "unroll": 32, "bands": bands}
+        return {"threads": 256, "unroll": 48, "bands": 16}
 
     def launches(self, problem: GatherProblem, config: Config) -> list[Launch]:
         return self._launch(problem.walk, config)
@@ -90,24 +98,21 @@ class Staged(Variant[GatherProblem]):
     space = {"threads": (128, 256, 512, 1024), "unroll": (2, 4, 8)}
 
     def takes(self, problem: GatherProblem) -> bool:
-        """A block stays within one row, so rows of a few picks would leave it all but idle."""
-        walk, picks = problem.walk, problem.walk.dims[0]
-        if len(walk.places.picks) != 1 or picks.strides[INDEXED] or picks.size < 32:
-            return False
-        return _row(walk)[0] * walk.item_bytes <= _SHARED_BYTES
+        return problem.walk.can_stage_rows
 
     def suits(self, problem: GatherProblem) -> bool:
         """A short row stays in L1 unaided, and a sparsely picked one is not worth reading whole."""
         walk = problem.walk
-        size, step = _row(walk)
-        return step == 1 and size >= 1024 and walk.dims[0].size >= max(size // 4, 1024)
+        size, step = walk.picked_row
+        is_long = size * walk.item_bytes > 4096
+        return step == 1 and is_long and walk.dims[0].size >= max(size // 4, 1024)
 
     def default(self, problem: GatherProblem) -> Config:
-        return {"threads": 256, "unroll": 4}
+        return {"threads": 512, "unroll": 4}
 
     def launches(self, problem: GatherProblem, config: Config) -> Sequence[Launch]:
         walk, threads, unroll = problem.walk, config["threads"], config["unroll"]
-        size, picks, *outer = _row(walk)[0], *(dim.size for dim in walk.dims)
+        size, picks, *outer = walk.picked_row[0], *(dim.size for dim in walk.dims)
         # A block serves several picks for each element that it stages, where there are so many.
         share = ceil_div(4 * size, threads * unroll) * threads * unroll
         sizes = [ceil_div(picks, share), *outer]
@@ -120,15 +125,9 @@ class Staged(Variant[GatherProblem]):
         return [Launch(kernel, math.prod(sizes), threads, arguments, size * walk.item_bytes)]
 
 
-def _row(walk: Walk) -> tuple[int, int]:
-    """The size and stride of the dimension that the one index picks from."""
-    dim = walk.places.picks[0].dim
-    return walk.indexed.shape[dim], walk.indexed.strides[dim]
-
-
 def _chunk_bytes(walk: Walk) -> int:
     """The widest access by which every row can be staged."""
-    size, step = _row(walk)
+    size, step = walk.picked_row
     if step != 1:
         return walk.item_bytes
     steps = (size, *walk.shifts, *(dim.strides[INDEXED] for dim in walk.dims))

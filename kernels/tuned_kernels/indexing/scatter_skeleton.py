@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tuned_kernels.indexing.places import Places, check_same_dtype, with_a_dim
 from tuned_kernels.indexing.scatter_problem import Rule, ScatterProblem
-from tuned_kernels.indexing.scatter_variants import Rows, Sorted, Strided
+from tuned_kernels.indexing.scatter_variants import Rows, Sorted, Staged, Strided
 from tuned_kernels.runtime import dtypes, layout
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import (
@@ -64,7 +64,7 @@ class Scatter(Op[ScatterProblem]):
         options: Sequence[str],
     ) -> None:
         options = (*options, "deterministic", "in_place")
-        variants = (Rows(), Strided(), Sorted())
+        variants = (Staged(), Rows(), Strided(), Sorted())
         super().__init__(name, operands=operands, options=options, variants=variants)
         self._interpret = interpret
 

@@ -66,22 +66,27 @@ struct Combine {
     if constexpr (RULE == Rule::amin) return value < old || value != value ? value : old;
   }
 
-  // Safe against other threads that do the same.
+  // One element, in global or shared memory. It is safe against other threads that do the same.
+  static INLINE void update(T* target, T value) {
+    if constexpr (RULE == Rule::assign) {
+      *target = value;
+    } else {
+      atomic_update(target, [&](T old) {
+        return convert<T>(apply(convert<Total>(old), convert<Total>(value)));
+      });
+    }
+  }
+
+  // A whole item, in global memory.
   template <typename Item>
   static INLINE void into(Item* target, const Item& item) {
     T* const elements = reinterpret_cast<T*>(target);
     const auto values = bit_cast<Elements<T, Item>>(item);
-    if constexpr (RULE == Rule::assign) {
-      *target = item;
-    } else if constexpr (RULE == Rule::sum || RULE == Rule::mean) {
+    if constexpr (RULE == Rule::sum || RULE == Rule::mean) {
       atomic_add(elements, values);
     } else {
 #pragma unroll
-      for (int i = 0; i < sizeof(Item) / sizeof(T); ++i) {
-        atomic_update(elements + i, [&](T old) {
-          return convert<T>(apply(convert<Total>(old), convert<Total>(values[i])));
-        });
-      }
+      for (int i = 0; i < sizeof(Item) / sizeof(T); ++i) update(elements + i, values[i]);
     }
   }
 };

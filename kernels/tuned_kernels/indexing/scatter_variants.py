@@ -14,7 +14,7 @@ import torch
 from tuned_kernels.elementwise.copy import copy_launches
 from tuned_kernels.indexing.places import Places
 from tuned_kernels.indexing.scatter_problem import Rule, ScatterProblem, combiner, from_number
-from tuned_kernels.indexing.walk import Walk
+from tuned_kernels.indexing.walk import INDEXED, Walk
 from tuned_kernels.runtime import dtypes, layout
 from tuned_kernels.runtime.arguments import Argument, pointer, u32
 from tuned_kernels.runtime.layout import ceil_div
@@ -105,6 +105,44 @@ class Rows(Strided):
 
     def _walk(self, problem: ScatterProblem) -> Walk:
         return problem.walk.packed
+
+
+class Staged(_ScatterVariant):
+    name = "staged"
+    source = _HERE / "scatter_staged.cu"
+    space = {"threads": (128, 256, 512, 1024), "unroll": (2, 4, 8)}
+
+    def takes(self, problem: ScatterProblem) -> bool:
+        """No two blocks may share a row, and a value must go in by one swap of up to 8 bytes."""
+        walk, rule = problem.walk, problem.rule
+        is_one_step = rule == "assign" or (problem.include_self and rule != "mean")
+        if problem.needs_order or not (is_one_step and walk.count and walk.can_stage_rows):
+            return False
+        return walk.item_bytes <= 8 and all(dim.strides[INDEXED] for dim in walk.dims[1:])
+
+    def suits(self, problem: ScatterProblem) -> bool:
+        """There must be rows enough to fill the GPU, and values enough to repay moving them."""
+        walk = problem.walk
+        (size, step), picks = walk.picked_row, walk.dims[0].size
+        return step == 1 and picks >= max(size // 4, 512) and walk.count // picks >= 128
+
+    def default(self, problem: ScatterProblem) -> Config:
+        return {"threads": 256, "unroll": 4}
+
+    def launches(self, problem: ScatterProblem, config: Config) -> list[Launch]:
+        walk, threads = problem.walk, config["threads"]
+        picks, *outer = (dim.size for dim in walk.dims)
+        rows = walk.indexer.shape([1, *outer])
+        tensors = (walk.indexed_view(), problem.values(walk), *walk.lookups())
+        types = (combiner(problem.rule, walk), rows, *tensors)
+        kernel = Kernel(
+            self.source, instantiate("scatter_staged", threads, config["unroll"], *types)
+        )
+        # Bytes are swapped in pairs.
+        shared_bytes = ceil_div(walk.picked_row[0] * walk.item_bytes, 2) * 2
+        arguments = [rows, walk.indexer.offset(picks), *tensors]
+        launch = Launch(kernel, math.prod(outer), threads, arguments, shared_bytes)
+        return [*self._copy(problem), launch]
 
 
 def _counts(problem: ScatterProblem) -> TensorInfo:
@@ -206,7 +244,7 @@ class Sorted(_ScatterVariant):
     _SEGMENT = 128
 
     def default(self, problem: ScatterProblem) -> Config:
-        return {"threads": 128}
+        return {"threads": 256}
 
     def scratch(self, problem: ScatterProblem) -> Sequence[int]:
         """The keys, the sorted keys, their entries, the segments' totals and the sort's own."""

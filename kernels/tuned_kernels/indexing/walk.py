@@ -17,6 +17,8 @@ from tuned_kernels.runtime.variant import Features
 
 # Where a `Dim` holds each stride. Those of the indices follow.
 DENSE, INDEXED, FIRST_INDEX = range(3)
+# The shared memory that every GPU has for a block.
+_SHARED_BYTES = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,23 @@ class Walk:
     def shifts(self) -> list[int]:
         """Slices and integers move the first place by multiples of these numbers of elements."""
         return [self._start, *(self.indexed.strides[dim] for dim in self.places.fixed)]
+
+    @property
+    def picked_row(self) -> tuple[int, int]:
+        """The size and stride of the dimension that the first index picks from."""
+        dim = self.places.picks[0].dim
+        return self.indexed.shape[dim], self.indexed.strides[dim]
+
+    @property
+    def can_stage_rows(self) -> bool:
+        """Whether the innermost dimension picks from one row that fits in shared memory.
+
+        A block stays within a row, so rows of a few picks would leave it all but idle.
+        """
+        inner = self.dims[0]
+        if len(self.places.picks) != 1 or inner.strides[INDEXED] or inner.size < 32:
+            return False
+        return self.picked_row[0] * self.item_bytes <= _SHARED_BYTES
 
     @cached_property
     def packed(self) -> Walk:

@@ -1,4 +1,4 @@
-// Atomic updates of global memory, for every element type of up to 8 bytes.
+// Atomic updates for every element type of up to 8 bytes.
 #pragma once
 
 #include "bits.cuh"
@@ -55,6 +55,9 @@ INLINE bool add_natively(T* target, const Array<T, N>& pack) {
     } else if constexpr (same_type<T, BFloat16> && IS_HOPPER) {
       REDUCE_HALVES("bf16")
       return true;
+    } else if constexpr (same_type<T, float> && N == 1) {
+      REDUCE("f32", "%1", "f"(pack[0]));
+      return true;
     } else if constexpr (same_type<T, float> && IS_HOPPER && N == 2) {
       REDUCE("v2.f32", "{%1, %2}", "f"(pack[0]), "f"(pack[1]));
       return true;
@@ -69,8 +72,8 @@ INLINE bool add_natively(T* target, const Array<T, N>& pack) {
   return false;
 }
 
-// Adds N neighbours, each atomically on its own. `target` is aligned to the whole pack. For bools
-// it is a logical or, and the two parts of a complex number are added separately.
+// Adds N neighbours in global memory, each atomically on its own. `target` is aligned to the whole
+// pack. For bools it is a logical or, and the two parts of a complex number are added separately.
 template <typename T, int N>
 INLINE void atomic_add(T* target, const Array<T, N>& pack) {
   if constexpr (is_complex<T>) {
