@@ -44,8 +44,13 @@ def u32(value: int) -> Argument:
     return Argument("u32", (("I", value),), 4)
 
 
-def pointer(ctype: str, slot: int) -> Argument:
-    return Argument(f"{ctype}*", (("Q", slot_value(slot)),))
+def u64(value: int) -> Argument:
+    return Argument("u64", (("Q", value),))
+
+
+def pointer(ctype: str, slot: int, offset_bytes: int = 0) -> Argument:
+    address = Variable(f"{slot_value(slot)} + {offset_bytes}") if offset_bytes else slot_value(slot)
+    return Argument(f"{ctype}*", (("Q", address),))
 
 
 def bounds(op_id: int, size: int) -> Argument:
@@ -69,6 +74,10 @@ class Indexer:
 
     def offset(self, value: int) -> Argument:
         return Argument(f"u{self.bits}", self._fields(value), self.bits // 8)
+
+    def divisor(self, size: int) -> Argument:
+        fields = self._fields(*self._divisor(size))
+        return Argument(f"Divisor<u{self.bits}>", fields, self.bits // 8)
 
     def shape(self, sizes: Sequence[int]) -> Argument:
         padded = _pad(sizes, 1)
@@ -94,7 +103,7 @@ class Indexer:
 
     def _divisor(self, size: int) -> tuple[int, int, int]:
         shift = (size - 1).bit_length()
-        return size, ((2**shift - size) << self.bits) // size + 1, shift
+        return size, ((2**shift - size) << self.bits) // max(size, 1) + 1, shift
 
 
 def _pad(values: Sequence[int], filler: int) -> list[int]:

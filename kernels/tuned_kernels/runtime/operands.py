@@ -84,8 +84,8 @@ class Destination:
             raise RuntimeError(f"{self.op}: out is on {self.out.device}, the inputs on {device}")
         if overlap.overlaps_itself(self.out):
             raise RuntimeError(
-                f"{self.op}: several elements of out (shape {list(self.out.shape)}, strides "
-                f"{list(self.out.strides)}) share one memory location. Clone it first."
+                f"{self.op}: several elements of {self.out.name} (shape {list(self.out.shape)}, "
+                f"strides {list(self.out.strides)}) share one memory location. Clone it first."
             )
         if self.out.shape != tuple(shape):
             return replace(self.out, shape=tuple(shape), strides=tuple(strides))

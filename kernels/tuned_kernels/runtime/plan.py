@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from tuned_kernels.runtime.arguments import Variable
 from tuned_kernels.runtime.backend import Extent
 from tuned_kernels.runtime.codegen import Function
 from tuned_kernels.runtime.guards import add_guards
@@ -80,7 +81,10 @@ class Plan:
             function.add(f"slot{slot} = {{encode}}(operand{slot})", encode=encode)
 
         if self._given_out is None:
-            backend.add_allocation(function, "out", output.shape, output.strides, output.dtype)
+            if allocate := self._problem.allocate:
+                function.add("out = {allocate}(operands)", allocate=allocate)
+            else:
+                backend.add_allocation(function, "out", output.shape, output.strides, output.dtype)
             function.add(f"slot{output.slot} = out.data_ptr()")
         elif self._given_out.shape != output.shape:
             function.add("return {rerun}(operands, options, out)", rerun=self._resize_and_rerun)
@@ -90,7 +94,8 @@ class Plan:
             function.add("{bump_version}((out,))", bump_version=torch._C._increment_version)
 
         extents = {each.slot: Extent(each.span_bytes, writable=False) for each in self._inputs}
-        extents[output.slot] = Extent(output.span_bytes, writable=True)
+        written = Variable("out.nbytes") if self._problem.allocate else output.span_bytes
+        extents[output.slot] = Extent(written, writable=True)
         for number, size in enumerate(self._scratch):
             # Freed on return, which is safe: torch reuses memory in stream order.
             slot = self._problem.scratch_slot(number)
@@ -108,15 +113,15 @@ class Plan:
 
     def _add_overlap_checks(self, function: Function) -> None:
         """Overlap depends on addresses, so it is the one check that each `out=` call repeats."""
-        name, output, in_place = self._op.name, self._problem.output, self._problem.in_place
+        name, output, in_place = self._op.operation, self._problem.output, self._problem.in_place
         inputs = {each.slot: each for each in self._inputs}
 
         @lru_cache(maxsize=16)
         def check(slot: int, distance: int) -> None:
             if not (distance == 0 and slot in in_place) and overlap(output, inputs[slot], distance):
                 raise RuntimeError(
-                    f"{name}: out overlaps {inputs[slot].name} in memory, so the result would "
-                    "depend on the order of writes. Clone one of them."
+                    f"{name}: {output.name} overlaps {inputs[slot].name} in memory, so the result "
+                    "would depend on the order of writes. Clone one of them."
                 )
 
         for slot, tensor in inputs.items():
@@ -131,7 +136,7 @@ class Plan:
     def _resize_and_rerun(
         self, operands: tuple[Any, ...], options: tuple[Any, ...], out: torch.Tensor
     ) -> torch.Tensor:
-        name, output = self._op.name, self._problem.output
+        name, output = self._op.operation, self._problem.output
         mismatch = f"{name}: out has shape {list(out.shape)} and the result {list(output.shape)}"
         for each in self._inputs:
             if operands[each.slot].untyped_storage() is out.untyped_storage():

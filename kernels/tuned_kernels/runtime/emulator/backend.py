@@ -50,6 +50,7 @@ class EmulatorBackend(Backend):
     def __init__(self) -> None:
         self.device = torch.device("cpu")
         self.gpu = EMULATED_GPU
+        self.max_shared_bytes = 227 << 10  # As on Hopper.
         self.faults = FaultRecord()  # Stays clear: no fault outlives its launch.
         self._record = FaultRecord()
         self._kernels: dict[Kernel, int] = {}
@@ -76,18 +77,15 @@ class EmulatorBackend(Backend):
         fields, size = lay_out(launch.arguments, record)
         layout, arguments = function.packing(fields)
 
-        def run(parameters: bytes, *addresses: int) -> None:
-            regions = [
-                (at, *extent) for at, extent in zip(addresses, extents.values(), strict=True)
-            ]
-            regions.append((record, ctypes.sizeof(FaultRecord), True))
+        def run(parameters: bytes, *tensors: tuple[int, int, bool]) -> None:
+            regions = [*tensors, (record, ctypes.sizeof(FaultRecord), True)]
             allowed = (_Region * len(regions))(
                 *(_Region(at, at + n, may) for at, n, may in regions)
             )
             with self._running:
                 fault = launch_kernel(
-                    *(kernel, launch.blocks, launch.threads, parameters, size),
-                    *(allowed, len(regions), _reverse_order.get()),
+                    *(kernel, launch.blocks, launch.threads, launch.shared_bytes),
+                    *(parameters, size, allowed, len(regions), _reverse_order.get()),
                 )
                 # Taken under the lock, so that it is raised in the thread that caused it.
                 bad_index = self._record.take() if self._record.ready else None
@@ -96,8 +94,10 @@ class EmulatorBackend(Backend):
             if bad_index:
                 raise bad_index
 
-        addresses = ", ".join(map(slot_value, extents))
-        function.add(f"{{run}}({{pack}}({arguments}), {addresses})", run=run, pack=layout.pack)
+        tensors = ", ".join(
+            f"({slot_value(slot)}, {n}, {may})" for slot, (n, may) in extents.items()
+        )
+        function.add(f"{{run}}({{pack}}({arguments}), {tensors})", run=run, pack=layout.pack)
 
     def synchronize(self) -> None:
         """Launches have finished, and raised their faults, when they return."""
@@ -107,7 +107,7 @@ class EmulatorBackend(Backend):
         function = ctypes.CDLL(str(compiler.scheduler_library())).emulator_launch
         pointer, count = ctypes.c_void_p, ctypes.c_uint
         function.argtypes = (
-            *(pointer, count, count, pointer, ctypes.c_ulong),
+            *(pointer, count, count, count, pointer, ctypes.c_ulong),
             *(pointer, count, ctypes.c_bool),
         )
         function.restype = ctypes.c_char_p

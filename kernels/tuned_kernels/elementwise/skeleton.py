@@ -1,0 +1,190 @@
+"""The declaration of a pointwise op: PyTorch's rules for its arguments, and its formula as C++."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from tuned_kernels.elementwise.problem import Input, MapProblem, map_problem
+from tuned_kernels.elementwise.rules import ARITHMETIC, Role, Rules
+from tuned_kernels.elementwise.variants import VARIANTS
+from tuned_kernels.runtime import dtypes as types
+from tuned_kernels.runtime import layout
+from tuned_kernels.runtime.op import Op
+from tuned_kernels.runtime.operands import (
+    Destination,
+    Operand,
+    ScalarInfo,
+    TensorInfo,
+    common_device,
+    require_tensor,
+)
+from tuned_kernels.runtime.promotion import kind, promote
+from tuned_kernels.runtime.sources import instantiate
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+class Form(NamedTuple):
+    """A formula, with the dtypes that it takes and its rules for them."""
+
+    code: str
+    dtypes: tuple[torch.dtype, ...] | None
+    rules: Rules = ARITHMETIC
+
+
+class Pointwise(Op[MapProblem]):
+    """An op that is a C++ expression in the names of its `operands`, whose type is `T`.
+
+    The formula may call the functions in `math.cuh`. `dtypes` are those that the op computes in,
+    with halves widened to float. None means that it only moves values: it takes every dtype, and
+    keeps every bit.
+
+    A call with the name of one of `forms` as its option runs that formula instead. It passes as
+    many of the operands, from the first on, as the formula needs.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        formula: str,
+        *,
+        operands: Mapping[str, Role],
+        dtypes: tuple[torch.dtype, ...] | None,
+        rules: Rules = ARITHMETIC,
+        forms: Mapping[str, str | Form] | None = None,
+    ) -> None:
+        super().__init__(name, operands=list(operands), options=["form"], variants=VARIANTS)
+        self.roles = operands
+        self.usual = Form(formula, dtypes, rules)
+        self._forms = {
+            key: Form(form, dtypes, rules) if isinstance(form, str) else form
+            for key, form in (forms or {}).items()
+        }
+
+    @property
+    def generated_source(self) -> str:
+        return "; ".join(form.code for form in (self.usual, *self._forms.values()))
+
+    def prepare(
+        self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
+    ) -> MapProblem:
+        form = self._forms[options[0]] if options else self.usual
+        operands, device = self._place(operands, to)
+        values = [each for each in operands if self.roles[each.name].is_value]
+        dtype = form.rules.lift(self.promoted(values))
+        self._check_dtypes(form, operands, dtype)
+        result = form.rules.result(dtype)
+        self._check_out(form, result, to.out)
+
+        tensors = [each for each in operands if isinstance(each, TensorInfo)]
+        shape = layout.broadcast_shape(self.name, tensors)
+        output = to.describe(shape, self.strides(shape, operands), result, device)
+        inputs = [self._input(form, each, dtype) for each in operands]
+        formula, preamble = self.definition(form, inputs, dtype)
+        problem = map_problem(self.name, formula, preamble, inputs, result, output)
+        return replace(problem, form=options[0]) if options else problem
+
+    def promoted(self, values: Sequence[Operand]) -> torch.dtype:
+        return promote(self.name, values) if values else torch.bool
+
+    def strides(self, shape: Sequence[int], operands: Sequence[Operand]) -> tuple[int, ...]:
+        """Those of a new result."""
+        tensors = [each for each in operands if isinstance(each, TensorInfo)]
+        numbers = (each for each in operands if isinstance(each, ScalarInfo))
+        has_number = any(self.roles[each.name].is_value for each in numbers)
+        return layout.pointwise_strides(shape, tensors, beside_number=has_number)
+
+    def definition(
+        self, form: Form, inputs: Sequence[Input], dtype: torch.dtype
+    ) -> tuple[str, str]:
+        """The name of the struct whose `apply` computes the formula, and its C++."""
+        name, base = f"{self.name}_formula", instantiate("Math", dtype in _HALVES)
+        parameters = ", ".join(f"{each.computed} {each.operand.name}" for each in inputs)
+        return name, (
+            f"struct {name} : {base} {{ using T = {_computed(form, dtype)}; "
+            f"static INLINE auto apply({parameters}) {{ return {form.code}; }} }};"
+        )
+
+    def _place(
+        self, operands: Sequence[Operand], to: Destination
+    ) -> tuple[list[Operand], torch.device]:
+        """The call's device. Beside GPU tensors, or as a coefficient, a 0-d CPU one is a number."""
+        on_gpu = any(
+            isinstance(each, TensorInfo) and each.device.type != "cpu" for each in operands
+        )
+        placed: list[Operand] = []
+        for operand in operands:
+            role = self.roles[operand.name]
+            if role in (Role.TENSOR, Role.CONDITION):
+                require_tensor(self.name, operand)
+            if isinstance(operand, TensorInfo):
+                is_number = not operand.shape and operand.device.type == "cpu"
+                if is_number and (on_gpu or role is Role.COEFFICIENT):
+                    operand = ScalarInfo(operand.name, operand.slot, operand.dtype, is_tensor=True)
+                elif role is Role.COEFFICIENT:
+                    raise TypeError(f"{self.name}: {operand.name} must be a number, not a tensor")
+            placed.append(operand)
+        if tensors := [each for each in placed if isinstance(each, TensorInfo)]:
+            return placed, common_device(self.name, tensors)
+        return placed, to.out.device if to.out else torch.device("cpu")
+
+    def _check_dtypes(self, form: Form, operands: Sequence[Operand], dtype: torch.dtype) -> None:
+        common = types.name(dtype)
+        if form.dtypes is not None and dtype not in form.dtypes:
+            subject = " and ".join(each.name for each in operands if self.roles[each.name].is_value)
+            raise NotImplementedError(
+                f"{self.name}: not implemented for {common}, the dtype of {subject}. It takes "
+                f"{types.names(form.dtypes)}."
+            )
+        for each in operands:
+            role, own = self.roles[each.name], types.name(each.dtype)
+            wanted = torch.bool if role is Role.CONDITION else dtype
+            if each.dtype != wanted and not all(map(types.is_convertible, (each.dtype, wanted))):
+                raise NotImplementedError(
+                    f"{self.name}: {each.name} cannot be converted from {own} to "
+                    f"{types.name(wanted)}"
+                )
+            if role is Role.COEFFICIENT and not _may_scale(each.dtype, dtype):
+                raise RuntimeError(f"{self.name}: a {own} {each.name} cannot scale {common} values")
+            if role.is_value and each.dtype is torch.bool and not form.rules.takes_bools:
+                raise RuntimeError(
+                    f"{self.name}: {each.name} is a bool. Cast it, or use logical_xor or "
+                    "logical_not."
+                )
+
+    def _check_out(self, form: Form, result: torch.dtype, out: TensorInfo | None) -> None:
+        if out is None or out.dtype == result:
+            return
+        given, wanted = types.name(out.dtype), types.name(result)
+        if form.dtypes is None or not form.rules.casts_out:
+            raise RuntimeError(f"{self.name}: out is {given}, and must be {wanted}")
+        if kind(out.dtype) < kind(result) or not types.is_convertible(out.dtype):
+            raise RuntimeError(
+                f"{self.name}: the {wanted} result cannot be cast to out, which is {given}"
+            )
+
+    def _input(self, form: Form, operand: Operand, dtype: torch.dtype) -> Input:
+        role = self.roles[operand.name]
+        if role is Role.CONDITION:
+            return Input(operand, torch.bool, "bool")
+        stays_wide = isinstance(operand, ScalarInfo) and not form.rules.rounds_numbers
+        return Input(
+            operand,
+            torch.float64 if stays_wide and dtype in _HALVES else dtype,
+            _computed(form, dtype),
+            must_fit=role in (Role.LIMITED, Role.COEFFICIENT),
+        )
+
+
+def _computed(form: Form, dtype: torch.dtype) -> str:
+    return (types.stored_ctype if form.dtypes is None else types.computed_ctype)(dtype)
+
+
+def _may_scale(coefficient: torch.dtype, values: torch.dtype) -> bool:
+    if coefficient is torch.bool:
+        return values is torch.bool
+    return kind(coefficient) <= max(kind(values), 1)
