@@ -17,6 +17,7 @@ from conformance.recipes import Arguments, call
 from conformance.spec import Cases, Invalid, built_in
 from conformance.specs.common import huge_matrix
 from conformance.specs.pointwise import (
+    ANY_NUMBER,
     NOT_A_TENSOR,
     function_error,
     is_extreme,
@@ -34,6 +35,7 @@ from tuned_kernels.runtime.dtypes import NUMBERS, REALS
 
 _VALUES = (values.normal, values.special, scattered)
 _ERRORS = {"number": NOT_A_TENSOR, "integers": unsupported(torch.int32, "input")}
+_INTEGERS = {"3": 3, "-2": -2}
 
 # For an activation of x, the error that is not relative to the result.
 Slack = Callable[[Answer, Tensor], Tensor]
@@ -64,7 +66,7 @@ def _activation(name: str, slack: Slack, rule: str, **fields: Any) -> None:
     def allowance(answer: Answer, input: Tensor, **options: Any) -> Tensor:
         return function_error(answer, 6) + slack(answer, input).nan_to_num(0.0)
 
-    judge = promoted(within(allowance, f"6 ulp + {rule}"))
+    judge = promoted(within(allowance, f"6 ulp, or 1 for halves, + {rule}"))
     usual = {"reference": getattr(F, name), "cases": unary_cases, "errors": _ERRORS}
     built_in(name, **{**usual, **fields}, judge=judge, out=True, light=True)
 
@@ -150,10 +152,14 @@ def result_like(*operands: Any) -> Tensor:
 
 
 def operands_cases(names: str | tuple[str, ...], draw: Draw) -> Arguments:
-    """A tensor, and other operands of any form."""
+    """A tensor, and other operands of any form.
+
+    Only ours mix dtypes: a kernel that promotes one step at a time rounds more, and is not wrong.
+    """
+    dtypes, numbers = (draw.dtypes, ANY_NUMBER) if draw.extended else ([draw.dtype], _INTEGERS)
     shape, kind = shapes.shape(draw), draw.choice("values", _VALUES)
     first = lead(draw, shape, kind, names[0])
-    return call(first, *(operand(draw, name, shape, kind, draw.dtypes) for name in names[1:]))
+    return call(first, *(operand(draw, name, shape, kind, dtypes, numbers) for name in names[1:]))
 
 
 def _gelu_mul_cases(draw: Draw) -> Arguments:

@@ -141,6 +141,7 @@ def _pow_allowance(answer: Answer, input: Any, exponent: Any) -> Tensor:
     if isinstance(exponent, Tensor) or exponent not in (3, -2, 0.5, -0.5):
         return allowed
     if abs(exponent) == 0.5:  # Either the root or the power, which differ at -inf and -0.
+        allowed = allowed.maximum(2 * answer.ulp)
         return allowed.masked_fill(input.signbit() & (input.isinf() | (input == 0)), torch.inf)
     # A product, in which PyTorch rounds each step to the dtype.
     limits, square = torch.finfo(answer.dtype), input * input

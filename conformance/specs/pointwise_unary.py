@@ -51,9 +51,19 @@ def _unary(name: str, **fields: Any) -> None:
     built_in(name, **{"reference": getattr(torch, name, None), **usual, **fields})
 
 
-def _library_function(count: float) -> Judge:
+def _library_function(name: str) -> Judge:
     """Integers are rounded to the result's dtype first."""
-    judge = within(lambda answer, input: function_error(answer, count), f"{count:g} ulp")
+
+    def allowance(answer: Answer, input: Tensor) -> Tensor:
+        allowed = function_error(answer, 4)
+        if name == "rsqrt":  # On the CPU, PyTorch rounds the root of a half before inverting it.
+            return allowed.maximum(2 * answer.ulp)
+        if name in ("sinh", "cosh"):  # And its exp(x) overflows before it is halved.
+            headroom = answer.accumulator.max - answer.exact.abs()
+            return allowed + headroom.where(headroom < answer.exact.abs(), 0).clamp(min=0)
+        return allowed
+
+    judge = within(allowance, "4 ulp, and 1 for halves")
     return lambda inputs: (judge if is_inexact(inputs.args[0]) else promoted(judge))(inputs)
 
 
@@ -67,9 +77,9 @@ def _cbrt(input: Tensor) -> Tensor:
 
 
 for _name in ELEMENTARY:
-    _unary(_name, dtypes=_ORDERED, judge=_library_function(4))
-_unary("cbrt", reference=_cbrt, dtypes=_ORDERED, judge=_library_function(4))
-_unary("angle", dtypes=NUMBERS, judge=_library_function(4))
+    _unary(_name, dtypes=_ORDERED, judge=_library_function(_name))
+_unary("cbrt", reference=_cbrt, dtypes=_ORDERED, judge=_library_function("cbrt"))
+_unary("angle", dtypes=NUMBERS, judge=_library_function("angle"))
 _unary("neg", dtypes=(*REALS, *COMPLEX), judge=ulps(0), errors=_NO_BOOL)
 _unary("sign", dtypes=_ORDERED, judge=ulps(0), errors=_NO_COMPLEX)
 _unary(
