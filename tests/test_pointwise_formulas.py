@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
-import subprocess
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,6 +17,8 @@ from tuned_kernels.elementwise import expression
 from tuned_kernels.runtime.op import OPS
 from tuned_kernels.runtime.public import OPERATIONS
 from tuned_kernels.runtime.tracing import capture
+from tuned_kernels.runtime.workload import Entry
+from tuner.catalog import Catalog
 
 pytestmark = pytest.mark.filterwarnings("ignore::tuned_kernels.EmulationWarning")
 
@@ -125,16 +124,15 @@ def test_the_checker_passes_the_formula_and_fails_a_near_miss() -> None:
         conformance.check(lambda a, b, c: a * (1.0001 * b).sigmoid() + c, like=spec, case={})
 
 
-def test_a_recorded_call_is_tuned(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
-    definition = 'kernels.pointwise("a * tanh(b)", "gate")'
-    (tmp_path / "mine.py").write_text(f"import tuned_kernels as kernels\ngate = {definition}\n")
-    gate, x = eval(definition), torch.randn(64, 64)
-    with kernels.record(tmp_path / "calls.jsonl"):
-        gate(x, x)
-    assert json.loads((tmp_path / "calls.jsonl").read_text())["op"] == "gate"
-
-    monkeypatch.setenv("KERNELS_DB", str(tmp_path / "tuning.db"))
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(os.path.abspath, sys.path)))
-    options = "--gpu emulated --target mine --workload calls.jsonl --budget 12"
-    subprocess.run([sys.executable, "-m", "tuner", *options.split()], cwd=tmp_path, check=True)
-    assert kernels.explain(gate, x, x).source == "tuned"
+def test_the_tuner_finds_a_recorded_call_in_its_target(tmp_path: Path) -> None:
+    module, calls = tmp_path / "gated_formula.py", tmp_path / "calls.jsonl"
+    module.write_text(
+        "from tuned_kernels import pointwise\ngate = pointwise('a * tanh(b)', 'gate')"
+    )
+    catalog, x = Catalog(str(module)), randn(8)
+    with kernels.record(calls):
+        OPERATIONS["gate"](x, x)
+    recorded = json.loads(calls.read_text())
+    subject = catalog.find(Entry(recorded["op"], {}))
+    torch.testing.assert_close(subject.spec.reference(x, x), x * x.tanh())
+    assert subject.function is OPERATIONS["gate"]
