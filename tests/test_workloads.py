@@ -24,7 +24,7 @@ def read(path):
 
 def key_of(entry):
     subject = Catalog(None).find(entry)
-    args, kwargs = entries.blank(*entries.to_arguments(entry, subject, CPU), CPU)
+    args, kwargs = entries.blank(*entries.to_arguments(entry, subject), CPU)
     return capture(subject.function, *args, **kwargs).key
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import keystr, tree_leaves, tree_map, tree_map_with_path
 
-from conformance.recipes import Arguments, Recipe
+from conformance.recipes import DEVICE, Arguments, Recipe
 from conformance.subject import Subject
 from conformance.values import normal
 from tuned_kernels.runtime import dtypes, layout
@@ -31,9 +31,7 @@ def weight(entry: Entry) -> float:
     return entry.count * (_LAUNCH_BYTES + sum(sizes))
 
 
-def to_arguments(
-    entry: Entry, subject: Subject, device: torch.device
-) -> tuple[Arguments, Recipe | None]:
+def to_arguments(entry: Entry, subject: Subject) -> tuple[Arguments, Recipe | None]:
     """The call, with values that suit the op, and apart from it any `out`."""
     signature = inspect.signature(subject.function)
     is_launcher = hasattr(subject.function, "launcher")
@@ -41,7 +39,7 @@ def to_arguments(
 
     def recipe(path: Any, leaf: object) -> object:
         if isinstance(leaf, AnyDevice):
-            return device
+            return DEVICE
         if not isinstance(leaf, TensorEntry):
             return leaf
         name = names.get(path[0].key, path[0].key) + keystr(path[1:])
@@ -161,5 +159,5 @@ def blank(arguments: Arguments, out: Recipe | None, device: torch.device) -> tup
         )
         return flip(tensor) if recipe.lazy else tensor
 
-    args, kwargs = arguments.made_with(make)
+    args, kwargs = arguments.made_with(make, device)
     return args, {**kwargs, **({"out": make(out)} if out else {})}

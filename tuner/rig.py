@@ -167,9 +167,7 @@ class Rig:
 
     def _first_call(self, entry: Entry) -> Call | None:
         subject = self._catalog.find(entry)
-        args, kwargs = entries.blank(
-            *entries.to_arguments(entry, subject, self._device), self._device
-        )
+        args, kwargs = entries.blank(*entries.to_arguments(entry, subject), self._device)
         return first_call(subject.function, *args, **kwargs)
 
     def _space(self, call: Call) -> Space:
@@ -197,7 +195,7 @@ class Rig:
 
     def _build(self, entry: Entry) -> Trial:
         subject = self._catalog.find(entry)
-        arguments, out = entries.to_arguments(entry, subject, self._device)
+        arguments, out = entries.to_arguments(entry, subject)
         return Trial(subject.spec, arguments, self._device, seed=0, strict=subject.is_ours, out=out)
 
     def _checked(self, entry: Entry, trial: Trial, forced: Forced) -> timing.Work:
