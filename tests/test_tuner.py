@@ -14,8 +14,9 @@ from stored import some_row
 from tuning import ON_TARGET, TUNER, searchers, start_and_stall, wait_for, write_target
 
 import tuned_kernels as kernels
-from tuner import benchmark, machine
+from tuner import benchmark, machine, workloads
 from tuner.benchmarks import Tensors, all_benchmarks, all_host_costs
+from tuner.catalog import Catalog
 from tuner.cli import main
 from tuner.errors import UsageProblem
 from tuning_db import store
@@ -181,6 +182,13 @@ def test_the_report_is_one_page_in_which_text_stays_text(database, tmp_path):
 def test_every_benchmark_row_can_be_built():
     for row in (*all_benchmarks(), *all_host_costs()):
         assert row.inputs(Tensors(torch.device("meta"))).args
+
+
+def test_the_benchmark_can_be_written_as_a_workload(tmp_path):
+    path = tmp_path / "calls.jsonl"
+    assert CliRunner().invoke(main, ["bench", "--record", str(path)]).exit_code == 0
+    found = workloads.read(path, Catalog(None))
+    assert [entry.op for entry in found] == [row.op for row in all_benchmarks()]
 
 
 def test_the_benchmark_checks_a_result_before_it_times_it(monkeypatch):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -137,6 +138,10 @@ def new_shape_us(device: torch.device) -> float:
     for each in inputs:
         kernels.add(each, bias)
     return round(1e6 * (time.perf_counter() - started) / len(inputs))
+
+
+def as_workload(ops: Sequence[str]) -> str:
+    return "".join(json.dumps(row.entry().to_json()) + "\n" for row in _chosen(ops)[0])
 
 
 def profile(ops: Sequence[str], device: torch.device) -> None:

@@ -75,6 +75,7 @@ def main(context: click.Context, /, **given: Any) -> None:
 @click.option(
     "--profile", is_flag=True, help="Run each row once in an NVTX range, for ncu or nsys."
 )
+@click.option("--record", type=_FILE, help="Only write the rows to this file, as a workload.")
 def bench(
     gpu: str | None,
     ops: tuple[str, ...],
@@ -82,6 +83,7 @@ def bench(
     no_compile: bool,
     json_file: Path | None,
     profile: bool,
+    record: Path | None,
 ) -> None:
     """Time our kernels beside eager PyTorch, torch.compile and the memory roof.
 
@@ -92,6 +94,9 @@ def bench(
     from tuner import benchmark
 
     with refusals():
+        if record:
+            write_text(record, benchmark.as_workload(ops), database)
+            return
         device = benchmark.choose_device(gpu)
         if profile:
             benchmark.profile(ops, device)

@@ -16,7 +16,7 @@ from tuned_kernels.runtime.public import HOME, OPERATIONS
 from tuned_kernels.runtime.recording import entry_for
 from tuned_kernels.runtime.workload import Entry, TensorEntry
 from tuner import entries
-from tuner.benchmarks import Tensors, all_benchmarks
+from tuner.benchmarks import all_benchmarks
 from tuner.catalog import Catalog
 from tuner.errors import UsageProblem
 
@@ -64,10 +64,7 @@ def built_in(catalog: Catalog, device: torch.device) -> list[Entry]:
     """Typical calls of each op, and on a GPU the benchmark's. With a target, only its own."""
     if catalog.target:
         return [each for theirs in catalog.theirs.values() for each in _typical(theirs, device)]
-    found = []
-    for benchmark in all_benchmarks() if device.type == "cuda" else ():
-        call = benchmark.inputs(Tensors(torch.device("meta")))
-        found.append(entry_for(benchmark.op, OPERATIONS[benchmark.op], call.args, call.kwargs))
+    found = [row.entry() for row in all_benchmarks()] if device.type == "cuda" else []
     for name in OPERATIONS:
         found += _typical(catalog.find(Entry(name, {}, module=HOME)), device)
     return found

@@ -12,6 +12,9 @@ import torch
 from torch import Tensor
 
 from conformance.recipes import Arguments
+from tuned_kernels.runtime.public import OPERATIONS
+from tuned_kernels.runtime.recording import entry_for
+from tuned_kernels.runtime.workload import Entry
 
 N = 8192
 
@@ -55,6 +58,10 @@ class Benchmark:
     roof: float | None = None
     speedup: float | None = None
     peer: Callable[..., Any] | None = None
+
+    def entry(self) -> Entry:
+        call = self.inputs(Tensors(torch.device("meta")))
+        return entry_for(self.op, OPERATIONS[self.op], call.args, call.kwargs)
 
 
 @dataclass(frozen=True)
