@@ -36,6 +36,15 @@ def test_what_was_recorded_and_tuned_is_a_tuned_hit(python, tmp_path, database):
     assert "0 tuned, 1 tuned already" in python(*TUNER, "--workload", "calls.jsonl").stdout
 
 
+def test_an_edge_that_is_no_valid_call_counts_against_no_candidate(python, tmp_path):
+    # The key stays the same down to one column, where there is no column 2.
+    call = (kernels.index, torch.ones(128, 4), (torch.zeros(128, dtype=torch.int64), 2))
+    with kernels.record(tmp_path / "calls.jsonl"):
+        call[0](*call[1:])
+    assert "0 wrong at an edge" in python(*TUNER, "--workload", "calls.jsonl").stdout
+    assert kernels.explain(*call).source == "tuned"
+
+
 def test_each_kind_of_fault_costs_one_trial(python, tmp_path, database):
     faulty = ["crashes", "hangs", "raises", "declines", "writes nothing", "in place", "one block"]
     write_target(tmp_path, ["slow", *faulty, "good"], [1024])

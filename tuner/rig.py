@@ -152,6 +152,7 @@ class Rig:
 
         def check_twice() -> Verdict:
             trial = self._open[1] if self._open and self._open[0] == entry else self._build(entry)
+            trial.expect()  # Or the kernel would be blamed for refusing an invalid call.
             function = Steered(subject.function, forced)
             first = [resolved(each).clone() for each in trial.run(function, poison=POISONS[0])]
             with thread_order(reverse=True):
