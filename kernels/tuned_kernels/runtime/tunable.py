@@ -154,7 +154,8 @@ class Launcher(Op[_Arguments]):
     is_built_in = False
 
     def __init__(self, function: FunctionType, space: Mapping[str, tuple[Setting, ...]]) -> None:
-        self.function, self.name = function, function.__name__
+        self.function = function
+        self.name = self.operation = function.__name__
         source = Path(function.__code__.co_filename)
         # The file's name is the same whether it is imported or run as a script.
         self.home = source.parent.name if source.stem == "__init__" else source.stem
