@@ -36,6 +36,7 @@ def database(tmp_path, monkeypatch):
     monkeypatch.setenv("KERNELS_DB", str(path))
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(_import_path()))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.delenv("COLUMNS", raising=False)
     # What a failure is shrunk to must not depend on how busy the machine is.
     monkeypatch.setattr(shrink, "_SHRINKING_SECONDS", 120)
     monkeypatch.setattr(shrink, "_EXPLAINING_SECONDS", 120)

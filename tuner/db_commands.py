@@ -157,16 +157,17 @@ def _print(rows: Sequence[Row], as_json: bool, footer: str) -> None:
         click.echo(_json(rows))
         return
     times = ("default µs", "tuned µs", "PyTorch µs")
-    table = terminal.table("GPU", "op", "dtypes", "traits", "sizes", "winner", numbers=times)
-    for row in rows:
-        record = row.flat()
-        table.add_row(
-            *(row.gpu.name, row.key.op, row.key.dtypes),
-            *(_pairs(record["traits"], " "), _pairs(record["sizes"], " ")),
-            f"{row.variant}({_pairs(record['config'], ', ')})",
-            *map(terminal.number, (row.default_us, row.time_us, row.torch_us)),
-        )
-    if rows:
+    # Few columns, so that a narrow terminal breaks lines between words.
+    for gpu in dict.fromkeys(row.gpu for row in rows):
+        table = terminal.table(f"key on {gpu.name}", "winner", numbers=times)
+        for row in (row for row in rows if row.gpu == gpu):
+            record = row.flat()
+            features = (_pairs(record[part], " ") for part in ("sizes", "traits"))
+            table.add_row(
+                " ".join([f"{row.key.op}({row.key.dtypes.replace(',', ', ')})", *features]),
+                f"{row.variant}({_pairs(record['config'], ', ')})",
+                *map(terminal.number, (row.default_us, row.time_us, row.torch_us)),
+            )
         terminal.console().print(table)
     click.echo(footer)
 
