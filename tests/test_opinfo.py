@@ -9,17 +9,20 @@ import tuned_kernels as kernels
 from conformance.spec import find_spec
 from tuned_kernels.runtime.public import OPERATIONS
 
+# Where we differ on purpose, and why. `docs/operations.md` gives the same list to users.
+ENTRIES_LEFT_OUT = {"nn.functional.silu.complex": "transcendental functions take real numbers"}
+ARGUMENTS_REFUSED = {("embedding", "max_norm"): "it would rewrite weight"}
+ARGUMENTS_DROPPED = {("eye", "requires_grad"): "creation ops take only dtype, device and out"}
+TWO_NUMBERS_TAKEN = dict.fromkeys(("pow", "remainder"), "all arithmetic does, as torch.add does")
+
 ENTRIES = {
     info.full_name: (name, info)
     for info in op_db
     if (name := info.name.removeprefix("nn.functional.")) in OPERATIONS
+    and info.full_name not in ENTRIES_LEFT_OUT
 }
 # Each is a new kernel to compile, and the suite already crosses every dtype with every layout.
 DTYPES = (torch.float32, torch.int64)
-
-# Errors of PyTorch's that we differ from on purpose: the op, its message, and why.
-# `docs/operations.md` gives the same list to users.
-DIFFERENCES = {}
 
 
 def call(function, sample):
@@ -41,6 +44,8 @@ class Routed(TorchFunctionMode):
 
 def call_ours(name, info, sample):
     """Some entries wrap their op in a function that rearranges the sample's arguments."""
+    for argument in [each for each in sample.kwargs if (name, each) in ARGUMENTS_DROPPED]:
+        assert not sample.kwargs.pop(argument)
     if info.op.__name__ != "<lambda>":
         return call(OPERATIONS[name], sample)
     with Routed(name) as routed:
@@ -58,6 +63,10 @@ def test_samples(entry, device):
     count = 0
     for dtype in chosen if device.type == "cuda" else chosen[:1]:
         for plain in info.sample_inputs(device.type, dtype):
+            if any((name, argument) in ARGUMENTS_REFUSED for argument in plain.kwargs):
+                with pytest.raises(NotImplementedError):
+                    call_ours(name, info, plain)
+                continue
             for sample in (plain, plain.noncontiguous()):
                 expected = call(info.op, sample)
                 got = call_ours(name, info, sample)
@@ -72,13 +81,15 @@ def test_samples(entry, device):
 def test_error_inputs(entry, device):
     name, info = ENTRIES[entry]
     for error in info.error_inputs(device.type):
-        message = getattr(error.error_regex, "pattern", error.error_regex)
-        if any(op == name and text in message for op, text in DIFFERENCES):
+        sample, message = error.sample_input, error.error_regex
+        if name in TWO_NUMBERS_TAKEN and not any(
+            map(torch.is_tensor, (sample.input, *sample.args))
+        ):
             continue
         with pytest.raises(error.error_type, match=rf"^{name}(: |\(\))"):  # noqa: PT012
-            call_ours(name, info, error.sample_input)
+            call_ours(name, info, sample)
             kernels.synchronize()
-            pytest.fail(f"no error, where PyTorch says {message!r}: {error.sample_input.summary()}")
+            pytest.fail(f"no error, where PyTorch says {message!r}: {sample.summary()}")
 
 
 def test_the_core_ops_are_judged():

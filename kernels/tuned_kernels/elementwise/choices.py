@@ -31,13 +31,18 @@ class _MaskedFill(Pointwise):
     def prepare(
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
     ) -> MapProblem:
-        _, mask, value = operands
+        input, mask, value = operands
         if require_tensor(self.name, mask).dtype is not torch.bool:
             raise RuntimeError(f"{self.name}: mask must be bool, not {dtypes.name(mask.dtype)}")
         if isinstance(value, TensorInfo) and value.shape:
             raise RuntimeError(
                 f"{self.name}: value must be a number or a 0-d tensor, and has shape "
                 f"{list(value.shape)}. Use where."
+            )
+        if isinstance(value, TensorInfo) and value.dtype.is_complex > input.dtype.is_complex:
+            # Only a wait for the GPU could tell whether its imaginary part is zero.
+            raise RuntimeError(
+                f"{self.name}: value is a complex tensor, and input is {dtypes.name(input.dtype)}"
             )
         return super().prepare(operands, options, to)
 

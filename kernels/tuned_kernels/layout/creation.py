@@ -169,6 +169,8 @@ def arange(
 
 def _count(start: Any, end: Any, step: Any, dtype: torch.dtype) -> int:
     """PyTorch counts in integers for int64, and for every other dtype in doubles."""
+    if dtype is torch.int64 and isinstance(step, float) and 0 < abs(step) < 1:
+        raise ValueError(f"arange: step={step} is zero in int64")
     try:
         if dtype is torch.int64:
             count = -((int(start) - int(end)) // int(step))
@@ -199,6 +201,9 @@ def linspace(
     They are worked out in double precision, whatever the dtype.
     """
     op = "linspace"
+    for name, value in (("start", start), ("end", end)):
+        if isinstance(value, Tensor) and value.shape:
+            raise RuntimeError(f"{op}: {name} must be 0-d, and has shape {list(value.shape)}")
     first, last = number(op, "start", start), number(op, "end", end)
     steps = integer(op, "steps", steps)
     dtype = dtype_for(op, dtype, out, _inferred(first + last + 0.0))
