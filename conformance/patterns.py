@@ -119,7 +119,10 @@ def _allowance(answer: Answer, *args: Tensor) -> Tensor:
     noise = torch.stack([_finite((rerun - answer.exact).abs()) for rerun in reruns]).amax(0)
     longest = max((size for tensor in args for size in tensor.shape), default=1)
     typical = torch.finfo(answer.dtype).eps * _row_mean(_finite(answer.exact.abs()))
-    sums = growth(longest) * (noise + _row_mean(noise))
+    # The copies in an expanded dimension are like terms, wherever in the op they are summed.
+    steps = (zip(tensor.shape, tensor.stride(), strict=True) for tensor in answer.inputs.tensors)
+    copies = max((size for each in steps for size, stride in each if not stride), default=0)
+    sums = growth(longest) * (noise + _row_mean(noise)) + drift(copies) * noise
     sums += drift(longest) * eps * _finite(answer.exact.abs())
     return 2 * (answer.ulp + typical) + sums + answer.accumulator.tiny
 

@@ -35,8 +35,7 @@ class KnownFault(NamedTuple):
 
 
 def _sums_halves_in_pieces(x, dim=None):
-    several_dims = dim is None or isinstance(dim, tuple)
-    return x.dtype in HALVES and (several_dims or x.numel() >= 2**15)
+    return x.dtype in HALVES and x.numel() > 2**15 and torch.get_num_threads() > 1
 
 
 def _has_negative_nan(x):
@@ -94,10 +93,14 @@ def test_pytorch_passes(name, seed, device):
     assert report.checked >= 250
 
 
-def test_pytorchs_cpu_sum_of_halves_is_wrong():
-    x = torch.tensor([500.0, -500.0], dtype=torch.float16).view(2, 1, 1).repeat(1, 2, 200)
-    assert x.double().sum((0, 2)).tolist() == [0, 0]
-    assert x.sum((0, 2)).isnan().all()
+def test_pytorchs_cpu_sum_of_halves_is_wrong(python):
+    script = """
+import torch
+torch.set_num_threads(2)
+x = torch.tensor([5.0, -5.0], dtype=torch.float16).repeat_interleave(20_000)
+print(x.sum().item(), x.double().sum().item())
+"""
+    assert python("-c", script, OMP_NUM_THREADS="2").stdout == "nan 0.0\n"
 
 
 @pytest.mark.gpu
@@ -180,8 +183,12 @@ _calls = itertools.count()
 
 def shuffled(dim, index, src):
     """Another order on each call, as atomics have."""
+    if not (index.ndim and index.numel()):
+        return index, src
     order = torch.randperm(index.shape[dim], generator=torch.Generator().manual_seed(next(_calls)))
-    used = src[tuple(map(slice, index.shape))]
+    if not isinstance(src, torch.Tensor):
+        return index.index_select(dim, order), src
+    used = torch.atleast_1d(src)[tuple(map(slice, index.shape))]
     return index.index_select(dim, order), used.index_select(dim, order)
 
 

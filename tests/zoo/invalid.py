@@ -15,7 +15,7 @@ def negative_index_wraps(x, dim, index):
 
 @faulty("gather", "accepted an invalid call", **ONE_DTYPE)
 def index_is_clamped(x, dim, index):
-    return x.gather(dim, index.clamp(0, x.shape[dim] - 1))
+    return x.gather(dim, index.clamp(0, x.shape[dim] - 1 if x.ndim else 0))
 
 
 @faulty("where", "accepted an invalid call", **ONE_DTYPE)
