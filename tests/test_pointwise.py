@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import pickle
 from collections.abc import Sequence
 
@@ -13,6 +14,7 @@ from torch import Tensor
 
 import tuned_kernels as kernels
 from conformance.comparison import compare
+from conformance.spec import find_spec
 
 pytestmark = pytest.mark.filterwarnings("ignore::tuned_kernels.EmulationWarning")
 
@@ -41,6 +43,13 @@ def test_floor_division_and_remainder_agree_with_numpy(dtype: torch.dtype) -> No
         quotient, left = map(torch.from_numpy, numpy.divmod(a.cpu().numpy(), b.cpu().numpy()))
     compare(kernels.div(a, b, rounding_mode="floor"), quotient)
     compare(kernels.remainder(a, b) + 0, left + 0)  # NumPy gives a zero the divisor's sign.
+
+
+@pytest.mark.parametrize("name", ["sinh", "cosh"])
+def test_hyperbolic_functions_and_their_references_do_not_overflow_early(name: str) -> None:
+    x = tensor([710.0] * 64, torch.float64)
+    for result in (getattr(kernels, name)(x), find_spec(name).reference(x)):
+        assert result.tolist() == pytest.approx([math.cosh(710)] * 64, rel=1e-15)
 
 
 def test_truncating_division_never_traps() -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -58,9 +59,6 @@ def _library_function(name: str) -> Judge:
         allowed = function_error(answer, 4)
         if name == "rsqrt":  # On the CPU, PyTorch rounds the root of a half before inverting it.
             return allowed.maximum(2 * answer.ulp)
-        if name in ("sinh", "cosh"):  # And its exp(x) overflows before it is halved.
-            headroom = answer.accumulator.max - answer.exact.abs()
-            return allowed + headroom.where(headroom < answer.exact.abs(), 0).clamp(min=0)
         return allowed
 
     judge = within(allowance, "4 ulp, and 1 for halves")
@@ -76,8 +74,28 @@ def _cbrt(input: Tensor) -> Tensor:
     return like.copy_(torch.where(refined.isnan(), root, refined).copysign(input.double()))
 
 
+def _by_numpy(name: str) -> Callable[[Tensor], Tensor]:
+    def reference(input: Tensor) -> Tensor:
+        result: Tensor = getattr(torch, name)(input)
+        if input.dtype is torch.float64 and input.is_cpu:
+            with numpy.errstate(all="ignore"):
+                result.copy_(torch.as_tensor(getattr(numpy, name)(input.numpy(force=True))))
+        return result
+
+    return reference
+
+
+# PyTorch's CPU kernels overflow in exp(x), before they halve it.
+_REFERENCES = {name: _by_numpy(name) for name in ("sinh", "cosh")}
 for _name in ELEMENTARY:
-    _unary(_name, dtypes=_ORDERED, judge=_library_function(_name))
+    _torchs = getattr(torch, _name)
+    _unary(
+        _name,
+        reference=_REFERENCES.get(_name, _torchs),
+        peer=_torchs,
+        dtypes=_ORDERED,
+        judge=_library_function(_name),
+    )
 _unary("cbrt", reference=_cbrt, dtypes=_ORDERED, judge=_library_function("cbrt"))
 _unary("angle", dtypes=NUMBERS, judge=_library_function("angle"))
 _unary("neg", dtypes=(*REALS, *COMPLEX), judge=ulps(0), errors=_NO_BOOL)
