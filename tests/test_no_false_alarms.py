@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 
 import conformance
+from conformance.spec import find_spec
 from conformance.suites import Settings
 from tuned_kernels.runtime.dtypes import FLOATS, REALS
 
@@ -48,7 +49,13 @@ def _has_a_vast_stride(a, b):
     )
 
 
+def _expands_over_part_of_a_row(x, dim, index, src):
+    is_expanded = index.ndim > 1 and 0 in index.stride()[1:] and dim in (0, -x.ndim)
+    return x.is_floating_point() and is_expanded and index.shape[1:] != x.shape[1:]
+
+
 KNOWN_FAULTS = [
+    KnownFault("scatter_add", "cpu", _expands_over_part_of_a_row),
     KnownFault("sum", "cpu", _sums_halves_in_pieces),
     KnownFault("cumsum", "cuda", lambda x, *rest: x.dtype in HALVES),
     KnownFault("matmul", "cuda", _has_a_vast_stride),
@@ -103,17 +110,22 @@ print(x.sum().item(), x.double().sum().item())
     assert python("-c", script, OMP_NUM_THREADS="2").stdout == "nan 0.0\n"
 
 
+def test_pytorchs_cpu_scatter_add_is_wrong_and_the_reference_is_not():
+    args = torch.zeros(3, 17), 0, torch.tensor([[2]]).expand(1, 16), torch.ones(1, 16)
+    assert torch.scatter_add(*args).sum(1).tolist() == [0, 2, 14]
+    assert find_spec("scatter_add").reference(*args).sum(1).tolist() == [0, 0, 16]
+
+
 @pytest.mark.gpu
-def test_pytorchs_cuda_faults_are_as_the_manual_says():
-    x = torch.full((4096,), 0.1, dtype=torch.bfloat16, device="cuda")
-    assert not torch.equal(x.cumsum(0), x.double().cumsum(0).bfloat16())
-    x = torch.tensor([1.0, torch.inf, 2.0, 3.0], device="cuda")
-    assert F.rms_norm(x, (4,)).isnan().all()
-    assert F.rms_norm(x.cpu(), (4,)).isnan().sum() == 1
-    x = torch.arange(129, dtype=torch.float64, device="cuda")
-    x[::2] = -torch.nan
-    x[1] = torch.inf
-    assert not x.topk(100).values[:65].isnan().all()
+@pytest.mark.parametrize("name", ["cumsum", "rms_norm", "topk"])
+def test_pytorchs_cuda_faults_are_still_there(name):
+    """That of `matmul` would end the CUDA context."""
+    with pytest.raises(conformance.Failure) as caught:  # noqa: PT012
+        for seed in range(20):
+            conformance.check(PYTORCH[name], like=name, device="cuda", seed=seed)
+    print(caught.value)
+    args, _ = conformance.arguments(PYTORCH[name], caught.value.case, like=name)
+    assert any(fault.applies(*args) for fault in KNOWN_FAULTS if fault.op == name)
 
 
 def single(x):

@@ -58,6 +58,9 @@ def operand(
         return draw.choice(f"{name} number", numbers)
     dtype, others = draw.dtype, [each for each in dtypes if each in NUMBERS and each in draw.dtypes]
     if is_promotable and draw.flag(f"{name} has another dtype", one_in=5):
+        if draw.dtype is torch.float16 and (form == "0-d on the CPU" or not FORMS[form](shape)):
+            # The result would be complex32, which no op of ours has.
+            others = [each for each in others if not each.is_complex]
         dtype = draw.choice(f"{name} dtype", others)
     if form == "0-d on the CPU":
         # PyTorch reads it as a number, which it may round later than it would a tensor.

@@ -31,6 +31,11 @@ from tuned_kernels.runtime.dtypes import NUMBERS
 _SCATTER_RULES = {None: "assign", "add": "sum", "multiply": "prod"}
 
 
+def _written_out(index: Tensor) -> Tensor:
+    """On the CPU, PyTorch takes an expanded index to cover whole rows, and misplaces others."""
+    return index.long().contiguous()
+
+
 def _scatter_spec(name: str, describe: Callable[..., Update], **fields: Any) -> None:
     built_in(
         name,
@@ -121,7 +126,7 @@ def _huge_scatter(draw: Draw) -> Arguments:
 _scatter_spec(
     "scatter_add",
     _elements_update,
-    reference=lambda input, dim, index, src: torch.scatter_add(input, dim, index.long(), src),
+    reference=lambda input, dim, index, src: input.scatter_add(dim, _written_out(index), src),
     cases=lambda draw: call(*_by_element(draw, "sum")),
     dtypes=NUMBERS,
     errors=_element_errors(),
@@ -143,7 +148,8 @@ def _scatter_reduce(
     input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, include_self: bool = True
 ) -> Tensor:
     def reduced(input: Tensor, src: Tensor, reduce: str) -> Tensor:
-        return input.scatter_reduce(dim, index.long(), src, reduce, include_self=include_self)
+        places = _written_out(index)
+        return input.scatter_reduce(dim, places, src, reduce, include_self=include_self)
 
     if reduce != "mean" or input.is_floating_point() or input.is_complex():
         return reduced(input, src, reduce)
