@@ -19,6 +19,7 @@ from tuner.benchmarks import Tensors, all_benchmarks, all_host_costs
 from tuner.catalog import Catalog
 from tuner.cli import main
 from tuner.errors import UsageProblem
+from tuner.report import render
 from tuning_db import store
 
 
@@ -186,6 +187,12 @@ def test_the_report_is_one_page_in_which_text_stays_text(database, tmp_path):
     assert not re.search(r'(src|href)="(?!#|data:)', page)
     for figure in ("relu(f32[1])", "packed(threads=128, unroll=2)", "2×", "1.25×", "90%"):
         assert figure in page
+
+
+def test_the_report_shows_arguments_in_the_ops_order(database):
+    tensor = {"shape": [4], "dtype": "int64"}
+    call = {"op": "index_select", "args": {"dim": 0, "index": tensor, "input": tensor}}
+    assert "index_select(int64[4], 0, int64[4])" in render([some_row(call=call)], database)
 
 
 def test_every_benchmark_row_can_be_built():

@@ -6,6 +6,7 @@ import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from conformance.recipes import DEVICE, Arguments, Recipe
 from conformance.subject import Subject
 from conformance.values import normal
 from tuned_kernels.runtime import dtypes, layout
+from tuned_kernels.runtime.public import HOME, OPERATIONS
 from tuned_kernels.runtime.workload import AnyDevice, Entry, TensorEntry
 
 # What a launch costs, as the bytes that a GPU moves in that time.
@@ -129,9 +131,17 @@ def _reshaped(tensor: TensorEntry, shape: tuple[int, ...]) -> TensorEntry:
     return replace(tensor, shape=shape, strides=tuple(strides))
 
 
-def summary(entry: Entry) -> str:
-    """Such as `where(bool[8,8], bf16[8,8] strided, 0.0)`."""
-    return f"{entry.op}({', '.join(map(_brief, entry.args.values()))})"
+def summary(entry: Entry, part: str | None = None) -> str:
+    """Such as `where(bool[8,8], bf16[8,8] strided, 0.0)`. `part` is one of the ops that it runs.
+
+    A file need not keep the arguments' order, so those whose place is not known are named.
+    """
+    ours = OPERATIONS.get(entry.op) if entry.module in (None, HOME) else None
+    parameters = inspect.signature(ours).parameters if ours else ()
+    placed = list(takewhile(entry.args.__contains__, parameters))
+    shown = [_brief(entry.args[name]) for name in placed]
+    shown += [f"{name}={_brief(value)}" for name, value in entry.args.items() if name not in placed]
+    return f"{entry.op}({', '.join(shown)})" + f" [{part}]" * (part not in (None, entry.op))
 
 
 def _brief(value: object) -> str:

@@ -105,5 +105,4 @@ def _has_faults(result: Result) -> bool:
 
 
 def _title(result: Result) -> str:
-    part = "" if result.op == result.entry.op else f" [{result.op}]"
-    return entries.summary(result.entry) + part
+    return entries.summary(result.entry, result.op)

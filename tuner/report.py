@@ -34,7 +34,7 @@ class Line:
     @property
     def call(self) -> str:
         try:
-            return entries.summary(Entry.from_json(dict(self.row.call)))
+            return entries.summary(Entry.from_json(dict(self.row.call)), self.row.key.op)
         except ValueError:
             return f"{self.row.key.op} {self.row.key.dtypes} {self.row.key.sizes}"
 
