@@ -84,15 +84,29 @@ def test_generated_keys_give_the_shapes_and_strides_of_pytorch(
         (torch.tensor([1, 1]), slice(torch.tensor(1), None)),  # On the CPU, whatever the device.
         (False, 1),
         (WHOLE, []),
+        [1, 0],
+        [torch.tensor([0]), torch.tensor([1])],
+        [[0, 1], [1, 2]],
+        [WHOLE, torch.tensor([0, 2])],
+        [[0, 1]] * 32,
     ],
-    ids=str,
+    ids=lambda key: str(key)[:60],
 )
+@pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
 def test_every_spelling_of_a_key(key: Any) -> None:
     x = randn(2, 3, 4)
     assert torch.equal(kernels.index(x, key), x[key])
     expected = x.clone()
     expected[key] = 7.5
     assert torch.equal(kernels.index_put(x, key, 7.5), expected)
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"), [(-1e9, -torch.inf), (torch.tensor(2.0), 2), (torch.tensor(3), 3)]
+)
+def test_an_assigned_number_is_rounded_to_the_dtype(value: Any, expected: float) -> None:
+    x = torch.arange(3.0, device=DEVICE).half()
+    assert kernels.index_put(x=x, key=x > 1, values=value).tolist() == [0, 1, expected]
 
 
 def test_a_new_integer_needs_no_new_plan(monkeypatch: pytest.MonkeyPatch) -> None:

@@ -63,7 +63,7 @@ built_in(
             RuntimeError,
             names="memory_format",
         ),
-        "number": Invalid(lambda draw: call(1.0), TypeError, names="input"),
+        "number": Invalid(lambda draw: call(1.0), TypeError, names="x"),
     },
     huge={"transposed": _huge_transpose},
 )

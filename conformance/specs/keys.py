@@ -127,13 +127,13 @@ def _index(input: Tensor, key: Any) -> Tensor:
     return by_bits(lambda source: source[_for_torch(key)], input)
 
 
-def _indices_in_key(input: Recipe, key: Any, **others: Any) -> dict[str, values.Values]:
+def _indices_in_key(x: Recipe, key: Any, **others: Any) -> dict[str, values.Values]:
     entries = key if isinstance(key, tuple | list) else (key,)
-    unnamed = len(input.shape) - sum(map(_dims_named, entries))
+    unnamed = len(x.shape) - sum(map(_dims_named, entries))
     kinds, dim = {}, 0
     for entry in entries:
         if isinstance(entry, Recipe) and entry.dtype not in _MASKS:
-            kinds[entry.name] = values.below(input.shape[dim])
+            kinds[entry.name] = values.below(x.shape[dim])
         dim += unnamed if entry is ... else _dims_named(entry)
     return kinds
 

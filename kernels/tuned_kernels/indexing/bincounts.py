@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ from tuned_kernels.indexing.bincount_variants import (
     Survey,
     SurveyProblem,
 )
+from tuned_kernels.layout.parsing import integer
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import (
@@ -104,20 +104,19 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
     `torch.use_deterministic_algorithms(True)`. The call waits for the GPU, to learn the result's
     size.
     """
-    if isinstance(minlength, bool) or not isinstance(minlength, numbers.Integral):
-        raise TypeError(f"bincount: minlength must be an integer, not {type(minlength).__name__}")
+    minlength = integer("bincount", "minlength", minlength)
     if minlength < 0:
         raise RuntimeError(f"bincount: minlength is {minlength}, and must not be negative")
 
     survey = _survey.run((input,) if weights is None else (input, weights))
     if not survey.numel():
         # As in PyTorch, an empty input gives int64 zeros even with weights.
-        return _count.run((survey, input), (0, int(minlength), False))
+        return _count.run((survey, input), (0, minlength, False))
     highest = survey[0].item()
     if not 0 <= highest < 2**63 - 1:
         reason = "must not be negative" if highest < 0 else "no tensor has so many bins"
         raise RuntimeError(f"bincount: input holds {highest}, and {reason}")
     if weights is None:
-        return _count.run((survey, input), (highest + 1, int(minlength), False))
+        return _count.run((survey, input), (highest + 1, minlength, False))
     deterministic = torch.are_deterministic_algorithms_enabled()
-    return _weigh.run((survey, input, weights), (highest + 1, int(minlength), deterministic))
+    return _weigh.run((survey, input, weights), (highest + 1, minlength, deterministic))

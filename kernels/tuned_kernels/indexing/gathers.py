@@ -87,28 +87,28 @@ def gather_nd(input: Tensor, index: Tensor, batch_dims: int = 0) -> Tensor:
 
 
 def _read_key(op: str, operands: Sequence[Operand], pattern: Pattern) -> Read:
-    input = require_tensor(op, operands[0])
-    key = KeyReader(op, input, pattern, operands[1:])
-    return Read(input, key.places, key.result_strides(), key.encoders)
+    x = require_tensor(op, operands[0])
+    key = KeyReader(op, x, pattern, operands[1:])
+    return Read(x, key.places, key.result_strides(), key.encoders)
 
 
 _index = Gather(
-    "index", _read_key, operands=("input", "*key"), options=("pattern",), variants=_VARIANTS
+    "index", _read_key, operands=("x", "*key"), options=("pattern",), variants=_VARIANTS
 )
 
 
 @operation
-def index(input: Tensor, key: Any) -> Tensor:
-    """`input[key]`, in one kernel once any masks have been turned into coordinates.
+def index(x: Tensor, key: Any) -> Tensor:
+    """`x[key]`, in one kernel once any masks have been turned into coordinates.
 
     `key` is any mix of integers, slices, None, `...`, index tensors and masks. With no tensor in
     it, the result is a view. A negative index counts from the end, and one out of range gives zero
     and raises `IndexError`.
     """
-    pattern, operands, is_view = split_key("index", input, key)
+    pattern, operands, is_view = split_key("index", x, key)
     if not is_view:
-        return _index.run((input, *operands), (pattern,))
+        return _index.run((x, *operands), (pattern,))
     try:
-        return input[key]
+        return x[key]
     except (IndexError, ValueError) as error:
-        raise type(error)(f"index: key does not fit input: {error}") from None
+        raise type(error)(f"index: key does not fit x: {error}") from None

@@ -27,6 +27,9 @@ Pattern: TypeAlias = tuple[Any, ...]
 _INTEGER, _TENSOR = "integer", "tensor"
 _WHOLE = (None, None, None)
 _MASKS = (torch.bool, torch.uint8)
+_SEQUENCES = (list, tuple, range, numpy.ndarray)
+_NOT_NUMBERS = (Tensor, slice, *_SEQUENCES)
+_LONGEST_LIST_OF_ENTRIES = 31
 
 
 class _Mask(NamedTuple):
@@ -43,14 +46,14 @@ class _Sliced(NamedTuple):
     stride: int
 
 
-def split_key(op: str, input: Tensor, key: Any) -> tuple[Pattern, list[Any], bool]:
+def split_key(op: str, x: Tensor, key: Any) -> tuple[Pattern, list[Any], bool]:
     """The key's pattern, its operands, and whether it names a view of the tensor."""
-    if not isinstance(input, Tensor):
-        raise TypeError(f"{op}: input must be a tensor, not {type(input).__name__}")
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{op}: x must be a tensor, not {type(x).__name__}")
     pattern: list[Any] = []
     operands: list[Any] = []
     is_view = True
-    for entry in key if isinstance(key, tuple) else (key,):
+    for entry in key if isinstance(key, tuple) or _lists_entries(key) else (key,):
         kind = type(entry)
         if kind is slice:
             is_whole = entry.start is entry.stop is entry.step is None
@@ -60,7 +63,7 @@ def split_key(op: str, input: Tensor, key: Any) -> tuple[Pattern, list[Any], boo
             pattern.append(entry)
             continue
         if kind is not int and not (kind is Tensor and entry.ndim and not entry.is_cpu):
-            entry = _plain_entry(op, entry, input.device)
+            entry = _plain_entry(op, entry, x.device)
             kind = type(entry)
         if kind is int:
             pattern.append(_INTEGER)
@@ -78,6 +81,15 @@ def split_key(op: str, input: Tensor, key: Any) -> tuple[Pattern, list[Any], boo
     return tuple(pattern), operands, is_view
 
 
+def _lists_entries(key: Any) -> bool:
+    """PyTorch takes a short list for a tuple, unless it holds nothing but numbers."""
+    return (
+        isinstance(key, list)
+        and len(key) <= _LONGEST_LIST_OF_ENTRIES
+        and any(each is None or each is ... or isinstance(each, _NOT_NUMBERS) for each in key)
+    )
+
+
 def _slice_bounds(op: str, entry: slice) -> tuple[int | None, ...]:
     try:
         bounds = entry.start, entry.stop, entry.step
@@ -90,8 +102,13 @@ def _plain_entry(op: str, entry: Any, device: torch.device) -> int | Tensor:
     """An integer, a bool, or a tensor that has a dimension and is not left behind on the CPU."""
     if isinstance(entry, bool | numpy.bool_):
         return bool(entry)
-    if isinstance(entry, list | tuple | range | numpy.ndarray):
-        entry = torch.as_tensor(entry, dtype=None if numpy.size(entry) else torch.int64)
+    if isinstance(entry, _SEQUENCES):
+        try:
+            entry = torch.as_tensor(entry)
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise type(error)(f"{op}: key has a sequence that is no index: {error}") from None
+        if not entry.numel() and entry.is_floating_point():
+            entry = entry.long()
     if isinstance(entry, Tensor):
         if entry.ndim:
             return entry.to(device) if entry.is_cpu and device.type != "cpu" else entry
@@ -129,7 +146,7 @@ class KeyReader:
         unnamed = len(tensor.shape) - sum(map(_dims_named, pattern))
         if unnamed < 0:
             raise IndexError(
-                f"{op}: key indexes {len(tensor.shape) - unnamed} dimensions, and input has shape "
+                f"{op}: key indexes {len(tensor.shape) - unnamed} dimensions, and x has shape "
                 f"{list(tensor.shape)}"
             )
         if pattern.count(...) > 1:
@@ -215,7 +232,7 @@ class KeyReader:
         covered = self._tensor.shape[self._dim : self._dim + len(shape)]
         if covered != shape:
             raise IndexError(
-                f"{self._op}: {name} is a mask of shape {list(shape)}, and input has sizes "
+                f"{self._op}: {name} is a mask of shape {list(shape)}, and x has sizes "
                 f"{list(covered)} from dimension {self._dim} on"
             )
         table = require_tensor(self._op, next(self._operands))

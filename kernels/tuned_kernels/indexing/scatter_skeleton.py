@@ -40,6 +40,7 @@ class Update:
 
     `source` is a number, or a tensor that has a stride for each dimension of the places. It is
     multiplied by any `factor`. Without `include_self`, a place that is named drops its old value.
+    A number that `must_fit` is refused if it overflows the dtype.
     """
 
     input: TensorInfo
@@ -50,6 +51,7 @@ class Update:
     factor: ScalarInfo | None = None
     strides: Sequence[int] | None = None
     encoders: Mapping[int, Encoder] = field(default_factory=dict)
+    must_fit: bool = True
 
 
 class Scatter(Op[ScatterProblem]):
@@ -90,7 +92,7 @@ class Scatter(Op[ScatterProblem]):
         strides = update.strides or layout.dense_strides(input.shape)
         output = to.describe(input.shape, strides, input.dtype, device)
         encoders = {
-            each.slot: scalar_encoder(self.name, each, input.dtype, must_fit=True)
+            each.slot: scalar_encoder(self.name, each, input.dtype, must_fit=update.must_fit)
             for each in (source, update.factor)
             if isinstance(each, ScalarInfo)
         }
@@ -113,8 +115,8 @@ class Scatter(Op[ScatterProblem]):
         dtype, name = update.input.dtype, dtypes.name(update.input.dtype)
         if update.rule != "assign" and dtype not in _DTYPES[update.rule]:
             raise NotImplementedError(
-                f"{self.name}: {update.rule} is not implemented for {name}, the dtype of input. It "
-                f"takes {dtypes.names(_DTYPES[update.rule])}."
+                f"{self.name}: {update.rule} is not implemented for {name}, the dtype of "
+                f"{update.input.name}. It takes {dtypes.names(_DTYPES[update.rule])}."
             )
         for number in (update.source, update.factor):
             if isinstance(number, ScalarInfo) and (

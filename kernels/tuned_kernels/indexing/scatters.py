@@ -32,6 +32,7 @@ from tuned_kernels.runtime.operands import (
     require_tensor,
     wrap_dim,
 )
+from tuned_kernels.runtime.promotion import kind
 from tuned_kernels.runtime.public import operation
 
 _SCATTER_RULES: Mapping[str | None, Rule] = {None: "assign", "add": "sum", "multiply": "prod"}
@@ -225,16 +226,19 @@ def index_copy(
 def _interpret_index_put(
     op: str, operands: Sequence[Operand], pattern: Pattern, accumulate: object
 ) -> Update:
-    input, values = require_tensor(op, operands[0]), operands[1]
-    key = KeyReader(op, input, pattern, operands[2:])
+    x, values = require_tensor(op, operands[0]), operands[1]
+    key = KeyReader(op, x, pattern, operands[2:])
     places = key.places
-    if input.device.type != "cpu":
+    if x.device.type != "cpu" or values.dtype != x.dtype:
         values = _as_number(values)
     if isinstance(values, TensorInfo):
         values = _expanded(op, values, places.shape)
     rule: Rule = "sum" if _flag(op, "accumulate", accumulate) else "assign"
-    strides = preserved_strides(input)
-    return Update(input, places, values, rule, strides=strides, encoders=key.encoders)
+    strides = preserved_strides(x)
+    must_fit = kind(x.dtype) < 2  # In an assignment, a float rounds to infinity.
+    return Update(
+        x, places, values, rule, strides=strides, encoders=key.encoders, must_fit=must_fit
+    )
 
 
 def _expanded(op: str, values: TensorInfo, shape: tuple[int, ...]) -> TensorInfo:
@@ -254,24 +258,24 @@ def _expanded(op: str, values: TensorInfo, shape: tuple[int, ...]) -> TensorInfo
 _index_put = Scatter(
     "index_put",
     _interpret_index_put,
-    operands=("input", "values", "*key"),
+    operands=("x", "values", "*key"),
     options=("pattern", "accumulate"),
 )
 
 
 @operation
 def index_put(
-    input: Tensor,
+    x: Tensor,
     key: Any,
     values: Tensor | Number,
     accumulate: bool = False,
     *,
     out: Tensor | None = None,
 ) -> Tensor:
-    """A copy of `input` after `copy[key] = values`, for any key that `index` takes.
+    """A copy of `x` after `copy[key] = values`, for any key that `index` takes.
 
     Of several values for one place any may win, and under deterministic algorithms the last does.
     With `accumulate`, all of them are added to it.
     """
-    pattern, operands, _ = split_key("index_put", input, key)
-    return _index_put((input, values, *operands), pattern, accumulate, out=out)
+    pattern, operands, _ = split_key("index_put", x, key)
+    return _index_put((x, values, *operands), pattern, accumulate, out=out)

@@ -37,7 +37,7 @@ class _Contiguous(Copy):
         rank = len(source.shape)
         if memory_format != torch.contiguous_format and _FORMAT_RANKS.get(memory_format) != rank:
             raise RuntimeError(
-                f"{self.name}: memory_format {memory_format} is no layout for input of shape "
+                f"{self.name}: memory_format {memory_format} is no layout for x of shape "
                 f"{list(source.shape)}"
             )
         strides = format_strides(source.shape, channels_last=memory_format in _FORMAT_RANKS)
@@ -105,27 +105,30 @@ class _Fill(_Overwrite, Fill):
         return replace(problem, dims=distinct or [Dim(1, problem.dims[0].strides)])
 
 
-_contiguous = _Contiguous("contiguous", options=("memory_format",))
+_contiguous = _Contiguous("contiguous", operand="x", options=("memory_format",))
 _copy = _Copy("copy_", operand="src")
 _fill = _Fill("fill_", operand="value")
 
 
 @operation
 def contiguous(
-    input: Tensor, *, memory_format: torch.memory_format = torch.contiguous_format
+    x: Tensor, *, memory_format: torch.memory_format = torch.contiguous_format
 ) -> Tensor:
-    """`input.contiguous()`: `input` itself if it has that layout, and else a copy that has."""
+    """`x.contiguous()`: `x` itself if it has that layout, and else a copy that has."""
     try:
-        if input.is_contiguous(memory_format=memory_format):
-            return input
+        if x.is_contiguous(memory_format=memory_format):
+            return x
     except (AttributeError, RuntimeError, TypeError):
         pass  # Planning names the bad argument.
-    return _contiguous.run((input,), (memory_format,))
+    return _contiguous.run((x,), (memory_format,))
 
 
 @operation
-def copy_(dst: Tensor, src: Tensor | Number) -> Tensor:
-    """`dst.copy_(src)` on one device: `src` is broadcast, and converted to `dst`'s dtype."""
+def copy_(dst: Tensor, src: Tensor | Number, non_blocking: bool = False) -> Tensor:
+    """`dst.copy_(src)` on one device: `src` is broadcast, and converted to `dst`'s dtype.
+
+    Such a copy never blocks, so `non_blocking` changes nothing.
+    """
     if not isinstance(dst, Tensor):
         raise TypeError(f"copy_: dst must be a tensor, not {type(dst).__name__}")
     return _copy.run((src,), (), dst)
