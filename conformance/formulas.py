@@ -50,9 +50,10 @@ def formula_spec(formula: Formula) -> Spec:
     )
 
 
-def _bound(formula: Formula, operands: tuple[Any, ...]) -> dict[str, Tensor]:
-    """Each operand by name, as a tensor of the dtype that they are promoted to."""
+def _bound(formula: Formula, operands: tuple[Any, ...], *, wide: bool = False) -> dict[str, Tensor]:
+    """Each operand by name, in the dtype that they are promoted to, or if `wide`, computed in."""
     dtype, device = _working(operands)
+    dtype = torch.promote_types(dtype, torch.float32) if wide else dtype
     tensors = (torch.as_tensor(each, device=device).to(dtype) for each in operands)
     return dict(zip(formula.operands, tensors, strict=True))
 
@@ -79,7 +80,7 @@ def _evaluate(node: Node, operands: Mapping[str, Tensor]) -> Tensor:
 def _reference(formula: Formula, *operands: Any) -> Tensor:
     dtype = torch.bool if formula.is_predicate else _working(operands)[0]
     result = torch.empty_like(result_like(*operands), dtype=dtype)
-    return result.copy_(_evaluate(formula.root, _bound(formula, operands)))
+    return result.copy_(_evaluate(formula.root, _bound(formula, operands, wide=True)))
 
 
 def _estimate(node: Node, operands: Mapping[str, Tensor], limits: torch.finfo) -> _Estimate:
@@ -128,7 +129,8 @@ def _distance(first: Tensor, second: Tensor) -> Tensor:
 def _judge(formula: Formula, inputs: Inputs) -> Verify:
     dtype = _working(inputs.args)[0]
     limits = torch.finfo(torch.promote_types(dtype, torch.float32))
-    operands = {name: each.double() for name, each in _bound(formula, inputs.args).items()}
+    bound = _bound(formula, inputs.args, wide=True)
+    operands = {name: each.double() for name, each in bound.items()}
     value, error = _estimate(formula.root, operands, limits)
     if formula.is_predicate:
         claim = "what the formula gives, for operands within rounding error of these"

@@ -52,6 +52,12 @@ def test_hyperbolic_functions_and_their_references_do_not_overflow_early(name: s
         assert result.tolist() == pytest.approx([math.cosh(710)] * 64, rel=1e-15)
 
 
+def test_a_0d_scale_on_the_cpu_is_not_rounded_to_half() -> None:
+    scale = torch.tensor(2.0**17)
+    assert kernels.mul(tensor([2**-10], torch.float16), scale).tolist() == [128]
+    assert kernels.div(tensor([128], torch.float16), scale).tolist() == [2**-10]
+
+
 def test_truncating_division_never_traps() -> None:
     a, b = tensor([-7, 5, -(2**31)], torch.int32), tensor([2, 0, -1], torch.int32)
     assert kernels.div(a, b, rounding_mode="trunc").tolist() == [-3, 0, -(2**31)]

@@ -60,6 +60,17 @@ def test_operators_mean_what_they_do_in_python() -> None:
     torch.testing.assert_close(got.cpu(), expected)
 
 
+def test_positions_beside_halves_are_not_rounded() -> None:
+    causal = kernels.pointwise("a if i <= j else -inf")
+    a, i = torch.ones(3, dtype=torch.bfloat16), torch.tensor([256, 257, 258])
+    assert causal(a=a, i=i, j=i[:1]).tolist() == [1, -torch.inf, -torch.inf]
+
+
+def test_an_op_can_be_pickled(python: Any) -> None:
+    script = "import pickle, tuned_kernels as k; f = k.pointwise('a + 1', 'f')\n"
+    python("-c", script + "assert pickle.loads(pickle.dumps(f)) is f")
+
+
 def test_every_function_can_be_called() -> None:
     calls = []
     for name, op in expression.callable_ops().items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
 from torch import Tensor
@@ -51,7 +52,7 @@ _div = Pointwise(
     },
     operands={"input": Role.VALUE, "other": Role.VALUE},
     dtypes=(*FLOATS, *COMPLEX),
-    rules=FLOATING,
+    rules=replace(FLOATING, scales=True),
 )
 
 
@@ -143,7 +144,9 @@ def pow(input: Tensor | Number, exponent: Tensor | Number, *, out: Tensor | None
     return _pow.run((input, exponent), (), out)
 
 
-mul = binary("mul", "input * other", "`input * other`, as `torch.mul`.", NUMBERS)
+mul = binary(
+    "mul", "input * other", "`input * other`, as `torch.mul`.", NUMBERS, Rules(scales=True)
+)
 remainder = binary(
     "remainder",
     "remainder(input, other)",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import struct
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,6 +20,7 @@ from tuned_kernels.elementwise.rules import FLOATING, Role, to_bool
 from tuned_kernels.elementwise.skeleton import Form, Pointwise
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.op import OPS
+from tuned_kernels.runtime.operands import Operand
 from tuned_kernels.runtime.public import OPERATIONS, operation
 from tuned_kernels.runtime.sources import digest
 
@@ -38,8 +40,8 @@ def pointwise(
     name: what errors, workloads and the database call the op. The default is made from the formula.
     operands: the order of the op's parameters. The default is that of their first appearance.
 
-    Operands are tensors or numbers. They are promoted to one float dtype, which is the result's
-    unless the formula ends in a comparison. Halves are computed in float32 and rounded once.
+    Operands are tensors or numbers. The result has their promoted float dtype, unless the formula
+    ends in a comparison. It is computed in float32 or float64, and rounded once.
     """
     if not isinstance(formula, str):
         raise TypeError(f"pointwise: formula must be a string, not {type(formula).__name__}")
@@ -58,7 +60,10 @@ def pointwise(
         return op.run(args, (), out)
 
     vars(function).update(__signature__=signature, like=parsed)
-    return operation(named(function, name, f"`{formula}`, in one kernel."))
+    public = operation(named(function, name, f"`{formula}`, in one kernel."))
+    # As for a namedtuple: pickle looks the op up by its name in the module that made it.
+    public.__module__ = sys._getframe(1).f_globals.get("__name__", "__main__")
+    return public
 
 
 class _Custom(Pointwise):
@@ -79,6 +84,10 @@ class _Custom(Pointwise):
     @property
     def generated_source(self) -> str:
         return self._functions + self.usual.code
+
+    def _input(self, form: Form, operand: Operand, dtype: torch.dtype) -> Input:
+        """Not by way of a half type, in which a position such as 257 would be lost."""
+        return super()._input(form, operand, torch.promote_types(dtype, torch.float32))
 
     def definition(
         self, form: Form, inputs: Sequence[Input], dtype: torch.dtype

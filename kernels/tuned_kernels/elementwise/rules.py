@@ -44,6 +44,7 @@ class Rules:
     lift: from the values' promoted dtype, the one that they are converted to.
     result: from that, the result's.
     rounds_numbers: a number beside halves is rounded to their dtype, and not just to float32.
+    scales: a second operand that is a 0-d CPU tensor counts as a number, on the CPU too.
     casts_out: `out=` may have another dtype than the result, if it is not of a lower kind.
     takes_bools: a value may be a bool.
     """
@@ -51,6 +52,7 @@ class Rules:
     lift: Callable[[torch.dtype], torch.dtype] = unchanged
     result: Callable[[torch.dtype], torch.dtype] = unchanged
     rounds_numbers: bool = False
+    scales: bool = False
     casts_out: bool = True
     takes_bools: bool = True
 

@@ -26,6 +26,7 @@ from tuned_kernels.runtime.promotion import kind, promote
 from tuned_kernels.runtime.sources import instantiate
 
 _HALVES = (torch.float16, torch.bfloat16)
+_CPU = torch.device("cpu")
 
 
 class Form(NamedTuple):
@@ -130,7 +131,7 @@ class Pointwise(Op[MapProblem]):
             placed.append(operand)
         if tensors := [each for each in placed if isinstance(each, TensorInfo)]:
             return placed, common_device(self.name, tensors)
-        return placed, to.out.device if to.out else torch.device("cpu")
+        return placed, to.out.device if to.out else _CPU
 
     def _check_dtypes(self, form: Form, operands: Sequence[Operand], dtype: torch.dtype) -> None:
         common = types.name(dtype)
@@ -171,7 +172,10 @@ class Pointwise(Op[MapProblem]):
         role = self.roles[operand.name]
         if role is Role.CONDITION:
             return Input(operand, torch.bool, "bool")
-        stays_wide = isinstance(operand, ScalarInfo) and not form.rules.rounds_numbers
+        is_number = isinstance(operand, ScalarInfo) or (
+            form.rules.scales and operand.slot == 1 and not operand.shape and operand.device == _CPU
+        )
+        stays_wide = is_number and not form.rules.rounds_numbers
         return Input(
             operand,
             torch.float64 if stays_wide and dtype in _HALVES else dtype,
