@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -225,8 +226,17 @@ def _clamp_cases(draw: Draw) -> Arguments:
     return call(input, **bounds)
 
 
+def _clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    """PyTorch 2.11 ignores a lone bound that is the number NaN, though not two, nor a tensor."""
+    result = torch.clamp(input, min, max)
+    has_nan = any(isinstance(bound, float) and math.isnan(bound) for bound in (min, max))
+    return result.fill_(torch.nan) if has_nan else result
+
+
 _binary(
     "clamp",
+    reference=_clamp,
+    peer=torch.clamp,
     cases=_clamp_cases,
     dtypes=REALS,
     judge=promoted(ulps(0)),
