@@ -1,5 +1,6 @@
 """`@kernels.tunable`, as dispatch sees it."""
 
+import importlib
 import runpy
 
 import pytest
@@ -7,6 +8,8 @@ import torch
 from stored import winner_for
 
 import tuned_kernels as kernels
+from tuned_kernels.runtime.fingerprint import fingerprint
+from tuned_kernels.runtime.tracing import capture
 from tuning_db import store
 
 X = torch.ones(4, 1024)
@@ -61,12 +64,20 @@ def test_a_winner_that_declines_gives_way_to_the_default(launcher, database):
 
 
 SOURCE = """
+import functools
 import tuned_kernels as kernels
 CODE = "kernel text"
 def helper(x): return x + 1
 def unrelated(): return 5
+def listed(x): return x * 7
+SCALE, LIMIT = (1.5,), 100
+TABLE = {"a": functools.partial(listed, 3)}
+class Function:
+    @staticmethod
+    def forward(x): return x - 9
 @kernels.tunable(like="relu", space={"block": [1, 2]})
-def launcher(x, *, block):
+def launcher(x, limit=LIMIT, *, block):
+    TABLE[x] = SCALE, Function.forward(x)
     return helper(x), CODE  # A comment.
 """
 
@@ -77,6 +88,10 @@ def launcher(x, *, block):
         ("x + 1", "x + 2", True),
         ("kernel text", "other text", True),
         ("helper(x), CODE", "CODE, helper(x)", True),
+        ("(1.5,)", "(2.5,)", True),
+        ("100", "200", True),
+        ("x * 7", "x * 8", True),
+        ("x - 9", "x - 8", True),
         ("A comment.", "Another.", False),
         ("return 5", "return 6", False),
         ("[1, 2]", "[1, 2, 4]", False),
@@ -88,6 +103,49 @@ def test_an_edit_to_what_the_launcher_runs_retires_its_rows(tmp_path, old, new, 
         (tmp_path / f"{name}.py").write_text(text)
         hashes.add(runpy.run_path(tmp_path / f"{name}.py")["launcher"].launcher.source_hash(""))
     assert len(hashes) == 1 + retires
+
+
+def test_a_table_that_fills_at_run_time_retires_no_row(tmp_path):
+    (tmp_path / "mine.py").write_text(SOURCE)
+    function = runpy.run_path(tmp_path / "mine.py")["launcher"].launcher.function
+    before = fingerprint(function)
+    function(1, block=1)
+    assert fingerprint(function) == before
+
+
+def test_a_module_that_the_launcher_imports_counts_but_for_its_comments(tmp_path, monkeypatch):
+    def launcher(x):
+        from my_helpers import helper
+
+        return helper(x)
+
+    def hash_with(text):
+        (tmp_path / "my_helpers.py").write_text(text)
+        importlib.invalidate_caches()
+        return fingerprint(launcher)
+
+    monkeypatch.syspath_prepend(tmp_path)
+    assert (
+        hash_with("helper = abs") == hash_with("helper = abs  # Why.") != hash_with("helper = id")
+    )
+
+
+def test_a_winner_is_not_lent_to_another_dtype_or_from_a_single_row(launcher, database):
+    x = torch.ones(1, 1024, dtype=torch.float16)
+    config = {"block": 1024, "warps": 8}
+    store.save(database, [winner_for(launcher, x, variant="launcher", config=config)])
+    others = (x.repeat(1, 2), x.bfloat16(), x.repeat(2, 1))
+    sources = [kernels.explain(launcher, each).source for each in others]
+    assert sources == ["nearest", "default", "default"]
+
+
+def test_tensors_in_a_list_are_in_the_key():
+    @kernels.tunable(like="cat", space={"block": [1, 2]})
+    def my_cat(tensors, *, block):
+        return torch.cat(tensors)
+
+    assert my_cat([X, X]).shape == (8, 1024)
+    assert capture(my_cat, [X, X]).key != capture(my_cat, [X, X[:2]]).key
 
 
 @pytest.mark.parametrize(

@@ -131,6 +131,14 @@ def test_the_edges_of_a_bucket_are_its_last_sizes():
     assert [each.args["input"].shape[0] for each in found] == [725, 736, 1440, 1448]
 
 
+def test_the_sides_of_a_square_are_also_varied_alone():
+    tensor = {"shape": [64, 64], "dtype": "int8"}
+    entry = Entry.from_json({"op": "add", "args": {"input": tensor, "other": tensor}})
+    within = list(edges.bucket_edges(entry, lambda other: other.args["input"].shape[1] < 91))
+    for found, wanted in ((within, (64, 90)), (edges.beyond_bucket(entry), (3, 2049))):
+        assert (wanted, wanted) in [tuple(x.shape for x in each.args.values()) for each in found]
+
+
 def test_resizing_keeps_the_kind_of_layout():
     def resized(tensor):
         entry = Entry("relu", {"input": decode(encode(tensor))})

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import keystr, tree_leaves, tree_map, tree_map_with_path
@@ -23,6 +23,13 @@ from tuned_kernels.runtime.workload import AnyDevice, Entry, TensorEntry
 _LAUNCH_BYTES = 6e6
 
 
+class Axis(NamedTuple):
+    """A tensor's place among an entry's, and one of its dimensions, counted from the end."""
+
+    tensor: int
+    dim: int
+
+
 def tensors_of(entry: Entry) -> list[TensorEntry]:
     return [leaf for leaf in tree_leaves(dict(entry.args)) if isinstance(leaf, TensorEntry)]
 
@@ -33,8 +40,10 @@ def weight(entry: Entry) -> float:
     return entry.count * (_LAUNCH_BYTES + sum(sizes))
 
 
-def to_arguments(entry: Entry, subject: Subject) -> tuple[Arguments, Recipe | None]:
-    """The call, with values that suit the op, and apart from it any `out`."""
+def to_arguments(
+    entry: Entry, subject: Subject, *, filled: bool = True
+) -> tuple[Arguments, Recipe | None]:
+    """The call, and apart from it any `out`. If `filled`, its tensors' values suit the op."""
     signature = inspect.signature(subject.function)
     is_launcher = hasattr(subject.function, "launcher")
     names = _spec_names(subject) if is_launcher else {}
@@ -56,7 +65,7 @@ def to_arguments(entry: Entry, subject: Subject) -> tuple[Arguments, Recipe | No
         name: bound.arguments[name] for name in signature.parameters if name in bound.arguments
     }
     out = named.pop("out", None)
-    if subject.spec.fill:
+    if filled and subject.spec.fill:
         kinds = subject.spec.fill(**{names.get(name, name): value for name, value in named.items()})
         named = tree_map(
             lambda x: (
@@ -103,18 +112,37 @@ def distinct_sizes(entry: Entry) -> list[int]:
     return sorted({size for each in tensors_of(entry) for size in each.shape if size > 1})
 
 
-def resized(entry: Entry, sizes: Mapping[int, int]) -> Entry:
-    """The entry with every dimension of one size given another, in the same kind of layout."""
+def axes_of(entry: Entry) -> dict[Axis, int]:
+    """The size of each dimension of each tensor."""
+    return {
+        Axis(number, dim): tensor.shape[dim]
+        for number, tensor in enumerate(tensors_of(entry))
+        for dim in range(-len(tensor.shape), 0)
+    }
+
+
+def resized(entry: Entry, sizes: Mapping[int, int], at: Mapping[Axis, int] | None = None) -> Entry:
+    """The entry in the same kind of layout, with each dimension of one size given another.
+
+    `at` gives the sizes of particular dimensions, and comes first.
+    """
+    old, wanted = tensors_of(entry), {a: sizes.get(n, n) for a, n in axes_of(entry).items()}
+    wanted.update(at or {})
+    new = [
+        _reshaped(each, tuple(size for axis, size in wanted.items() if axis.tensor == number))
+        for number, each in enumerate(old)
+    ]
+    remaining = iter(new)
 
     def change(value: Any) -> Any:
         if isinstance(value, TensorEntry):
-            return _reshaped(value, tuple(sizes.get(size, size) for size in value.shape))
-        if isinstance(value, tuple | list):
-            is_shape = any(tuple(value) == each.shape[-len(value) :] for each in tensors_of(entry))
-            return type(value)(
-                sizes.get(each, each) if is_shape else change(each) for each in value
-            )
-        return value
+            return next(remaining)
+        if not (isinstance(value, tuple | list) and value):
+            return value
+        for before, after in zip(old, new, strict=True):
+            if tuple(value) == before.shape[-len(value) :]:
+                return type(value)(after.shape[-len(value) :])
+        return type(value)(map(change, value))
 
     return replace(entry, args={name: change(value) for name, value in entry.args.items()})
 
@@ -170,4 +198,7 @@ def blank(arguments: Arguments, out: Recipe | None, device: torch.device) -> tup
         return flip(tensor) if recipe.lazy else tensor
 
     args, kwargs = arguments.made_with(make, device)
-    return args, {**kwargs, **({"out": make(out)} if out else {})}
+    return args, {
+        **kwargs,
+        **({} if out is None else {"out": make(out) if isinstance(out, Recipe) else out}),
+    }

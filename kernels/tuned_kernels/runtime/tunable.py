@@ -13,8 +13,9 @@ from types import FunctionType
 from typing import Any
 
 import torch
+from torch.utils._pytree import keystr, tree_leaves_with_path
 
-from tuned_kernels.runtime import layout, public
+from tuned_kernels.runtime import dtypes, layout, public
 from tuned_kernels.runtime.fingerprint import fingerprint
 from tuned_kernels.runtime.op import MAX_SHAPES, Call, Op, planner
 from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo
@@ -94,27 +95,37 @@ class _Arguments(Problem):
     named: Mapping[str, Any]
 
     def features(self) -> Features:
-        dtypes: list[torch.dtype | None] = []
+        types: list[torch.dtype | None] = []
         traits: dict[str, Setting] = {}
         sizes: dict[str, int] = {}
         for name, value in self.named.items():
-            if isinstance(value, torch.Tensor):
-                dtypes.append(value.dtype)
-                traits[name] = _arrangement(TensorEntry.of(value))
-                sizes |= {f"{name}.{dim}": size for dim, size in enumerate(value.shape)}
-            elif isinstance(value, tuple | list) and all(self._is_a_size(each) for each in value):
+            if isinstance(value, tuple | list) and all(self._is_a_size(each) for each in value):
                 traits[name] = f"{len(value)} sizes"
             else:
                 traits[name] = _describe(value)
-        return Features(self.skeleton, dtypes, traits, sizes)
+        for name, tensor in _tensors_in(self.named).items():
+            types.append(tensor.dtype)
+            traits[name] = _arrangement(TensorEntry.of(tensor))
+            sizes |= {f"{name}.{dim}": size for dim, size in enumerate(tensor.shape)}
+        return Features(self.skeleton, types, traits, sizes)
 
     def _is_a_size(self, value: object) -> bool:
         """As in `normalized_shape`, which must not make each width a key of its own."""
-        shapes = (each.shape for each in self.named.values() if isinstance(each, torch.Tensor))
+        shapes = (each.shape for each in _tensors_in(self.named).values())
         return type(value) is int and value > 8 and any(value in shape for shape in shapes)
 
 
+def _tensors_in(named: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    return {
+        name + keystr(path): leaf
+        for name, value in named.items()
+        for path, leaf in tree_leaves_with_path(value)
+        if isinstance(leaf, torch.Tensor)
+    }
+
+
 def _arrangement(tensor: TensorEntry) -> str:
+    """What a winner is never lent across. Being right for one row says nothing of two."""
     order = sorted(range(len(tensor.shape)), key=lambda dim: (tensor.strides[dim], -dim))
     if layout.same_layout(tensor.shape, tensor.strides, layout.dense_strides(tensor.shape)):
         words = ["contiguous"]
@@ -124,7 +135,9 @@ def _arrangement(tensor: TensorEntry) -> str:
         )
         steps = ",".join(str(stride) if stride < 2 else "n" for stride in tensor.strides)
         words = [f"{'dense' if is_dense else 'strided'} [{steps}]"]
-    return " ".join([*words, *["misaligned"] * bool(tensor.offset), *["lazy"] * tensor.lazy])
+    words += [f"size{dim}={size}" for dim, size in enumerate(tensor.shape) if size < 2]
+    words += ["misaligned"] * bool(tensor.offset) + ["lazy"] * tensor.lazy
+    return " ".join([dtypes.name(tensor.dtype), *words])
 
 
 def _describe(value: object) -> Setting:
@@ -188,7 +201,7 @@ class Launcher(Op[_Arguments]):
     ) -> _Arguments:
         bound = self.signature.bind(*operands, **dict(options))
         bound.apply_defaults()
-        tensors = [each for each in bound.arguments.values() if isinstance(each, torch.Tensor)]
+        tensors = _tensors_in(bound.arguments).values()
         if not tensors:
             raise TypeError(f"{self.name}: a tunable launcher needs a tensor among its arguments")
         first = max(tensors, key=lambda tensor: tensor.is_cuda)
