@@ -103,6 +103,22 @@ def test_a_dead_workers_key_is_taken_up_when_its_lease_ends(python, tmp_path, st
     assert len(searchers(tmp_path, 10_000)) == 1
 
 
+def test_a_key_without_a_winner_is_tried_again(python, tmp_path, storage, database):
+    write_target(tmp_path, ["good"], [100])
+    python(*ON_TARGET, "--storage", storage, status=1, BREAK="1")
+    python(*ON_TARGET, "--storage", storage)
+    assert len(store.read(database)) == 1
+
+
+def test_a_winner_of_other_sources_is_not_received(python, tmp_path, storage, database):
+    for modes, file in ((["good"], "first.db"), (["slow"], "second.db"), (["good"], database)):
+        write_target(tmp_path, modes, [100])
+        output = python(*ON_TARGET, "--storage", storage, "--db", file).stdout
+    assert "1 received" in output
+    assert store.read(tmp_path / "second.db")[0].config == {"mode": "slow"}
+    assert store.read(database) == store.read(tmp_path / "first.db")
+
+
 def test_a_refused_login_does_not_show_the_password(python, tmp_path, storage):
     write_target(tmp_path, ["slow"], [100])
     result = python(*ON_TARGET, "--storage", storage.replace(PASSWORD, "wrong-horse"), status=2)

@@ -130,8 +130,27 @@ def test_refresh_checks_winners_again_without_a_search(python, tmp_path, databas
     )
     assert "declines" not in (tmp_path / "log").read_text()
 
+    assert "Not refreshed, 1 of emulated's rows" in python(*TUNER, "--refresh").stdout
+
     python(*refresh, status=1, BREAK="1")
     assert store.read(database)[0].config == {"mode": "slow"}
+
+
+@pytest.mark.parametrize(("fault", "kept"), [("raise NotImplementedError", 1), ("1 / 0", 0)])
+def test_refresh_removes_a_row_only_for_a_fault(python, tmp_path, database, fault, kept):
+    write_target(tmp_path, ["good"], [100])
+    python(*ON_TARGET)
+    target = tmp_path / "mine.py"
+    target.write_text(target.read_text().replace("out = torch.empty_like(x)", fault))
+    output = python(*TUNER, "--target", "mine.py", "--refresh", status=1 - kept).stdout
+    assert (len(store.read(database)), "its row is removed" in output) == (kept, not kept)
+
+
+@pytest.mark.parametrize("command", [["db", "export"], ["report"]], ids=str)
+def test_a_missing_database_does_not_empty_the_output(tmp_path, command):
+    (output := tmp_path / "kept").write_text("rows")
+    result = CliRunner().invoke(main, [*command, "-o", str(output)])
+    assert (result.exit_code, output.read_text()) == (2, "rows")
 
 
 def test_several_gpus_work_side_by_side(python, tmp_path, database):

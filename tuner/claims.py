@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol
 
@@ -29,8 +30,8 @@ class Lease(Protocol):
 class Claims(Protocol):
     def take(self, look: Look) -> Lease | Literal["busy", "done"]: ...
 
-    def winners(self) -> list[Row]:
-        """What workers with other databases have found."""
+    def winners(self, looks: Iterable[Look]) -> list[Row]:
+        """What workers with other databases have found for these calls, with the same sources."""
 
     def close(self) -> None: ...
 
@@ -55,7 +56,7 @@ class LocalClaims:
             return "busy"
         return _LocalLease(lock)
 
-    def winners(self) -> list[Row]:
+    def winners(self, looks: Iterable[Look]) -> list[Row]:
         return []  # They share the database.
 
     def close(self) -> None:

@@ -11,7 +11,14 @@ from typing import Any
 
 import click
 
-from tuner.commands import database_option, op_option, refusals, seconds_option, write_text
+from tuner.commands import (
+    database_option,
+    op_option,
+    read_existing,
+    refusals,
+    seconds_option,
+    write_text,
+)
 from tuner.db_commands import db
 from tuner.options import Options
 
@@ -113,10 +120,9 @@ def bench(
 def report(database: Path, output: Path) -> None:
     """Write the database as one self-contained HTML page."""
     from tuner.report import render
-    from tuning_db import store
 
     with refusals():
-        write_text(output, render(store.read(database), database), database)
+        write_text(output, render(read_existing(database), database), database)
     click.echo(f"Wrote {output}")
 
 

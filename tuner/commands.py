@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 import click
 
 from tuner.errors import UsageProblem
-from tuning_db import schema
+from tuning_db import schema, store
+from tuning_db.rows import Row
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -59,6 +60,13 @@ def refusals() -> Iterator[None]:
             raise
         click.echo(error, err=True)
         sys.exit(2)
+
+
+def read_existing(database: Path) -> list[Row]:
+    """For a command that writes a file: a mistyped `--db` must not empty it."""
+    if not database.exists():
+        raise UsageProblem(f"there is no database at {database}. Tune first, or give --db.")
+    return store.read(database)
 
 
 def write_text(path: Path, text: str, database: Path | None = None) -> None:

@@ -35,6 +35,7 @@ class Result:
     row: Row | None = None
     trials: Counter[str] = field(default_factory=Counter)
     faults: dict[str, str] = field(default_factory=dict)
+    was_removed: bool = False
 
 
 class Contest:

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from tuner import terminal
-from tuner.commands import database_option, op_option, refusals, write_text
+from tuner.commands import database_option, op_option, read_existing, refusals, write_text
 from tuner.gpu_names import answers_to
 from tuning_db import exports, store
 from tuning_db.rows import Row
@@ -66,10 +66,11 @@ def export(
     python -m tuner db export --gpu h100 -o h100.jsonl
     """
     with refusals():
-        rows = list(filter(_filter(ops, gpu), store.read(database)))
+        rows = list(filter(_filter(ops, gpu), read_existing(database)))
         text = _json(rows) + "\n" if as_json else exports.dumps(rows)
         if output:
             write_text(output, text, database)
+            click.echo(f"Wrote {_count(rows)} to {output}")
         else:
             click.echo(text, nl=False)
 

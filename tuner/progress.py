@@ -56,6 +56,7 @@ class Display:
             outcome = (
                 "no configuration passed" if _has_faults(result) else "every trial was declined"
             )
+        outcome += ", so its row is removed" * result.was_removed
         self._say(f"{_title(result)}: {outcome} ({result.trials.total()} trials)")
         for kind in _FAULTS:
             if kind in result.faults:

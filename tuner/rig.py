@@ -37,7 +37,7 @@ _NEIGHBOURS = 3
 
 
 class Look(NamedTuple):
-    """One op call of an entry. `sources` changes with the code of any of its variants."""
+    """One op call of an entry. `sources` changes with any variant's code, space or compiler."""
 
     key: Key
     gpu: Gpu
@@ -168,7 +168,9 @@ class Rig:
 
     def _first_call(self, entry: Entry) -> Call | None:
         subject = self._catalog.find(entry)
-        args, kwargs = entries.blank(*entries.to_arguments(entry, subject), self._device)
+        args, kwargs = entries.blank(
+            *entries.to_arguments(entry, subject, filled=False), self._device
+        )
         return first_call(subject.function, *args, **kwargs)
 
     def _space(self, call: Call) -> Space:
@@ -185,7 +187,7 @@ class Rig:
             first=list(dict.fromkeys(first)),
             incumbent=incumbent,
             source_hashes={name: call.op.source_hash(name) for name in call.variants},
-            toolchain=getattr(call.op, "toolchain", None) or toolchain(self._device),
+            toolchain=_toolchain(call),
         )
 
     def _trial(self, entry: Entry) -> Trial:
@@ -241,7 +243,13 @@ def _look(call: Call) -> Look:
         and call.accepts(Choice(row.variant, dict(row.config)))
         for row in lookups()[0].exact(gpu, key)
     )
-    return Look(key, gpu, sources.digest(*map(call.op.source_hash, call.op.variants)), is_tuned)
+    variants = call.op.variants
+    parts = (f"{call.op.source_hash(name)} {variants[name].space}" for name in variants)
+    return Look(key, gpu, sources.digest(_toolchain(call), *parts), is_tuned)
+
+
+def _toolchain(call: Call) -> str:
+    return getattr(call.op, "toolchain", None) or toolchain(call.problem.output.device)
 
 
 @cache

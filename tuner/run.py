@@ -74,11 +74,13 @@ class Run:
     ) -> None:
         self._station, self._database, self._claims = station, database, claims
         self._budget, self._listener = Budget(clock), listener
+        # The calls that had no usable row when they were met.
+        self.untuned: list[Look] = []
 
     def plan(self, workload: Sequence[Entry]) -> list[Task]:
         """Raises `UsageProblem`, naming each line that is no valid call."""
         tasks: dict[tuple[str, Key], Task] = {}
-        problems = []
+        problems = {}
         for entry in sorted(workload, key=entries.weight, reverse=True):
             try:
                 look, is_only_call = self._station.look(entry)
@@ -86,12 +88,14 @@ class Run:
                 raise
             except Exception as error:
                 # A built-in entry has no origin. Its sizes are guesses, and some ops refuse them.
-                problems += [f"{entry.origin}: {error}"] * bool(entry.origin)
+                problems[entry.origin] = f"{entry.origin}: {error}"
                 continue
             if look:
                 task = tasks.setdefault((entry.op, look.key), Task(entry, look, is_only_call, 0.0))
                 task.weight += entries.weight(entry)
-        workloads.refuse(problems)
+        origins = (entry.origin for entry in workload if entry.origin)
+        workloads.refuse([problems[origin] for origin in origins if origin in problems])
+        self.untuned += [task.look for task in tasks.values() if not task.look.is_tuned]
         return sorted(tasks.values(), key=lambda task: task.weight, reverse=True)
 
     def tune(self, tasks: Sequence[Task]) -> None:
@@ -129,8 +133,9 @@ class Run:
             result = contest.decide()
             if result.row:
                 store.save(self._database, [result.row])
-            else:
+            elif result.faults.keys() - {"declined"}:
                 store.remove(self._database, lambda each: each.identity() == row.identity())
+                result.was_removed = True
             self._listener.finished(row.gpu, result)
             return True
 
@@ -159,6 +164,7 @@ class Run:
         spaces = None if task.is_only_call else self._station.open(task.entry)
         is_complete, was_tuned_here = True, False
         for look in [task.look] if spaces is None else [space.look for space in spaces]:
+            self.untuned += [] if look.is_tuned else [look]
             lease = "done" if look.is_tuned else self._claims.take(look)
             if isinstance(lease, str):
                 is_complete &= lease == "done"

@@ -10,7 +10,7 @@ import random
 import re
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from typing import Any, Literal
@@ -47,19 +47,21 @@ class SharedClaims:
                     return self._claim(name, successor)
                 if self.attributes(successor) is not None:
                     continue
-                if "finished" in state:
+                if state.get("finished"):
                     return "done"
-                if time.time() < self._expiry(name, state):
+                # An attempt that ended with no winner may have been that machine's fault.
+                if "finished" not in state and time.time() < self._expiry(name, state):
                     return "busy"
         raise AssertionError
 
-    def winners(self) -> list[Row]:
+    def winners(self, looks: Iterable[Look]) -> list[Row]:
+        wanted, found = set(map(identity, looks)), []
         with self.talking():
-            records = [study.user_attrs.get("finished") for study in self.storage.get_all_studies()]
-        found = []
-        for record in records:
-            with suppress(ValueError, TypeError):  # No winner, or another program's study.
-                found.append(Row.from_flat(record))  # type: ignore[arg-type]
+            studies = self.storage.get_all_studies()
+        for study in studies:
+            if not wanted.isdisjoint(study.study_name.split()):
+                with suppress(ValueError, TypeError):  # It has no winner.
+                    found.append(Row.from_flat(study.user_attrs.get("finished") or {}))
         return found
 
     def close(self) -> None:

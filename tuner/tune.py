@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -19,6 +21,7 @@ from tuner.claims import Claims, LocalClaims
 from tuner.errors import UsageProblem
 from tuner.options import Options
 from tuner.progress import Display, is_failure
+from tuner.rig import Look
 from tuner.run import Run
 from tuner.station import Clock, OutOfTime, Station
 from tuning_db import store
@@ -42,11 +45,12 @@ def tune(options: Options, first_worker: Worker, started: float) -> int:
     clock, display = Clock.for_budget(started, options.budget), Display()
     claims, is_interrupted = _claims(options), False
     with closing(claims):
-        jobs = []
+        jobs, runs = [], []
         for number, device in enumerate(devices):
             worker = Worker("tuner.rig") if number else first_worker
             station = Station(worker, options.target, device, clock, options.timeout)
             run = Run(station, options.database, claims, clock, display)
+            runs.append(run)
             name = _gpu_name(device)
             twins = [n for n, other in enumerate(devices) if _gpu_name(other) == name]
             if options.refresh:
@@ -61,7 +65,9 @@ def tune(options: Options, first_worker: Worker, started: float) -> int:
                 _side_by_side(jobs, clock)
         except KeyboardInterrupt:
             is_interrupted = True
-        received = _receive(claims, options, workload, set(map(_gpu_name, devices)))
+        received = _receive(
+            claims, options.database, [look for run in runs for look in run.untuned]
+        )
 
     display.close(options.database, received=received)
     if is_interrupted:
@@ -87,13 +93,16 @@ def _to_refresh(
     options: Options, catalog: Catalog, stored: Sequence[Row], gpu: str
 ) -> list[tuple[Row, Entry]]:
     """This GPU's rows whose ops are at hand, longest unchecked first, so that a rerun goes on."""
-    found = []
+    found, left_out = [], Counter[str]()
     for row in sorted(stored, key=lambda row: row.tuned_at):
-        with suppress(ValueError):
-            entry = Entry.from_json(dict(row.call))
-            catalog.find(entry)
-            if row.gpu.name == gpu and (not options.ops or entry.op in options.ops):
+        if row.gpu.name == gpu and (not options.ops or row.call.get("op") in options.ops):
+            try:
+                catalog.find(entry := Entry.from_json(dict(row.call)))
                 found.append((row, entry))
+            except ValueError as error:
+                left_out[str(error)] += 1
+    for reason, count in left_out.items():
+        print(f"Not refreshed, {count} of {gpu}'s rows: {reason}")
     return found
 
 
@@ -104,6 +113,11 @@ def _gpu_name(device: torch.device) -> str:
 def _claims(options: Options) -> Claims:
     if options.storage is None:
         return LocalClaims(options.database)
+    file = options.storage.partition("sqlite:///")[2].partition("?")[0]
+    if file and Path(file).resolve() == options.database.resolve():
+        raise UsageProblem(
+            f"--storage: {file} is the tuning database. Give the studies another file."
+        )
     from tuner.shared import SharedClaims
 
     return SharedClaims(options.storage, options.lease)
@@ -147,8 +161,11 @@ def _side_by_side(jobs: Sequence[Callable[[], None]], clock: Clock) -> None:
         raise errors[0]
 
 
-def _receive(claims: Claims, options: Options, workload: Sequence[Entry], gpus: set[str]) -> int:
-    """Stores what other machines found for these GPUs and ops."""
-    ops = {entry.op for entry in workload}
-    rows = [row for row in claims.winners() if row.gpu.name in gpus and row.call.get("op") in ops]
-    return len(store.merge(options.database, rows)) if rows else 0
+def _receive(claims: Claims, database: Path, looks: Sequence[Look]) -> int:
+    """Stores what other machines found for calls that had no usable row here."""
+    winners = claims.winners(looks)
+    held = {row.identity(): row for row in store.read(database)} if winners else {}
+    new = [row for row in winners if held.get(row.identity()) != row]
+    if new:
+        store.save(database, new)
+    return len(new)

@@ -64,6 +64,6 @@ def _check_header(path: Path, line: str) -> None:
         raise DatabaseError(f"{path} is neither a tuning database nor an export of one")
     if header.get("version") != VERSION:
         raise DatabaseError(
-            f"{path} has format version {header.get('version')}, and this release reads up to "
+            f"{path} has format version {header.get('version')!r}, and this release reads up to "
             f"{VERSION}: upgrade tuned-kernels"
         )

@@ -91,13 +91,15 @@ class Row:
         for name, kinds in _FIELD_TYPES.items():
             if name not in record:
                 raise ValueError(f"{name!r} is missing")
-            if not isinstance(record[name], kinds):
-                raise ValueError(f"{name!r} cannot be {record[name]!r}")
+            value = record[name]
+            is_bad_integer = isinstance(value, int) and (isinstance(value, bool) or value >> 63)
+            if not isinstance(value, kinds) or (is_bad_integer and kinds is not bool):
+                raise ValueError(f"{name!r} cannot be {value!r}")
         if not all(type(size) is int and size > 0 for size in record["sizes"].values()):
             raise ValueError(f"'sizes' must be positive integers, not {record['sizes']!r}")
         if not all(isinstance(value, Setting) for value in record["config"].values()):
             raise ValueError(f"'config' must hold plain values, not {record['config']!r}")
-        if not _TIMESTAMP.fullmatch(record["tuned_at"]):
+        if not _is_timestamp(record["tuned_at"]):
             raise ValueError(f"'tuned_at' must be a time in UTC, not {record['tuned_at']!r}")
         times = {name: record[name] and float(record[name]) for name in _TIMES}
         for name, time in times.items():
@@ -124,6 +126,13 @@ _FIELD_TYPES: dict[str, type | tuple[type, ...]] = {
 }
 # One fixed form, so that the order of the texts is the order of the times.
 _TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z")
+
+
+def _is_timestamp(text: str) -> bool:
+    try:
+        return bool(_TIMESTAMP.fullmatch(text) and datetime.fromisoformat(text))
+    except ValueError:
+        return False
 
 
 def now() -> str:
