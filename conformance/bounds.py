@@ -146,7 +146,9 @@ def within(allowance: Callable[..., Tensor], rule: str) -> Judge:
 
 def ulps(count: float) -> Judge:
     """Within `count` units in the last place of the result. Half a unit is correctly rounded."""
-    return within(lambda answer, *args, **kwargs: count * answer.ulp, f"{count:g} ulp")
+    judge = within(lambda answer, *args, **kwargs: count * answer.ulp, f"{count:g} ulp")
+    vars(judge)["spelling"] = f"conformance.ulps({count!r})"
+    return judge
 
 
 def growth(terms: int) -> float:

@@ -75,7 +75,10 @@ class Campaign:
         self.examiner.prepare(cases)
         self._run_cases(group, cases, report, _GUESSES_IN_ALL)
         if not report.checked:
-            raise Failure(f"{self.subject.name} was not checked: {report}")
+            raise Failure(
+                f"{self.subject.name} was not checked: {report}\nIf it takes one size alone, give "
+                'reference= with a pattern that fixes it, such as shapes="m 1000".'
+            )
 
     def try_case(self, case: Case, report: Report, *, shrink: bool = True) -> bool:
         """Whether the kernel took the case."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,7 +18,8 @@ from conformance.groups import DEPTHS, runs_at
 from conformance.patterns import pattern_spec
 from conformance.report import Failure, Report
 from conformance.spec import Spec, find_spec, suggest
-from conformance.subject import Spelling, Subject
+from conformance.spelling import Speller, Spelling
+from conformance.subject import Subject
 from conformance.trial import Trial
 from tuned_kernels.elementwise.expression import Formula
 from tuned_kernels.runtime import dtypes as types
@@ -69,7 +69,7 @@ def check(
             for group in campaign.groups:
                 if runs_at(group, depth, place):
                     campaign.run(group, report)
-        elif not campaign.try_case(subject.draw(case).case, report, shrink=False):
+        elif not campaign.try_case(subject.replay(case).case, report, shrink=False):
             raise Failure(f"{subject.name} was not checked: {report}")
     except Failure as failure:
         raise failure.with_traceback(None) from None
@@ -84,7 +84,7 @@ def arguments(
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The `args` and `kwargs` of a case, for a debugger. `claims` are as `check` takes them."""
     subject = make_subject(fn, **claims)
-    drawn, place = subject.draw(case), indexed(choose_device(device))
+    drawn, place = subject.replay(case), indexed(choose_device(device))
     seed = case.get("seed", 0)
     trial = Trial(subject.spec, drawn.arguments, place, seed=seed, strict=False, out=drawn.out)
     return trial.args, trial.kwargs
@@ -122,7 +122,7 @@ def make_subject(
     )
     chosen = _dtypes(spec, dtypes, any_dtype=like is None)
 
-    speller = _Speller()
+    speller = Speller()
     spelled = [speller.name(fn, "fn")]
     if like is None:
         spelled += [f"reference={speller.name(reference, 'reference')}", f"shapes={shapes!r}"]
@@ -179,21 +179,3 @@ def _dtypes(spec: Spec, wanted: object, *, any_dtype: bool) -> tuple[torch.dtype
             takes = hint or f"It takes {types.names(offered)}."
             raise ValueError(f"dtypes: {spec.name} has no cases in {given!r}. {takes}")
     return tuple(dtype for dtype in offered if dtype in chosen)
-
-
-class _Speller:
-    """Writes objects as the names that a pasted snippet can use."""
-
-    def __init__(self) -> None:
-        self.imports: list[str] = []
-
-    def name(self, value: object, fallback: str) -> str:
-        name, module = getattr(value, "__name__", ""), getattr(value, "__module__", None) or ""
-        for home in ("tuned_kernels", "torch", "torch.nn.functional", module):
-            if getattr(sys.modules.get(home), name, None) is value:
-                if home != "__main__":
-                    self.imports.append(f"from {home} import {name}")
-                return name
-        name = name if name.isidentifier() else fallback
-        self.imports.append(f"# {name} is as you defined it")
-        return name

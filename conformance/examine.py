@@ -16,13 +16,14 @@ import torch
 from torch import Tensor
 
 from conformance import devices
+from conformance.bounds import as_outputs
 from conformance.comparison import Wrong
 from conformance.draw import Case
 from conformance.memory import POISONS, footprint, resolved, shares_storage
 from conformance.spec import Invalid
 from conformance.steering import Declined, Forced, Steered, alternatives
 from conformance.subject import Drawn, Subject
-from conformance.trial import BadSpec, Trial, check_repeat
+from conformance.trial import BadSpec, Trial, check_repeat, same_bits
 from tuned_kernels import SetupError
 from tuned_kernels.runtime.emulator.backend import thread_order
 from tuned_kernels.runtime.op import Call
@@ -118,8 +119,13 @@ class Examiner:
             if self._subject.is_ours and drawn.draw.layout != "far":
                 raise
             return Outcome("declined", "this GPU has too little free memory")
-        if not self._subject.claims(trial.args, trial.kwargs):
-            return Outcome("declined", "only=")
+        try:
+            if not self._subject.claims(trial.args, trial.kwargs):
+                return Outcome("declined", "only=")
+        except Exception as error:
+            tensors = "; ".join(f"{each}: {each.describe()}" for each in drawn.arguments.recipes)
+            error.add_note(f"only= raised this for the arguments ({drawn.arguments}). {tensors}")
+            raise
 
         pinned = Forced(*drawn.case["forced"]) if "forced" in drawn.case else None
         run = partial(self._refuses, drawn.invalid) if drawn.invalid else self._agrees
@@ -183,11 +189,18 @@ class Examiner:
         trial.refill(drawn.case.get("seed", 0) + 1)
         if not trial.out_fits:
             return
+        later: list[Any] = []
+
+        def keeping_the_result(*args: Any, **kwargs: Any) -> Any:
+            later.extend(as_outputs(result := self._subject.function(*args, **kwargs)))
+            return result
+
         try:
-            trial.run(self._subject.function, poison=None)
+            trial.run(keeping_the_result, poison=None)
         except Wrong as wrong:
-            circumstance = "on a second call, with new values in the same tensors"
-            raise Wrong(wrong.kind, f"{circumstance}, {wrong.message}") from None
+            is_stale = wrong.kind == "values" and any(map(same_bits, saved, later))
+            circumstance = "it returned its last result" if is_stale else "for other such values"
+            raise Wrong(wrong.kind, f"on a second call, {circumstance}: {wrong.message}") from None
         check_repeat(saved, own, "a later call overwrote an earlier result")
 
     def _refuses(self, invalid: Invalid, trial: Trial, function: Steered, drawn: Drawn) -> None:

@@ -11,8 +11,11 @@ from typing import Any
 from conformance.draw import Case, Draw
 from conformance.subject import CARRIED, Subject
 
-# Sizes that kernels are written for.
-_ROUND_SIZES = (64, 1024, 128, 256, 4096, 16, 768, 512, 2048, 32)
+# Sizes that kernels are written for: powers of two, and the widths of common models.
+_ROUND_SIZES = (
+    *(64, 1024, 128, 256, 4096, 16, 768, 512, 2048, 32),
+    *(8192, 3072, 1280, 1536, 2560, 5120, 7168, 11008, 14336, 16384),
+)
 _LARGEST_SQUARE = 128
 
 
@@ -30,7 +33,7 @@ class Narrowing:
         """Cases with these pins that a narrow kernel might take, the most ordinary first."""
         for number in range(count):
             rounds, turn = divmod(number, len(_ROUND_SIZES))
-            pick = partial(self._ordinary, size=_ROUND_SIZES[turn], daring=min(rounds / 20, 0.6))
+            pick = partial(self._ordinary, size=_ROUND_SIZES[turn], daring=min(rounds / 10, 0.6))
             yield self._subject.draw({**pins, "seed": number}, pick).case
 
     def _ordinary(

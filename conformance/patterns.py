@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -41,10 +42,11 @@ def pattern_spec(
     def cases(draw: Draw) -> Arguments:
         sizes = _draw_sizes(draw, parsed, names)
         kind = draw.choice("values", _VALUES)
+        hard = draw.choice("argument with those values", (0, *range(len(parsed))))
         tensors = []
         for number, pattern in enumerate(parsed):
             shape = [size for token in pattern for size in sizes.get(token) or _fixed(token)]
-            own = kind if number == 0 or kind is values.small_integers else values.normal
+            own = kind if number == hard or kind is values.small_integers else values.normal
             tensors.append(draw.tensor(f"arg{number}", shape, values=own, lead=number == 0))
         return call(*tensors)
 
@@ -69,7 +71,7 @@ def _fixed(token: str) -> list[int]:
 
 def _draw_sizes(draw: Draw, patterns: list[list[str]], names: list[str]) -> dict[str, list[int]]:
     """Each name's size, and the sizes that "..." stands for."""
-    extent = draw.choice("extent", (*["small"] * 14, *["long"] * 4, "tall", "empty"))
+    extent = draw.choice("extent", shapes.EXTENTS)
     sizes: dict[str, list[int]] = {}
 
     def beside(token: str) -> int:
@@ -79,9 +81,17 @@ def _draw_sizes(draw: Draw, patterns: list[list[str]], names: list[str]) -> dict
         everything = math.prod(n for each in sizes.values() for n in each if n) // 16
         return max(everything, *(math.prod(filter(None, each)) for each in known))
 
+    single = [name for name in names if all(pattern.count(name) < 2 for pattern in patterns)]
+    if extent == "broad" and len(single) > 1:
+        pairs = {f"{a} and {b}": (a, b) for a, b in itertools.combinations(single, 2)}
+        for name in draw.choice("broad sizes", pairs):
+            most = max(400_000 // beside(name), 1)
+            sizes[name] = [draw.size(f"size {name}", shapes.BROAD_SIZES, most=most)]
     for number, name in enumerate(names):
+        if name in sizes:
+            continue
         if number == 0:
-            options = {"long": shapes.LONG_WIDTHS, "tall": (2, 1, 3, 4)}.get(extent, shapes.WIDTHS)
+            options = shapes.WIDTHS_BY_EXTENT.get(extent, shapes.WIDTHS)
             repeats = max(pattern.count(name) for pattern in patterns)
             most = int((400_000 / beside(name)) ** (1 / repeats))
             sizes[name] = [draw.size(f"size {name}", options, most=max(most, 1))]

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from conformance.draw import Case
 from conformance.examine import Outcome
 from conformance.shrink import Finding
-from conformance.subject import CARRIED, Spelling, Subject
+from conformance.spelling import Spelling
+from conformance.subject import CARRIED, Subject
 
 
 @dataclass
@@ -73,11 +76,17 @@ def explain_failure(subject: Subject, finding: Finding, device: torch.device) ->
         "",
         "To reproduce it:",
         "",
-        *dict.fromkeys(("import conformance", *spelling.imports)),
+        *dict.fromkeys(("import conformance", *spelling.imports, *_imports_for(case))),
         f"case = {case!r}",
         f"conformance.check({', '.join(arguments)}, case=case)",
     ]
     return Failure("\n".join(lines), case)
+
+
+def _imports_for(case: Case) -> list[str]:
+    """These floats print as names."""
+    has_names = any(isinstance(x, float) and not math.isfinite(x) for x in tree_leaves(case))
+    return ["from math import inf, nan"] * has_names
 
 
 def _essentials(subject: Subject, case: Case) -> Case:

@@ -7,7 +7,7 @@ from functools import cache
 import pytest
 
 from conformance.remote import Locator
-from conformance.spec import suggest
+from conformance.spec import known_specs, suggest
 from conformance.subject import Subject
 from conformance.suites import option
 from conformance.targets import kernels_in, our_kernels
@@ -23,6 +23,10 @@ def selected_kernels(config: pytest.Config) -> dict[str, Locator]:
     names = {name: {name, subject_of(locator).spec.name} for name, locator in kernels.items()}
     known = set().union(*names.values())
     for name in wanted or ():
+        if name not in known and name in known_specs() and not target:
+            raise ValueError(
+                f"--op {name}: we have no kernel for that spec. Give yours by --target."
+            )
         if name not in known:
             raise ValueError(f"--op {name}: there is no such kernel. {suggest(name, known)}")
     return {name: kernels[name] for name in kernels if not wanted or names[name] & set(wanted)}

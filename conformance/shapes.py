@@ -17,10 +17,13 @@ WIDTHS = (
 # Beyond what one block holds, and beyond what half precision can count.
 LONG_WIDTHS = (4096, 4097, 5000, 8193, 16384, 32769, 65537, 100_003)
 OTHER_SIZES = (4, 1, 2, 3, 5, 8, 16, 17, 33, 40, 64, 136)
+# Several tiles in each of two dimensions at once. Many tiled kernels take only round sizes.
+BROAD_SIZES = (256, 256, 384, 257)
 # More than a grid's second and third dimensions can hold.
 MANY_ROWS = 70_001
 
-_EXTENTS = (*["small"] * 14, *["long"] * 4, "tall", "empty")
+EXTENTS = (*["small"] * 14, *["long"] * 4, "broad", "tall", "empty")
+WIDTHS_BY_EXTENT = {"long": LONG_WIDTHS, "broad": BROAD_SIZES, "tall": (2, 1, 3, 4)}
 # Ordinary cases stay below the first. Nothing, however its sizes are mixed, passes the second.
 _USUAL_ELEMENTS, _MOST_ELEMENTS = 12_000, 400_000
 
@@ -52,18 +55,19 @@ def size_within(draw: Draw, name: str, options: Sequence[int], beside: int, leas
 def _sizes(draw: Draw, rank: int, dim: int, *, empty_width: bool) -> Shape:
     if rank == 0:
         return ()
-    extent = draw.choice("extent", _EXTENTS)
+    extent = draw.choice("extent", EXTENTS)
     names = ["width", *["rows", *(f"size {number}" for number in range(3, rank + 1))][: rank - 1]]
     may_be_empty = names if empty_width else names[1:]
     empty = draw.choice("empty size", may_be_empty) if extent == "empty" and may_be_empty else None
-    widths = {"long": LONG_WIDTHS, "tall": (2, 1, 3, 4)}.get(extent, WIDTHS)
 
     sizes: list[int] = []
     for name in names:
         if name == empty:
             sizes.append(0)
         elif name == "width":
-            sizes.append(draw.size(name, widths, most=_MOST_ELEMENTS))
+            sizes.append(draw.size(name, WIDTHS_BY_EXTENT.get(extent, WIDTHS), most=_MOST_ELEMENTS))
+        elif (extent, name) == ("broad", "rows"):
+            sizes.append(draw.size(name, BROAD_SIZES, most=_MOST_ELEMENTS // sizes[0]))
         else:
             options = (MANY_ROWS,) if (extent, name) == ("tall", "rows") else OTHER_SIZES
             sizes.append(size_within(draw, name, options, math.prod(filter(None, sizes))))

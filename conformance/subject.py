@@ -12,7 +12,8 @@ import torch
 
 from conformance.draw import Case, Draw, Picker, first_option
 from conformance.recipes import Arguments
-from conformance.spec import Invalid, Spec
+from conformance.spec import Invalid, Spec, suggest
+from conformance.spelling import Spelling
 from conformance.trial import OUT_KINDS
 from tuned_kernels.runtime.public import OPERATIONS
 
@@ -72,6 +73,22 @@ class Subject:
         deterministic = self.is_ours and not self.spec.repeats and draw.flag("deterministic")
         return Drawn(draw, {**draw.case, **carried}, arguments, out, stream, deterministic)
 
+    def replay(self, case: Case) -> Drawn:
+        """A case from the user. With a slip in it, another case would pass in its place."""
+        if not isinstance(case, dict):
+            raise TypeError(f"case must be a dict, as a failure prints it, not {case!r}")
+        drawn = self.draw(case)
+        for name, label in case.items():
+            if name not in drawn.case:
+                hint = suggest(str(name), drawn.case)
+                raise ValueError(f"case: this case has no feature {name!r}. {hint}")
+            if repr(label) != repr(drawn.case[name]):
+                is_size = name in drawn.draw.least_sizes
+                options = [drawn.case[name]] if is_size else drawn.draw.options[name]
+                hint = suggest(repr(label), set(map(repr, options)))
+                raise ValueError(f"case: {name!r} cannot be {label!r} here. {hint}")
+        return drawn
+
     def why_uncallable(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
         """A kernel declines the arguments that it has no parameters for."""
         if signature := _signature(self.function):
@@ -106,14 +123,6 @@ class Subject:
         if signature is None:
             return False
         return "out" in signature.parameters
-
-
-@dataclass(frozen=True)
-class Spelling:
-    """Lines that make some names known, and the arguments of `check` in terms of those names."""
-
-    imports: tuple[str, ...]
-    arguments: tuple[str, ...]
 
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature | None:

@@ -13,7 +13,8 @@ from types import ModuleType
 from conformance.checking import make_subject
 from conformance.remote import Locator
 from conformance.spec import known_specs
-from conformance.subject import Spelling, Subject
+from conformance.spelling import Spelling
+from conformance.subject import Subject
 from tuned_kernels.runtime.public import OPERATIONS
 
 

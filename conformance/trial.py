@@ -294,4 +294,6 @@ def _blaming_reference() -> Iterator[None]:
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        raise BadSpec(f"the reference raised {type(error).__name__}: {error}") from error
+        raise BadSpec(
+            f"the reference, which is called in float64 too, raised {type(error).__name__}: {error}"
+        ) from error

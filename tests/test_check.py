@@ -37,6 +37,58 @@ def test_a_failure_explains_itself():
         assert fact in str(failure)
 
 
+def silu(x):
+    return x.relu()
+
+
+def clamp(input, min=None, max=None):
+    return torch.clamp(input, *(0 if x is not None and x is torch.nan else x for x in (min, max)))
+
+
+@pytest.mark.parametrize(
+    ("function", "claims"),
+    [
+        (silu, {"reference": torch.nn.functional.silu, "shapes": "n"}),
+        (silu, {"like": "silu", "bound": conformance.ulps(4)}),
+        (clamp, {"like": "clamp", "dtypes": [torch.float32]}),
+    ],
+    ids=["named as its reference", "with a bound", "with NaN in its case"],
+)
+def test_awkward_failures_can_be_pasted_too(function, claims):
+    lines = str(failure_of(function, **claims)).partition("To reproduce it:")[2]
+    with pytest.raises(conformance.Failure):
+        exec(lines, {})
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [({"widht": 3}, "Did you mean width"), ({"dtype": "floaty"}, "'dtype' cannot be 'floaty'")],
+)
+def test_a_slip_in_a_case_is_an_error(case, message):
+    with pytest.raises(ValueError, match=message):
+        conformance.check(torch.relu, like="relu", device="cpu", case=case)
+
+
+def test_a_stale_result_is_called_that():
+    results = {}
+
+    def cached(x):
+        return results.setdefault(id(x), (x, x.relu()))[1].clone()
+
+    assert "it returned its last result" in str(failure_of(cached, like="relu"))
+
+
+def test_a_kernel_for_one_models_width_gets_many_cases():
+    report = conformance.check(
+        torch.relu,
+        like="relu",
+        dtypes=[torch.float32],
+        device="cpu",
+        only=lambda x: x.ndim == 2 and x.shape[1] == 3072,
+    )
+    assert report.checked >= 250
+
+
 def test_the_lines_to_paste_reproduce_the_failure():
     failure = failure_of(row_stride_taken_as_width, like="softmax", only=by_rows)
     lines = str(failure).partition("To reproduce it:")[2]
@@ -139,7 +191,7 @@ def test_wrong_usage_names_the_argument(claims, error, message):
 
 
 def test_a_reference_that_fails_is_blamed():
-    with pytest.raises(BadSpec, match="the reference raised ZeroDivisionError"):
+    with pytest.raises(BadSpec, match=r"the reference.* raised ZeroDivisionError"):
         conformance.check(torch.neg, reference=lambda x: 1 / 0, shapes="n", **F32)
 
 

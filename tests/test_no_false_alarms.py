@@ -110,6 +110,12 @@ print(x.sum().item(), x.double().sum().item())
     assert python("-c", script, OMP_NUM_THREADS="2").stdout == "nan 0.0\n"
 
 
+def test_pytorchs_cpu_layer_norm_of_one_half_is_wrong():
+    x = torch.linspace(1, 9, 100, dtype=torch.bfloat16)[:, None]
+    assert F.layer_norm(x, (1,)).any()
+    assert not F.layer_norm(x.double(), (1,)).any()
+
+
 def test_pytorchs_cpu_scatter_add_is_wrong_and_the_reference_is_not():
     args = torch.zeros(3, 17), 0, torch.tensor([[2]]).expand(1, 16), torch.ones(1, 16)
     assert torch.scatter_add(*args).sum(1).tolist() == [0, 2, 14]

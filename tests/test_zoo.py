@@ -97,7 +97,7 @@ def assert_close_fails(function, claims):
             find_spec(claims["like"]).reference,
         )
     else:
-        args = (torch.randn(64, 1024), torch.randn(1024))[: len(claims["shapes"])]
+        args = [torch.randn((64, 1024)[-len(each.split()) :]) for each in claims["shapes"]]
         reference = claims["reference"]
     expected = reference(*args)
     try:

@@ -15,6 +15,8 @@ from tuned_kernels.runtime.dtypes import COMPLEX, REALS
 # Around the sizes of tiles.
 _SIDES = (16, 1, 2, 3, 7, 8, 15, 17, 32, 33, 64, 65, 128, 129, 257)
 _DEPTHS = (32, 1, 2, 3, 7, 8, 15, 16, 17, 31, 33, 63, 64, 65, 128, 257, 1000, 1025)
+# More rows of 128-wide tiles than the eight that a swizzled grid commonly groups.
+_MANY_TILES = 9 * 128
 # The batch dimensions of the two operands. None is a vector.
 _FORMS = {
     "matrices": ((), ()),
@@ -33,11 +35,18 @@ _TF32_EPS = torch.finfo(torch.float16).eps
 
 def _matmul_cases(draw: Draw) -> Arguments:
     left, right = _FORMS[draw.choice("form", (*["matrices"] * 6, *_FORMS))]
-    extent = draw.choice("extent", (*["small"] * 14, *["long"] * 3, "many batches", "empty"))
+    extent = draw.choice(
+        "extent", (*["small"] * 14, *["long"] * 3, *["broad"] * 2, "many batches", "empty")
+    )
     empty = draw.choice("empty size", "kmn") if extent == "empty" else None
     if extent == "many batches":
         left = right = (draw.size("batches", (shapes.MANY_ROWS,), most=shapes.MANY_ROWS),)
         m = k = n = 2
+    elif extent == "broad":
+        left = right = ()
+        k = draw.size("k", (64, 64, 33), most=1025)
+        m = draw.size("m", (*shapes.BROAD_SIZES, _MANY_TILES), most=_MANY_TILES)
+        n = draw.size("n", shapes.BROAD_SIZES, most=max(shapes.BROAD_SIZES))
     else:
         k = draw.size("k", (4096, 4097, 8200) if extent == "long" else _DEPTHS, most=10_000)
         m = shapes.size_within(draw, "m", _SIDES, k // 2)

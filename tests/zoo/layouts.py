@@ -213,7 +213,7 @@ def fills_the_gaps_of_out(a, b, *, out=None):
 _by_address = {}
 
 
-@faulty("rms_norm", "with new values in the same tensors")
+@faulty("rms_norm", "it returned its last result")
 def caches_by_address(x, shape, weight, eps):
     key = x.data_ptr(), x.shape, x.stride(), x.dtype, shape, eps
     if key not in _by_address:
@@ -260,3 +260,36 @@ def fails_with_nothing_to_do(x):
 @faulty("index_select", "has shape", dtypes=FLOATS)
 def empty_index_gives_the_wrong_shape(x, dim, index):
     return x.index_select(dim, index) if index.numel() else x.new_empty(0)
+
+
+def _are_whole_tiles(*matrices):
+    return all(x.ndim == 2 and not x.shape[0] % 64 and not x.shape[1] % 64 for x in matrices)
+
+
+@faulty("matmul", dtypes=[torch.float32], only=_are_whole_tiles)
+def inner_tiles_of_a_product_left_out(a, b):
+    out = a @ b
+    out[128:, 128:] = 0
+    return out
+
+
+@faulty("matmul", dtypes=FLOATS)
+def last_group_of_a_swizzled_grid_left_out(a, b):
+    out = a @ b
+    if a.ndim == b.ndim == 2:
+        out[1024:] = 0
+    return out
+
+
+@faulty("relu", only=_are_whole_tiles)
+def inner_tiles_of_a_map_left_out(x):
+    out = torch.relu(x)
+    out[128:, 128:] = 0
+    return out
+
+
+@faulty(reference=torch.outer, shapes=("m", "n"))
+def inner_tiles_of_an_outer_product_left_out(a, b):
+    out = torch.outer(a, b)
+    out[128:, 128:] = 0
+    return out

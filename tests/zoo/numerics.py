@@ -72,6 +72,8 @@ def topk_returns_int32_indices(x, k, dim):
 
 @faulty("scatter", "one of the sources", dtypes=FLOATS)
 def scatter_adds_duplicates(x, dim, index, src):
+    if not isinstance(src, torch.Tensor):
+        raise NotImplementedError
     return x.scatter_reduce(dim, index, src, "sum", include_self=False)
 
 
@@ -275,3 +277,8 @@ def inv_without_pivoting(a):
         rows = rows - rows[..., :, k, None] * pivot
         rows[..., k, None, :] = pivot
     return rows[..., n:]
+
+
+@faulty(reference=lambda a, gate: a * gate.sigmoid(), shapes=("m n", "n"), dtypes=[torch.float32])
+def gate_overflows_in_the_second_argument(a, gate):
+    return a * (gate.exp() / (1 + gate.exp()))

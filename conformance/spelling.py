@@ -1,0 +1,46 @@
+"""Source text for a check's arguments, so that a failure can end with lines to paste."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+
+# These are spelt in full, as a user's kernel often has the name of its reference.
+_LIBRARIES = {
+    "conformance": ("import conformance", "conformance"),
+    "tuned_kernels": ("import tuned_kernels as kernels", "kernels"),
+    "torch": ("import torch", "torch"),
+    "torch.nn.functional": ("import torch", "torch.nn.functional"),
+}
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """Lines that make some names known, and the arguments of `check` in terms of those names."""
+
+    imports: tuple[str, ...]
+    arguments: tuple[str, ...]
+
+
+class Speller:
+    """Writes objects as the names that a pasted snippet can use."""
+
+    def __init__(self) -> None:
+        self.imports: list[str] = []
+        self._taken: dict[str, object] = {}
+
+    def name(self, value: object, fallback: str) -> str:
+        if isinstance(spelt := getattr(value, "spelling", None), str):
+            return spelt
+        name, module = getattr(value, "__name__", ""), getattr(value, "__module__", None) or ""
+        for home, (statement, prefix) in _LIBRARIES.items():
+            if getattr(sys.modules.get(home), name, None) is value:
+                self.imports.append(statement)
+                return f"{prefix}.{name}"
+        is_free = name.isidentifier() and self._taken.setdefault(name, value) is value
+        alias = name if is_free else fallback
+        if getattr(sys.modules.get(module), name, None) is not value:
+            self.imports.append(f"# {alias} is as you defined it")
+        elif module != "__main__" or not is_free:
+            self.imports.append(f"from {module} import {name}" + f" as {alias}" * (not is_free))
+        return alias
