@@ -29,6 +29,9 @@ from tuned_kernels.runtime.emulator.backend import thread_order
 from tuned_kernels.runtime.op import Call
 from tuned_kernels.runtime.tracing import capture
 
+_STALE = "on a second call, it returned its last result"
+_NEXT_SEED = "on a second call, with new values in the same tensors"
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -40,6 +43,11 @@ class Outcome:
     variants: frozenset[tuple[str, str]] = frozenset()
     forced: Forced | None = None
     fatal: bool = False
+
+    @property
+    def is_of_next_seed(self) -> bool:
+        """Whether the values that failed are those that the next seed starts with."""
+        return self.detail.startswith(_NEXT_SEED)
 
 
 class Examiner:
@@ -199,8 +207,8 @@ class Examiner:
             trial.run(keeping_the_result, poison=None)
         except Wrong as wrong:
             is_stale = wrong.kind == "values" and any(map(same_bits, saved, later))
-            circumstance = "it returned its last result" if is_stale else "for other such values"
-            raise Wrong(wrong.kind, f"on a second call, {circumstance}: {wrong.message}") from None
+            circumstance = _STALE if is_stale else _NEXT_SEED
+            raise Wrong(wrong.kind, f"{circumstance}: {wrong.message}") from None
         check_repeat(saved, own, "a later call overwrote an earlier result")
 
     def _refuses(self, invalid: Invalid, trial: Trial, function: Steered, drawn: Drawn) -> None:

@@ -45,8 +45,18 @@ class Shrinker:
                 self._simplify(name)
             for name in list(self._drawn.draw.least_sizes):
                 self._reduce(name)
+        self._move_to_the_failing_seed()
         self._deadline = time.monotonic() + _EXPLAINING_SECONDS
         return Finding(self._drawn, self._outcome, list(self._contrasts()))
+
+    def _move_to_the_failing_seed(self) -> None:
+        """Unless the fault needs an earlier call, the case's own values should be the bad ones."""
+        if self._outcome.is_of_next_seed and not self._stopped:
+            case = {**self._drawn.case, "seed": self._drawn.case.get("seed", 0) + 1}
+            outcome = self._examine(case)
+            self._stopped = outcome.fatal
+            if outcome.status == "failed" and not outcome.is_of_next_seed:
+                self._drawn, self._outcome = self._subject.draw(case), outcome
 
     def _simplify(self, name: str) -> None:
         draw = self._drawn.draw

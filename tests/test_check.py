@@ -69,6 +69,16 @@ def test_a_slip_in_a_case_is_an_error(case, message):
         conformance.check(torch.relu, like="relu", device="cpu", case=case)
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_the_case_holds_the_values_that_fail(seed):
+    def wrong_above_one(x):
+        return x.relu().clamp(max=1)
+
+    failure = failure_of(wrong_above_one, like="relu", seed=seed)
+    (x,), _ = conformance.arguments(torch.relu, failure.case, like="relu", device="cpu")
+    assert (x > 1).any()
+
+
 def test_a_stale_result_is_called_that():
     results = {}
 
