@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,9 @@ from tuner import rig
 from tuner.rig import Final, Look, Space, Verdict
 from tuning_db.rows import Gpu
 
+# What it takes for the worker to give up its GPU, and for Python to unload torch.
+_EXIT_SECONDS = 3.0
+
 
 class OutOfTime(Exception):
     """The budget is spent, or the user has interrupted."""
@@ -35,7 +39,8 @@ class Clock:
 
     @classmethod
     def for_budget(cls, start: float, seconds: float) -> Clock:
-        return cls(start + seconds, start + 1.04 * seconds)
+        end = start + seconds - min(_EXIT_SECONDS, 0.08 * seconds)
+        return cls(end, end + 0.04 * seconds)
 
     @property
     def remaining(self) -> float:
@@ -59,6 +64,8 @@ class Station:
 
     def close(self) -> None:
         self._compilers.shutdown(wait=False, cancel_futures=True)
+        with suppress(EOFError, OSError):
+            self._worker.retire()  # It holds nothing to save, and a tidy exit takes seconds.
         self._worker.close()
 
     def compile(self, kernels: Sequence[Kernel], gpu: Gpu) -> Future[None]:
