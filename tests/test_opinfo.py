@@ -14,6 +14,9 @@ ENTRIES_LEFT_OUT = {"nn.functional.silu.complex": "transcendental functions take
 ARGUMENTS_REFUSED = {("embedding", "max_norm"): "it would rewrite weight"}
 ARGUMENTS_DROPPED = {("eye", "requires_grad"): "creation ops take only dtype, device and out"}
 TWO_NUMBERS_TAKEN = dict.fromkeys(("pow", "remainder"), "all arithmetic does, as torch.add does")
+FLOATS_ONLY_ON_CUDA = {
+    "linspace": "PyTorch truncates a float32 there, and like us a double on the CPU"
+}
 
 ENTRIES = {
     info.full_name: (name, info)
@@ -61,7 +64,9 @@ def test_samples(entry, device):
     chosen = [dtype for dtype in DTYPES if dtype in dtypes] or sorted(dtypes, key=str)[:1]
     torch.manual_seed(0)
     count = 0
-    for dtype in chosen if device.type == "cuda" else chosen[:1]:
+    for dtype in (
+        chosen if device.type == "cuda" and name not in FLOATS_ONLY_ON_CUDA else chosen[:1]
+    ):
         for plain in info.sample_inputs(device.type, dtype):
             if any((name, argument) in ARGUMENTS_REFUSED for argument in plain.kwargs):
                 with pytest.raises(NotImplementedError):
