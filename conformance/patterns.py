@@ -9,13 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from conformance import shapes, values
-from conformance.bounds import Answer, Judge, drift, growth, within
-from conformance.comparison import widened
+from conformance.bounds import Judge
 from conformance.draw import Draw
 from conformance.recipes import Arguments, call
+from conformance.sensitivity import by_sensitivity
 from conformance.spec import Spec
 
 # References often compute in float32 whatever they are given, so they cannot judge float64.
@@ -26,7 +25,6 @@ _VALUES = (
     *(values.normal, values.normal, values.small_integers, values.ones, values.spike),
     *(values.large, values.off_centre, values.tiny, values.masked, values.some_nan),
 )
-_PERTURBATIONS = 3
 
 
 def pattern_spec(
@@ -51,7 +49,7 @@ def pattern_spec(
         return call(*tensors)
 
     return Spec(
-        name, reference=reference, cases=cases, dtypes=DEFAULT_DTYPES, judge=judge or _judge
+        name, reference=reference, cases=cases, dtypes=DEFAULT_DTYPES, judge=judge or by_sensitivity
     )
 
 
@@ -112,37 +110,3 @@ def _draw_sizes(draw: Draw, patterns: list[list[str]], names: list[str]) -> dict
 
 def _known(token: str) -> list[int]:
     return [int(token)] if token.isdigit() else []
-
-
-def _allowance(answer: Answer, *args: Tensor) -> Tensor:
-    """Nothing is known of the op's conditioning, so it is measured on this very input."""
-    eps, generator = answer.accumulator.eps, torch.Generator().manual_seed(0)
-
-    def jostled(tensor: Tensor) -> Tensor:
-        signs = torch.randint(2, tensor.shape, generator=generator).to(tensor.device) * 2 - 1
-        return tensor + tensor.nan_to_num(0.0, 0.0, 0.0) * signs * eps
-
-    reruns = [answer.rerun(jostled) for _ in range(_PERTURBATIONS)]
-    if answer.dtype.itemsize <= 4:
-        single = answer.inputs.with_floats(lambda x: x if x.is_complex() else x.float())
-        reruns.append(widened(single.native[answer.number]))
-    noise = torch.stack([_finite((rerun - answer.exact).abs()) for rerun in reruns]).amax(0)
-    longest = max((size for tensor in args for size in tensor.shape), default=1)
-    typical = torch.finfo(answer.dtype).eps * _row_mean(_finite(answer.exact.abs()))
-    # The copies in an expanded dimension are like terms, wherever in the op they are summed.
-    steps = (zip(tensor.shape, tensor.stride(), strict=True) for tensor in answer.inputs.tensors)
-    copies = max((size for each in steps for size, stride in each if not stride), default=0)
-    sums = growth(longest) * (noise + _row_mean(noise)) + drift(copies) * noise
-    sums += drift(longest) * eps * _finite(answer.exact.abs())
-    return 2 * (answer.ulp + typical) + sums + answer.accumulator.tiny
-
-
-def _finite(tensor: Tensor) -> Tensor:
-    return tensor.nan_to_num(0.0, 0.0, 0.0)
-
-
-def _row_mean(tensor: Tensor) -> Tensor:
-    return tensor.mean(-1, keepdim=True) if tensor.ndim else tensor
-
-
-_judge = within(_allowance, "2 ulp of it and of its row's mean, plus its measured sensitivity")

@@ -110,12 +110,6 @@ print(x.sum().item(), x.double().sum().item())
     assert python("-c", script, OMP_NUM_THREADS="2").stdout == "nan 0.0\n"
 
 
-def test_pytorchs_cpu_layer_norm_of_one_half_is_wrong():
-    x = torch.linspace(1, 9, 100, dtype=torch.bfloat16)[:, None]
-    assert F.layer_norm(x, (1,)).any()
-    assert not F.layer_norm(x.double(), (1,)).any()
-
-
 def test_pytorchs_cpu_scatter_add_is_wrong_and_the_reference_is_not():
     args = torch.zeros(3, 17), 0, torch.tensor([[2]]).expand(1, 16), torch.ones(1, 16)
     assert torch.scatter_add(*args).sum(1).tolist() == [0, 2, 14]
@@ -227,9 +221,15 @@ def layer_norm(x, weight):
     return F.layer_norm(x, weight.shape, weight)
 
 
-def layer_norm_in_two_passes(x, weight):
-    centred = x.float() - sequential_total(x.float(), -1) / x.shape[-1]
-    variance = sequential_total(centred * centred, -1) / x.shape[-1]
+def total_by_a_warp(x):
+    """Each of 32 lanes adds its share of a row in order."""
+    lanes = F.pad(x, (0, -x.shape[-1] % 32)).unflatten(-1, (-1, 32))
+    return sequential_total(sequential_total(lanes, -2).squeeze(-2), -1)
+
+
+def layer_norm_in_two_passes(x, weight, total=total_by_a_warp):
+    centred = x.float() - total(x.float()) / x.shape[-1]
+    variance = total(centred * centred) / x.shape[-1]
     return (centred * (variance + 1e-5).rsqrt() * weight).to(x.dtype)
 
 
@@ -261,6 +261,7 @@ HONEST = {
     scatter_in_any_order: {"like": "scatter", "dtypes": REALS},
     matmul_split_backwards: {"like": "matmul", "dtypes": FLOATS},
     layer_norm_in_two_passes: {"reference": layer_norm, "shapes": ("m n", "n")},
+    layer_norm: {"reference": layer_norm, "shapes": ("... n", "n")},
     fused_silu_mul: {"reference": silu_mul, "shapes": ("... n", "... n")},
     fused_linear: {"reference": linear, "shapes": ("m k", "n k", "n")},
 }
@@ -269,3 +270,16 @@ HONEST = {
 @pytest.mark.parametrize("kernel", HONEST, ids=lambda kernel: kernel.__name__)
 def test_an_honest_kernel_passes(kernel, seed):
     assert conformance.check(kernel, device="cpu", seed=seed, **HONEST[kernel]).checked >= 250
+
+
+def test_one_float32_sum_of_a_vast_row_far_from_zero_is_reported():
+    """It is a limit that the manual states: such a mean is off by a fifth of the row's spread."""
+
+    def by_one_thread(x, weight):
+        return layer_norm_in_two_passes(x, weight, lambda rows: sequential_total(rows, -1))
+
+    case = {"size n": 100_003, "size m": 1, "values": "off_centre"}
+    with pytest.raises(conformance.Failure, match="are wrong"):
+        conformance.check(
+            by_one_thread, device="cpu", case=case, **HONEST[layer_norm_in_two_passes]
+        )

@@ -1,0 +1,96 @@
+"""A bound for an op that we do not know, from how its reference responds to rounding errors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+from conformance.bounds import Answer, drift, growth, is_inexact, within
+from conformance.comparison import widened
+
+_PERTURBATIONS = 3
+_aten = torch.ops.aten
+_SUMS = (_aten.sum, _aten.mean, _aten.var_mean, _aten.std_mean)
+# Each hides a mean, and so is taken apart.
+_NORMS = (_aten.native_layer_norm, _aten.native_group_norm, _aten.native_batch_norm)
+
+
+class _ScaledSums(TorchDispatchMode):
+    """Scales every sum. No change to a norm's input has the effect that rounding its mean has."""
+
+    def __init__(self, factor: float) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._factor, self.has_scaled = factor, False
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func.overloadpacket in _NORMS:
+            from torch._decomp import decomposition_table  # It takes a second to load.
+
+            with self:
+                return decomposition_table[func](*args, **kwargs or {})
+        result = func(*args, **kwargs or {})
+        if func.overloadpacket not in _SUMS:
+            return result
+        self.has_scaled = True
+        return tree_map(lambda each: each.mul_(self._factor) if is_inexact(each) else each, result)
+
+
+def _with_sums_moved(answer: Answer) -> Iterator[Tensor]:
+    for sign in (1, -1):
+        with _ScaledSums(1 + sign * answer.accumulator.eps) as mode:
+            rerun = answer.rerun(lambda tensor: tensor)
+        if not mode.has_scaled:
+            return
+        yield rerun
+
+
+def _allowance(answer: Answer, *args: Tensor) -> Tensor:
+    """Nothing is known of the op's conditioning, so it is measured on this very input."""
+    eps, generator = answer.accumulator.eps, torch.Generator().manual_seed(0)
+
+    def jostled(tensor: Tensor) -> Tensor:
+        signs = torch.randint(2, tensor.shape, generator=generator).to(tensor.device) * 2 - 1
+        return tensor + tensor.nan_to_num(0.0, 0.0, 0.0) * signs * eps
+
+    reruns = [answer.rerun(jostled) for _ in range(_PERTURBATIONS)]
+    reruns += _with_sums_moved(answer)
+    # Such as an infinite weight times what may round to zero from either side.
+    is_open = torch.stack([_kind(rerun) != _kind(answer.exact) for rerun in reruns]).any(0)
+    if answer.dtype.itemsize <= 4:
+        single = answer.inputs.with_floats(lambda x: x if x.is_complex() else x.float())
+        reruns.append(widened(single.native[answer.number]))
+    noise = torch.stack([_finite((rerun - answer.exact).abs()) for rerun in reruns]).amax(0)
+    longest = max((size for tensor in args for size in tensor.shape), default=1)
+    typical = torch.finfo(answer.dtype).eps * _row_mean(_finite(answer.exact.abs()))
+    # The copies in an expanded dimension are like terms, wherever in the op they are summed.
+    steps = (zip(tensor.shape, tensor.stride(), strict=True) for tensor in answer.inputs.tensors)
+    copies = max((size for each in steps for size, stride in each if not stride), default=0)
+    sums = growth(longest) * (noise + _row_mean(noise)) + drift(copies) * noise
+    sums += drift(longest) * eps * _finite(answer.exact.abs())
+    allowed = 2 * (answer.ulp + typical) + sums + answer.accumulator.tiny
+    return allowed.masked_fill(is_open, torch.inf)
+
+
+def _kind(tensor: Tensor) -> Tensor:
+    """One number for all that is finite, and one each for NaN and the two infinities."""
+    return tensor.masked_fill(tensor.isfinite(), 0).nan_to_num(1, 2, 3)
+
+
+def _finite(tensor: Tensor) -> Tensor:
+    return tensor.nan_to_num(0.0, 0.0, 0.0)
+
+
+def _row_mean(tensor: Tensor) -> Tensor:
+    return tensor.mean(-1, keepdim=True) if tensor.ndim else tensor
+
+
+by_sensitivity = within(
+    _allowance, "2 ulp of it and of its row's mean, plus its measured sensitivity"
+)
