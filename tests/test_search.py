@@ -108,11 +108,18 @@ def test_a_winner_that_is_wrong_at_an_edge_gives_way_to_the_next_fastest():
 
 def test_the_budget_goes_where_there_is_most_to_gain():
     def seconds(weight, headroom):
-        budget = Budget(Clock.for_budget(time.monotonic(), 100), headrooms=[0.2] * 50)
+        end = time.monotonic() + 100
+        budget = Budget(Clock(end, cutoff=end), headrooms=[0.2] * 50)
         return budget.seconds_for(weight, headroom, weight_to_come=10)
 
     assert seconds(10, 0.2) == pytest.approx(50, abs=1)
     assert seconds(1, 0.2) < seconds(10, 0.05) < seconds(10, 0.2) < seconds(10, 0.8) < 100
+
+
+@pytest.mark.parametrize("seconds", [5, 25, 300, 3600])
+def test_work_ends_within_a_tenth_of_the_budget(seconds):
+    clock = Clock.for_budget(0, seconds)
+    assert 0.9 * seconds < clock.end < clock.cutoff < 1.05 * seconds
 
 
 def test_one_gpu_has_many_names():

@@ -1,6 +1,7 @@
 """A launcher whose speed and faults are scripted, and workloads for it."""
 
 import json
+import signal
 import subprocess
 import sys
 import time
@@ -56,6 +57,8 @@ def start_and_stall(folder, *arguments, environment):
         env=environment,
         stdout=subprocess.PIPE,
         text=True,
+        # A shell's background jobs ignore Ctrl-C, and their children inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     wait_for(lambda: (folder / "stalled").exists() or process.poll() is not None)
     assert process.poll() is None
