@@ -22,6 +22,8 @@ def main(arguments: Sequence[str]) -> int:
             # The folder that the user is in may have a pytest configuration of its own.
             *("-c", os.devnull, "--rootdir", str(here), "--noconftest"),
             *("-o", f"cache_dir={Path.cwd() / '.pytest_cache'}"),
+            # pytest would warn that this package was imported before it started.
+            *("-W", "ignore::pytest.PytestAssertRewriteWarning"),
             *("-p", "pytest_tuned_kernels", "-p", "conformance.options"),
             str(here / "test_kernels.py"),
             *arguments,
