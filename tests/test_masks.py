@@ -97,3 +97,10 @@ def test_deterministic_bincount_with_one_crowded_bin(bins: int) -> None:
 def test_bincount_names_a_minlength_of_the_wrong_type() -> None:
     with pytest.raises(TypeError, match=r"^bincount: minlength .* float"):
         kernels.bincount(torch.ones(3, dtype=torch.int64), minlength=2.0)  # type: ignore[arg-type]
+
+
+def test_minlength_may_be_a_0d_tensor_but_not_a_bool() -> None:
+    labels = torch.tensor([0])
+    assert kernels.bincount(labels, minlength=torch.tensor(2)).tolist() == [1, 0]
+    with pytest.raises(TypeError, match="minlength"):
+        kernels.bincount(labels, minlength=True)

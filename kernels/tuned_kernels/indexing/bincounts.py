@@ -104,6 +104,8 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
     `torch.use_deterministic_algorithms(True)`. The call waits for the GPU, to learn the result's
     size.
     """
+    if isinstance(minlength, bool):
+        raise TypeError("bincount: minlength must be an integer, not bool")
     minlength = integer("bincount", "minlength", minlength)
     if minlength < 0:
         raise RuntimeError(f"bincount: minlength is {minlength}, and must not be negative")
