@@ -9,6 +9,7 @@ import sysconfig
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -32,6 +33,7 @@ class _Reader:
     def __init__(self, root: FunctionType) -> None:
         self._root = root
         self._seen: set[object] = set()
+        self._parse = cache(_parse)
 
     def function(self, function: FunctionType) -> Iterator[str]:
         if not self._is_new(function):
@@ -62,7 +64,7 @@ class _Reader:
         for name in wanted:
             yield from self._value(name, scope[name], file)
         # A table may fill as the program runs, so it counts by the statement that made it.
-        for statement in _parse(file).body if wanted else ():
+        for statement in self._parse(file).body if wanted else ():
             is_assignment = isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign)
             if is_assignment and not _names_in(statement, ast.Store).isdisjoint(wanted):
                 text = ast.unparse(statement)
