@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.elementwise.copy import Copy
-from tuned_kernels.runtime import dtypes, layout
+from tuned_kernels.runtime import layout
 from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo, require_tensor
 from tuned_kernels.runtime.public import operation
 
@@ -19,10 +19,7 @@ class _Cast(Copy):
         x, (dtype,) = require_tensor(self.name, source), options
         if not isinstance(dtype, torch.dtype):
             raise TypeError(f"{self.name}: dtype must be a torch.dtype, not {dtype!r}")
-        if to.out and to.out.dtype != dtype:
-            raise RuntimeError(
-                f"{self.name}: out is {dtypes.name(to.out.dtype)}, and must be {dtypes.name(dtype)}"
-            )
+        to.require_dtype(dtype)
         strides = layout.pointwise_strides(x.shape, [x], beside_number=False)
         return to.describe(x.shape, strides, dtype, x.device)
 

@@ -19,6 +19,8 @@ from tuned_kernels.runtime.operands import (
     Operand,
     ScalarInfo,
     TensorInfo,
+    as_number,
+    check_convertible,
     common_device,
     require_tensor,
 )
@@ -26,7 +28,6 @@ from tuned_kernels.runtime.promotion import kind, promote
 from tuned_kernels.runtime.sources import instantiate
 
 _HALVES = (torch.float16, torch.bfloat16)
-_CPU = torch.device("cpu")
 
 
 class Form(NamedTuple):
@@ -79,7 +80,7 @@ class Pointwise(Op[MapProblem]):
         dtype = form.rules.lift(self.promoted(values))
         self._check_dtypes(form, operands, dtype)
         result = form.rules.result(dtype)
-        self._check_out(form, result, to.out)
+        self._check_out(form, result, to)
 
         tensors = [each for each in operands if isinstance(each, TensorInfo)]
         shape = layout.broadcast_shape(self.name, tensors)
@@ -122,16 +123,14 @@ class Pointwise(Op[MapProblem]):
             role = self.roles[operand.name]
             if role in (Role.TENSOR, Role.CONDITION):
                 require_tensor(self.name, operand)
-            if isinstance(operand, TensorInfo):
-                is_number = not operand.shape and operand.device.type == "cpu"
-                if is_number and (on_gpu or role is Role.COEFFICIENT):
-                    operand = ScalarInfo(operand.name, operand.slot, operand.dtype, is_tensor=True)
-                elif role is Role.COEFFICIENT:
-                    raise TypeError(f"{self.name}: {operand.name} must be a number, not a tensor")
+            if on_gpu or role is Role.COEFFICIENT:
+                operand = as_number(operand)
+            if role is Role.COEFFICIENT and isinstance(operand, TensorInfo):
+                raise TypeError(f"{self.name}: {operand.name} must be a number, not a tensor")
             placed.append(operand)
         if tensors := [each for each in placed if isinstance(each, TensorInfo)]:
             return placed, common_device(self.name, tensors)
-        return placed, to.out.device if to.out else _CPU
+        return placed, to.out.device if to.out else torch.device("cpu")
 
     def _check_dtypes(self, form: Form, operands: Sequence[Operand], dtype: torch.dtype) -> None:
         common = types.name(dtype)
@@ -143,12 +142,7 @@ class Pointwise(Op[MapProblem]):
             )
         for each in operands:
             role, own = self.roles[each.name], types.name(each.dtype)
-            wanted = torch.bool if role is Role.CONDITION else dtype
-            if each.dtype != wanted and not all(map(types.is_convertible, (each.dtype, wanted))):
-                raise NotImplementedError(
-                    f"{self.name}: {each.name} cannot be converted from {own} to "
-                    f"{types.name(wanted)}"
-                )
+            check_convertible(self.name, each, torch.bool if role is Role.CONDITION else dtype)
             if role is Role.COEFFICIENT and not _may_scale(each.dtype, dtype):
                 raise RuntimeError(f"{self.name}: a {own} {each.name} cannot scale {common} values")
             if role.is_value and each.dtype is torch.bool and not form.rules.takes_bools:
@@ -157,24 +151,22 @@ class Pointwise(Op[MapProblem]):
                     "logical_not."
                 )
 
-    def _check_out(self, form: Form, result: torch.dtype, out: TensorInfo | None) -> None:
-        if out is None or out.dtype == result:
-            return
-        given, wanted = types.name(out.dtype), types.name(result)
+    def _check_out(self, form: Form, result: torch.dtype, to: Destination) -> None:
         if form.dtypes is None or not form.rules.casts_out:
-            raise RuntimeError(f"{self.name}: out is {given}, and must be {wanted}")
-        if kind(out.dtype) < kind(result) or not types.is_convertible(out.dtype):
+            to.require_dtype(result)
+        given = to.out.dtype if to.out else result
+        if given != result and (kind(given) < kind(result) or not types.is_convertible(given)):
             raise RuntimeError(
-                f"{self.name}: the {wanted} result cannot be cast to out, which is {given}"
+                f"{self.name}: the {types.name(result)} result cannot be cast to out, which is "
+                f"{types.name(given)}"
             )
 
     def _input(self, form: Form, operand: Operand, dtype: torch.dtype) -> Input:
         role = self.roles[operand.name]
         if role is Role.CONDITION:
             return Input(operand, torch.bool, "bool")
-        is_number = isinstance(operand, ScalarInfo) or (
-            form.rules.scales and operand.slot == 1 and not operand.shape and operand.device == _CPU
-        )
+        is_scale = form.rules.scales and operand.slot == 1
+        is_number = isinstance(as_number(operand) if is_scale else operand, ScalarInfo)
         stays_wide = is_number and not form.rules.rounds_numbers
         return Input(
             operand,

@@ -11,11 +11,11 @@ from torch import Tensor
 from tuned_kernels.indexing import select_variants
 from tuned_kernels.indexing.gather_skeleton import Gather, GatherProblem, Read
 from tuned_kernels.indexing.gather_variants import Rows, Strided
-from tuned_kernels.indexing.places import check_index_dtype, slices_along
+from tuned_kernels.indexing.places import slices_along
 from tuned_kernels.indexing.select_problem import SelectProblem
 from tuned_kernels.indexing.walk import DENSE, FIRST_INDEX
 from tuned_kernels.runtime.layout import Dim
-from tuned_kernels.runtime.operands import Operand, require_tensor
+from tuned_kernels.runtime.operands import Operand, check_index_dtype, require_tensor
 from tuned_kernels.runtime.public import operation
 from tuned_kernels.runtime.sources import Launch
 from tuned_kernels.runtime.variant import Config, Variant

@@ -6,11 +6,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tuned_kernels.indexing.places import Places, check_same_dtype, with_a_dim
+from tuned_kernels.indexing.places import Places, with_a_dim
 from tuned_kernels.indexing.walk import Walk
 from tuned_kernels.runtime import layout
 from tuned_kernels.runtime.op import Op
-from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo, common_device
+from tuned_kernels.runtime.operands import (
+    Destination,
+    Operand,
+    TensorInfo,
+    check_same_dtype,
+    common_device,
+)
 from tuned_kernels.runtime.promotion import Encoder
 from tuned_kernels.runtime.variant import Features, Problem, Variant
 

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.indexing.masks import nonzero
-from tuned_kernels.indexing.places import Pick, Places, Run, check_index_dtype
+from tuned_kernels.indexing.places import Pick, Places, Run
 from tuned_kernels.runtime import layout
 from tuned_kernels.runtime.errors import IndexOutOfRange
-from tuned_kernels.runtime.operands import Operand, TensorInfo, require_tensor
+from tuned_kernels.runtime.operands import Operand, TensorInfo, check_index_dtype, require_tensor
 from tuned_kernels.runtime.promotion import Encoder
 
 T = TypeVar("T")

@@ -7,9 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.errors import IndexOutOfRange
-from tuned_kernels.runtime.operands import TensorInfo
+from tuned_kernels.runtime.operands import TensorInfo, check_index_dtype
 
 
 class Run(NamedTuple):
@@ -67,22 +66,6 @@ class Places:
                     f"{op}: every entry of {index.name} is out of range, as dimension {dim} of "
                     f"{tensor.name} has size 0"
                 )
-
-
-def check_index_dtype(op: str, index: TensorInfo, error: type[Exception] = RuntimeError) -> None:
-    if index.dtype not in dtypes.INDICES:
-        raise error(
-            f"{op}: {index.name} is {dtypes.name(index.dtype)}, and must be one of "
-            f"{dtypes.names(dtypes.INDICES)}"
-        )
-
-
-def check_same_dtype(op: str, tensor: TensorInfo | None, like: TensorInfo) -> None:
-    if tensor is not None and tensor.dtype != like.dtype:
-        raise RuntimeError(
-            f"{op}: {tensor.name} is {dtypes.name(tensor.dtype)}, and must be "
-            f"{dtypes.name(like.dtype)} as {like.name} is"
-        )
 
 
 def with_a_dim(tensor: TensorInfo) -> TensorInfo:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuned_kernels.indexing.places import Places, check_same_dtype, with_a_dim
+from tuned_kernels.indexing.places import Places, with_a_dim
 from tuned_kernels.indexing.scatter_problem import Rule, ScatterProblem
 from tuned_kernels.indexing.scatter_variants import Rows, Sorted, Staged, Strided
 from tuned_kernels.runtime import dtypes, layout
@@ -19,6 +19,7 @@ from tuned_kernels.runtime.operands import (
     Operand,
     ScalarInfo,
     TensorInfo,
+    check_same_dtype,
     common_device,
 )
 from tuned_kernels.runtime.promotion import Encoder, scalar_encoder

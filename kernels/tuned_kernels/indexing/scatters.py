@@ -13,13 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from tuned_kernels.indexing.keys import KeyReader, Pattern, split_key
-from tuned_kernels.indexing.places import (
-    check_covers,
-    check_index_dtype,
-    elements_along,
-    slices_along,
-    with_a_dim,
-)
+from tuned_kernels.indexing.places import check_covers, elements_along, slices_along, with_a_dim
 from tuned_kernels.indexing.scatter_problem import Rule
 from tuned_kernels.indexing.scatter_skeleton import Scatter, Update
 from tuned_kernels.layout.formats import preserved_strides
@@ -27,8 +21,9 @@ from tuned_kernels.runtime import layout
 from tuned_kernels.runtime.operands import (
     Number,
     Operand,
-    ScalarInfo,
     TensorInfo,
+    as_number,
+    check_index_dtype,
     require_tensor,
     wrap_dim,
 )
@@ -168,7 +163,7 @@ def _slices(
 
 
 def _interpret_index_add(op: str, operands: Sequence[Operand], dim: object) -> Update:
-    alpha = _as_number(operands[3]) if operands[3:] else None
+    alpha = as_number(operands[3]) if operands[3:] else None
     if isinstance(alpha, TensorInfo):
         raise TypeError(f"{op}: alpha must be a number, not a tensor")
     return replace(_slices(op, operands, dim, RuntimeError), rule="sum", factor=alpha)
@@ -176,13 +171,6 @@ def _interpret_index_add(op: str, operands: Sequence[Operand], dim: object) -> U
 
 def _interpret_index_copy(op: str, operands: Sequence[Operand], dim: object) -> Update:
     return _slices(op, operands, dim, IndexError)
-
-
-def _as_number(operand: Operand) -> Operand:
-    """A 0-d CPU tensor may stand for a number."""
-    if isinstance(operand, TensorInfo) and not operand.shape and operand.device.type == "cpu":
-        return ScalarInfo(operand.name, operand.slot, operand.dtype, is_tensor=True)
-    return operand
 
 
 _BY_SLICE = ("input", "index", "source")
@@ -230,7 +218,7 @@ def _interpret_index_put(
     key = KeyReader(op, x, pattern, operands[2:])
     places = key.places
     if x.device.type != "cpu" or values.dtype != x.dtype:
-        values = _as_number(values)
+        values = as_number(values)
     if isinstance(values, TensorInfo):
         values = _expanded(op, values, places.shape)
     rule: Rule = "sum" if _flag(op, "accumulate", accumulate) else "assign"

@@ -10,13 +10,15 @@ from torch import Tensor
 from tuned_kernels.indexing.select_narrow import Joined, Staged
 from tuned_kernels.indexing.select_problem import SelectProblem
 from tuned_kernels.indexing.select_variants import Banded, Inverted, Rows, Strided
-from tuned_kernels.runtime import dtypes, layout
+from tuned_kernels.runtime import layout
 from tuned_kernels.runtime.errors import IndexOutOfRange
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import (
     Destination,
     Operand,
     TensorInfo,
+    check_index_dtype,
+    check_same_dtype,
     common_device,
     require_tensor,
     wrap_dim,
@@ -54,11 +56,7 @@ class _IndexSelect(Op[SelectProblem]):
             raise IndexError(
                 f"{self.name}: index must be a vector, and has shape {list(index.shape)}"
             )
-        if index.dtype not in dtypes.INDICES:
-            raise RuntimeError(
-                f"{self.name}: index is {dtypes.name(index.dtype)}, and must be one of "
-                f"{dtypes.names(dtypes.INDICES)}"
-            )
+        check_index_dtype(self.name, index)
         if not source.shape and index.numel != 1:
             raise RuntimeError(
                 f"{self.name}: a 0-d input takes an index of one element, not {index.numel}"
@@ -67,11 +65,7 @@ class _IndexSelect(Op[SelectProblem]):
             raise IndexOutOfRange(
                 f"{self.name}: every index is out of range, as dimension {dim} of input has size 0"
             )
-        if out is not None and out.dtype != source.dtype:
-            raise RuntimeError(
-                f"{self.name}: out is {dtypes.name(out.dtype)}, and must be "
-                f"{dtypes.name(source.dtype)} as input is"
-            )
+        check_same_dtype(self.name, out, source)
 
 
 _index_select = _IndexSelect(

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from tuned_kernels.layout.rules import Rule
-from tuned_kernels.runtime import dtypes, layout
+from tuned_kernels.runtime import layout
 from tuned_kernels.runtime.arguments import Indexer
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import WIDEST_ACCESS, Destination, TensorInfo
@@ -122,10 +122,7 @@ def result(
     strides: Sequence[int] | None = None,
 ) -> TensorInfo:
     """The tensor to write: contiguous unless `strides` are given. An `out` must have its dtype."""
-    if to.out is not None and to.out.dtype != dtype:
-        raise RuntimeError(
-            f"{to.op}: out is {dtypes.name(to.out.dtype)}, and must be {dtypes.name(dtype)}"
-        )
+    to.require_dtype(dtype)
     return to.describe(shape, strides or layout.dense_strides(shape), dtype, device)
 
 

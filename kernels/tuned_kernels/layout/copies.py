@@ -17,8 +17,8 @@ from tuned_kernels.runtime.operands import (
     Destination,
     Number,
     Operand,
-    ScalarInfo,
     TensorInfo,
+    as_number,
     common_device,
     require_tensor,
 )
@@ -53,11 +53,10 @@ class _Overwrite(Copy):
         (source,) = operands
         target = to.out
         assert target is not None
+        if target.device.type != "cpu":
+            source = as_number(source)
         if isinstance(source, TensorInfo):
-            if not source.shape and source.device.type == "cpu" != target.device.type:
-                source = ScalarInfo(source.name, source.slot, source.dtype, is_tensor=True)
-            else:
-                common_device(self.name, (target, source))
+            common_device(self.name, (target, source))
         return super().prepare([source], options, to)
 
 

@@ -12,12 +12,13 @@ from tuned_kernels.layout import rules
 from tuned_kernels.layout.assembly import Assembly, AssemblyProblem, by_rule, result
 from tuned_kernels.layout.parsing import integer
 from tuned_kernels.layout.tally import Tally
-from tuned_kernels.runtime import arguments, dtypes, faults
+from tuned_kernels.runtime import arguments, faults
 from tuned_kernels.runtime.errors import IndexOutOfRange
 from tuned_kernels.runtime.operands import (
     Destination,
     Operand,
     TensorInfo,
+    check_index_dtype,
     describe,
     require_tensor,
 )
@@ -26,11 +27,7 @@ from tuned_kernels.runtime.public import operation
 
 def _labels(operand: Operand) -> TensorInfo:
     labels = require_tensor("one_hot", operand)
-    if labels.dtype not in dtypes.INDICES:
-        raise RuntimeError(
-            f"one_hot: tensor is {dtypes.name(labels.dtype)}, and must be one of "
-            f"{dtypes.names(dtypes.INDICES)}"
-        )
+    check_index_dtype("one_hot", labels)
     return labels
 
 

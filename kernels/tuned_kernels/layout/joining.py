@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from tuned_kernels.layout import rules
@@ -19,6 +18,7 @@ from tuned_kernels.runtime.operands import (
     Destination,
     Operand,
     TensorInfo,
+    check_convertible,
     common_device,
     require_tensor,
     wrap_dim,
@@ -70,14 +70,6 @@ def _region(output: TensorInfo, dim: int, start: int, pieces: Sequence[_Piece]) 
     return Region(shape, output.strides, rule, start * output.strides[dim])
 
 
-def _require_convertible(op: str, tensor: TensorInfo, dtype: torch.dtype) -> None:
-    if tensor.dtype != dtype and not all(map(dtypes.is_convertible, (tensor.dtype, dtype))):
-        raise NotImplementedError(
-            f"{op}: {tensor.name} cannot be converted from {dtypes.name(tensor.dtype)} to "
-            f"{dtypes.name(dtype)}"
-        )
-
-
 class _Join(Assembly):
     def __init__(self, name: str) -> None:
         super().__init__(name, operands=("*tensors",), options=("dim",))
@@ -99,7 +91,7 @@ class _Join(Assembly):
                 )
             dtype = to.out.dtype
         for tensor in tensors:
-            _require_convertible(self.name, tensor, dtype)
+            check_convertible(self.name, tensor, dtype)
         return result(to, shape, dtype, device, strides)
 
     def _mismatch(self, first: TensorInfo, other: TensorInfo, rule: str) -> RuntimeError:
@@ -190,7 +182,7 @@ class _SliceScatter(Assembly):
                 f"{self.name}: src has shape {list(src.shape)}, and the slice of input has "
                 f"{list(shape)}"
             )
-        _require_convertible(self.name, src, input.dtype)
+        check_convertible(self.name, src, input.dtype)
         output = result(to, input.shape, input.dtype, device, preserved_strides(input))
         if step == 1 or len(taken) <= 1:
             rest = taken.start + len(taken)

@@ -12,11 +12,12 @@ from tuned_kernels.layout import rules
 from tuned_kernels.layout.assembly import Assembly, AssemblyProblem, Region, by_rule, result
 from tuned_kernels.layout.parsing import integer
 from tuned_kernels.layout.tally import Tally
-from tuned_kernels.runtime import arguments, dtypes, faults, layout
+from tuned_kernels.runtime import arguments, faults, layout
 from tuned_kernels.runtime.operands import (
     Destination,
     Operand,
     TensorInfo,
+    check_index_dtype,
     common_device,
     describe,
     require_tensor,
@@ -133,11 +134,7 @@ def _counts(repeats: object) -> TensorInfo:
     counts = require_tensor(_OP, describe(_OP, "repeats", 0, repeats))
     if len(counts.shape) > 1:
         raise RuntimeError(f"{_OP}: repeats must be a vector, and has shape {list(counts.shape)}")
-    if counts.dtype not in dtypes.INDICES:
-        raise NotImplementedError(
-            f"{_OP}: repeats is {dtypes.name(counts.dtype)}, and must be one of "
-            f"{dtypes.names(dtypes.INDICES)}"
-        )
+    check_index_dtype(_OP, counts, NotImplementedError)
     return counts
 
 

@@ -10,12 +10,19 @@ from typing import TypeAlias
 import torch
 
 from tuned_kernels.runtime import dtypes, layout
-from tuned_kernels.runtime.arguments import Argument, Field, Indexer, lay_out, pointer
+from tuned_kernels.runtime.arguments import (
+    MAX_PARAMETER_BYTES,
+    Argument,
+    Field,
+    Indexer,
+    lay_out,
+    padded_rank,
+    pointer,
+)
 from tuned_kernels.runtime.operands import TensorInfo
 from tuned_kernels.runtime.sources import instantiate
 
 _TABLE_LENGTHS = (2, 4, 16, 64)
-_PARAMETER_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -88,13 +95,8 @@ def _struct(ctype: str, members: Sequence[Argument]) -> Argument:
     return Argument(ctype, tuple(fields), alignment)
 
 
-def _padded(rank: int) -> int:
-    """As `Indexer` pads a shape."""
-    return 1 << (max(rank, 1) - 1).bit_length()
-
-
 def _linear(indexer: Indexer, base: int, weights: Sequence[int]) -> Argument:
-    rank = _padded(len(weights))
+    rank = padded_rank(len(weights))
     numbers = [base, *weights, *[0] * (rank - len(weights))]
     return _struct(f"Linear<u{indexer.bits}, {rank}>", list(map(indexer.offset, numbers)))
 
@@ -178,8 +180,8 @@ def pieces(along: Linear, starts: Sequence[int], rules: Sequence[Rule]) -> Rule:
 
 def most_pieces(rank: int, indexer: Indexer) -> int:
     """How many `strided` rules fit in a kernel's parameters, beside the shape and the output."""
-    offset_bytes, rank = indexer.bits // 8, _padded(rank)
-    room = _PARAMETER_BYTES - offset_bytes * (5 * rank + 16)
+    offset_bytes, rank = indexer.bits // 8, padded_rank(rank)
+    room = MAX_PARAMETER_BYTES - offset_bytes * (5 * rank + 16)
     return max(n for n in _TABLE_LENGTHS if n * (12 + offset_bytes * (rank + 3)) <= room)
 
 

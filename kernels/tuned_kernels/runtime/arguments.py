@@ -13,6 +13,9 @@ from tuned_kernels.runtime import dtypes
 if TYPE_CHECKING:
     from tuned_kernels.runtime.operands import TensorInfo
 
+# All the parameters of one kernel must fit in this.
+MAX_PARAMETER_BYTES = 4096
+
 
 class Variable(str):
     """The name, in a plan's function, of a value that differs from call to call."""
@@ -106,9 +109,12 @@ class Indexer:
         return size, ((2**shift - size) << self.bits) // max(size, 1) + 1, shift
 
 
+def padded_rank(rank: int) -> int:
+    return 1 << (max(rank, 1) - 1).bit_length()
+
+
 def _pad(values: Sequence[int], filler: int) -> list[int]:
-    rank = 1 << (max(len(values), 1) - 1).bit_length()
-    return [*values, *[filler] * (rank - len(values))]
+    return [*values, *[filler] * (padded_rank(len(values)) - len(values))]
 
 
 def lay_out(arguments: Sequence[Argument], fault_record: int) -> tuple[list[Field], int]:

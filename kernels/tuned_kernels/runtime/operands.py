@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy
 import torch
 
-from tuned_kernels.runtime import overlap
+from tuned_kernels.runtime import dtypes, overlap
 
 Number: TypeAlias = bool | int | float | complex
 
@@ -73,6 +73,12 @@ class Destination:
     op: str
     slot: int
     out: TensorInfo | None
+
+    def require_dtype(self, dtype: torch.dtype) -> None:
+        if self.out is not None and self.out.dtype != dtype:
+            raise RuntimeError(
+                f"{self.op}: out is {dtypes.name(self.out.dtype)}, and must be {dtypes.name(dtype)}"
+            )
 
     def describe(
         self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
@@ -143,6 +149,37 @@ def require_tensor(op: str, operand: Operand) -> TensorInfo:
     if not isinstance(operand, TensorInfo):
         raise TypeError(f"{op}: {operand.name} must be a tensor, not a number")
     return operand
+
+
+def as_number(operand: Operand) -> Operand:
+    """A 0-d CPU tensor may stand for a number."""
+    if isinstance(operand, TensorInfo) and not operand.shape and operand.device.type == "cpu":
+        return ScalarInfo(operand.name, operand.slot, operand.dtype, is_tensor=True)
+    return operand
+
+
+def check_index_dtype(op: str, index: TensorInfo, error: type[Exception] = RuntimeError) -> None:
+    if index.dtype not in dtypes.INDICES:
+        raise error(
+            f"{op}: {index.name} is {dtypes.name(index.dtype)}, and must be one of "
+            f"{dtypes.names(dtypes.INDICES)}"
+        )
+
+
+def check_same_dtype(op: str, tensor: TensorInfo | None, like: TensorInfo) -> None:
+    if tensor is not None and tensor.dtype != like.dtype:
+        raise RuntimeError(
+            f"{op}: {tensor.name} is {dtypes.name(tensor.dtype)}, and must be "
+            f"{dtypes.name(like.dtype)} as {like.name} is"
+        )
+
+
+def check_convertible(op: str, operand: Operand, dtype: torch.dtype) -> None:
+    if operand.dtype != dtype and not all(map(dtypes.is_convertible, (operand.dtype, dtype))):
+        raise NotImplementedError(
+            f"{op}: {operand.name} cannot be converted from {dtypes.name(operand.dtype)} to "
+            f"{dtypes.name(dtype)}"
+        )
 
 
 def common_device(op: str, tensors: Iterable[TensorInfo]) -> torch.device:

@@ -9,10 +9,9 @@ from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
 
-from tuned_kernels.runtime.arguments import Field, Variable
+from tuned_kernels.runtime.arguments import MAX_PARAMETER_BYTES, Field, Variable
 from tuned_kernels.runtime.errors import SetupError
 
-_MAX_PARAMETER_BYTES = 4096
 _CAPTURE_MODE_RELAXED = 2
 _HOST_ALLOC_PORTABLE_AND_MAPPED = 3
 _STATIC_SHARED_BYTES, _MAX_DYNAMIC_SHARED_BYTES = 1, 8  # Attributes of a function.
@@ -93,7 +92,7 @@ def launch_header(
     blocks: int, threads: int, stream: Variable, parameter_bytes: int, shared_bytes: int = 0
 ) -> list[Field]:
     """A `CUlaunchConfig` and the size of the parameters, which follow it in a `LaunchBuffer`."""
-    if blocks >= 2**31 or parameter_bytes > _MAX_PARAMETER_BYTES:
+    if blocks >= 2**31 or parameter_bytes > MAX_PARAMETER_BYTES:
         raise RuntimeError(
             f"a launch of {blocks} blocks with {parameter_bytes} bytes of arguments is too large"
         )
@@ -113,7 +112,7 @@ class LaunchBuffer(threading.local):
     _HEADER_BYTES = 64
 
     def __init__(self) -> None:
-        memory = (ctypes.c_uint64 * ((self._HEADER_BYTES + _MAX_PARAMETER_BYTES) // 8))()
+        memory = (ctypes.c_uint64 * ((self._HEADER_BYTES + MAX_PARAMETER_BYTES) // 8))()
         parameters = ctypes.addressof(memory) + self._HEADER_BYTES
         # CU_LAUNCH_PARAM_BUFFER_POINTER, CU_LAUNCH_PARAM_BUFFER_SIZE, CU_LAUNCH_PARAM_END
         extra = (c_void_p * 5)(1, parameters, 2, parameters - 8, 0)
