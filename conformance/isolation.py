@@ -86,9 +86,9 @@ class Worker:
         self._control.send(grace)
         return int(self._control.recv())
 
-    def close(self) -> None:
+    def close(self, grace: float = _GRACE_SECONDS) -> None:
         with suppress(EOFError, OSError):
-            self.retire(_GRACE_SECONDS)
+            self.retire(grace)
         self._control.close()
         self._parent.kill()  # It has no worker now, and may still be importing.
         self._parent.wait()

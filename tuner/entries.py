@@ -198,7 +198,6 @@ def blank(arguments: Arguments, out: Recipe | None, device: torch.device) -> tup
         return flip(tensor) if recipe.lazy else tensor
 
     args, kwargs = arguments.made_with(make, device)
-    return args, {
-        **kwargs,
-        **({} if out is None else {"out": make(out) if isinstance(out, Recipe) else out}),
-    }
+    if out is not None:
+        kwargs["out"] = make(out) if isinstance(out, Recipe) else out
+    return args, kwargs

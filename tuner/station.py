@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,9 +63,7 @@ class Station:
 
     def close(self) -> None:
         self._compilers.shutdown(wait=False, cancel_futures=True)
-        with suppress(EOFError, OSError):
-            self._worker.retire()  # It holds nothing to save, and a tidy exit takes seconds.
-        self._worker.close()
+        self._worker.close(grace=0)  # It holds nothing to save, and a tidy exit takes seconds.
 
     def compile(self, kernels: Sequence[Kernel], gpu: Gpu) -> Future[None]:
         """Starts to fill the disk cache, where the worker will find the kernels."""
