@@ -83,7 +83,7 @@ def _draw_sizes(draw: Draw, patterns: list[list[str]], names: list[str]) -> dict
     if extent == "broad" and len(single) > 1:
         pairs = {f"{a} and {b}": (a, b) for a, b in itertools.combinations(single, 2)}
         for name in draw.choice("broad sizes", pairs):
-            most = max(400_000 // beside(name), 1)
+            most = max(shapes.MOST_ELEMENTS // beside(name), 1)
             sizes[name] = [draw.size(f"size {name}", shapes.BROAD_SIZES, most=most)]
     for number, name in enumerate(names):
         if name in sizes:
@@ -91,7 +91,7 @@ def _draw_sizes(draw: Draw, patterns: list[list[str]], names: list[str]) -> dict
         if number == 0:
             options = shapes.WIDTHS_BY_EXTENT.get(extent, shapes.WIDTHS)
             repeats = max(pattern.count(name) for pattern in patterns)
-            most = int((400_000 / beside(name)) ** (1 / repeats))
+            most = int((shapes.MOST_ELEMENTS / beside(name)) ** (1 / repeats))
             sizes[name] = [draw.size(f"size {name}", options, most=max(most, 1))]
         elif number == 1 and extent == "empty":
             sizes[name] = [0]

@@ -62,18 +62,19 @@ def _allowance(answer: Answer, *args: Tensor) -> Tensor:
     reruns = [answer.rerun(jostled) for _ in range(_PERTURBATIONS)]
     reruns += _with_sums_moved(answer)
     # Such as an infinite weight times what may round to zero from either side.
-    is_open = torch.stack([_kind(rerun) != _kind(answer.exact) for rerun in reruns]).any(0)
+    is_open = (_kind(torch.stack(reruns)) != _kind(answer.exact)).any(0)
     if answer.dtype.itemsize <= 4:
         single = answer.inputs.with_floats(lambda x: x if x.is_complex() else x.float())
         reruns.append(widened(single.native[answer.number]))
     noise = torch.stack([_finite((rerun - answer.exact).abs()) for rerun in reruns]).amax(0)
     longest = max((size for tensor in args for size in tensor.shape), default=1)
-    typical = torch.finfo(answer.dtype).eps * _row_mean(_finite(answer.exact.abs()))
+    magnitude = _finite(answer.exact.abs())
+    typical = torch.finfo(answer.dtype).eps * _row_mean(magnitude)
     # The copies in an expanded dimension are like terms, wherever in the op they are summed.
     steps = (zip(tensor.shape, tensor.stride(), strict=True) for tensor in answer.inputs.tensors)
     copies = max((size for each in steps for size, stride in each if not stride), default=0)
     sums = growth(longest) * (noise + _row_mean(noise)) + drift(copies) * noise
-    sums += drift(longest) * eps * _finite(answer.exact.abs())
+    sums += drift(longest) * eps * magnitude
     allowed = 2 * (answer.ulp + typical) + sums + answer.accumulator.tiny
     return allowed.masked_fill(is_open, torch.inf)
 

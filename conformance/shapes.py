@@ -25,7 +25,7 @@ MANY_ROWS = 70_001
 EXTENTS = (*["small"] * 14, *["long"] * 4, "broad", "tall", "empty")
 WIDTHS_BY_EXTENT = {"long": LONG_WIDTHS, "broad": BROAD_SIZES, "tall": (2, 1, 3, 4)}
 # Ordinary cases stay below the first. Nothing, however its sizes are mixed, passes the second.
-_USUAL_ELEMENTS, _MOST_ELEMENTS = 12_000, 400_000
+_USUAL_ELEMENTS, MOST_ELEMENTS = 12_000, 400_000
 
 
 def shape(draw: Draw, ranks: Sequence[int] = RANKS) -> Shape:
@@ -48,7 +48,7 @@ def size_within(draw: Draw, name: str, options: Sequence[int], beside: int, leas
     limit = max(_USUAL_ELEMENTS // beside, 2 if beside <= MANY_ROWS else 1)
     fitting = [size for size in options if size <= limit]
     return draw.size(
-        name, fitting or [min(options)], least=least, most=max(_MOST_ELEMENTS // beside, 1)
+        name, fitting or [min(options)], least=least, most=max(MOST_ELEMENTS // beside, 1)
     )
 
 
@@ -65,9 +65,9 @@ def _sizes(draw: Draw, rank: int, dim: int, *, empty_width: bool) -> Shape:
         if name == empty:
             sizes.append(0)
         elif name == "width":
-            sizes.append(draw.size(name, WIDTHS_BY_EXTENT.get(extent, WIDTHS), most=_MOST_ELEMENTS))
+            sizes.append(draw.size(name, WIDTHS_BY_EXTENT.get(extent, WIDTHS), most=MOST_ELEMENTS))
         elif (extent, name) == ("broad", "rows"):
-            sizes.append(draw.size(name, BROAD_SIZES, most=_MOST_ELEMENTS // sizes[0]))
+            sizes.append(draw.size(name, BROAD_SIZES, most=MOST_ELEMENTS // sizes[0]))
         else:
             options = (MANY_ROWS,) if (extent, name) == ("tall", "rows") else OTHER_SIZES
             sizes.append(size_within(draw, name, options, math.prod(filter(None, sizes))))

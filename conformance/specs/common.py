@@ -10,8 +10,8 @@ from torch import Tensor
 from conformance import values
 from conformance.draw import Draw
 from conformance.memory import bits
-from conformance.recipes import Recipe, call
-from conformance.spec import Invalid
+from conformance.recipes import Arguments, Recipe, call
+from conformance.spec import Cases, Invalid
 from tuned_kernels.runtime.dtypes import FLOAT8, NUMBERS, WIDE_UNSIGNED
 
 EVERY_DTYPE = (*NUMBERS, *FLOAT8, *WIDE_UNSIGNED)
@@ -43,6 +43,16 @@ def huge_matrix(draw: Draw, name: str, layout: str = "contiguous") -> Recipe:
     """More than 2^31 elements, of the narrowest dtype that the kernel takes."""
     dtype = min(draw.dtypes, key=lambda each: (each.itemsize, not each.is_signed))
     return draw.tensor(name, (HUGE_ROWS, _HUGE_WIDTH), dtype, layout=layout)
+
+
+def huge_by_rows(*args: Any, layout: str = "contiguous") -> Cases:
+    """A huge matrix and then `args`, for an op that keeps the rows apart."""
+
+    def cases(draw: Draw) -> Arguments:
+        input = huge_matrix(draw, "input", layout)
+        return Arguments((input, *args), split=(input,))
+
+    return cases
 
 
 def bad_dim(*before: Any, after: Callable[[Draw], tuple[Any, ...]] = lambda draw: ()) -> Invalid:

@@ -16,7 +16,7 @@ from conformance.draw import Draw
 from conformance.layouts import Shape
 from conformance.recipes import Arguments, Recipe, call
 from conformance.spec import Cases, Invalid, built_in
-from conformance.specs.common import EVERY_DTYPE, bad_dim, by_bits, huge_matrix
+from conformance.specs.common import EVERY_DTYPE, bad_dim, by_bits, huge_by_rows, huge_matrix
 from conformance.specs.copies import fill_value, moved, plain
 from tuned_kernels.runtime.dtypes import NUMBERS
 
@@ -37,14 +37,6 @@ def _refused(
     shape: Shape, *args: Any, names: str, raises: type[Exception] = RuntimeError, **kwargs: Any
 ) -> Invalid:
     return Invalid(lambda draw: call(plain(draw, *shape), *args, **kwargs), raises, names=names)
-
-
-def _huge(*args: Any, layout: str = "contiguous") -> Cases:
-    def cases(draw: Draw) -> Arguments:
-        input = huge_matrix(draw, "input", layout)
-        return Arguments((input, *args), split=(input,))
-
-    return cases
 
 
 def _dims(draw: Draw, rank: int) -> list[int]:
@@ -187,7 +179,7 @@ _moves(
         "dim": _refused((3, 4), [2], names="dim", raises=IndexError),
         "dim twice": _refused((3, 4), [1, -1], names="dims"),
     },
-    huge={"rows": _huge([1], layout="offset")},
+    huge={"rows": huge_by_rows([1], layout="offset")},
 )
 
 
@@ -215,7 +207,7 @@ _moves(
         "dim": bad_dim(1),
         "more shifts than dims": _refused((3, 4), [1, 2], [0], names="shifts"),
     },
-    huge={"rows": _huge(5, 1)},
+    huge={"rows": huge_by_rows(5, 1)},
 )
 
 
@@ -352,7 +344,7 @@ _moves(
         "mode": _refused((3, 4), [1, 1], "mirror", names="mode", raises=NotImplementedError),
         "value for reflect": _refused((3, 4), [1, 1], "reflect", 1.0, names="value"),
     },
-    huge={"constant": _huge([3, -1])},
+    huge={"constant": huge_by_rows([3, -1])},
 )
 
 

@@ -15,7 +15,7 @@ from conformance.bounds import Answer, ulps, within
 from conformance.draw import Draw
 from conformance.recipes import Arguments, call
 from conformance.spec import Cases, Invalid, built_in
-from conformance.specs.common import huge_matrix
+from conformance.specs.common import huge_by_rows
 from conformance.specs.pointwise import (
     ANY_NUMBER,
     NOT_A_TENSOR,
@@ -80,14 +80,6 @@ def _bad_approximation(*names: str) -> Invalid:
     )
 
 
-def _huge_relu(layout: str) -> Cases:
-    def cases(draw: Draw) -> Arguments:
-        input = huge_matrix(draw, "input", layout)
-        return Arguments((input,), split=(input,))
-
-    return cases
-
-
 built_in(
     "relu",
     reference=torch.relu,
@@ -96,7 +88,7 @@ built_in(
     judge=ulps(0),
     out=True,
     errors={"number": NOT_A_TENSOR, "complex": unsupported(torch.complex64, "input")},
-    huge={"offset": _huge_relu("offset"), "stepped": _huge_relu("stepped")},
+    huge={layout: huge_by_rows(layout=layout) for layout in ("offset", "stepped")},
 )
 _activation(
     "sigmoid",

@@ -13,7 +13,7 @@ from conformance.bounds import summed
 from conformance.draw import Draw
 from conformance.recipes import Arguments, call
 from conformance.spec import Invalid, built_in
-from conformance.specs.common import ORDER_VALUES, SUM_VALUES, bad_dim, huge_matrix
+from conformance.specs.common import ORDER_VALUES, SUM_VALUES, bad_dim, huge_by_rows
 from tuned_kernels.runtime.dtypes import NUMBERS, REALS
 
 
@@ -42,11 +42,6 @@ def _terms_per_output(
     return torch.Size(input.shape[n] for n in ([dim] if isinstance(dim, int) else dim)).numel()
 
 
-def huge_rows(draw: Draw) -> Arguments:
-    input = huge_matrix(draw, "input")
-    return Arguments((input, -1), split=(input,))
-
-
 built_in(
     "sum",
     reference=torch.sum,
@@ -54,7 +49,7 @@ built_in(
     dtypes=NUMBERS,
     judge=summed(_terms_per_output),
     errors={"dim": bad_dim()},
-    huge={"rows": huge_rows},
+    huge={"rows": huge_by_rows(-1)},
 )
 
 
@@ -72,7 +67,7 @@ built_in(
     judge=summed(_terms_per_output),
     repeats=False,
     errors={"dim": bad_dim()},
-    huge={"rows": huge_rows},
+    huge={"rows": huge_by_rows(-1)},
 )
 
 
@@ -97,5 +92,5 @@ built_in(
             lambda draw: call(draw.tensor("input", (3, 0), lead=True), 1), IndexError, names="dim"
         ),
     },
-    huge={"rows": huge_rows},
+    huge={"rows": huge_by_rows(-1)},
 )

@@ -13,8 +13,7 @@ from conformance.bounds import Answer, drift, growth, within
 from conformance.draw import Draw
 from conformance.recipes import Arguments, call
 from conformance.spec import Invalid, built_in
-from conformance.specs.common import bad_dim, huge_matrix
-from conformance.specs.reductions import huge_rows
+from conformance.specs.common import bad_dim, huge_by_rows, huge_matrix
 
 _ROW_VALUES = (
     *(values.normal, values.ones, values.spike, values.large, values.off_centre),
@@ -46,7 +45,7 @@ built_in(
     cases=_softmax_cases,
     judge=within(_softmax_allowance, "2 ulp + (4 + 2√n + n/2 + 2·|x - max|)·eps·|result|"),
     errors={"dim": bad_dim()},
-    huge={"rows": huge_rows},
+    huge={"rows": huge_by_rows(-1)},
 )
 
 
