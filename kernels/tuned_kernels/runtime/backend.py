@@ -32,6 +32,7 @@ class Backend(ABC):
     gpu: Gpu
     faults: FaultRecord
     max_shared_bytes: int  # The most shared memory that one block can have.
+    max_cluster: int  # The most blocks in a cluster: 1 before Hopper.
 
     @property
     @abstractmethod

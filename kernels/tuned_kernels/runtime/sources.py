@@ -38,6 +38,7 @@ class Launch(NamedTuple):
     threads: int
     arguments: Sequence[Argument]
     shared_bytes: int = 0  # The size of `dynamic_shared()` in `include/shared.cuh`.
+    cluster: int = 1  # So many neighbouring blocks run at once, and can reach one another.
 
 
 def instantiate(template: str, *parameters: object) -> str:

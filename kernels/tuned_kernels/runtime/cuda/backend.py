@@ -32,6 +32,7 @@ class CudaBackend(Backend):
         arch = f"sm_{properties.major}{properties.minor}"
         self.gpu = Gpu(properties.name, arch, properties.multi_processor_count)
         self.max_shared_bytes = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
+        self.max_cluster = 8 if properties.major >= 9 else 1
         self._target = nvrtc.target_for(arch)
         self._context = driver.Context(device.index)
         self._functions: dict[Kernel, ctypes.c_void_p] = {}
@@ -52,7 +53,7 @@ class CudaBackend(Backend):
             f"{function.constant(torch._C._cuda_getCurrentRawStream)}({self.device.index})"
         )
         header = driver.launch_header(
-            launch.blocks, launch.threads, stream, size, launch.shared_bytes
+            launch.blocks, launch.threads, stream, size, launch.shared_bytes, launch.cluster
         )
         layout, arguments = function.packing(header + fields)
         kernel = self._load(launch.kernel)

@@ -14,6 +14,7 @@ from tuned_kernels.runtime.errors import SetupError
 
 _CAPTURE_MODE_RELAXED = 2
 _HOST_ALLOC_PORTABLE_AND_MAPPED = 3
+_CLUSTER_DIMENSION = 4  # An attribute of a launch.
 _STATIC_SHARED_BYTES, _MAX_DYNAMIC_SHARED_BYTES = 1, 8  # Attributes of a function.
 
 
@@ -89,7 +90,12 @@ class Context:
 
 
 def launch_header(
-    blocks: int, threads: int, stream: Variable, parameter_bytes: int, shared_bytes: int = 0
+    blocks: int,
+    threads: int,
+    stream: Variable,
+    parameter_bytes: int,
+    shared_bytes: int = 0,
+    cluster: int = 1,
 ) -> list[Field]:
     """A `CUlaunchConfig` and the size of the parameters, which follow it in a `LaunchBuffer`."""
     if blocks >= 2**31 or parameter_bytes > MAX_PARAMETER_BYTES:
@@ -97,13 +103,19 @@ def launch_header(
             f"a launch of {blocks} blocks with {parameter_bytes} bytes of arguments is too large"
         )
     grid_block_and_shared = (blocks, 1, 1, threads, 1, 1, shared_bytes, 0)
-    no_attributes: list[Field] = [("Q", 0), ("Q", 0)]
+    attributes = (ctypes.addressof(_cluster_attribute(cluster)), 1) if cluster > 1 else (0, 0)
     return [
         *(("I", number) for number in grid_block_and_shared),
         ("Q", stream),
-        *no_attributes,
+        *(("Q", number) for number in attributes),
         ("Q", parameter_bytes),
     ]
+
+
+@cache
+def _cluster_attribute(blocks: int) -> ctypes.Array[ctypes.c_uint32]:
+    """A `CUlaunchAttribute`: its id, padding, and 64 bytes of value. The cache keeps it alive."""
+    return (ctypes.c_uint32 * 18)(_CLUSTER_DIMENSION, 0, blocks, 1, 1)
 
 
 class LaunchBuffer(threading.local):

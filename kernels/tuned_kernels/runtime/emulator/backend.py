@@ -50,7 +50,7 @@ class EmulatorBackend(Backend):
     def __init__(self) -> None:
         self.device = torch.device("cpu")
         self.gpu = EMULATED_GPU
-        self.max_shared_bytes = 227 << 10  # As on Hopper.
+        self.max_shared_bytes, self.max_cluster = 227 << 10, 8  # As on Hopper.
         self.faults = FaultRecord()  # Stays clear: no fault outlives its launch.
         self._record = FaultRecord()
         self._kernels: dict[Kernel, int] = {}
@@ -84,7 +84,7 @@ class EmulatorBackend(Backend):
             )
             with self._running:
                 fault = launch_kernel(
-                    *(kernel, launch.blocks, launch.threads, launch.shared_bytes),
+                    *(kernel, launch.blocks, launch.threads, launch.shared_bytes, launch.cluster),
                     *(parameters, size, allowed, len(regions), _reverse_order.get()),
                 )
                 # Taken under the lock, so that it is raised in the thread that caused it.
@@ -107,7 +107,7 @@ class EmulatorBackend(Backend):
         function = ctypes.CDLL(str(compiler.scheduler_library())).emulator_launch
         pointer, count = ctypes.c_void_p, ctypes.c_uint
         function.argtypes = (
-            *(pointer, count, count, count, pointer, ctypes.c_ulong),
+            *(pointer, count, count, count, count, pointer, ctypes.c_ulong),
             *(pointer, count, ctypes.c_bool),
         )
         function.restype = ctypes.c_char_p

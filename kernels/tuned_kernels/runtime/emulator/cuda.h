@@ -26,6 +26,8 @@ unsigned long long emulator_exchange(Collective kind, unsigned mask, unsigned lo
 // One turn of a spin loop. Nothing else runs meanwhile, so a long spin is reported as a deadlock.
 void emulator_spin();
 char* emulator_dynamic_shared();
+// Waits for every thread of the cluster. Returns the value that each of its blocks passed.
+const unsigned long long* emulator_cluster_gather(unsigned long long value);
 
 // The linker's marks: this library's start, and the zeroed data that holds its shared memory.
 extern char __ehdr_start[] __attribute__((visibility("hidden")));

@@ -1,11 +1,14 @@
 // Runs a grid on one CPU thread. Blocks run in turn. A block's threads are fibers, and each warp
-// runs as far as it can before the next starts, so a missing barrier shows as a wrong result.
+// runs as far as it can before the next starts, so a missing barrier shows as a wrong result. The
+// blocks of a cluster take turns between its exchanges.
 //
 // Kernels are built with the compiler's address and alignment instrumentation, whose hooks are at
 // the end of this file: every access is checked before it happens.
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
 #include <ucontext.h>
 
 #include "cuda.h"
@@ -19,15 +22,16 @@ struct Region {
 
 namespace {
 
-constexpr unsigned WARP = 32, MAX_THREADS = 1024, STACK_BYTES = 128 << 10;
+constexpr unsigned WARP = 32, MAX_THREADS = 1024, MAX_CLUSTER = 8, STACK_BYTES = 128 << 10;
 constexpr unsigned MAX_SPINS = 1 << 16;
 constexpr int POISON = 0xfb;
 
-enum class State { ready, at_barrier, at_exchange, done };
+enum class State { ready, at_barrier, at_exchange, at_cluster, done };
 
 struct Fiber {
   jmp_buf start, resume;
-  bool created, running;
+  char* stack;
+  bool running;
   State state;
   const char* file;
   int line;
@@ -36,8 +40,15 @@ struct Fiber {
   unsigned long long sent, received;
 };
 
-Fiber fibers[MAX_THREADS];
-alignas(64) char stacks[MAX_THREADS][STACK_BYTES];
+// One block of a cluster. While another runs, its shared memory lies in `saved`.
+struct Block {
+  Fiber fibers[MAX_THREADS];
+  char *saved, *dirty_begin, *dirty_end;
+};
+
+Block cluster[MAX_CLUSTER];
+unsigned long long gathered[MAX_CLUSTER];
+Fiber* fibers;  // The running block's.
 jmp_buf scheduler, abandon;
 char message[400];
 
@@ -75,11 +86,13 @@ void create_fiber(unsigned thread) {
   static ucontext_t context;
   threadIdx.x = thread;
   getcontext(&context);
-  context.uc_stack.ss_sp = stacks[thread];
+  context.uc_stack.ss_sp =
+      mmap(nullptr, STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (context.uc_stack.ss_sp == MAP_FAILED) fail("no memory for its stack");
+  fibers[thread].stack = static_cast<char*>(context.uc_stack.ss_sp);
   context.uc_stack.ss_size = STACK_BYTES;
   makecontext(&context, fiber_main, 0);
   if (!_setjmp(scheduler)) setcontext(&context);
-  fibers[thread].created = true;
 }
 
 void run_thread(unsigned thread) {
@@ -143,15 +156,15 @@ void run_warp(unsigned first) {
   }
 }
 
-// Lets the block through its barrier. False when all its threads have finished instead.
+// Lets the block through its barrier. False when none of its threads is at one.
 bool pass_barrier() {
   unsigned waiter = 0;
-  while (waiter < blockDim.x && fibers[waiter].state == State::done) ++waiter;
+  while (waiter < blockDim.x && fibers[waiter].state != State::at_barrier) ++waiter;
   if (waiter == blockDim.x) return false;
   const Fiber& site = fibers[waiter];
   for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x) {
     Fiber& fiber = fibers[threadIdx.x];
-    if (fiber.state == State::done || fiber.file != site.file || fiber.line != site.line) {
+    if (fiber.state != State::at_barrier || fiber.file != site.file || fiber.line != site.line) {
       fail("divergent barrier: never reaches the one at %s:%d", site.file, site.line);
     }
     fiber.state = State::ready;
@@ -159,27 +172,85 @@ bool pass_barrier() {
   return true;
 }
 
-void run_block() {
+unsigned warp_count() { return (blockDim.x + WARP - 1) / WARP; }
+
+void poison_shared() {
   if (dirty_begin < dirty_end) __builtin_memset(dirty_begin, POISON, dirty_end - dirty_begin);
   dirty_begin = kernel->shared_end;
   dirty_end = kernel->shared_begin;
   __builtin_memset(dynamic_shared.begin, POISON, dynamic_shared.end - dynamic_shared.begin);
+}
+
+void start_block() {
   spins = 0;
-  const unsigned warps = (blockDim.x + WARP - 1) / WARP;
-  for (unsigned thread = 0; thread < warps * WARP; ++thread) {
+  for (unsigned thread = 0; thread < warp_count() * WARP; ++thread) {
+    if (!fibers[thread].stack) create_fiber(thread);
     fibers[thread].state = thread < blockDim.x ? State::ready : State::done;
     fibers[thread].running = false;
   }
+}
+
+// Copies the shared memory that the block has written out to `saved`, or back.
+void move_shared(Block& block, bool out) {
+  const unsigned long fixed = dirty_begin < dirty_end ? dirty_end - dirty_begin : 0;
+  const unsigned long dynamic = dynamic_shared.end - dynamic_shared.begin;
+  if (out) block.saved = static_cast<char*>(realloc(block.saved, fixed + dynamic + 1));
+  const auto move = [&](char* live, char* saved, unsigned long bytes) {
+    __builtin_memcpy(out ? saved : live, out ? live : saved, bytes);
+  };
+  move(dirty_begin, block.saved, fixed);
+  move(dynamic_shared.begin, block.saved + fixed, dynamic);
+}
+
+void pause_block(Block& block) {
+  block.dirty_begin = dirty_begin;
+  block.dirty_end = dirty_end;
+  move_shared(block, true);
+}
+
+void resume_block(Block& block) {
+  dirty_begin = block.dirty_begin;
+  dirty_end = block.dirty_end;
+  move_shared(block, false);
+  for (unsigned thread = 0; thread < blockDim.x; ++thread) fibers[thread].state = State::ready;
+}
+
+// Runs until the block ends or waits for its cluster. Returns the threads that wait.
+unsigned run_block() {
   do {
-    for (unsigned n = 0; n < warps; ++n) run_warp(nth(n, warps) * WARP);
+    for (unsigned n = 0; n < warp_count(); ++n) run_warp(nth(n, warp_count()) * WARP);
   } while (pass_barrier());
+  unsigned waiting = 0;
+  for (unsigned n = 0; n < blockDim.x; ++n) waiting += fibers[n].state == State::at_cluster;
+  return waiting;
+}
+
+void run_cluster(unsigned first, unsigned size) {
+  for (bool is_start = true;; is_start = false) {
+    unsigned waiting = 0;
+    for (unsigned n = 0; n < size; ++n) {
+      Block& block = cluster[nth(n, size)];
+      blockIdx.x = first + nth(n, size);
+      fibers = block.fibers;
+      poison_shared();
+      is_start ? start_block() : resume_block(block);
+      if (const unsigned threads = run_block()) {
+        waiting += threads;
+        pause_block(block);
+      }
+    }
+    if (!waiting) return;
+    if (waiting != size * blockDim.x) fail("divergent cluster: some threads never arrive");
+    for (unsigned n = 0; n < size; ++n) gathered[n] = cluster[n].fibers[0].sent;
+  }
 }
 
 inline void check(char* address, unsigned long bytes, bool write) {
   const auto within = [&](const char* begin, const char* end) {
     return address >= begin && address < end && bytes <= (unsigned long)(end - address);
   };
-  if (within(stacks[threadIdx.x], stacks[threadIdx.x] + STACK_BYTES)) return;
+  const char* stack = fibers[threadIdx.x].stack;
+  if (within(stack, stack + STACK_BYTES)) return;
   if (within(dynamic_shared.begin, dynamic_shared.end)) return;
   bool read_only = false;
   for (unsigned i = 0; i < region_count; ++i) {
@@ -196,6 +267,7 @@ inline void check(char* address, unsigned long bytes, bool write) {
     return within((char*)&built_in, (char*)(&built_in + 1));
   };
   if (!write && (is(threadIdx) || is(blockIdx) || is(blockDim) || is(gridDim) ||
+                 within((char*)gathered, (char*)(gathered + MAX_CLUSTER)) ||
                  within(parameters, parameters + kernel->parameter_bytes) ||
                  within(kernel->library, kernel->shared_begin))) {
     return;
@@ -210,11 +282,14 @@ extern "C" {
 
 // Returns null, or what went wrong.
 const char* emulator_launch(const EmulatedKernel* launched, unsigned blocks, unsigned threads,
-                            unsigned shared_bytes, const char* packed, unsigned long packed_bytes,
-                            const Region* allowed, unsigned allowed_count, bool in_reverse) {
+                            unsigned shared_bytes, unsigned cluster_size, const char* packed,
+                            unsigned long packed_bytes, const Region* allowed,
+                            unsigned allowed_count, bool in_reverse) {
   if (packed_bytes != launched->parameter_bytes) return "the arguments do not fit the parameters";
   if (packed_bytes > sizeof parameters) return "a kernel has at most 4096 bytes of parameters";
   if (threads == 0 || threads > MAX_THREADS) return "a block has 1 to 1024 threads";
+  if (cluster_size > MAX_CLUSTER || blocks % cluster_size)
+    return "a grid is whole clusters of 1 to 8";
   alignas(128) static char shared[227 << 10];
   if (shared_bytes > sizeof shared) return "a block has at most 227 KiB of shared memory";
   dynamic_shared = {shared, shared + shared_bytes, true};
@@ -227,14 +302,10 @@ const char* emulator_launch(const EmulatedKernel* launched, unsigned blocks, uns
   blockDim = {threads, 1, 1};
   dirty_begin = kernel->shared_begin;
   dirty_end = kernel->shared_end;
-  for (unsigned thread = 0; thread < threads; ++thread) {
-    if (!fibers[thread].created) create_fiber(thread);
-  }
   if (_setjmp(abandon)) return message;
-  for (unsigned n = 0; n < blocks; ++n) {
-    blockIdx.x = nth(n, blocks);
-    run_block();
-  }
+  const unsigned clusters = blocks / cluster_size;
+  for (unsigned n = 0; n < clusters; ++n)
+    run_cluster(nth(n, clusters) * cluster_size, cluster_size);
   return nullptr;
 }
 
@@ -256,6 +327,12 @@ unsigned long long emulator_exchange(Collective kind, unsigned mask, unsigned lo
   fiber.source_lane = source_lane;
   suspend(State::at_exchange);
   return fiber.received;
+}
+
+const unsigned long long* emulator_cluster_gather(unsigned long long value) {
+  fibers[threadIdx.x].sent = value;
+  suspend(State::at_cluster);
+  return gathered;
 }
 
 void emulator_spin() {
