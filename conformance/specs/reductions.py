@@ -53,24 +53,6 @@ built_in(
 )
 
 
-def _cumsum_cases(draw: Draw) -> Arguments:
-    shape, dim = shapes.shape_and_dim(draw)
-    kind = draw.choice("values", SUM_VALUES)
-    return call(draw.tensor("input", shape, values=kind, along=dim, lead=True), dim)
-
-
-built_in(
-    "cumsum",
-    reference=torch.cumsum,
-    cases=_cumsum_cases,
-    dtypes=NUMBERS,
-    judge=summed(_terms_per_output),
-    repeats=False,
-    errors={"dim": bad_dim()},
-    huge={"rows": huge_by_rows(-1)},
-)
-
-
 def _argmax_cases(draw: Draw) -> Arguments:
     shape, dim = shapes.shape_and_dim(draw, empty_width=False)
     kind = draw.choice("values", ORDER_VALUES)

@@ -17,7 +17,6 @@ from tuned_kernels.indexing.bincount_variants import (
     Survey,
     SurveyProblem,
 )
-from tuned_kernels.layout.parsing import integer
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import (
@@ -27,6 +26,7 @@ from tuned_kernels.runtime.operands import (
     common_device,
     require_tensor,
 )
+from tuned_kernels.runtime.parsing import integer
 from tuned_kernels.runtime.public import operation
 
 _INPUTS = (*dtypes.INTEGERS, torch.uint32)

@@ -67,7 +67,7 @@ def _as_select(problem: GatherProblem) -> SelectProblem:
         index=replace(pick.indices, shape=(picked.size,), strides=picked.strides[FIRST_INDEX:]),
         source_rows=walk.indexed.shape[0],
         picked=Dim(picked.size, (picked.strides[DENSE], walk.indexed.strides[0])),
-        others=[Dim(row.size, row.strides[:FIRST_INDEX])],
+        unpicked=[Dim(row.size, row.strides[:FIRST_INDEX])],
     )
 
 

@@ -108,7 +108,7 @@ class Mark(Variant[MarkProblem]):
 
 
 def _scan(problem: MarkProblem) -> PrefixSum:
-    return PrefixSum(problem.tiles, problem.output.dtype, aligned=True)
+    return PrefixSum(problem.tiles, problem.output.dtype)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -46,7 +46,7 @@ class _IndexSelect(Op[SelectProblem]):
             index=index,
             source_rows=source.shape[dim] if source.shape else 1,
             picked=picked,
-            others=layout.merge_dims(dims),
+            unpicked=layout.merge_dims(dims),
         )
 
     def _check(

@@ -82,7 +82,7 @@ class Staged(Variant[SelectProblem]):
 
 
 def _rows(problem: SelectProblem) -> list[Dim]:
-    return list(problem.others) or [Dim(1, (0, 0))]
+    return list(problem.unpicked) or [Dim(1, (0, 0))]
 
 
 def _row_count(problem: SelectProblem) -> int:

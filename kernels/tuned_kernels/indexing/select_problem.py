@@ -26,7 +26,7 @@ class Items(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class SelectProblem(Problem):
-    """`picked` is the selected dimension, with the index's length. `others` are the rest, merged.
+    """`picked` is the selected dimension, with the index's length. `unpicked` are the rest, merged.
 
     Each holds the output's stride and then the source's.
     """
@@ -36,7 +36,7 @@ class SelectProblem(Problem):
     index: TensorInfo
     source_rows: int
     picked: Dim
-    others: Sequence[Dim]
+    unpicked: Sequence[Dim]
 
     @cached_property
     def indexer(self) -> Indexer:
@@ -54,15 +54,15 @@ class SelectProblem(Problem):
     def elements(self) -> Items:
         dtype, is_lazy = self.source.dtype, self.source.is_lazy or self.output.is_lazy
         ctype = dtypes.stored_ctype(dtype) if is_lazy else f"Word<{dtype.itemsize}>"
-        return Items(ctype, dtype.itemsize, self.picked, self.others)
+        return Items(ctype, dtype.itemsize, self.picked, self.unpicked)
 
     @cached_property
     def words(self) -> Items | None:
         """The widest words that the rows can be cut into, if both tensors' rows are contiguous."""
         is_lazy = self.source.is_lazy or self.output.is_lazy
-        if is_lazy or not self.others or self.others[0].strides != (1, 1):
+        if is_lazy or not self.unpicked or self.unpicked[0].strides != (1, 1):
             return None
-        row, *outer = self.others
+        row, *outer = self.unpicked
         itemsize = self.source.dtype.itemsize
         steps = [row.size, *(stride for dim in (self.picked, *outer) for stride in dim.strides)]
         size = math.gcd(
@@ -72,16 +72,16 @@ class SelectProblem(Problem):
         def in_words(dim: Dim) -> Dim:
             return Dim(dim.size, tuple(stride * itemsize // size for stride in dim.strides))
 
-        others = [Dim(row.size * itemsize // size, (1, 1)), *map(in_words, outer)]
-        return Items(f"Word<{size}>", size, in_words(self.picked), others)
+        unpicked = [Dim(row.size * itemsize // size, (1, 1)), *map(in_words, outer)]
+        return Items(f"Word<{size}>", size, in_words(self.picked), unpicked)
 
     @cached_property
     def row_bytes(self) -> int:
         """The length of the contiguous runs that are copied."""
-        return (self.others[0].size if self.words else 1) * self.source.dtype.itemsize
+        return (self.unpicked[0].size if self.words else 1) * self.source.dtype.itemsize
 
     def features(self) -> Features:
-        runs = math.prod(dim.size for dim in self.others[1 if self.words else 0 :])
+        runs = math.prod(dim.size for dim in self.unpicked[1 if self.words else 0 :])
         return Features(
             "select/1",
             [self.source.dtype, self.index.dtype],

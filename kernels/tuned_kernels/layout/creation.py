@@ -14,7 +14,9 @@ from tuned_kernels.layout import rules
 from tuned_kernels.layout.assembly import Assembly, AssemblyProblem, by_rule, result
 from tuned_kernels.layout.copies import Fill
 from tuned_kernels.layout.diagonals import band
-from tuned_kernels.layout.parsing import (
+from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.operands import Destination, Number, Operand, ScalarInfo, TensorInfo
+from tuned_kernels.runtime.parsing import (
     Device,
     device_for,
     dtype_for,
@@ -23,8 +25,6 @@ from tuned_kernels.layout.parsing import (
     number,
     number_encoder,
 )
-from tuned_kernels.runtime import dtypes
-from tuned_kernels.runtime.operands import Destination, Number, Operand, ScalarInfo, TensorInfo
 from tuned_kernels.runtime.promotion import kind, scalar_argument
 from tuned_kernels.runtime.public import operation
 

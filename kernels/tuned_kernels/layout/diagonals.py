@@ -10,9 +10,9 @@ from torch import Tensor
 
 from tuned_kernels.layout import rules
 from tuned_kernels.layout.assembly import Assembly, AssemblyProblem, by_rule, result
-from tuned_kernels.layout.parsing import integer
 from tuned_kernels.runtime import layout
 from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo, require_tensor
+from tuned_kernels.runtime.parsing import integer
 from tuned_kernels.runtime.public import operation
 
 

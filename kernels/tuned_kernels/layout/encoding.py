@@ -10,7 +10,6 @@ from torch import Tensor
 
 from tuned_kernels.layout import rules
 from tuned_kernels.layout.assembly import Assembly, AssemblyProblem, by_rule, result
-from tuned_kernels.layout.parsing import integer
 from tuned_kernels.layout.tally import Tally
 from tuned_kernels.runtime import arguments, faults
 from tuned_kernels.runtime.errors import IndexOutOfRange
@@ -22,6 +21,7 @@ from tuned_kernels.runtime.operands import (
     describe,
     require_tensor,
 )
+from tuned_kernels.runtime.parsing import integer
 from tuned_kernels.runtime.public import operation
 
 

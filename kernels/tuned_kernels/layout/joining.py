@@ -12,7 +12,6 @@ from torch import Tensor
 from tuned_kernels.layout import rules
 from tuned_kernels.layout.assembly import Assembly, AssemblyProblem, Region, indexer_for, result
 from tuned_kernels.layout.formats import format_strides, looks_channels_last, preserved_strides
-from tuned_kernels.layout.parsing import integer
 from tuned_kernels.runtime import dtypes, layout
 from tuned_kernels.runtime.operands import (
     Destination,
@@ -23,6 +22,7 @@ from tuned_kernels.runtime.operands import (
     require_tensor,
     wrap_dim,
 )
+from tuned_kernels.runtime.parsing import integer
 from tuned_kernels.runtime.promotion import kind, promote
 from tuned_kernels.runtime.public import operation
 

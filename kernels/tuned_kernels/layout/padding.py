@@ -11,7 +11,6 @@ from torch import Tensor
 from tuned_kernels.layout import rules
 from tuned_kernels.layout.assembly import Assembly, AssemblyProblem, by_rule, result
 from tuned_kernels.layout.formats import format_strides, looks_channels_last, preserved_strides
-from tuned_kernels.layout.parsing import integers, number, number_encoder
 from tuned_kernels.runtime.operands import (
     Destination,
     Number,
@@ -20,6 +19,7 @@ from tuned_kernels.runtime.operands import (
     TensorInfo,
     require_tensor,
 )
+from tuned_kernels.runtime.parsing import integers, number, number_encoder
 from tuned_kernels.runtime.promotion import scalar_argument
 from tuned_kernels.runtime.public import operation
 

@@ -12,9 +12,9 @@ from torch import Tensor
 from tuned_kernels.layout import rules
 from tuned_kernels.layout.assembly import Assembly, AssemblyProblem, Region, by_rule, result
 from tuned_kernels.layout.formats import preserved_strides
-from tuned_kernels.layout.parsing import integers
 from tuned_kernels.runtime import layout
 from tuned_kernels.runtime.operands import Destination, Operand, require_tensor, wrap_dim
+from tuned_kernels.runtime.parsing import integers
 from tuned_kernels.runtime.public import operation
 
 

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from tuned_kernels.layout import rules
 from tuned_kernels.layout.assembly import Assembly, AssemblyProblem, Region, by_rule, result
-from tuned_kernels.layout.parsing import integer
 from tuned_kernels.layout.tally import Tally
 from tuned_kernels.runtime import arguments, faults, layout
 from tuned_kernels.runtime.operands import (
@@ -23,6 +22,7 @@ from tuned_kernels.runtime.operands import (
     require_tensor,
     wrap_dim,
 )
+from tuned_kernels.runtime.parsing import integer
 from tuned_kernels.runtime.public import operation
 from tuned_kernels.scan import Offsets
 

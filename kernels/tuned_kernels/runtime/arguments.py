@@ -51,6 +51,20 @@ def u64(value: int) -> Argument:
     return Argument("u64", (("Q", value),))
 
 
+def f64(value: float) -> Argument:
+    return Argument("double", (("8s", struct.pack("d", value)),))
+
+
+def compound(ctype: str, *members: Argument) -> Argument:
+    """A struct of `members`, which need no padding between them."""
+    fields = tuple(field for member in members for field in member.fields)
+    return Argument(ctype, fields, max(member.alignment for member in members))
+
+
+# Stands for an optional tensor that was not given: `Absent` in `include/rows.cuh`.
+ABSENT = Argument("Absent", (("B", 0),), 1)
+
+
 def pointer(ctype: str, slot: int, offset_bytes: int = 0) -> Argument:
     address = Variable(f"{slot_value(slot)} + {offset_bytes}") if offset_bytes else slot_value(slot)
     return Argument(f"{ctype}*", (("Q", address),))
@@ -92,12 +106,24 @@ class Indexer:
         self, tensor: TensorInfo, strides: Sequence[int], element: str | None = None
     ) -> Argument:
         """`tensor` seen through `strides`, as elements of its dtype or else of type `element`."""
-        padded = _pad(strides, 0)
-        parameters = [element or dtypes.stored_ctype(tensor.dtype), f"u{self.bits}", len(padded)]
+        return self.view("Tensor", tensor, [strides], element)
+
+    def view(
+        self,
+        template: str,
+        tensor: TensorInfo,
+        strides: Sequence[Sequence[int]],
+        element: str | None = None,
+    ) -> Argument:
+        """A type laid out as `Tensor` is, but with any number of arrays of strides."""
+        padded = [_pad(each, 0) for each in strides]
+        parameters = [element or dtypes.stored_ctype(tensor.dtype), f"u{self.bits}"]
+        parameters += [str(len(each)) for each in padded]
         if tensor.is_lazy:
-            parameters += [int(tensor.conj), int(tensor.neg)]
-        ctype = f"Tensor<{', '.join(map(str, parameters))}>"
-        return Argument(ctype, (("Q", slot_value(tensor.slot)), *self._fields(*padded)))
+            parameters += [str(int(tensor.conj)), str(int(tensor.neg))]
+        fields = self._fields(*(stride for each in padded for stride in each))
+        ctype = f"{template}<{', '.join(parameters)}>"
+        return Argument(ctype, (("Q", slot_value(tensor.slot)), *fields))
 
     def _fields(self, *values: int) -> tuple[Field, ...]:
         # The stride of a dimension of size 1 may be anything, and is only ever multiplied by zero.

@@ -24,6 +24,11 @@ def add_guards(function: Function, call: Call) -> None:
     """
     if call.out is None:
         function.add("if out is not None: return None")
+    elif isinstance(call.out, tuple | list):
+        function.add(
+            f"if type(out) is not {{kind}} or len(out) != {len(call.out)}: return None",
+            kind=type(call.out),
+        )
     # It is the dtype of a Python float, and of a float function of integers.
     function.add(
         "if {default_dtype}() is not {dtype}: return None",

@@ -106,8 +106,13 @@ def make_dims(shape: Sequence[int], *strides: Sequence[int]) -> list[Dim]:
 
 def merge_dims(dims: Iterable[Dim]) -> list[Dim]:
     """The fewest dimensions that visit the same elements, in the output's memory order."""
+    return merge_neighbours(sorted(dims, key=lambda dim: dim.strides[0]))
+
+
+def merge_neighbours(dims: Iterable[Dim]) -> list[Dim]:
+    """The fewest dimensions that visit the same elements in the same order, innermost first."""
     merged: list[Dim] = []
-    for dim in sorted((dim for dim in dims if dim.size != 1), key=lambda dim: dim.strides[0]):
+    for dim in (dim for dim in dims if dim.size != 1):
         if merged and dim.strides == tuple(merged[-1].size * step for step in merged[-1].strides):
             merged[-1] = Dim(merged[-1].size * dim.size, merged[-1].strides)
         else:

@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 from tuned_kernels.runtime import dispatch, sources
 from tuned_kernels.runtime.backend import Backend, backend_for
 from tuned_kernels.runtime.operands import Destination, Operand, describe, require_tensor
-from tuned_kernels.runtime.plan import Plan, Runner
+from tuned_kernels.runtime.plan import Out, Plan, Runner
 from tuned_kernels.runtime.variant import Choice, P, Problem, Variant
 from tuning_db.rows import Key
 
@@ -86,9 +86,12 @@ class Op(ABC, Generic[P]):
         self,
         operands: tuple[Any, ...],
         options: tuple[Any, ...] = (),
-        out: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        """Runs a call. Shapes find a few cached plans, and each tests whether it applies."""
+        out: Out = None,
+    ) -> Any:
+        """Runs a call. Shapes find a few cached plans, and each tests whether it applies.
+
+        The result is a tensor, or a tuple if the problem has several outputs. So is `out`.
+        """
         if forward_ad._current_level >= 0:
             self._refuse_tangents(operands)
         if custom := _current_planner():
@@ -139,11 +142,13 @@ class Call:
     op: Op[Any]
     operands: tuple[Any, ...]
     options: tuple[Any, ...]
-    out: torch.Tensor | None
+    out: Out
 
     def variables(self) -> list[tuple[str, Any]]:
         """The operands and any `out`, by slot, each with its name in a plan's function."""
         named = [(f"operand{slot}", operand) for slot, operand in enumerate(self.operands)]
+        if isinstance(self.out, tuple | list):
+            return [*named, *((f"out[{number}]", each) for number, each in enumerate(self.out))]
         return named if self.out is None else [*named, ("out", self.out)]
 
     @cached_property
@@ -156,12 +161,21 @@ class Call:
         name, slot = self.op.operation, len(self.operands)
         if self.out is None:
             return Destination(name, slot, None)
-        out = describe(name, self.op.out_name, slot, self.out)
-        return Destination(name, slot, require_tensor(name, out))
+        labelled = {self.op.out_name: self.out}
+        if isinstance(self.out, tuple | list) and len(self.out) > 1:
+            labelled = {f"out[{number}]": each for number, each in enumerate(self.out)}
+        first, *others = (
+            require_tensor(name, describe(name, label, slot + number, each))
+            for number, (label, each) in enumerate(labelled.items())
+        )
+        return Destination(name, slot, first, tuple(others))
 
     @cached_property
     def problem(self) -> Problem:
         problem: Problem = self.op.prepare(self.inputs, self.options, self.destination)
+        given, wanted = len(self.destination.outs), len(problem.outputs)
+        if given not in (0, wanted):
+            raise TypeError(f"{self.op.operation}: out has {given} tensors, and must have {wanted}")
         return problem
 
     @property

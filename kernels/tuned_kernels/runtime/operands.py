@@ -68,16 +68,31 @@ Operand: TypeAlias = TensorInfo | ScalarInfo
 
 @dataclass(frozen=True)
 class Destination:
-    """Where a result goes: into the caller's `out`, or else into a new tensor in `slot`."""
+    """Where a result goes: into the caller's `out`, or else into a new tensor in `slot`.
+
+    Where the caller gave a tuple, `out` is its first tensor and `other_outs` the rest.
+    """
 
     op: str
     slot: int
     out: TensorInfo | None
+    other_outs: tuple[TensorInfo, ...] = ()
+
+    @property
+    def outs(self) -> tuple[TensorInfo, ...]:
+        return () if self.out is None else (self.out, *self.other_outs)
+
+    def other(self, number: int) -> Destination:
+        """Where result `number` goes, for an op that has several."""
+        if 0 < len(self.outs) <= number:
+            raise TypeError(f"{self.op}: out must be a tuple with a tensor for each result")
+        return Destination(self.op, self.slot + number, self.outs[number] if self.outs else None)
 
     def require_dtype(self, dtype: torch.dtype) -> None:
         if self.out is not None and self.out.dtype != dtype:
             raise RuntimeError(
-                f"{self.op}: out is {dtypes.name(self.out.dtype)}, and must be {dtypes.name(dtype)}"
+                f"{self.op}: {self.out.name} is {dtypes.name(self.out.dtype)}, and must be "
+                f"{dtypes.name(dtype)}"
             )
 
     def describe(
@@ -159,10 +174,19 @@ def as_number(operand: Operand) -> Operand:
 
 
 def check_index_dtype(op: str, index: TensorInfo, error: type[Exception] = RuntimeError) -> None:
-    if index.dtype not in dtypes.INDICES:
+    check_dtype(op, index, dtypes.INDICES, error)
+
+
+def check_dtype(
+    op: str,
+    tensor: TensorInfo,
+    allowed: tuple[torch.dtype, ...],
+    error: type[Exception] = RuntimeError,
+) -> None:
+    if tensor.dtype not in allowed:
         raise error(
-            f"{op}: {index.name} is {dtypes.name(index.dtype)}, and must be one of "
-            f"{dtypes.names(dtypes.INDICES)}"
+            f"{op}: {tensor.name} is {dtypes.name(tensor.dtype)}, and must be "
+            f"{'one of ' * (len(allowed) > 1)}{dtypes.names(allowed)}"
         )
 
 

@@ -22,8 +22,9 @@ from tuned_kernels.runtime.variant import Choice
 if TYPE_CHECKING:
     from tuned_kernels.runtime.op import Call
 
+Out = torch.Tensor | Sequence[torch.Tensor] | None
 # Takes a call's operands, options and `out`, and returns its result.
-Runner = Callable[[tuple[Any, ...], tuple[Any, ...], torch.Tensor | None], torch.Tensor]
+Runner = Callable[[tuple[Any, ...], tuple[Any, ...], Out], Any]
 
 
 class Plan:
@@ -33,7 +34,7 @@ class Plan:
         self.choice = choice
         self.backend = call.backend
         self._op, self._problem = call.op, call.problem
-        self._given_out = call.destination.out
+        self._given_outs = call.destination.outs
         self._inputs = [
             each
             for each in call.inputs
@@ -56,8 +57,9 @@ class Plan:
         function = self._start()
         for each in self._inputs:
             function.add(f"slot{each.slot} = operand{each.slot}.data_ptr()")
-        if self._given_out:
-            function.add(f"slot{self._given_out.slot} = out.data_ptr()")
+        for number, each in enumerate(self._given_outs):
+            tensor = f"out[{number}]" if self._problem.others else "out"
+            function.add(f"slot{each.slot} = {tensor}.data_ptr()")
         return self._finish(function)
 
     def guarded(self, call: Call) -> Runner:
@@ -75,27 +77,33 @@ class Plan:
         return function
 
     def _finish(self, function: Function) -> Runner:
-        backend, output = self.backend, self._problem.output
+        backend, outputs = self.backend, self._problem.outputs
         function.add("if {faults}.ready: {wait}()", faults=backend.faults, wait=backend.synchronize)
         for slot, encode in self._problem.encoders.items():
             function.add(f"slot{slot} = {{encode}}(operand{slot})", encode=encode)
 
-        if self._given_out is None:
-            if allocate := self._problem.allocate:
-                function.add("out = {allocate}(operands)", allocate=allocate)
-            else:
-                backend.add_allocation(function, "out", output.shape, output.strides, output.dtype)
-            function.add(f"slot{output.slot} = out.data_ptr()")
-        elif self._given_out.shape != output.shape:
+        names = [f"result{number}" for number in range(len(outputs))]
+        results = ", ".join(names)
+        if not self._given_outs:
+            for name, each in zip(names, outputs, strict=True):
+                if allocate := self._problem.allocate:
+                    function.add(f"{name} = {{allocate}}(operands)", allocate=allocate)
+                else:
+                    backend.add_allocation(function, name, each.shape, each.strides, each.dtype)
+                function.add(f"slot{each.slot} = {name}.data_ptr()")
+        elif [each.shape for each in self._given_outs] != [each.shape for each in outputs]:
             function.add("return {rerun}(operands, options, out)", rerun=self._resize_and_rerun)
             return function.build()
         else:
-            self._add_overlap_checks(function)
-            function.add("{bump_version}((out,))", bump_version=torch._C._increment_version)
+            function.add(f"{results} = out")
+            for number, each in enumerate(outputs):
+                self._add_overlap_checks(function, each, [*self._inputs, *outputs[:number]])
+            function.add(f"{{bump}}(({results},))", bump=torch._C._increment_version)
 
         extents = {each.slot: Extent(each.span_bytes, writable=False) for each in self._inputs}
-        written = Variable("out.nbytes") if self._problem.allocate else output.span_bytes
-        extents[output.slot] = Extent(written, writable=True)
+        for name, each in zip(names, outputs, strict=True):
+            written = Variable(f"{name}.nbytes") if self._problem.allocate else each.span_bytes
+            extents[each.slot] = Extent(written, writable=True)
         for number, size in enumerate(self._scratch):
             # Freed on return, which is safe: torch reuses memory in stream order.
             slot = self._problem.scratch_slot(number)
@@ -108,13 +116,15 @@ class Plan:
             backend.add_launch(function, launch, extents)
         if os.environ.get("KERNELS_SYNC", "0") not in ("", "0"):
             function.add("{wait}()", wait=backend.synchronize)
-        function.add("return out")
+        function.add(f"return {results}")
         return backend.on_device(function.build())
 
-    def _add_overlap_checks(self, function: Function) -> None:
+    def _add_overlap_checks(
+        self, function: Function, output: TensorInfo, others: Sequence[TensorInfo]
+    ) -> None:
         """Overlap depends on addresses, so it is the one check that each `out=` call repeats."""
-        name, output, in_place = self._op.operation, self._problem.output, self._problem.in_place
-        inputs = {each.slot: each for each in self._inputs}
+        name, inputs = self._op.operation, {each.slot: each for each in others}
+        in_place = self._problem.in_place if output is self._problem.output else frozenset()
 
         @lru_cache(maxsize=16)
         def check(slot: int, distance: int) -> None:
@@ -134,9 +144,16 @@ class Plan:
             )
 
     def _resize_and_rerun(
-        self, operands: tuple[Any, ...], options: tuple[Any, ...], out: torch.Tensor
-    ) -> torch.Tensor:
-        name, output = self._op.operation, self._problem.output
+        self, operands: tuple[Any, ...], options: tuple[Any, ...], out: Any
+    ) -> Any:
+        given = out if self._problem.others else (out,)
+        for tensor, output in zip(given, self._problem.outputs, strict=True):
+            if tensor.shape != output.shape:
+                self._resize(tensor, output, operands)
+        return self._op.run(operands, options, out)
+
+    def _resize(self, out: torch.Tensor, output: TensorInfo, operands: tuple[Any, ...]) -> None:
+        name = self._op.operation
         mismatch = f"{name}: out has shape {list(out.shape)} and the result {list(output.shape)}"
         for each in self._inputs:
             if operands[each.slot].untyped_storage() is out.untyped_storage():
@@ -144,6 +161,5 @@ class Plan:
                     f"{mismatch}, and out cannot be resized: it shares memory with {each.name}"
                 )
         if out.numel():
-            warnings.warn(f"{mismatch}, so out is resized", UserWarning, stacklevel=5)
+            warnings.warn(f"{mismatch}, so out is resized", UserWarning, stacklevel=6)
         out.resize_(output.shape).as_strided_(output.shape, output.strides)
-        return self._op.run(operands, options, out)

@@ -62,9 +62,12 @@ class Problem(ABC):
     Where data decides the output's size, a plan for each size would seldom be used twice. Then
     `output` is the largest that it can be, and `allocate` makes the real, dense one from each
     call's operands.
+
+    An op with several results lists those after `output` in `others`.
     """
 
     output: TensorInfo
+    others: tuple[TensorInfo, ...] = ()
     encoders: Mapping[int, Encoder] = field(default_factory=dict)
     in_place: frozenset[int] = frozenset()
     allocate: Callable[[tuple[Any, ...]], torch.Tensor] | None = None
@@ -73,13 +76,17 @@ class Problem(ABC):
     def features(self) -> Features: ...
 
     @property
+    def outputs(self) -> tuple[TensorInfo, ...]:
+        return self.output, *self.others
+
+    @property
     def is_empty(self) -> bool:
         """Whether there is nothing to write, and so nothing to launch."""
-        return self.output.numel == 0
+        return not any(each.numel for each in self.outputs)
 
     def scratch_slot(self, number: int) -> int:
         """The slot of one of the buffers that `Variant.scratch` asks for."""
-        return self.output.slot + 1 + number
+        return self.output.slot + len(self.outputs) + number
 
 
 P = TypeVar("P", bound=Problem)

@@ -33,6 +33,12 @@ def integers(op: str, name: str, values: Any) -> tuple[int, ...]:
         raise TypeError(f"{op}: {name} must be a sequence of integers, not {values!r}") from None
 
 
+def flag(op: str, name: str, value: Any) -> bool:
+    if not isinstance(value, bool | numpy.bool_):
+        raise TypeError(f"{op}: {name} must be a bool, not {type(value).__name__}")
+    return bool(value)
+
+
 def number(op: str, name: str, value: Any) -> Number:
     """A Python number. A 0-d tensor is read, which waits for its device."""
     if type(value) in _PLAIN_NUMBERS:
