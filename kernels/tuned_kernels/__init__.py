@@ -127,6 +127,8 @@ from tuned_kernels.runtime.errors import EmulationWarning, IndexOutOfRange, Setu
 from tuned_kernels.runtime.recording import record
 from tuned_kernels.runtime.tracing import explain
 from tuned_kernels.runtime.tunable import tunable
+from tuned_kernels.scan import cumprod, cumsum, exclusive_cumsum
+from tuned_kernels.sort import argsort, median, mode, quantile, sort, topk
 
 __all__ = [
     "EmulationWarning",
@@ -139,6 +141,7 @@ __all__ = [
     "add_mul",
     "angle",
     "arange",
+    "argsort",
     "asin",
     "asinh",
     "atan",
@@ -156,12 +159,15 @@ __all__ = [
     "copy_",
     "cos",
     "cosh",
+    "cumprod",
+    "cumsum",
     "diag",
     "diagflat",
     "div",
     "elu",
     "embedding",
     "eq",
+    "exclusive_cumsum",
     "exp",
     "exp2",
     "explain",
@@ -200,7 +206,9 @@ __all__ = [
     "masked_fill",
     "masked_select",
     "maximum",
+    "median",
     "minimum",
+    "mode",
     "mul",
     "mul_add",
     "ne",
@@ -210,6 +218,7 @@ __all__ = [
     "pad",
     "pointwise",
     "pow",
+    "quantile",
     "real",
     "reciprocal",
     "record",
@@ -233,6 +242,7 @@ __all__ = [
     "sinh",
     "slice_scatter",
     "softplus",
+    "sort",
     "sqrt",
     "square",
     "stack",
@@ -241,6 +251,7 @@ __all__ = [
     "tan",
     "tanh",
     "tile",
+    "topk",
     "tril",
     "triu",
     "trunc",

@@ -6,34 +6,23 @@ sort among its own.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
 import torch
 
-from tuned_kernels.runtime.arguments import Argument, pointer, u32, u64
+from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.arguments import ABSENT, Argument, Indexer, pointer
 from tuned_kernels.runtime.layout import ceil_div
 from tuned_kernels.runtime.op import Op
-from tuned_kernels.runtime.operands import (
-    WIDEST_ACCESS,
-    Destination,
-    Operand,
-    TensorInfo,
-    require_tensor,
-)
-from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
+from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo, require_tensor
+from tuned_kernels.runtime.sources import Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Features, Problem, Variant
-from tuned_kernels.scan.clear import clear
-
-_SOURCE = Path(__file__).with_name("radix.cu")
-_DIGIT_BITS, _DIGITS = 8, 256
-_PASS_STATE_BYTES = 8 * (_DIGITS + 1)
-_MOST_COUNTING_BLOCKS = 1024
-# Every GPU has 64 KiB of shared memory for a block, of which the counters take up to 14.
-_TILE_BYTES = 48 << 10
+from tuned_kernels.sort.network import SORT
+from tuned_kernels.sort.passes import DIGIT_BITS, RadixPasses
+from tuned_kernels.sort.views import Source, listing, record, whole_words
 
 
 @dataclass(frozen=True)
@@ -54,92 +43,51 @@ class RadixSort:
 
     @property
     def config(self) -> dict[str, int]:
-        """By default the largest tile, as fewer tiles wait less for one another."""
-        largest = 384, next(n for n in (16, 12, 10, 8) if 384 * n * self.pair_bytes <= _TILE_BYTES)
-        threads, items = self.block or ((256, 4) if self.count <= 1024 else largest)
-        return {"threads": threads, "items": items}
+        return {"threads": self._sizing.threads, "items": self._sizing.items}
 
     @property
-    def pair_bytes(self) -> int:
-        return self.dtype.itemsize + self.position_dtype.itemsize
+    def is_legal(self) -> bool:
+        return self._sizing.is_legal
 
     @property
     def workspace_bytes(self) -> int:
         """The size of the scratch buffer to ask for. It need not be zeroed."""
-        return sum(self._regions) if self._tiles > 1 else 8
+        return self._sizing.workspace_bytes
 
     def launches(
         self, keys: Argument, sorted_keys: Argument, positions: Argument, workspace_slot: int
     ) -> list[Launch]:
         """Takes pointers to the keys, which are left as they are, and to the two dense results."""
-        if self._tiles <= 1:
-            arguments = [*self._input(keys, self.stride), sorted_keys, positions]
-            return [self._tile_launch("sort_one_tile", arguments)] * self._tiles
-
-        states, cells, *spare = (
-            pointer("void", workspace_slot, sum(self._regions[:number])) for number in range(4)
+        vectors = (
+            self._vector(sorted_keys, self.dtype),
+            self._vector(positions, self.position_dtype),
         )
-        launches = [clear(states, sum(self._regions[:2])), self._counting(keys, states)]
-        source, stride = [keys, positions], self.stride
-        for number in range(self._passes):
-            # The two sets of buffers take turns, such that the last pass writes the results.
-            target = [sorted_keys, positions] if (self._passes - number) % 2 else spare
-            arguments = [*self._input(source[0], stride), source[1], *target]
-            launches.append(
-                self._tile_launch("sort_pass", [*arguments, states, cells, u32(number)])
-            )
-            source, stride = target, 1
-        return launches
+        results = listing(*vectors, self._indexer.offset(self.count))
+        passes = self._passes(keys, sorted_keys, positions)
+        return passes.launches(results, workspace_slot) if self.count else []
 
-    @property
-    def _tiles(self) -> int:
-        return ceil_div(self.count, math.prod(self.config.values()))
+    @cached_property
+    def _indexer(self) -> Indexer:
+        return Indexer(32 if self.count * max(self.stride, 1) < 2**31 else 64)
 
-    @property
-    def _bits(self) -> int:
-        return min(max(self.bits, 1), 8 * self.dtype.itemsize)
+    @cached_property
+    def _sizing(self) -> RadixPasses:
+        """The passes before their addresses are known."""
+        return self._passes(ABSENT, ABSENT, ABSENT)
 
-    @property
-    def _passes(self) -> int:
-        return ceil_div(self._bits, _DIGIT_BITS)
+    def _passes(self, keys: Argument, sorted_keys: Argument, positions: Argument) -> RadixPasses:
+        indexer, input = self._indexer, self._vector(keys, self.dtype, self.stride)
+        argument = Source.keys(input, indexer.shape([1]), indexer.shape([self.count]), False)
+        source = Source(argument, 1, self.count, self.dtype, indexer)
+        bits = min(max(self.bits, 1), 8 * self.dtype.itemsize)
+        holds_places = self.position_dtype.itemsize >= source.place_bytes
+        lent = sorted_keys, positions if holds_places else None
+        return RadixPasses(source, bits, *self.block or RadixPasses.usual_tile(source), lent)
 
-    @property
-    def _regions(self) -> list[int]:
-        """The workspace's parts, in bytes: pass states, cells, spare keys and spare positions."""
-        spare = self.count if self._passes > 1 else 0
-        sizes = [self._passes * _PASS_STATE_BYTES, self._tiles * _DIGITS * 8]
-        sizes += [spare * dtype.itemsize for dtype in (self.dtype, self.position_dtype)]
-        return list(map(_whole_words, sizes))
-
-    def _input(self, keys: Argument, stride: int) -> list[Argument]:
-        is_signed = self.dtype.is_signed and self._bits == 8 * self.dtype.itemsize
-        # Digits of even width make longer runs than full ones with a short last digit would.
-        width = ceil_div(self._bits, self._passes)
-        members = u64(is_signed << self._bits - 1), u32(self._bits), u32(width)
-        radix = Argument("Radix", tuple(field for each in members for field in each.fields))
-        return [keys, u64(stride), u64(self.count), radix]
-
-    def _counting(self, keys: Argument, states: Argument) -> Launch:
-        threads = 256
-        share = 16 * threads * ceil_div(self.count, 16 * threads * _MOST_COUNTING_BLOCKS)
-        kernel = Kernel(_SOURCE, instantiate("count_digits", threads, _unsigned(self.dtype)))
-        arguments = [*self._input(keys, self.stride), u64(share), states]
-        return Launch(kernel, ceil_div(self.count, share), threads, arguments)
-
-    def _tile_launch(self, name: str, arguments: Sequence[Argument]) -> Launch:
-        threads, items = self.config.values()
-        types = map(_unsigned, (self.dtype, self.position_dtype))
-        kernel = Kernel(_SOURCE, instantiate(name, threads, items, *types))
-        shared_bytes = threads * items * self.pair_bytes + threads // 32 * _DIGITS * 4
-        return Launch(kernel, self._tiles, threads, arguments, shared_bytes)
-
-
-def _unsigned(dtype: torch.dtype) -> str:
-    return f"u{8 * dtype.itemsize}"
-
-
-def _whole_words(size_bytes: int) -> int:
-    return ceil_div(size_bytes, WIDEST_ACCESS) * WIDEST_ACCESS
+    def _vector(self, start: Argument, dtype: torch.dtype, stride: int = 1) -> Argument:
+        across, along = map(self._indexer.offset, (0, stride))
+        ctype = instantiate("RowTensor", dtypes.stored_ctype(dtype), along, 1, 1)
+        return record(ctype, start, across, along)
 
 
 def narrowest_positions(count: int) -> torch.dtype:
@@ -149,7 +97,7 @@ def narrowest_positions(count: int) -> torch.dtype:
 
 def _result_bytes(count: int, dtype: torch.dtype) -> tuple[int, int]:
     """An op has one output, so the sorted keys and their positions lie side by side in it."""
-    return _whole_words(count * dtype.itemsize), count * narrowest_positions(count).itemsize
+    return whole_words(count * dtype.itemsize), count * narrowest_positions(count).itemsize
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,19 +112,17 @@ class _SortProblem(Problem):
         return RadixSort(count, self.keys.dtype, self.bits, stride, positions, block)
 
     def features(self) -> Features:
-        traits = {"passes": ceil_div(self.bits, _DIGIT_BITS)}
-        return Features("radix/1", [self.keys.dtype], traits, {"elements": self.keys.numel})
+        traits = {"passes": ceil_div(self.bits, DIGIT_BITS)}
+        return Features("radix/2", [self.keys.dtype], traits, {"elements": self.keys.numel})
 
 
 class _Radix(Variant[_SortProblem]):
     name = "radix"
-    source = _SOURCE
+    source = SORT
     space = {"threads": (256, 384), "items": (4, 8, 10, 12, 16)}
 
     def allows(self, problem: _SortProblem, config: Config) -> bool:
-        tile = config["threads"] * config["items"]
-        is_too_small = config["items"] < 8 and problem.keys.numel > tile
-        return bool(tile * problem.sort().pair_bytes <= _TILE_BYTES and not is_too_small)
+        return problem.sort(config).is_legal
 
     def default(self, problem: _SortProblem) -> Config:
         return problem.sort().config

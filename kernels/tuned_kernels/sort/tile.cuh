@@ -7,9 +7,8 @@
 
 constexpr int DIGIT_BITS = 8, DIGITS = 1 << DIGIT_BITS;
 
-// Keys are ordered by the low `bits` bits of `key ^ flip`, in passes of `width` bits.
+// Keys are ordered by their low `bits` bits, in passes of `width` bits.
 struct Radix {
-  u64 flip;
   u32 bits, width;
 
   INLINE bool has_pass(u32 pass) const { return pass * width < bits; }
@@ -17,15 +16,13 @@ struct Radix {
   template <typename Key>
   INLINE u32 digit(Key key, u32 pass) const {
     const u32 shift = pass * width, left = bits - shift;
-    return u32(Key(key ^ Key(flip)) >> shift) & ((1u << (left < width ? left : width)) - 1);
-  }
-
-  // Fills a tile's unused end. It has the highest digit in every pass, so it stays at the end.
-  template <typename Key>
-  INLINE Key padding() const {
-    return Key(~flip);
+    return u32(key >> shift) & ((1u << (left < width ? left : width)) - 1);
   }
 };
+
+// Fills a tile's unused end. It has the highest digit in every pass, so it stays at the end.
+template <typename Key>
+constexpr Key PADDING = Key(~Key());
 
 // The place within its tile of a thread's `item`th key.
 template <int ITEMS>
@@ -48,6 +45,9 @@ struct TileSorter {
     Array<u32, ITEMS> in_warp;  // For each key, the warp's earlier keys with the same digit.
     u32 count, start;           // Of this thread's digit, in the tile.
   };
+
+  INLINE Key key(u32 rank) const { return keys[rank]; }
+  INLINE Position place(u32 rank) const { return positions[rank]; }
 
   INLINE Ranking rank(const Array<Key, ITEMS>& own, Radix radix, u32 pass) {
     u32* of_warp = counters[warp_id()];

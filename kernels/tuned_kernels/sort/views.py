@@ -1,0 +1,61 @@
+"""The kernel arguments through which rows are read and results are written."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, cast
+
+import torch
+
+from tuned_kernels.runtime.arguments import Argument, FaultRecordAddress, Indexer, lay_out, u32
+from tuned_kernels.runtime.layout import ceil_div
+from tuned_kernels.runtime.operands import WIDEST_ACCESS
+from tuned_kernels.runtime.sources import instantiate
+
+
+def record(ctype: str, *members: Argument) -> Argument:
+    """A struct of `members`, padded as C++ pads it."""
+    fields, size = lay_out(members, cast(int, FaultRecordAddress))
+    alignment = max(member.alignment for member in members)
+    return Argument(ctype, (*fields, (f"{-size % alignment}s", b"")), alignment)
+
+
+def listing(values: Argument, indices: Argument, count: Argument) -> Argument:
+    """`Listing` in `results.cuh`."""
+    return record(instantiate("Listing", values, indices, count), values, indices, count)
+
+
+class Source(NamedTuple):
+    """`Keys` or `Picked` in `keys.cuh`, with what a launcher must know of it."""
+
+    argument: Argument
+    rows: int
+    width: int
+    dtype: torch.dtype
+    indexer: Indexer
+
+    @staticmethod
+    def keys(input: Argument, across: Argument, along: Argument, descending: bool) -> Argument:
+        members = input, across, along
+        return record(instantiate("Keys", *members), *members, u32(descending))
+
+    def picked(self, picks: Argument, count: int) -> Source:
+        """Only the `count` elements of each row whose places are in `picks`."""
+        ctype = instantiate("Picked", self.argument)
+        argument = record(ctype, self.argument, picks, self.indexer.offset(count))
+        return self._replace(argument=argument, width=count)
+
+    @property
+    def place_bytes(self) -> int:
+        return self.indexer.bits // 8
+
+    def entry_bytes(self, place_bytes: int) -> int:
+        """The size of an `Entry` of `entry.cuh`."""
+        return max(4, power_of_two(self.dtype.itemsize + place_bytes))
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (max(least, 1) - 1).bit_length()
+
+
+def whole_words(size_bytes: int) -> int:
+    return ceil_div(size_bytes, WIDEST_ACCESS) * WIDEST_ACCESS
