@@ -17,6 +17,8 @@ TWO_NUMBERS_TAKEN = dict.fromkeys(("pow", "remainder"), "all arithmetic does, as
 FLOATS_ONLY_ON_CUDA = {
     "linspace": "PyTorch truncates a float32 there, and like us a double on the CPU"
 }
+INDICES_OF_TIES_OPEN = dict.fromkeys(("topk", "median", "mode"), "PyTorch does not say which")
+ERRORS_NOT_RAISED = {"median": "it takes any rank, where PyTorch on a GPU stops at 25"}
 
 ENTRIES = {
     info.full_name: (name, info)
@@ -75,6 +77,8 @@ def test_samples(entry, device):
             for sample in (plain, plain.noncontiguous()):
                 expected = call(info.op, sample)
                 got = call_ours(name, info, sample)
+                if name in INDICES_OF_TIES_OPEN and isinstance(expected, tuple):
+                    got, expected = got.values, expected.values
                 torch.testing.assert_close(
                     got, expected, equal_nan=True, msg=lambda m, s=sample: f"{m}\n{s.summary()}"
                 )
@@ -85,7 +89,7 @@ def test_samples(entry, device):
 @pytest.mark.parametrize("entry", [e for e, (_, info) in ENTRIES.items() if info.error_inputs_func])
 def test_error_inputs(entry, device):
     name, info = ENTRIES[entry]
-    for error in info.error_inputs(device.type):
+    for error in () if name in ERRORS_NOT_RAISED else info.error_inputs(device.type):
         sample, message = error.sample_input, error.error_regex
         if name in TWO_NUMBERS_TAKEN and not any(
             map(torch.is_tensor, (sample.input, *sample.args))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -75,7 +76,7 @@ def _mode_without_nan(input: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 _ERRORS = {
     "dim": bad_dim(),
-    "complex": COMPLEX_INPUT,
+    "complex": replace(COMPLEX_INPUT, raises=NotImplementedError),
     "empty dim": Invalid(
         lambda draw: call(draw.tensor("input", (3, 0), lead=True), 1), IndexError, names="dim"
     ),

@@ -30,19 +30,31 @@ struct Entry {
   }
 };
 
+// Its parts lie in 32-bit words, as padding would take registers and shuffles too.
 template <typename Key, typename Place>
 struct Entry<Key, Place, false> {
-  Key key_;
-  Place place_;
+  template <typename T>
+  struct Words {
+    using Wide = BitsOfSize<(sizeof(T) <= 4 ? 4 : 8)>;
+    Array<u32, sizeof(Wide) / 4> words;
 
-  static INLINE Entry of(Key key, Place place) { return {key, place}; }
+    static INLINE Words of(Wide value) { return bit_cast<Words>(value); }
+    INLINE Wide value() const { return bit_cast<Wide>(words); }
+  };
+
+  Words<Key> high;
+  Words<Place> low;
+
+  static INLINE Entry of(Key key, Place place) {
+    return {Words<Key>::of(key), Words<Place>::of(place)};
+  }
   static INLINE Entry last() { return of(Key(~Key()), Place(~Place())); }
 
-  INLINE Key key() const { return key_; }
-  INLINE Place place() const { return place_; }
+  INLINE Key key() const { return high.value(); }
+  INLINE Place place() const { return low.value(); }
 
   INLINE bool operator<(Entry other) const {
-    return (key_ < other.key_) | (key_ == other.key_) & (place_ < other.place_);
+    return (key() < other.key()) | (key() == other.key()) & (low.value() < other.low.value());
   }
 };
 

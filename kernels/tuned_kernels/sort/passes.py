@@ -17,7 +17,7 @@ from tuned_kernels.sort.views import Source, record, whole_words
 DIGIT_BITS, _DIGITS = 8, 256
 _COUNTING_THREADS, _MOST_COUNTING_BLOCKS = 256, 1024
 # In order of size. The first is only for rows that it holds whole.
-_USUAL_TILES = ((256, 4), (256, 8), (256, 16), (384, 16))
+_USUAL_TILES = ((256, 4), (256, 8), (384, 8), (384, 12), (384, 16))
 
 # Makes the launches that turn sorted `Pairs` into results.
 Finish = Callable[[Argument], Sequence[Launch]]
@@ -41,7 +41,10 @@ class RadixPasses:
     @classmethod
     def usual_tile(cls, source: Source) -> tuple[int, int]:
         """The smallest that holds a row, or else the largest: fewer tiles wait less."""
-        fitting = [tile for tile in _USUAL_TILES if cls(source, 1, *tile).is_legal]
+        tiles = (cls(source, 1, *tile) for tile in _USUAL_TILES)
+        fitting = [
+            (t.threads, t.items) for t in tiles if t.is_legal and t._shared_bytes <= 64 << 10
+        ]
         return next((tile for tile in fitting if math.prod(tile) >= source.width), fitting[-1])
 
     @property

@@ -111,7 +111,7 @@ struct Pass {
 
 // Left alone, the compiler takes so many registers that too few blocks overlap their waits.
 constexpr int blocks_to_fit(int threads, int items, int key_bytes) {
-  const int registers = 32 + items * (key_bytes > 4 ? 4 : 3);
+  const int registers = 28 + items * (key_bytes > 4 ? 4 : 3);
   return (1 << 16) / (threads * registers);
 }
 

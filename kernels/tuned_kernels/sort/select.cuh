@@ -39,9 +39,11 @@ struct Search {
   INLINE Key bound() const { return low | Key((Key(1) << open) - 1); }
   INLINE bool has_ties() const { return rank + 1 < count; }
 
+  // Keys outside the search go to one more bucket. That is cheaper than a branch, as the hardware
+  // merges a warp's increments of one address.
   INLINE void tally(Key key, u32* shared_counts) const {
     const auto digit = (key ^ low) >> (open - BUCKET_BITS);
-    if (digit < BUCKETS) atomicAdd(shared_counts + digit, 1u);
+    atomicAdd(shared_counts + (digit < BUCKETS ? digit : BUCKETS), 1u);
   }
 
   // Enters the bucket that holds the rank. A whole warp calls it.
@@ -70,7 +72,7 @@ struct Search {
 
 template <int THREADS>
 INLINE void clear_buckets(u32* shared_counts) {
-  for (u32 i = threadIdx.x; i < BUCKETS; i += THREADS) shared_counts[i] = 0;
+  for (u32 i = threadIdx.x; i <= BUCKETS; i += THREADS) shared_counts[i] = 0;
   __syncthreads();
 }
 
@@ -78,7 +80,7 @@ INLINE void clear_buckets(u32* shared_counts) {
 template <int THREADS, typename Key, typename KeyAt>
 INLINE Search<Key, u32> settle(Search<Key, u32> search, u32 count, KeyAt key_at) {
   __shared__ Search<Key, u32> shared_search;
-  alignas(16) __shared__ u32 shared_counts[BUCKETS];
+  alignas(16) __shared__ u32 shared_counts[BUCKETS + 1];
   clear_buckets<THREADS>(shared_counts);
   do {
     sweep<THREADS>(0u, count, key_at, [&](Key key, u32) { search.tally(key, shared_counts); });
@@ -97,7 +99,7 @@ INLINE Search<Key, u32> settle(Search<Key, u32> search, u32 count, KeyAt key_at)
 
 // The keys on either side of a settled search's bound, among those seen so far. It is its own `Op`.
 template <typename Element, typename Offset>
-struct alignas(4) Neighbours {
+struct Neighbours {
   using Key = typename Order<Element>::Key;
   using Item = Entry<Key, Offset>;
 

@@ -25,14 +25,14 @@ __global__ void __launch_bounds__(THREADS) select_ranks(Source source, Results r
   }
 }
 
-// Shared memory holds the k entries, and then any staged keys.
+// Shared memory holds the k entries, in whole pairs to keep alignment, and then any staged keys.
 template <int THREADS, bool STAGED, typename Source, typename Results>
 __global__ void __launch_bounds__(THREADS) select_least(Source source, Results listing) {
   using Key = typename Source::Key;
   const auto row = source.row(blockIdx.x);
   const u32 width = source.width();
   const Taken<THREADS, Key> taken = {dynamic_shared<Entry<Key, u32>>(), u32(listing.count)};
-  Key* const shared_keys = reinterpret_cast<Key*>(taken.entries + taken.count);
+  Key* const shared_keys = reinterpret_cast<Key*>(taken.entries + taken.count + taken.count % 2);
 
   const auto key_at = keys_to_sweep<THREADS, STAGED>(row, width, shared_keys);
   taken.take_least(width, key_at, [](u32 place) { return place; }, width);

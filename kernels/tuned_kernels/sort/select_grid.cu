@@ -45,7 +45,7 @@ struct Part {
 template <int THREADS, typename Source, typename Results>
 __global__ void __launch_bounds__(THREADS)
     count_buckets(Source source, Results results, Searches searches, u32 pass) {
-  __shared__ u32 shared_counts[BUCKETS];
+  __shared__ u32 shared_counts[BUCKETS + 1];
   const Part<Source, Results> part(source, results, searches, blockIdx.x, pass);
   if (part.search.is_settled()) return;
   clear_buckets<THREADS>(shared_counts);

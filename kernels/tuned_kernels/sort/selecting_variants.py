@@ -65,7 +65,7 @@ class InBlock(Variant[OrderProblem]):
 
     def _shared_bytes(self, problem: OrderProblem, staged: bool) -> int:
         source = problem.source
-        taken = problem.count * source.entry_bytes(4) * isinstance(problem, ListingProblem)
+        taken = (problem.count + 1) * source.entry_bytes(4) * isinstance(problem, ListingProblem)
         return taken + staged * source.width * source.dtype.itemsize
 
 

@@ -30,6 +30,27 @@ INLINE u32 place_of(int item) {
   return (warp_id() * ITEMS + item) * WARP + lane_id();
 }
 
+// The lanes that have this lane's digit. The hardware's own match takes a turn for each distinct
+// value, and this a vote for each bit. From C++ the compiler makes twice the instructions.
+INLINE u32 lanes_with_digit(u32 digit) {
+#ifdef __CUDA_ARCH__
+  u32 alike = ALL_LANES;
+#pragma unroll
+  for (int bit = 0; bit < DIGIT_BITS; ++bit) {
+    u32 agree;
+    asm volatile(
+        "{ .reg .pred is_set; setp.ne.u32 is_set, %1, 0;"
+        "  vote.sync.ballot.b32 %0, is_set, 0xffffffff; @!is_set not.b32 %0, %0; }"
+        : "=r"(agree)
+        : "r"(digit & 1 << bit));
+    alike &= agree;
+  }
+  return alike;
+#else
+  return __match_any_sync(ALL_LANES, digit);
+#endif
+}
+
 // Lives in shared memory. Call `rank`, and then `arrange`.
 template <typename Key, typename Position, int THREADS, int ITEMS>
 struct TileSorter {
@@ -58,10 +79,11 @@ struct TileSorter {
     Ranking ranking;
 #pragma unroll
     for (int i = 0; i < ITEMS; ++i) {
-      const u32 digit = radix.digit(own[i], pass), alike = lanes_alike<DIGIT_BITS>(digit);
-      const u32 below = __popc(alike & lanes_below());
-      const u32 earlier = below ? 0 : atomicAdd(of_warp + digit, u32(__popc(alike)));
-      ranking.in_warp[i] = shuffle(earlier, __ffs(alike) - 1) + below;
+      const u32 digit = radix.digit(own[i], pass), alike = lanes_with_digit(digit);
+      ranking.in_warp[i] = of_warp[digit] + __popc(alike & lanes_below());
+      __syncwarp();
+      if (alike >> lane_id() == 1) of_warp[digit] = ranking.in_warp[i] + 1;
+      __syncwarp();
     }
     __syncthreads();
 

@@ -50,7 +50,8 @@ class Source(NamedTuple):
 
     def entry_bytes(self, place_bytes: int) -> int:
         """The size of an `Entry` of `entry.cuh`."""
-        return max(4, power_of_two(self.dtype.itemsize + place_bytes))
+        parts = self.dtype.itemsize, place_bytes
+        return 4 if sum(parts) <= 4 else sum(max(part, 4) for part in parts)
 
 
 def power_of_two(least: int) -> int:
