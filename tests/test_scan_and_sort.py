@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import pytest
@@ -19,7 +17,9 @@ from tuned_kernels.runtime.op import OPS, Op
 from tuned_kernels.runtime.sources import Kernel, Launch
 from tuned_kernels.runtime.tracing import capture
 from tuned_kernels.runtime.variant import Config, Features, Problem, Variant
-from tuned_kernels.scan import Offsets, PrefixSum
+from tuned_kernels.scan import Offsets
+from tuned_kernels.scan.clear import clear
+from tuned_kernels.scan.tiling import ROWS_SOURCE
 from tuned_kernels.sort import SortKeys
 
 pytestmark = pytest.mark.filterwarnings("ignore::tuned_kernels.EmulationWarning")
@@ -27,7 +27,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::tuned_kernels.EmulationWarning"
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # Only a GPU runs tiles at the same time, and it needs many of them to make one wait for another.
 LONG = 5_000_011 if DEVICE.type == "cuda" else 20_011
-SCAN_SOURCE = Path(inspect.getfile(PrefixSum)).with_name("scan.cu")
 
 
 @pytest.fixture(autouse=True, params=["forwards", "in reverse"])
@@ -47,7 +46,7 @@ def launch(launches: Sequence[Launch], input: Tensor, like: Tensor, scratch: int
             return Features("test/1", [], {}, {})
 
     class AsGiven(Variant[Given]):
-        name, source, space = "given", SCAN_SOURCE, {}
+        name, source, space = "given", ROWS_SOURCE, {}
 
         def default(self, problem: Given) -> Config:
             return {}
@@ -94,56 +93,52 @@ def test_offsets_under_every_configuration() -> None:
         assert torch.equal(result, expected_offsets(counts))
 
 
-def test_inclusive_float_sum_is_accurate_and_repeats() -> None:
-    values = torch.randn(LONG, device=DEVICE)
-    scan = PrefixSum(LONG, torch.float32, torch.float32, exclusive=False, aligned=True)
-    launches = scan.launches(pointer("float", 0), pointer("float", 1), 2)
-    first, *others = (launch(launches, values, values, scan.workspace_bytes) for _ in range(4))
-    exact = values.double().cumsum(0)
-    assert (first - exact).abs().max() < 64 * 2**-23 * exact.abs().max()
-    assert all(torch.equal(first, other) for other in others)
-
-
 CHAIN_KERNELS = """
-__global__ void publish(const double* own, u64* cells, u32 tiles, u32 finished) {
-  const Chain<Sum, double> chain = {cells};
-  double total = 0;
-  for (u32 tile = 0; tile < tiles; ++tile) {
-    total += own[tile];
-    if (tile < finished) chain.publish(tile, Status::inclusive, total);
-    else chain.publish(tile, Status::own, own[tile]);
+// Composes maps x -> scale * x + shift. That does not commute, so a total out of order shows.
+struct Map {
+  u32 scale, shift;
+};
+struct Compose {
+  template <typename T>
+  static INLINE T identity() { return {1, 0}; }
+  static INLINE Map combine(Map first, Map second) {
+    return {first.scale * second.scale, first.shift * second.scale + second.shift};
   }
-}
-__global__ void look_back(double* before, u64* cells) {
-  const double total = Chain<Sum, double>{cells}.look_back(blockIdx.x);
-  if (threadIdx.x == 0) before[blockIdx.x] = total;
+};
+__global__ void compose(const Map* own, Map* before, u64* workspace, u32 links, u32 radix) {
+  const u32 tile = draw_ticket(reinterpret_cast<u32*>(workspace));
+  const Chain<Compose, Map> chain = {workspace + 1, gridDim.x, links, radix};
+  before[tile] = chain.total_before(tile, own[tile]);
 }
 __global__ void wait_for_the_other(double*, u64* cells) {
-  const Chain<Sum, double> chain = {cells};
-  chain.publish(blockIdx.x, Status::own, 1);
-  chain.publish(1 - blockIdx.x, Status::nothing, 0);
+  const Chain<Sum, double> chain = {cells, 2, 2, 2};
+  chain.publish(blockIdx.x, 1);
   chain.await(1 - blockIdx.x);
 }
 """
 
 
-@pytest.mark.parametrize("finished", [0, 1, 32, 70])
-def test_look_back_gives_the_same_bits_however_far_it_walks(finished: int) -> None:
-    """The emulator finishes each tile before the next starts, so the lag is staged here."""
-    own, cells = torch.randn(100, dtype=torch.float64), pointer("u64", 2)
-    publish, look_back = (Kernel(SCAN_SOURCE, n, CHAIN_KERNELS) for n in ("publish", "look_back"))
-    launches = [
-        Launch(publish, 1, 1, [pointer("double", 0), cells, u32(100), u32(finished)]),
-        Launch(look_back, 100, 32, [pointer("double", 1), cells]),
-    ]
-    before = launch(launches, own.to(DEVICE), own, 100 * 16).cpu()
-    assert before[0] == 0
-    assert torch.equal(before[1:], own.cumsum(0)[:-1])
+@pytest.mark.parametrize(("radix", "tiles"), [(2, 64), (2, 65), (4, 100), (32, 1100)])
+def test_chain_combines_tiles_in_order_through_every_level(radix: int, tiles: int) -> None:
+    maps = 2 * torch.randint(0, 2**30, (tiles, 2), dtype=torch.int32) + 1
+    expected = [(1, 0)]
+    for scale, shift in maps[:-1].tolist():
+        expected.append(
+            (expected[-1][0] * scale % 2**32, (expected[-1][1] * scale + shift) % 2**32)
+        )
+
+    links, workspace = 2 * tiles + 32, pointer("u64", 2)
+    arguments = [pointer("Map", 0), pointer("Map", 1), workspace, u32(links), u32(radix)]
+    size, kernel = 8 + 16 * links, Kernel(ROWS_SOURCE, "compose", CHAIN_KERNELS)
+    launches = [clear(workspace, size), Launch(kernel, tiles, 32, arguments)]
+    before = launch(launches, maps.to(DEVICE), maps.flatten(), size)
+    assert torch.equal(before.cpu().long().view(-1, 2) % 2**32, torch.tensor(expected))
 
 
 def test_emulator_reports_waiting_for_a_block_that_has_not_started() -> None:
-    kernel = Kernel(SCAN_SOURCE, "wait_for_the_other", CHAIN_KERNELS)
-    launches = [Launch(kernel, 2, 1, [pointer("double", 1), pointer("u64", 2)])]
+    kernel = Kernel(ROWS_SOURCE, "wait_for_the_other", CHAIN_KERNELS)
+    cells = pointer("u64", 2)
+    launches = [clear(cells, 32), Launch(kernel, 2, 1, [pointer("double", 1), cells])]
     with pytest.raises(KernelFault, match="deadlock"):
         launch(launches, torch.zeros(1), torch.zeros(2), 32)
 

@@ -63,7 +63,7 @@ def _exclusive_cumsum(input: Tensor, dim: int, *, dtype: torch.dtype | None = No
 
 
 def near_one(fill: Fill) -> Tensor:
-    """Factors of either sign, whose product stays in range however long the row. Integers are odd."""
+    """Of either sign, with a product that stays in range at any length. Integers are odd."""
     signs = 1 - 2 * fill.integers(0, 2)
     if not fill.is_inexact:
         return (2 * fill.integers(0, 4) + 1) * (signs if fill.dtype.is_signed else 1)

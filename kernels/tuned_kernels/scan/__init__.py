@@ -1,5 +1,6 @@
-"""The scan skeleton, on which other families build."""
+"""Scans along a dimension, and the prefix sums on which other families build."""
 
+from tuned_kernels.scan.cumulative import cumprod, cumsum, exclusive_cumsum
 from tuned_kernels.scan.prefix_sum import Offsets, PrefixSum
 
-__all__ = ["Offsets", "PrefixSum"]
+__all__ = ["Offsets", "PrefixSum", "cumprod", "cumsum", "exclusive_cumsum"]

@@ -1,0 +1,153 @@
+"""How a scan is cut into tiles, and the launches that follow from that."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.arguments import Argument, compound, pointer, u32, u64
+from tuned_kernels.runtime.layout import ceil_div
+from tuned_kernels.runtime.operands import WIDEST_ACCESS
+from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
+from tuned_kernels.scan.clear import clear
+
+ROWS_SOURCE = Path(__file__).with_name("scan_rows.cu")
+COLUMNS_SOURCE = Path(__file__).with_name("scan_columns.cu")
+WARP = 32
+_NARROW_ROWS_THREADS = 128
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What is scanned. `operation` is "Sum" or "Product"."""
+
+    operation: str
+    source: torch.dtype
+    result: torch.dtype
+    exclusive: bool
+
+    @property
+    def accumulator_bytes(self) -> int:
+        return max(self.result.itemsize, 4)
+
+    @property
+    def types(self) -> tuple[str, str]:
+        """The kernels' `Op` and `T`. Integers accumulate unsigned, which wraps round."""
+        if self.result.is_floating_point or self.result.is_complex:
+            return self.operation, dtypes.computed_ctype(self.result)
+        return self.operation, f"u{8 * self.accumulator_bytes}"
+
+    @property
+    def widest_pack(self) -> int:
+        return WIDEST_ACCESS // max(self.source.itemsize, self.result.itemsize)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """`Tiling` in `scanning.cuh`. Each tile hands `carry_bytes` on to the next."""
+
+    strands: int
+    tiles: int
+    radix: int
+    carry_bytes: int
+    chained: bool
+
+    @property
+    def workspace_bytes(self) -> int:
+        return 8 + 2 * self.strands * self._links * self.carry_bytes if self._has_chains else 0
+
+    def launches(
+        self,
+        kernel: Kernel,
+        threads: int,
+        arguments: Sequence[Argument],
+        workspace_slot: int,
+        shared_bytes: int = 0,
+    ) -> list[Launch]:
+        """The tiling is the kernel's last argument, after `arguments`."""
+
+        def scan(blocks: int, workspace: Argument, links: int) -> Launch:
+            sizes = map(u32, (self.strands, self.tiles, links, self.radix))
+            tiling = compound("Tiling", workspace, *sizes)
+            return Launch(kernel, blocks, threads, [*arguments, tiling], shared_bytes)
+
+        if not self._has_chains:
+            return [scan(self.strands, u64(0), 0)]
+        workspace = pointer("u64", workspace_slot)
+        cleared = clear(workspace, self.workspace_bytes)
+        return [cleared, scan(self.strands * self.tiles, workspace, self._links)]
+
+    @property
+    def _has_chains(self) -> bool:
+        return self.chained and self.tiles > 1
+
+    @property
+    def _links(self) -> int:
+        """Those of every level of a `Chain`."""
+        links, count = 0, self.tiles
+        while count > 1:
+            links, count = links + count, ceil_div(count, self.radix)
+        return links
+
+
+@dataclass(frozen=True)
+class RowTiles:
+    """The geometry of `scan_rows`, for `rows` that each lie within `packs` aligned packs.
+
+    A row has as few threads as hold it, up to `threads`, and each takes up to `rounds` packs.
+    Blocks ask L2 for the tile that lies `ahead_bytes` of the input after their own.
+    """
+
+    terms: Terms
+    rows: int
+    packs: int
+    threads: int
+    rounds: int
+    chained: bool
+    ahead_bytes: int = 0
+
+    @property
+    def tiling(self) -> Tiling:
+        strands = ceil_div(self.rows, self._block // self._lanes)
+        return Tiling(strands, self._tiles, WARP, self.terms.accumulator_bytes, self.chained)
+
+    def launches(
+        self, tensors: Sequence[Argument], lengths: Sequence[Argument], workspace_slot: int
+    ) -> list[Launch]:
+        """`tensors` are the shape across the rows, the input and the output."""
+        terms, pack, lanes = self.terms, self.terms.widest_pack, self._lanes
+        rounds = ceil_div(self.packs, self._tiles * lanes)
+        rounds |= rounds > 2
+        ahead = ceil_div(self.ahead_bytes, self.rows * lanes * rounds * WIDEST_ACCESS)
+        kernel = Kernel(ROWS_SOURCE, instantiate("scan_rows", *terms.types, pack, *tensors))
+        arguments = [*tensors, *lengths, *map(u32, (terms.exclusive, lanes, rounds, ahead))]
+        shared_bytes = self._block * rounds * WIDEST_ACCESS
+        if self.rounds == 8:  # RIVAL
+            source = ROWS_SOURCE.with_name("scan_rows_registers.cu")
+            kernel = Kernel(source, kernel.expression.replace("scan_rows", source.stem))
+            shared_bytes = 0
+        return self.tiling.launches(kernel, self._block, arguments, workspace_slot, shared_bytes)
+
+    @property
+    def _tiles(self) -> int:
+        return ceil_div(self.packs, self.threads * self.rounds)
+
+    @property
+    def _lanes(self) -> int:
+        needed = ceil_div(self.packs, self._tiles * self.rounds)
+        if needed > WARP:
+            return WARP * ceil_div(needed, WARP)
+        # Eight lanes move a whole line at once, and each has two packs in flight.
+        return power_of_two_from(max(needed, min(ceil_div(self.packs, 2), 8)))
+
+    @property
+    def _block(self) -> int:
+        return self._lanes if self._lanes > WARP else _NARROW_ROWS_THREADS
+
+
+def power_of_two_from(least: int) -> int:
+    return 1 << (least - 1).bit_length()
