@@ -1,9 +1,8 @@
 // Histograms by atomics. A few blocks per multiprocessor stride over the input, so that flushing
 // their private bins from shared memory costs little.
+// As a bin, a negative element is 2^63 or more.
+#include "bins.cuh"
 #include "collectives.cuh"
-#include "layout.cuh"
-#include "packs.cuh"
-#include "shared.cuh"
 
 struct Highest {
   template <typename T>
@@ -15,48 +14,6 @@ struct Highest {
     return 0;
   }
 };
-
-// Stands in for the weights when there are none.
-struct Ones {
-  u64 unused;
-  INLINE u32 read(const Array<u64, 1>&) const { return 1; }
-};
-
-// Calls `visit(bin, weight)` for each element. A negative one is a bin of 2^63 or more.
-template <int THREADS, int PACK, typename In, typename Weights, typename Visit>
-INLINE void for_each_element(const In& in, const Weights& weights, u64 count, Visit visit) {
-  constexpr u32 UNROLL = 4, PER_ROUND = THREADS * PACK, TILE = UNROLL * PER_ROUND;
-  const u64 tiles = count / TILE;
-  for (u64 tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-    const auto at = [&](int u) { return tile * TILE + u * PER_ROUND + threadIdx.x * PACK; };
-    const auto bins =
-        unrolled<UNROLL>([&](int u) { return load_pack<PACK>(in.address({{at(u)}})); });
-    const auto amounts =
-        unrolled<UNROLL * PACK>([&](int i) { return weights.read({{at(i / PACK) + i % PACK}}); });
-#pragma unroll
-    for (int i = 0; i < UNROLL * PACK; ++i) visit(u64(i64(bins[i / PACK][i % PACK])), amounts[i]);
-  }
-  const u64 first = tiles * TILE + blockIdx.x * THREADS + threadIdx.x;
-  for (u64 at = first; at < count; at += gridDim.x * THREADS) {
-    visit(u64(i64(in.read({{at}}))), weights.read({{at}}));
-  }
-}
-
-template <int THREADS, typename Private>
-INLINE Private* zeroed_private_bins(u32 bins) {
-  Private* shared_bins = dynamic_shared<Private>();
-  for (u32 bin = threadIdx.x; bin < bins; bin += THREADS) shared_bins[bin] = 0;
-  __syncthreads();
-  return shared_bins;
-}
-
-template <int THREADS, typename Private, typename T>
-INLINE void flush(const Private* shared_bins, u32 bins, T* out) {
-  __syncthreads();
-  for (u32 bin = threadIdx.x; bin < bins; bin += THREADS) {
-    if (shared_bins[bin] != 0) atomicAdd(out + bin, T(shared_bins[bin]));
-  }
-}
 
 // Finds the highest element, which sizes the result, and counts the first `bins` bins on the way.
 // Most inputs have no others, and so are read only once. `survey` is the highest and then those.

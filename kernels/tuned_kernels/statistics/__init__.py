@@ -1,0 +1,8 @@
+"""Searching, counting and covariance: ops that stand on the other families."""
+
+from tuned_kernels.statistics.covariance import corrcoef, cov
+from tuned_kernels.statistics.histogram import histc
+from tuned_kernels.statistics.search import searchsorted
+from tuned_kernels.statistics.unique import unique
+
+__all__ = ["corrcoef", "cov", "histc", "searchsorted", "unique"]
