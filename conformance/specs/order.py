@@ -47,7 +47,7 @@ def require_places(input: Tensor, dim: int, values: Tensor, indices: Tensor) -> 
 
 
 def stably_sorted(input: Tensor, dim: int = -1, descending: bool = False, **_: Any) -> Any:
-    """On a GPU, PyTorch sorts some NaNs whose sign bit is set as the least values."""
+    """PyTorch's radix sort on a GPU goes by the bits, so each NaN's sign is cleared first."""
     if input.is_cuda and input.is_floating_point():
         input = torch.where(input.isnan(), torch.nan, input)
     return torch.sort(input, dim=dim, descending=descending, stable=True)

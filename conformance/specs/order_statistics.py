@@ -55,8 +55,13 @@ def _is_the(
         require_places(input, dim, value, index[0])
 
 
+def _contiguous_median(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """On the CPU, PyTorch reads an expanded row as if it were dense."""
+    return torch.median(input.contiguous(), *args, **kwargs)
+
+
 def _median(input: Tensor, dim: int) -> Tensor:
-    return input.median(dim, keepdim=True).values
+    return _contiguous_median(input, dim, keepdim=True).values
 
 
 def _mode(input: Tensor, dim: int) -> Tensor:
@@ -83,7 +88,8 @@ _ERRORS = {
 }
 built_in(
     "median",
-    reference=torch.median,
+    reference=_contiguous_median,
+    peer=torch.median,
     cases=partial(_cases, may_be_whole=True),
     dtypes=REALS,
     judge=satisfies(partial(_is_the, _median)),
