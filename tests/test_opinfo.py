@@ -14,6 +14,7 @@ ENTRIES_LEFT_OUT = {"nn.functional.silu.complex": "transcendental functions take
 ARGUMENTS_REFUSED = {("embedding", "max_norm"): "it would rewrite weight"}
 ARGUMENTS_DROPPED = {("eye", "requires_grad"): "creation ops take only dtype, device and out"}
 TWO_NUMBERS_TAKEN = dict.fromkeys(("pow", "remainder"), "all arithmetic does, as torch.add does")
+JUDGED_IN_DOUBLE = {"cov": "PyTorch's degrees of freedom cancel in float32, and ours are doubles"}
 FLOATS_ONLY_ON_CUDA = {
     "linspace": "PyTorch truncates a float32 there, and like us a double on the CPU"
 }
@@ -75,7 +76,8 @@ def test_samples(entry, device):
                     call_ours(name, info, plain)
                 continue
             for sample in (plain, plain.noncontiguous()):
-                expected = call(info.op, sample)
+                judge = find_spec(name).reference if name in JUDGED_IN_DOUBLE else info.op
+                expected = call(judge, sample)
                 got = call_ours(name, info, sample)
                 if name in INDICES_OF_TIES_OPEN and isinstance(expected, tuple):
                     got, expected = got.values, expected.values

@@ -106,3 +106,15 @@ def test_cov_warns_when_no_freedom_is_left(device: torch.device) -> None:
         with pytest.warns(UserWarning, match="cov: .* no degrees of freedom") as caught:
             assert not kernels.cov(input, **options).isfinite()
         assert caught[-1].filename == __file__
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="the emulator would take an hour")
+def test_covariance_of_more_than_2_to_the_31_observations() -> None:
+    """A reference in double precision would not fit in memory, so the answer is known instead."""
+    count, ones = 2**31 + 4096, 1024
+    input = torch.zeros(2, count, dtype=torch.int8, device="cuda")
+    input[0, -ones:], input[1, -ones:] = 1, -2
+    shape = torch.tensor([[1.0, -2], [-2, 4]], device="cuda")
+    variance = ones * (1 - ones / count) / (count - 1)
+    torch.testing.assert_close(kernels.cov(input), variance * shape, rtol=1e-5, atol=0)
+    torch.testing.assert_close(kernels.corrcoef(input), shape.sign())

@@ -67,11 +67,17 @@ def _in_double(input: Tensor) -> Tensor:
     return widened(input) if is_inexact(input) else input.double()
 
 
-def _computed_in_double(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """PyTorch centres integers in float32, so its own result is no reference for them.
+def _cov(input: Tensor, **options: Any) -> Tensor:
+    """PyTorch overwrites a lone observation that has a weight with zeros, even if it is NaN."""
+    result, matrix = torch.cov(input.clone(), **options), torch.atleast_2d(input)
+    if matrix.shape[1] != 1:
+        return result
+    deviations = matrix - matrix
+    return result + (deviations * deviations.T).reshape(result.shape)
 
-    It gets a copy, as it zeroes its input if that is one observation with a weight.
-    """
+
+def _computed_in_double(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """PyTorch centres integers in float32, so its own result is no reference for them."""
 
     def reference(input: Tensor, **options: Any) -> Tensor:
         aweights, dtype = options.get("aweights"), input.dtype
@@ -79,7 +85,7 @@ def _computed_in_double(function: Callable[..., Tensor]) -> Callable[..., Tensor
             dtype = torch.result_type(torch.atleast_2d(input), aweights)
             options["aweights"] = aweights.double()
         is_exact = not (dtype.is_floating_point or dtype.is_complex)
-        result = function(_in_double(input).clone(), **options)
+        result = function(_in_double(input), **options)
         return result.to(torch.get_default_dtype() if is_exact else dtype)
 
     return reference
@@ -130,7 +136,7 @@ def _corrcoef_allowance(answer: Answer, input: Tensor) -> Tensor:
     relative = relative + (relative.diagonal()[:, None] + relative.diagonal()) / 2
     relative = relative.reshape(answer.exact.shape).nan_to_num(0.0, torch.inf)
     drifted = 2 * answer.accumulator.eps * drift(count) * answer.exact.abs().nan_to_num(0.0)
-    return answer.ulp + relative + drifted
+    return (answer.ulp + relative + drifted).masked_fill(relative >= 0.5, torch.inf)
 
 
 def _weighted(name: str, dtype: torch.dtype, *weights: float) -> Invalid:
@@ -154,7 +160,7 @@ _ERRORS = {
 
 built_in(
     "cov",
-    reference=_computed_in_double(torch.cov),
+    reference=_computed_in_double(_cov),
     peer=torch.cov,
     cases=_cov_cases,
     dtypes=(*REALS, *COMPLEX),

@@ -81,9 +81,11 @@ def one_special_factor(fill: Fill) -> Tensor:
 
 def _product_allowance(answer: Answer, input: Tensor, dim: int, **options: Any) -> Tensor:
     """Each factor other than ±1 rounds once, and a complex one three times."""
-    limits, sizes = answer.accumulator, input.abs().double()
+    limits = answer.accumulator
+    sizes = input.abs().double().clamp(max=limits.max).where(input.isfinite(), 1)
     roundings = ((input != 1) & (input != -1)).cumsum(dim) * (3 if input.is_complex() else 1)
-    allowed = answer.ulp + (roundings * limits.eps / 2 * answer.exact.abs()).nan_to_num(0.0, 0.0)
+    each = (limits.eps + torch.finfo(torch.float64).eps) / 2  # The reference rounds too.
+    allowed = answer.ulp + (roundings.double() * each * answer.exact.abs()).nan_to_num(0.0, 0.0)
     # Any run of neighbours may be multiplied first. Once one can leave the range, orders differ.
     logs = sizes.log2().nan_to_num(0.0, 0.0, 0.0).cumsum(dim)
     reach = logs.cummax(dim).values.clamp(min=0) - logs.cummin(dim).values.clamp(max=0)
