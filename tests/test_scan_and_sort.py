@@ -51,7 +51,7 @@ def launch(launches: Sequence[Launch], input: Tensor, like: Tensor, scratch: int
         def default(self, problem: Given) -> Config:
             return {}
 
-        def scratch(self, problem: Given) -> list[int]:
+        def scratch(self, problem: Given, config: Config) -> list[int]:
             return [scratch]
 
         def launches(self, problem: Given, config: Config) -> Sequence[Launch]:

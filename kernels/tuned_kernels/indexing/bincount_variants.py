@@ -166,7 +166,7 @@ class Sorted(Variant[BinProblem]):
     def default(self, problem: BinProblem) -> Config:
         return {"threads": 256}
 
-    def scratch(self, problem: BinProblem) -> list[int]:
+    def scratch(self, problem: BinProblem, config: Config) -> list[int]:
         sort = self._sort(problem)
         lists = (sort.count * dtype.itemsize for dtype in (sort.dtype, sort.position_dtype))
         chunk_bytes = ceil_div(sort.count, _CHUNK) * problem.output.dtype.itemsize

@@ -42,8 +42,8 @@ class _Selecting(Variant[GatherProblem]):
     def default(self, problem: GatherProblem) -> Config:
         return self.borrowed.default(_as_select(problem))
 
-    def scratch(self, problem: GatherProblem) -> Sequence[int]:
-        return self.borrowed.scratch(_as_select(problem))
+    def scratch(self, problem: GatherProblem, config: Config) -> Sequence[int]:
+        return self.borrowed.scratch(_as_select(problem), config)
 
     def launches(self, problem: GatherProblem, config: Config) -> Sequence[Launch]:
         return self.borrowed.launches(_as_select(problem), config)

@@ -88,7 +88,7 @@ class Mark(Variant[MarkProblem]):
     def default(self, problem: MarkProblem) -> Config:
         return {"threads": 256}
 
-    def scratch(self, problem: MarkProblem) -> list[int]:
+    def scratch(self, problem: MarkProblem, config: Config) -> list[int]:
         return [_scan(problem).workspace_bytes] if problem.tiles > 1 else []
 
     def launches(self, problem: MarkProblem, config: Config) -> list[Launch]:

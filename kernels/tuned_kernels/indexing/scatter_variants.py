@@ -51,7 +51,7 @@ class Strided(_ScatterVariant):
     def default(self, problem: ScatterProblem) -> Config:
         return {"threads": 256, "unroll": 2, "stream": True}
 
-    def scratch(self, problem: ScatterProblem) -> Sequence[int]:
+    def scratch(self, problem: ScatterProblem, config: Config) -> Sequence[int]:
         return [ceil_div(_counts(problem).span_bytes, 8) * 8] if problem.rule == "mean" else []
 
     def launches(self, problem: ScatterProblem, config: Config) -> list[Launch]:
@@ -85,7 +85,7 @@ class Strided(_ScatterVariant):
         start = pointer("void", counts.slot)
         arguments = [shape, sums, start, u32(problem.include_self)]
         return [
-            clear(start, self.scratch(problem)[0]),
+            clear(start, self.scratch(problem, config)[0]),
             self._scatter(counting, "sum", from_number(counting, _literal(1)), config),
             self._launch(expression, target.numel, _HELPER_THREADS, arguments),
         ]
@@ -246,7 +246,7 @@ class Sorted(_ScatterVariant):
     def default(self, problem: ScatterProblem) -> Config:
         return {"threads": 256}
 
-    def scratch(self, problem: ScatterProblem) -> Sequence[int]:
+    def scratch(self, problem: ScatterProblem, config: Config) -> Sequence[int]:
         """The keys, the sorted keys, their entries, the segments' totals and the sort's own."""
         grouping, dtype = _Grouping(problem), problem.output.dtype
         sort, is_widened = grouping.sort, problem.rule != "assign" and dtype.is_floating_point

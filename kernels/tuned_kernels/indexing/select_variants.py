@@ -143,7 +143,7 @@ class Inverted(_TileVariant):
     def default(self, problem: SelectProblem) -> Config:
         return self._with_band(problem, problem.row_bytes)
 
-    def scratch(self, problem: SelectProblem) -> tuple[int, int]:
+    def scratch(self, problem: SelectProblem, config: Config) -> tuple[int, int]:
         return 4 * (problem.source_rows + 2), 4 * problem.picked.size
 
     def launches(self, problem: SelectProblem, config: Config) -> list[Launch]:

@@ -36,7 +36,7 @@ class _Strided(Variant[_TallyProblem]):
     def default(self, problem: _TallyProblem) -> Config:
         return {"threads": 256}
 
-    def scratch(self, problem: _TallyProblem) -> Sequence[int]:
+    def scratch(self, problem: _TallyProblem, config: Config) -> Sequence[int]:
         return [8 * _MOST_BLOCKS]
 
     def launches(self, problem: _TallyProblem, config: Config) -> list[Launch]:

@@ -45,7 +45,7 @@ class Plan:
         if not self._problem.is_empty:
             variant = call.variants[choice.variant]
             self.launches = variant.launches(self._problem, choice.config)
-            self._scratch = variant.scratch(self._problem)
+            self._scratch = variant.scratch(self._problem, choice.config)
 
     @property
     def kernels(self) -> list[Kernel]:

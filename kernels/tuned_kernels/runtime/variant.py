@@ -120,7 +120,7 @@ class Variant(ABC, Generic[P]):
     @abstractmethod
     def launches(self, problem: P, config: Config) -> Sequence[Launch]: ...
 
-    def scratch(self, problem: P) -> Sequence[int]:
+    def scratch(self, problem: P, config: Config) -> Sequence[int]:
         """The size in bytes of each temporary buffer that the launches need."""
         return ()
 

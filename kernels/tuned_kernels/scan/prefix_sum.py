@@ -89,7 +89,7 @@ class _Chained(Variant[_OffsetsProblem]):
     def default(self, problem: _OffsetsProblem) -> Config:
         return {"threads": 256}
 
-    def scratch_for(self, problem: _OffsetsProblem, config: Config) -> list[int]:
+    def scratch(self, problem: _OffsetsProblem, config: Config) -> list[int]:
         return [problem.scan(config).workspace_bytes]
 
     def launches(self, problem: _OffsetsProblem, config: Config) -> list[Launch]:

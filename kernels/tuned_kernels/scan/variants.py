@@ -125,7 +125,7 @@ class ChainedRows(_Along):
     def default(self, problem: ScanProblem) -> Config:
         return {"threads": 256, "rounds": 9, "ahead_mib": 0}
 
-    def scratch_for(self, problem: ScanProblem, config: Config) -> list[int]:
+    def scratch(self, problem: ScanProblem, config: Config) -> list[int]:
         return [self._tiles(problem, config).tiling.workspace_bytes]
 
 
@@ -249,7 +249,7 @@ class ChainedColumns(_Across):
         tiling = self._tiling(problem, self.default(problem))
         return tiling.tiles > _LONGEST_SHORT_WALK and tiling.strands < problem.multiprocessors
 
-    def scratch_for(self, problem: ScanProblem, config: Config) -> list[int]:
+    def scratch(self, problem: ScanProblem, config: Config) -> list[int]:
         return [self._tiling(problem, config).workspace_bytes]
 
     def _tiling(self, problem: ScanProblem, config: Config) -> Tiling:

@@ -127,7 +127,7 @@ class _Radix(Variant[_SortProblem]):
     def default(self, problem: _SortProblem) -> Config:
         return problem.sort().config
 
-    def scratch(self, problem: _SortProblem) -> list[int]:
+    def scratch(self, problem: _SortProblem, config: Config) -> list[int]:
         return [max(problem.sort(config).workspace_bytes for config in self.configs(problem))]
 
     def launches(self, problem: _SortProblem, config: Config) -> list[Launch]:

@@ -86,7 +86,7 @@ class AcrossGrid(Variant[OrderProblem]):
     def default(self, problem: OrderProblem) -> Config:
         return {"blocks": 1024}
 
-    def scratch(self, problem: OrderProblem) -> list[int]:
+    def scratch(self, problem: OrderProblem, config: Config) -> list[int]:
         """The counts, and a summary of at most three 64-bit words for each block."""
         shares, _ = self._shares(problem, max(self.configs(problem), key=lambda c: c["blocks"]))
         return [self._count_bytes(problem), self._searches(problem) * shares * 24]
@@ -134,9 +134,9 @@ class AcrossGrid(Variant[OrderProblem]):
 class PickAcrossGrid(AcrossGrid):
     """For `topk`: lists the places of each row's k, and sorts only those."""
 
-    def scratch(self, problem: OrderProblem) -> list[int]:
+    def scratch(self, problem: OrderProblem, config: Config) -> list[int]:
         picks = problem.rows.count * problem.count * problem.source.place_bytes
-        return [*super().scratch(problem), picks, self._passes(problem).workspace_bytes]
+        return [*super().scratch(problem, config), picks, self._passes(problem).workspace_bytes]
 
     def _finish(self, problem: OrderProblem, config: Config) -> list[Launch]:
         of_blocks, picks = (pointer("void", problem.scratch_slot(number)) for number in (1, 2))

@@ -53,7 +53,7 @@ class ByRadix(Variant[OrderProblem]):
         threads, items = RadixPasses.usual_tile(problem.source)
         return {"threads": threads, "items": items}
 
-    def scratch(self, problem: OrderProblem) -> list[int]:
+    def scratch(self, problem: OrderProblem, config: Config) -> list[int]:
         size = max(self._passes(problem, each).workspace_bytes for each in self.configs(problem))
         return [size] if size else []
 
@@ -83,9 +83,9 @@ class ByRadix(Variant[OrderProblem]):
 class RunsByRadix(ByRadix):
     """For `mode`, where many blocks search a long row once it is sorted."""
 
-    def scratch(self, problem: OrderProblem) -> list[int]:
+    def scratch(self, problem: OrderProblem, config: Config) -> list[int]:
         runs = problem.rows.count * self._shares(problem) * 2 * problem.source.place_bytes
-        workspace = super().scratch(problem)
+        workspace = super().scratch(problem, config)
         return [*workspace, runs] if workspace else []
 
     def _finish(self, problem: OrderProblem, sorted: Argument) -> Sequence[Launch]:

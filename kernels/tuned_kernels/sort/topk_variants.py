@@ -79,7 +79,7 @@ class Grouped(Variant[OrderProblem]):
         threads = 256 if problem.rows.count >= 512 else 1024
         return {"group": group, "items": 16, "threads": threads}
 
-    def scratch(self, problem: OrderProblem) -> list[int]:
+    def scratch(self, problem: OrderProblem, config: Config) -> list[int]:
         return [
             problem.rows.count * ceil_div(problem.rows.width, 32) * problem.input.dtype.itemsize
         ]

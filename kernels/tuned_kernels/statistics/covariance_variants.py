@@ -171,7 +171,7 @@ class Tiled(Variant[CovarianceProblem]):
         fitting = (tile for tile in (4, 16, 32) if problem.input.shape[0] <= tile)
         return {"tile": next(fitting, 64), "blocks_per_sm": 4}
 
-    def scratch_for(self, problem: CovarianceProblem, config: Config) -> list[int]:
+    def scratch(self, problem: CovarianceProblem, config: Config) -> list[int]:
         return [_Passes(problem, **config).scratch_bytes]
 
     def launches(self, problem: CovarianceProblem, config: Config) -> list[Launch]:

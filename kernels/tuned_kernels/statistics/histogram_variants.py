@@ -64,14 +64,14 @@ class _Counting(Variant[HistogramProblem]):
     def default(self, problem: HistogramProblem) -> Config:
         return {"threads": 512, "blocks_per_sm": 4}
 
-    def scratch_for(self, problem: HistogramProblem, config: Config) -> list[int]:
+    def scratch(self, problem: HistogramProblem, config: Config) -> list[int]:
         if self.is_private and self._blocks(problem, config) == 1:
             return []
         return [8 * ceil_div(problem.output.numel * problem.count_bytes, 8)]
 
     def launches(self, problem: HistogramProblem, config: Config) -> list[Launch]:
         dtype, bins, threads = problem.input.dtype, problem.output.numel, config["threads"]
-        scratch, count = self.scratch_for(problem, config), f"u{8 * problem.count_bytes}"
+        scratch, count = self.scratch(problem, config), f"u{8 * problem.count_bytes}"
         counts = pointer(count, problem.scratch_slot(0)) if scratch else u64(0)
         input, out = problem.flattened, Indexer(64).tensor(problem.output, problem.output.strides)
         edges = [scalar_argument(each, dtype) for each in problem.edges]

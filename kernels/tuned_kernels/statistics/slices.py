@@ -66,7 +66,7 @@ class _Comparing(Variant[_SlicesProblem]):
 class _Merged(_Comparing):
     name = "merged"
 
-    def scratch(self, problem: _SlicesProblem) -> list[int]:
+    def scratch(self, problem: _SlicesProblem, config: Config) -> list[int]:
         return [problem.output.span_bytes]
 
     def launches(self, problem: _SlicesProblem, config: Config) -> list[Launch]:

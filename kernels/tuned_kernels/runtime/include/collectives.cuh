@@ -4,7 +4,7 @@
 // values are combined is fixed, so floats give the same bits in every run.
 #pragma once
 
-#include "base.cuh"
+#include "numbers.cuh"
 
 struct Sum {
   template <typename T>
@@ -14,6 +14,17 @@ struct Sum {
   template <typename T>
   static INLINE T combine(T earlier, T later) {
     return earlier + later;
+  }
+};
+
+struct Product {
+  template <typename T>
+  static INLINE T identity() {
+    return convert<T>(1);
+  }
+  template <typename T>
+  static INLINE T combine(T earlier, T later) {
+    return earlier * later;
   }
 };
 
