@@ -172,7 +172,7 @@ def sum_error(
     floats = filter(is_inexact, answer.inputs.wide.tensors)
     epsilons = of_terms * total + of_result * answer.exact.abs()
     allowed = answer.ulp + (accumulator.eps * epsilons).nan_to_num(0.0, 0.0)
-    if all(map(_holds_integers, floats)):
+    if all(map(holds_integers, floats)):
         # Every partial sum is an integer that the accumulator holds, so only the result rounds.
         is_held = total <= 2 / accumulator.eps
         fits = total <= 2 / torch.finfo(answer.dtype).eps
@@ -187,7 +187,7 @@ def _magnitudes(tensor: Tensor) -> Tensor:
     return tensor.abs()
 
 
-def _holds_integers(tensor: Tensor) -> bool:
+def holds_integers(tensor: Tensor) -> bool:
     values = tensor._values() if tensor.is_sparse else tensor
     values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
     return bool((values == values.round()).all())

@@ -114,6 +114,13 @@ def large(fill: Fill) -> Tensor:
     return scale * (values if values.is_complex() else values.clamp(-5, 5))
 
 
+def near_limit(fill: Fill) -> Tensor:
+    """Sums and squares of these overflow float32. In float64 the reference must survive them."""
+    if not fill.dtype.is_floating_point:
+        return large(fill)
+    return fill.gaussian().clamp(-2, 2) * (min(torch.finfo(fill.dtype).max, 1e100) / 2)
+
+
 def off_centre(fill: Fill) -> Tensor:
     """A mean far from zero, of either sign, with a spread that the dtype still resolves."""
     if not fill.is_inexact:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from conformance import values
+from conformance.bounds import Inputs, Judge, Verify
 from conformance.draw import Draw
 from conformance.memory import bits
 from conformance.recipes import Arguments, Recipe, call
@@ -29,6 +31,41 @@ ORDER_VALUES = (
     *(values.normal, values.small_integers, values.ones, values.spike, values.special),
     *(values.off_centre, values.some_nan, values.masked),
 )
+# For statistics of a row: no spread, a mean that swamps it, and squares that overflow halves.
+ROW_VALUES = (
+    *(values.normal, values.ones, values.spike, values.large, values.off_centre),
+    *(values.some_nan, values.some_infinite),
+)
+# For each dtype of an input, the results that are asked for: wider, narrower and of another kind.
+_ASKED = {
+    torch.float32: (torch.float64, torch.bfloat16, torch.complex64),
+    torch.float16: (torch.float32,),
+    torch.bfloat16: (torch.float32,),
+    torch.int64: (torch.int16, torch.float32),
+    torch.int32: (torch.int32,),
+    torch.uint8: (torch.uint8,),
+    torch.bool: (torch.int32,),
+}
+
+
+def another_dtype(draw: Draw, among: Collection[torch.dtype] = NUMBERS) -> dict[str, torch.dtype]:
+    """Now and then a `dtype=`, for our own kernels."""
+    asked = [each for each in _ASKED.get(draw.dtype, ()) if each in among]
+    if draw.extended and asked and draw.flag("another dtype", one_in=5):
+        return {"dtype": draw.choice("result dtype", asked)}
+    return {}
+
+
+def after_cast(judge: Judge) -> Judge:
+    """`dtype=` rounds the input first, and the exact answer is that of the rounded input."""
+
+    def cast_first(inputs: Inputs) -> Verify:
+        if dtype := inputs.kwargs.get("dtype"):
+            input, *rest = inputs.args
+            inputs = Inputs(inputs.reference, (input.to(dtype), *rest), inputs.kwargs)
+        return judge(inputs)
+
+    return cast_first
 
 
 def by_bits(move: Callable[..., Tensor], *operands: Any) -> Tensor:

@@ -1,78 +1,184 @@
-"""Specs for ops that reduce or scan along dimensions."""
+"""Specs for the reductions that add, multiply or test."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from conformance import shapes
-from conformance.bounds import summed
+from conformance import shapes, values
+from conformance.bounds import Answer, drift, growth, holds_integers, summed, within
 from conformance.draw import Draw
 from conformance.recipes import Arguments, call
 from conformance.spec import Invalid, built_in
-from conformance.specs.common import ORDER_VALUES, SUM_VALUES, bad_dim, huge_by_rows
-from tuned_kernels.runtime.dtypes import NUMBERS, REALS
+from conformance.specs.common import SUM_VALUES, after_cast, another_dtype, huge_by_rows
+from conformance.specs.factors import (
+    PRODUCT_RULE,
+    PRODUCT_VALUES,
+    exponents,
+    product_error,
+    roundings,
+)
+from conformance.specs.reducing import Dims, as_results, as_rows, bad_dtype, over_dims, reduction
+from conformance.values import Fill
+from tuned_kernels.runtime.dtypes import COMPLEX, FLOATS, NUMBERS, REALS
 
+_INEXACT = (*FLOATS, *COMPLEX)
 
-def _keepdim(draw: Draw) -> dict[str, bool]:
-    return {"keepdim": True} if draw.flag("keepdim", one_in=4) else {}
-
-
-def _sum_cases(draw: Draw) -> Arguments:
-    shape, dim = shapes.shape_and_dim(draw)
-    kind = draw.choice("values", SUM_VALUES)
-    input = draw.tensor("input", shape, values=kind, along=dim, lead=True)
-    over = draw.choice("over", (*["one dim"] * 4, "everything", *["two dims"] * (len(shape) > 1)))
-    if over == "everything":
-        return call(input)
-    if over == "one dim":
-        return call(input, dim, **_keepdim(draw))
-    second = draw.choice("second dim", [n for n in range(len(shape)) if n != dim % len(shape)])
-    return call(input, (dim, second), **_keepdim(draw))
-
-
-def _terms_per_output(
-    input: Tensor, dim: int | Sequence[int] | None = None, *rest: Any, **others: Any
-) -> int:
-    if dim is None or not input.ndim:
-        return input.numel()
-    return torch.Size(input.shape[n] for n in ([dim] if isinstance(dim, int) else dim)).numel()
-
-
-built_in(
+reduction(
     "sum",
+    {
+        "repeated dim": Invalid(
+            lambda draw: call(draw.tensor("input", (3, 4), lead=True), (1, -1)),
+            RuntimeError,
+            names="dim",
+        )
+    },
     reference=torch.sum,
-    cases=_sum_cases,
+    cases=over_dims(SUM_VALUES, another_dtype),
     dtypes=NUMBERS,
-    judge=summed(_terms_per_output),
-    errors={"dim": bad_dim()},
+    judge=after_cast(summed(lambda *args, **kwargs: as_rows(*args, **kwargs).shape[1])),
+    light=False,
     huge={"rows": huge_by_rows(-1)},
 )
 
 
-def _argmax_cases(draw: Draw) -> Arguments:
-    shape, dim = shapes.shape_and_dim(draw, empty_width=False)
-    kind = draw.choice("values", ORDER_VALUES)
-    input = draw.tensor("input", shape, values=kind, along=dim, lead=True)
-    if input.numel and draw.flag("over everything", one_in=6):
-        return call(input)
-    return call(input, dim, **_keepdim(draw))
+def _mean_allowance(answer: Answer, *args: Any, **kwargs: Any) -> Tensor:
+    rows, limits = as_rows(*args, **kwargs), answer.accumulator
+    count, total = rows.shape[1], rows.abs().sum(1).reshape(answer.exact.shape)
+    epsilons = growth(count) * total / count + drift(count) * answer.exact.abs()
+    if holds_integers(rows):
+        epsilons = epsilons.masked_fill(total <= 2 / limits.eps, 0)
+    allowed = 2 * answer.ulp + (limits.eps * epsilons).nan_to_num(0.0, 0.0)
+    return allowed.masked_fill(total.isfinite() & (total > limits.max), torch.inf)
 
 
-# PyTorch documents that the first maximum wins, and NaN is the largest value: one answer is right.
+reduction(
+    "mean",
+    {"integers": bad_dtype(torch.int64)},
+    reference=torch.mean,
+    cases=over_dims(SUM_VALUES, lambda draw: another_dtype(draw, _INEXACT)),
+    dtypes=_INEXACT,
+    judge=after_cast(within(_mean_allowance, "2 ulp + the bound of the sum, over n")),
+)
+
+
+def _prod(
+    input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Tensor:
+    return as_results(as_rows(input, dim).prod(1, dtype=dtype), input, dim, keepdim)
+
+
+def _prod_cases(draw: Draw) -> Arguments:
+    arguments = over_dims(PRODUCT_VALUES, another_dtype)(draw)
+    input, *dims = arguments.args
+    if dims and isinstance(dims[0], tuple) and not draw.extended:
+        return call(input, dims[0][0], **arguments.kwargs)
+    return arguments
+
+
+def _prod_allowance(answer: Answer, *args: Any, **kwargs: Any) -> Tensor:
+    rows, limits, shape = as_rows(*args, **kwargs), answer.accumulator, answer.exact.shape
+    allowed = product_error(answer, roundings(rows).sum(1).reshape(shape))
+    # Any factors may be multiplied first. Once those can leave the range, orders differ.
+    logs = exponents(rows, limits)
+    reach = torch.maximum(logs.clamp(min=0).sum(1), -logs.clamp(max=0).sum(1)).reshape(shape)
+    return allowed.masked_fill(reach > -math.log2(limits.tiny) - 1, torch.inf)
+
+
+reduction(
+    "prod",
+    reference=_prod,
+    cases=_prod_cases,
+    dtypes=NUMBERS,
+    judge=after_cast(within(_prod_allowance, PRODUCT_RULE)),
+    peer=torch.prod,
+)
+
+
+def _dot_cases(draw: Draw) -> Arguments:
+    shape, kind = shapes.shape(draw, (1,)), draw.choice("values", SUM_VALUES)
+    input = draw.tensor("input", shape, values=kind, lead=True)
+    is_whole = kind in (values.small_integers, values.ones, values.spike)
+    return call(input, draw.tensor("tensor", shape, values=kind if is_whole else values.normal))
+
+
+def _dot(input: Tensor, tensor: Tensor) -> Tensor:
+    """BLAS skips a zero factor, and so loses the NaN that it makes with an infinity."""
+    return (input * tensor).sum(dtype=input.dtype)
+
+
+def _huge_vectors(draw: Draw) -> Arguments:
+    """Bytes wrap round, so a term that is dropped or repeated shows."""
+    shape = (2**31 + 4099,)
+    return call(
+        *(
+            draw.tensor(name, shape, torch.uint8, layout="contiguous")
+            for name in ("input", "tensor")
+        )
+    )
+
+
 built_in(
-    "argmax",
-    reference=torch.argmax,
-    cases=_argmax_cases,
-    dtypes=REALS,
+    "dot",
+    reference=_dot,
+    cases=_dot_cases,
+    dtypes=(*REALS, *COMPLEX),
+    judge=summed(lambda input, tensor: len(input)),
+    out=True,
     errors={
-        "dim": bad_dim(),
-        "empty dim": Invalid(
-            lambda draw: call(draw.tensor("input", (3, 0), lead=True), 1), IndexError, names="dim"
+        "lengths": Invalid(
+            lambda draw: call(draw.tensor("input", (3,), lead=True), draw.tensor("tensor", (4,))),
+            RuntimeError,
+            names="tensor",
+            mentions="4",
         ),
     },
-    huge={"rows": huge_by_rows(-1)},
+    huge={"vectors": _huge_vectors},
+    peer=torch.dot,
+    light=True,
 )
+
+
+def _trace_cases(draw: Draw) -> Arguments:
+    kind = draw.choice("values", SUM_VALUES)
+    if draw.flag("long diagonal", one_in=4) and draw.layout != "far":
+        length = draw.size("width", (1025, 4097))
+        return call(draw.tensor("input", (length,), values=kind, lead=True).expanded((length,)))
+    return call(draw.tensor("input", shapes.shape(draw, (2,)), values=kind, lead=True))
+
+
+built_in(
+    "trace",
+    reference=lambda input: input.diagonal().sum(),
+    cases=_trace_cases,
+    dtypes=NUMBERS,
+    judge=summed(lambda input: min(input.shape)),
+    errors={
+        "vector": Invalid(
+            lambda draw: call(draw.tensor("input", (3,), lead=True)), RuntimeError, names="input"
+        )
+    },
+    peer=torch.trace,
+    light=True,
+)
+
+
+def rare_truths(fill: Fill) -> Tensor:
+    """Zeros but for one element in about half of the rows."""
+    return fill.one_per_row() & fill.one_in(2, per_row=True)
+
+
+def rare_zeros(fill: Fill) -> Tensor:
+    return ~rare_truths(fill) * fill.integers(1, 4)
+
+
+for _name, _kind in (("any", rare_truths), ("all", rare_zeros)):
+    reduction(
+        _name,
+        reference=getattr(torch, _name),
+        cases=over_dims((_kind, _kind, _kind, values.special)),
+        dtypes=NUMBERS,
+    )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +15,13 @@ from torch.autograd import forward_ad
 
 from tuned_kernels.runtime import dispatch, sources
 from tuned_kernels.runtime.backend import Backend, backend_for
-from tuned_kernels.runtime.operands import Destination, Operand, describe, require_tensor
+from tuned_kernels.runtime.operands import (
+    Destination,
+    Operand,
+    ScalarInfo,
+    describe,
+    require_tensor,
+)
 from tuned_kernels.runtime.plan import Out, Plan, Runner
 from tuned_kernels.runtime.variant import Choice, P, Problem, Variant
 from tuning_db.rows import Key
@@ -43,6 +49,7 @@ class Op(ABC, Generic[P]):
     """
 
     is_built_in = True
+    optional: Collection[str] = ()  # The operands that may be None.
     out_name = "out"  # What errors call the caller's tensor that the op writes to.
 
     def __init__(
@@ -153,8 +160,13 @@ class Call:
 
     @cached_property
     def inputs(self) -> list[Operand]:
-        op, slots = self.op, enumerate(self.operands)
-        return [describe(op.operation, op.operand_name(slot), slot, value) for slot, value in slots]
+        return [self._describe(*each) for each in enumerate(self.operands)]
+
+    def _describe(self, slot: int, value: object) -> Operand:
+        name = self.op.operand_name(slot)
+        if value is None and name in self.op.optional:
+            return ScalarInfo(name, slot, torch.bool, is_omitted=True)
+        return describe(self.op.operation, name, slot, value)
 
     @cached_property
     def destination(self) -> Destination:

@@ -61,6 +61,7 @@ class ScalarInfo:
     slot: int
     dtype: torch.dtype
     is_tensor: bool = False
+    is_omitted: bool = False  # It is the None in place of an optional tensor.
 
 
 Operand: TypeAlias = TensorInfo | ScalarInfo
@@ -164,6 +165,11 @@ def require_tensor(op: str, operand: Operand) -> TensorInfo:
     if not isinstance(operand, TensorInfo):
         raise TypeError(f"{op}: {operand.name} must be a tensor, not a number")
     return operand
+
+
+def optional_tensor(op: str, operand: Operand) -> TensorInfo | None:
+    is_omitted = isinstance(operand, ScalarInfo) and operand.is_omitted
+    return None if is_omitted else require_tensor(op, operand)
 
 
 def as_number(operand: Operand) -> Operand:

@@ -1,0 +1,248 @@
+"""Specs for the norms, and for those that first add a residual."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from conformance import shapes, values
+from conformance.bounds import Answer, Inputs, Judge, Verify, drift, growth, within
+from conformance.comparison import compare
+from conformance.draw import Draw
+from conformance.recipes import Arguments, Recipe, call
+from conformance.spec import Cases, Invalid, built_in
+from conformance.specs.common import ROW_VALUES, huge_matrix
+from conformance.specs.spread import Spread
+
+_EPSILONS = (1e-6, 1e-5, 1e-2)
+
+
+def _input(draw: Draw, shape: Sequence[int], name: str = "input") -> Recipe:
+    kinds = (*ROW_VALUES, values.tiny, *[values.near_limit] * draw.extended)
+    return draw.tensor(name, shape, values=draw.choice("values", kinds), lead=True)
+
+
+def _parameters(draw: Draw, shape: Sequence[int], *names: str) -> list[Recipe | None]:
+    return [
+        None if draw.flag(f"no {name}", one_in=5) else draw.tensor(name, shape) for name in names
+    ]
+
+
+def _cases(*parameters: str, adds: bool = False) -> Cases:
+    def cases(draw: Draw) -> Arguments:
+        shape = shapes.shape(draw, shapes.RANKS[:-1])
+        extent = shape[-draw.choice("normalized dims", (*[1] * 5, *[2] * (len(shape) > 1))) :]
+        inputs = [_input(draw, shape, "x" if adds else "input")]
+        inputs += [draw.tensor("residual", shape)] if adds else []
+        return call(
+            *inputs, extent, *_parameters(draw, extent, *parameters), draw.choice("eps", _EPSILONS)
+        )
+
+    return cases
+
+
+def _errors(parameters: int, inputs: Sequence[str] = ("input",)) -> dict[str, Invalid]:
+    def case(draw: Draw, extent: tuple[int], weight: Recipe | None = None) -> Arguments:
+        tensors = (draw.tensor(name, (3, 4), lead=True) for name in inputs)
+        return call(*tensors, extent, weight, *[None] * (parameters - 1), 1e-6)
+
+    return {
+        "normalized_shape": Invalid(
+            lambda draw: case(draw, (5,)), RuntimeError, names="normalized_shape", mentions="5"
+        ),
+        "weight": Invalid(
+            lambda draw: case(draw, (4,), draw.tensor("weight", (5,))),
+            RuntimeError,
+            names="weight",
+            mentions="5",
+        ),
+    }
+
+
+def _underflow(answer: Answer, weight: Tensor | None) -> Tensor | float:
+    """Many models round the normalised value before they weight it, perhaps to a subnormal."""
+    limits = torch.finfo(answer.dtype)
+    return limits.tiny * limits.eps * (1.0 if weight is None else weight.abs())
+
+
+def _rms_norm_allowance(
+    answer: Answer,
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    width = math.prod(normalized_shape)
+    relative = (growth(width) + drift(width)) * answer.accumulator.eps
+    return (
+        2 * answer.ulp + relative * answer.exact.abs().nan_to_num(0.0) + _underflow(answer, weight)
+    )
+
+
+def _centred_error(answer: Answer, rows: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    spread = Spread.of(rows, answer.accumulator)
+    squared = spread.variance + eps
+    normalised = (rows - rows.mean(-1, keepdim=True)).abs() / squared.sqrt()
+    relative = spread.variance_error / squared + torch.finfo(answer.dtype).eps
+    error = (relative * normalised + spread.mean_error / squared.sqrt()).reshape(answer.exact.shape)
+    weighted = error if weight is None else error * weight.abs()
+    return answer.ulp + weighted.nan_to_num(0.0, 0.0) + _underflow(answer, weight)
+
+
+def _layer_norm_allowance(
+    answer: Answer,
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    return _centred_error(answer, input.flatten(-len(normalized_shape)), weight, eps)
+
+
+def _group_norm_allowance(
+    answer: Answer,
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    by_channel = None if weight is None else weight.reshape(-1, *[1] * (input.ndim - 2))
+    rows = input.reshape(len(input), num_groups, math.prod(input.shape[1:]) // num_groups)
+    return _centred_error(answer, rows, by_channel, eps)
+
+
+_CENTRED_RULE = (
+    "1 ulp + |weight|·(the mean's bound/std + |z|·(the variance's bound/var + dtype eps))"
+)
+_RMS_NORM = within(_rms_norm_allowance, "2 ulp + (4 + 2√n + n/2)·eps·|result|")
+_LAYER_NORM = within(_layer_norm_allowance, _CENTRED_RULE)
+
+
+def _rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    """As on a GPU, the result is contiguous."""
+    return F.rms_norm(input, list(normalized_shape), weight, eps).contiguous()
+
+
+def _with_default_eps(judge: Judge) -> Judge:
+    """It follows the dtype, so the reference in double precision must be told it."""
+
+    def told(inputs: Inputs) -> Verify:
+        if len(inputs.args) < 4 and inputs.kwargs.get("eps") is None:
+            eps = torch.finfo(torch.promote_types(inputs.args[0].dtype, torch.float32)).eps
+            inputs = Inputs(inputs.reference, inputs.args, {**inputs.kwargs, "eps": eps})
+        return judge(inputs)
+
+    return told
+
+
+def _huge_rms_norm(draw: Draw) -> Arguments:
+    input = huge_matrix(draw, "input")
+    weight = draw.tensor("weight", input.shape[1:], input.dtype, layout="contiguous")
+    return Arguments((input, input.shape[1:], weight, 1e-6), split=(input,))
+
+
+built_in(
+    "rms_norm",
+    reference=_rms_norm,
+    cases=_cases("weight"),
+    judge=_with_default_eps(_RMS_NORM),
+    errors=_errors(1),
+    huge={"rows": _huge_rms_norm},
+    peer=F.rms_norm,
+    light=True,
+)
+built_in(
+    "layer_norm",
+    reference=F.layer_norm,
+    cases=_cases("weight", "bias"),
+    judge=_LAYER_NORM,
+    errors=_errors(2),
+)
+
+
+def _group_norm_cases(draw: Draw) -> Arguments:
+    batch, channels, *positions = shapes.shape(draw, (3, 3, 4, 4, 2, 5))
+    channels = channels or 1
+    fitting = [n for n in (2, 1, 3, 4, 8, 32, channels) if channels % n == 0]
+    groups = draw.choice("groups", fitting)
+    input = _input(draw, (batch, channels, *positions))
+    parameters = _parameters(draw, (channels,), "weight", "bias")
+    return call(input, groups, *parameters, draw.choice("eps", _EPSILONS))
+
+
+def _group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """As on a GPU, the result is contiguous."""
+    dense = input.clone(memory_format=torch.contiguous_format)
+    return torch.group_norm(dense, num_groups, weight, bias, eps).contiguous()
+
+
+built_in(
+    "group_norm",
+    reference=_group_norm,
+    cases=_group_norm_cases,
+    judge=within(_group_norm_allowance, _CENTRED_RULE),
+    errors={
+        "num_groups": Invalid(
+            lambda draw: call(draw.tensor("input", (2, 6, 4), lead=True), 4),
+            RuntimeError,
+            names="num_groups",
+            mentions="6",
+        )
+    },
+    peer=F.group_norm,
+    light=True,
+)
+
+
+def _add_norm(name: str, norm: Callable[..., Tensor], judge: Judge, *parameters: str) -> None:
+    def reference(x: Tensor, residual: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        sums = (x + residual).contiguous()
+        return norm(sums, *args, **kwargs), sums
+
+    def judge_both(inputs: Inputs) -> Verify:
+        rest, sums = inputs.args[2:], inputs.native[1]
+        verify = judge(Inputs(norm, (sums, *rest), inputs.kwargs))
+
+        def verify_both(got: Sequence[Tensor]) -> None:
+            compare(got[1], sums, name="result 1")
+            verify(got[:1])
+
+        return verify_both
+
+    mismatch = Invalid(
+        lambda draw: call(
+            draw.tensor("x", (3, 4), lead=True), draw.tensor("residual", (2, 4)), (4,)
+        ),
+        RuntimeError,
+        names="residual",
+    )
+    built_in(
+        name,
+        reference=reference,
+        cases=_cases(*parameters, adds=True),
+        judge=judge_both,
+        errors={**_errors(len(parameters), ("x", "residual")), "residual": mismatch},
+        light=True,
+    )
+
+
+_add_norm("add_rms_norm", _rms_norm, _with_default_eps(_RMS_NORM), "weight")
+_add_norm("add_layer_norm", F.layer_norm, _LAYER_NORM, "weight", "bias")

@@ -1,0 +1,26 @@
+"""Ops that reduce any set of dimensions to one value, all on one skeleton."""
+
+from tuned_kernels.reduce.extremes import amax, amin, argmax, argmin, max, min
+from tuned_kernels.reduce.moments import kurtosis, logsumexp, skew, std, var
+from tuned_kernels.reduce.totals import all, any, dot, mean, prod, sum, trace
+
+__all__ = [
+    "all",
+    "amax",
+    "amin",
+    "any",
+    "argmax",
+    "argmin",
+    "dot",
+    "kurtosis",
+    "logsumexp",
+    "max",
+    "mean",
+    "min",
+    "prod",
+    "skew",
+    "std",
+    "sum",
+    "trace",
+    "var",
+]

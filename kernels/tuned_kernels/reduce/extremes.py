@@ -1,0 +1,131 @@
+"""Reductions that find the largest or smallest element, or its place."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuned_kernels.elementwise import maximum, minimum
+from tuned_kernels.reduce.problem import Reducer
+from tuned_kernels.reduce.skeleton import Dims, Reduce, accumulator, detached, folded, frozen
+from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.operands import Destination, TensorInfo, check_dtype, wrap_dim
+from tuned_kernels.runtime.public import operation
+from tuned_kernels.runtime.rows import Rows
+
+
+class _Extreme(Reduce):
+    def __init__(self, name: str, *, values: bool = True, indexed: bool = False) -> None:
+        super().__init__(name, indexed=indexed, whole=name.endswith("/whole"))
+        self._has_values, self._largest = values, int("max" in name)
+
+    def dims(self, dim: Any, input: TensorInfo) -> list[int]:
+        if self.is_indexed and dim is not None:
+            wrap_dim(self.operation, dim, input)  # One column is found, so a tuple will not do.
+        dims = super().dims(dim, input)
+        if not all(input.shape[each] for each in dims):
+            is_whole = dim in (None, ())
+            raise (RuntimeError if is_whole and self._has_values else IndexError)(
+                f"{self.operation}: input of shape {list(input.shape)} has no element to return"
+                + (". Give a dim that is not empty." if is_whole else f" along dim {dim}")
+            )
+        return dims
+
+    def reducer(self, rows: Rows, to: Destination, *options: Any) -> Reducer:
+        (input,) = rows.tensors
+        check_dtype(self.operation, input, (*dtypes.REALS, *[torch.bool] * self._has_values))
+        if not self.is_indexed:
+            return folded(f"Extreme<{self._largest}>", input.dtype)
+        wide = accumulator(input.dtype)
+        ctype = f"Best<{self._largest}, {dtypes.stored_ctype(wide)}, {{offset}}>"
+        return Reducer(ctype, 2 * wide.itemsize, input.dtype)
+
+    def result_dtypes(self, rows: Rows, reducer: Reducer, to: Destination) -> Sequence[torch.dtype]:
+        return [reducer.via] * self._has_values + [torch.int64] * self.is_indexed
+
+
+_amax, _amin = _Extreme("amax"), _Extreme("amin")
+_argmax, _argmin = (_Extreme(name, values=False, indexed=True) for name in ("argmax", "argmin"))
+_max, _min = (_Extreme(name, indexed=True) for name in ("max", "min"))
+_max_of_all, _min_of_all = _Extreme("max/whole"), _Extreme("min/whole")
+
+
+@operation
+def amax(
+    input: Tensor, dim: Dims = (), keepdim: bool = False, *, out: Tensor | None = None
+) -> Tensor:
+    """The largest element over `dim`, or NaN if there is one, as `torch.amax`."""
+    return _amax.run((input,), (frozen(dim), keepdim), out)
+
+
+@operation
+def argmax(
+    input: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Tensor | None = None
+) -> Tensor:
+    """The place of the first largest element, or of the first NaN, as `torch.argmax`."""
+    return _argmax.run((detached(input),), (dim, keepdim), out)
+
+
+@operation
+def max(
+    input: Tensor,
+    dim: int | Tensor | None = None,
+    keepdim: bool = False,
+    *,
+    other: Tensor | None = None,
+    out: Any = None,
+) -> Any:
+    """As `torch.max`: the largest element, or `(values, indices)` along `dim`.
+
+    With a second tensor it is `maximum`.
+    """
+    if other is not None or isinstance(dim, Tensor):
+        return maximum(input, _second_tensor("max", dim, other), out=out)
+    if dim is None:
+        return _max_of_all.run((input,), (None, keepdim), out)
+    return torch.return_types.max(_max.run((input,), (dim, keepdim), out))
+
+
+@operation
+def amin(
+    input: Tensor, dim: Dims = (), keepdim: bool = False, *, out: Tensor | None = None
+) -> Tensor:
+    """The smallest element over `dim`, or NaN if there is one, as `torch.amin`."""
+    return _amin.run((input,), (frozen(dim), keepdim), out)
+
+
+@operation
+def argmin(
+    input: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Tensor | None = None
+) -> Tensor:
+    """The place of the first smallest element, or of the first NaN, as `torch.argmin`."""
+    return _argmin.run((detached(input),), (dim, keepdim), out)
+
+
+@operation
+def min(
+    input: Tensor,
+    dim: int | Tensor | None = None,
+    keepdim: bool = False,
+    *,
+    other: Tensor | None = None,
+    out: Any = None,
+) -> Any:
+    """As `torch.min`: the smallest element, or `(values, indices)` along `dim`.
+
+    With a second tensor it is `minimum`.
+    """
+    if other is not None or isinstance(dim, Tensor):
+        return minimum(input, _second_tensor("min", dim, other), out=out)
+    if dim is None:
+        return _min_of_all.run((input,), (None, keepdim), out)
+    return torch.return_types.min(_min.run((input,), (dim, keepdim), out))
+
+
+def _second_tensor(op: str, dim: Any, other: Tensor | None) -> Tensor:
+    if dim is not None and other is not None:
+        raise TypeError(f"{op}: give dim or other, but not both")
+    return dim if other is None else other

@@ -1,0 +1,114 @@
+"""A reduction in canonical form, and the launches that solve it under a given geometry."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from tuned_kernels.reduce.team import Team
+from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.arguments import compound, f64, pointer, u32, u64
+from tuned_kernels.runtime.layout import ceil_div
+from tuned_kernels.runtime.operands import WIDEST_ACCESS, TensorInfo
+from tuned_kernels.runtime.rows import Rows
+from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
+from tuned_kernels.runtime.variant import Features, Problem
+
+ALONG, ACROSS = (Path(__file__).with_name(name) for name in ("along.cu", "across.cu"))
+# The states that a thread of `reduce_across` keeps in registers.
+_MOST_STATE_BYTES = 64
+
+
+class Reducer(NamedTuple):
+    """A type of `reducers.cuh`, in which `{offset}` stands for that of a column.
+
+    `state_bytes` is no less than its state's size. Elements are rounded to `via` first, and the
+    result is divided by `divisor` and moved by `offset` last.
+    """
+
+    ctype: str
+    state_bytes: int
+    via: torch.dtype
+    divisor: float = 1.0
+    offset: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reduction(Problem):
+    """`values` and `indices` are the outputs as `rows` has them, with every dimension kept."""
+
+    reducer: Reducer
+    rows: Rows
+    sources: tuple[TensorInfo, ...]
+    values: TensorInfo | None
+    indices: TensorInfo | None
+
+    @cached_property
+    def pack(self) -> int:
+        """The elements in one access along a row. Rows off alignment qualify if they are long."""
+        first, last, rows = self.sources[0], self.sources[-1], self.rows
+        widest = WIDEST_ACCESS // first.dtype.itemsize
+        is_dense = all(rows.strides(each)[1] == [1] for each in self.sources)
+        can_peel = is_dense and first.phase == last.phase and rows.width >= 4 * widest
+        return widest if can_peel or rows.pack(*self.sources) == widest else 1
+
+    @property
+    def packs(self) -> int:
+        return ceil_div(self.rows.width, self.pack)
+
+    @cached_property
+    def outer_pack(self) -> int:
+        """The neighbouring rows in one access."""
+        fitting = 1 << (_MOST_STATE_BYTES // self.state_bytes).bit_length() - 1
+        return math.gcd(self.rows.transposed().pack(*self.sources), fitting, 8)
+
+    @property
+    def state_bytes(self) -> int:
+        has_wide_column = self.indices is not None and self.rows.indexer.bits == 64
+        return 16 if has_wide_column else self.reducer.state_bytes
+
+    def features(self) -> Features:
+        rows = self.rows
+        traits = {
+            "outer": rows.is_outer,
+            "pack": self.outer_pack if rows.is_outer else self.pack,
+            "state": self.state_bytes,
+        }
+        kinds = [*(each.dtype for each in self.sources), self.output.dtype]
+        return Features("reduce/1", kinds, traits, {"rows": rows.count, "width": rows.width})
+
+    def partial_bytes(self, team: Team) -> Sequence[int]:
+        return [self.rows.count * team.blocks * self.state_bytes] if team.blocks > 1 else []
+
+    def launches(self, source: Path, team: Team, unroll: int) -> list[Launch]:
+        rows, reducer = self.rows, self.reducer
+        ctype = reducer.ctype.format(offset=f"u{rows.indexer.bits}")
+        across, along = rows.shapes()
+        inputs = map(rows.argument, (*self.sources, None)[:2])
+        results = [rows.argument(self.values), rows.argument(self.indices)]
+        last = compound("Affine", f64(reducer.divisor), f64(reducer.offset))
+        partials = pointer("void", self.scratch_slot(0)) if team.blocks > 1 else u64(0)
+
+        pack, rows_each = (self.pack, 1) if source == ALONG else (self.outer_pack,) * 2
+        typed = [across, along, *inputs, *results]
+        expression = instantiate(
+            f"reduce_{source.stem}", ctype, dtypes.stored_ctype(reducer.via), pack, unroll, *typed
+        )
+        first = team.launch(
+            Kernel(source, expression),
+            rows.count // rows_each,
+            rows_each * self.state_bytes,
+            [*typed, last, partials],
+        )
+        if team.blocks == 1:
+            return [first]
+        merge = Kernel(ALONG, instantiate("merge_partials", ctype, across, *results))
+        arguments = [across, *results, last, partials, u32(team.blocks)]
+        mergers = Team(min(ceil_div(team.blocks, 2), 1024))
+        return [first, mergers.launch(merge, rows.count, self.state_bytes, arguments)]

@@ -1,0 +1,160 @@
+"""Reductions that add or multiply, and the two that test."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuned_kernels.reduce.problem import Reducer
+from tuned_kernels.reduce.skeleton import Dims, Reduce, detached, folded, frozen
+from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.operands import Destination, TensorInfo, check_dtype, check_same_dtype
+from tuned_kernels.runtime.parsing import dtype_for
+from tuned_kernels.runtime.promotion import kind
+from tuned_kernels.runtime.public import operation
+from tuned_kernels.runtime.rows import Rows
+
+_SOURCES = (*dtypes.NUMBERS, *dtypes.FLOAT8, *dtypes.WIDE_UNSIGNED)
+_INEXACT = (*dtypes.FLOATS, *dtypes.COMPLEX)
+
+
+def _widened(dtype: torch.dtype) -> torch.dtype:
+    return dtype if kind(dtype) >= 2 else torch.int64
+
+
+class _Total(Reduce):
+    """Combines elements by `fold` in `dtype`, else that of `out`, else the input's made wide."""
+
+    def __init__(
+        self, name: str, fold: str, *, averages: bool = False, whole: bool = False
+    ) -> None:
+        super().__init__(name, "dtype", whole=whole)
+        self._fold, self._averages = fold, averages
+
+    def reducer(self, rows: Rows, to: Destination, *options: Any) -> Reducer:
+        (input,), (asked,) = rows.tensors, options
+        allowed = _INEXACT if self._averages else dtypes.NUMBERS
+        is_cast = asked is not None or (kind(input.dtype) < 2 and not self._averages)
+        check_dtype(self.name, input, _SOURCES if is_cast else allowed)
+        dtype = dtype_for(self.name, asked, to.out, _widened(input.dtype))
+        check_dtype(self.name, replace(input, name="dtype", dtype=dtype), allowed)
+        fold = f"Logical<{int(self._fold == 'Product')}>" if dtype is torch.bool else self._fold
+        return folded(fold, dtype, rows.width if self._averages else 1)
+
+
+class _Dot(Reduce):
+    def sources(self, tensors: Sequence[TensorInfo], dim: Any) -> Sequence[TensorInfo]:
+        input, tensor = tensors
+        if len(input.shape) != 1 or input.shape != tensor.shape:
+            raise RuntimeError(
+                f"dot: input and tensor must be vectors of one length, and have shapes "
+                f"{list(input.shape)} and {list(tensor.shape)}"
+            )
+        return tensors
+
+    def reducer(self, rows: Rows, to: Destination, *options: Any) -> Reducer:
+        input, tensor = rows.tensors
+        check_same_dtype("dot", tensor, input)
+        check_dtype("dot", input, (*dtypes.REALS, *dtypes.COMPLEX), NotImplementedError)
+        return folded("Sum", input.dtype)
+
+
+class _Trace(_Total):
+    def sources(self, tensors: Sequence[TensorInfo], dim: Any) -> Sequence[TensorInfo]:
+        (input,) = tensors
+        if len(input.shape) != 2:
+            raise RuntimeError(f"trace: input must be a matrix, and has shape {list(input.shape)}")
+        down, right = input.strides
+        return [replace(input, shape=(min(input.shape),), strides=(down + right,))]
+
+
+class _Test(Reduce):
+    empty_means_all = False
+
+    def reducer(self, rows: Rows, to: Destination, *options: Any) -> Reducer:
+        check_dtype(self.name, rows.tensors[0], _SOURCES)
+        return folded(f"Logical<{int(self.name == 'all')}>", torch.bool)
+
+    def result_dtypes(self, rows: Rows, reducer: Reducer, to: Destination) -> Sequence[torch.dtype]:
+        """As in PyTorch, uint8 stands in for bool."""
+        return [torch.uint8 if (to.out or rows.tensors[0]).dtype is torch.uint8 else torch.bool]
+
+
+_sum, _prod = _Total("sum", "Sum"), _Total("prod", "Product")
+_mean = _Total("mean", "Sum", averages=True)
+_dot, _trace = (
+    _Dot("dot", operands=("input", "tensor"), whole=True),
+    _Trace("trace", "Sum", whole=True),
+)
+_any, _all = _Test("any"), _Test("all")
+
+
+@operation
+def sum(
+    input: Tensor,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The sum over `dim`, or over everything, as `torch.sum`. Integers add up in int64."""
+    return _sum.run((input,), (frozen(dim), keepdim, dtype), out)
+
+
+@operation
+def prod(
+    input: Tensor,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The product over `dim`, as `torch.prod`, which however takes only one dimension."""
+    return _prod.run((input,), (frozen(dim), keepdim, dtype), out)
+
+
+@operation
+def mean(
+    input: Tensor,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The mean over `dim`, or over everything, as `torch.mean`."""
+    return _mean.run((input,), (frozen(dim), keepdim, dtype), out)
+
+
+@operation
+def dot(input: Tensor, tensor: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """The sum of the products of two vectors' elements, as `torch.dot`."""
+    return _dot.run((input, tensor), (None, False), out)
+
+
+@operation
+def trace(input: Tensor) -> Tensor:
+    """The sum of a matrix's diagonal, as `torch.trace`."""
+    return _trace.run((input,), (None, False, None))
+
+
+@operation
+def any(
+    input: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None
+) -> Tensor:
+    """Whether some element over `dim` is not zero, as `torch.any`."""
+    return _any.run((detached(input),), (frozen(dim), keepdim), out)
+
+
+@operation
+def all(
+    input: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None
+) -> Tensor:
+    """Whether no element over `dim` is zero, as `torch.all`."""
+    return _all.run((detached(input),), (frozen(dim), keepdim), out)

@@ -1,0 +1,132 @@
+"""How threads are dealt out to a reduction's rows."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tuned_kernels.reduce.problem import ACROSS, ALONG, Reduction
+from tuned_kernels.reduce.team import WARP, Team, power_of_two
+from tuned_kernels.runtime.backend import backend_for
+from tuned_kernels.runtime.layout import ceil_div
+from tuned_kernels.runtime.sources import Launch
+from tuned_kernels.runtime.variant import Config, Variant
+
+# Enough threads for each multiprocessor to keep memory busy.
+_THREADS_PER_CORE = 1024
+
+
+def _cores(problem: Reduction) -> int:
+    return backend_for(problem.output.device).gpu.multiprocessors
+
+
+class _Teamed(Variant[Reduction]):
+    source = ALONG
+
+    @abstractmethod
+    def team(self, problem: Reduction, config: Config) -> Team: ...
+
+    def scratch(self, problem: Reduction, config: Config) -> Sequence[int]:
+        return problem.partial_bytes(self.team(problem, config))
+
+    def launches(self, problem: Reduction, config: Config) -> list[Launch]:
+        return problem.launches(self.source, self.team(problem, config), config["unroll"])
+
+
+class Outer(_Teamed):
+    """`spread` threads lie across the rows. Rows are split to reach `per_core` blocks on each."""
+
+    name = "outer"
+    source = ACROSS
+    space = {"spread": (8, 32), "threads": (256, 512, 1024), "unroll": (4, 8), "per_core": (1, 4)}
+
+    def takes(self, problem: Reduction) -> bool:
+        return problem.rows.is_outer
+
+    def allows(self, problem: Reduction, config: Config) -> bool:
+        return bool(config["threads"] <= 512 or problem.outer_pack * problem.state_bytes <= 32)
+
+    def default(self, problem: Reduction) -> Config:
+        is_broad = problem.rows.count // problem.outer_pack >= 2 * WARP * _cores(problem)
+        spread, threads = (32, 256) if is_broad else (8, 512)
+        return {"spread": spread, "threads": threads, "unroll": 8, "per_core": 1}
+
+    def team(self, problem: Reduction, config: Config) -> Team:
+        rows, pack = problem.rows, problem.outer_pack
+        wanted = max(rows.width // (2 * config["unroll"]), 1)
+        spread = min(config["spread"] if wanted > 1 else WARP, power_of_two(rows.count // pack))
+        team = Team(min(wanted, config["threads"] // spread), spread)
+        blocks = config["per_core"] * _cores(problem) // team.grid(rows.count // pack)
+        return replace(team, blocks=max(min(blocks, wanted // team.lanes), 1))
+
+
+class Split(_Teamed):
+    """Many blocks share a row: for a whole tensor, or a few huge rows."""
+
+    name = "split"
+    space = {"threads": (256, 512, 1024), "unroll": (2, 4, 8), "per_core": (2, 4, 8, 32)}
+
+    def takes(self, problem: Reduction) -> bool:
+        return problem.rows.width >= 4096 and problem.rows.count <= 4096
+
+    def suits(self, problem: Reduction) -> bool:
+        return problem.rows.count < 4 * _cores(problem) and problem.packs > 16 * 1024
+
+    def default(self, problem: Reduction) -> Config:
+        return {"threads": 512, "unroll": 4, "per_core": 8}
+
+    def team(self, problem: Reduction, config: Config) -> Team:
+        wanted = config["per_core"] * _cores(problem) // problem.rows.count
+        useful = ceil_div(problem.packs, config["threads"] * config["unroll"])
+        return Team(config["threads"], blocks=max(min(wanted, useful), 2))
+
+
+class Long(_Teamed):
+    """A block for each row."""
+
+    name = "long"
+    space = {"threads": (64, 128, 256, 512, 1024), "unroll": (2, 4, 8)}
+
+    def takes(self, problem: Reduction) -> bool:
+        return problem.packs >= 128
+
+    def suits(self, problem: Reduction) -> bool:
+        is_few = problem.rows.count * WARP < _THREADS_PER_CORE * _cores(problem)
+        return problem.packs >= (256 if is_few else 1024)
+
+    def allows(self, problem: Reduction, config: Config) -> bool:
+        return bool(config["threads"] <= problem.packs)
+
+    def default(self, problem: Reduction) -> Config:
+        filling = ceil_div(_THREADS_PER_CORE * _cores(problem), problem.rows.count)
+        threads = min(max(problem.packs // 32, filling, 128), problem.packs // 4, 1024)
+        return {"threads": max(power_of_two(threads), 64), "unroll": 4}
+
+    def team(self, problem: Reduction, config: Config) -> Team:
+        return Team(config["threads"])
+
+
+class Short(_Teamed):
+    """A warp, or a part of one, for each row. It takes any reduction."""
+
+    name = "short"
+    space = {"lanes": (1, 2, 4, 8, 16, 32), "unroll": (2, 4, 8), "threads": (128, 256)}
+
+    def allows(self, problem: Reduction, config: Config) -> bool:
+        busy = self._lanes(problem, 32) <= config["lanes"] <= self._lanes(problem, 1)
+        return bool(busy and config["unroll"] <= max(ceil_div(problem.packs, config["lanes"]), 4))
+
+    def default(self, problem: Reduction) -> Config:
+        return {"lanes": self._lanes(problem, 4), "unroll": 4, "threads": 256}
+
+    def team(self, problem: Reduction, config: Config) -> Team:
+        return Team(config["lanes"], threads=config["threads"])
+
+    @staticmethod
+    def _lanes(problem: Reduction, packs_each: int) -> int:
+        return min(power_of_two(ceil_div(problem.packs, packs_each)), WARP)
+
+
+ONE_ROW_VARIANTS = (Split(), Long(), Short())
+VARIANTS = (Outer(), *ONE_ROW_VARIANTS)

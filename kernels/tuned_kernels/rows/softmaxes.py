@@ -1,0 +1,75 @@
+"""`softmax` and `log_softmax`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuned_kernels.rows.problem import Normalisation, Tensors
+from tuned_kernels.rows.variants import VARIANTS
+from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.layout import dense_strides, same_layout
+from tuned_kernels.runtime.op import Op
+from tuned_kernels.runtime.operands import (
+    Destination,
+    Operand,
+    TensorInfo,
+    check_convertible,
+    check_dtype,
+    require_tensor,
+    wrap_dim,
+)
+from tuned_kernels.runtime.parsing import dtype_for
+from tuned_kernels.runtime.public import operation
+
+
+class _Softmax(Op[Normalisation]):
+    def __init__(self, name: str) -> None:
+        super().__init__(name, operands=("input",), options=("dim", "dtype"), variants=VARIANTS)
+
+    def prepare(
+        self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
+    ) -> Normalisation:
+        name, input, (dim, asked) = self.name, require_tensor(self.name, *operands), options
+        dim, dtype = wrap_dim(name, dim, input), dtype_for(name, asked, None, input.dtype)
+        cast = input if asked is None else replace(input, name="dtype", dtype=dtype)
+        check_dtype(name, cast, dtypes.FLOATS, NotImplementedError)
+        check_convertible(name, input, dtype)
+        to.require_dtype(dtype)
+        output = to.describe(input.shape, dense_strides(input.shape), dtype, input.device)
+        return Normalisation(
+            output=output,
+            # A row is written only once all its statistics are known.
+            in_place=frozenset({input.slot} if _lie_alike(input, output) else ()),
+            formula=f"Softmax<{int(name == 'log_softmax')}, {int(dtype.itemsize == 2)}>",
+            eps=0.0,
+            tensors=Tensors(input, None, None, None, output, None),
+            dims=(dim,),
+        )
+
+
+def _lie_alike(first: TensorInfo, second: TensorInfo) -> bool:
+    return first.dtype == second.dtype and same_layout(first.shape, first.strides, second.strides)
+
+
+_softmax, _log_softmax = _Softmax("softmax"), _Softmax("log_softmax")
+
+
+@operation
+def softmax(
+    input: Tensor, dim: int, dtype: torch.dtype | None = None, *, out: Tensor | None = None
+) -> Tensor:
+    """`exp(input)` over its sum along `dim`, as `torch.softmax`."""
+    return _softmax.run((input,), (dim, dtype), out)
+
+
+@operation
+def log_softmax(
+    input: Tensor, dim: int, dtype: torch.dtype | None = None, *, out: Tensor | None = None
+) -> Tensor:
+    """The logarithm of `softmax`, without its underflow, as `torch.log_softmax`."""
+    return _log_softmax.run((input,), (dim, dtype), out)
