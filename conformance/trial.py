@@ -47,7 +47,7 @@ class Trial:
         *,
         seed: int,
         strict: bool,
-        out: str | Recipe | None = None,
+        out: str | Recipe | Sequence[Recipe] | None = None,
     ) -> None:
         self._spec, self._arguments, self._device, self._strict = spec, arguments, device, strict
         is_large = max((each.numel for each in arguments.recipes), default=0) > _LARGE_ELEMENTS
@@ -55,8 +55,9 @@ class Trial:
         self._placed = {each: Placed(each, device, POISONS[seed % 2]) for each in arguments.recipes}
         self.refill(seed)
         self.args, self.kwargs = arguments.made_with(lambda each: self._placed[each].tensor, device)
-        self._target = self._placed[arguments.mutates].tensor if arguments.mutates else None
-        self._own_out: Placed | None = None
+        # The caller's tensors that the first results are written to.
+        self._targets = [self._placed[arguments.mutates].tensor] if arguments.mutates else []
+        self._own_outs: list[Placed] = []
         self.may_refuse = False
         if out is not None:
             self._add_out(out)
@@ -67,19 +68,22 @@ class Trial:
 
     @property
     def writes_in_place(self) -> bool:
-        return self._target is not None and self._own_out is None
+        return bool(self._targets) and not self._own_outs
 
     def expect(self) -> None:
         """Runs the reference now rather than at the first result. Raises `BadSpec` if it fails."""
-        expected = self._expected[0].dtype
-        if self._own_out and self._own_out.recipe.dtype != expected:
-            raise BadSpec(f"out is not of the result's dtype, {dtypes.name(expected)}")
+        for out, like in zip(self._own_outs, self._expected, strict=False):
+            if out.recipe.dtype != like.dtype:
+                raise BadSpec(f"out is not of the result's dtype, {dtypes.name(like.dtype)}")
         _ = self._verify
 
     @property
     def out_fits(self) -> bool:
         """False once new values have changed the shape of a result that goes to a fixed `out`."""
-        return self._target is None or self._target.shape == self._expected[0].shape
+        return all(
+            out.shape == like.shape
+            for out, like in zip(self._targets, self._expected, strict=False)
+        )
 
     def refill(self, seed: int) -> None:
         """New values in the same memory."""
@@ -98,27 +102,31 @@ class Trial:
         self, function: Callable[..., Any], *, poison: int | None, side_stream: bool = False
     ) -> Sequence[Tensor]:
         """The outputs, after every check. With no `poison`, the call runs unobserved."""
-        kwargs, target = dict(self.kwargs), self._target
-        if "out" in kwargs and target is None:
-            target = kwargs["out"] = torch.empty_like(kwargs["out"])
-        version = None if target is None or target.is_inference() else target._version
+        kwargs, targets = dict(self.kwargs), self._targets
+        if "out" in kwargs and not targets:
+            targets = [torch.empty_like(each) for each in as_outputs(kwargs["out"])]
+            kwargs["out"] = _as_out(targets)
+        versions = [None if each.is_inference() else each._version for each in targets]
         watch = None if poison is None else Watch(poison)
         try:
             with self._on_side_stream() if side_stream else nullcontext(), watch or nullcontext():
                 result = function(*self.args, **kwargs)
             self.wait()
-            self.check_memory(watch, target)
+            self.check_memory(watch, targets)
             outputs = as_outputs(result)
-            if target is not None:
-                self._check_target(outputs[0], target, version)
-                outputs = (target.clone(), *outputs[1:])
+            for written in zip(outputs, targets, versions, strict=False):
+                self._check_target(*written)
+            outputs = (
+                *(each.clone() for each in targets[: len(outputs)]),
+                *outputs[len(targets) :],
+            )
         except BaseException:
             if is_usable(self._device):
                 self.restore()
             raise
-        if target is not None:
+        if targets:
             self.restore()
-        self._check_outputs(outputs, wrote_target=target is not None)
+        self._check_outputs(outputs, wrote_target=bool(targets))
         return outputs
 
     def wait(self) -> None:
@@ -127,8 +135,9 @@ class Trial:
             torch.cuda.synchronize(self._device)
             tuned_kernels.synchronize()
 
-    def check_memory(self, watch: Watch | None, target: Tensor | None = None) -> None:
+    def check_memory(self, watch: Watch | None, targets: Sequence[Tensor] = ()) -> None:
         for placed in self._memory:
+            target = next((each for each in targets if shares_storage(placed.tensor, each)), None)
             if change := placed.change(apart_from=target):
                 raise Wrong("memory", change)
         for memory, shape in watch.allocations if watch else ():
@@ -139,7 +148,7 @@ class Trial:
 
     @property
     def _memory(self) -> list[Placed]:
-        return [*self._placed.values(), *([self._own_out] if self._own_out else [])]
+        return [*self._placed.values(), *self._own_outs]
 
     @cached_property
     def _inputs(self) -> Inputs:
@@ -159,23 +168,28 @@ class Trial:
         with _blaming_reference():
             return self._spec.judge(self._inputs)
 
-    def _add_out(self, kind: str | Recipe) -> None:
+    def _add_out(self, kind: str | Recipe | Sequence[Recipe]) -> None:
+        if kind == "resized":
+            empties = [
+                torch.empty(0, dtype=like.dtype, device=self._device) for like in self._expected
+            ]
+            self.kwargs["out"] = _as_out(empties)
+            return
         if isinstance(kind, str):
-            if len(self._expected) > 1:
+            may_alias = kind not in layouts.LAYOUTS and len(self._expected) == 1
+            if may_alias and (alias := self._alias(kind, self._expected[0])) is not None:
+                self._targets, self.kwargs["out"], self.may_refuse = [alias], alias, True
                 return
-            (like,) = self._expected
-            if kind == "resized":
-                self.kwargs["out"] = torch.empty(0, dtype=like.dtype, device=self._device)
-                return
-            if kind not in layouts.LAYOUTS and (alias := self._alias(kind, like)) is not None:
-                self._target = self.kwargs["out"] = alias
-                self.may_refuse = True
-                return
-            shape = tuple(like.shape)
-            geometry = layouts.LAYOUTS.get(kind, layouts.LAYOUTS["contiguous"]).arrange(shape)
-            kind = Recipe("out", shape, like.dtype, *geometry, normal)
-        self._own_out = Placed(replace(kind, name="out"), self._device, POISONS[0])
-        self._target = self.kwargs["out"] = self._own_out.tensor
+            arrange = layouts.LAYOUTS.get(kind, layouts.LAYOUTS["contiguous"]).arrange
+            kind = [
+                Recipe("out", tuple(like.shape), like.dtype, *arrange(tuple(like.shape)), normal)
+                for like in self._expected
+            ]
+        self._own_outs = [
+            Placed(replace(each, name="out"), self._device, POISONS[0]) for each in as_outputs(kind)
+        ]
+        self._targets = [each.tensor for each in self._own_outs]
+        self.kwargs["out"] = _as_out(self._targets)
 
     def _alias(self, kind: str, like: Tensor) -> Tensor | None:
         """An `out` that is one of the inputs, or that crosses one in another order."""
@@ -259,6 +273,10 @@ class Trial:
                 self._spec.judge(inputs)([output[piece] for output in outputs])
             except Wrong as wrong:
                 raise Wrong(wrong.kind, f"from row {start:,} on, {wrong.message}") from None
+
+
+def _as_out(tensors: Sequence[Tensor]) -> Tensor | tuple[Tensor, ...]:
+    return tensors[0] if len(tensors) == 1 else tuple(tensors)
 
 
 def _check_form(name: str, got: object, like: Tensor, device: torch.device) -> None:

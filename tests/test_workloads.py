@@ -48,6 +48,8 @@ def test_a_recorded_call_has_the_key_that_dispatch_gives_it(tmp_path):
     x, index = torch.ones(20, 24), torch.tensor([1, 2], dtype=torch.int32)
     calls = [
         lambda: kernels.add(x.T, x[0, :20].half(), alpha=2),
+        lambda: kernels.max(x, 1, out=(torch.empty(20), torch.empty(20, dtype=torch.int64))),
+        lambda: kernels.layer_norm(x, x.shape[1:], bias=x[0]),
         lambda: kernels.add(x, 1, out=torch.empty(24, 20).T),
         lambda: kernels.relu(x[1:, 3:], inplace=True),
         lambda: kernels.where(x[0] > 0, -math.inf, torch._neg_view(x)),

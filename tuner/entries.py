@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from torch.utils._pytree import keystr, tree_leaves, tree_map, tree_map_with_path
+from torch.utils._pytree import keystr, tree_leaves, tree_map, tree_map_only, tree_map_with_path
 
 from conformance.recipes import DEVICE, Arguments, Recipe
 from conformance.subject import Subject
@@ -21,6 +21,8 @@ from tuned_kernels.runtime.workload import AnyDevice, Entry, TensorEntry
 
 # What a launch costs, as the bytes that a GPU moves in that time.
 _LAUNCH_BYTES = 6e6
+
+Out: TypeAlias = Recipe | Sequence[Recipe] | None
 
 
 class Axis(NamedTuple):
@@ -40,9 +42,7 @@ def weight(entry: Entry) -> float:
     return entry.count * (_LAUNCH_BYTES + sum(sizes))
 
 
-def to_arguments(
-    entry: Entry, subject: Subject, *, filled: bool = True
-) -> tuple[Arguments, Recipe | None]:
+def to_arguments(entry: Entry, subject: Subject, *, filled: bool = True) -> tuple[Arguments, Out]:
     """The call, and apart from it any `out`. If `filled`, its tensors' values suit the op."""
     signature = inspect.signature(subject.function)
     is_launcher = hasattr(subject.function, "launcher")
@@ -185,7 +185,7 @@ def _brief(value: object) -> str:
     return "device" if isinstance(value, AnyDevice) else repr(value)
 
 
-def blank(arguments: Arguments, out: Recipe | None, device: torch.device) -> tuple[Any, Any]:
+def blank(arguments: Arguments, out: Out, device: torch.device) -> tuple[Any, Any]:
     """The call on memory that is never written: enough to find its key."""
 
     def make(recipe: Recipe) -> torch.Tensor:
@@ -199,5 +199,5 @@ def blank(arguments: Arguments, out: Recipe | None, device: torch.device) -> tup
 
     args, kwargs = arguments.made_with(make, device)
     if out is not None:
-        kwargs["out"] = make(out) if isinstance(out, Recipe) else out
+        kwargs["out"] = tree_map_only(Recipe, make, out)
     return args, kwargs

@@ -64,6 +64,7 @@ _sort_spec = partial(
     cases=_sort_cases,
     dtypes=(*REALS, torch.bool),
     errors={"dim": bad_dim(), "complex": COMPLEX_INPUT},
+    out=True,
     light=True,
 )
 _sort_spec("sort", reference=stably_sorted, peer=torch.sort, huge={"rows": huge_by_rows(-1)})
@@ -110,6 +111,7 @@ built_in(
     cases=_topk_cases,
     dtypes=REALS,
     judge=satisfies(_is_a_top_k),
+    out=True,
     repeats=False,
     errors={
         "dim": bad_dim(1),
