@@ -11,15 +11,17 @@ from tuned_kernels.runtime.errors import CompileError, KernelFault
 from tuned_kernels.runtime.sources import Kernel, Launch, source_hash
 
 
-def run(folder, body):
-    """Runs one block of 64 threads on 64 integers, and returns what it wrote."""
+def run(folder, body, cluster=1):
+    """Runs one cluster, of 64 threads in all, on 64 integers, and returns what it wrote."""
     source = folder / f"probe{len(list(folder.iterdir()))}.cu"
     source.write_text(
-        '#include "packs.cuh"\ntemplate <int>\n'
-        f"__global__ void probe(int* out, int* in) {{ const int t = threadIdx.x; {body} }}"
+        '#include "cluster.cuh"\n#include "packs.cuh"\ntemplate <int>\n'
+        f"__global__ void probe(int* out, int* in) {{ const int t = blockIdx.x * blockDim.x "
+        f"+ threadIdx.x; {body} }}"
     )
     out, numbers = torch.zeros(64, dtype=torch.int32), torch.arange(64, dtype=torch.int32)
-    launch = Launch(Kernel(source, "probe<0>"), 1, 64, [pointer("int", 0), pointer("int", 1)])
+    pointers = [pointer("int", 0), pointer("int", 1)]
+    launch = Launch(Kernel(source, "probe<0>"), cluster, 64 // cluster, pointers, cluster=cluster)
     function = Function()
     function.add("slot0, slot1 = operands")
     extents = {0: Extent(256, writable=True), 1: Extent(256, writable=False)}
@@ -58,8 +60,18 @@ def test_a_fault_is_named(tmp_path, body, fault):
         run(tmp_path, body)
 
 
+def test_the_blocks_of_a_cluster_meet_and_keep_their_own_shared_memory(tmp_path):
+    body = (
+        "__shared__ int shared_own; if (!threadIdx.x) shared_own = in[t] + 1; __syncthreads(); "
+        "const int total = Cluster<int>(2).total<Sum>(shared_own); out[t] = total + shared_own;"
+    )
+    assert run(tmp_path, body, cluster=2) == [35] * 32 + [67] * 32
+    with pytest.raises(KernelFault, match="divergent cluster"):
+        run(tmp_path, "if (blockIdx.x) out[t] = Cluster<int>(2).total<Sum>(1);", cluster=2)
+
+
 def test_a_compile_error_names_the_line(tmp_path):
-    with pytest.raises(CompileError, match=r"probe0\.cu:3"):
+    with pytest.raises(CompileError, match=r"probe0\.cu:4"):
         run(tmp_path, "out[t] = undeclared;")
 
 

@@ -18,11 +18,19 @@ from tuned_kernels.runtime.errors import CompileError, SetupError
 from tuned_kernels.runtime.sources import Kernel, digest, flatten
 
 _HERE = Path(__file__).parent
-_COMMON_FLAGS = ("-std=c++17", "-shared", "-fPIC", "-pipe", "-fno-exceptions", "-fno-rtti")
+_COMMON_FLAGS = (
+    "-std=c++17",
+    "-shared",
+    "-fPIC",
+    "-pipe",
+    "-fno-plt",
+    "-fno-exceptions",
+    "-fno-rtti",
+)
 # Fortified longjmp refuses to jump between stacks.
 _SCHEDULER_FLAGS = ("-O2", "-U_FORTIFY_SOURCE", "-fcf-protection=none")
 _KERNEL_FLAGS = (
-    *("-Og", "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off", "-fvisibility=hidden"),
+    *("-O1", "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off", "-fvisibility=hidden"),
     *("-fno-asynchronous-unwind-tables", "-fno-stack-protector", "-nostartfiles", "-s"),
     *("-fsanitize=kernel-address,alignment", "-fno-sanitize-recover=alignment"),
 )

@@ -49,6 +49,7 @@ struct Block {
 Block cluster[MAX_CLUSTER];
 unsigned long long gathered[MAX_CLUSTER];
 Fiber* fibers;  // The running block's.
+const char* running_stack;
 jmp_buf scheduler, abandon;
 char message[400];
 
@@ -98,6 +99,7 @@ void create_fiber(unsigned thread) {
 void run_thread(unsigned thread) {
   Fiber& fiber = fibers[thread];
   threadIdx.x = thread;
+  running_stack = fiber.stack;
   if (_setjmp(scheduler)) return;
   if (fiber.running) _longjmp(fiber.resume, 1);
   fiber.running = true;
@@ -190,15 +192,15 @@ void start_block() {
   }
 }
 
-// Copies the shared memory that the block has written out to `saved`, or back.
+// Copies shared memory out to `saved`, or back. All of it: a write to a scalar calls no hook.
 void move_shared(Block& block, bool out) {
-  const unsigned long fixed = dirty_begin < dirty_end ? dirty_end - dirty_begin : 0;
+  const unsigned long fixed = kernel->shared_end - kernel->shared_begin;
   const unsigned long dynamic = dynamic_shared.end - dynamic_shared.begin;
   if (out) block.saved = static_cast<char*>(realloc(block.saved, fixed + dynamic + 1));
   const auto move = [&](char* live, char* saved, unsigned long bytes) {
     __builtin_memcpy(out ? saved : live, out ? live : saved, bytes);
   };
-  move(dirty_begin, block.saved, fixed);
+  move(kernel->shared_begin, block.saved, fixed);
   move(dynamic_shared.begin, block.saved + fixed, dynamic);
 }
 
@@ -245,12 +247,11 @@ void run_cluster(unsigned first, unsigned size) {
   }
 }
 
-inline void check(char* address, unsigned long bytes, bool write) {
+__attribute__((noinline)) void check_off_stack(char* address, unsigned long bytes, bool write) {
   const auto within = [&](const char* begin, const char* end) {
     return address >= begin && address < end && bytes <= (unsigned long)(end - address);
   };
-  const char* stack = fibers[threadIdx.x].stack;
-  if (within(stack, stack + STACK_BYTES)) return;
+  if (!write && within(parameters, parameters + kernel->parameter_bytes)) return;
   if (within(dynamic_shared.begin, dynamic_shared.end)) return;
   bool read_only = false;
   for (unsigned i = 0; i < region_count; ++i) {
@@ -268,12 +269,17 @@ inline void check(char* address, unsigned long bytes, bool write) {
   };
   if (!write && (is(threadIdx) || is(blockIdx) || is(blockDim) || is(gridDim) ||
                  within((char*)gathered, (char*)(gathered + MAX_CLUSTER)) ||
-                 within(parameters, parameters + kernel->parameter_bytes) ||
                  within(kernel->library, kernel->shared_begin))) {
     return;
   }
   fail("%s of %lu bytes %s", write ? "write" : "read", bytes,
        read_only ? "to an input" : "outside every tensor");
+}
+
+// Nearly every access is to a local variable, so that case is kept to one comparison.
+inline void check(char* address, unsigned long bytes, bool write) {
+  const unsigned long offset = (unsigned long)address - (unsigned long)running_stack;
+  if (offset > STACK_BYTES - bytes || bytes > STACK_BYTES) check_off_stack(address, bytes, write);
 }
 
 }  // namespace
