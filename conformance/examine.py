@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import re
 import traceback
 import warnings
@@ -74,7 +75,7 @@ class Examiner:
         for case in cases if self._calls_our_ops else ():
             with suppress(Exception):  # Examining the case will say what is wrong with it.
                 call = self._first_call(case)
-                others = alternatives([call], case["seed"]) if self._every_variant else []
+                others = alternatives([call], case["seed"]) if self._varies(case) else []
                 for choice in (call.choose(), *(each.choice for each in others)):
                     kernels += call.plan(choice).kernels
                 backend = call.backend
@@ -90,6 +91,9 @@ class Examiner:
             return {(call.op.name, name) for name in call.variants if not call.problem.is_empty}
         return set()
 
+    def _varies(self, case: Case) -> bool:
+        return self._every_variant and not case.get("dispatched")
+
     def _first_call(self, case: Case) -> Call:
         drawn, device = self._subject.draw(case), devices.indexed(self._device)
         if device.type == "cuda" and sum(map(footprint, drawn.arguments.recipes)) > 1 << 30:
@@ -103,7 +107,11 @@ class Examiner:
     def _trial(self, drawn: Drawn, device: torch.device) -> Trial:
         seed, strict = drawn.case.get("seed", 0), self._subject.is_ours
         spec, arguments = self._subject.spec, drawn.arguments
-        return Trial(spec, arguments, device, seed=seed, strict=strict, out=drawn.out)
+        build = partial(Trial, spec, arguments, device, seed=seed, strict=strict, out=drawn.out)
+        with suppress(torch.OutOfMemoryError):
+            return build()
+        gc.collect()  # The traceback of a declined case can still hold its gigabytes.
+        return build()
 
     @contextmanager
     def _setting(self, drawn: Drawn) -> Iterator[torch.device]:
@@ -150,7 +158,7 @@ class Examiner:
                     continue  # A launcher may decline some of its configurations.
                 ran |= steered.variants
                 self._calls_our_ops |= bool(steered.variants)
-                if self._every_variant and forced is None:
+                if self._varies(drawn.case) and forced is None:
                     calls = (call for call, _ in steered.planned)
                     queue += alternatives(calls, drawn.case.get("seed", 0))
             forced = pinned

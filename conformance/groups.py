@@ -80,11 +80,17 @@ def _layouts(subject: Subject, depth: str, is_our_suite: bool) -> Iterator[tuple
             layout: math.ceil(unit * share * (_FULL_DEPTH_FACTOR if depth == "full" else 1))
             for layout, share in shares.items()
         }
-        if is_our_suite and subject.spec.light:
+        is_light = is_our_suite and subject.spec.light
+        if is_light:
             # Sibling ops take the other layouts between them.
             others = list(LAYOUTS)[1:]
             turn = (zlib.crc32(subject.spec.name.encode()) + number) % len(others)
             light = {"contiguous": 1, others[turn]: 1}
             counts = {**dict.fromkeys(LAYOUTS, 1), "contiguous": 4} if depth == "full" else light
         for layout, count in counts.items():
-            yield {"dtype": dtypes.name(dtype), "layout": layout}, count
+            pins: Case = {"dtype": dtypes.name(dtype), "layout": layout}
+            if is_light and (depth, layout) == ("quick", "contiguous"):
+                pins["dispatched"] = (
+                    True  # This dtype meets the other variants in its other layout.
+                )
+            yield pins, count

@@ -18,7 +18,7 @@ from conformance.trial import OUT_KINDS
 from tuned_kernels.runtime.public import OPERATIONS
 
 # Parts of a case that are not drawn: which values, which sort of case, and which variant.
-CARRIED = ("seed", "invalid", "huge", "forced")
+CARRIED = ("seed", "invalid", "huge", "forced", "dispatched")
 
 
 @dataclass(frozen=True)

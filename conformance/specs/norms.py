@@ -169,6 +169,7 @@ built_in(
     cases=_cases("weight", "bias"),
     judge=_LAYER_NORM,
     errors=_errors(2),
+    light=True,
 )
 
 
