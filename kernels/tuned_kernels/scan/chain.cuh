@@ -17,9 +17,6 @@ INLINE u32 draw_ticket(u32* counter) {
 // One turn of a spin. The pause leaves the L2 to the blocks that are being waited for.
 INLINE void back_off() { __nanosleep(40); }
 
-// What a tile has published: nothing yet, its own total, or the total up to and including it.
-enum class Status : u32 { nothing, own, inclusive };
-
 // Scans each group of `width` neighbouring lanes. That is a power of two, known at run time.
 template <typename Op, typename T>
 INLINE Scanned<T> scan_lanes(T value, u32 width) {
@@ -41,11 +38,12 @@ INLINE u32 divide_by_power(u32 number, u32 power_of_two) {
 // siblings on every level. So no total waits at the end of a long queue, the order of operations
 // is fixed, and rounding errors grow with the logarithm of the length.
 //
-// `cells` starts as zeros, and has one for every 32 bits of each of the `links`. Each carries the
-// status beside its part of the value, so a value of any size needs no fence.
+// `cells` starts as zeros, and has one for every 32 bits of each of the `links`. Each carries a
+// mark beside its part of the value, so a value of any size needs no fence.
 template <typename Op, typename T>
 struct Chain {
   static constexpr int PARTS = sizeof(T) / 4;
+  using Cells = Array<u64, PARTS>;
 
   volatile u64* cells;
   u32 tiles, links, radix;
@@ -53,17 +51,15 @@ struct Chain {
   INLINE void publish(u32 link, T value) const {
     const auto parts = bit_cast<Array<u32, PARTS>>(value);
 #pragma unroll
-    for (int i = 0; i < PARTS; ++i) cells[i * links + link] = u64(Status::own) << 32 | parts[i];
+    for (int i = 0; i < PARTS; ++i) cells[i * links + link] = u64(1) << 32 | parts[i];
   }
 
-  INLINE T await(u32 link) const {
-    for (;; back_off()) {
-      const auto seen = unrolled<PARTS>([&](int i) -> u64 { return cells[i * links + link]; });
-      bool is_whole = true;
-#pragma unroll
-      for (int i = 0; i < PARTS; ++i) is_whole &= seen[i] >> 32 != 0;
-      if (is_whole) return bit_cast<T>(unrolled<PARTS>([&](int i) { return u32(seen[i]); }));
+  // `seen` may be an earlier reading of the link.
+  INLINE T await(u32 link, Cells seen = {}) const {
+    if (!is_whole(seen)) {
+      while (!is_whole(seen = read(link))) back_off();
     }
+    return bit_cast<T>(unrolled<PARTS>([&](int i) { return u32(seen[i]); }));
   }
 
   // Called by `radix` lanes with their tile's total. Returns that of all earlier tiles.
@@ -71,19 +67,36 @@ struct Chain {
     const u32 place = threadIdx.x & (radix - 1);
     T before = Op::template identity<T>();
     bool completes_link = true;
+    Cells seen = {};
     for (u32 level = 0, count = tiles, link = tile; count > 1;) {
-      const u32 siblings = link & (radix - 1);
+      const u32 siblings = link & (radix - 1), sibling = level + link - siblings + place;
       if (completes_link && place == 0) publish(level + link, own);
       __syncwarp();  // Or the lanes that spin could keep that one from publishing.
-      const auto scanned =
-          scan_lanes<Op>(place < siblings ? await(level + link - siblings + place) : own, radix);
-      before = Op::combine(shuffle(scanned.before, lane_id() - place + siblings), before);
-      own = scanned.total;
       completes_link &= siblings == radix - 1;
       level += count;
       count = divide_by_power(count + radix - 1, radix);
       link = divide_by_power(link, radix);
+
+      // The next level is read during the wait at this one, which mostly saves it a trip to L2.
+      const bool has_next = count > 1 && place < (link & (radix - 1));
+      const Cells next = has_next ? read(level + (link & -radix) + place) : Cells{};
+      const auto scanned = scan_lanes<Op>(place < siblings ? await(sibling, seen) : own, radix);
+      before = Op::combine(shuffle(scanned.before, lane_id() - place + siblings), before);
+      own = scanned.total;
+      seen = next;
     }
     return before;
+  }
+
+ private:
+  INLINE Cells read(u32 link) const {
+    return unrolled<PARTS>([&](int i) -> u64 { return cells[i * links + link]; });
+  }
+
+  static INLINE bool is_whole(const Cells& seen) {
+    bool is_whole = true;
+#pragma unroll
+    for (int i = 0; i < PARTS; ++i) is_whole &= seen[i] >> 32 != 0;
+    return is_whole;
   }
 };

@@ -126,10 +126,6 @@ class RowTiles:
         kernel = Kernel(ROWS_SOURCE, instantiate("scan_rows", *terms.types, pack, *tensors))
         arguments = [*tensors, *lengths, *map(u32, (terms.exclusive, lanes, rounds, ahead))]
         shared_bytes = self._block * rounds * WIDEST_ACCESS
-        if self.rounds == 8:  # RIVAL
-            source = ROWS_SOURCE.with_name("scan_rows_registers.cu")
-            kernel = Kernel(source, kernel.expression.replace("scan_rows", source.stem))
-            shared_bytes = 0
         return self.tiling.launches(kernel, self._block, arguments, workspace_slot, shared_bytes)
 
     @property

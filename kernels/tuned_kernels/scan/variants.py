@@ -113,7 +113,7 @@ class WalkedRows(_Along):
 class ChainedRows(_Along):
     name = "chained_rows"
     is_chained = True
-    space = {"threads": (128, 256), "rounds": (7, 9, 13), "ahead_mib": (0, 3, 8)}
+    space = {"threads": (64, 128, 256), "rounds": (9, 11, 13), "ahead_mib": (0, 6, 9, 14)}
 
     def takes(self, problem: ScanProblem) -> bool:
         tiles = self._tiles(problem, self.default(problem)).tiling.tiles
@@ -123,34 +123,10 @@ class ChainedRows(_Along):
         return not problem.is_across
 
     def default(self, problem: ScanProblem) -> Config:
-        return {"threads": 256, "rounds": 9, "ahead_mib": 0}
+        return {"threads": 128, "rounds": 9, "ahead_mib": 9}
 
     def scratch(self, problem: ScanProblem, config: Config) -> list[int]:
         return [self._tiles(problem, config).tiling.workspace_bytes]
-
-
-class RivalRows(WalkedRows):  # RIVAL
-    name = "register_rows"
-    source = ROWS_SOURCE.with_name("scan_rows_registers.cu")
-    space = {"threads": (128, 256), "rounds": (8,)}
-
-    def takes(self, problem: ScanProblem) -> bool:
-        return super().takes(problem) and problem.output.numel > 2**24
-
-    def default(self, problem: ScanProblem) -> Config:
-        return {"threads": 256, "rounds": 8}
-
-
-class RivalChained(ChainedRows):  # RIVAL
-    name = "register_chained"
-    source = RivalRows.source
-    space = {"threads": (256,), "rounds": (8,), "ahead_mib": (0, 3, 8)}
-
-    def takes(self, problem: ScanProblem) -> bool:
-        return super().takes(problem) and problem.output.numel > 2**24
-
-    def default(self, problem: ScanProblem) -> Config:
-        return {"threads": 256, "rounds": 8, "ahead_mib": 0}
 
 
 @dataclass(frozen=True)
