@@ -22,7 +22,7 @@ struct Abreast {
 // The arguments are those of `reduce_along`.
 template <typename Reducer, typename Via, int PACK, int UNROLL, typename Rows, typename Columns,
           typename In, typename Other, typename Values, typename Indices>
-__global__ void __launch_bounds__(PACK * sizeof(typename Reducer::State) > 32 ? 512 : 1024)
+__global__ void __launch_bounds__(PACK * sizeof(typename Reducer::State) > 32 ? 512 : 1024, 1)
     reduce_across(Team team, Rows rows, Columns columns, In in, Other, Values values,
                   Indices indices, Affine last, typename Reducer::State* partials) {
   using Offset = typename Rows::Offset;
@@ -36,12 +36,11 @@ __global__ void __launch_bounds__(PACK * sizeof(typename Reducer::State) > 32 ? 
   const Offset width = has_rows ? columns.count : 0;
 
   const auto load = [&](Offset column) {
-    return load_pack<PACK>(row.address(columns.unravel(column)));
+    return values_of<Value, Via>(row, load_pack<PACK>(row.address(columns.unravel(column))));
   };
   const auto centres = Reducer::IS_CENTRED && width ? load(0) : decltype(load(0)){};
   const auto term = [&](const auto& pack, int i) {
-    const Value value = value_of<Value, Via>(row, pack[i]);
-    return Reducer::IS_CENTRED ? value - value_of<Value, Via>(row, centres[i]) : value;
+    return Reducer::IS_CENTRED ? pack[i] - centres[i] : pack[i];
   };
 
   auto states = Abreast<Reducer, PACK>::template identity<States>();

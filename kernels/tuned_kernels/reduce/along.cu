@@ -6,10 +6,11 @@
 #include "results.cuh"
 
 // If `other` is given, the terms are products with it. Where blocks share a row, each leaves its
-// state in `partials` for `merge_partials`.
+// state in `partials` for `merge_partials`. Unless the bounds ask for just one block, the compiler
+// saves registers by waiting for each load in turn.
 template <typename Reducer, typename Via, int PACK, int UNROLL, typename Rows, typename Columns,
           typename In, typename Other, typename Values, typename Indices>
-__global__ void __launch_bounds__(1024)
+__global__ void __launch_bounds__(1024, 1)
     reduce_along(Team team, Rows rows, Columns columns, In in, Other other, Values values,
                  Indices indices, Affine last, typename Reducer::State* partials) {
   using Offset = typename Rows::Offset;
@@ -18,48 +19,50 @@ __global__ void __launch_bounds__(1024)
   const auto place = team.place<Offset>();
   const bool has_row = place.row < rows.count;
   const auto at = rows.unravel(has_row ? place.row : 0);
-  const auto row = in.row(at);
-  const auto other_row = other.row(at);
+  auto row = in.row(at);
+  auto other_row = other.row(at);
+  if constexpr (PACK > 1) row.strides[0] = 1;  // Saves a multiplication.
+  if constexpr (PACK > 1 && is_given<Other>) other_row.strides[0] = 1;
   const Offset width = has_row ? columns.count : 0;
-  const Value centre =
-      Reducer::IS_CENTRED && width ? value_of<Value, Via>(row, *row.data) : Value{};
+  const Value centre = Reducer::IS_CENTRED && width
+                           ? values_of<Value, Via>(row, load_pack<1>(row.data))[0]
+                           : Value{};
+
+  const auto state_at = [&](auto load, Offset column) {
+    auto terms = values_of<Value, Via>(row, load(row.address(columns.unravel(column))));
+    if constexpr (is_given<Other>) {
+      const auto factors =
+          values_of<Value, Via>(other_row, load(other_row.address(columns.unravel(column))));
+#pragma unroll
+      for (int i = 0; i < sizeof(terms) / sizeof(Value); ++i) terms[i] = terms[i] * factors[i];
+    }
+#pragma unroll
+    for (Value& term : terms.items) term = Reducer::IS_CENTRED ? term - centre : term;
+    return Reducer::of(terms, column, Offset(1));
+  };
+  const auto load_many = [](const Element* from) { return load_pack<PACK>(from); };
+  const auto load_one = [](const Element* from) { return load_pack<1>(from); };
 
   auto state = Reducer::template identity<typename Reducer::State>();
-  const auto term = [&](Element element, Element factor) {
-    const Value value = value_of<Value, Via>(row, element);
-    if constexpr (is_given<Other>) return value * value_of<Value, Via>(other_row, factor);
-    return Reducer::IS_CENTRED ? value - centre : value;
-  };
-  const auto address = [&](Offset column) { return row.address(columns.unravel(column)); };
-  const auto factor_address = [&](Offset column) {
-    if constexpr (is_given<Other>) return other_row.address(columns.unravel(column));
-    return address(column);
-  };
-
   const Offset to_alignment = -reinterpret_cast<u64>(row.data) / sizeof(Element) % PACK;
   const Offset head = to_alignment < width ? to_alignment : width, packs = (width - head) / PACK;
 #pragma unroll 1
   for (Offset first = place.member; first < packs; first += UNROLL * place.members) {
+    // A pack past the end is read as the first again and dropped, so that no load waits on a
+    // branch.
     const auto is_inside = [&](int u) { return u == 0 || first + u * place.members < packs; };
-    const auto column = [&](int u) { return head + (first + u * place.members) * PACK; };
-    const auto load = [&](auto from) {
-      return unrolled<UNROLL>(
-          [&](int u) { return load_pack<PACK>(from(column(is_inside(u) * u))); });
-    };
-    const auto elements = load(address),
-               factors = is_given<Other> ? load(factor_address) : elements;
+    const auto states = unrolled<UNROLL>([&](int u) {
+      return state_at(load_many, head + (first + is_inside(u) * u * place.members) * PACK);
+    });
 #pragma unroll
     for (int u = 0; u < UNROLL; ++u) {
-      const auto terms = unrolled<PACK>([&](int i) { return term(elements[u][i], factors[u][i]); });
-      const auto more = Reducer::combine(state, Reducer::of(terms, column(u), Offset(1)));
+      const auto more = Reducer::combine(state, states[u]);
       state = is_inside(u) ? more : state;
     }
   }
 #pragma unroll 1
   for (Offset end = place.member; end < width - packs * PACK; end += place.members) {
-    const Offset column = end < head ? end : end + packs * PACK;
-    const Array<Value, 1> terms = {{term(*address(column), *factor_address(column))}};
-    state = Reducer::combine(state, Reducer::of(terms, column, Offset(1)));
+    state = Reducer::combine(state, state_at(load_one, end < head ? end : end + packs * PACK));
   }
 
   state = team.total<Reducer, false>(state);

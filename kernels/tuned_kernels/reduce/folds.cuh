@@ -45,6 +45,25 @@ struct Logical {
   }
 };
 
+// A pack in the type that it is computed in. Element by element, a bfloat16 takes two instructions.
+template <typename T, typename Element, int N>
+INLINE Array<T, N> widened(const Array<Element, N>& pack) {
+#ifdef __CUDA_ARCH__
+  if constexpr (same_type<Element, BFloat16> && same_type<T, float> && N % 2 == 0) {
+    const auto pairs = bit_cast<Array<u32, N / 2>>(pack);
+    return unrolled<N>([&](int i) {
+      float value;
+      if (i % 2)
+        asm("and.b32 %0, %1, 0xffff0000;" : "=f"(value) : "r"(pairs[i / 2]));
+      else
+        asm("shl.b32 %0, %1, 16;" : "=f"(value) : "r"(pairs[i / 2]));
+      return value;
+    });
+  }
+#endif
+  return unrolled<N>([&](int i) { return convert<T>(pack[i]); });
+}
+
 // As a tree, which has shorter dependencies and less rounding error than a chain.
 template <typename Op, typename T, int N>
 INLINE T fold(Array<T, N> values) {

@@ -7,9 +7,9 @@
 #include "team.cuh"
 
 // As in PyTorch, an element is rounded to `Via`, the `dtype` that was asked for, before it counts.
-template <typename Value, typename Via, typename Row>
-INLINE Value value_of(const Row&, typename Row::Element stored) {
-  return convert<Value>(convert<Via>(Row::resolve(stored)));
+template <typename Value, typename Via, typename Row, int N>
+INLINE Array<Value, N> values_of(const Row&, const Array<typename Row::Element, N>& stored) {
+  return widened<Value>(unrolled<N>([&](int i) { return convert<Via>(Row::resolve(stored[i])); }));
 }
 
 template <typename Tensor, typename Position, typename T>

@@ -48,9 +48,13 @@ class Outer(_Teamed):
         return bool(config["threads"] <= 512 or problem.outer_pack * problem.state_bytes <= 32)
 
     def default(self, problem: Reduction) -> Config:
-        is_broad = problem.rows.count // problem.outer_pack >= 2 * WARP * _cores(problem)
-        spread, threads = (32, 256) if is_broad else (8, 512)
-        return {"spread": spread, "threads": threads, "unroll": 8, "per_core": 1}
+        """Narrow accesses need a whole warp to fill a line, and more threads to fill the bus."""
+        if problem.rows.count // problem.outer_pack >= 2 * WARP * _cores(problem):
+            return {"spread": 32, "threads": 256, "unroll": 8, "per_core": 1}
+        if problem.outer_pack * problem.sources[0].dtype.itemsize < 8:
+            return {"spread": 32, "threads": 512, "unroll": 8, "per_core": 4}
+        full = {"spread": 8, "threads": 1024, "unroll": 8, "per_core": 1}
+        return full if self.allows(problem, full) else {**full, "threads": 512}
 
     def team(self, problem: Reduction, config: Config) -> Team:
         rows, pack = problem.rows, problem.outer_pack
@@ -65,16 +69,18 @@ class Split(_Teamed):
     """Many blocks share a row: for a whole tensor, or a few huge rows."""
 
     name = "split"
-    space = {"threads": (256, 512, 1024), "unroll": (2, 4, 8), "per_core": (2, 4, 8, 32)}
+    space = {"threads": (256, 512, 1024), "unroll": (2, 4), "per_core": (2, 4, 8, 32)}
 
     def takes(self, problem: Reduction) -> bool:
         return problem.rows.width >= 4096 and problem.rows.count <= 4096
 
     def suits(self, problem: Reduction) -> bool:
-        return problem.rows.count < 4 * _cores(problem) and problem.packs > 16 * 1024
+        """It must save more than its second launch costs."""
+        count = problem.rows.count
+        return count < 4 * _cores(problem) and problem.packs > 512 * min(max(count, 32), 128)
 
     def default(self, problem: Reduction) -> Config:
-        return {"threads": 512, "unroll": 4, "per_core": 8}
+        return {"threads": 512, "unroll": 2, "per_core": 4}
 
     def team(self, problem: Reduction, config: Config) -> Team:
         wanted = config["per_core"] * _cores(problem) // problem.rows.count
@@ -93,7 +99,7 @@ class Long(_Teamed):
 
     def suits(self, problem: Reduction) -> bool:
         is_few = problem.rows.count * WARP < _THREADS_PER_CORE * _cores(problem)
-        return problem.packs >= (256 if is_few else 1024)
+        return problem.packs >= (256 if is_few else 2048)
 
     def allows(self, problem: Reduction, config: Config) -> bool:
         return bool(config["threads"] <= problem.packs)

@@ -23,6 +23,18 @@ struct Softmax {
 // squares overflow is measured again at a smaller scale, which is a power of two and so exact.
 template <bool CENTRED>
 struct Norm {
+  template <typename Row, typename T>
+  static INLINE void apply(Row& row, T eps) {
+    const auto frame = measure(row, T(1));
+    const bool overflows = frame.variance - frame.variance != 0;
+    // Each warp holds all of its block's rows or shares none, so they agree on the barriers.
+    if (!__any_sync(ALL_LANES, overflows)) return write(row, frame, eps);
+    constexpr T SMALL = sizeof(T) == 4 ? 0x1p-96 : 0x1p-768;
+    auto again = row.reread();
+    write(again, measure(again, overflows ? SMALL : T(1)), eps);
+  }
+
+ private:
   template <typename T>
   struct Frame {
     T scale, origin, mean, variance;
@@ -31,24 +43,18 @@ struct Norm {
   };
 
   template <typename Row, typename T>
-  static INLINE void apply(Row& row, T eps) {
-    constexpr T SMALL = sizeof(T) == 4 ? 0x1p-96 : 0x1p-768;
-    auto frame = measure(row, T(1));
-    const bool overflows = frame.variance - frame.variance != 0;
-    // Each warp holds all of its block's rows or shares none, so they agree on the barriers.
-    if (__any_sync(ALL_LANES, overflows)) frame = measure(row, overflows ? SMALL : T(1));
-    const T factor = Math<>::rsqrt(frame.variance + eps * frame.scale * frame.scale);
-    row.write([&](T x) { return frame.distance(x) * factor; });
-  }
-
- private:
-  template <typename Row, typename T>
   static INLINE Frame<T> measure(Row& row, T scale) {
     Frame<T> frame = {scale, row.first * scale, 0};
     const auto distance = [&](T x) { return frame.distance(x); };
     const auto square = [&](T x) { return distance(x) * distance(x); };
-    if constexpr (CENTRED) frame.mean = row.template total<Sum>(distance) / row.count;
-    frame.variance = row.template total<Sum>(square) / row.count;
+    if constexpr (CENTRED) frame.mean = row.template total<Sum>(distance) * row.share;
+    frame.variance = row.template total<Sum>(square) * row.share;
     return frame;
+  }
+
+  template <typename Row, typename T>
+  static INLINE void write(Row& row, const Frame<T>& frame, T eps) {
+    const T factor = Math<>::rsqrt(frame.variance + eps * frame.scale * frame.scale);
+    row.write([&](T x) { return frame.distance(x) * factor; });
   }
 };

@@ -85,14 +85,26 @@ class Normalisation(Problem):
         sizes = {"rows": rows.count, "width": rows.width}
         return Features("normalise/1", [self.tensors.input.dtype, out.dtype], traits, sizes)
 
-    def launch(self, team: Team, items: int, most_threads: int, *, held: bool) -> Launch:
+    def launch(
+        self, team: Team, items: int, most_threads: int, *, held: bool, lean: bool = True
+    ) -> Launch:
         rows, (*inputs, out, sums) = self.rows, self.tensors
         computed = dtypes.stored_ctype(self.computed)
         tensors = [*map(self._operand, inputs), rows.argument(out), rows.argument(sums)]
         peers = f"Cluster<{computed}>" if team.blocks > 1 else "NoCluster"
         expression = instantiate(
             "normalise_rows",
-            *(self.formula, computed, self.pack, items, held, self.is_ragged, peers, most_threads),
+            *(
+                self.formula,
+                computed,
+                self.pack,
+                items,
+                held,
+                self.is_ragged,
+                peers,
+                most_threads,
+                lean,
+            ),
             *(*rows.shapes(), *tensors),
         )
         arguments = [*rows.shapes(), f64(self.eps), *tensors]

@@ -51,7 +51,9 @@ class _Held(Variant[Normalisation]):
 
     def launches(self, problem: Normalisation, config: Config) -> list[Launch]:
         items, most = self._items(problem, config), self._most(problem, config)
-        return [problem.launch(self._team(problem, config), items, most, held=True)]
+        return [
+            problem.launch(self._team(problem, config), items, most, held=True, lean=config["lean"])
+        ]
 
     def _team(self, problem: Normalisation, config: Config) -> Team:
         return self.team(problem, config, ceil_div(problem.packs, self._items(problem, config)))
@@ -70,10 +72,10 @@ class Warp(_Held):
     """A warp, or a part of one, holds a row, and no barrier is needed."""
 
     name = "warp"
-    space = {"words": (1, 2, 3, 4, 6, 8), "threads": (64, 128, 256)}
+    space = {"words": (1, 2, 3, 4, 6, 8), "threads": (64, 128, 256), "lean": (True, False)}
 
     def preferred(self, problem: Normalisation) -> list[Config]:
-        return [{"words": words, "threads": 128} for words in (2, 3, 4)]
+        return [{"lean": True, "words": words, "threads": 128} for words in (2, 3, 4)]
 
     def allows(self, problem: Normalisation, config: Config) -> bool:
         fits = self._team(problem, config).span <= WARP
@@ -85,10 +87,10 @@ class Warp(_Held):
 
 class Block(_Held):
     name = "block"
-    space = {"words": (1, 2, 3, 4, 6, 8)}
+    space = {"words": (1, 2, 3, 4, 6, 8), "lean": (True, False)}
 
     def preferred(self, problem: Normalisation) -> list[Config]:
-        return [{"words": words} for words in (4, 8, 2, 1)]
+        return [{"lean": True, "words": words} for words in (4, 8, 2, 1)]
 
     def suits(self, problem: Normalisation) -> bool:
         """A block that fills a multiprocessor cannot overlap its loads with another's stores."""
@@ -107,11 +109,11 @@ class Cluster(_Held):
     """Several blocks hold a row, and pass their statistics through shared memory."""
 
     name = "cluster"
-    space = {"words": (2, 3, 4, 6, 8), "blocks": (2, 4, 8)}
+    space = {"words": (2, 3, 4, 6, 8), "blocks": (2, 4, 8), "lean": (True, False)}
 
     def preferred(self, problem: Normalisation) -> list[Config]:
         blocks = min(max(power_of_two(problem.packs // 1024), 2), 8)
-        return [{"words": words, "blocks": blocks} for words in (4, 8)]
+        return [{"lean": True, "words": words, "blocks": blocks} for words in (4, 8)]
 
     def allows(self, problem: Normalisation, config: Config) -> bool:
         exists = config["blocks"] <= _backend(problem).max_cluster and not problem.rows.is_outer

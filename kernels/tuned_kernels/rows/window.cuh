@@ -39,7 +39,7 @@ struct Window {
   template <Access ACCESS, typename Row>
   INLINE auto read(const Operand<ACCESS, Row>& operand, Offset first) const {
     using Element = typename Row::Element;
-    const auto address = [&](int i) { return operand.view.address(columns.unravel(first + i)); };
+    const auto address = [&](int i) { return address_of<ACCESS>(operand.view, first + i); };
     Word<PACK * sizeof(Element)> bits = {};
     if (ACCESS == Access::packed && has_all(first)) {
       bits = *reinterpret_cast<const decltype(bits)*>(address(0));
@@ -57,12 +57,19 @@ struct Window {
   INLINE void write(const Row& row, Offset first, const Array<Element, PACK>& values) const {
     const auto stored = unrolled<PACK>([&](int i) { return Row::resolve(values[i]); });
     if (has_all(first)) {
-      store_pack(row.address(columns.unravel(first)), stored);
+      store_pack(address_of<Access::packed>(row, first), stored);
     } else if (RAGGED) {
 #pragma unroll
       for (int i = 0; i < PACK; ++i) {
-        if (has(first + i)) *row.address(columns.unravel(first + i)) = stored[i];
+        if (has(first + i)) *address_of<Access::packed>(row, first + i) = stored[i];
       }
     }
+  }
+
+ private:
+  template <Access ACCESS, typename Row>
+  INLINE auto address_of(Row row, Offset column) const {
+    if (ACCESS == Access::packed && PACK > 1) row.strides[0] = 1;  // Saves a multiplication.
+    return row.address(columns.unravel(column));
   }
 };

@@ -35,7 +35,7 @@ class Tournament(Variant[OrderProblem]):
     def default(self, problem: OrderProblem) -> Config:
         """Few lanes merge less, if their loads coalesce and there are rows to fill the GPU."""
         rows = problem.rows
-        lanes = max(1 if rows.is_outer else 8, power_of_two(2**17 // rows.count))
+        lanes = max(1 if rows.is_outer else 4, power_of_two(2**17 // rows.count))
         batches = power_of_two(ceil_div(rows.width, self._kept(problem)))
         return {"lanes": min(lanes, batches, 32), "threads": 128}
 
@@ -76,7 +76,7 @@ class Grouped(Variant[OrderProblem]):
         """The two selections cost least together when they are the same size."""
         ratio = problem.rows.width // problem.count
         group = max(size for size in (32, 64, 128, 512) if size == 32 or size**2 <= 2 * ratio)
-        threads = 256 if problem.rows.count >= 512 else 1024
+        threads = 256 if problem.rows.count >= 128 else 1024
         return {"group": group, "items": 16, "threads": threads}
 
     def scratch(self, problem: OrderProblem, config: Config) -> list[int]:
