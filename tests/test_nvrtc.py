@@ -17,9 +17,9 @@ from tuned_kernels.runtime.tracing import first_call
 CPU = torch.device("cpu")
 
 
-def kernels_of(name):
-    """The default kernels of each variant, from the first of the op's cases that it takes."""
-    subject, missing, found = make_subject(OPERATIONS[name]), variants_of(name), set()
+def launches_of(name):
+    """The default launches of each variant, from the first of the op's cases that it takes."""
+    subject, missing, found = make_subject(OPERATIONS[name]), variants_of(name), []
     pick = Pairwise(name)
     for seed in range(500):
         drawn = subject.draw({"seed": seed}, pick)
@@ -33,7 +33,7 @@ def kernels_of(name):
             for variant in call.variants if not call.problem.is_empty else ():
                 if (call.op.name, variant) in missing:
                     missing.remove((call.op.name, variant))
-                    found.update(call.plan(call.default(variant)).kernels)
+                    found += call.plan(call.default(variant)).launches
         if not missing:
             return found
     pytest.fail(f"no case takes {missing}")
@@ -51,6 +51,6 @@ def calls_made(subject, drawn, trial):
 
 @pytest.mark.parametrize("name", sorted({name.partition("/")[0] for name in OPS}))
 def test_every_variant_compiles(name):
-    for kernel in kernels_of(name):
-        for arch in ("sm_80", "sm_90a"):
+    for kernel, needs_hopper in {(each.kernel, each.cluster > 1) for each in launches_of(name)}:
+        for arch in ("sm_80", "sm_90a")[needs_hopper:]:
             assert nvrtc.compile_kernel(kernel, arch).image.startswith(b"\x7fELF")

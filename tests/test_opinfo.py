@@ -19,7 +19,7 @@ FLOATS_ONLY_ON_CUDA = {
     "linspace": "PyTorch truncates a float32 there, and like us a double on the CPU"
 }
 INDICES_OF_TIES_OPEN = dict.fromkeys(("topk", "median", "mode"), "PyTorch does not say which")
-ERRORS_NOT_RAISED = {"median": "it takes any rank, where PyTorch on a GPU stops at 25"}
+RANK_UNLIMITED = dict.fromkeys(("median", "amax", "amin"), "dimensions are merged first")
 
 ENTRIES = {
     info.full_name: (name, info)
@@ -91,13 +91,15 @@ def test_samples(entry, device):
 @pytest.mark.parametrize("entry", [e for e, (_, info) in ENTRIES.items() if info.error_inputs_func])
 def test_error_inputs(entry, device):
     name, info = ENTRIES[entry]
-    for error in () if name in ERRORS_NOT_RAISED else info.error_inputs(device.type):
+    for error in info.error_inputs(device.type):
         sample, message = error.sample_input, error.error_regex
+        if name in RANK_UNLIMITED and sample.input.ndim > 25:
+            continue
         if name in TWO_NUMBERS_TAKEN and not any(
             map(torch.is_tensor, (sample.input, *sample.args))
         ):
             continue
-        with pytest.raises(error.error_type, match=rf"^{name}(: |\(\))"):  # noqa: PT012
+        with pytest.raises(error.error_type, match=rf"^{name}(imum)?(: |\(\))"):  # noqa: PT012
             call_ours(name, info, sample)
             kernels.synchronize()
             pytest.fail(f"no error, where PyTorch says {message!r}: {sample.summary()}")

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
 
 import pytest
 import torch
 from torch import Tensor
+from variants import default_kernels, under_every_variant
 
 import tuned_kernels as kernels
-from tuned_kernels.runtime.tracing import capture
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # Only a GPU runs tiles at the same time, and it needs many of them to make one wait for another.
@@ -28,14 +26,6 @@ def awkward_rows(width: int) -> Tensor:
     return rows
 
 
-def under_every_variant(
-    op: Callable[..., Any], input: Tensor, *args: Any, **kwargs: Any
-) -> Iterator[Any]:
-    call = capture(op, input.to(DEVICE), *args, **kwargs)
-    for variant in call.variants:
-        yield call.plan(call.default(variant)).run(call.operands, call.options, None)
-
-
 def assert_picks(got: tuple[Tensor, Tensor], input: Tensor, indices: Tensor) -> None:
     """The very bits at those indices, a zero's sign and a NaN's included."""
     assert torch.equal(got[1].cpu(), indices)
@@ -45,7 +35,7 @@ def assert_picks(got: tuple[Tensor, Tensor], input: Tensor, indices: Tensor) -> 
 @pytest.mark.parametrize("width", WIDTHS)
 def test_sort_is_stable_and_keeps_every_bit(width: int) -> None:
     input, descending = awkward_rows(width), width % 2 == 0
-    for got in under_every_variant(kernels.sort, input, descending=descending):
+    for got in under_every_variant(kernels.sort, input.to(DEVICE), descending=descending):
         assert_picks(got, input, input.argsort(descending=descending, stable=True))
 
 
@@ -55,7 +45,7 @@ def test_sort_is_stable_and_keeps_every_bit(width: int) -> None:
 )
 def test_topk_is_the_start_of_a_stable_sort(width: int, k: int) -> None:
     input, largest = awkward_rows(width), k != 33
-    for got in under_every_variant(kernels.topk, input, k, largest=largest):
+    for got in under_every_variant(kernels.topk, input.to(DEVICE), k, largest=largest):
         assert_picks(got, input, input.argsort(descending=largest, stable=True)[:, :k])
 
 
@@ -63,7 +53,7 @@ def test_topk_is_the_start_of_a_stable_sort(width: int, k: int) -> None:
 def test_median_gives_the_first_occurrence(width: int) -> None:
     input = awkward_rows(width)
     holds_it = input.isclose(input.median(1, keepdim=True).values, 0, 0, equal_nan=True)
-    for got in under_every_variant(kernels.median, input, 1, True):
+    for got in under_every_variant(kernels.median, input.to(DEVICE), 1, True):
         assert_picks(got, input, holds_it.byte().argmax(1, keepdim=True))
 
 
@@ -72,7 +62,7 @@ def test_mode_gives_the_last_occurrence(width: int) -> None:
     input = awkward_rows(width)
     without_nan = input.where(~input.isnan(), torch.arange(1e2, 1e2 + width))
     holds_it = input == without_nan.mode(keepdim=True).values
-    for got in under_every_variant(kernels.mode, input, 1, True):
+    for got in under_every_variant(kernels.mode, input.to(DEVICE), 1, True):
         assert_picks(got, input, (holds_it * torch.arange(width)).argmax(1, keepdim=True))
 
 
@@ -82,7 +72,7 @@ def test_quantile_interpolates_as_pytorch_does(width: int, interpolation: str) -
     input, q = awkward_rows(width), torch.tensor([0, 0.1, 0.25, 0.75, 1])
     expected = input.quantile(q, 1, interpolation=interpolation)
     results = under_every_variant(
-        kernels.quantile, input, q.to(DEVICE), 1, interpolation=interpolation
+        kernels.quantile, input.to(DEVICE), q.to(DEVICE), 1, interpolation=interpolation
     )
     for got in results:
         torch.testing.assert_close(got.cpu(), expected, rtol=3e-7, atol=1e-9, equal_nan=True)
@@ -131,8 +121,5 @@ def test_the_median_of_nothing_is_nan() -> None:
 def test_a_thousand_lengths_need_few_kernels() -> None:
     calls = {kernels.sort: (), kernels.topk: (8,), kernels.median: (1,), kernels.mode: ()}
     for op, args in calls.items():
-        needed = set()
-        for width in range(8, 1008, 7):
-            call = capture(op, torch.empty(64, width), *args)
-            needed.update(call.plan(call.default()).kernels)
-        assert len(needed) <= 10
+        widths = range(8, 1008, 7)
+        assert len(default_kernels((op, torch.empty(64, n), *args) for n in widths)) <= 10

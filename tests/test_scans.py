@@ -5,6 +5,7 @@ from __future__ import annotations
 import pytest
 import torch
 from torch import Tensor
+from variants import default_kernels
 
 import tuned_kernels as kernels
 from tuned_kernels.runtime.tracing import capture
@@ -78,9 +79,6 @@ def test_out_gives_the_dtype(device: torch.device) -> None:
 
 
 def test_successive_lengths_share_a_kernel(device: torch.device) -> None:
-    memory, built = torch.empty(8, 1000, device=device), set()
-    for length in range(1, 1000, 7):
-        for dim in (0, 1):
-            call = capture(kernels.cumsum, memory[:, :length], dim)
-            built.update(call.plan(call.default()).kernels)
-    assert len(built) <= 3
+    memory = torch.empty(8, 1000, device=device)
+    calls = ((kernels.cumsum, memory[:, :n], dim) for n in range(1, 1000, 7) for dim in (0, 1))
+    assert len(default_kernels(calls)) <= 3

@@ -1,0 +1,77 @@
+"""Launches every variant of the named ops, or of all, and no kernel of torch's. It is for
+
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer python tests/launch_every_variant.py sum
+
+Each tensor has an allocation of exactly its own size, where the checker's guards would hide a read.
+"""
+
+import sys
+from collections import Counter
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+import tuned_kernels as kernels
+from conformance.checking import make_subject
+from conformance.devices import choose_device
+from conformance.draw import Pairwise
+from conformance.groups import variants_of
+from conformance.layouts import LAYOUTS
+from conformance.steering import Steered, alternatives
+from conformance.trial import Trial
+from tuned_kernels.runtime.public import OPERATIONS
+from tuned_kernels.runtime.tracing import first_call
+
+CASES_PER_VARIANT, MOST_DRAWS = 2, 400
+NEAR_LAYOUTS = [layout for layout in LAYOUTS if layout != "far"]
+
+
+def moved(tensor, device):
+    memory = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).to(device, copy=True)
+    geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
+    twin = torch.empty(0, dtype=tensor.dtype, device=device).set_(
+        memory.untyped_storage(), *geometry
+    )
+    twin = twin.conj() if tensor.is_conj() else twin
+    return torch._neg_view(twin) if tensor.is_neg() else twin
+
+
+def calls_of(name, device):
+    subject, pick = make_subject(OPERATIONS[name]), Pairwise(name)
+    for seed in range(MOST_DRAWS):
+        drawn = subject.draw({"seed": seed, "layout": NEAR_LAYOUTS[seed % len(NEAR_LAYOUTS)]}, pick)
+        trial = Trial(subject.spec, drawn.arguments, torch.device("cpu"), seed=seed, strict=True)
+        torch._C._set_deterministic_algorithms(drawn.deterministic, warn_only=True)
+        call = tree_map_only(torch.device, lambda _: device, (trial.args, trial.kwargs))
+        yield seed, *tree_map_only(torch.Tensor, lambda each: moved(each, device), call)
+
+
+def launch_every_variant(name, device):
+    """Returns how many cases each variant ran."""
+    function, runs = OPERATIONS[name], Counter(dict.fromkeys(variants_of(name), 0))
+    for seed, args, kwargs in calls_of(name, device):
+        wanted = {each for each in variants_of(name) if runs[each] < CASES_PER_VARIANT}
+        if not wanted:
+            break
+        call = first_call(function, *args, **kwargs)
+        offered = {(call.op.name, variant) for variant in call.variants} if call else set()
+        if all(op == name for op, _ in wanted) and not wanted & offered:
+            continue
+        dispatched = Steered(function)
+        dispatched(*args, **kwargs)
+        ran = dispatched.variants
+        for forced in alternatives((each for each, _ in dispatched.planned), seed):
+            if (forced.op, forced.variant) in wanted:
+                (steered := Steered(function, forced))(*args, **kwargs)
+                ran |= steered.variants
+        runs.update(ran)
+    kernels.synchronize()
+    return runs
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or OPERATIONS:
+        runs = launch_every_variant(name, choose_device(None))
+        print(f"{name}: {len(runs)} variants", flush=True)
+        if missed := [each for each, count in runs.items() if not count]:
+            sys.exit(f"{name}: no case ran {missed}")

@@ -1,0 +1,102 @@
+"""Softmax and the norms under every geometry, and on the values where statistics go wrong."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from variants import default_kernels, under_every_configuration, under_every_variant
+
+import tuned_kernels as kernels
+
+pytestmark = pytest.mark.filterwarnings("ignore::tuned_kernels.EmulationWarning")
+
+# A part of a warp, a warp, a block and a cluster.
+WIDTHS = (24, 500, 3000, 20_001)
+
+
+def noise(device, *shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((9, 251), 1), ((3, 12_289), 1), ((70, 45), 0)], ids=str
+)
+def test_every_configuration(shape, dim, device):
+    input = noise(device, *shape)
+    for label, got in under_every_configuration(kernels.softmax, input, dim):
+        torch.testing.assert_close(got, input.softmax(dim), rtol=1e-5, atol=0, msg=label)
+
+
+@pytest.mark.parametrize("width", [32_768, 50_257, 262_144])
+def test_a_cluster_holds_a_vocabulary(width, device):
+    input = noise(device, 2, width).bfloat16()
+    if device.type == "cpu" or torch.cuda.get_device_capability() >= (9, 0):
+        assert kernels.explain(kernels.softmax, input, 1).variant == "cluster"
+    expected = input.double().softmax(1).bfloat16()
+    torch.testing.assert_close(kernels.softmax(input, 1), expected, rtol=2**-7, atol=0)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_a_masked_row_leaves_its_neighbours_alone(width, device):
+    input = noise(device, 4, width)
+    input[0], input[1, :-1], input[2, 1:] = -math.inf, -math.inf, -math.inf
+    for got in under_every_variant(kernels.softmax, input, 1):
+        torch.testing.assert_close(got, input.softmax(1), rtol=1e-5, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_a_large_mean_costs_no_digits(width, device):
+    centred = (3 * noise(device, 3, width)).round()
+    expected = F.layer_norm(centred.double(), (width,)).float()
+    for got in under_every_variant(kernels.layer_norm, centred + 2**23, (width,)):
+        torch.testing.assert_close(got, expected, rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_row_at_the_dtypes_limit_among_ordinary_ones(width, name, dtype, device):
+    ordinary = noise(device, 3, width).to(dtype).clamp(-1, 1)
+    input = ordinary.clone()
+    input[1] *= torch.finfo(dtype).max
+    expected = getattr(F, name)(ordinary, (width,), eps=0)
+    for got in under_every_variant(getattr(kernels, name), input, (width,), eps=0):
+        torch.testing.assert_close(got, expected)
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
+def test_a_fused_norm_sees_the_sum_as_it_is_returned(name, device):
+    x, residual = noise(device, 2, 5, 512).bfloat16()
+    normed, sums = getattr(kernels, f"add_{name}")(x, residual, (512,))
+    assert torch.equal(sums, x + residual)
+    assert torch.equal(normed, getattr(kernels, name)(sums, (512,)))
+
+
+def test_a_float32_residual_and_weight_beside_a_half_input(device):
+    x, residual = noise(device, 2, 5, 96)
+    weight = x[0]
+    normed, sums = kernels.add_rms_norm(x.half(), residual, (96,), weight)
+    assert torch.equal(sums, x.half() + residual)
+    torch.testing.assert_close(normed, F.rms_norm(sums, (96,), weight))
+    expected = F.layer_norm(x.half().float(), (96,), weight).half()
+    torch.testing.assert_close(kernels.layer_norm(x.half(), (96,), weight), expected)
+
+
+def test_the_default_eps_of_rms_norm_is_pytorchs(device):
+    input = 1e-4 * noise(device, 3, 64)
+    for each in (input, input.bfloat16(), 1e-4 * input.double()):
+        torch.testing.assert_close(kernels.rms_norm(each, (64,)), F.rms_norm(each, (64,)))
+
+
+def test_only_a_weight_or_a_bias_may_be_none(device):
+    x = noise(device, 2, 4)
+    with pytest.raises(TypeError, match=r"^add_rms_norm: residual must be a tensor"):
+        kernels.add_rms_norm(x, None, (4,))
+    with pytest.raises(TypeError, match=r"^layer_norm: weight must be a tensor"):
+        kernels.layer_norm(x, (4,), False)
+
+
+def test_a_thousand_lengths_need_few_kernels():
+    calls = ((kernels.softmax, torch.empty(64, width), 1) for width in range(1, 1000, 3))
+    assert len(default_kernels(calls)) <= 10
