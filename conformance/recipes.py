@@ -86,12 +86,14 @@ class Arguments:
 
     The op writes to `mutates`, if that is given, and returns it. Slices of the result along
     dimension 0 depend only on the same slices of `split`: a huge case is judged piece by piece.
+    `takes_out` is false for a form that has no `out=`, of an op whose other forms do.
     """
 
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     mutates: Recipe | None = None
     split: tuple[Recipe, ...] = ()
+    takes_out: bool = True
 
     @property
     def recipes(self) -> list[Recipe]:

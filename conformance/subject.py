@@ -68,6 +68,7 @@ class Subject:
 
         arguments = self.spec.cases(draw)
         takes_out = self.spec.out and not arguments.mutates and self._takes_out
+        takes_out &= arguments.takes_out
         out = draw.choice("out", (*[None] * 14, *OUT_KINDS)) if takes_out else None
         stream = draw.choice("stream", (*["default"] * 10, "side", "another GPU's"))
         deterministic = self.is_ours and not self.spec.repeats and draw.flag("deterministic")

@@ -96,3 +96,23 @@ def test_a_thousand_lengths_need_few_kernels():
     for dim in (0, 1):
         calls = ((kernels.sum, torch.empty(64, width), dim) for width in range(1, 1000, 3))
         assert len(default_kernels(calls)) <= 10
+
+
+def test_a_cached_plan_lets_no_bad_dim_through(device):
+    x = noise(device, 3, 8)
+    kernels.sum(x, (1,))
+    with pytest.raises(TypeError, match=r"^sum: dim must be"):
+        kernels.sum(x, (1.0,))
+
+
+def test_logsumexp_of_integers_is_computed_in_the_dtype_of_out(device):
+    x, out = torch.arange(4, device=device) + 2**30, torch.empty((), device=device).double()
+    torch.testing.assert_close(
+        kernels.logsumexp(x, 0, out=out), x.double().logsumexp(0), rtol=1e-15, atol=0
+    )
+
+
+def test_indices_lose_no_gradient(device):
+    x = torch.tensor([1.0, 2.0], device=device, requires_grad=True)
+    assert kernels.argmax(x).item() == 1
+    assert kernels.argsort(x).tolist() == kernels.searchsorted(x, x).tolist() == [0, 1]

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -100,3 +101,21 @@ def test_only_a_weight_or_a_bias_may_be_none(device):
 def test_a_thousand_lengths_need_few_kernels():
     calls = ((kernels.softmax, torch.empty(64, width), 1) for width in range(1, 1000, 3))
     assert len(default_kernels(calls)) <= 10
+
+
+def test_eps_may_be_any_real_number(device):
+    x = noise(device, 2, 4)
+    expected = kernels.layer_norm(x, (4,), eps=0.5)
+    assert torch.equal(kernels.layer_norm(x, (4,), eps=numpy.float32(0.5)), expected)
+    assert kernels.layer_norm(x, (4,), eps=math.nan).isnan().all()
+    assert torch.equal(kernels.layer_norm(x, (4,), eps=0.5), expected)
+
+
+@pytest.mark.parametrize("offset", range(8))
+def test_ragged_rows_at_every_alignment(offset, device):
+    for width in (128 + offset, 1001):
+        x = noise(device, 9 * width + 8).half()[offset:][: 9 * width].view(9, width)
+        for normed, sums in under_every_variant(kernels.add_layer_norm, x, x, (width,), x[0], x[1]):
+            assert torch.equal(sums, 2 * x)
+            expected = F.layer_norm(2 * x.float(), (width,), x[0].float(), x[1].float())
+            torch.testing.assert_close(normed, expected.half())

@@ -118,3 +118,7 @@ def test_covariance_of_more_than_2_to_the_31_observations() -> None:
     variance = ones * (1 - ones / count) / (count - 1)
     torch.testing.assert_close(kernels.cov(input), variance * shape, rtol=1e-5, atol=0)
     torch.testing.assert_close(kernels.corrcoef(input), shape.sign())
+
+
+def test_the_covariance_of_no_variables_is_empty(device):
+    assert kernels.cov(torch.empty(0, 3, device=device)).shape == (0, 0)

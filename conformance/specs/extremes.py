@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -59,12 +62,27 @@ reduction(
     dtypes=REALS,
     huge={"vector": _huge_vector},
 )
+
+
+def _in_any_form(name: str) -> Callable[..., Any]:
+    """A workload names its arguments, and PyTorch takes a second tensor only as `other`."""
+
+    def reference(
+        input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, **other: Tensor
+    ) -> Any:
+        dims = () if dim is None else (dim,) if isinstance(dim, Tensor) else (dim, keepdim)
+        return getattr(torch, name)(input, *dims, **other)
+
+    return reference
+
+
 # A value must be equal, and not the same bits: 0.0 and -0.0 tie.
 for _name in ("max", "min", "amax", "amin"):
     reduction(
         _name,
         _EMPTY,
-        reference=getattr(torch, _name),
+        reference=getattr(torch, _name) if _name[0] == "a" else _in_any_form(_name),
+        peer=getattr(torch, _name),
         cases=over_dims(ORDER_VALUES, needs_elements=True) if _name[0] == "a" else _along_one_dim,
         dtypes=(*REALS, torch.bool),
         judge=ulps(0),

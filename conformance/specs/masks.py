@@ -41,9 +41,9 @@ _DENSITIES = (half_zeros, half_zeros, mostly_zeros, long_runs, values.spike, val
 def _nonzero_cases(draw: Draw) -> Arguments:
     kind = draw.choice("values", (*_DENSITIES, *[values.special] * 3))
     input = draw.tensor("input", shapes.shape(draw), values=kind, lead=True)
-    # The checker would give `out=` to a tuple of one, which PyTorch refuses.
-    as_tuple = len(input.shape) > 1 and draw.flag("as_tuple", one_in=3)
-    return call(input, as_tuple=True) if as_tuple else call(input)
+    if draw.flag("as_tuple", one_in=3):
+        return Arguments((input,), {"as_tuple": True}, takes_out=False)
+    return call(input)
 
 
 def _nonzero(input: Tensor, as_tuple: bool = False) -> Tensor | tuple[Tensor, ...]:

@@ -32,7 +32,7 @@ _INTERPOLATIONS = ("linear", "lower", "higher", "midpoint", "nearest")
 def _cases(draw: Draw, *, may_be_whole: bool) -> Arguments:
     input, dim = rows_to_order(draw, empty_width=False)
     if may_be_whole and input.numel and draw.flag("over everything", one_in=4):
-        return call(input)
+        return Arguments((input,), takes_out=False)
     return call(input, dim, draw.flag("keepdim", one_in=4))
 
 

@@ -5,20 +5,6 @@
 // columns with UNROLL loads in flight in each thread.
 #include "results.cuh"
 
-// A reducer for N rows side by side.
-template <typename Reducer, int N>
-struct Abreast {
-  using State = typename Reducer::State;
-
-  template <typename States>
-  static INLINE States identity() {
-    return unrolled<N>([](int) { return Reducer::template identity<State>(); });
-  }
-  static INLINE Array<State, N> combine(const Array<State, N>& a, const Array<State, N>& b) {
-    return unrolled<N>([&](int i) { return Reducer::combine(a[i], b[i]); });
-  }
-};
-
 // The arguments are those of `reduce_along`.
 template <typename Reducer, typename Via, int PACK, int UNROLL, typename Rows, typename Columns,
           typename In, typename Other, typename Values, typename Indices>
@@ -27,7 +13,7 @@ __global__ void __launch_bounds__(PACK * sizeof(typename Reducer::State) > 32 ? 
                   Indices indices, Affine last, typename Reducer::State* partials) {
   using Offset = typename Rows::Offset;
   using Value = typename Reducer::Value;
-  using States = Array<typename Reducer::State, PACK>;
+  using Abreast = Each<Reducer, typename Reducer::State, PACK>;
   const auto place = team.place<Offset>();
   const Offset first_row = place.row * PACK, step = place.members;
   const bool has_rows = first_row < rows.count;
@@ -43,7 +29,7 @@ __global__ void __launch_bounds__(PACK * sizeof(typename Reducer::State) > 32 ? 
     return Reducer::IS_CENTRED ? pack[i] - centres[i] : pack[i];
   };
 
-  auto states = Abreast<Reducer, PACK>::template identity<States>();
+  auto states = Abreast::template identity<typename Abreast::Totals>();
   Offset column = place.member;
 #pragma unroll 1
   for (; column + (UNROLL - 1) * step < width; column += UNROLL * step) {
@@ -64,7 +50,7 @@ __global__ void __launch_bounds__(PACK * sizeof(typename Reducer::State) > 32 ? 
     }
   }
 
-  states = team.total<Abreast<Reducer, PACK>, false>(states);
+  states = team.total<Abreast, false>(states);
   if (!has_rows || !place.leads_block) return;
 #pragma unroll
   for (int i = 0; i < PACK; ++i, ++at[0]) {

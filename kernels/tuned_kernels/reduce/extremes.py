@@ -10,9 +10,10 @@ from torch import Tensor
 
 from tuned_kernels.elementwise import maximum, minimum
 from tuned_kernels.reduce.problem import Reducer
-from tuned_kernels.reduce.skeleton import Dims, Reduce, accumulator, detached, folded, frozen
+from tuned_kernels.reduce.skeleton import Dims, Reduce, accumulator, folded, frozen
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.operands import Destination, TensorInfo, check_dtype, wrap_dim
+from tuned_kernels.runtime.parsing import detached
 from tuned_kernels.runtime.public import operation
 from tuned_kernels.runtime.rows import Rows
 
@@ -58,7 +59,7 @@ def amax(
     input: Tensor, dim: Dims = (), keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
     """The largest element over `dim`, or NaN if there is one, as `torch.amax`."""
-    return _amax.run((input,), (frozen(dim), keepdim), out)
+    return _amax.run((input,), (frozen("amax", dim), keepdim), out)
 
 
 @operation
@@ -83,7 +84,7 @@ def max(
     With a second tensor it is `maximum`.
     """
     if other is not None or isinstance(dim, Tensor):
-        return maximum(input, _second_tensor("max", dim, other), out=out)
+        return maximum(input, _second_tensor("max", dim, keepdim, other), out=out)
     if dim is None:
         return _max_of_all.run((input,), (None, keepdim), out)
     return torch.return_types.max(_max.run((input,), (dim, keepdim), out))
@@ -94,7 +95,7 @@ def amin(
     input: Tensor, dim: Dims = (), keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
     """The smallest element over `dim`, or NaN if there is one, as `torch.amin`."""
-    return _amin.run((input,), (frozen(dim), keepdim), out)
+    return _amin.run((input,), (frozen("amin", dim), keepdim), out)
 
 
 @operation
@@ -119,13 +120,15 @@ def min(
     With a second tensor it is `minimum`.
     """
     if other is not None or isinstance(dim, Tensor):
-        return minimum(input, _second_tensor("min", dim, other), out=out)
+        return minimum(input, _second_tensor("min", dim, keepdim, other), out=out)
     if dim is None:
         return _min_of_all.run((input,), (None, keepdim), out)
     return torch.return_types.min(_min.run((input,), (dim, keepdim), out))
 
 
-def _second_tensor(op: str, dim: Any, other: Tensor | None) -> Tensor:
+def _second_tensor(op: str, dim: Any, keepdim: bool, other: Tensor | None) -> Tensor:
+    if keepdim:
+        raise TypeError(f"{op}: keepdim needs an integer dim, and not a second tensor")
     if dim is not None and other is not None:
         raise TypeError(f"{op}: give dim or other, but not both")
     return dim if other is None else other

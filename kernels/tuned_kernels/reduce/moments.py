@@ -13,7 +13,7 @@ from tuned_kernels.reduce.problem import Reducer
 from tuned_kernels.reduce.skeleton import Dims, Reduce, accumulator, frozen
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.operands import Destination, check_dtype
-from tuned_kernels.runtime.parsing import flag
+from tuned_kernels.runtime.parsing import dtype_for, flag, real
 from tuned_kernels.runtime.public import operation
 from tuned_kernels.runtime.rows import Rows
 
@@ -32,8 +32,6 @@ class _Spread(_Statistic):
     def reducer(self, rows: Rows, to: Destination, *options: Any) -> Reducer:
         (input,), (correction,) = rows.tensors, options
         check_dtype(self.name, input, (*dtypes.FLOATS, *dtypes.COMPLEX))
-        if not isinstance(correction, int | float):
-            raise TypeError(f"{self.name}: correction must be a number, not {correction!r}")
         wide = accumulator(input.dtype)
         types = ", ".join(map(dtypes.stored_ctype, (wide, wide.to_real())))
         state_bytes = wide.itemsize + 2 * wide.to_real().itemsize
@@ -50,15 +48,17 @@ class _Spread(_Statistic):
             if correction is not None:
                 raise TypeError(f"{self.name}: give unbiased or correction, but not both")
             correction = int(flag(self.name, "unbiased", unbiased))
-        options = frozen(dim), keepdim, 1 if correction is None else correction
-        return self.run((input,), options, out)
+        correction = 1 if correction is None else real(self.name, "correction", correction)
+        return self.run((input,), (frozen(self.name, dim), keepdim, correction), out)
 
 
 class _LogSumExp(_Statistic):
     def reducer(self, rows: Rows, to: Destination, *options: Any) -> Reducer:
         (input,) = rows.tensors
         check_dtype(self.name, input, (*dtypes.REALS, torch.bool), NotImplementedError)
-        dtype = input.dtype if input.dtype.is_floating_point else torch.get_default_dtype()
+        dtype = input.dtype
+        if not dtype.is_floating_point:
+            dtype = dtype_for(self.name, None, to.out, torch.get_default_dtype())
         wide, is_rough = accumulator(dtype), dtype.itemsize == 2
         ctype = f"LogSumExp<{dtypes.stored_ctype(wide)}, {int(is_rough)}>"
         return Reducer(ctype, 2 * wide.itemsize, dtype)
@@ -119,7 +119,7 @@ def logsumexp(
     input: Tensor, dim: Dims, keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
     """`log(sum(exp(input), dim))` without overflow, as `torch.logsumexp`."""
-    return _logsumexp.run((input,), (frozen(dim), keepdim), out)
+    return _logsumexp.run((input,), (frozen("logsumexp", dim), keepdim), out)
 
 
 @operation
@@ -132,7 +132,7 @@ def skew(
     out: Tensor | None = None,
 ) -> Tensor:
     """The third standardised moment over `dim`, as `scipy.stats.skew`. NaN if all are equal."""
-    return _skew.run((input,), (frozen(dim), keepdim, bias), out)
+    return _skew.run((input,), (frozen("skew", dim), keepdim, bias), out)
 
 
 @operation
@@ -146,4 +146,4 @@ def kurtosis(
     out: Tensor | None = None,
 ) -> Tensor:
     """The fourth standardised moment, less 3 under `fisher`, as `scipy.stats.kurtosis`."""
-    return _kurtosis.run((input,), (frozen(dim), keepdim, bias, fisher), out)
+    return _kurtosis.run((input,), (frozen("kurtosis", dim), keepdim, bias, fisher), out)

@@ -22,20 +22,15 @@ from tuned_kernels.runtime.operands import (
     require_tensor,
     wrap_dim,
 )
-from tuned_kernels.runtime.parsing import flag
+from tuned_kernels.runtime.parsing import flag, integers
 from tuned_kernels.runtime.rows import Rows
 
 Dims: TypeAlias = int | Sequence[int] | None
 
 
-def frozen(dim: Dims) -> Any:
-    """`dim` as an option of a plan, which must be hashable."""
-    return tuple(dim) if type(dim) is list else dim
-
-
-def detached(input: Any) -> Any:
-    """For an op whose result has no gradient to lose."""
-    return input.detach() if getattr(input, "requires_grad", False) else input
+def frozen(op: str, dim: Dims) -> Any:
+    """`dim` as an option of a plan, which is hashed, and in which 1.0 would pass for 1."""
+    return dim if dim is None or type(dim) in (int, bool) else integers(op, "dim", dim)
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:

@@ -6,15 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tuned_kernels.runtime.arguments import Argument, Indexer, compound, u32
-from tuned_kernels.runtime.layout import ceil_div
-from tuned_kernels.runtime.sources import Kernel, Launch
-
-WARP = 32
-
-
-def power_of_two(count: int) -> int:
-    """The least that is no less than `count`."""
-    return 1 << max(count - 1, 0).bit_length()
+from tuned_kernels.runtime.layout import ceil_div, power_of_two
+from tuned_kernels.runtime.sources import WARP, Kernel, Launch
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.reduce.problem import Reducer
-from tuned_kernels.reduce.skeleton import Dims, Reduce, detached, folded, frozen
+from tuned_kernels.reduce.skeleton import Dims, Reduce, folded, frozen
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.operands import Destination, TensorInfo, check_dtype, check_same_dtype
-from tuned_kernels.runtime.parsing import dtype_for
+from tuned_kernels.runtime.parsing import detached, dtype_for
 from tuned_kernels.runtime.promotion import kind
 from tuned_kernels.runtime.public import operation
 from tuned_kernels.runtime.rows import Rows
@@ -103,7 +103,7 @@ def sum(
     out: Tensor | None = None,
 ) -> Tensor:
     """The sum over `dim`, or over everything, as `torch.sum`. Integers add up in int64."""
-    return _sum.run((input,), (frozen(dim), keepdim, dtype), out)
+    return _sum.run((input,), (frozen("sum", dim), keepdim, dtype), out)
 
 
 @operation
@@ -116,7 +116,7 @@ def prod(
     out: Tensor | None = None,
 ) -> Tensor:
     """The product over `dim`, as `torch.prod`, which however takes only one dimension."""
-    return _prod.run((input,), (frozen(dim), keepdim, dtype), out)
+    return _prod.run((input,), (frozen("prod", dim), keepdim, dtype), out)
 
 
 @operation
@@ -129,7 +129,7 @@ def mean(
     out: Tensor | None = None,
 ) -> Tensor:
     """The mean over `dim`, or over everything, as `torch.mean`."""
-    return _mean.run((input,), (frozen(dim), keepdim, dtype), out)
+    return _mean.run((input,), (frozen("mean", dim), keepdim, dtype), out)
 
 
 @operation
@@ -149,7 +149,7 @@ def any(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
     """Whether some element over `dim` is not zero, as `torch.any`."""
-    return _any.run((detached(input),), (frozen(dim), keepdim), out)
+    return _any.run((detached(input),), (frozen("any", dim), keepdim), out)
 
 
 @operation
@@ -157,4 +157,4 @@ def all(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
     """Whether no element over `dim` is zero, as `torch.all`."""
-    return _all.run((detached(input),), (frozen(dim), keepdim), out)
+    return _all.run((detached(input),), (frozen("all", dim), keepdim), out)

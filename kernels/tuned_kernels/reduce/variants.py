@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tuned_kernels.reduce.problem import ACROSS, ALONG, Reduction
-from tuned_kernels.reduce.team import WARP, Team, power_of_two
+from tuned_kernels.reduce.team import Team
 from tuned_kernels.runtime.backend import backend_for
-from tuned_kernels.runtime.layout import ceil_div
-from tuned_kernels.runtime.sources import Launch
+from tuned_kernels.runtime.layout import ceil_div, power_of_two
+from tuned_kernels.runtime.sources import WARP, Launch
 from tuned_kernels.runtime.variant import Config, Variant
 
 # Enough threads for each multiprocessor to keep memory busy.

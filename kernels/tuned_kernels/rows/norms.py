@@ -23,7 +23,7 @@ from tuned_kernels.runtime.operands import (
     common_device,
     optional_tensor,
 )
-from tuned_kernels.runtime.parsing import integer, integers
+from tuned_kernels.runtime.parsing import integer, integers, real
 from tuned_kernels.runtime.public import operation
 
 
@@ -60,18 +60,19 @@ class _Norm(Op[Normalisation]):
         weight, bias = given.get("weight"), given.get("bias")
         tensors = Tensors(input, residual, weight, bias, out, sums if residual else None)
         tensors, dims = self.arrange(tensors, extent)
-        if eps is None and "rms" in name:
-            eps = torch.finfo(accumulator(dtype)).eps
-        if not isinstance(eps, int | float):
-            raise TypeError(f"{name}: eps must be a number, not {type(eps).__name__}")
         return Normalisation(
             output=out,
             others=(sums,) if residual else (),
             formula=f"Norm<{int('rms' not in name)}>",
-            eps=eps,
+            eps=torch.finfo(accumulator(dtype)).eps if eps is None else eps,
             tensors=tensors,
             dims=tuple(dims),
         )
+
+    def __call__(self, operands: tuple[Any, ...], extent: Any, eps: Any) -> Any:
+        if type(eps) is not float and not (eps is None and "rms" in self.name):
+            eps = real(self.name, "eps", eps)
+        return self.run(operands, (extent, eps))
 
     def arrange(self, tensors: Tensors, extent: Any) -> tuple[Tensors, Sequence[int]]:
         """Validates the shapes. Returns the tensors as they broadcast, and a row's dimensions."""
@@ -142,7 +143,7 @@ def layer_norm(
 ) -> Tensor:
     """Brings the last dimensions to mean 0 and variance 1, as `F.layer_norm`."""
     extent = integers("layer_norm", "normalized_shape", normalized_shape)
-    return _layer_norm.run((input, weight, bias), (extent, eps))
+    return _layer_norm((input, weight, bias), extent, eps)
 
 
 @operation
@@ -154,7 +155,7 @@ def rms_norm(
 ) -> Tensor:
     """Divides the last dimensions by their root mean square, as `F.rms_norm`."""
     extent = integers("rms_norm", "normalized_shape", normalized_shape)
-    return _rms_norm.run((input, weight), (extent, eps))
+    return _rms_norm((input, weight), extent, eps)
 
 
 @operation
@@ -167,7 +168,7 @@ def group_norm(
 ) -> Tensor:
     """Brings each group of a sample's channels to mean 0 and variance 1, as `F.group_norm`."""
     groups = integer("group_norm", "num_groups", num_groups)
-    return _group_norm.run((input, weight, bias), (groups, eps))
+    return _group_norm((input, weight, bias), groups, eps)
 
 
 @operation
@@ -181,7 +182,7 @@ def add_layer_norm(
 ) -> tuple[Tensor, Tensor]:
     """`(layer_norm(x + residual, ...), x + residual)` in one pass."""
     extent = integers("add_layer_norm", "normalized_shape", normalized_shape)
-    return _add_layer_norm.run((x, residual, weight, bias), (extent, eps))
+    return _add_layer_norm((x, residual, weight, bias), extent, eps)
 
 
 @operation
@@ -194,4 +195,4 @@ def add_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     """`(rms_norm(x + residual, ...), x + residual)` in one pass."""
     extent = integers("add_rms_norm", "normalized_shape", normalized_shape)
-    return _add_rms_norm.run((x, residual, weight), (extent, eps))
+    return _add_rms_norm((x, residual, weight), extent, eps)

@@ -56,9 +56,10 @@ def f64(value: float) -> Argument:
 
 
 def compound(ctype: str, *members: Argument) -> Argument:
-    """A struct of `members`, which need no padding between them."""
-    fields = tuple(field for member in members for field in member.fields)
-    return Argument(ctype, fields, max(member.alignment for member in members))
+    """A struct of `members`, padded as C++ pads it."""
+    alignment = max(member.alignment for member in members)
+    fields, _ = _placed([*members, Argument("", (), alignment)])
+    return Argument(ctype, tuple(fields), alignment)
 
 
 # Stands for an optional tensor that was not given: `Absent` in `include/rows.cuh`.
@@ -145,6 +146,11 @@ def _pad(values: Sequence[int], filler: int) -> list[int]:
 
 def lay_out(arguments: Sequence[Argument], fault_record: int) -> tuple[list[Field], int]:
     """The fields of a kernel's parameter buffer, padding included, and its size in bytes."""
+    fields, size = _placed(arguments)
+    return [(code, fault_record if v is FaultRecordAddress else v) for code, v in fields], size
+
+
+def _placed(arguments: Sequence[Argument]) -> tuple[list[Field], int]:
     fields: list[Field] = []
     size = 0
 
@@ -156,8 +162,7 @@ def lay_out(arguments: Sequence[Argument], fault_record: int) -> tuple[list[Fiel
 
     for argument in arguments:
         align(argument.alignment)
-        for code, value in argument.fields:
-            fields.append((code, fault_record if value is FaultRecordAddress else value))
-            size += struct.calcsize(code)
+        fields += argument.fields
+        size += sum(struct.calcsize(code) for code, _ in argument.fields)
         align(argument.alignment)
     return fields, size

@@ -36,9 +36,10 @@ def add_guards(function: Function, call: Call) -> None:
         dtype=torch.get_default_dtype(),
     )
     for number, option in enumerate(call.options):
+        given = f"options[{number}]"
+        differs = f"{given} != {{value}}" if option == option else f"{given} == {given}"  # NaN.
         function.add(
-            f"if type(options[{number}]) is not {{kind}} or options[{number}] != {{value}}: "
-            "return None",
+            f"if type({given}) is not {{kind}} or {differs}: return None",
             kind=type(option),
             value=option,
         )

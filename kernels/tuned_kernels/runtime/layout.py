@@ -19,6 +19,11 @@ def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
 
+def power_of_two(least: int) -> int:
+    """The smallest that is no less than `least`."""
+    return 1 << max(least - 1, 0).bit_length()
+
+
 def broadcast_shape(op: str, tensors: Sequence[TensorInfo]) -> tuple[int, ...]:
     shape = []
     for dim in range(-max((len(tensor.shape) for tensor in tensors), default=0), 0):

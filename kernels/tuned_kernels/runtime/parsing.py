@@ -39,6 +39,11 @@ def flag(op: str, name: str, value: Any) -> bool:
     return bool(value)
 
 
+def detached(input: Any) -> Any:
+    """For an op whose result has no gradient to lose."""
+    return input.detach() if getattr(input, "requires_grad", False) else input
+
+
 def number(op: str, name: str, value: Any) -> Number:
     """A Python number. A 0-d tensor is read, which waits for its device."""
     if type(value) in _PLAIN_NUMBERS:
@@ -50,6 +55,13 @@ def number(op: str, name: str, value: Any) -> Number:
     if not isinstance(value, _PLAIN_NUMBERS):
         raise TypeError(f"{op}: {name} must be a number, not {type(value).__name__}")
     return value
+
+
+def real(op: str, name: str, value: Any) -> float:
+    found = number(op, name, value)
+    if isinstance(found, complex):
+        raise TypeError(f"{op}: {name} must be a real number, not {found}")
+    return float(found)
 
 
 def number_encoder(op: str, value: ScalarInfo, dtype: torch.dtype) -> Encoder:

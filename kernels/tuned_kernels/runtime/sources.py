@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from tuned_kernels.runtime.arguments import Argument
 
+WARP = 32
 _HEADERS = Path(__file__).parent / "include"
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 _COMMENT_OR_STRING = re.compile(r'("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)

@@ -6,20 +6,6 @@
 // A thread writes only the elements that it has read, so `out` may be `in`.
 #include "scanning.cuh"
 
-// `Op` on each element of a pack.
-template <typename Op, typename T, int PACK>
-struct Each {
-  using Totals = Array<T, PACK>;
-
-  template <typename>
-  static INLINE Totals identity() {
-    return unrolled<PACK>([](int) { return Op::template identity<T>(); });
-  }
-  static INLINE Totals combine(const Totals& earlier, const Totals& later) {
-    return unrolled<PACK>([&](int i) { return Op::combine(earlier[i], later[i]); });
-  }
-};
-
 template <typename Op, typename T, int PACK, typename Across, typename In, typename Out,
           typename Offset = typename Across::Offset>
 __global__ void __launch_bounds__(512, 2)

@@ -10,14 +10,13 @@ import torch
 
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.arguments import Argument, compound, pointer, u32, u64
-from tuned_kernels.runtime.layout import ceil_div
+from tuned_kernels.runtime.layout import ceil_div, power_of_two
 from tuned_kernels.runtime.operands import WIDEST_ACCESS
-from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
+from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
 from tuned_kernels.scan.clear import clear
 
 ROWS_SOURCE = Path(__file__).with_name("scan_rows.cu")
 COLUMNS_SOURCE = Path(__file__).with_name("scan_columns.cu")
-WARP = 32
 _NARROW_ROWS_THREADS = 128
 
 
@@ -138,12 +137,8 @@ class RowTiles:
         if needed > WARP:
             return WARP * ceil_div(needed, WARP)
         # Eight lanes move a whole line at once, and each has two packs in flight.
-        return power_of_two_from(max(needed, min(ceil_div(self.packs, 2), 8)))
+        return power_of_two(max(needed, min(ceil_div(self.packs, 2), 8)))
 
     @property
     def _block(self) -> int:
         return self._lanes if self._lanes > WARP else _NARROW_ROWS_THREADS
-
-
-def power_of_two_from(least: int) -> int:
-    return 1 << (least - 1).bit_length()

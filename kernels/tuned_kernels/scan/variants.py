@@ -8,20 +8,12 @@ from typing import ClassVar
 
 from tuned_kernels.runtime.arguments import Argument, u32
 from tuned_kernels.runtime.backend import backend_for
-from tuned_kernels.runtime.layout import ceil_div
+from tuned_kernels.runtime.layout import ceil_div, power_of_two
 from tuned_kernels.runtime.operands import WIDEST_ACCESS, TensorInfo
 from tuned_kernels.runtime.rows import Rows
-from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
+from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Features, Problem, Variant
-from tuned_kernels.scan.tiling import (
-    COLUMNS_SOURCE,
-    ROWS_SOURCE,
-    WARP,
-    RowTiles,
-    Terms,
-    Tiling,
-    power_of_two_from,
-)
+from tuned_kernels.scan.tiling import COLUMNS_SOURCE, ROWS_SOURCE, RowTiles, Terms, Tiling
 
 # A row of fewer elements is quicker for one thread than for shuffles.
 _SHORTEST_SHUFFLED = 8
@@ -113,7 +105,7 @@ class WalkedRows(_Along):
 class ChainedRows(_Along):
     name = "chained_rows"
     is_chained = True
-    space = {"threads": (64, 128, 256), "rounds": (9, 11, 13), "ahead_mib": (0, 6, 9, 14)}
+    space = {"threads": (128, 256), "rounds": (9, 11, 13), "ahead_mib": (0, 4, 6, 9)}
 
     def takes(self, problem: ScanProblem) -> bool:
         tiles = self._tiles(problem, self.default(problem)).tiling.tiles
@@ -123,7 +115,7 @@ class ChainedRows(_Along):
         return not problem.is_across
 
     def default(self, problem: ScanProblem) -> Config:
-        return {"threads": 128, "rounds": 9, "ahead_mib": 9}
+        return {"threads": 128, "rounds": 11, "ahead_mib": 6}
 
     def scratch(self, problem: ScanProblem, config: Config) -> list[int]:
         return [self._tiles(problem, config).tiling.workspace_bytes]
@@ -176,12 +168,12 @@ class _ColumnTiles:
 
     @property
     def _lanes_needed(self) -> int:
-        return power_of_two_from(self.problem.rows.count // self.problem.pack_across)
+        return power_of_two(self.problem.rows.count // self.problem.pack_across)
 
     @property
     def _layers(self) -> int:
         lanes = min(self.strip_bytes // self._pack_bytes, self._lanes_needed, self.threads // 2)
-        needed = power_of_two_from(ceil_div(self.problem.rows.width, self._steps))
+        needed = power_of_two(ceil_div(self.problem.rows.width, self._steps))
         return min(self.threads // lanes, needed, WARP)
 
     @property

@@ -65,5 +65,5 @@ __global__ void __launch_bounds__(THREADS)
   };
   taken.take_least(k << group_bits, key_at, place_at, groups << group_bits);
   taken.sort();
-  listing.finish(row, taken, Team::whole_block());
+  listing.finish(row, taken, Lanes::whole_block());
 }

@@ -19,7 +19,7 @@ from tuned_kernels.runtime.operands import (
     require_tensor,
     wrap_dim,
 )
-from tuned_kernels.runtime.parsing import flag, integer
+from tuned_kernels.runtime.parsing import detached, flag, integer
 from tuned_kernels.runtime.public import operation
 from tuned_kernels.sort.problem import Lines, ListingProblem, OrderProblem, describe_results
 from tuned_kernels.sort.selecting_variants import InBlock, PickAcrossGrid
@@ -118,7 +118,7 @@ def argsort(
     out: Tensor | None = None,
 ) -> Tensor:
     """The indices that sort `input` along `dim`, as `torch.argsort`. It is always stable."""
-    return _argsort.run((input,), (dim, descending, stable), out)
+    return _argsort.run((detached(input),), (dim, descending, stable), out)
 
 
 @operation

@@ -82,7 +82,7 @@ INLINE void trade(Array<T, N>& own, u32 partner, bool keeps_greater, Shelves<T, 
 // A bitonic sort of a team's entries, after which lane 0 has the least N, and so on. The loops over
 // lanes stay loops: one kernel then serves every team, and it fits in the instruction cache.
 template <typename T, int N>
-INLINE void sort_across(Array<T, N>& own, Team team, Shelves<T, N> shelves) {
+INLINE void sort_across(Array<T, N>& own, Lanes team, Shelves<T, N> shelves) {
   sort_own(own);
 #pragma unroll 1
   for (u32 run = 1; run < team.lanes; run *= 2) {

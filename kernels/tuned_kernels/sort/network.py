@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tuned_kernels.runtime.arguments import Argument, u32
-from tuned_kernels.runtime.layout import ceil_div
+from tuned_kernels.runtime.layout import ceil_div, power_of_two
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
-from tuned_kernels.sort.views import Source, power_of_two
+from tuned_kernels.sort.views import Source
 
 SORT = Path(__file__).with_name("sort.cu")
 # Every GPU that we run on lets a block have this much shared memory, beside a few KiB that are

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from tuned_kernels.runtime.arguments import ABSENT, Argument, Indexer, pointer, u32
+from tuned_kernels.runtime.arguments import ABSENT, Argument, Indexer, compound, pointer, u32
 from tuned_kernels.runtime.layout import ceil_div
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
 from tuned_kernels.scan.clear import clear
 from tuned_kernels.sort.network import SHARED_BYTES, SORT
-from tuned_kernels.sort.views import Source, record, whole_words
+from tuned_kernels.sort.views import Source, whole_words
 
 DIGIT_BITS, _DIGITS = 8, 256
 _COUNTING_THREADS, _MOST_COUNTING_BLOCKS = 256, 1024
@@ -74,7 +74,7 @@ class RadixPasses:
         launches = [clear(tickets, sum(self._regions[:3])), self._counting(counts)]
         for number in range(self._passes):
             to, before = sets if (self._passes - number) % 2 else sets[::-1]
-            shared = record("Pass", tickets, counts, cells, u32(number), u32(self._passes))
+            shared = compound("Pass", tickets, counts, cells, u32(number), u32(self._passes))
             tiles = Indexer(32).divisor(self._tiles)
             arguments = [keys, listing, self._radix, before, to, shared, tiles]
             launches.append(self._launch("sort_pass", [keys, listing, to], arguments))
@@ -91,7 +91,7 @@ class RadixPasses:
     @property
     def _radix(self) -> Argument:
         # Digits of even width make longer runs than full ones with a short last digit would.
-        return record("Radix", u32(self.bits), u32(ceil_div(self.bits, self._passes)))
+        return compound("Radix", u32(self.bits), u32(ceil_div(self.bits, self._passes)))
 
     @property
     def _shared_bytes(self) -> int:
@@ -115,7 +115,7 @@ class RadixPasses:
 
     def _pairs(self, keys: Argument, places: Argument) -> Argument:
         types = (f"u{8 * self.source.dtype.itemsize}", f"u{self.source.indexer.bits}")
-        return record(instantiate("Pairs", *types), keys, places)
+        return compound(instantiate("Pairs", *types), keys, places)
 
     def _counting(self, counts: Argument) -> Launch:
         source, least = self.source, 16 * _COUNTING_THREADS

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuned_kernels.runtime.arguments import Argument, bounds, u32
+from tuned_kernels.runtime.arguments import Argument, bounds, compound, u32
 from tuned_kernels.runtime.faults import op_id
 from tuned_kernels.runtime.layout import dense_strides
 from tuned_kernels.runtime.op import Op
@@ -30,7 +30,6 @@ from tuned_kernels.runtime.public import operation
 from tuned_kernels.runtime.sources import instantiate
 from tuned_kernels.sort.problem import Lines, OrderProblem, describe_results, reduced, spread
 from tuned_kernels.sort.statistics import RANK_VARIANTS
-from tuned_kernels.sort.views import record
 
 # In the order of `Interpolation` in `results.cuh`.
 _INTERPOLATIONS = ("linear", "lower", "higher", "midpoint", "nearest")
@@ -52,7 +51,7 @@ class _QuantileProblem(OrderProblem):
         out, count = self._written(self.values), self.indexer.offset(self.count)
         ranks = bounds(op_id("quantile: q must be in [0, 1]"), self.rows.width)
         members = out, q, ranks, count, u32(self.interpolation)
-        return record(instantiate("Quantiles", out, q, count), *members)
+        return compound(instantiate("Quantiles", out, q, count), *members)
 
 
 class _Quantile(Op[OrderProblem]):

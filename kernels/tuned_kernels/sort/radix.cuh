@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(THREADS)
     own = unrolled<ITEMS>([&](int i) { return sorter.key(place_of<ITEMS>(i)); });
     places = unrolled<ITEMS>([&](int i) { return sorter.place(place_of<ITEMS>(i)); });
   }
-  results.finish(row, sorter, Team::whole_block());
+  results.finish(row, sorter, Lanes::whole_block());
 }
 
 // Each of a row's `shares` blocks counts `share` consecutive keys. `counts` starts as zeros, and

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from tuned_kernels.runtime import dtypes
-from tuned_kernels.runtime.arguments import ABSENT, Argument, Indexer, pointer
+from tuned_kernels.runtime.arguments import ABSENT, Argument, Indexer, compound, pointer
 from tuned_kernels.runtime.layout import ceil_div
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo, require_tensor
@@ -22,7 +22,7 @@ from tuned_kernels.runtime.sources import Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Features, Problem, Variant
 from tuned_kernels.sort.network import SORT
 from tuned_kernels.sort.passes import DIGIT_BITS, RadixPasses
-from tuned_kernels.sort.views import Source, listing, record, whole_words
+from tuned_kernels.sort.views import Source, listing, whole_words
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class RadixSort:
     def _vector(self, start: Argument, dtype: torch.dtype, stride: int = 1) -> Argument:
         across, along = map(self._indexer.offset, (0, stride))
         ctype = instantiate("RowTensor", dtypes.stored_ctype(dtype), along, 1, 1)
-        return record(ctype, start, across, along)
+        return compound(ctype, start, across, along)
 
 
 def narrowest_positions(count: int) -> torch.dtype:
@@ -128,7 +128,7 @@ class _Radix(Variant[_SortProblem]):
         return problem.sort().config
 
     def scratch(self, problem: _SortProblem, config: Config) -> list[int]:
-        return [max(problem.sort(config).workspace_bytes for config in self.configs(problem))]
+        return [problem.sort(config).workspace_bytes]
 
     def launches(self, problem: _SortProblem, config: Config) -> list[Launch]:
         keys, out = problem.keys, problem.output.slot

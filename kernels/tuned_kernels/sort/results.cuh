@@ -29,7 +29,7 @@ struct Listing {
   }
 
   template <typename Row, typename Sorted>
-  INLINE void finish(const Row& row, const Sorted& sorted, Team team) const {
+  INLINE void finish(const Row& row, const Sorted& sorted, Lanes team) const {
     if (!team.writes) return;
 #pragma unroll 4
     for (Offset rank = team.lane; rank < count; rank += team.lanes) {
@@ -63,7 +63,7 @@ INLINE Offset start_of_run(const Sorted& sorted, Offset rank) {
 
 template <typename Results, typename Row, typename Sorted>
 INLINE void answer_queries(const Results& results, const Row& row, const Sorted& sorted,
-                           Team team) {
+                           Lanes team) {
   using Offset = typename Row::Offset;
   const Offset last = row.along.count - 1;
   for (Offset query = team.lane; team.writes && query < results.queries(); query += team.lanes) {
@@ -92,7 +92,7 @@ struct Median {
   }
 
   template <typename Row, typename Sorted>
-  INLINE void finish(const Row& row, const Sorted& sorted, Team team) const {
+  INLINE void finish(const Row& row, const Sorted& sorted, Lanes team) const {
     answer_queries(*this, row, sorted, team);
   }
 };
@@ -134,7 +134,7 @@ struct Quantiles {
   }
 
   template <typename Row, typename Sorted>
-  INLINE void finish(const Row& row, const Sorted& sorted, Team team) const {
+  INLINE void finish(const Row& row, const Sorted& sorted, Lanes team) const {
     answer_queries(*this, row, sorted, team);
   }
 
@@ -204,13 +204,13 @@ struct Mode {
   }
 
   template <typename Row, typename Sorted, typename Run>
-  INLINE void put_longest(const Row& row, const Sorted& sorted, Team team, Run own) const {
+  INLINE void put_longest(const Row& row, const Sorted& sorted, Lanes team, Run own) const {
     const auto rank = team.least(own).place();
     if (team.writes && team.lane == 0) out.put(row, 0, sorted.key(rank), sorted.place(rank));
   }
 
   template <typename Row, typename Sorted>
-  INLINE void finish(const Row& row, const Sorted& sorted, Team team) const {
+  INLINE void finish(const Row& row, const Sorted& sorted, Lanes team) const {
     using Offset = typename Row::Offset;
     put_longest(row, sorted, team, longest_run(row, sorted, Offset(team.lane), Offset(team.lanes)));
   }

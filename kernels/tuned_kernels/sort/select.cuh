@@ -79,7 +79,8 @@ INLINE void clear_buckets(u32* shared_counts) {
 // Settles a search among `key_at(0)` to `key_at(count - 1)`. The whole block calls it.
 template <int THREADS, typename Key, typename KeyAt>
 INLINE Search<Key, u32> settle(Search<Key, u32> search, u32 count, KeyAt key_at) {
-  __shared__ Search<Key, u32> shared_search;
+  // Both are aligned, or a wide read of one would take in a word of the other.
+  alignas(16) __shared__ Search<Key, u32> shared_search;
   alignas(16) __shared__ u32 shared_counts[BUCKETS + 1];
   clear_buckets<THREADS>(shared_counts);
   do {

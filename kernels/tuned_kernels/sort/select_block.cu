@@ -37,5 +37,5 @@ __global__ void __launch_bounds__(THREADS) select_least(Source source, Results l
   const auto key_at = keys_to_sweep<THREADS, STAGED>(row, width, shared_keys);
   taken.take_least(width, key_at, [](u32 place) { return place; }, width);
   taken.sort();
-  listing.finish(row, taken, Team::whole_block());
+  listing.finish(row, taken, Lanes::whole_block());
 }

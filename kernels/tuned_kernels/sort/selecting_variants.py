@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from tuned_kernels.runtime.arguments import Argument, pointer, u32
+from tuned_kernels.runtime.arguments import Argument, compound, pointer, u32
 from tuned_kernels.runtime.layout import ceil_div
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Variant
@@ -12,7 +12,7 @@ from tuned_kernels.scan.clear import clear
 from tuned_kernels.sort.network import SHARED_BYTES, Network
 from tuned_kernels.sort.passes import RadixPasses
 from tuned_kernels.sort.problem import ListingProblem, OrderProblem
-from tuned_kernels.sort.views import Source, record
+from tuned_kernels.sort.views import Source
 
 _HERE = Path(__file__).parent
 _BUCKETS = 256
@@ -88,7 +88,7 @@ class AcrossGrid(Variant[OrderProblem]):
 
     def scratch(self, problem: OrderProblem, config: Config) -> list[int]:
         """The counts, and a summary of at most three 64-bit words for each block."""
-        shares, _ = self._shares(problem, max(self.configs(problem), key=lambda c: c["blocks"]))
+        shares, _ = self._shares(problem, config)
         return [self._count_bytes(problem), self._searches(problem) * shares * 24]
 
     def launches(self, problem: OrderProblem, config: Config) -> list[Launch]:
@@ -114,7 +114,7 @@ class AcrossGrid(Variant[OrderProblem]):
         counts = pointer("void", problem.scratch_slot(0))
         arguments = [problem.source.argument, problem.results]
         kernel = Kernel(self.source, instantiate(name, self._THREADS, *arguments))
-        arguments += [record("Searches", counts, u32(shares), u32(share)), *others]
+        arguments += [compound("Searches", counts, u32(shares), u32(share)), *others]
         return Launch(kernel, self._searches(problem) * shares, self._THREADS, arguments)
 
     def _searches(self, problem: OrderProblem) -> int:

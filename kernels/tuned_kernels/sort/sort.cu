@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(MOST_NETWORK_THREADS)
   using Item = Entry<typename Source::Key, u16>;
   const Shelves<Item, ITEMS> shelves = {dynamic_shared<Item>()};
   const auto seat = Seat<typename Source::Offset>::among(source.rows(), lane_bits);
-  const Team team = seat.team;
+  const Lanes team = seat.team;
   const auto row = source.row(seat.row);
 
   auto own = load_entries<Item, ITEMS>(row, source.width(), team.lane, team.lanes);
@@ -29,7 +29,7 @@ template <int THREADS, typename Source, typename Results, typename Buffer>
 __global__ void __launch_bounds__(THREADS)
     finish_sorted(Source source, Results results, Buffer sorted) {
   results.finish(source.row(blockIdx.x), sorted.from(u64(blockIdx.x) * source.width()),
-                 Team::whole_block());
+                 Lanes::whole_block());
 }
 
 // A mode depends on the whole sorted row, so each of `shares` blocks finds a run first.
@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(THREADS)
     find_runs(Source source, Results mode, Buffer sorted, u32 shares, Entry<Offset, Offset>* runs) {
   const u32 number = blockIdx.x / shares;
   const Offset first = blockIdx.x % shares * THREADS + threadIdx.x, step = shares * THREADS;
-  const auto run = Team::whole_block().least(
+  const auto run = Lanes::whole_block().least(
       mode.longest_run(source.row(number), sorted.from(u64(number) * source.width()), first, step));
   if (threadIdx.x == 0) runs[blockIdx.x] = run;
 }
@@ -52,5 +52,5 @@ __global__ void __launch_bounds__(THREADS) finish_runs(Source source, Results mo
   for (u32 i = threadIdx.x; i < shares; i += THREADS)
     run = lesser(run, runs[blockIdx.x * shares + i]);
   mode.put_longest(source.row(blockIdx.x), sorted.from(u64(blockIdx.x) * source.width()),
-                   Team::whole_block(), run);
+                   Lanes::whole_block(), run);
 }

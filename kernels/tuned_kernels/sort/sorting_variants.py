@@ -54,7 +54,7 @@ class ByRadix(Variant[OrderProblem]):
         return {"threads": threads, "items": items}
 
     def scratch(self, problem: OrderProblem, config: Config) -> list[int]:
-        size = max(self._passes(problem, each).workspace_bytes for each in self.configs(problem))
+        size = self._passes(problem, config).workspace_bytes
         return [size] if size else []
 
     def launches(self, problem: OrderProblem, config: Config) -> list[Launch]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.layout import full
-from tuned_kernels.runtime.arguments import Argument
+from tuned_kernels.runtime.arguments import Argument, compound
 from tuned_kernels.runtime.dtypes import REALS
 from tuned_kernels.runtime.layout import dense_strides
 from tuned_kernels.runtime.op import Op
@@ -28,7 +28,6 @@ from tuned_kernels.runtime.sources import instantiate
 from tuned_kernels.sort.problem import Lines, OrderProblem, describe_results, reduced, spread
 from tuned_kernels.sort.selecting_variants import AcrossGrid, InBlock
 from tuned_kernels.sort.sorting_variants import ByNetwork, ByRadix, RunsByRadix
-from tuned_kernels.sort.views import record
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +38,7 @@ class _MedianProblem(OrderProblem):
     @property
     def results(self) -> Argument:
         listing = self._listing()
-        return record(instantiate(self.template, listing), listing)
+        return compound(instantiate(self.template, listing), listing)
 
 
 @dataclass(frozen=True, kw_only=True)

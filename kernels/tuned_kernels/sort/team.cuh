@@ -3,12 +3,12 @@
 
 #include "entry.cuh"
 
-struct Team {
+struct Lanes {
   u32 lane, lanes;
   // Teams past the last row repeat its work, as every thread must reach each barrier.
   bool writes;
 
-  static INLINE Team whole_block() { return {threadIdx.x, blockDim.x, true}; }
+  static INLINE Lanes whole_block() { return {threadIdx.x, blockDim.x, true}; }
 
   INLINE void sync() const {
     if (lanes > WARP) {
@@ -38,7 +38,7 @@ struct Team {
 // A thread's part in a grid whose rows each have a team of 2^`lane_bits`.
 template <typename Offset>
 struct Seat {
-  Team team;
+  Lanes team;
   Offset row;
 
   static INLINE Seat among(Offset rows, u32 lane_bits) {

@@ -5,12 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 
 from tuned_kernels.runtime.arguments import Indexer, pointer, u32
-from tuned_kernels.runtime.layout import ceil_div
+from tuned_kernels.runtime.layout import ceil_div, power_of_two
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Variant
 from tuned_kernels.sort.problem import OrderProblem
 from tuned_kernels.sort.selecting_variants import MOST_TAKEN, fits_a_block
-from tuned_kernels.sort.views import power_of_two
 
 _HERE = Path(__file__).parent
 
@@ -80,9 +79,8 @@ class Grouped(Variant[OrderProblem]):
         return {"group": group, "items": 16, "threads": threads}
 
     def scratch(self, problem: OrderProblem, config: Config) -> list[int]:
-        return [
-            problem.rows.count * ceil_div(problem.rows.width, 32) * problem.input.dtype.itemsize
-        ]
+        groups = ceil_div(problem.rows.width, config["group"])
+        return [problem.rows.count * groups * problem.input.dtype.itemsize]
 
     def launches(self, problem: OrderProblem, config: Config) -> list[Launch]:
         source, group, items = problem.source, config["group"], config["items"]

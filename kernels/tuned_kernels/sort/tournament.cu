@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(THREADS)
     tournament(Source source, Results listing, u32 lane_bits) {
   using Item = Entry<typename Source::Key, u16>;
   const auto seat = Seat<typename Source::Offset>::among(source.rows(), lane_bits);
-  const Team team = seat.team;
+  const Lanes team = seat.team;
   const auto row = source.row(seat.row);
 
   auto best = unrolled<KEEP>([](int) { return Item::last(); });

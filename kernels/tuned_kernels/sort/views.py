@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 
-from tuned_kernels.runtime.arguments import Argument, FaultRecordAddress, Indexer, lay_out, u32
+from tuned_kernels.runtime.arguments import (
+    Argument,
+    Indexer,
+    compound,
+    u32,
+)
 from tuned_kernels.runtime.layout import ceil_div
 from tuned_kernels.runtime.operands import WIDEST_ACCESS
 from tuned_kernels.runtime.sources import instantiate
 
 
-def record(ctype: str, *members: Argument) -> Argument:
-    """A struct of `members`, padded as C++ pads it."""
-    fields, size = lay_out(members, cast(int, FaultRecordAddress))
-    alignment = max(member.alignment for member in members)
-    return Argument(ctype, (*fields, (f"{-size % alignment}s", b"")), alignment)
-
-
 def listing(values: Argument, indices: Argument, count: Argument) -> Argument:
     """`Listing` in `results.cuh`."""
-    return record(instantiate("Listing", values, indices, count), values, indices, count)
+    return compound(instantiate("Listing", values, indices, count), values, indices, count)
 
 
 class Source(NamedTuple):
@@ -36,12 +34,12 @@ class Source(NamedTuple):
     @staticmethod
     def keys(input: Argument, across: Argument, along: Argument, descending: bool) -> Argument:
         members = input, across, along
-        return record(instantiate("Keys", *members), *members, u32(descending))
+        return compound(instantiate("Keys", *members), *members, u32(descending))
 
     def picked(self, picks: Argument, count: int) -> Source:
         """Only the `count` elements of each row whose places are in `picks`."""
         ctype = instantiate("Picked", self.argument)
-        argument = record(ctype, self.argument, picks, self.indexer.offset(count))
+        argument = compound(ctype, self.argument, picks, self.indexer.offset(count))
         return self._replace(argument=argument, width=count)
 
     @property
@@ -52,10 +50,6 @@ class Source(NamedTuple):
         """The size of an `Entry` of `entry.cuh`."""
         parts = self.dtype.itemsize, place_bytes
         return 4 if sum(parts) <= 4 else sum(max(part, 4) for part in parts)
-
-
-def power_of_two(least: int) -> int:
-    return 1 << (max(least, 1) - 1).bit_length()
 
 
 def whole_words(size_bytes: int) -> int:

@@ -19,13 +19,12 @@ from tuned_kernels.runtime.arguments import (
     u64,
 )
 from tuned_kernels.runtime.backend import backend_for
-from tuned_kernels.runtime.layout import ceil_div
+from tuned_kernels.runtime.layout import ceil_div, power_of_two
 from tuned_kernels.runtime.operands import TensorInfo
-from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
+from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Features, Problem, Variant
 
 _MEANS, _GRAM = (Path(__file__).with_name(name) for name in ("means.cu", "gram.cu"))
-_WARP = 32
 _THREADS, _PATCH, _STAGED = 256, 4, 2048  # As in `gram.cu`.
 _SUMS_BYTES = 48  # The most that a `Sums` of `means.cu` takes.
 
@@ -90,7 +89,7 @@ class _Passes:
         folding = Launch(
             Kernel(_MEANS, instantiate("fold_means", wide)),
             self._variables,
-            _WARP,
+            WARP,
             [sums, u64(splits), f64(problem.correction), means, freedom, verdict],
         )
 
@@ -102,7 +101,7 @@ class _Passes:
             [*tensors, self._sizes(splits), means, products],
             shared_bytes=2 * _STAGED // self.tile * pitch * self._accumulator.itemsize,
         )
-        lanes, result = _WARP if splits > 4 else 1, dtypes.stored_ctype(problem.output.dtype)
+        lanes, result = WARP if splits > 4 else 1, dtypes.stored_ctype(problem.output.dtype)
         finishing = Launch(
             Kernel(
                 _GRAM, instantiate("finish_products", lanes, problem.correlates, *types, result)
@@ -128,8 +127,8 @@ class _Passes:
 
     @property
     def _lanes(self) -> int:
-        wanted = 1 << (self._variables - 1).bit_length()
-        return min(wanted, _WARP) if self.problem.along_variables else 1
+        wanted = power_of_two(self._variables)
+        return min(wanted, WARP) if self.problem.along_variables else 1
 
     @property
     def _squares(self) -> int:
@@ -164,7 +163,7 @@ class Tiled(Variant[CovarianceProblem]):
 
     def allows(self, problem: CovarianceProblem, config: Config) -> bool:
         """A small tile reads the input many times over, and a large one is mostly empty."""
-        variables = problem.input.shape[0]
+        variables = max(problem.input.shape[0], 1)
         return bool(min(variables, 128) / 4 <= config["tile"] <= 4 * variables)
 
     def default(self, problem: CovarianceProblem) -> Config:

@@ -21,7 +21,7 @@ from tuned_kernels.runtime.operands import (
     common_device,
     require_tensor,
 )
-from tuned_kernels.runtime.parsing import flag
+from tuned_kernels.runtime.parsing import detached, flag
 from tuned_kernels.runtime.promotion import promote, scalar_encoder
 from tuned_kernels.runtime.public import operation
 from tuned_kernels.statistics.search_variants import Direct, SearchProblem, Tree
@@ -112,5 +112,6 @@ def searchsorted(
 
     A vector serves all of `input`. Otherwise each row of `input` searches its own sequence.
     """
-    operands = (sorted_sequence, input) if sorter is None else (sorted_sequence, input, sorter)
+    searched = detached(sorted_sequence), detached(input)
+    operands = searched if sorter is None else (*searched, sorter)
     return _search.run(operands, (out_int32, right, side), out)

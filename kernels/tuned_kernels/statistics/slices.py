@@ -16,10 +16,10 @@ from tuned_kernels.runtime.layout import ceil_div
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo, require_tensor
 from tuned_kernels.runtime.rows import Rows
-from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
+from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Features, Problem, Variant
 
-_THREADS, _WARP = 256, 32
+_THREADS = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,13 +38,13 @@ class _SlicesProblem(Problem):
 
 class _Comparing(Variant[_SlicesProblem]):
     source = Path(__file__).with_name("slices.cu")
-    space = {"lanes": (1, _WARP)}
+    space = {"lanes": (1, WARP)}
 
     def allows(self, problem: _SlicesProblem, config: Config) -> bool:
         return config["lanes"] == 1 or problem.rows.width > 1
 
     def default(self, problem: _SlicesProblem) -> Config:
-        return {"lanes": _WARP if problem.rows.width >= 2 * _WARP else 1}
+        return {"lanes": WARP if problem.rows.width >= 2 * WARP else 1}
 
     def _launch(
         self,

@@ -28,6 +28,20 @@ struct Product {
   }
 };
 
+// `Op` on each element of a pack.
+template <typename Op, typename T, int PACK>
+struct Each {
+  using Totals = Array<T, PACK>;
+
+  template <typename>
+  static INLINE Totals identity() {
+    return unrolled<PACK>([](int) { return Op::template identity<T>(); });
+  }
+  static INLINE Totals combine(const Totals& earlier, const Totals& later) {
+    return unrolled<PACK>([&](int i) { return Op::combine(earlier[i], later[i]); });
+  }
+};
+
 INLINE u32 lane_id() { return threadIdx.x % WARP; }
 INLINE u32 warp_id() { return threadIdx.x / WARP; }
 INLINE u32 lanes_below() { return (1u << lane_id()) - 1; }
