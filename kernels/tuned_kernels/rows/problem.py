@@ -14,7 +14,6 @@ from tuned_kernels.reduce.skeleton import accumulator
 from tuned_kernels.reduce.team import Team
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.arguments import Argument, f64
-from tuned_kernels.runtime.layout import ceil_div
 from tuned_kernels.runtime.operands import WIDEST_ACCESS, TensorInfo
 from tuned_kernels.runtime.rows import Rows
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
@@ -62,7 +61,9 @@ class Normalisation(Problem):
         rows, (input, *_, out, _) = self.rows, self.tensors
         widest = WIDEST_ACCESS // max(input.dtype.itemsize, out.dtype.itemsize)
         is_dense = rows.strides(input)[1][0] == rows.strides(out)[1][0] == 1
-        return widest if is_dense and (len(rows.along) == 1 or rows.pack(out) >= widest) else 1
+        is_even = rows.pack(out) >= widest
+        can_peel = len(rows.along) == 1 and rows.width >= 2 * widest**2
+        return widest if is_dense and (is_even or can_peel) else 1
 
     @property
     def is_ragged(self) -> bool:
@@ -70,8 +71,13 @@ class Normalisation(Problem):
 
     @property
     def packs(self) -> int:
-        """The most that a row touches."""
-        return ceil_div(self.rows.width + self.is_ragged * (self.pack - 1), self.pack)
+        """The most that a row holds whole."""
+        return self.rows.width // self.pack
+
+    @property
+    def least_lanes(self) -> int:
+        """Each element at a ragged end has a thread of its own."""
+        return 2 * self.pack if self.is_ragged else 1
 
     def features(self) -> Features:
         rows, (*inputs, out, _) = self.rows, self.tensors
@@ -85,26 +91,16 @@ class Normalisation(Problem):
         sizes = {"rows": rows.count, "width": rows.width}
         return Features("normalise/1", [self.tensors.input.dtype, out.dtype], traits, sizes)
 
-    def launch(
-        self, team: Team, items: int, most_threads: int, *, held: bool, lean: bool = True
-    ) -> Launch:
+    def launch(self, team: Team, items: int, most_threads: int, kept: str) -> Launch:
+        """`kept` is a `Kept` of `normalise.cu`."""
         rows, (*inputs, out, sums) = self.rows, self.tensors
         computed = dtypes.stored_ctype(self.computed)
         tensors = [*map(self._operand, inputs), rows.argument(out), rows.argument(sums)]
-        peers = f"Cluster<{computed}>" if team.blocks > 1 else "NoCluster"
+        peers = "Cluster" if team.blocks > 1 else "NoCluster"
         expression = instantiate(
             "normalise_rows",
-            *(
-                self.formula,
-                computed,
-                self.pack,
-                items,
-                held,
-                self.is_ragged,
-                peers,
-                most_threads,
-                lean,
-            ),
+            *(self.formula, computed, self.pack, items, f"Kept::{kept}", self.is_ragged),
+            *(peers, most_threads),
             *(*rows.shapes(), *tensors),
         )
         arguments = [*rows.shapes(), f64(self.eps), *tensors]

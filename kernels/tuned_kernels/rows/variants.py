@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from abc import abstractmethod
 
-from tuned_kernels.reduce.team import WARP, Team, power_of_two
+from tuned_kernels.reduce.team import Team
 from tuned_kernels.rows.problem import SOURCE, Normalisation
 from tuned_kernels.runtime.backend import Backend, backend_for
-from tuned_kernels.runtime.layout import ceil_div
+from tuned_kernels.runtime.layout import ceil_div, power_of_two
 from tuned_kernels.runtime.operands import WIDEST_ACCESS
-from tuned_kernels.runtime.sources import Launch
+from tuned_kernels.runtime.sources import WARP, Launch
 from tuned_kernels.runtime.variant import Config, Variant
 
-# A block of 1,024 threads has 64 registers for each, of which half can hold values.
+# A block of 1,024 threads has 64 registers for each, of which half can hold the row.
 _REGISTERS_IN_A_FULL_BLOCK = 32
+_KEPT = ("computed", "stored")
 
 
 def _backend(problem: Normalisation) -> Backend:
@@ -21,9 +22,21 @@ def _backend(problem: Normalisation) -> Backend:
 
 
 def _spread(problem: Normalisation) -> int:
-    """Where neighbours in memory are in different rows, neighbouring threads must be too."""
+    """Where neighbours in memory are in different rows, neighbouring threads should be too.
+
+    Long rows that are few give that up, as it would leave most of the GPU without a block.
+    """
     rows = problem.rows
-    return min(power_of_two(rows.across[0].size), WARP) if rows.is_outer else 1
+    if not rows.is_outer:
+        return 1
+    filling = rows.count // _backend(problem).gpu.multiprocessors if rows.width > 1024 else WARP
+    return min(power_of_two(min(rows.across[0].size, filling)), WARP)
+
+
+def _usual(problem: Normalisation, words: int, **others: int) -> Config:
+    """Instructions are scarcer than registers, until a thread holds very much."""
+    is_narrow = problem.pack > 1 and problem.output.dtype.itemsize < problem.computed.itemsize
+    return {"words": words, **others, "kept": _KEPT[words > 4 or not is_narrow]}
 
 
 class _Held(Variant[Normalisation]):
@@ -46,36 +59,44 @@ class _Held(Variant[Normalisation]):
         return next(config for config in self.preferred(problem) if self.allows(problem, config))
 
     def allows(self, problem: Normalisation, config: Config) -> bool:
-        is_unrollable = self._items(problem, config) <= 32
+        if config["kept"] == "computed" and _usual(problem, 1)["kept"] != "computed":
+            return False  # It would save no conversions.
+        is_unrollable = (
+            self._items(problem, config) <= 32 and self._registers(problem, config) <= 64
+        )
         return is_unrollable and self._team(problem, config).span <= self._most(problem, config)
 
     def launches(self, problem: Normalisation, config: Config) -> list[Launch]:
         items, most = self._items(problem, config), self._most(problem, config)
-        return [
-            problem.launch(self._team(problem, config), items, most, held=True, lean=config["lean"])
-        ]
+        return [problem.launch(self._team(problem, config), items, most, config["kept"])]
 
     def _team(self, problem: Normalisation, config: Config) -> Team:
-        return self.team(problem, config, ceil_div(problem.packs, self._items(problem, config)))
+        lanes = ceil_div(problem.packs, self._items(problem, config))
+        return self.team(problem, config, max(lanes, problem.least_lanes))
 
     @staticmethod
     def _items(problem: Normalisation, config: Config) -> int:
         return config["words"] * WIDEST_ACCESS // (problem.pack * problem.output.dtype.itemsize)
 
+    def _registers(self, problem: Normalisation, config: Config) -> int:
+        """A value that is alone in its pack has a register to itself."""
+        is_wide = config["kept"] == "computed" or problem.pack == 1
+        dtype = problem.computed if is_wide else problem.output.dtype
+        return self._items(problem, config) * problem.pack * dtype.itemsize // 4
+
     def _most(self, problem: Normalisation, config: Config) -> int:
         """The most threads in a block."""
-        registers = self._items(problem, config) * problem.pack * problem.computed.itemsize // 4
-        return 1024 if registers <= _REGISTERS_IN_A_FULL_BLOCK else 512
+        return 1024 if self._registers(problem, config) <= _REGISTERS_IN_A_FULL_BLOCK else 512
 
 
 class Warp(_Held):
     """A warp, or a part of one, holds a row, and no barrier is needed."""
 
     name = "warp"
-    space = {"words": (1, 2, 3, 4, 6, 8), "threads": (64, 128, 256), "lean": (True, False)}
+    space = {"words": (1, 2, 3, 4, 6, 8), "threads": (64, 128), "kept": _KEPT}
 
     def preferred(self, problem: Normalisation) -> list[Config]:
-        return [{"lean": True, "words": words, "threads": 128} for words in (2, 3, 4)]
+        return [_usual(problem, words, threads=64) for words in (2, 3, 4)]
 
     def allows(self, problem: Normalisation, config: Config) -> bool:
         fits = self._team(problem, config).span <= WARP
@@ -87,14 +108,14 @@ class Warp(_Held):
 
 class Block(_Held):
     name = "block"
-    space = {"words": (1, 2, 3, 4, 6, 8), "lean": (True, False)}
+    space = {"words": (1, 2, 3, 4, 6, 8), "kept": _KEPT}
 
     def preferred(self, problem: Normalisation) -> list[Config]:
-        return [{"lean": True, "words": words} for words in (4, 8, 2, 1)]
+        return [_usual(problem, words) for words in (*[8] * (problem.packs > 1024), 4, 8, 2, 1)]
 
     def suits(self, problem: Normalisation) -> bool:
-        """A block that fills a multiprocessor cannot overlap its loads with another's stores."""
-        is_small = self._team(problem, self.default(problem)).span <= 512
+        """It takes several blocks in a multiprocessor to overlap loads with stores."""
+        is_small = self._team(problem, self.default(problem)).span <= 256
         return is_small or not _CLUSTER.takes(problem)
 
     def allows(self, problem: Normalisation, config: Config) -> bool:
@@ -109,14 +130,14 @@ class Cluster(_Held):
     """Several blocks hold a row, and pass their statistics through shared memory."""
 
     name = "cluster"
-    space = {"words": (2, 3, 4, 6, 8), "blocks": (2, 4, 8), "lean": (True, False)}
+    space = {"words": (4, 6, 8, 12, 16), "blocks": (2, 4, 8), "kept": _KEPT}
 
     def preferred(self, problem: Normalisation) -> list[Config]:
         blocks = min(max(power_of_two(problem.packs // 1024), 2), 8)
-        return [{"lean": True, "words": words, "blocks": blocks} for words in (4, 8)]
+        return [_usual(problem, words, blocks=blocks) for words in (8, 4, 16)]
 
     def allows(self, problem: Normalisation, config: Config) -> bool:
-        exists = config["blocks"] <= _backend(problem).max_cluster and not problem.rows.is_outer
+        exists = config["blocks"] <= _backend(problem).max_cluster and _spread(problem) == 1
         is_worth_it = self._team(problem, config).span >= 128
         return exists and is_worth_it and super().allows(problem, config)
 
@@ -132,7 +153,7 @@ class Streamed(Variant[Normalisation]):
     space = {"threads": (256, 1024), "blocks": (1, 8)}
 
     def allows(self, problem: Normalisation, config: Config) -> bool:
-        is_long = problem.packs >= 8 * 1024 and not problem.rows.is_outer
+        is_long = problem.packs >= 8 * 1024 and _spread(problem) == 1
         return bool(config["blocks"] <= (_backend(problem).max_cluster if is_long else 1))
 
     def default(self, problem: Normalisation) -> Config:
@@ -143,9 +164,10 @@ class Streamed(Variant[Normalisation]):
         return {"threads": 1024 if problem.packs >= 1024 else 256, "blocks": 1}
 
     def launches(self, problem: Normalisation, config: Config) -> list[Launch]:
-        items, spread = 2 if problem.pack > 1 else 4, _spread(problem)
+        items, spread = 4, _spread(problem)
         lanes = min(config["threads"] // spread, ceil_div(problem.packs, items))
-        return [problem.launch(Team(lanes, spread, config["blocks"]), items, 1024, held=False)]
+        lanes = max(lanes, problem.least_lanes)
+        return [problem.launch(Team(lanes, spread, config["blocks"]), items, 1024, "in_memory")]
 
 
 _CLUSTER = Cluster()

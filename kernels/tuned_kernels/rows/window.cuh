@@ -20,34 +20,29 @@ struct Operand {
   }
 };
 
-// A RAGGED row starts or ends inside a pack. Its first pack then starts at a column below zero,
-// which wraps round to one that the row does not have.
-template <int PACK, bool RAGGED, typename Columns>
+// The packs of a row that start before column `end`.
+template <int PACK, typename Columns>
 struct Window {
   using Offset = typename Columns::Offset;
 
   const Columns& columns;
-  Offset width;
+  Offset end;
 
-  INLINE bool has(Offset column) const { return column < width; }
+  INLINE bool has(Offset column) const { return column < end; }
 
-  INLINE bool has_all(Offset first) const {
-    return has(first) && (!RAGGED || has(first + PACK - 1));
-  }
-
-  // Elements outside the row are zero.
+  // A pack outside the window is zero.
   template <Access ACCESS, typename Row>
   INLINE auto read(const Operand<ACCESS, Row>& operand, Offset first) const {
     using Element = typename Row::Element;
     const auto address = [&](int i) { return address_of<ACCESS>(operand.view, first + i); };
     Word<PACK * sizeof(Element)> bits = {};
-    if (ACCESS == Access::packed && has_all(first)) {
-      bits = *reinterpret_cast<const decltype(bits)*>(address(0));
-    } else if (ACCESS == Access::scattered || RAGGED) {
-      bits = bit_cast<decltype(bits)>(unrolled<PACK>(
-          [&](int i) { return has(RAGGED ? first + i : first) ? *address(i) : Element{}; }));
-    } else if (ACCESS == Access::repeated && has(first)) {
-      bits = bit_cast<decltype(bits)>(unrolled<PACK>([&](int) { return *address(0); }));
+    if (has(first)) {
+      if constexpr (ACCESS == Access::packed) {
+        bits = *reinterpret_cast<const decltype(bits)*>(address(0));
+      } else {
+        const auto each = [&](int i) { return *address(ACCESS == Access::repeated ? 0 : i); };
+        bits = bit_cast<decltype(bits)>(unrolled<PACK>(each));
+      }
     }
     const auto stored = bit_cast<Array<Element, PACK>>(bits);
     return unrolled<PACK>([&](int i) { return Row::resolve(stored[i]); });
@@ -56,14 +51,7 @@ struct Window {
   template <typename Row, typename Element>
   INLINE void write(const Row& row, Offset first, const Array<Element, PACK>& values) const {
     const auto stored = unrolled<PACK>([&](int i) { return Row::resolve(values[i]); });
-    if (has_all(first)) {
-      store_pack(address_of<Access::packed>(row, first), stored);
-    } else if (RAGGED) {
-#pragma unroll
-      for (int i = 0; i < PACK; ++i) {
-        if (has(first + i)) *address_of<Access::packed>(row, first + i) = stored[i];
-      }
-    }
+    if (has(first)) store_pack(address_of<Access::packed>(row, first), stored);
   }
 
  private:
