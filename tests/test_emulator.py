@@ -63,11 +63,11 @@ def test_a_fault_is_named(tmp_path, body, fault):
 def test_the_blocks_of_a_cluster_meet_and_keep_their_own_shared_memory(tmp_path):
     body = (
         "__shared__ int shared_own; if (!threadIdx.x) shared_own = in[t] + 1; __syncthreads(); "
-        "const int total = Cluster(2).total<Sum>(shared_own); out[t] = total + shared_own;"
+        "const int total = Cluster<int>(2).total<Sum>(shared_own); out[t] = total + shared_own;"
     )
     assert run(tmp_path, body, cluster=2) == [35] * 32 + [67] * 32
     with pytest.raises(KernelFault, match="divergent cluster"):
-        run(tmp_path, "if (blockIdx.x) out[t] = Cluster(2).total<Sum>(1);", cluster=2)
+        run(tmp_path, "if (blockIdx.x) out[t] = Cluster<int>(2).total<Sum>(1);", cluster=2)
 
 
 def test_a_compile_error_names_the_line(tmp_path):

@@ -2,23 +2,18 @@
 // combines `f` of every element, and `row.write(f)` stores it, times any weight and plus any bias.
 #pragma once
 
-#include "../reduce/reducers.cuh"
+#include "../reduce/folds.cuh"
 
 // A row of -inf, or one with +inf or NaN, gives NaN throughout, as in PyTorch.
 template <bool LOG, bool ROUGH>
 struct Softmax {
-  // A block sums below its own maximum, so the blocks of a cluster need to meet only once.
+  // A cluster could meet once, with sums below each block's own maximum. That measured slower.
   template <typename Row, typename T>
   static INLINE void apply(Row& row, T) {
-    const auto finite = [](T top) { return top == Largest::identity<T>() ? 0 : top; };
-    const auto power = [](T x, T top) { return exp_of_difference<ROUGH>(x - top); };
-    const T own_top = row.template total_in_block<Largest>([](T x) { return x; });
-    const T own_sum =
-        row.template total_in_block<Sum>([&](T x) { return power(x, finite(own_top)); });
-    using Sums = LogSumExp<T, ROUGH>;
-    const auto all = row.peers.template total<Sums>(typename Sums::State{own_top, own_sum});
-    const T top = finite(all.top), scale = LOG ? Math<>::log(all.sum) : 1 / all.sum;
-    row.write([&](T x) { return LOG ? x - top - scale : power(x, top) * scale; });
+    const T top = row.template total<Largest>([](T x) { return x; });
+    const auto power = [&](T x) { return exp_of_difference<ROUGH>(x - top); };
+    const T sum = row.template total<Sum>(power), scale = LOG ? Math<>::log(sum) : 1 / sum;
+    row.write([&](T x) { return LOG ? x - top - scale : power(x) * scale; });
   }
 };
 

@@ -116,19 +116,14 @@ struct SharedRow {
   }
 
   template <typename Op, typename Term>
-  INLINE T total_in_block(Term term) const {
+  INLINE T total(Term term) const {
     const T identity = Op::template identity<T>();
     T own = RAGGED && whole.has(loose_column) ? term(convert<T>(loose[0])) : identity;
     for_packs([&](Offset column, const auto&, const auto& values) {
       const T of_pack = fold<Op>(unrolled<PACK>([&](int i) { return term(values[i]); }));
       own = packs.has(column) ? Op::combine(own, of_pack) : own;
     });
-    return team.total<Op, true>(own);
-  }
-
-  template <typename Op, typename Term>
-  INLINE T total(Term term) const {
-    return peers.template total<Op>(total_in_block<Op>(term));
+    return peers.template total<Op>(team.total<Op, true>(own));
   }
 
   template <typename Result>

@@ -96,7 +96,7 @@ class Normalisation(Problem):
         rows, (*inputs, out, sums) = self.rows, self.tensors
         computed = dtypes.stored_ctype(self.computed)
         tensors = [*map(self._operand, inputs), rows.argument(out), rows.argument(sums)]
-        peers = "Cluster" if team.blocks > 1 else "NoCluster"
+        peers = f"Cluster<{computed}>" if team.blocks > 1 else "NoCluster"
         expression = instantiate(
             "normalise_rows",
             *(self.formula, computed, self.pack, items, f"Kept::{kept}", self.is_ragged),

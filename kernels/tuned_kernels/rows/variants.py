@@ -115,7 +115,7 @@ class Block(_Held):
 
     def suits(self, problem: Normalisation) -> bool:
         """It takes several blocks in a multiprocessor to overlap loads with stores."""
-        is_small = self._team(problem, self.default(problem)).span <= 256
+        is_small = self._team(problem, self.default(problem)).span <= 512
         return is_small or not _CLUSTER.takes(problem)
 
     def allows(self, problem: Normalisation, config: Config) -> bool:

@@ -9,6 +9,7 @@
 // A block posts its value into each block's mailbox, and waits on its own for the bytes to arrive.
 // That is one trip, where a cluster barrier would take two and flush the L1. Two mailboxes take
 // turns, so a block barrier must stand between two calls.
+template <typename T>
 class Cluster {
  public:
   INLINE explicit Cluster(u32 blocks) : blocks(blocks) {
@@ -24,21 +25,20 @@ class Cluster {
 #endif
   }
 
-  // All of a block's threads pass the same value, and all blocks get the same bits. `Op` must be
-  // commutative. A value of 16 bytes takes both mailboxes, so a kernel can total just one of those.
-  template <typename Op, typename T>
+  // All of a block's threads pass the same value, and all blocks get the same bits.
+  template <typename Op>
   INLINE T total(T own) {
-    using Bits = BitsOfSize<(sizeof(T) < 8 ? 4 : 8)>;
-    const auto parts = bit_cast<Array<Bits, sizeof(T) / sizeof(Bits)>>(own);
-    const u32 block = lane_id() % MOST_BLOCKS;
-    const auto posted =
-        unrolled<sizeof(T) / sizeof(Bits)>([&](int i) { return Bits(exchange(parts[i])[block]); });
-    const T total = warp_reduce<Op, MOST_BLOCKS>(block < blocks ? bit_cast<T>(posted)
-                                                                : Op::template identity<T>());
-    return shuffle(total, 0);
+    const auto* posted = exchange(own);
+    T total = Op::template identity<T>();
+#pragma unroll
+    for (u32 block = 0; block < MOST_BLOCKS; ++block) {
+      if (block < blocks) total = Op::combine(total, bit_cast<T>(Bits(posted[block])));
+    }
+    return total;
   }
 
  private:
+  using Bits = BitsOfSize<sizeof(T)>;
   static constexpr u32 MOST_BLOCKS = 8;
 
   u32 blocks, turn = 0;
@@ -61,7 +61,7 @@ class Cluster {
     return mapped;
   }
 
-  INLINE const u64* exchange(u64 own) {
+  INLINE const u64* exchange(T own) {
     if (turn == 0) asm volatile("barrier.cluster.wait.aligned;" ::: "memory");  // All are set up.
     Mailbox& box = mailbox(turn % 2);
     if (threadIdx.x == 0) {
@@ -76,7 +76,7 @@ class Cluster {
       asm volatile(
           "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];" ::"r"(
               address_in(threadIdx.x, box.posted + rank)),
-          "l"(own), "r"(address_in(threadIdx.x, &box.arrival))
+          "l"(u64(bit_cast<Bits>(own))), "r"(address_in(threadIdx.x, &box.arrival))
           : "memory");
     }
     for (u32 has_arrived = 0; !has_arrived;) {
@@ -91,6 +91,6 @@ class Cluster {
     return box.posted;
   }
 #else
-  INLINE const u64* exchange(u64 own) { return emulator_cluster_gather(own); }
+  INLINE const u64* exchange(T own) { return emulator_cluster_gather(bit_cast<Bits>(own)); }
 #endif
 };
