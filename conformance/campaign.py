@@ -33,6 +33,8 @@ class Examines(Protocol):
 
     def prepare(self, cases: Sequence[Case]) -> None: ...
 
+    def runnable_variants(self) -> set[tuple[str, str]]: ...
+
     def first_variants(self, case: Case) -> set[tuple[str, str]]: ...
 
 
@@ -137,15 +139,16 @@ class Campaign:
                 accepted.append(repaired)
 
     def _run_each_variant(self, group: Group, pick: Pairwise, report: Report) -> None:
-        name = self.subject.spec.name
+        name, runnable = self.subject.spec.name, self.examiner.runnable_variants()
+        report.unrunnable = variants_of(name) - runnable
         for number in range(group.count):
-            missing = variants_of(name) - report.variants
+            missing = runnable - report.variants
             if not missing:
                 return
             (case,) = self._draw(group, 1, pick, start=number)
             # A helper op that is called second can only be found by running the first.
             if any(op != name for op, _ in missing) or missing & self.examiner.first_variants(case):
                 self.try_case(case, report)
-        if missing := variants_of(name) - report.variants:
+        if missing := runnable - report.variants:
             listed = ", ".join(f"{variant} of {op}" for op, variant in sorted(missing))
             raise Failure(f"{name}: none of {group.count} cases runs the variant {listed}")

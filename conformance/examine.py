@@ -20,6 +20,7 @@ from conformance import devices
 from conformance.bounds import as_outputs
 from conformance.comparison import Wrong
 from conformance.draw import Case
+from conformance.groups import variants_of
 from conformance.memory import POISONS, footprint, resolved, shares_storage
 from conformance.spec import Invalid
 from conformance.steering import Declined, Forced, Steered, alternatives
@@ -83,6 +84,9 @@ class Examiner:
         if backend:
             with suppress(Exception):
                 backend.build(kernels)
+
+    def runnable_variants(self) -> set[tuple[str, str]]:
+        return variants_of(self._subject.spec.name, devices.indexed(self._device))
 
     def first_variants(self, case: Case) -> set[tuple[str, str]]:
         """The op that a case calls first, with each variant that takes the call. Nothing runs."""

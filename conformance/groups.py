@@ -14,6 +14,7 @@ from conformance.draw import Case
 from conformance.layouts import LAYOUTS
 from conformance.subject import Subject
 from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.backend import backend_for
 from tuned_kernels.runtime.op import OPS
 
 DEPTHS = ("quick", "full")
@@ -64,10 +65,18 @@ def runs_at(group: Group, depth: str, device: torch.device) -> bool:
     return group.sort != "huge" or (depth, device.type) == ("full", "cuda")
 
 
-def variants_of(name: str) -> set[tuple[str, str]]:
-    """The variants that a spec answers for: its op's, and those of helper ops named `name/...`."""
+def variants_of(name: str, device: torch.device | None = None) -> set[tuple[str, str]]:
+    """The variants that a spec answers for: its op's, and those of helper ops named `name/...`.
+
+    With a `device`, only those that can run there.
+    """
     ops = (op for op in OPS.values() if op.name.partition("/")[0] == name)
-    return {(op.name, variant) for op in ops for variant in op.variants}
+    return {
+        (op.name, variant.name)
+        for op in ops
+        for variant in op.variants.values()
+        if device is None or variant.runs_on(backend_for(device))
+    }
 
 
 def _layouts(subject: Subject, depth: str, is_our_suite: bool) -> Iterator[tuple[Case, int]]:

@@ -62,6 +62,9 @@ class RemoteExaminer:
         with suppress(WorkerLost):
             self._ask("prepare", cases, timeout=_PATIENCE)
 
+    def runnable_variants(self) -> set[tuple[str, str]]:
+        return set(self._ask("runnable_variants", timeout=_PATIENCE))
+
     def first_variants(self, case: Case) -> set[tuple[str, str]]:
         return set(self._ask("first_variants", case, timeout=_PATIENCE))
 

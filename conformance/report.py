@@ -25,6 +25,7 @@ class Report:
     by_dtype: Counter[str] = field(default_factory=Counter)
     declined: Counter[str] = field(default_factory=Counter)
     variants: set[tuple[str, str]] = field(default_factory=set)
+    unrunnable: set[tuple[str, str]] = field(default_factory=set)
 
     @property
     def checked(self) -> int:

@@ -45,8 +45,13 @@ class Steered:
 
     @property
     def variants(self) -> set[tuple[str, str]]:
-        """Each op and variant that launched a kernel in the last run."""
-        return {(call.op.name, plan.choice.variant) for call, plan in self.planned if plan.kernels}
+        """Each op and variant that did some work in the last run."""
+        working = ((call, plan) for call, plan in self.planned if plan.kernels or plan.delegate)
+        return {(call.op.name, plan.choice.variant) for call, plan in working}
+
+    @property
+    def used_vendor(self) -> bool:
+        return any(plan.delegate for _, plan in self.planned)
 
     def _plan(self, call: Call) -> Plan:
         forced = self._forced

@@ -118,6 +118,7 @@ def run_group(
         "checked": report.by_dtype,
         "declined": report.declined.total(),
         "variants": sorted({variant for _, variant in report.variants}),
+        "unrunnable": sorted({variant for _, variant in report.unrunnable}),
         "failed": failure and (group.pins.get("dtype") or "other"),
     }
     request.node.user_properties.append(("tuned-kernels", json.dumps(record)))

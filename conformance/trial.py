@@ -113,6 +113,9 @@ class Trial:
                 result = function(*self.args, **kwargs)
             self.wait()
             self.check_memory(watch, targets)
+            is_open_about_it = getattr(function, "used_vendor", False)
+            if self._strict and watch and watch.work and not is_open_about_it:
+                raise Wrong("torch", f"torch did some of the work: {', '.join(watch.work)}")
             outputs = as_outputs(result)
             for written in zip(outputs, targets, versions, strict=False):
                 self._check_target(*written)
@@ -143,8 +146,6 @@ class Trial:
         for memory, shape in watch.allocations if watch else ():
             if breach := memory.breach():
                 raise Wrong("memory", f"it wrote outside a new tensor of shape {shape}: {breach}")
-        if self._strict and watch and watch.work:
-            raise Wrong("torch", f"torch did some of the work: {', '.join(watch.work)}")
 
     @property
     def _memory(self) -> list[Placed]:

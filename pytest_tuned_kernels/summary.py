@@ -21,6 +21,7 @@ class _Row:
     checked: Counter[str] = field(default_factory=Counter)
     failed: set[str] = field(default_factory=set)
     variants: set[str] = field(default_factory=set)
+    unrunnable: set[str] = field(default_factory=set)
     declined: int = 0
 
     def cell(self, dtype: str) -> str:
@@ -42,6 +43,7 @@ class Summary:
                 row.checked.update(record["checked"])
                 row.failed.update(filter(None, [record["failed"]]))
                 row.variants.update(record["variants"])
+                row.unrunnable.update(record["unrunnable"])
                 row.declined += record["declined"]
                 self._back_ends.add(record["back_end"])
 
@@ -76,6 +78,8 @@ class Summary:
         table = [["", *map(_abbreviate, dtypes), "declined", "variants run" * has_variants]]
         for name, row in sorted(self._rows.items()):
             variants = ", ".join(sorted(row.variants))
+            if row.unrunnable:
+                variants += f" (not run here: {', '.join(sorted(row.unrunnable))})"
             table.append([name, *map(row.cell, dtypes), str(row.declined), variants])
         return table
 

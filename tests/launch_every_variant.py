@@ -48,9 +48,10 @@ def calls_of(name, device):
 
 def launch_every_variant(name, device):
     """Returns how many cases each variant ran."""
-    function, runs = OPERATIONS[name], Counter(dict.fromkeys(variants_of(name), 0))
+    ours = {each for each in variants_of(name, device) if each[1] != "vendor"}
+    function, runs = OPERATIONS[name], Counter(dict.fromkeys(ours, 0))
     for seed, args, kwargs in calls_of(name, device):
-        wanted = {each for each in variants_of(name) if runs[each] < CASES_PER_VARIANT}
+        wanted = {each for each in ours if runs[each] < CASES_PER_VARIANT}
         if not wanted:
             break
         call = first_call(function, *args, **kwargs)

@@ -9,6 +9,7 @@ from conformance.groups import variants_of
 from conformance.layouts import LAYOUTS
 from conformance.steering import Steered
 from conformance.trial import Trial
+from tuned_kernels.runtime.backend import backend_for
 from tuned_kernels.runtime.cuda import nvrtc
 from tuned_kernels.runtime.op import OPS
 from tuned_kernels.runtime.public import OPERATIONS
@@ -19,7 +20,7 @@ CPU = torch.device("cpu")
 
 def launches_of(name):
     """The default launches of each variant, from the first of the op's cases that it takes."""
-    subject, missing, found = make_subject(OPERATIONS[name]), variants_of(name), []
+    subject, missing, found = make_subject(OPERATIONS[name]), variants_of(name, CPU), []
     pick = Pairwise(name)
     for seed in range(500):
         drawn = subject.draw({"seed": seed}, pick)
@@ -50,7 +51,10 @@ def calls_made(subject, drawn, trial):
 
 
 @pytest.mark.parametrize("name", sorted({name.partition("/")[0] for name in OPS}))
-def test_every_variant_compiles(name):
-    for kernel, needs_hopper in {(each.kernel, each.cluster > 1) for each in launches_of(name)}:
+def test_every_variant_compiles(name, monkeypatch):
+    monkeypatch.setattr(backend_for(CPU), "is_hopper", True)  # Those plans are made, not run.
+    for kernel, needs_hopper in {
+        (each.kernel, each.cluster > 1 or "wgmma" in each.kernel.name) for each in launches_of(name)
+    }:
         for arch in ("sm_80", "sm_90a")[needs_hopper:]:
             assert nvrtc.compile_kernel(kernel, arch).image.startswith(b"\x7fELF")

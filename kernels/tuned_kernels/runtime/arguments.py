@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tuned_kernels.runtime import dtypes
 
@@ -19,6 +19,18 @@ MAX_PARAMETER_BYTES = 4096
 
 class Variable(str):
     """The name, in a plan's function, of a value that differs from call to call."""
+
+
+class Computed(Variable):
+    """What `function` makes of a variable, at each call."""
+
+    function: Callable[[Any], object]
+
+    @classmethod
+    def by(cls, function: Callable[[Any], object], variable: Variable) -> Computed:
+        computed = cls(variable)
+        computed.function = function
+        return computed
 
 
 def slot_value(slot: int) -> Variable:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -33,6 +33,7 @@ class Backend(ABC):
     faults: FaultRecord
     max_shared_bytes: int  # The most shared memory that one block can have.
     max_cluster: int  # The most blocks in a cluster: 1 before Hopper.
+    is_hopper = False  # Whether it has wgmma and the copy engine.
 
     @property
     @abstractmethod
@@ -62,6 +63,17 @@ class Backend(ABC):
         """Makes `function` put a new tensor in the variable `name`."""
         empty = partial(torch.empty_strided, shape, strides, dtype=dtype, device=self.device)
         function.add(f"{name} = {{empty}}()", empty=empty)
+
+    def encode_tensor_map(
+        self,
+        address: int,
+        itemsize: int,
+        sizes: Sequence[int],
+        strides: Sequence[int],
+        box: Sequence[int],
+    ) -> bytes:
+        """See `tensor_maps.py`."""
+        raise NotImplementedError(f"{self.gpu.name} has no copy engine")
 
     def on_device(self, function: Wrapped) -> Wrapped:
         """`function`, made to run with this back end's device as the current one."""

@@ -13,7 +13,7 @@ from itertools import groupby
 from types import CodeType
 from typing import Any
 
-from tuned_kernels.runtime.arguments import Field, Variable
+from tuned_kernels.runtime.arguments import Computed, Field, Variable
 
 
 class Function:
@@ -42,12 +42,17 @@ class Function:
             run_codes, values = zip(*run, strict=True)
             if varies:
                 codes += "".join(run_codes)
-                arguments += values
+                arguments += map(self._spell, values)
             else:
                 packed = struct.pack("=" + "".join(run_codes), *values)
                 codes += f"{len(packed)}s"
                 arguments.append(self.constant(packed))
         return struct.Struct(codes), ", ".join(arguments)
+
+    def _spell(self, variable: Variable) -> str:
+        if isinstance(variable, Computed):
+            return f"{self.constant(variable.function)}({variable})"
+        return variable
 
     def build(self) -> Callable[..., Any]:
         scope: dict[str, Any] = dict(self._constants)

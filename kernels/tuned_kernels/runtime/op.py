@@ -207,7 +207,7 @@ class Call:
         return {
             each.name: each
             for each in (*fast, portable)
-            if each is portable or each.takes(self.problem)
+            if each is portable or (each.runs_on(self.backend) and each.takes(self.problem))
         }
 
     def default(self, variant: str | None = None) -> Choice:

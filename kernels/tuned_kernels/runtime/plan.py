@@ -17,7 +17,7 @@ from tuned_kernels.runtime.guards import add_guards
 from tuned_kernels.runtime.operands import TensorInfo
 from tuned_kernels.runtime.overlap import overlap
 from tuned_kernels.runtime.sources import Kernel, Launch
-from tuned_kernels.runtime.variant import Choice
+from tuned_kernels.runtime.variant import Choice, Delegate
 
 if TYPE_CHECKING:
     from tuned_kernels.runtime.op import Call
@@ -42,10 +42,12 @@ class Plan:
         ]
         self.launches: Sequence[Launch] = ()
         self._scratch: Sequence[int] = ()
+        self.delegate: Delegate | None = None
         if not self._problem.is_empty:
             variant = call.variants[choice.variant]
             self.launches = variant.launches(self._problem, choice.config)
             self._scratch = variant.scratch(self._problem, choice.config)
+            self.delegate = variant.delegate(self._problem)
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -79,6 +81,9 @@ class Plan:
     def _finish(self, function: Function) -> Runner:
         backend, outputs = self.backend, self._problem.outputs
         function.add("if {faults}.ready: {wait}()", faults=backend.faults, wait=backend.synchronize)
+        if self.delegate and not self._given_outs:
+            function.add("return {delegate}(operands, None)", delegate=self.delegate)
+            return function.build()
         for slot, encode in self._problem.encoders.items():
             function.add(f"slot{slot} = {{encode}}(operand{slot})", encode=encode)
 
@@ -111,6 +116,8 @@ class Plan:
             function.add(f"slot{slot} = scratch{number}.data_ptr()")
             extents[slot] = Extent(size, writable=True)
 
+        if self.delegate:
+            function.add("{delegate}(operands, out)", delegate=self.delegate)
         backend.build(self.kernels)
         for launch in self.launches:
             backend.add_launch(function, launch, extents)

@@ -13,12 +13,15 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 import torch
 
 from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.backend import Backend
 from tuned_kernels.runtime.operands import TensorInfo
 from tuned_kernels.runtime.promotion import Encoder
 from tuned_kernels.runtime.sources import Launch
 from tuning_db.rows import Key, Setting, canonical_json
 
 Config = Mapping[str, Any]
+# Takes a call's operands and its `out`, if any, and returns the result.
+Delegate = Callable[[tuple[Any, ...], Any], Any]
 Source = Literal["tuned", "nearest", "borrowed", "default", "forced"]
 
 
@@ -102,6 +105,9 @@ class Variant(ABC, Generic[P]):
     source: ClassVar[Path]
     space: ClassVar[Mapping[str, tuple[Setting, ...]]]
 
+    def runs_on(self, backend: Backend) -> bool:
+        return True
+
     def takes(self, problem: P) -> bool:
         """Whether the kernel is right for the problem."""
         return True
@@ -123,6 +129,10 @@ class Variant(ABC, Generic[P]):
     def scratch(self, problem: P, config: Config) -> Sequence[int]:
         """The size in bytes of each temporary buffer that the launches need."""
         return ()
+
+    def delegate(self, problem: P) -> Delegate | None:
+        """What a vendor variant calls in place of launches."""
+        return None
 
     def configs(self, problem: P) -> list[Config]:
         """Every legal configuration."""

@@ -6,7 +6,7 @@ import atexit
 import ctypes
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, cast
@@ -18,6 +18,7 @@ from tuned_kernels.runtime.backend import Backend, Extent, Wrapped
 from tuned_kernels.runtime.codegen import Function
 from tuned_kernels.runtime.cuda import driver, nvrtc
 from tuned_kernels.runtime.faults import FaultRecord
+from tuned_kernels.runtime.operands import WIDEST_ACCESS
 from tuned_kernels.runtime.sources import Kernel, Launch
 from tuning_db.rows import Gpu
 
@@ -33,6 +34,7 @@ class CudaBackend(Backend):
         self.gpu = Gpu(properties.name, arch, properties.multi_processor_count)
         self.max_shared_bytes = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
         self.max_cluster = 8 if properties.major >= 9 else 1
+        self.is_hopper = arch == "sm_90"
         self._target = nvrtc.target_for(arch)
         self._context = driver.Context(device.index)
         self._functions: dict[Kernel, ctypes.c_void_p] = {}
@@ -49,6 +51,10 @@ class CudaBackend(Backend):
 
     def add_launch(self, function: Function, launch: Launch, extents: Mapping[int, Extent]) -> None:
         fields, size = lay_out(launch.arguments, ctypes.addressof(self.faults))
+        kernel = self._load(launch.kernel)
+        if launch.arguments[0].alignment > WIDEST_ACCESS:
+            gap = self._context.first_parameter(kernel)
+            fields, size = [(f"{gap}s", b""), *fields], gap + size
         stream = Variable(
             f"{function.constant(torch._C._cuda_getCurrentRawStream)}({self.device.index})"
         )
@@ -56,7 +62,6 @@ class CudaBackend(Backend):
             launch.blocks, launch.threads, stream, size, launch.shared_bytes, launch.cluster
         )
         layout, arguments = function.packing(header + fields)
-        kernel = self._load(launch.kernel)
         if launch.shared_bytes:
             self._context.allow_shared(kernel, self.max_shared_bytes)
         function.add("memory, config, extra = {buffer}.parts", buffer=_buffer)
@@ -86,6 +91,16 @@ class CudaBackend(Backend):
             ),
             direct=partial(_empty_strided_cuda, shape, strides, dtype),
         )
+
+    def encode_tensor_map(
+        self,
+        address: int,
+        itemsize: int,
+        sizes: Sequence[int],
+        strides: Sequence[int],
+        box: Sequence[int],
+    ) -> bytes:
+        return self._context.encode_tensor_map(address, itemsize, sizes, strides, box)
 
     def on_device(self, function: Wrapped) -> Wrapped:
         if torch.cuda.device_count() == 1:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from functools import cache
 
 from tuned_kernels.runtime.arguments import MAX_PARAMETER_BYTES, Field, Variable
@@ -15,6 +15,7 @@ from tuned_kernels.runtime.errors import SetupError
 _CAPTURE_MODE_RELAXED = 2
 _HOST_ALLOC_PORTABLE_AND_MAPPED = 3
 _CLUSTER_DIMENSION = 4  # An attribute of a launch.
+_TENSOR_MAP_BYTES, _SWIZZLE_128, _FETCH_256_BYTES = 128, 3, 3
 _STATIC_SHARED_BYTES, _MAX_DYNAMIC_SHARED_BYTES = 1, 8  # Attributes of a function.
 
 
@@ -67,6 +68,39 @@ class Context:
             call("cuFuncGetAttribute", byref(static), _STATIC_SHARED_BYTES, function)
             dynamic = total_bytes - static.value
             call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, dynamic)
+
+    def first_parameter(self, function: c_void_p) -> int:
+        """Its offset, which is not zero if it needs more alignment than the buffer has."""
+        offset = c_size_t()
+        with self._setting_up():
+            call("cuFuncGetParamInfo", function, c_size_t(0), byref(offset), byref(c_size_t()))
+        return offset.value
+
+    def encode_tensor_map(
+        self,
+        address: int,
+        itemsize: int,
+        sizes: Sequence[int],
+        strides: Sequence[int],
+        box: Sequence[int],
+    ) -> bytes:
+        """A `CUtensorMap` of rank 3, for elements of one or two bytes. Strides are in bytes."""
+        memory = ctypes.create_string_buffer(_TENSOR_MAP_BYTES + 64)
+        aligned = -(-ctypes.addressof(memory) // 64) * 64
+        arguments = (
+            *(c_void_p(aligned), itemsize - 1, 3, c_void_p(address)),
+            *(
+                (c_uint64 * 3)(*sizes),
+                (c_uint64 * 2)(*strides),
+                (c_uint32 * 3)(*box),
+                (c_uint32 * 3)(1, 1, 1),
+            ),
+            *(0, _SWIZZLE_128, _FETCH_256_BYTES, 0),
+        )
+        if library().cuTensorMapEncodeTiled(*arguments):
+            with self._setting_up():  # A thread that has not yet used CUDA has no context.
+                call("cuTensorMapEncodeTiled", *arguments)
+        return ctypes.string_at(aligned, _TENSOR_MAP_BYTES)
 
     def allocate_mapped(self, size: int) -> int:
         """Zeroed host memory that kernels reach at the same address. It is never freed."""
