@@ -58,6 +58,7 @@ KNOWN_FAULTS = [
     KnownFault("scatter_add", "cpu", _expands_over_part_of_a_row),
     KnownFault("sum", "cpu", _sums_halves_in_pieces),
     KnownFault("cumsum", "cuda", lambda x, *rest: x.dtype in HALVES),
+    KnownFault("matmul", "cpu", lambda a, b: a.dtype is torch.int64 and _has_a_vast_stride(a, b)),
     KnownFault("matmul", "cuda", _has_a_vast_stride),
     KnownFault("rms_norm", "cuda", lambda x, *rest: bool(x.isinf().any())),
     KnownFault("topk", "cuda", lambda x, *rest: _has_negative_nan(x)),

@@ -6,6 +6,7 @@ from torch.overrides import TorchFunctionMode
 from torch.testing._internal.common_methods_invocations import op_db
 
 import tuned_kernels as kernels
+from conformance.bounds import Inputs
 from conformance.spec import find_spec
 from tuned_kernels.runtime.public import OPERATIONS
 
@@ -15,6 +16,7 @@ ARGUMENTS_REFUSED = {("embedding", "max_norm"): "it would rewrite weight"}
 ARGUMENTS_DROPPED = {("eye", "requires_grad"): "creation ops take only dtype, device and out"}
 TWO_NUMBERS_TAKEN = dict.fromkeys(("pow", "remainder"), "all arithmetic does, as torch.add does")
 JUDGED_IN_DOUBLE = {"cov": "PyTorch's degrees of freedom cancel in float32, and ours are doubles"}
+JUDGED_BY_BOUND = dict.fromkeys(("conv1d", "conv2d"), "sums cancel, and on a GPU are in TF32")
 FLOATS_ONLY_ON_CUDA = {
     "linspace": "PyTorch truncates a float32 there, and like us a double on the CPU"
 }
@@ -81,6 +83,12 @@ def test_samples(entry, device):
                 got = call_ours(name, info, sample)
                 if name in INDICES_OF_TIES_OPEN and isinstance(expected, tuple):
                     got, expected = got.values, expected.values
+                if name in JUDGED_BY_BOUND:
+                    inputs = Inputs(info.op, (sample.input, *sample.args), sample.kwargs)
+                    assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
+                    find_spec(name).judge(inputs)([got])
+                    count += 1
+                    continue
                 torch.testing.assert_close(
                     got, expected, equal_nan=True, msg=lambda m, s=sample: f"{m}\n{s.summary()}"
                 )

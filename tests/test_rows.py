@@ -31,11 +31,12 @@ def test_every_configuration(shape, dim, device):
 
 @pytest.mark.parametrize("width", [32_768, 50_257, 262_144])
 def test_a_cluster_holds_a_vocabulary(width, device):
-    input = noise(device, 2, width).bfloat16()
+    input = noise(device, 2, width)
     if device.type == "cpu" or torch.cuda.get_device_capability() >= (9, 0):
         assert kernels.explain(kernels.softmax, input, 1).variant == "cluster"
-    expected = input.double().softmax(1).bfloat16()
-    torch.testing.assert_close(kernels.softmax(input, 1), expected, rtol=2**-7, atol=0)
+    expected = input.bfloat16().double().softmax(1).bfloat16()
+    for got in under_every_variant(kernels.softmax, input.bfloat16(), 1):
+        torch.testing.assert_close(got, expected, rtol=2**-7, atol=0)
 
 
 @pytest.mark.parametrize("width", WIDTHS)

@@ -1,91 +1,213 @@
-"""Specs for products of matrices."""
+"""Specs for products of matrices, over arithmetic and over other semirings."""
 
 from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from conformance import shapes, values
-from conformance.bounds import SUM_RULE, Answer, drift, growth, sum_error, within
+from conformance.bounds import SUM_RULE, Answer, Inputs, Verify, summed, ulps, within
 from conformance.draw import Draw
 from conformance.recipes import Arguments, call
 from conformance.spec import Invalid, built_in
-from tuned_kernels.runtime.dtypes import COMPLEX, REALS
+from conformance.specs.common import huge_matrix
+from conformance.specs.multiplying import mismatch, on_dense, operands, product_error
+from tuned_kernels.runtime.dtypes import COMPLEX, FLOATS, NUMBERS, REALS
 
-# Around the sizes of tiles.
-_SIDES = (16, 1, 2, 3, 7, 8, 15, 17, 32, 33, 64, 65, 128, 129, 257)
-_DEPTHS = (32, 1, 2, 3, 7, 8, 15, 16, 17, 31, 33, 63, 64, 65, 128, 257, 1000, 1025)
-# More rows of 128-wide tiles than the eight that a swizzled grid commonly groups.
-_MANY_TILES = 9 * 128
-# The batch dimensions of the two operands. None is a vector.
-_FORMS = {
-    "matrices": ((), ()),
-    "batches": ((3,), (3,)),
-    "batch by matrix": ((2,), ()),
-    "matrix by batch": ((), (2,)),
-    "broadcast batches": ((2, 1), (3,)),
-    "matrix by vector": ((), None),
-    "vector by matrix": (None, ()),
-    "vectors": (None, None),
-}
-_VALUES = (values.normal, values.small_integers, values.ones, values.spike, values.some_nan)
-# TF32 keeps the mantissa of float16.
-_TF32_EPS = torch.finfo(torch.float16).eps
+_MULTIPLIED = (*REALS, *COMPLEX)
+_SUMMED = within(
+    lambda answer, input, *rest, **named: product_error(answer, input.shape[-1]), SUM_RULE
+)
 
 
-def _matmul_cases(draw: Draw) -> Arguments:
-    left, right = _FORMS[draw.choice("form", (*["matrices"] * 6, *_FORMS))]
-    extent = draw.choice(
-        "extent", (*["small"] * 14, *["long"] * 3, *["broad"] * 2, "many batches", "empty")
+def _huge_product(draw: Draw) -> Arguments:
+    input = huge_matrix(draw, "input")
+    input = replace(
+        input, dtype=min(draw.dtypes, key=lambda each: (not each.is_floating_point, each.itemsize))
     )
-    empty = draw.choice("empty size", "kmn") if extent == "empty" else None
-    if extent == "many batches":
-        left = right = (draw.size("batches", (shapes.MANY_ROWS,), most=shapes.MANY_ROWS),)
-        m = k = n = 2
-    elif extent == "broad":
-        left = right = ()
-        k = draw.size("k", (64, 64, 33), most=1025)
-        m = draw.size("m", (*shapes.BROAD_SIZES, _MANY_TILES), most=_MANY_TILES)
-        n = draw.size("n", shapes.BROAD_SIZES, most=max(shapes.BROAD_SIZES))
-    else:
-        k = draw.size("k", (4096, 4097, 8200) if extent == "long" else _DEPTHS, most=10_000)
-        m = shapes.size_within(draw, "m", _SIDES, k // 2)
-        n = shapes.size_within(draw, "n", _SIDES, max(k // 2, m, k * m // 128))
-        m, k, n = (
-            0 if name == empty else size for name, size in zip("mkn", (m, k, n), strict=True)
-        )
-
-    kind = draw.choice("values", _VALUES)
-    other_kind = {values.spike: values.small_integers, values.some_nan: values.normal}.get(
-        kind, kind
+    return Arguments(
+        (input, draw.tensor("other", (input.shape[1], 40), input.dtype, layout="contiguous")),
+        split=(input,),
     )
-    input = draw.tensor("input", (k,) if left is None else (*left, m, k), values=kind, lead=True)
-    other = draw.tensor("other", (k,) if right is None else (*right, k, n), values=other_kind)
-    return call(input, other)
-
-
-def _matmul_allowance(answer: Answer, input: Tensor, other: Tensor) -> Tensor:
-    epsilons = growth(input.shape[-1])
-    is_single = answer.dtype in (torch.float32, torch.complex64)
-    if is_single and torch.backends.cuda.matmul.fp32_precision == "tf32":
-        epsilons += 2 * _TF32_EPS / answer.accumulator.eps
-    return sum_error(answer, epsilons, answer.accumulator, drift(input.shape[-1]))
 
 
 built_in(
     "matmul",
-    reference=torch.matmul,
-    cases=_matmul_cases,
-    dtypes=(*REALS, *COMPLEX),
-    judge=within(_matmul_allowance, SUM_RULE),
+    reference=on_dense(torch.matmul),
+    peer=torch.matmul,
+    cases=lambda draw: call(*operands(draw)[:2]),
+    dtypes=_MULTIPLIED,
+    judge=_SUMMED,
+    out=True,
+    errors={"shapes": mismatch(("input", "other"), (2, 3), (4, 5))},
+    huge={"rows": _huge_product},
+    light=True,
+)
+
+
+def _special_case(name: str, second: str, form: str, *bad_shapes: tuple[int, ...]) -> None:
+    names = "input", second
+    built_in(
+        name,
+        reference=on_dense(getattr(torch, name)),
+        peer=getattr(torch, name),
+        cases=lambda draw: call(*operands(draw, names, [form])[:2]),
+        dtypes=_MULTIPLIED,
+        judge=_SUMMED,
+        out=True,
+        errors={"shapes": mismatch(names, *bad_shapes)},
+        light=True,
+    )
+
+
+_special_case("mm", "mat2", "matrices", (2, 3), (4, 5))
+_special_case("bmm", "mat2", "batches", (3, 2, 2), (4, 2, 2))
+_special_case("mv", "vec", "matrix by vector", (2, 3), (4,))
+
+
+def _addmm_cases(draw: Draw) -> Arguments:
+    a, b, kind = operands(draw, ("mat1", "mat2"), ["matrices"])
+    m, n = a.shape[0], b.shape[1]
+    shape = draw.choice("input shape", {"whole": (m, n), "row": (n,), "column": (m, 1), "0-d": ()})
+    is_integer = not (draw.dtype.is_floating_point or draw.dtype.is_complex)
+    factors = (1, 1, 2, 0) if is_integer else (1, 1, -2, 0, 0.3)
+    beta, alpha = (
+        draw.choice("beta", factors),
+        draw.choice("alpha", [each for each in factors if each]),
+    )
+    input = draw.tensor("input", shape, values=kind if beta else values.some_nan)
+    return call(input, a, b, beta=beta, alpha=alpha)
+
+
+def _addmm_allowance(
+    answer: Answer, input: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1
+) -> Tensor:
+    """As tensors, the two factors count among the terms' magnitudes."""
+
+    def of_tensors(input: Tensor, a: Tensor, b: Tensor, factors: Tensor) -> Tensor:
+        return factors[0] * input + factors[1] * (a @ b)
+
+    args = input if beta else torch.zeros_like(input), a, b, a.new_tensor([beta, alpha])
+    return product_error(replace(answer, inputs=Inputs(of_tensors, args, {})), a.shape[1] + 1)
+
+
+built_in(
+    "addmm",
+    reference=on_dense(torch.addmm),
+    cases=_addmm_cases,
+    dtypes=_MULTIPLIED,
+    judge=within(_addmm_allowance, SUM_RULE),
+    out=True,
     errors={
-        "shapes": Invalid(
-            lambda draw: call(
-                draw.tensor("input", (2, 3), lead=True), draw.tensor("other", (4, 5))
-            ),
+        "input": Invalid(
+            lambda draw: call(*map(draw.tensor, ("input", "mat1", "mat2"), ((5,), (2, 3), (3, 4)))),
             RuntimeError,
-            names="other",
-            mentions="3.*4",
+            names="input",
+        )
+    },
+    peer=torch.addmm,
+    light=True,
+)
+
+_SEMIRINGS = ("min_plus", "max_plus", "max_min", "min_max", "plus_max", "or_and")
+_INNER: dict[str, Any] = {
+    "plus": torch.add,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "and": torch.logical_and,
+}
+
+
+def _semiring_matmul(a: Tensor, b: Tensor, semiring: str) -> Tensor:
+    outer, inner = semiring.split("_")
+    left, right = a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None]
+    terms = _INNER[inner](left[..., :, None, :], right.mT[..., None, :, :])
+    if outer in ("plus", "or"):
+        totals = terms.sum(-1) if outer == "plus" else terms.any(-1)
+    else:
+        ends = (
+            (-math.inf, math.inf)
+            if a.is_floating_point()
+            else (torch.iinfo(a.dtype).min, torch.iinfo(a.dtype).max)
+        )
+        identity = terms.new_full((*terms.shape[:-1], 1), ends[outer == "min"])
+        totals = getattr(torch.cat([identity, terms], -1), f"a{outer}")(-1)
+    lost = [-2] * (a.ndim == 1) + [-1] * (b.ndim == 1)
+    return totals.squeeze(lost).to(a.dtype).contiguous()
+
+
+def _semiring_cases(draw: Draw) -> Arguments:
+    a, b, _ = operands(draw, ("a", "b"))
+    if a.shape[-1] and a.numel * b.numel // a.shape[-1] > 4 * shapes.MOST_ELEMENTS:
+        a = replace(a, shape=(*a.shape[:-2], *[min(n, 40) for n in a.shape[-2:-1]], a.shape[-1]))
+    if draw.dtype.is_floating_point and draw.flag("missing edges", one_in=4):
+        a = replace(a, values=values.some_infinite)
+    is_logical = draw.dtype in (torch.bool, torch.uint8)
+    return call(a, b, "or_and" if is_logical else draw.choice("semiring", _SEMIRINGS))
+
+
+def _semiring_judge(inputs: Inputs) -> Verify:
+    """The least or greatest of terms that are rounded once is itself rounded once."""
+    is_sum = inputs.args[2] == "plus_max"
+    return (summed(lambda a, b, semiring: a.shape[-1]) if is_sum else ulps(0.5))(inputs)
+
+
+built_in(
+    "semiring_matmul",
+    reference=_semiring_matmul,
+    cases=_semiring_cases,
+    dtypes=(*FLOATS, torch.int32, torch.int64, torch.bool, torch.uint8),
+    judge=_semiring_judge,
+    out=True,
+    errors={
+        "shapes": mismatch("ab", (2, 3), (4, 5), "or_and"),
+        "semiring": Invalid(
+            lambda draw: call(draw.tensor("a", (2, 2), lead=True), draw.tensor("b", (2, 2)), "max"),
+            ValueError,
+            names="semiring",
         ),
     },
+    light=True,
+)
+
+
+def _kronecker_cases(draw: Draw, names: Sequence[str], *, by_column: bool) -> Arguments:
+    ranks = (
+        (2, 2) if by_column else (draw.rank((2, 2, 1, 3, 0)), draw.choice("other rank", (2, 1, 0)))
+    )
+    first, second = (
+        [
+            draw.size(f"{name} size {n}", (4, 1, 3, 8, 17, *[0] * (n == 0)), least=0, most=17)
+            for n in range(rank)
+        ]
+        for name, rank in zip(names, ranks, strict=True)
+    )
+    second = [second[0], first[1]] if by_column else second
+    return call(draw.tensor(names[0], first, lead=True), draw.tensor(names[1], second))
+
+
+built_in(
+    "kron",
+    reference=on_dense(torch.kron),
+    cases=lambda draw: _kronecker_cases(draw, ("input", "other"), by_column=False),
+    dtypes=NUMBERS,
+    judge=summed(lambda *operands: 1),
+    out=True,
+    peer=torch.kron,
+    light=True,
+)
+built_in(
+    "khatri_rao",
+    reference=lambda a, b: (a[:, None] * b).flatten(0, 1).contiguous(),
+    cases=lambda draw: _kronecker_cases(draw, "ab", by_column=True),
+    dtypes=NUMBERS,
+    judge=summed(lambda *operands: 1),
+    out=True,
+    errors={"columns": mismatch("ab", (2, 3), (2, 4))},
+    light=True,
 )

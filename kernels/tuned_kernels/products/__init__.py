@@ -1,0 +1,28 @@
+"""Ops that combine the rows of one operand with the columns of another."""
+
+from tuned_kernels.products.convolutions import conv1d, conv2d
+from tuned_kernels.products.distances import cdist, pdist
+from tuned_kernels.products.kronecker import khatri_rao, kron
+from tuned_kernels.products.layers import linear, linear_act, linear_residual, scaled_mm
+from tuned_kernels.products.matmuls import addmm, bmm, matmul, mm, mv, semiring_matmul
+from tuned_kernels.products.squareform import squareform
+
+__all__ = [
+    "addmm",
+    "bmm",
+    "cdist",
+    "conv1d",
+    "conv2d",
+    "khatri_rao",
+    "kron",
+    "linear",
+    "linear_act",
+    "linear_residual",
+    "matmul",
+    "mm",
+    "mv",
+    "pdist",
+    "scaled_mm",
+    "semiring_matmul",
+    "squareform",
+]

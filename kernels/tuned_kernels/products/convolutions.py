@@ -1,0 +1,205 @@
+"""`conv1d` and `conv2d`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeAlias
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tuned_kernels.products.depthwise import Depthwise
+from tuned_kernels.products.filtering import Convolution, Sweep, as_product
+from tuned_kernels.products.skeleton import arithmetic, check_dtypes, refusal
+from tuned_kernels.products.variants import ARITHMETIC_VARIANTS
+from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.layout import dense_strides
+from tuned_kernels.runtime.op import Op
+from tuned_kernels.runtime.operands import (
+    Destination,
+    Operand,
+    TensorInfo,
+    common_device,
+    optional_tensor,
+    require_tensor,
+)
+from tuned_kernels.runtime.parsing import integer, integers
+from tuned_kernels.runtime.public import operation
+
+Sizes: TypeAlias = int | Sequence[int]
+
+_CHANNELS_LAST = (1, 3, 2, 0)
+_precision = partial(torch._C._get_fp32_precision_getter, "cuda", "conv")
+
+
+class _Convolve(Op[Convolution]):
+    optional = ("bias",)
+
+    def __init__(self, rank: int) -> None:
+        options = "stride", "padding", "dilation", "groups", "precision"
+        variants: Any = (Depthwise(), *ARITHMETIC_VARIANTS)
+        super().__init__(
+            f"conv{rank}d", operands=("input", "weight", "bias"), options=options, variants=variants
+        )
+        self._rank = rank
+
+    def __call__(
+        self, operands: tuple[Any, ...], stride: Any, padding: Any, dilation: Any, groups: Any
+    ) -> Tensor:
+        name = self.name
+        padding = padding if isinstance(padding, str) else integers(name, "padding", padding)
+        stride, dilation = integers(name, "stride", stride), integers(name, "dilation", dilation)
+        groups = integer(name, "groups", groups)
+        return self.run(operands, (stride, padding, dilation, groups, _precision()))
+
+    def prepare(
+        self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
+    ) -> Convolution:
+        name, (*steps, groups, precision) = self.name, options
+        input, weight = (require_tensor(name, each) for each in operands[:2])
+        bias = optional_tensor(name, operands[2])
+        self._check(input, weight, bias, groups)
+        device = common_device(name, filter(None, (input, weight, bias)))
+        sweeps = self._sweeps(input, weight, *steps)
+        image, filters = self._in_four_dims(input), self._in_four_dims(weight)
+
+        is_last = self._rank == 2 and any(map(_is_channels_last, (image, filters)))
+        shape = image.shape[0], filters.shape[0], sweeps[1].output, sweeps[0].output
+        strides = dense_strides(shape, _CHANNELS_LAST if is_last else None)
+        result = to.describe(shape, strides, input.dtype, device)
+        kept = [dim for dim in range(4) if dim != 2 or self._rank == 2][-len(input.shape) :]
+        output = replace(
+            result, shape=tuple(shape[d] for d in kept), strides=tuple(strides[d] for d in kept)
+        )
+        axes, border = as_product(image, filters, result, bias, sweeps)
+        return Convolution(
+            output=output,
+            axes=axes,
+            operands=(filters, image),
+            extras={"bias": bias} if bias else {},
+            border=border,
+            vendor=partial(self._by_cudnn, options[:4], output.strides),
+            image=image,
+            weight=filters,
+            result=result,
+            x=sweeps[0],
+            y=sweeps[1],
+            # cuDNN's flag is on by default, and means nothing to PyTorch on the CPU.
+            **arithmetic(input.dtype, precision if device.type == "cuda" else "ieee"),
+        )
+
+    def _by_cudnn(
+        self, options: Sequence[Any], strides: tuple[int, ...], operands: tuple[Any, ...], out: None
+    ) -> Tensor:
+        result: Tensor = getattr(F, self.name)(*operands, *options)
+        if result.stride() == strides:
+            return result
+        return result.new_empty_strided(result.shape, strides).copy_(result)
+
+    def _check(
+        self, input: TensorInfo, weight: TensorInfo, bias: TensorInfo | None, groups: int
+    ) -> None:
+        name, rank = self.name, self._rank
+        if len(weight.shape) != rank + 2 or len(input.shape) - rank not in (1, 2):
+            cause = f"weight needs {rank + 2} dimensions, and input as many or one fewer"
+            raise refusal(name, cause, input, weight)
+        check_dtypes(name, (*dtypes.FLOATS, *dtypes.COMPLEX), input, weight, bias)
+        channels, (filters, depth) = input.shape[-rank - 1], weight.shape[:2]
+        if groups < 1 or filters < groups or filters % groups or channels != depth * groups:
+            cause = (
+                f"groups={groups} must divide the filters, and the channels into sets of {depth}"
+            )
+            raise refusal(name, cause, input, weight)
+        if bias and bias.shape != (filters,):
+            raise refusal(name, "bias must have an element for each filter", weight, bias)
+
+    def _sweeps(
+        self, input: TensorInfo, weight: TensorInfo, strides: Any, padding: Any, dilations: Any
+    ) -> list[Sweep]:
+        """For x and then y."""
+        name, sweeps = self.name, []
+        strides, dilations = self._each("stride", strides, 1), self._each("dilation", dilations, 1)
+        if isinstance(padding, str) and (
+            padding not in ("valid", "same") or (padding == "same" and max(strides) > 1)
+        ):
+            raise RuntimeError(
+                f"{name}: padding is {padding!r}, and must be sizes, 'valid', or at stride 1 'same'"
+            )
+        paddings = self._each("padding", (0,) if isinstance(padding, str) else padding, 0)
+        for dim in range(-1, -1 - self._rank, -1):
+            size, taps = input.shape[dim], weight.shape[dim]
+            reach = (taps - 1) * dilations[dim]
+            added = reach if padding == "same" else 2 * paddings[dim]
+            if taps < 1 or reach >= size + added:
+                raise refusal(
+                    name,
+                    "the filter must not be empty, or larger than the padded input",
+                    input,
+                    weight,
+                )
+            output = (size + added - reach - 1) // strides[dim] + 1
+            sweeps.append(Sweep(size, output, taps, strides[dim], dilations[dim], added // 2))
+        return [*sweeps, Sweep(1, 1, 1, 1, 1, 0)][:2]
+
+    def _each(self, name: str, sizes: tuple[int, ...], least: int) -> tuple[int, ...]:
+        if len(sizes) not in (1, self._rank) or not least <= min(sizes) <= max(sizes) < 2**30:
+            raise RuntimeError(
+                f"{self.name}: {name} is {list(sizes)}, and must be a number from {least} to 2^30, "
+                "or one for each dimension of the filter"
+            )
+        return sizes * (self._rank // len(sizes))
+
+    def _in_four_dims(self, tensor: TensorInfo) -> TensorInfo:
+        dims = list(zip(tensor.shape, tensor.strides, strict=True))
+        if self._rank == 1:
+            dims.insert(-1, (1, 0))
+        shape, strides = zip(*[(1, tensor.span)] * (4 - len(dims)), *dims, strict=True)
+        return replace(tensor, shape=shape, strides=strides)
+
+
+def _is_channels_last(tensor: TensorInfo) -> bool:
+    """As PyTorch guesses it: strides rise in that order, and no tie leaves it in doubt."""
+    least = 0
+    for dim in _CHANNELS_LAST:
+        size, stride = tensor.shape[dim], tensor.strides[dim]
+        if not size or stride < max(least, 1) or (dim == 0 and least == tensor.strides[1]):
+            return False
+        least = stride * size
+    return True
+
+
+_conv1d, _conv2d = _Convolve(1), _Convolve(2)
+
+
+@operation
+def conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    """A convolution along one dimension, as `torch.nn.functional.conv1d`."""
+    return _conv1d((input, weight, bias), stride, padding, dilation, groups)
+
+
+@operation
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    """A convolution along two dimensions, as `torch.nn.functional.conv2d`.
+
+    The result is channels-last if `input` or `weight` is.
+    """
+    return _conv2d((input, weight, bias), stride, padding, dilation, groups)

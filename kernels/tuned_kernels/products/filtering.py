@@ -1,0 +1,89 @@
+"""A convolution as a product of its weights with an overlapping view of its image."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from tuned_kernels.products.axes import Axes, Border, Loop, count
+from tuned_kernels.products.problem import Product
+from tuned_kernels.runtime.operands import TensorInfo
+from tuned_kernels.runtime.variant import Features
+
+# With fewer pixels, tiles that stop at the end of each image would waste too much.
+_PIXELS_OF_A_MATRIX = 512
+
+
+class Sweep(NamedTuple):
+    """The filter's way along one dimension. `padding` is that before the first element."""
+
+    input: int
+    output: int
+    taps: int
+    stride: int
+    dilation: int
+    padding: int
+
+    @property
+    def leaves_input(self) -> bool:
+        last = (self.output - 1) * self.stride + (self.taps - 1) * self.dilation
+        return self.padding > 0 or last >= self.input
+
+
+@dataclass(frozen=True, kw_only=True)
+class Convolution(Product):
+    """`image`, `weight` and `result` have four dimensions, in PyTorch's order."""
+
+    image: TensorInfo
+    weight: TensorInfo
+    result: TensorInfo
+    x: Sweep
+    y: Sweep
+
+    def features(self) -> Features:
+        features, sweeps = super().features(), (self.y, self.x)
+        filter = " ".join(f"{each.taps}/{each.stride}/{each.dilation}" for each in sweeps)
+        traits = {**features.traits, "filter": filter, "depthwise": self.weight.shape[1] == 1}
+        return replace(features, skeleton="convolution/1", traits=traits)
+
+
+def as_product(
+    image: TensorInfo,
+    weight: TensorInfo,
+    result: TensorInfo,
+    bias: TensorInfo | None,
+    sweeps: Sequence[Sweep],
+) -> tuple[Axes, Border | None]:
+    """The weights have the role "a", and the image "b". `sweeps` are for x and y."""
+    (images, channels), (filters, depth) = image.shape[:2], weight.shape[:2]
+    groups, by_filter = (
+        channels // depth if depth else 1,
+        {"a": weight.strides[0], "out": result.strides[1]},
+    )
+    by_filter["bias"] = bias.strides[0] if bias else 0
+    by_group = {role: step * (filters // groups) for role, step in by_filter.items()}
+    batch = [Loop(groups, {**by_group, "b": depth * image.strides[1]})]
+
+    pixels, taps = [], [Loop(depth, {"a": weight.strides[1], "b": image.strides[1]})]
+    for name, dim, sweep in zip("xy", (3, 2), sweeps, strict=True):
+        step, stride, dilation = image.strides[dim], sweep.stride, sweep.dilation
+        pixels.append(
+            Loop(sweep.output, {"out": result.strides[dim], "b": stride * step, name: stride})
+        )
+        taps.append(
+            Loop(sweep.taps, {"a": weight.strides[dim], "b": dilation * step, name: dilation})
+        )
+    if image.strides[1] > image.strides[3] or not image.strides[1]:
+        taps.append(taps.pop(0))
+
+    border = None
+    if any(each.leaves_input for each in sweeps):
+        x, y = sweeps
+        start = -x.padding * image.strides[3] - y.padding * image.strides[2]
+        border = Border((x.padding, y.padding), (x.input, y.input), start)
+    by_image = Loop(images, {"b": image.strides[0], "out": result.strides[0]})
+    is_matrix = not border and count(taps) == depth and count(pixels) >= _PIXELS_OF_A_MATRIX
+    (batch if is_matrix else pixels).append(by_image)
+    axes = Axes(tuple(batch), (Loop(filters // groups, by_filter),), tuple(pixels), tuple(taps))
+    return axes.folded() if is_matrix else axes, border

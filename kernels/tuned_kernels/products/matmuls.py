@@ -1,0 +1,187 @@
+"""`matmul` and its special cases, and products over other semirings."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuned_kernels.products.cublas import by_cublas
+from tuned_kernels.products.problem import Product, Ring
+from tuned_kernels.products.skeleton import (
+    MULTIPLIED,
+    arithmetic,
+    check_dtypes,
+    check_ranks,
+    contract,
+    matmul_precision,
+    refusal,
+)
+from tuned_kernels.products.variants import (
+    ARITHMETIC_VARIANTS,
+    DIRECTLY,
+    GEMV,
+    RING_VARIANTS,
+    VENDOR,
+)
+from tuned_kernels.reduce.skeleton import accumulator
+from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.layout import same_layout
+from tuned_kernels.runtime.op import Op
+from tuned_kernels.runtime.operands import Destination, Number, Operand, ScalarInfo, require_tensor
+from tuned_kernels.runtime.parsing import number, number_encoder
+from tuned_kernels.runtime.promotion import kind
+from tuned_kernels.runtime.public import operation
+
+_SEMIRINGS = {
+    "min_plus": "Semiring<Extreme<false>, Sum, {}>",
+    "max_plus": "Semiring<Largest, Sum, {}>",
+    "max_min": "Semiring<Largest, Extreme<false>, {}>",
+    "min_max": "Semiring<Extreme<false>, Largest, {}>",
+    "plus_max": "Semiring<Sum, Largest, {}>",
+    "or_and": "OrAnd<{}>",
+}
+
+
+class _Matmul(Op[Product]):
+    """With `ranks` it takes only operands of those, and broadcasts none."""
+
+    def __init__(self, name: str, second: str, ranks: Sequence[int] = ()) -> None:
+        variants = (GEMV, VENDOR, DIRECTLY) if 1 in ranks else ARITHMETIC_VARIANTS
+        super().__init__(
+            name, operands=("input", second), options=("precision",), variants=variants
+        )
+        self._ranks = ranks
+
+    def prepare(
+        self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
+    ) -> Product:
+        name, (a, b) = self.name, (require_tensor(self.name, each) for each in operands)
+        if self._ranks:
+            check_ranks(name, self._ranks, a, b)
+            if a.shape[:-2] != b.shape[:-2]:
+                raise refusal(name, "the batch sizes differ", a, b)
+        check_dtypes(name, MULTIPLIED, a, b)
+        vendor = by_cublas(getattr(torch, name), a.dtype)
+        return contract(name, a, b, to, vendor=vendor, **arithmetic(a.dtype, *options))
+
+
+class _Addmm(Op[Product]):
+    def prepare(
+        self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
+    ) -> Product:
+        input, a, b = (require_tensor("addmm", each) for each in operands[:3])
+        (beta, alpha), (precision, ignores_input, is_scaled) = operands[3:], options
+        assert isinstance(beta, ScalarInfo)
+        assert isinstance(alpha, ScalarInfo)
+        check_ranks("addmm", (2, 2), a, b)
+        check_dtypes("addmm", MULTIPLIED, a, b, input)
+        for each in (beta, alpha):
+            if kind(each.dtype) == 3 and kind(a.dtype) < 3:
+                raise refusal("addmm", f"{each.name} is complex, and the matrices are not", a, b)
+
+        extras: dict[str, Operand] = {"bias": input}
+        extras |= {"alpha": alpha, "beta": beta} if is_scaled else {}
+        value = accumulator(a.dtype)
+        problem = contract(
+            "addmm",
+            a,
+            b,
+            to,
+            extras=extras,
+            encoders={each.slot: number_encoder("addmm", each, value) for each in (beta, alpha)},
+            vendor=by_cublas(_torch_addmm, a.dtype),
+            **arithmetic(a.dtype, precision),
+        )
+        if ignores_input:  # Not even a NaN in it counts.
+            problem = replace(problem, extras={"alpha": alpha})
+        out = problem.output
+        is_alike = input.shape == out.shape and same_layout(out.shape, input.strides, out.strides)
+        return replace(problem, in_place=frozenset([input.slot] * is_alike))
+
+
+def _torch_addmm(
+    input: Tensor, a: Tensor, b: Tensor, beta: Number, alpha: Number, **out: Tensor
+) -> Tensor:
+    return torch.addmm(input, a, b, beta=beta, alpha=alpha, **out)
+
+
+class _SemiringMatmul(Op[Product]):
+    def prepare(
+        self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
+    ) -> Product:
+        name, (semiring,) = self.name, options
+        a, b = (require_tensor(name, each) for each in operands)
+        if not isinstance(semiring, str) or semiring not in _SEMIRINGS:
+            raise ValueError(
+                f"{name}: semiring is {semiring!r}, and must be one of {', '.join(_SEMIRINGS)}"
+            )
+        # Narrower integers are computed in 32 bits, where they would neither wrap nor end alike.
+        logical = (torch.bool, torch.uint8) * (semiring == "or_and")
+        check_dtypes(name, (*dtypes.FLOATS, torch.int32, torch.int64, *logical), a, b)
+        return contract(name, a, b, to, ring=Ring(_SEMIRINGS[semiring], accumulator(a.dtype)))
+
+
+_matmul, _mm = _Matmul("matmul", "other"), _Matmul("mm", "mat2", (2, 2))
+_bmm, _mv = _Matmul("bmm", "mat2", (3, 3)), _Matmul("mv", "vec", (2, 1))
+_addmm = _Addmm(
+    "addmm",
+    operands=("input", "mat1", "mat2", "beta", "alpha"),
+    options=("precision", "ignores_input", "is_scaled"),
+    variants=ARITHMETIC_VARIANTS,
+)
+_semiring_matmul = _SemiringMatmul(
+    "semiring_matmul", operands=("a", "b"), options=("semiring",), variants=RING_VARIANTS
+)
+
+
+@operation
+def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """The product of vectors, matrices or broadcast batches of them, as `torch.matmul`."""
+    return _matmul.run((input, other), (matmul_precision(),), out)
+
+
+@operation
+def mm(input: Tensor, mat2: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """The product of two matrices, as `torch.mm`."""
+    return _mm.run((input, mat2), (matmul_precision(),), out)
+
+
+@operation
+def bmm(input: Tensor, mat2: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """The products of two equally long batches of matrices, as `torch.bmm`."""
+    return _bmm.run((input, mat2), (matmul_precision(),), out)
+
+
+@operation
+def mv(input: Tensor, vec: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """The product of a matrix and a vector, as `torch.mv`."""
+    return _mv.run((input, vec), ("ieee",), out)
+
+
+@operation
+def addmm(
+    input: Tensor,
+    mat1: Tensor,
+    mat2: Tensor,
+    *,
+    beta: Number = 1,
+    alpha: Number = 1,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`beta * input + alpha * (mat1 @ mat2)`, as `torch.addmm`. `out` may be `input`."""
+    beta, alpha = number("addmm", "beta", beta), number("addmm", "alpha", alpha)
+    options = matmul_precision(), beta == 0, beta != 1 or alpha != 1
+    return _addmm.run((input, mat1, mat2, beta, alpha), options, out)
+
+
+@operation
+def semiring_matmul(a: Tensor, b: Tensor, semiring: str, *, out: Tensor | None = None) -> Tensor:
+    """`matmul` with other operations: "min_plus" is the minimum over k of `a[i, k] + b[k, j]`.
+
+    The others are "max_plus", "max_min", "min_max", "plus_max" and "or_and".
+    """
+    return _semiring_matmul.run((a, b), (semiring,), out)

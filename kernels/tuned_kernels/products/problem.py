@@ -1,0 +1,186 @@
+"""A product in canonical form, and the kernel arguments that all its variants share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from tuned_kernels.products.axes import Axes, Border, Matrices, count, merged
+from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.arguments import ABSENT, Argument, Indexer, compound, f64, pointer, u32
+from tuned_kernels.runtime.backend import backend_for
+from tuned_kernels.runtime.layout import ceil_div
+from tuned_kernels.runtime.operands import WIDEST_ACCESS, Operand, ScalarInfo, TensorInfo
+from tuned_kernels.runtime.promotion import scalar_argument
+from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
+from tuned_kernels.runtime.variant import Delegate, Features, Problem
+from tuned_kernels.runtime.vendor import vendors_are_allowed
+from tuning_db.rows import Setting
+
+DIRECT = Path(__file__).with_name("direct.cu")
+EXTRAS = ("alpha", "scale", "beta", "bias", "residual")
+
+
+class Ring(NamedTuple):
+    """A type of `rings.cuh`, less its last parameter: the `value` that it computes in."""
+
+    template: str
+    value: torch.dtype
+    parameter: float = 0.0
+    values_in_state: int = 1
+
+    @property
+    def state_bytes(self) -> int:
+        return self.values_in_state * self.value.itemsize
+
+    @property
+    def argument(self) -> Argument:
+        ctype = self.template.format(dtypes.stored_ctype(self.value))
+        return compound(ctype, f64(self.parameter))
+
+
+ARITHMETIC = "Semiring<Sum, Product, {}>"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Product(Problem):
+    """`operands` are those of the roles "a" and "b", and `extras` those of `Epilogue`.
+
+    A `border` belongs to the role "b". A `condensed` result is the part above the diagonal.
+    """
+
+    axes: Axes
+    operands: tuple[TensorInfo, TensorInfo]
+    ring: Ring
+    extras: Mapping[str, Operand] = field(default_factory=dict)
+    activation: str = "none"
+    border: Border | None = None
+    condensed: bool = False
+    allows_tf32: bool = False
+    vendor: Delegate | None = None
+
+    @cached_property
+    def _is_turned(self) -> bool:
+        """Kernels write along n, and take a lone vector as a row. Else they compute b × a."""
+        m, n = self.axes.m, self.axes.n
+        if self.condensed or 1 in (count(m), count(n)):
+            return count(m) > 1 and count(n) == 1
+        return merged(m, "out")[0].strides < merged(n, "out")[0].strides
+
+    @cached_property
+    def _turned(self) -> Axes:
+        axes = self.axes
+        return axes._replace(m=axes.n, n=axes.m) if self._is_turned else axes
+
+    @cached_property
+    def sizes(self) -> tuple[int, ...]:
+        """Those of batch, m, n and k."""
+        return tuple(map(count, self._turned))
+
+    @cached_property
+    def sides(self) -> tuple[Matrices, Matrices]:
+        """The kernels' `a` and `b`."""
+        (batch, m, n, k), (first, second) = self.axes, self.operands
+        a = Matrices.of(first, "a", (batch, m, k))
+        b = Matrices.of(second, "b", (batch, n, k), self.border)
+        return (b, a) if self._is_turned else (a, b)
+
+    @cached_property
+    def out(self) -> Matrices:
+        return Matrices.of(self.output, "out", self._turned[:3])
+
+    @property
+    def out_pack(self) -> int:
+        widest = min(WIDEST_ACCESS // self.output.dtype.itemsize, 4)
+        return 1 if self.condensed else math.gcd(self.out.alignment(by_column=True), widest)
+
+    @property
+    def cores(self) -> int:
+        return backend_for(self.output.device).gpu.multiprocessors
+
+    @property
+    def is_arithmetic(self) -> bool:
+        return self.ring.template == ARITHMETIC
+
+    @cached_property
+    def indexer(self) -> Indexer:
+        """32 bits also hold any result's number, and any coordinate in a padded image."""
+        batch, m, n, k = self.sizes
+        reach = sum((*self.border.padding, *self.border.size)) if self.border else 0
+        extras = (each for each in self.extras.values() if isinstance(each, TensorInfo))
+        is_small = batch * m * n < 2**31 and max(m, n, k, reach) < 2**30
+        return (
+            Indexer.for_tensors(self.output, *self.operands, *extras) if is_small else Indexer(64)
+        )
+
+    def features(self) -> Features:
+        a, b = (f"{'k' if each.is_by_column else 'rows'} by {each.pack}" for each in self.sides)
+        traits: dict[str, Setting] = {
+            "ring": self.ring.template.format("T"),
+            "a": a,
+            "b": b,
+            "out": 0 if self.condensed else self.out_pack,
+            "epilogue": " ".join([*self.extras, self.activation]),
+            "tf32": self.allows_tf32,
+            "vendor": self.has_vendor,
+        }
+        kinds = [*(each.dtype for each in self.operands), self.output.dtype]
+        sizes = dict(zip(Axes._fields, self.sizes, strict=True))
+        return Features("product/1", kinds, traits, sizes)
+
+    @property
+    def has_vendor(self) -> bool:
+        """cuBLAS fails on vast strides, and PyTorch would copy a lazy view."""
+        is_plain = self.indexer.bits == 32 and not any(each.is_lazy for each in self.operands)
+        is_inexact = self.output.dtype.is_floating_point or self.output.dtype.is_complex
+        return bool(self.vendor) and is_plain and is_inexact and vendors_are_allowed()
+
+    @property
+    def sizes_argument(self) -> Argument:
+        return compound(f"Sizes<u{self.indexer.bits}>", *map(self.indexer.offset, self.sizes))
+
+    def arguments(self, splits: int = 1) -> list[Argument]:
+        """What most kernels begin with: the sizes, `a`, `b`, the ring and the sink."""
+        sides = (each.operand(self.indexer) for each in self.sides)
+        return [self.sizes_argument, *sides, self.ring.argument, self.sink(splits)]
+
+    def sink(self, splits: int = 1) -> Argument:
+        ring = self.ring.argument
+        if splits > 1:
+            pack = math.gcd(self.sizes[2], WIDEST_ACCESS // self.ring.state_bytes)
+            ctype = instantiate("Partials", pack, f"{ring.ctype}::State")
+            return compound(ctype, pointer("void", self.scratch_slot(0)))
+        if self.condensed:
+            members = [ring, self.indexer.tensor(self.output, self.output.strides)]
+            return compound(instantiate("Condensed", *members), *members)
+        members = [ring, self.out.elements(self.indexer), *map(self._extra, EXTRAS)]
+        ctype = instantiate("Epilogue", self.out_pack, f"Activation::{self.activation}", *members)
+        return compound(ctype, *members)
+
+    def partial_bytes(self, splits: int) -> list[int]:
+        return [splits * math.prod(self.sizes[:3]) * self.ring.state_bytes] if splits > 1 else []
+
+    def merging(self, splits: int) -> list[Launch]:
+        """The launch that follows a kernel which has split the depth."""
+        if splits == 1:
+            return []
+        typed = [self.sizes_argument, self.ring.argument, self.sink()]
+        results = self.indexer.shape(self.sizes[2::-1])
+        arguments = [*typed, results, pointer("void", self.scratch_slot(0)), u32(splits)]
+        kernel = Kernel(DIRECT, instantiate("merge_splits", *typed))
+        return [Launch(kernel, ceil_div(math.prod(self.sizes[:3]), 256), 256, arguments)]
+
+    def _extra(self, role: str) -> Argument:
+        extra = self.extras.get(role)
+        if extra is None:
+            return ABSENT
+        if isinstance(extra, ScalarInfo):
+            number = scalar_argument(extra, self.ring.value)
+            return compound(instantiate("Number", number), number)
+        return Matrices.of(extra, role, self._turned[:3]).broadcast(self.indexer)

@@ -1,0 +1,80 @@
+// A product over any ring and dtype, without tensor cores.
+//
+// A thread keeps HEIGHT × WIDTH totals, so each value that it reads from shared memory serves many
+// terms. Its rows and columns come in runs of 16 bytes, with those of its neighbours between them,
+// so that a warp's reads meet no bank twice.
+#include "tiles.cuh"
+
+template <int ROWS, int COLUMNS, int DEPTH, int HEIGHT, int WIDTH, typename Ring>
+struct RegisterCore {
+  using Value = typename Ring::Value;
+  static constexpr int THREADS = ROWS / HEIGHT * (COLUMNS / WIDTH), RUN = 16 / sizeof(Value);
+  using A = Shelf<Value, ROWS, DEPTH, false, RUN>;
+  using B = Shelf<Value, COLUMNS, DEPTH, false, RUN>;
+
+  const Ring& ring;
+  typename Ring::State totals[HEIGHT][WIDTH];
+
+  INLINE explicit RegisterCore(const Ring& ring) : ring(ring) {
+#pragma unroll
+    for (int i = 0; i < HEIGHT * WIDTH; ++i) totals[i / WIDTH][i % WIDTH] = no_terms<Ring>();
+  }
+
+  INLINE void multiply(A& a, B& b) {
+#pragma unroll
+    for (int k = 0; k < DEPTH; ++k) step(a, b, k);
+  }
+
+  // Zeros would not be neutral in every ring.
+  INLINE void multiply_part(A& a, B& b, u32 depth) {
+#pragma unroll 1
+    for (u32 k = 0; k < depth; ++k) step(a, b, k);
+  }
+
+  template <typename Store>
+  INLINE void finish(Store store) const {
+#pragma unroll
+    for (int i = 0; i < HEIGHT; ++i) {
+#pragma unroll
+      for (int j = 0; j < WIDTH; j += RUN) {
+        store(row_at(i), column_at(j), unrolled<RUN>([&](int e) { return totals[i][j + e]; }));
+      }
+    }
+  }
+
+ private:
+  // A warp is 4 threads high and 8 wide.
+  static constexpr int WARPS_ACROSS = COLUMNS / WIDTH / 8;
+
+  static INLINE u32 row_at(int i) {
+    return warp_id() / WARPS_ACROSS * 4 * HEIGHT + (i / RUN * 4 + lane_id() / 8) * RUN + i % RUN;
+  }
+  static INLINE u32 column_at(int j) {
+    return warp_id() % WARPS_ACROSS * 8 * WIDTH + (j / RUN * 8 + lane_id() % 8) * RUN + j % RUN;
+  }
+
+  INLINE void step(A& a, B& b, u32 k) {
+    const auto left =
+        unrolled<HEIGHT / RUN>([&](int i) { return load_pack<RUN>(a.at(row_at(i * RUN), k)); });
+    const auto right =
+        unrolled<WIDTH / RUN>([&](int j) { return load_pack<RUN>(b.at(column_at(j * RUN), k)); });
+#pragma unroll
+    for (int i = 0; i < HEIGHT; ++i) {
+#pragma unroll
+      for (int j = 0; j < WIDTH; ++j) {
+        const auto term = ring.term(left[i / RUN][i % RUN], right[j / RUN][j % RUN]);
+        totals[i][j] = Ring::combine(totals[i][j], term);
+      }
+    }
+  }
+};
+
+// BLOCKS of them are to fit in a multiprocessor's registers.
+template <int ROWS, int COLUMNS, int DEPTH, int HEIGHT, int WIDTH, int BLOCKS, typename Sizes,
+          typename A, typename B, typename Ring, typename Sink>
+__global__ void __launch_bounds__(ROWS / HEIGHT * (COLUMNS / WIDTH), BLOCKS)
+    product_in_registers(Sizes sizes, A a, B b, Ring ring, Sink sink,
+                         TileOrder<typename Sizes::Offset> order) {
+  RegisterCore<ROWS, COLUMNS, DEPTH, HEIGHT, WIDTH, Ring> core(ring);
+  multiply_tile(core, sizes, a, b, sink, order);
+}

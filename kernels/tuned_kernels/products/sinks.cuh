@@ -1,0 +1,159 @@
+// Where a product's totals go. A sink's `store` takes those of N neighbouring columns, which start
+// at a multiple of N, and drops any that lie outside the result.
+#pragma once
+
+#include "operands.cuh"
+#include "rings.cuh"
+
+// A matrix of the batch, and which of the parts that its depth is split into.
+template <typename Offset>
+struct Job {
+  Offset batch;
+  u32 split;
+};
+
+// A tensor that is broadcast over the result. Flags for its zero strides let loads be shared.
+template <bool BY_ROW, bool BY_COLUMN, typename Elements>
+struct Broadcast {
+  Elements elements;
+
+  template <typename T, typename Offset>
+  INLINE T at(Offset batch, Offset row, Offset column) const {
+    const Offset offset = elements.batch(batch) + (BY_ROW ? elements.rows(row) : 0) +
+                          (BY_COLUMN ? elements.columns(column) : 0);
+    return convert<T>(Elements::resolve(elements.data[offset]));
+  }
+};
+
+template <typename Passed>
+struct Number {
+  Passed value;
+
+  template <typename T>
+  INLINE T at(u64, u64, u64) const {
+    return convert<T>(value);
+  }
+};
+
+enum class Activation { none, relu, gelu, silu, sigmoid, tanh };
+
+template <Activation KIND, bool ROUGH, typename T>
+INLINE T activated(T x) {
+  if constexpr (KIND == Activation::relu) return x < 0 ? 0 : x;
+  if constexpr (KIND == Activation::gelu) return Math<ROUGH>::gelu(x);
+  if constexpr (KIND == Activation::silu) return Math<ROUGH>::silu(x);
+  if constexpr (KIND == Activation::sigmoid) return Math<ROUGH>::sigmoid(x);
+  if constexpr (KIND == Activation::tanh) return Math<ROUGH>::tanh(x);
+  return x;
+}
+
+// Calls `put(column, run)` for each run of PACK totals, or of all if there are fewer.
+template <int PACK, typename Sizes, typename Offset, typename T, int N, typename Put>
+INLINE void in_runs(const Sizes& sizes, Offset row, Offset column, const Array<T, N>& totals,
+                    Put put) {
+  constexpr int RUN = N < PACK ? N : PACK;
+#pragma unroll
+  for (int first = 0; first < N; first += RUN) {
+    if (row >= sizes.m || column + first >= sizes.n) continue;
+    put(column + first, unrolled<RUN>([&](int i) { return totals[first + i]; }));
+  }
+}
+
+// out = activation(total × alpha × scale + beta × bias) + residual, rounded once. Any of the five
+// may be `Absent`. PACK columns of `out` are one aligned access.
+template <int PACK, Activation ACTIVATION, typename Ring, typename Out, typename Alpha,
+          typename Scale, typename Beta, typename Bias, typename Residual>
+struct Epilogue {
+  using Element = typename Out::Element;
+  using Offset = typename Out::Offset;
+  using T = typename Ring::Value;
+
+  Ring ring;
+  Out out;
+  Alpha alpha;
+  Scale scale;
+  Beta beta;
+  Bias bias;
+  Residual residual;
+
+  template <typename State, int N>
+  INLINE Array<Element, N> results(Offset batch, Offset row, Offset column,
+                                   const Array<State, N>& totals) const {
+    return unrolled<N>([&](int i) {
+      const auto read = [&](const auto& extra) {
+        return extra.template at<T>(batch, row, column + i);
+      };
+      T value = ring.result(totals[i]);
+      if constexpr (is_given<Alpha>) value = value * read(alpha);
+      if constexpr (is_given<Scale>) value = value * read(scale);
+      if constexpr (is_given<Beta>) value = value + read(beta) * read(bias);
+      if constexpr (is_given<Bias> && !is_given<Beta>) value = value + read(bias);
+      value = activated<ACTIVATION, is_small_float<Element>>(value);
+      if constexpr (is_given<Residual>) value = value + read(residual);
+      return Out::resolve(convert<Element>(value));
+    });
+  }
+
+  template <typename Sizes, typename Totals>
+  INLINE void store(const Sizes& sizes, Job<Offset> job, Offset row, Offset column,
+                    const Totals& totals) const {
+    const Offset start = out.batch(job.batch) + out.rows(row);
+    in_runs<PACK>(sizes, row, column, totals, [&](Offset first, const auto& run) {
+      store_pack(out.data + (start + out.columns(first)), results(job.batch, row, first, run));
+    });
+  }
+
+  INLINE bool wants(Offset, Offset) const { return true; }
+};
+
+// The part above the diagonal, row after row, as `pdist` returns it.
+template <typename Ring, typename Out>
+struct Condensed {
+  Ring ring;
+  Out out;
+
+  template <typename Sizes, typename Offset, typename Totals>
+  INLINE void store(const Sizes& sizes, Job<Offset>, Offset row, Offset column,
+                    const Totals& totals) const {
+    const u64 start = row * (2 * u64(sizes.n) - row - 3) / 2 - 1;
+    in_runs<1>(sizes, row, column, totals, [&](Offset each, const auto& run) {
+      const auto result = convert<typename Out::Element>(ring.result(run[0]));
+      if (each > row) *out.address({Offset(start + each)}) = out.resolve(result);
+    });
+  }
+
+  // Whether anything of a tile from this row and below this column is stored.
+  INLINE bool wants(u64 first_row, u64 end_column) const { return first_row < end_column; }
+};
+
+// Totals over parts of the depth, which `merge_splits` combines in a fixed order.
+template <int PACK, typename State>
+struct Partials {
+  State* data;
+
+  template <typename Sizes, typename Offset, typename Totals>
+  INLINE void store(const Sizes& sizes, Job<Offset> job, Offset row, Offset column,
+                    const Totals& totals) const {
+    const u64 start = ((u64(job.split) * sizes.batch + job.batch) * sizes.m + row) * sizes.n;
+    in_runs<PACK>(sizes, row, column, totals,
+                  [&](Offset first, const auto& run) { store_pack(data + start + first, run); });
+  }
+
+  INLINE bool wants(u64, u64) const { return true; }
+};
+
+// `results` has the dimensions n, m and batch.
+template <typename Sizes, typename Ring, typename Sink, typename Offset = typename Sizes::Offset>
+__global__ void __launch_bounds__(256)
+    merge_splits(Sizes sizes, Ring, Sink sink, Shape<Offset, 4> results,
+                 const typename Ring::State* partials, u32 splits) {
+  const Offset number = Offset(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (number >= results.count) return;
+  Array<typename Ring::State, 1> total = {{partials[number]}};
+#pragma unroll 4
+  for (u32 split = 1; split < splits; ++split) {
+    total[0] = Ring::combine(total[0], partials[u64(split) * results.count + number]);
+  }
+  const auto at = results.unravel(number);
+  sink.store(sizes, Job<Offset>{at[2]}, at[1], at[0], total);
+}

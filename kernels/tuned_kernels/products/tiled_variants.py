@@ -1,0 +1,160 @@
+"""The variants that stage tiles of any layout through registers. See `tiles.cuh`."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from tuned_kernels.products.problem import Product
+from tuned_kernels.products.tiling import SPLITS, Tiled, Tiling, is_filled, is_worth_a_tile
+from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
+from tuned_kernels.runtime.variant import Config
+
+_REGISTERS_PER_CORE = 1 << 16
+_SIDES = ("rows", "columns", "depth", "height", "width")
+
+
+class _Staged(Tiled):
+    """A tile is `rows` × `columns`, and a thread or a warp has `height` × `width` of it."""
+
+    kernel: str
+
+    @abstractmethod
+    def threads(self, config: Config) -> int: ...
+
+    @abstractmethod
+    def shelf_bytes(self, problem: Product, rows: int, depth: int, by_depth: bool) -> int: ...
+
+    def types(self, problem: Product) -> Sequence[str]:
+        return ()
+
+    def least_turns(self, config: Config) -> float:
+        return max(192 / self.threads(config), 1)
+
+    def suits(self, problem: Product) -> bool:
+        return is_worth_a_tile(problem)
+
+    def tiling(self, problem: Product, config: Config) -> Tiling:
+        return Tiling(problem, config["rows"], config["columns"], config["depth"], config["splits"])
+
+    def fits(self, problem: Product, config: Config) -> bool:
+        rows, columns, threads = config["rows"], config["columns"], self.threads(config)
+        if not (64 <= threads <= 256 and is_filled(problem, rows, columns, 64)):
+            return False
+        held = (rows + columns) * config["depth"] * problem.operands[0].dtype.itemsize // 4
+        return bool(held <= 32 * threads and self._total_registers(problem, config) <= 128)
+
+    def launches(self, problem: Product, config: Config) -> list[Launch]:
+        tiling, threads = self.tiling(problem, config), self.threads(config)
+        blocks = _REGISTERS_PER_CORE // (threads * (self._total_registers(problem, config) + 64))
+        typed, settings = problem.arguments(tiling.splits), map(config.get, _SIDES)
+        expression = instantiate(
+            self.kernel, *self.types(problem), *settings, max(blocks, 1), *typed
+        )
+        shelves = zip((tiling.rows, tiling.columns), problem.sides, strict=True)
+        shared_bytes = 2 * sum(
+            self.shelf_bytes(problem, rows, tiling.depth, side.is_by_column)
+            for rows, side in shelves
+        )
+        kernel, arguments = Kernel(self.source, expression), [*typed, tiling.argument]
+        first = Launch(kernel, tiling.count, threads, arguments, shared_bytes)
+        return [first, *problem.merging(tiling.splits)]
+
+    def _total_registers(self, problem: Product, config: Config) -> int:
+        totals: int = config["rows"] * config["columns"] // self.threads(config)
+        return totals * problem.ring.state_bytes // 4
+
+
+def _config(*sides: int) -> Config:
+    return dict(zip(_SIDES, sides, strict=True))
+
+
+class InRegisters(_Staged):
+    name = "registers"
+    kernel = "product_in_registers"
+    source = Path(__file__).with_name("registers.cu")
+    space = {
+        "rows": (32, 64, 128),
+        "columns": (32, 64, 128, 256),
+        "depth": (8, 16),
+        "height": (4, 8),
+        "width": (4, 8, 16),
+        "splits": SPLITS,
+    }
+
+    def threads(self, config: Config) -> int:
+        return int(config["rows"] // config["height"] * (config["columns"] // config["width"]))
+
+    def fits(self, problem: Product, config: Config) -> bool:
+        height, width = config["height"], config["width"]
+        is_whole = config["columns"] % (8 * width) == 0 and width in (height, 2 * height)
+        # The loop is unrolled, and a power is hundreds of instructions.
+        is_short = "minkowski" not in problem.ring.template or width * config["depth"] <= 32
+        return is_whole and is_short and super().fits(problem, config)
+
+    def preferred(self, problem: Product) -> Sequence[tuple[float, Config]]:
+        is_plain = problem.is_arithmetic and problem.ring.value is torch.float32
+        return [
+            (1.05 if is_plain else 0.9, _config(128, 128, 16, 8, 16)),
+            (1.0, _config(128, 128, 8, 8, 8)),
+            (0.9, _config(64, 128, 16, 8, 8)),
+            (0.75, _config(64, 64, 16, 4, 8)),
+            (0.6, _config(64, 64, 8, 4, 4)),
+            (0.4, _config(32, 32, 8, 4, 4)),
+        ]
+
+    def shelf_bytes(self, problem: Product, rows: int, depth: int, by_depth: bool) -> int:
+        return depth * (rows * problem.ring.value.itemsize + 16)
+
+
+class ByMma(_Staged):
+    name = "mma"
+    kernel = "product_by_mma"
+    source = Path(__file__).with_name("mma.cu")
+    space = {
+        "rows": (32, 64, 128),
+        "columns": (64, 128, 256),
+        "depth": (16, 32, 64),
+        "height": (32, 64),
+        "width": (32, 64),
+        "splits": SPLITS,
+    }
+
+    def takes(self, problem: Product) -> bool:
+        dtype = problem.operands[0].dtype
+        is_narrow = dtype.is_floating_point and dtype.itemsize < 4
+        has_tensor_cores = problem.is_arithmetic and (is_narrow or problem.allows_tf32)
+        return has_tensor_cores and super().takes(problem)
+
+    def threads(self, config: Config) -> int:
+        return int(config["rows"] // config["height"] * config["columns"] // config["width"] * WARP)
+
+    def types(self, problem: Product) -> Sequence[str]:
+        return [dtypes.stored_ctype(self._shelved(problem))]
+
+    def fits(self, problem: Product, config: Config) -> bool:
+        is_deep = config["depth"] * self._shelved(problem).itemsize in (64, 128)
+        return is_deep and config["height"] <= config["rows"] and super().fits(problem, config)
+
+    def preferred(self, problem: Product) -> Sequence[tuple[float, Config]]:
+        depth = 64 // self._shelved(problem).itemsize
+        return [
+            (1.1 if problem.border else 0.9, _config(128, 128, depth, 64, 64)),
+            (1.0, _config(128, 128, depth, 64, 32)),
+            (0.8, _config(64, 128, depth, 32, 32)),
+            (0.8, _config(128, 64, depth, 32, 32)),
+            (0.6, _config(64, 64, 2 * depth, 32, 32)),
+        ]
+
+    def shelf_bytes(self, problem: Product, rows: int, depth: int, by_depth: bool) -> int:
+        itemsize = self._shelved(problem).itemsize
+        return rows * (depth * itemsize + 16) if by_depth else depth * (rows + 8) * itemsize
+
+    @staticmethod
+    def _shelved(problem: Product) -> torch.dtype:
+        dtype = problem.operands[0].dtype
+        return torch.float16 if dtype in dtypes.FLOAT8 else dtype

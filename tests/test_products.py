@@ -1,0 +1,220 @@
+"""The products across their search spaces, and the promises that their specs do not hold."""
+
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from variants import default_kernels, results_under, under_every_variant
+
+import conformance
+import tuned_kernels as kernels
+from tuned_kernels.products.variants import VENDOR
+from tuned_kernels.runtime.tracing import capture
+from tuned_kernels.runtime.variant import Choice
+from tuned_kernels.runtime.vendor import vendors_are_allowed
+
+pytestmark = pytest.mark.filterwarnings("ignore::tuned_kernels.EmulationWarning")
+
+
+def counts(device, dtype, *shape):
+    """Their products and sums are exact in any order."""
+    generator = torch.Generator().manual_seed(math.prod(shape))
+    return torch.randint(-2, 3, shape, generator=generator).to(device, dtype)
+
+
+def exactly(a, b):
+    return (a.double() @ b.double()).to(a.dtype)
+
+
+def sample_of(variant, count):
+    def choices(call):
+        every = [each for each in call.choices() if each.variant == variant]
+        assert every
+        return random.Random(0).sample(every, min(count, len(every)))
+
+    return choices
+
+
+def laid_out(matrices, is_turned):
+    return matrices.mT.contiguous().mT if is_turned else matrices
+
+
+@pytest.mark.parametrize(
+    ("variant", "dtype"), [("registers", torch.float32), ("mma", torch.bfloat16)], ids=str
+)
+@pytest.mark.parametrize(("turn_a", "turn_b"), [(False, False), (True, True)])
+def test_tiles_of_every_shape(variant, dtype, turn_a, turn_b, device):
+    a, b = (
+        laid_out(counts(device, dtype, 72, 520), turn_a),
+        laid_out(counts(device, dtype, 520, 136), turn_b),
+    )
+    choices = sample_of(variant, 24 if device.type == "cuda" else 5)
+    for label, got in results_under(choices, kernels.mm, a, b).items():
+        assert torch.equal(got, exactly(a, b)), label
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("turn_a", [False, True])
+@pytest.mark.parametrize("turn_b", [False, True])
+@pytest.mark.parametrize(("batch", "m", "k", "n"), [(3, 1416, 328, 2120), (1, 264, 2056, 200)])
+def test_wgmma_across_its_space(batch, m, k, n, turn_a, turn_b):
+    """Blocks take several tiles in the first shape, and split the depth in the second."""
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    a, b = counts("cuda", torch.float16, batch, m, k), counts("cuda", torch.float16, k, n)
+    a, b = laid_out(a, turn_a), laid_out(b, turn_b)
+    for label, got in results_under(sample_of("wgmma", 16), kernels.matmul, a, b).items():
+        assert torch.equal(got, exactly(a, b)), label
+
+
+@pytest.mark.parametrize("is_turned", [False, True])
+def test_a_long_product_with_a_vector(is_turned, device):
+    matrix, vector = (
+        counts(device, torch.float32, 12, 20_000),
+        counts(device, torch.float32, 20_000),
+    )
+    matrix = laid_out(matrix, is_turned)
+    for label, got in results_under(sample_of("gemv", 12), kernels.mv, matrix, vector).items():
+        assert torch.equal(got, exactly(matrix, vector)), label
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_depthwise_windows_of_every_shape(memory_format, device):
+    image = counts(device, torch.float32, 2, 3, 19, 11).contiguous(memory_format=memory_format)
+    args = counts(device, torch.float32, 6, 1, 3, 2), None, (2, 1), (1, 2), (1, 3), 3
+    for label, got in results_under(
+        sample_of("depthwise", 6), kernels.conv2d, image, *args
+    ).items():
+        assert torch.equal(got.cpu(), F.conv2d(image.cpu(), args[0].cpu(), *args[1:])), label
+
+
+def test_tf32_is_used_only_while_torch_allows_it(device):
+    a, identity = torch.full((64, 64), 1 + 2**-20, device=device), torch.eye(64, device=device)
+    assert torch.equal(kernels.mm(a, identity), a)
+    settings, x = torch.backends.cuda.matmul, torch.randn(70, 50, device=device)
+    before, settings.fp32_precision = settings.fp32_precision, "tf32"
+    try:
+        assert kernels.mm(a, identity).eq(1).all()
+        for b in (x.T, x.T.contiguous()):
+            torch.testing.assert_close(kernels.mm(x, b), exactly(x, b), rtol=0, atol=0.1)
+    finally:
+        settings.fp32_precision = before
+    assert torch.equal(kernels.mm(a, identity), a)
+
+
+def test_an_epilogue_is_no_second_launch(device):
+    x = counts(device, torch.bfloat16, 64, 64)
+    for op, extra in ((kernels.linear_act, x[0]), (kernels.linear_residual, x), (kernels.addmm, x)):
+        call = capture(op, x, x, extra)
+        assert len(call.plan(call.default()).launches) == 1
+
+
+def test_a_convolution_rounds_once(device):
+    """257 is no bfloat16, so a sum that is rounded before its bias gives 0."""
+    image = torch.tensor([256.0, 1.0], device=device).bfloat16().repeat(1, 1, 20)
+    weight, bias = image.new_ones(1, 1, 2), image.new_full((1,), -256)
+    call = capture(kernels.conv1d, image, weight, bias)
+    for variant in call.variants.keys() - {"vendor"}:
+        assert call.plan(call.default(variant)).run(call.operands, call.options, None).eq(1).all()
+
+
+def test_a_convolution_that_adds_its_bias_afterwards_is_no_false_alarm():
+    def in_two_steps(input, weight, bias, *options):
+        sums = F.conv1d(input.float(), weight.float(), None, *options).to(input.dtype)
+        return sums if bias is None else sums + bias[:, None]
+
+    assert conformance.check(
+        in_two_steps, like="conv1d", dtypes=[torch.bfloat16], device="cpu"
+    ).checked
+
+
+def test_no_depth_gives_the_identity(device):
+    a, b = torch.empty(20, 0, device=device), torch.empty(0, 20, device=device)
+    for got in under_every_variant(kernels.linear, a, a, torch.ones(20, device=device)):
+        assert got.eq(1).all()
+    assert kernels.semiring_matmul(a, b, "min_plus").eq(math.inf).all()
+
+
+def test_addmm_adds_in_place(device):
+    a, total = (
+        counts(device, torch.float32, 40, 40),
+        counts(device, torch.float32, 1600).view(40, 40),
+    )
+    expected = 2 * total + exactly(a, a)
+    assert torch.equal(kernels.addmm(total, a, a, beta=2, out=total), expected)
+
+
+def test_near_equal_points_keep_their_distance(device):
+    points = torch.full((40, 32), 1000.0, device=device)
+    points[1, 0] += 2**-10
+    for got in under_every_variant(kernels.cdist, points, points):
+        assert got[0, :3].tolist() == [0, 2**-10, 0]
+    assert kernels.pdist(points, metric="cosine")[0].item() == pytest.approx(
+        31 / 2048 * (2**-10 / 1000) ** 2, rel=0.3
+    )
+
+
+def test_the_metrics_are_scipys(device):
+    u, v = torch.tensor([[[1.0, 0, 2, 0]], [[1.0, 3, 0, 0]]], device=device)
+    expected = {
+        "sqeuclidean": 13,
+        "cosine": 1 - 1 / 50**0.5,
+        "correlation": 1 + 2 / (2.75 * 6) ** 0.5,
+        "hamming": 0.5,
+        "jaccard": 2 / 3,
+    }
+    for metric, distance in expected.items():
+        assert kernels.cdist(u, v, metric=metric).item() == pytest.approx(distance), metric
+    points = counts(device, torch.float32, 7, 3)
+    assert torch.equal(kernels.squareform(kernels.pdist(points)), kernels.cdist(points, points))
+
+
+@pytest.mark.parametrize(
+    ("op", "first", "second", "options"),
+    [
+        ("matmul", (2, 5, 3), (4, 3, 6), {}),
+        ("mm", (2, 5, 3), (3, 6), {}),
+        ("linear", (2, 3), (4, 5), {}),
+        ("conv2d", (1, 6, 5, 5), (4, 2, 3, 3), {"groups": 3}),
+        ("conv1d", (1, 2, 2), (4, 2, 3), {}),
+        ("cdist", (2, 3), (3,), {}),
+    ],
+)
+def test_a_mismatch_shows_both_operands(op, first, second, options):
+    with pytest.raises(RuntimeError, match=rf"^{op}: ") as caught:
+        getattr(kernels, op)(torch.ones(first), torch.ones(second), **options)
+    assert f"float32 {list(first)}" in str(caught.value)
+    assert f"float32 {list(second)}" in str(caught.value)
+
+
+def test_mixed_dtypes_show_both_operands():
+    with pytest.raises(RuntimeError, match=r"input is float16 \[2, 2\] and other is float32"):
+        kernels.matmul(torch.ones(2, 2).half(), torch.ones(2, 2))
+
+
+def test_the_vendor_is_a_candidate_but_never_a_default(device, monkeypatch):
+    monkeypatch.setattr(VENDOR, "runs_on", lambda backend: vendors_are_allowed())
+    a = counts(device, torch.bfloat16, 16, 16)
+    call = capture(kernels.mm, a, a)
+    assert Choice("vendor", {}) in call.choices()
+    assert call.default().variant != "vendor"
+    for out in (None, "sliced"):
+        case = {"dtype": "bfloat16", "out": out, "forced": ("mm", "vendor", {})}
+        assert ("mm", "vendor") in conformance.check(kernels.mm, device=device, case=case).variants
+    assert torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction
+
+    key = call.key
+    monkeypatch.setenv("KERNELS_NO_VENDOR", "1")
+    own = capture(kernels.mm, a, a)
+    assert "vendor" not in own.variants
+    assert own.key != key
+
+
+def test_a_thousand_lengths_need_few_kernels():
+    weight = torch.empty(256, 256, dtype=torch.bfloat16)
+    calls = (
+        (kernels.linear, weight.new_empty(length, 256), weight) for length in range(1, 1000, 7)
+    )
+    assert len(default_kernels(calls)) <= 10
