@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+import os
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
+from unittest import mock
 
 import torch
 
@@ -14,8 +16,12 @@ import tuned_kernels as kernels
 from conformance.bounds import Inputs, as_outputs
 from conformance.comparison import Wrong
 from conformance.devices import toolchain
+from conformance.recipes import Arguments
 from conformance.spec import find_spec, suggest
 from tuned_kernels.runtime.public import OPERATIONS
+from tuned_kernels.runtime.tracing import capture
+from tuned_kernels.runtime.variant import Choice
+from tuned_kernels.runtime.vendor import Vendor
 from tuner import machine, terminal, timing, traffic
 from tuner.benchmarks import Benchmark, HostCost, Tensors, all_benchmarks, all_host_costs
 from tuner.errors import UsageProblem
@@ -73,21 +79,26 @@ def run(ops: Sequence[str], device: torch.device, *, with_compile: bool) -> Reco
 def measure(row: Benchmark, device: torch.device, *, with_compile: bool) -> Record:
     torch.manual_seed(0)
     call, spec = row.inputs(Tensors(device)), find_spec(row.op)
-    ours, peer = OPERATIONS[row.op], _peer(row)
+    dispatched, peer = OPERATIONS[row.op], _peer(row)
+    ours, choice = _without_vendor(dispatched, call)
     verify = spec.judge(Inputs(spec.reference, call.args, call.kwargs))
     result = ours(*call.args, **call.kwargs)
     verify(as_outputs(result))
+    others = {}
+    if ours is not dispatched:
+        others["dispatched"] = dispatched
+        verify(as_outputs(dispatched(*call.args, **call.kwargs)))
     size = traffic.least_bytes(row.op, call.args, call.kwargs, result)
     del verify, result
 
-    functions = [ours, peer]
     if with_compile:
         torch.compiler.reset()
-        functions.append(
-            torch.compile(lambda *args, **kwargs: peer(*args, **kwargs), dynamic=False)
+        others["compile"] = torch.compile(
+            lambda *args, **kwargs: peer(*args, **kwargs), dynamic=False
         )
-    works = [partial(function, *call.args, **call.kwargs) for function in functions]
-    ours_us, eager_us, *compiled_us = timing.median_us(works, device, _REPEATS)
+    works = [partial(each, *call.args, **call.kwargs) for each in (ours, peer, *others.values())]
+    ours_us, eager_us, *rest = timing.median_us(works, device, _REPEATS)
+    others_us = {name: round(time_us, 1) for name, time_us in zip(others, rest, strict=True)}
     roof_us = size / timing.roof_bytes_per_us(device)
 
     is_met = eager_us / ours_us >= (row.speedup or 0)
@@ -98,12 +109,27 @@ def measure(row: Benchmark, device: torch.device, *, with_compile: bool) -> Reco
         "op": row.op,
         "roof_us": round(roof_us, 1),
         "eager_us": round(eager_us, 1),
-        "compile_us": round(compiled_us[0], 1) if compiled_us else None,
+        "compile_us": others_us.get("compile"),
         "ours_us": round(ours_us, 1),
+        "dispatched_us": others_us.get("dispatched", round(ours_us, 1)),
         "target": f"{row.roof:.0%} of roof" if row.roof else f"{row.speedup:g}×",
         "met": is_met,
-        "choice": str(kernels.explain(ours, *call.args, **call.kwargs)),
+        "choice": str(choice),
+        "dispatched_choice": str(kernels.explain(dispatched, *call.args, **call.kwargs)),
     }
+
+
+def _without_vendor(
+    function: Callable[..., Any], call: Arguments
+) -> tuple[Callable[..., Any], Choice]:
+    """The op as it runs under KERNELS_NO_VENDOR=1, and its choice there."""
+    first = capture(function, *call.args, **call.kwargs)
+    if Vendor.name not in first.variants:
+        return function, first.choose()
+    with mock.patch.dict(os.environ, KERNELS_NO_VENDOR="1"):
+        own = capture(function, *call.args, **call.kwargs)
+        plan = own.plan(own.choose())
+    return lambda *args, **kwargs: plan.run(own.operands, own.options, own.out), plan.choice
 
 
 def measure_host(row: HostCost, device: torch.device) -> Record:
@@ -158,10 +184,18 @@ def profile(ops: Sequence[str], device: torch.device) -> None:
 
 
 def device_table(records: Sequence[Record]) -> object:
-    numbers = ("roof µs", "eager µs", "compile µs", "ours µs", "of roof", "× eager")
+    numbers = (
+        "roof µs",
+        "eager µs",
+        "compile µs",
+        "dispatched µs",
+        "ours µs",
+        "of roof",
+        "× eager",
+    )
     table = terminal.table("case", numbers=numbers, then=("target", "met", "choice"))
     for each in records:
-        times = (each[name] for name in ("roof_us", "eager_us", "compile_us", "ours_us"))
+        times = (each[f"{name}_us"] for name in ("roof", "eager", "compile", "dispatched", "ours"))
         shares = (
             f"{each['roof_us'] / each['ours_us']:.0%}",
             f"{each['eager_us'] / each['ours_us']:.2f}",
