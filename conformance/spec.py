@@ -49,6 +49,8 @@ class Spec:
     huge: cases past 2^31 elements, by name, for a GPU at full depth.
     peer: what a PyTorch user would call, for timing, if the reference does more than that.
     fill: given a workload's arguments by name, the values for tensors that cannot hold just any.
+    typical: given a count of rows and a width, a call for the built-in workload. By default that
+        is the simplest case with its sizes raised to those, which for some ops would be vast.
     light: the op shares its skeleton with one that is checked in full, so our own suite draws
         fewer cases for it at the default depth.
     """
@@ -66,6 +68,7 @@ class Spec:
     peer: Callable[..., Any] | None = None
     fill: Callable[..., Mapping[str, Values]] | None = None
     light: bool = False
+    typical: Callable[[Draw, int, int], Arguments] | None = None
 
 
 _specs: dict[str, Spec] = {}

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tuned_kernels as kernels
-from tuned_kernels.runtime.tracing import capture
+from tuned_kernels.runtime.tracing import capture, first_call
 from tuned_kernels.runtime.workload import Entry, decode, encode
 from tuner import edges, entries, workloads
 from tuner.catalog import Catalog
@@ -150,3 +150,13 @@ def test_resizing_keeps_the_kind_of_layout():
     assert resized(torch.ones(4, 16)[:, ::2]) == torch.ones(4, 20)[:, ::2].stride()
     assert resized(torch.ones(4, 11)[:, :8]) == torch.ones(4, 13)[:, :10].stride()
     assert resized(torch.ones(8).expand(4, 8)) == (0, 1)
+
+
+def test_every_built_in_call_is_valid_and_fits_a_gpu():
+    catalog = Catalog(None)
+    for entry in workloads.built_in(catalog, torch.device("cuda")):
+        assert entries.weight(entry) < 2**31, entries.summary(entry)
+        subject = catalog.find(entry)
+        args, kwargs = entries.blank(*entries.to_arguments(entry, subject, filled=False), CPU)
+        if call := first_call(subject.function, *args, **kwargs):
+            assert call.problem.output.span_bytes < 2**33, entries.summary(entry)

@@ -79,13 +79,25 @@ def _typical(subject: Subject, device: torch.device) -> Iterator[Entry]:
     widths, other_size = _TYPICAL_SIZES[device.type]
     usual = [dtype for dtype in _TYPICAL_DTYPES if dtype in subject.dtypes]
     for dtype in usual or subject.dtypes[:1]:
-        arguments = subject.draw({"dtype": dtypes.name(dtype)}).arguments
+        simplest = subject.draw({"dtype": dtypes.name(dtype)})
+        typical = subject.spec.typical
+        calls = (
+            [typical(simplest.draw, other_size, width) for width in widths]
+            if typical
+            else [simplest.arguments]
+        )
         try:
-            small = entry_for(subject.name, subject.function, *arguments.made_with(describe))
+            found = [
+                entry_for(subject.name, subject.function, *each.made_with(describe))
+                for each in calls
+            ]
         except (TypeError, ValueError):
             continue  # The function cannot be called as the simplest case is.
-        if sizes := entries.distinct_sizes(small):
+        if not typical:
+            sizes = entries.distinct_sizes(found[0])
             # Unequal sizes stay unequal, so that each can be varied alone.
             others = {size: other_size + 16 * number for number, size in enumerate(sizes[:-1])}
-            for width in widths:
-                yield replace(entries.resized(small, {**others, sizes[-1]: width}), origin="")
+            found = [
+                entries.resized(found[0], {**others, sizes[-1]: width}) for width in widths if sizes
+            ]
+        yield from (replace(each, origin="") for each in found)

@@ -76,6 +76,11 @@ def by_bits(move: Callable[..., Tensor], *operands: Any) -> Tensor:
     return move(*map(bits, operands)).view(dtype)
 
 
+def dense(draw: Draw, **shapes: tuple[int, ...]) -> list[Recipe]:
+    """Contiguous tensors, by name."""
+    return [draw.tensor(name, shape, layout="contiguous") for name, shape in shapes.items()]
+
+
 def huge_matrix(draw: Draw, name: str, layout: str = "contiguous") -> Recipe:
     """More than 2^31 elements, of the narrowest dtype that the kernel takes."""
     dtype = min(draw.dtypes, key=lambda each: (each.itemsize, not each.is_signed))

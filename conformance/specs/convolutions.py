@@ -18,6 +18,7 @@ from conformance.comparison import widened
 from conformance.draw import Draw
 from conformance.recipes import Arguments, call
 from conformance.spec import built_in
+from conformance.specs.common import dense
 from conformance.specs.multiplying import mismatch, product_error
 from tuned_kernels.runtime.dtypes import COMPLEX, FLOATS
 
@@ -95,6 +96,15 @@ def _allowance(
     return allowed + (allowed > 0) * unbiased.ulp / 2
 
 
+def _typical(rank: int, draw: Draw, rows: int, width: int) -> Arguments:
+    """A residual network's layer."""
+    channels, image = width // 16, (28, 28) if rank == 2 else (784,)
+    tensors = dense(
+        draw, input=(rows // 96 or 1, channels, *image), weight=(channels, channels, *[3] * rank)
+    )
+    return call(*tensors, padding=1)
+
+
 for _rank in (1, 2):
     built_in(
         f"conv{_rank}d",
@@ -106,5 +116,6 @@ for _rank in (1, 2):
             "channels": mismatch(("input", "weight"), (1, 3, *[5] * _rank), (2, 4, *[1] * _rank))
         },
         peer=getattr(F, f"conv{_rank}d"),
+        typical=partial(_typical, _rank),
         light=True,
     )

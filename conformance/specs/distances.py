@@ -13,8 +13,8 @@ from conformance.bounds import Answer, drift, growth, within
 from conformance.draw import Draw
 from conformance.recipes import Arguments, Recipe, call
 from conformance.spec import Invalid, built_in
-from conformance.specs.common import EVERY_DTYPE, by_bits
-from conformance.specs.multiplying import mismatch
+from conformance.specs.common import EVERY_DTYPE, by_bits, dense
+from conformance.specs.multiplying import MOST_TERMS, mismatch
 from conformance.specs.spread import Spread
 from tuned_kernels.runtime.dtypes import FLOATS
 
@@ -22,7 +22,6 @@ _POWERS = (2.0, 1.0, 0.0, math.inf, 3.0, 0.5)
 _METRICS = ("sqeuclidean", "cosine", "correlation", "hamming", "jaccard")
 # Points far from the origin are near-equal, and |u|² + |v|² - 2u·v loses all their digits.
 _VALUES = (values.normal, values.small_integers, values.off_centre, values.spike, values.some_nan)
-_MOST_DIFFERENCES = 1 << 26  # That the reference holds at once.
 _RULE = "2 ulp + the relative bound of a sum, and for an angle that of its unit vectors"
 
 
@@ -65,7 +64,7 @@ def _cdist(
     u, v, width = x1.double(), x2.double(), x1.shape[-1]
     if metric in ("cosine", "correlation"):
         u, v = _unit(u, metric), _unit(v, metric)
-    if u.shape[-2] > 1 and u.numel() * v.shape[-2] > _MOST_DIFFERENCES:
+    if u.shape[-2] > 1 and u.numel() * v.shape[-2] > MOST_TERMS:
         halves = (_cdist(half, x2, p, metric=metric) for half in x1.chunk(2, -2))
         return torch.cat(list(halves), -2)
     u, v = u[..., :, None, :], v[..., None, :, :]
@@ -116,6 +115,7 @@ built_in(
     judge=within(_allowance, _RULE),
     errors={"widths": mismatch(("x1", "x2"), (2, 3), (2, 4))},
     peer=torch.cdist,
+    typical=lambda draw, rows, width: call(*dense(draw, x1=(rows, 64), x2=(width // 2, 64))),
     light=True,
 )
 
@@ -133,6 +133,7 @@ built_in(
         "p": Invalid(lambda draw: call(draw.tensor("input", (3, 4)), -1), RuntimeError, names="p")
     },
     peer=torch.pdist,
+    typical=lambda draw, rows, width: call(*dense(draw, input=(width // 2, 64))),
     light=True,
 )
 
@@ -158,6 +159,7 @@ built_in(
     reference=lambda input: by_bits(_squareform, input),
     cases=_squareform_cases,
     dtypes=EVERY_DTYPE,
+    typical=lambda draw, rows, width: call(*dense(draw, input=(math.comb(width, 2),))),
     errors={
         "length": Invalid(lambda draw: call(draw.tensor("input", (4,))), ValueError, names="input")
     },

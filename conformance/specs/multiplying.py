@@ -32,6 +32,7 @@ _FORMS = {
     "vectors": (None, None),
 }
 _VALUES = (values.normal, values.small_integers, values.ones, values.spike, values.some_nan)
+MOST_TERMS = 1 << 26  # That a reference holds at once.
 # TF32 keeps the mantissa of float16.
 _TF32_EPS = torch.finfo(torch.float16).eps
 

@@ -16,7 +16,7 @@ from conformance.comparison import compare
 from conformance.draw import Draw
 from conformance.recipes import Arguments, Recipe, call
 from conformance.spec import Cases, Invalid, built_in
-from conformance.specs.common import ROW_VALUES, huge_matrix
+from conformance.specs.common import ROW_VALUES, dense, huge_matrix
 from conformance.specs.spread import Spread
 
 _EPSILONS = (1e-6, 1e-5, 1e-2)
@@ -209,6 +209,7 @@ built_in(
         )
     },
     peer=F.group_norm,
+    typical=lambda draw, rows, width: call(*dense(draw, input=(rows // 192 or 1, 128, width)), 32),
     light=True,
 )
 

@@ -15,8 +15,8 @@ from conformance.bounds import SUM_RULE, Answer, Inputs, Verify, summed, ulps, w
 from conformance.draw import Draw
 from conformance.recipes import Arguments, call
 from conformance.spec import Invalid, built_in
-from conformance.specs.common import huge_matrix
-from conformance.specs.multiplying import mismatch, on_dense, operands, product_error
+from conformance.specs.common import dense, huge_matrix
+from conformance.specs.multiplying import MOST_TERMS, mismatch, on_dense, operands, product_error
 from tuned_kernels.runtime.dtypes import COMPLEX, FLOATS, NUMBERS, REALS
 
 _MULTIPLIED = (*REALS, *COMPLEX)
@@ -50,7 +50,9 @@ built_in(
 )
 
 
-def _special_case(name: str, second: str, form: str, *bad_shapes: tuple[int, ...]) -> None:
+def _special_case(
+    name: str, second: str, form: str, *bad_shapes: tuple[int, ...], **fields: Any
+) -> None:
     names = "input", second
     built_in(
         name,
@@ -62,11 +64,21 @@ def _special_case(name: str, second: str, form: str, *bad_shapes: tuple[int, ...
         out=True,
         errors={"shapes": mismatch(names, *bad_shapes)},
         light=True,
+        **fields,
     )
 
 
 _special_case("mm", "mat2", "matrices", (2, 3), (4, 5))
-_special_case("bmm", "mat2", "batches", (3, 2, 2), (4, 2, 2))
+_special_case(
+    "bmm",
+    "mat2",
+    "batches",
+    (3, 2, 2),
+    (4, 2, 2),
+    typical=lambda draw, rows, width: call(
+        *dense(draw, input=(8, width // 4, 64), mat2=(8, 64, rows // 4))
+    ),
+)
 _special_case("mv", "vec", "matrix by vector", (2, 3), (4,))
 
 
@@ -124,6 +136,8 @@ _INNER: dict[str, Any] = {
 
 
 def _semiring_matmul(a: Tensor, b: Tensor, semiring: str) -> Tensor:
+    if min(a.ndim, b.ndim) > 1 and a.shape[-2] > 1 and a.numel() * b.shape[-1] > MOST_TERMS:
+        return torch.cat([_semiring_matmul(half, b, semiring) for half in a.chunk(2, -2)], -2)
     outer, inner = semiring.split("_")
     left, right = a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None]
     terms = _INNER[inner](left[..., :, None, :], right.mT[..., None, :, :])
@@ -163,6 +177,9 @@ built_in(
     cases=_semiring_cases,
     dtypes=(*FLOATS, torch.int32, torch.int64, torch.bool, torch.uint8),
     judge=_semiring_judge,
+    typical=lambda draw, rows, width: call(
+        *dense(draw, a=(rows // 4, 256), b=(256, width // 4)), "min_plus"
+    ),
     out=True,
     errors={
         "shapes": mismatch("ab", (2, 3), (4, 5), "or_and"),
@@ -199,6 +216,9 @@ built_in(
     judge=summed(lambda *operands: 1),
     out=True,
     peer=torch.kron,
+    typical=lambda draw, rows, width: call(
+        *dense(draw, input=(rows // 8, width // 16), other=(8, 16))
+    ),
     light=True,
 )
 built_in(
@@ -209,5 +229,6 @@ built_in(
     judge=summed(lambda *operands: 1),
     out=True,
     errors={"columns": mismatch("ab", (2, 3), (2, 4))},
+    typical=lambda draw, rows, width: call(*dense(draw, a=(rows // 8, width), b=(8, width))),
     light=True,
 )
