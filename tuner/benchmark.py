@@ -80,14 +80,14 @@ def measure(row: Benchmark, device: torch.device, *, with_compile: bool) -> Reco
     torch.manual_seed(0)
     call, spec = row.inputs(Tensors(device)), find_spec(row.op)
     dispatched, peer = OPERATIONS[row.op], _peer(row)
-    ours, choice = _without_vendor(dispatched, call)
     verify = spec.judge(Inputs(spec.reference, call.args, call.kwargs))
-    result = ours(*call.args, **call.kwargs)
+    result = dispatched(*call.args, **call.kwargs)
     verify(as_outputs(result))
+    ours, choice = _without_vendor(dispatched, call)
     others = {}
     if ours is not dispatched:
         others["dispatched"] = dispatched
-        verify(as_outputs(dispatched(*call.args, **call.kwargs)))
+        verify(as_outputs(ours(*call.args, **call.kwargs)))
     size = traffic.least_bytes(row.op, call.args, call.kwargs, result)
     del verify, result
 

@@ -69,7 +69,10 @@ def callable_ops() -> dict[str, Pointwise]:
     return {
         name: op
         for name, op in OPS.items()
-        if isinstance(op, Pointwise) and op.is_built_in and name not in _UNCALLABLE
+        if isinstance(op, Pointwise)
+        and op.is_built_in
+        and op.is_elementwise
+        and name not in _UNCALLABLE
     }
 
 

@@ -49,6 +49,8 @@ class Pointwise(Op[MapProblem]):
     many of the operands, from the first on, as the formula needs.
     """
 
+    is_elementwise = True  # If not, it runs on views of its operands, and no formula may call it.
+
     def __init__(
         self,
         name: str,

@@ -30,6 +30,8 @@ from tuned_kernels.runtime.public import operation
 class _Kronecker(Pointwise):
     """If `by_column`, the last dimension is shared and not interleaved."""
 
+    is_elementwise = False
+
     def __init__(self, name: str, first: str, second: str, *, by_column: bool = False) -> None:
         operands = dict.fromkeys((first, second), Role.TENSOR)
         super().__init__(name, f"{first} * {second}", operands=operands, dtypes=dtypes.NUMBERS)

@@ -30,6 +30,8 @@ Runner = Callable[[tuple[Any, ...], tuple[Any, ...], Out], Any]
 class Plan:
     """Holds no tensor. Nothing is compiled or loaded until a runner is asked for."""
 
+    delegate: Delegate | None = None  # What a vendor variant runs in place of launches.
+
     def __init__(self, call: Call, choice: Choice) -> None:
         self.choice = choice
         self.backend = call.backend
@@ -42,7 +44,6 @@ class Plan:
         ]
         self.launches: Sequence[Launch] = ()
         self._scratch: Sequence[int] = ()
-        self.delegate: Delegate | None = None
         if not self._problem.is_empty:
             variant = call.variants[choice.variant]
             self.launches = variant.launches(self._problem, choice.config)
