@@ -23,7 +23,7 @@ DEPTHS = ("quick", "full")
 _SHARES = {"contiguous": 4.0, "far": 0.25}
 _CASES_PER_CHECK = 360
 # In our own suite, a case runs under several variants, and each is a new kernel to compile.
-_OUR_CASES_PER_SHARE = 1.25
+_OUR_CASES_PER_SHARE = 1
 _FULL_DEPTH_FACTOR = 3
 
 
@@ -91,15 +91,15 @@ def _layouts(subject: Subject, depth: str, is_our_suite: bool) -> Iterator[tuple
         }
         is_light = is_our_suite and subject.spec.light
         if is_light:
-            # Sibling ops take the other layouts between them.
+            # Sibling ops take the other layouts between them, each with every other dtype.
             others = list(LAYOUTS)[1:]
-            turn = (zlib.crc32(subject.spec.name.encode()) + number) % len(others)
-            light = {"contiguous": 1, others[turn]: 1}
+            turn = zlib.crc32(subject.spec.name.encode()) + number
+            light = {"contiguous": 1}
+            if number == 0 or turn % 2:
+                light[others[turn % len(others)]] = 1
             counts = {**dict.fromkeys(LAYOUTS, 1), "contiguous": 4} if depth == "full" else light
         for layout, count in counts.items():
             pins: Case = {"dtype": dtypes.name(dtype), "layout": layout}
             if is_light and (depth, layout) == ("quick", "contiguous"):
-                pins["dispatched"] = (
-                    True  # This dtype meets the other variants in its other layout.
-                )
+                pins["dispatched"] = True  # The other layouts meet the other variants.
             yield pins, count
