@@ -95,7 +95,9 @@ class ByWgmma(Tiled):
             config = {"slabs": slabs, "columns": columns, "alternate": alternate, "band": 16}
             config["stages"] = self._stages(problem, config)[-1]
             alone = self.tiling(problem, {**config, "cluster": 1, "splits": 1})
-            is_paired = alone.down % 2 == 0 and alone.count > problem.cores and columns > _SLAB
+            is_paired = (
+                alone.down % 2 == 0 and alone.count > problem.multiprocessors and columns > _SLAB
+            )
             found.append((speed, {**config, "cluster": 1 + (is_paired and not alternate)}))
         return found
 
@@ -114,7 +116,7 @@ class ByWgmma(Tiled):
         maps.append(_mapped(out, True, _WARP_ROWS) if is_staged else NO_TENSOR_MAP)
         has_batch = (u32(side.batch[0].strides[0] > 0) for side in problem.sides)
         arguments = [*maps, *typed, tiling.argument, compound("Array<u32, 2>", *has_batch)]
-        blocks = cluster * min(tiling.count, max(problem.cores // cluster, 1))
+        blocks = cluster * min(tiling.count, max(problem.multiprocessors // cluster, 1))
         shared_bytes = config["stages"] * _stage_bytes(config) + _OTHER_SHARED_BYTES
         first = Launch(kernel, blocks, _THREADS, arguments, shared_bytes, cluster)
         return [first, *problem.merging(tiling.splits)]

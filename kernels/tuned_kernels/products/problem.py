@@ -14,7 +14,6 @@ import torch
 from tuned_kernels.products.axes import Axes, Border, Matrices, count, merged
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.arguments import ABSENT, Argument, Indexer, compound, f64, pointer, u32
-from tuned_kernels.runtime.backend import backend_for
 from tuned_kernels.runtime.layout import ceil_div
 from tuned_kernels.runtime.operands import WIDEST_ACCESS, Operand, ScalarInfo, TensorInfo
 from tuned_kernels.runtime.promotion import scalar_argument
@@ -99,10 +98,6 @@ class Product(Problem):
     def out_pack(self) -> int:
         widest = min(WIDEST_ACCESS // self.output.dtype.itemsize, 4)
         return 1 if self.condensed else math.gcd(self.out.alignment(by_column=True), widest)
-
-    @property
-    def cores(self) -> int:
-        return backend_for(self.output.device).gpu.multiprocessors
 
     @property
     def is_arithmetic(self) -> bool:

@@ -89,7 +89,7 @@ class Tiled(Variant[Product]):
         """Splits are for filling the GPU, which also bounds their scratch memory."""
         if config["splits"] > 1:
             is_deep = problem.sizes[3] >= config["splits"] * _LEAST_SPLIT_DEPTH
-            room = self.blocks_per_core * max(problem.cores, _FEWEST_CORES)
+            room = self.blocks_per_core * max(problem.multiprocessors, _FEWEST_CORES)
             if problem.condensed or not is_deep or self.tiling(problem, config).count > room:
                 return False
         return self.fits(problem, config)
@@ -99,7 +99,7 @@ class Tiled(Variant[Product]):
             speed, config = candidate
             tiling = self.tiling(problem, config)
             depth = tiling.split_depth + (tiling.splits > 1) * self.split_slices * tiling.depth
-            turns = max(ceil_div(tiling.count, problem.cores), self.least_turns(config))
+            turns = max(ceil_div(tiling.count, problem.multiprocessors), self.least_turns(config))
             return turns * tiling.rows * tiling.columns * depth / speed
 
         every = (

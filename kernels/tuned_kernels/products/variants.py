@@ -32,7 +32,7 @@ class WithVector(Variant[Product]):
 
     def default(self, problem: Product) -> Config:
         batch, _, n, _ = problem.sizes
-        is_many = problem.sides[1].is_by_column and batch * n >= 16 * problem.cores
+        is_many = problem.sides[1].is_by_column and batch * n >= 16 * problem.multiprocessors
         return {"threads": 128 if is_many else 512, "unroll": 4, "per_core": 2}
 
     def scratch(self, problem: Product, config: Config) -> Sequence[int]:
@@ -61,7 +61,7 @@ class WithVector(Variant[Product]):
         if not problem.sides[1].is_by_column:
             spread = min(power_of_two(n // width), 8 if width > 1 and lanes > 1 else WARP)
         team = Team(min(lanes, config["threads"] // spread), spread)
-        blocks = config["per_core"] * problem.cores // team.grid(batch * n // width)
+        blocks = config["per_core"] * problem.multiprocessors // team.grid(batch * n // width)
         return replace(team, blocks=max(min(blocks, lanes // (2 * team.lanes)), 1))
 
 

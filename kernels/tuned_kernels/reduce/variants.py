@@ -8,17 +8,12 @@ from dataclasses import replace
 
 from tuned_kernels.reduce.problem import ACROSS, ALONG, Reduction
 from tuned_kernels.reduce.team import Team
-from tuned_kernels.runtime.backend import backend_for
 from tuned_kernels.runtime.layout import ceil_div, power_of_two
 from tuned_kernels.runtime.sources import WARP, Launch
 from tuned_kernels.runtime.variant import Config, Variant
 
 # Enough threads for each multiprocessor to keep memory busy.
 _THREADS_PER_CORE = 1024
-
-
-def _cores(problem: Reduction) -> int:
-    return backend_for(problem.output.device).gpu.multiprocessors
 
 
 class _Teamed(Variant[Reduction]):
@@ -49,7 +44,7 @@ class Outer(_Teamed):
 
     def default(self, problem: Reduction) -> Config:
         """Narrow accesses need a whole warp to fill a line, and more threads to fill the bus."""
-        if problem.rows.count // problem.outer_pack >= 2 * WARP * _cores(problem):
+        if problem.rows.count // problem.outer_pack >= 2 * WARP * problem.multiprocessors:
             return {"spread": 32, "threads": 256, "unroll": 8, "per_core": 1}
         if problem.outer_pack * problem.sources[0].dtype.itemsize < 8:
             return {"spread": 32, "threads": 512, "unroll": 8, "per_core": 4}
@@ -61,7 +56,7 @@ class Outer(_Teamed):
         wanted = max(rows.width // (2 * config["unroll"]), 1)
         spread = min(config["spread"] if wanted > 1 else WARP, power_of_two(rows.count // pack))
         team = Team(min(wanted, config["threads"] // spread), spread)
-        blocks = config["per_core"] * _cores(problem) // team.grid(rows.count // pack)
+        blocks = config["per_core"] * problem.multiprocessors // team.grid(rows.count // pack)
         return replace(team, blocks=max(min(blocks, wanted // team.lanes), 1))
 
 
@@ -77,13 +72,15 @@ class Split(_Teamed):
     def suits(self, problem: Reduction) -> bool:
         """It must save more than its second launch costs."""
         count = problem.rows.count
-        return count < 4 * _cores(problem) and problem.packs > 512 * min(max(count, 32), 128)
+        return count < 4 * problem.multiprocessors and problem.packs > 512 * min(
+            max(count, 32), 128
+        )
 
     def default(self, problem: Reduction) -> Config:
         return {"threads": 512, "unroll": 2, "per_core": 4}
 
     def team(self, problem: Reduction, config: Config) -> Team:
-        wanted = config["per_core"] * _cores(problem) // problem.rows.count
+        wanted = config["per_core"] * problem.multiprocessors // problem.rows.count
         useful = ceil_div(problem.packs, config["threads"] * config["unroll"])
         return Team(config["threads"], blocks=max(min(wanted, useful), 2))
 
@@ -98,14 +95,14 @@ class Long(_Teamed):
         return problem.packs >= 128
 
     def suits(self, problem: Reduction) -> bool:
-        is_few = problem.rows.count * WARP < _THREADS_PER_CORE * _cores(problem)
+        is_few = problem.rows.count * WARP < _THREADS_PER_CORE * problem.multiprocessors
         return problem.packs >= (256 if is_few else 2048)
 
     def allows(self, problem: Reduction, config: Config) -> bool:
         return bool(config["threads"] <= problem.packs)
 
     def default(self, problem: Reduction) -> Config:
-        filling = ceil_div(_THREADS_PER_CORE * _cores(problem), problem.rows.count)
+        filling = ceil_div(_THREADS_PER_CORE * problem.multiprocessors, problem.rows.count)
         threads = min(max(problem.packs // 32, filling, 128), problem.packs // 4, 1024)
         return {"threads": max(power_of_two(threads), 64), "unroll": 4}
 

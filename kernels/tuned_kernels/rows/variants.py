@@ -6,7 +6,6 @@ from abc import abstractmethod
 
 from tuned_kernels.reduce.team import Team
 from tuned_kernels.rows.problem import SOURCE, Normalisation
-from tuned_kernels.runtime.backend import Backend, backend_for
 from tuned_kernels.runtime.layout import ceil_div, power_of_two
 from tuned_kernels.runtime.operands import WIDEST_ACCESS
 from tuned_kernels.runtime.sources import WARP, Launch
@@ -17,10 +16,6 @@ _REGISTERS_IN_A_FULL_BLOCK = 32
 _KEPT = ("computed", "stored")
 
 
-def _backend(problem: Normalisation) -> Backend:
-    return backend_for(problem.output.device)
-
-
 def _spread(problem: Normalisation) -> int:
     """Where neighbours in memory are in different rows, neighbouring threads should be too.
 
@@ -29,7 +24,7 @@ def _spread(problem: Normalisation) -> int:
     rows = problem.rows
     if not rows.is_outer:
         return 1
-    filling = rows.count // _backend(problem).gpu.multiprocessors if rows.width > 1024 else WARP
+    filling = rows.count // problem.multiprocessors if rows.width > 1024 else WARP
     return min(power_of_two(min(rows.across[0].size, filling)), WARP)
 
 
@@ -137,7 +132,7 @@ class Cluster(_Held):
         return [_usual(problem, words, blocks=blocks) for words in (8, 4, 16)]
 
     def allows(self, problem: Normalisation, config: Config) -> bool:
-        exists = config["blocks"] <= _backend(problem).max_cluster and _spread(problem) == 1
+        exists = config["blocks"] <= problem.backend.max_cluster and _spread(problem) == 1
         is_worth_it = self._team(problem, config).span >= 128
         return exists and is_worth_it and super().allows(problem, config)
 
@@ -154,7 +149,7 @@ class Streamed(Variant[Normalisation]):
 
     def allows(self, problem: Normalisation, config: Config) -> bool:
         is_long = problem.packs >= 8 * 1024 and _spread(problem) == 1
-        return bool(config["blocks"] <= (_backend(problem).max_cluster if is_long else 1))
+        return bool(config["blocks"] <= (problem.backend.max_cluster if is_long else 1))
 
     def default(self, problem: Normalisation) -> Config:
         """Fewer rows in flight are likelier to be in L2 when they are read again."""

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 import torch
 
 from tuned_kernels.runtime import dtypes
-from tuned_kernels.runtime.backend import Backend
+from tuned_kernels.runtime.backend import Backend, backend_for
 from tuned_kernels.runtime.operands import TensorInfo
 from tuned_kernels.runtime.promotion import Encoder
 from tuned_kernels.runtime.sources import Launch
@@ -86,6 +86,14 @@ class Problem(ABC):
     def is_empty(self) -> bool:
         """Whether there is nothing to write, and so nothing to launch."""
         return not any(each.numel for each in self.outputs)
+
+    @property
+    def backend(self) -> Backend:
+        return backend_for(self.output.device)
+
+    @property
+    def multiprocessors(self) -> int:
+        return self.backend.gpu.multiprocessors
 
     def scratch_slot(self, number: int) -> int:
         """The slot of one of the buffers that `Variant.scratch` asks for."""

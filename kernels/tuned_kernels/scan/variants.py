@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from tuned_kernels.runtime.arguments import Argument, u32
-from tuned_kernels.runtime.backend import backend_for
 from tuned_kernels.runtime.layout import ceil_div, power_of_two
 from tuned_kernels.runtime.operands import WIDEST_ACCESS, TensorInfo
 from tuned_kernels.runtime.rows import Rows
@@ -51,10 +50,6 @@ class ScanProblem(Problem):
         widest = self.terms.widest_pack
         return widest if self.rows.transposed().pack(self.input, self.output) >= widest else 1
 
-    @property
-    def multiprocessors(self) -> int:
-        return backend_for(self.output.device).gpu.multiprocessors
-
     def features(self) -> Features:
         rows = self.rows if not self.is_across else self.rows.transposed()
         traits = {"across": self.is_across, "dense": rows.strides(self.input)[1][0] == 1}
@@ -65,7 +60,7 @@ class ScanProblem(Problem):
 
 def _fits(problem: ScanProblem, tile_bytes: int) -> bool:
     """Whether two blocks fit in a multiprocessor, so that one can load while the other waits."""
-    return 2 * tile_bytes <= backend_for(problem.output.device).max_shared_bytes
+    return 2 * tile_bytes <= problem.backend.max_shared_bytes
 
 
 class _Along(Variant[ScanProblem]):

@@ -10,7 +10,6 @@ import torch
 
 from tuned_kernels.runtime import dtypes, faults
 from tuned_kernels.runtime.arguments import Argument, Indexer, bounds, compound, u32, u64
-from tuned_kernels.runtime.backend import backend_for
 from tuned_kernels.runtime.layout import ceil_div, make_dims, merge_dims
 from tuned_kernels.runtime.operands import Operand, TensorInfo
 from tuned_kernels.runtime.promotion import scalar_argument
@@ -107,9 +106,9 @@ class Tree(Variant[SearchProblem]):
         return {"levels": levels, "blocks_per_sm": 4}
 
     def launches(self, problem: SearchProblem, config: Config) -> list[Launch]:
-        rows, gpu = problem.rows, backend_for(problem.output.device).gpu
+        rows = problem.rows
         levels = min(config["levels"], (problem.length + 1).bit_length() - 1)
-        wanted = ceil_div(config["blocks_per_sm"] * gpu.multiprocessors, rows.count)
+        wanted = ceil_div(config["blocks_per_sm"] * problem.multiprocessors, rows.count)
         per_row = min(wanted, ceil_div(rows.width, _VALUES_PER_TREE))
         return problem.launches(
             *("search_tree", rows.count * per_row, _TREE_THREADS, u32(levels), u32(per_row)),
