@@ -6,6 +6,7 @@ kernels.where(mask, x, 0.0)
 print(kernels.explain(kernels.where, mask, x, 0.0))
 """
 
+from tuned_kernels import fft, linalg, random, sparse, special
 from tuned_kernels.elementwise import (
     abs,
     acos,
@@ -238,6 +239,7 @@ __all__ = [
     "explain",
     "expm1",
     "eye",
+    "fft",
     "fill_",
     "flip",
     "floor",
@@ -264,6 +266,7 @@ __all__ = [
     "layer_norm",
     "le",
     "leaky_relu",
+    "linalg",
     "linear",
     "linear_act",
     "linear_residual",
@@ -303,6 +306,7 @@ __all__ = [
     "pow",
     "prod",
     "quantile",
+    "random",
     "real",
     "reciprocal",
     "record",
@@ -333,6 +337,8 @@ __all__ = [
     "softmax",
     "softplus",
     "sort",
+    "sparse",
+    "special",
     "sqrt",
     "square",
     "squareform",

@@ -20,9 +20,11 @@ observers: list[Observer] = []
 _thread = threading.local()
 
 
-def operation(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+def operation(
+    function: Callable[Parameters, Result], namespace: str = ""
+) -> Callable[Parameters, Result]:
     """Declares a public operation, which runs one `Op` or is composed of several."""
-    name = function.__name__
+    name = f"{namespace}.{function.__name__}".lstrip(".")
 
     @wraps(function)
     def public(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
@@ -32,6 +34,16 @@ def operation(function: Callable[Parameters, Result]) -> Callable[Parameters, Re
 
     OPERATIONS[name] = public
     return public
+
+
+class Namespace:
+    """Declares operations that users reach through a subpackage, as they do `linalg.inv`."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def operation(self, function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+        return operation(function, self.name)
 
 
 def observed(

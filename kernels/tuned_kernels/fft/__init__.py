@@ -1,0 +1,1 @@
+"""Discrete Fourier transforms, as `torch.fft`."""

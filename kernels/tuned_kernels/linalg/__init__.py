@@ -1,0 +1,1 @@
+"""Batched linear algebra, as `torch.linalg`."""

@@ -1,0 +1,1 @@
+"""Kernels on torch's COO, CSR and CSC tensors."""
