@@ -51,7 +51,9 @@ class Subject:
 
     @property
     def name(self) -> str:
-        return str(getattr(self.function, "__name__", self.spec.name))
+        """That of an op of ours includes its namespace."""
+        own = getattr(self.function, "__name__", self.spec.name)
+        return self.spec.name if self.is_ours else str(own)
 
     def draw(self, given: Case, pick: Picker = first_option) -> Drawn:
         # float32 is the simplest: a fault that survives shrinking to it is not about precision.
