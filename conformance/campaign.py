@@ -130,7 +130,7 @@ class Campaign:
         declined: list[Case] = []
         for case in cases:
             (accepted if first_taken([case], drawn=True) else declined).append(case)
-        if not declined or group.sort not in ("layout", "accepted") or self.subject.is_ours:
+        if not declined or group.sort in ("invalid", "huge") or self.subject.is_ours:
             return
         if not accepted and (guess := first_taken(narrowing.guesses(group.pins, guesses))):
             accepted.append(guess)

@@ -22,6 +22,7 @@ from conformance.spelling import Speller, Spelling
 from conformance.subject import Subject
 from conformance.trial import Trial
 from tuned_kernels.elementwise.expression import Formula
+from tuned_kernels.gradients import is_differentiable
 from tuned_kernels.runtime import dtypes as types
 from tuned_kernels.runtime.public import OPERATIONS
 
@@ -37,6 +38,7 @@ def check(
     bound: Judge | None = None,
     repeats: bool | None = None,
     invalid: bool = False,
+    grad: bool | None = None,
     device: str | torch.device | None = None,
     depth: str = "quick",
     seed: int = 0,
@@ -52,13 +54,15 @@ def check(
     bound: how close results must come, such as `conformance.ulps(4)`, in place of the spec's.
     repeats: whether two runs must agree bit for bit, in place of the spec's answer.
     invalid: also check that invalid calls are refused.
+    grad: also check the backward pass, against autograd on the reference in double precision. By
+        default, only that of our own operations is.
     device: "cuda" or "cpu". The default is the GPU, if there is one.
     depth: "full" draws three times the cases, and on a GPU adds those past 2^31 elements.
     seed: the same seed gives the same cases.
     case: run this case alone, as a failure printed it.
     """
     __tracebackhide__ = True
-    subject = make_subject(fn, like, reference, shapes, dtypes, only, bound, repeats, invalid)
+    subject = make_subject(fn, like, reference, shapes, dtypes, only, bound, repeats, invalid, grad)
     check_settings(depth, seed)
     place = choose_device(device)
     examiner = Examiner(subject, place, every_variant=False)
@@ -69,6 +73,8 @@ def check(
             for group in campaign.groups:
                 if runs_at(group, depth, place):
                     campaign.run(group, report)
+            if grad and not report.gradients:
+                raise Failure(f"the gradients of {subject.name} were not checked: {report}")
         elif not campaign.try_case(subject.replay(case).case, report, shrink=False):
             raise Failure(f"{subject.name} was not checked: {report}")
     except Failure as failure:
@@ -107,6 +113,7 @@ def make_subject(
     bound: Judge | None = None,
     repeats: bool | None = None,
     invalid: bool = False,
+    grad: bool | None = None,
 ) -> Subject:
     """Validates what `check` and `suite` are told about a kernel."""
     if isinstance(own := getattr(fn, "subject", None), Subject):
@@ -136,7 +143,12 @@ def make_subject(
     spelled += [] if bound is None else [f"bound={speller.name(bound, 'bound')}"]
     spelled += [] if repeats is None else [f"repeats={repeats}"]
     spelling = Spelling(tuple(speller.imports), tuple(spelled))
-    return Subject(fn, spec, chosen, only, invalid or fn is OPERATIONS.get(spec.name), spelling)
+    is_ours = fn is OPERATIONS.get(spec.name)
+    if grad is None:
+        grad = is_ours and is_differentiable(spec.name)
+    elif grad and not any(each.is_floating_point or each.is_complex for each in chosen):
+        raise ValueError(f"grad=True needs a float dtype, and dtypes has {types.names(chosen)}")
+    return Subject(fn, spec, chosen, only, invalid or is_ours, spelling, grad)
 
 
 def _own_spec(fn: Callable[..., Any]) -> str | Spec | None:

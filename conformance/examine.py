@@ -20,6 +20,7 @@ from conformance import devices
 from conformance.bounds import as_outputs
 from conformance.comparison import Wrong
 from conformance.draw import Case
+from conformance.gradients import GradientTrial
 from conformance.groups import variants_of
 from conformance.memory import POISONS, footprint, resolved, shares_storage
 from conformance.spec import Invalid
@@ -149,11 +150,15 @@ class Examiner:
 
         pinned = Forced(*drawn.case["forced"]) if "forced" in drawn.case else None
         run = partial(self._refuses, drawn.invalid) if drawn.invalid else self._agrees
+        function = self._subject.function
         ran: set[tuple[str, str]] = set()
         queue, forced = [pinned], pinned
         try:
+            if drawn.backward:
+                both_passes = GradientTrial(self._subject, drawn, trial)
+                function, run = both_passes.run, lambda _, steered, __: both_passes.verify(steered)
             for forced in queue:
-                steered = Steered(self._subject.function, forced)
+                steered = Steered(function, forced)
                 try:
                     run(trial, steered, drawn)
                 except NotImplementedError:
@@ -168,7 +173,7 @@ class Examiner:
             forced = pinned
             if drawn.invalid:
                 self._recovers(device)
-            elif not (pinned or drawn.arguments.split):
+            elif not (pinned or drawn.arguments.split or drawn.backward):
                 self._forgets(trial, drawn)
         except (BadSpec, SetupError):
             raise

@@ -25,6 +25,7 @@ _CASES_PER_CHECK = 360
 # In our own suite, a case runs under several variants, and each is a new kernel to compile.
 _OUR_CASES_PER_SHARE = 1
 _FULL_DEPTH_FACTOR = 3
+_GRADIENT_CASES_PER_CHECK = 120
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Group:
     """
 
     id: str
-    sort: Literal["layout", "invalid", "huge", "accepted", "variants"]
+    sort: Literal["layout", "invalid", "huge", "accepted", "variants", "gradient"]
     pins: Case
     count: int
 
@@ -58,7 +59,7 @@ def groups(subject: Subject, depth: str, *, every_variant: bool) -> list[Group]:
         found.append(Group(f"{name}-accepted", "accepted", {}, 100))
     elif variants_of(name):
         found.append(Group(f"{name}-variants", "variants", {}, 400))
-    return found
+    return [*found, *_gradients(subject, depth, is_our_suite)]
 
 
 def runs_at(group: Group, depth: str, device: torch.device) -> bool:
@@ -103,3 +104,19 @@ def _layouts(subject: Subject, depth: str, is_our_suite: bool) -> Iterator[tuple
             if is_light and (depth, layout) == ("quick", "contiguous"):
                 pins["dispatched"] = True  # The other layouts meet the other variants.
             yield pins, count
+
+
+def _gradients(subject: Subject, depth: str, is_our_suite: bool) -> Iterator[Group]:
+    """Our own suite takes float32 and one other dtype, unless it is at full depth."""
+    inexact = [each for each in (*dtypes.FLOATS, *dtypes.COMPLEX) if each in subject.dtypes]
+    inexact.sort(key=lambda dtype: dtype is not torch.float32)
+    name, pins = subject.spec.name, {"grad": True}
+    count = _GRADIENT_CASES_PER_CHECK // max(len(inexact), 1)
+    count *= _FULL_DEPTH_FACTOR if depth == "full" else 1
+    if is_our_suite:
+        # Each of the kernels that it runs meets every variant under its own name.
+        count, pins = 6 if depth == "full" else 1, {**pins, "dispatched": True}
+        if depth != "full" and inexact[1:]:
+            inexact = [inexact[0], inexact[1 + zlib.crc32(name.encode()) % len(inexact[1:])]]
+    for dtype in map(dtypes.name, inexact if subject.grad else ()):
+        yield Group(f"{name}-{dtype}-gradient", "gradient", {"dtype": dtype, **pins}, count)

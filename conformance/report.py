@@ -26,6 +26,7 @@ class Report:
     declined: Counter[str] = field(default_factory=Counter)
     variants: set[tuple[str, str]] = field(default_factory=set)
     unrunnable: set[tuple[str, str]] = field(default_factory=set)
+    gradients: int = 0  # Of the cases that passed, those of the backward pass.
 
     @property
     def checked(self) -> int:
@@ -37,11 +38,13 @@ class Report:
             return
         self.by_dtype["other" if "invalid" in case or "huge" in case else case["dtype"]] += 1
         self.variants |= outcome.variants
+        self.gradients += "grad" in case
 
     def __str__(self) -> str:
         dtypes = ", ".join(f"{dtype} {count}" for dtype, count in self.by_dtype.items())
         lines = [f"{self.name} passed {self.checked} cases on {self.back_end}"]
         lines[0] += f" ({dtypes})" * bool(dtypes) + f" and declined {self.declined.total()}"
+        lines += [f"  {self.gradients} of those passed were of gradients"] * bool(self.gradients)
         lines += [f"  {count} by {reason}" for reason, count in self.declined.most_common(6)]
         return "\n".join(lines)
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from conformance.draw import Case, Draw, Picker, first_option
+from conformance.gradients import Backward
 from conformance.recipes import Arguments
 from conformance.spec import Invalid, Spec, suggest
 from conformance.spelling import Spelling
@@ -18,7 +19,7 @@ from conformance.trial import OUT_KINDS
 from tuned_kernels.runtime.public import OPERATIONS
 
 # Parts of a case that are not drawn: which values, which sort of case, and which variant.
-CARRIED = ("seed", "invalid", "huge", "forced", "dispatched")
+CARRIED = ("seed", "invalid", "huge", "grad", "forced", "dispatched")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Drawn:
     stream: str = "default"
     deterministic: bool = False
     invalid: Invalid | None = None
+    backward: Backward | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +46,7 @@ class Subject:
     only: Callable[..., object] | None = None
     invalid: bool = False
     spelling: Spelling | None = None
+    grad: bool = False
 
     @cached_property
     def is_ours(self) -> bool:
@@ -69,6 +72,9 @@ class Subject:
             return Drawn(draw, {**draw.case, **carried}, arguments)
 
         arguments = self.spec.cases(draw)
+        if given.get("grad"):
+            backward, arguments = Backward.drawn(draw, arguments)
+            return Drawn(draw, {**draw.case, **carried}, arguments, backward=backward)
         takes_out = self.spec.out and not arguments.mutates and self._takes_out
         takes_out &= arguments.takes_out
         out = draw.choice("out", (*[None] * 14, *OUT_KINDS)) if takes_out else None

@@ -72,6 +72,7 @@ def suite(
     bound: Judge | None = None,
     repeats: bool | None = None,
     invalid: bool = False,
+    grad: bool | None = None,
     device: str | torch.device | None = None,
     depth: str | None = None,
     seed: int | None = None,
@@ -82,7 +83,7 @@ def suite(
     process imports the module to find it. `device`, `depth` and `seed` default to the
     `--conformance-*` options.
     """
-    subject = make_subject(fn, like, reference, shapes, dtypes, only, bound, repeats, invalid)
+    subject = make_subject(fn, like, reference, shapes, dtypes, only, bound, repeats, invalid, grad)
     check_settings(depth or "quick", seed or 0)
 
     @pytest.mark.parametrize("group", [g.id for g in groups(subject, "full", every_variant=True)])

@@ -248,3 +248,60 @@ def _add_norm(name: str, norm: Callable[..., Tensor], judge: Judge, *parameters:
 
 _add_norm("add_rms_norm", _rms_norm, _with_default_eps(_RMS_NORM), "weight")
 _add_norm("add_layer_norm", F.layer_norm, _LAYER_NORM, "weight", "bias")
+
+
+def _with_statistics(
+    name: str, norm: Callable[..., Tensor], judge: Judge, *parameters: str
+) -> None:
+    is_centred = "bias" in parameters
+
+    def statistics(input: Tensor, extent: Sequence[int], *rest: Any) -> tuple[Tensor, ...]:
+        rows = input.double().flatten(-len(extent))
+        mean = rows.mean(-1, keepdim=True) if is_centred else 0
+        inverse = ((rows - mean).square().mean(-1, keepdim=True) + rest[-1]).rsqrt()
+        shape = *rows.shape[:-1], *[1] * len(extent)
+        dtype = torch.promote_types(input.dtype, torch.float32)
+        return tuple(each.reshape(shape).to(dtype) for each in (*[mean] * is_centred, inverse))
+
+    def allowance(answer: Answer, input: Tensor, extent: Sequence[int], *rest: Any) -> Tensor:
+        rows = input.flatten(-len(extent))
+        spread = Spread.of(rows, answer.accumulator)
+        relative = (growth(rows.shape[-1]) + drift(rows.shape[-1])) * answer.accumulator.eps
+        exact = answer.exact.reshape(spread.variance.shape)
+        if not is_centred:
+            error = relative * exact
+        else:
+            inverse_error = exact * spread.variance_error / (spread.variance + rest[-1])
+            error = inverse_error if answer.number else spread.mean_error
+        # A row that holds an infinity has no statistics to speak of.
+        error = error.nan_to_num(0.0).masked_fill(~rows.isfinite().all(-1, True), torch.inf)
+        return 4 * answer.ulp + error.reshape(answer.exact.shape)
+
+    def positional(function: Callable[..., Any], inputs: Inputs) -> Inputs:
+        eps = torch.finfo(torch.promote_types(inputs.args[0].dtype, torch.float32)).eps
+        named = {**dict.fromkeys(parameters), "eps": 1e-5 if is_centred else None, **inputs.kwargs}
+        *args, given = *inputs.args, *list(named.values())[len(inputs.args) - 2 :]
+        return Inputs(function, (*args, eps if given is None else given), {})
+
+    def reference(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        args = positional(norm, Inputs(norm, args, kwargs)).args
+        return norm(*args), *statistics(*args)
+
+    def judge_all(inputs: Inputs) -> Verify:
+        of_result = judge(positional(norm, inputs))
+        of_others = within(allowance, "the bounds of mean and var")(positional(statistics, inputs))
+
+        def verify(got: Sequence[Tensor]) -> None:
+            of_result(got[:1])
+            of_others(got[1:])
+
+        return verify
+
+    peer = F.layer_norm if is_centred else F.rms_norm
+    built_in(
+        name, reference=reference, cases=_cases(*parameters), judge=judge_all, peer=peer, light=True
+    )
+
+
+_with_statistics("native_rms_norm", _rms_norm, _RMS_NORM, "weight")
+_with_statistics("native_layer_norm", F.layer_norm, _LAYER_NORM, "weight", "bias")

@@ -1,5 +1,6 @@
 """Ops whose every output element is a formula of the inputs at its position."""
 
+from tuned_kernels.elementwise import backward as backward
 from tuned_kernels.elementwise.activations import (
     elu,
     gelu,
@@ -69,6 +70,7 @@ from tuned_kernels.elementwise.logic import (
     lt,
     ne,
 )
+from tuned_kernels.elementwise.rotary import rope
 
 __all__ = [
     "abs",
@@ -129,6 +131,7 @@ __all__ = [
     "relu",
     "relu_mul",
     "remainder",
+    "rope",
     "round",
     "rsqrt",
     "rsub",

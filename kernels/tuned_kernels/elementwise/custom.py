@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import struct
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from tuned_kernels.elementwise.expression import Apply, Formula, Node
 from tuned_kernels.elementwise.problem import Input
 from tuned_kernels.elementwise.rules import FLOATING, Role, to_bool
 from tuned_kernels.elementwise.skeleton import Form, Pointwise
+from tuned_kernels.elementwise.slopes import SLOPES, ZERO
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.op import OPS
 from tuned_kernels.runtime.operands import Operand
@@ -79,15 +80,31 @@ class _Custom(Pointwise):
         )
         nodes, ops = expression.walk(formula.root), expression.callable_ops()
         called = sorted({node.function for node in nodes if isinstance(node, Apply)})
-        self._functions = " ".join(_as_function(ops[name]) for name in called)
+        self._root = formula.root
+        self._functions = " ".join(
+            _as_function(ops[n], f"op_{n}", ops[n].usual.code) for n in called
+        )
+        self.slope_functions = self._functions + " ".join(
+            _as_function(ops[name], f"slope_{name}_{operand}", code, "T grad")
+            for name in called
+            for operand, code in SLOPES.get(name, {}).items()
+        )
+
+    def slopes(self, form: str | None) -> dict[int, str]:
+        """By the chain rule, a term for each place where the formula names the operand."""
+        terms = list(_terms(self._root, "grad", self.operands))
+        return {
+            slot: " + ".join(code for name, code in terms if name == operand) or ZERO
+            for slot, operand in enumerate(self.operands)
+        }
 
     @property
     def generated_source(self) -> str:
         return self._functions + self.usual.code
 
-    def _input(self, form: Form, operand: Operand, dtype: torch.dtype) -> Input:
+    def input(self, form: Form, operand: Operand, dtype: torch.dtype) -> Input:
         """Not by way of a half type, in which a position such as 257 would be lost."""
-        return super()._input(form, operand, torch.promote_types(dtype, torch.float32))
+        return super().input(form, operand, torch.promote_types(dtype, torch.float32))
 
     def definition(
         self, form: Form, inputs: Sequence[Input], dtype: torch.dtype
@@ -100,12 +117,26 @@ class _Custom(Pointwise):
         )
 
 
-def _as_function(op: Pointwise) -> str:
-    parameters = ", ".join(
-        f"{'bool' if op.roles[name] is Role.CONDITION else 'T'} {name}"
-        for name in expression.parameters(op)
+def _as_function(op: Pointwise, name: str, code: str, *first: str) -> str:
+    parameters = (
+        f"{'bool' if op.roles[each] is Role.CONDITION else 'T'} {each}"
+        for each in expression.parameters(op)
     )
-    return f"static INLINE T op_{op.name}({parameters}) {{ return {op.usual.code}; }}"
+    return f"static INLINE T {name}({', '.join([*first, *parameters])}) {{ return {code}; }}"
+
+
+def _terms(node: Node, grad: str, operands: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Each operand under `node` with C++ for its gradient there, given that of the node's."""
+    if isinstance(node, str):
+        yield node, grad
+    elif isinstance(node, Apply):
+        op, slopes = expression.callable_ops()[node.function], SLOPES.get(node.function, {})
+        spelled = ", ".join(
+            _spell(each, operands) for each in (*node.arguments, *node.coefficients)
+        )
+        for name, argument in zip(expression.parameters(op), node.arguments, strict=False):
+            if slopes.get(name, ZERO) != ZERO:
+                yield from _terms(argument, f"slope_{op.name}_{name}({grad}, {spelled})", operands)
 
 
 def _spell(node: Node, operands: Sequence[str]) -> str:

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "layout.cuh"
-#include "math.cuh"
 #include "packs.cuh"
+#include "slopes.cuh"
 
 // How a pack of an input lies in memory, given that the output's pack is aligned.
 enum class Access { aligned, shifted, broadcast, stepped, transposed };
@@ -79,18 +79,67 @@ struct Output {
   static INLINE Element encode(Value value) {
     return View::resolve(convert<Element>(convert<Result>(value)));
   }
+
+  template <int PACK>
+  INLINE void store(const typename View::Position& position,
+                    const Array<Element, PACK>& results) const {
+    store_pack(view.address(position), results);
+  }
+
+  INLINE void store(const typename View::Position& position, Element result) const {
+    *view.address(position) = result;
+  }
+};
+
+template <typename T>
+struct Both {
+  T first, second;
+};
+
+// For a formula that returns `Both`. The second output has the first's strides and alignment.
+template <typename View, typename Result>
+struct TwoOutputs {
+  using Element = typename View::Element;
+  using One = Output<View, Result>;
+
+  View view;
+  Element* second_data;
+
+  template <typename Value>
+  static INLINE Both<Element> encode(Both<Value> values) {
+    return {One::encode(values.first), One::encode(values.second)};
+  }
+
+  template <int PACK>
+  INLINE void store(const typename View::Position& position,
+                    const Array<Both<Element>, PACK>& results) const {
+    One{view}.store(position, unrolled<PACK>([&](int i) { return results[i].first; }));
+    second().store(position, unrolled<PACK>([&](int i) { return results[i].second; }));
+  }
+
+  INLINE void store(const typename View::Position& position, Both<Element> results) const {
+    One{view}.store(position, results.first);
+    second().store(position, results.second);
+  }
+
+ private:
+  INLINE One second() const {
+    One output = {view};
+    output.view.data = second_data;
+    return output;
+  }
 };
 
 // The formula, from stored elements to a stored element.
 template <typename Formula, typename Out, typename... In>
 struct Map {
-  static INLINE typename Out::Element element(typename In::Element... elements) {
+  static INLINE auto element(typename In::Element... elements) {
     return Out::encode(Formula::apply(In::decode(elements)...));
   }
 
   template <int PACK>
   static INLINE auto pack(const Array<typename In::Element, PACK>&... packs) {
-    Array<typename Out::Element, PACK> results;
+    Array<decltype(element(packs[0]...)), PACK> results;
 #pragma unroll
     for (int i = 0; i < PACK; ++i) results[i] = element(packs[i]...);
     return results;

@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(THREADS)
       return Mapped::template pack<PACK>(in.template pack<PACK>(positions[u])...);
     });
 #pragma unroll
-    for (int u = 0; u < UNROLL; ++u) store_pack(out.view.address(positions[u]), results[u]);
+    for (int u = 0; u < UNROLL; ++u) out.store(positions[u], results[u]);
     return;
   }
 
@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(THREADS)
         unrolled<PACK>([&](int i) { return Mapped::element(in.element(nth(i))...); });
 #pragma unroll
     for (int i = 0; i < PACK; ++i) {
-      if (start[0] + i < width) *out.view.address(nth(i)) = results[i];
+      if (start[0] + i < width) out.store(nth(i), results[i]);
     }
   }
 }

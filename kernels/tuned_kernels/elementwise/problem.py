@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,7 +11,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from tuned_kernels.runtime import dtypes, layout
-from tuned_kernels.runtime.arguments import Argument, Indexer
+from tuned_kernels.runtime.arguments import Argument, Indexer, compound, pointer
 from tuned_kernels.runtime.layout import Dim
 from tuned_kernels.runtime.operands import WIDEST_ACCESS, Operand, ScalarInfo, TensorInfo
 from tuned_kernels.runtime.promotion import scalar_argument, scalar_encoder
@@ -24,13 +25,22 @@ Access = Literal["aligned", "shifted", "broadcast", "stepped", "transposed"]
 class Input(NamedTuple):
     """An operand, the dtype that it is rounded to, and the C++ type that the formula sees.
 
-    A number that `must_fit` is refused if it overflows the dtype. Any other wraps or rounds.
+    A number that `must_fit` is refused if it overflows the dtype. Any other wraps or rounds. A
+    tensor starts `offset` elements after the address in its slot.
     """
 
     operand: Operand
     dtype: torch.dtype
     computed: str
     must_fit: bool = False
+    offset: int = 0
+
+
+class Twin(NamedTuple):
+    """A formula's second output. It lies as the first does, from `offset` elements into `slot`."""
+
+    slot: int
+    offset: int = 0
 
 
 class Sweep(NamedTuple):
@@ -56,6 +66,7 @@ class MapProblem(Problem):
     dims: Sequence[Dim]
     carrier: str | None = None
     form: str | None = None
+    twin: Twin | None = None
 
     @cached_property
     def tensors(self) -> list[TensorInfo]:
@@ -69,7 +80,8 @@ class MapProblem(Problem):
 
     @cached_property
     def widest_pack(self) -> int:
-        return WIDEST_ACCESS // max(tensor.dtype.itemsize for tensor in self.tensors)
+        widest = WIDEST_ACCESS // max(tensor.dtype.itemsize for tensor in self.tensors)
+        return math.gcd(widest, self.twin.offset if self.twin else 0)
 
     @cached_property
     def by_elements(self) -> Sweep:
@@ -154,15 +166,25 @@ class MapProblem(Problem):
             for number, tensor in enumerate(self.tensors)
         )
         accesses = iter(sweep.accesses)
-        arguments = [_wrap("Output", next(views), self.carrier or dtypes.stored_ctype(self.dtype))]
-        for operand, dtype, computed, _ in self.inputs:
+        arguments = [self._output(next(views))]
+        for operand, dtype, computed, _, offset in self.inputs:
             if isinstance(operand, TensorInfo):
                 types = [self.carrier or each for each in (dtypes.stored_ctype(dtype), computed)]
-                arguments.append(_wrap("Input", next(views), *types, f"Access::{next(accesses)}"))
+                address = pointer("void", operand.slot, offset * operand.dtype.itemsize)
+                view = next(views)
+                view = replace(view, fields=(*address.fields, *view.fields[1:]))
+                arguments.append(_wrap("Input", view, *types, f"Access::{next(accesses)}"))
             else:
                 passed = scalar_argument(operand, dtype)
                 arguments.append(_wrap("Scalar", passed, dtypes.stored_ctype(dtype), computed))
         return arguments
+
+    def _output(self, view: Argument) -> Argument:
+        result = self.carrier or dtypes.stored_ctype(self.dtype)
+        if self.twin is None:
+            return _wrap("Output", view, result)
+        second = pointer("void", self.twin.slot, self.twin.offset * self.output.dtype.itemsize)
+        return compound(instantiate("TwoOutputs", view, result), view, second)
 
 
 def map_problem(

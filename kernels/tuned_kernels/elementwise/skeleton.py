@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import torch
 
 from tuned_kernels.elementwise.problem import Input, MapProblem, map_problem
 from tuned_kernels.elementwise.rules import ARITHMETIC, Role, Rules
+from tuned_kernels.elementwise.slopes import SLOPES
 from tuned_kernels.elementwise.variants import VARIANTS
 from tuned_kernels.runtime import dtypes as types
 from tuned_kernels.runtime import layout
@@ -50,6 +52,7 @@ class Pointwise(Op[MapProblem]):
     """
 
     is_elementwise = True  # If not, it runs on views of its operands, and no formula may call it.
+    slope_functions = ""  # C++ that its `slopes` call.
 
     def __init__(
         self,
@@ -76,7 +79,7 @@ class Pointwise(Op[MapProblem]):
     def prepare(
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
     ) -> MapProblem:
-        form = self._forms[options[0]] if options else self.usual
+        form = self.form(*options)
         operands, device = self._place(operands, to)
         values = [each for each in operands if self.roles[each.name].is_value]
         dtype = form.rules.lift(self.promoted(values))
@@ -87,10 +90,22 @@ class Pointwise(Op[MapProblem]):
         tensors = [each for each in operands if isinstance(each, TensorInfo)]
         shape = layout.broadcast_shape(self.name, tensors)
         output = to.describe(shape, self.strides(shape, operands), result, device)
-        inputs = [self._input(form, each, dtype) for each in operands]
+        inputs = [self.input(form, each, dtype) for each in operands]
         formula, preamble = self.definition(form, inputs, dtype)
         problem = map_problem(self.name, formula, preamble, inputs, result, output)
         return replace(problem, form=options[0]) if options else problem
+
+    def form(self, name: str | None = None) -> Form:
+        return self._forms[name] if name else self.usual
+
+    def slopes(self, form: str | None) -> dict[int, str]:
+        """By slot, C++ for each operand's gradient, in `grad`, `operand0`, `operand1` and so on."""
+        slots = {name: slot for slot, name in enumerate(self.operands)}
+        pattern = re.compile(rf"\b({'|'.join(slots)})\b")
+        return {
+            slots[name]: pattern.sub(lambda match: f"operand{slots[match[0]]}", code)
+            for name, code in SLOPES.get(f"{self.name}/{form}" if form else self.name, {}).items()
+        }
 
     def promoted(self, values: Sequence[Operand]) -> torch.dtype:
         return promote(self.name, values) if values else torch.bool
@@ -163,7 +178,7 @@ class Pointwise(Op[MapProblem]):
                 f"{types.name(given)}"
             )
 
-    def _input(self, form: Form, operand: Operand, dtype: torch.dtype) -> Input:
+    def input(self, form: Form, operand: Operand, dtype: torch.dtype) -> Input:
         role = self.roles[operand.name]
         if role is Role.CONDITION:
             return Input(operand, torch.bool, "bool")

@@ -17,6 +17,6 @@ __global__ void __launch_bounds__(THREADS) map_strided(Dims shape, Out out, In..
       [&](int u) { return Map<Formula, Out, In...>::element(in.element(positions[u])...); });
 #pragma unroll
   for (int u = 0; u < UNROLL; ++u) {
-    if (first + u * THREADS < shape.count) *out.view.address(positions[u]) = results[u];
+    if (first + u * THREADS < shape.count) out.store(positions[u], results[u]);
   }
 }

@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(THREADS)
     for (int n = 0; n < Tile::PER_THREAD; ++n) {
       const auto position = locate(Tile::template spot<false>(n));
       const auto results = Map<Formula, Out, In...>::template pack<PACK>(shares[n]...);
-      if (inside(position)) store_pack(out.view.address(position), results);
+      if (inside(position)) out.store(position, results);
     }
   };
   const auto turn_and_store = [&](const auto&... shares) {

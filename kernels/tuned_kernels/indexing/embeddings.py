@@ -71,7 +71,7 @@ def _as_select(problem: GatherProblem) -> SelectProblem:
     )
 
 
-def _read_rows(op: str, operands: Sequence[Operand], padding_idx: object) -> Read:
+def _read_rows(op: str, operands: Sequence[Operand], padding_idx: object, _: object) -> Read:
     input, weight = (require_tensor(op, operand) for operand in operands)
     if len(weight.shape) != 2:
         raise RuntimeError(f"{op}: weight must be a matrix, and has shape {list(weight.shape)}")
@@ -86,7 +86,7 @@ _embedding = Gather(
     "embedding",
     _read_rows,
     operands=("input", "weight"),
-    options=("padding_idx",),
+    options=("padding_idx", "scale_grad_by_freq"),
     variants=(_Banded(), _Inverted(), Rows(), Strided()),
 )
 
@@ -103,11 +103,11 @@ def embedding(
 ) -> Tensor:
     """The row of `weight` for each index in `input`, as `torch.nn.functional.embedding`.
 
-    An index out of range gives zeros and raises `IndexError`. `padding_idx`, `scale_grad_by_freq`
-    and `sparse` only concern the backward pass. `max_norm`, which rewrites `weight`, is refused.
+    An index out of range gives zeros and raises `IndexError`. The gradient is dense, whatever
+    `sparse` says. `max_norm`, which rewrites `weight`, is refused.
     """
     if max_norm is not None:
         raise NotImplementedError(
             "embedding: max_norm is not implemented. Call torch.embedding_renorm_ on weight first."
         )
-    return _embedding.run((input, weight), (padding_idx,))
+    return _embedding.run((input, weight), (padding_idx, scale_grad_by_freq))

@@ -33,8 +33,8 @@ def gather(
 ) -> Tensor:
     """The elements of `input` whose positions in `dim` are in `index`, as `torch.gather`.
 
-    A position out of range gives zero and raises `IndexError`. `sparse_grad` only concerns the
-    backward pass, and changes nothing.
+    A position out of range gives zero and raises `IndexError`. The gradient is dense, whatever
+    `sparse_grad` says.
     """
     return _gather.run((input, index), (dim,), out)
 

@@ -32,7 +32,7 @@ _NOT_NUMBERS = (Tensor, slice, *_SEQUENCES)
 _LONGEST_LIST_OF_ENTRIES = 31
 
 
-class _Mask(NamedTuple):
+class Mask(NamedTuple):
     """Its operand is the table of its true elements' coordinates."""
 
     shape: tuple[int, ...]
@@ -73,12 +73,26 @@ def split_key(op: str, x: Tensor, key: Any) -> tuple[Pattern, list[Any], bool]:
         if kind is bool:
             pattern.append(entry)
         elif entry.dtype in _MASKS:
-            pattern.append(_Mask(tuple(entry.shape)))
+            pattern.append(Mask(tuple(entry.shape)))
             operands.append(nonzero(entry))
         else:
             pattern.append(_TENSOR)
             operands.append(entry)
     return tuple(pattern), operands, is_view
+
+
+def joined_key(pattern: Pattern, operands: Sequence[Any]) -> tuple[Any, ...]:
+    """A key that names the places of one that was split, with coordinates for its masks."""
+    key: list[Any] = []
+    remaining = iter(operands)
+    for entry in pattern:
+        if isinstance(entry, Mask):
+            key += next(remaining).unbind(1)
+        elif isinstance(entry, tuple):
+            key.append(slice(*entry))
+        else:
+            key.append(next(remaining) if isinstance(entry, str) else entry)
+    return tuple(key)
 
 
 def _lists_entries(key: Any) -> bool:
@@ -206,7 +220,7 @@ class KeyReader:
             self._add_index(
                 None, replace(self._tensor, name=name, shape=(int(entry),), strides=(1,))
             )
-        elif isinstance(entry, _Mask):
+        elif isinstance(entry, Mask):
             self._read_mask(entry.shape, name)
         elif entry == _TENSOR:
             index = replace(require_tensor(self._op, next(self._operands)), name=name)
@@ -246,7 +260,7 @@ class KeyReader:
 
 
 def _dims_named(entry: Any) -> int:
-    if isinstance(entry, _Mask):
+    if isinstance(entry, Mask):
         return len(entry.shape)
     return 0 if entry is None or entry is ... or isinstance(entry, bool) else 1
 

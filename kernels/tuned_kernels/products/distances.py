@@ -89,7 +89,7 @@ class _Distances(Op[Product]):
 
 def _is_usable(points: object, dtype: torch.dtype | None) -> bool:
     """If not, the op itself will say what is wrong."""
-    if not isinstance(points, Tensor) or (points.requires_grad and torch.is_grad_enabled()):
+    if not isinstance(points, Tensor):
         return False
     return points.ndim >= 2 and points.dtype is dtype and dtype in dtypes.FLOATS
 

@@ -1,31 +1,23 @@
 // Softmax and the norms: a few statistics of a row, and then each element rewritten by them.
-//
-// A team of threads, from part of a warp to a cluster of blocks, strides through the row, and each
-// thread loads ITEMS packs at once. A RAGGED row starts or ends inside a pack. The elements at its
-// two ends then go to the team's first threads, one each, so that no pack needs a mask.
-#include "../reduce/team.cuh"
-#include "cluster.cuh"
-#include "formulas.cuh"
-#include "window.cuh"
+// `shared_row.cuh` says how threads map to the row.
+#include "statistics.cuh"
 
-// Where a row stays between its statistics. In registers it is read once: as `stored` it takes the
-// fewest, and as `computed` it need not be converted again. Memory is read again, mostly from L2.
-enum class Kept { stored, computed, in_memory };
-
-struct NoCluster {
-  INLINE explicit NoCluster(u32) {}
-
-  template <typename Op, typename T>
-  INLINE T total(T own) {
-    return own;
-  }
+template <typename Element>
+struct Computed {
+  using Type = float;
+};
+template <>
+struct Computed<double> {
+  using Type = double;
 };
 
-// The tensors of one row. Its elements are `in`, plus any `residual`, rounded as `out` is.
-template <typename T, typename In, typename Residual, typename Weight, typename Bias, typename Out,
-          typename Sums>
+// A row's elements are `in`, plus any `residual`, rounded as `out` is.
+template <typename In, typename Residual, typename Weight, typename Bias, typename Out,
+          typename Sums, typename Mean, typename InverseDeviation>
 struct RowTensors {
   using Element = typename Out::Element;
+  template <int PACK>
+  using Stored = Array<Element, PACK>;
 
   In in;
   Residual residual;
@@ -33,15 +25,22 @@ struct RowTensors {
   Bias bias;
   Out out;
   Sums sums;
+  Mean mean;
+  InverseDeviation inverse_deviation;
+
+  INLINE const Element* anchor() const { return out.data; }
+
+  template <typename T, int PACK>
+  static INLINE Array<T, PACK> values(const Stored<PACK>& stored) {
+    return widened<T>(stored);
+  }
 
   template <int N, int PACK, typename Columns, typename Offset>
   INLINE auto load(const Window<PACK, Columns>& window, Offset column, Offset step) const {
-    const auto read = [&](const auto& operand) {
-      return unrolled<N>([&](int item) { return window.read(operand, column + item * step); });
-    };
-    const auto own = read(in);
+    const auto own = window.template read<N>(in, column, step);
     if constexpr (is_given<Residual>) {
-      const auto added = read(residual);
+      using T = typename Computed<Element>::Type;
+      const auto added = window.template read<N>(residual, column, step);
       return unrolled<N>([&](int item) {
         const auto x = widened<T>(own[item]), y = widened<T>(added[item]);
         return unrolled<PACK>([&](int i) { return convert<Element>(x[i] + y[i]); });
@@ -52,145 +51,54 @@ struct RowTensors {
   }
 
   template <int PACK, typename Columns, typename Offset>
-  INLINE void write_sums(const Window<PACK, Columns>& window, Offset column,
-                         const Array<Element, PACK>& pack) const {
+  INLINE void loaded(const Window<PACK, Columns>& window, Offset column,
+                     const Stored<PACK>& pack) const {
     if constexpr (is_given<Sums>) window.write(sums, column, pack);
   }
+};
 
-  template <int PACK, typename Columns, typename Offset, typename Result>
-  INLINE void write(const Window<PACK, Columns>& window, Offset column,
-                    const Array<T, PACK>& values, Result result) const {
-    if (!window.has(column)) return;
-    const auto read_or = [&](T neutral, const auto& operand) {
-      if constexpr (sizeof(operand) == sizeof(Absent)) {
-        return unrolled<PACK>([&](int) { return neutral; });
-      } else {
-        return widened<T>(window.read(operand, column));
-      }
-    };
-    const auto weights = read_or(1, weight), biases = read_or(-0.0, bias);
-    const auto each = [&](int i) {
-      return convert<Element>(result(values[i]) * weights[i] + biases[i]);
-    };
-    window.write(out, column, unrolled<PACK>(each));
+// Stores `result` of every element, times any weight and plus any bias.
+template <typename Row, typename Result>
+INLINE void rewrite(const Row& row, Result result) {
+  using T = typename Row::T;
+  row.finish([&](const auto& window, auto column, const auto&, const auto& values) {
+    const auto weights = window.read_or(T(1), row.tensors.weight, column);
+    const auto biases = window.read_or(T(-0.0), row.tensors.bias, column);
+    window.write_each(row.tensors.out, column,
+                      [&](int i) { return result(values[i]) * weights[i] + biases[i]; });
+  });
+}
+
+template <bool LOG, bool ROUGH>
+struct Softmax {
+  template <typename Row, typename T>
+  static INLINE void apply(const Row& row, T) {
+    const Exponentials<T, ROUGH> powers(row);
+    const T scale = LOG ? Math<>::log(powers.sum) : 1 / powers.sum;
+    rewrite(row, [&](T x) { return LOG ? x - powers.top - scale : powers.of(x) * scale; });
   }
 };
 
-// One thread's part in a row.
-template <typename T, int PACK, int ITEMS, Kept KEPT, bool RAGGED, typename Peers, typename Columns,
-          typename Tensors>
-struct SharedRow {
-  using Offset = typename Columns::Offset;
-  using Element = typename Tensors::Element;
-  using Batch = Array<Array<Element, PACK>, ITEMS>;
-
-  const Team& team;
-  Peers& peers;
-  Tensors tensors;
-  Window<1, Columns> whole;
-  Window<PACK, Columns> packs;
-  Offset start, step, loose_column;  // Of this thread's packs; of its element at an end.
-  T share, first;                    // One over the width; the row's first element.
-  Array<Element, 1> loose;
-  Batch stored;
-  Array<Array<T, PACK>, ITEMS> computed;
-
-  INLINE void open() {
-    first = convert<T>(tensors.template load<1>(whole, Offset(0), step)[0][0]);
-    if constexpr (RAGGED) loose = tensors.template load<1>(whole, loose_column, step)[0];
-    if constexpr (KEPT != Kept::in_memory)
-      stored = tensors.template load<ITEMS>(packs, start, step);
-    share = 1 / T(whole.columns.count);
-    if constexpr (RAGGED) tensors.write_sums(whole, loose_column, loose);
-#pragma unroll
-    for (int item = 0; item < ITEMS * (KEPT != Kept::in_memory); ++item) {
-      tensors.write_sums(packs, start + item * step, stored[item]);
-      if constexpr (KEPT == Kept::computed) computed[item] = pinned(widened<T>(stored[item]));
-    }
-  }
-
-  // The same row, from memory. A rare path that uses it costs the common one no registers.
-  INLINE auto reread() const {
-    return SharedRow<T, PACK, 1, Kept::in_memory, RAGGED, Peers, Columns, Tensors>{
-        team, peers, tensors, whole, packs, start, step, loose_column, share, first, loose};
-  }
-
-  template <typename Op, typename Term>
-  INLINE T total(Term term) const {
-    const T identity = Op::template identity<T>();
-    T own = RAGGED && whole.has(loose_column) ? term(convert<T>(loose[0])) : identity;
-    for_packs([&](Offset column, const auto&, const auto& values) {
-      const T of_pack = fold<Op>(unrolled<PACK>([&](int i) { return term(values[i]); }));
-      own = packs.has(column) ? Op::combine(own, of_pack) : own;
-    });
-    return peers.template total<Op>(team.total<Op, true>(own));
-  }
-
-  template <typename Result>
-  INLINE void write(Result result) const {
-    for_packs([&](Offset column, const auto& pack, const auto& values) {
-      if constexpr (KEPT == Kept::in_memory) tensors.write_sums(packs, column, pack);
-      tensors.write(packs, column, values, result);
-    });
-    if constexpr (RAGGED) tensors.write(whole, loose_column, widened<T>(loose), result);
-  }
-
- private:
-  template <typename Visit>
-  INLINE void for_packs(Visit visit) const {
-    const auto in_batch = [&](const Batch& batch, Offset column) {
-#pragma unroll
-      for (int item = 0; item < ITEMS; ++item) {
-        visit(column + item * step, batch[item],
-              KEPT == Kept::computed ? computed[item] : widened<T>(batch[item]));
+// Layer norm if CENTRED, and else RMS norm.
+template <bool CENTRED>
+struct Norm {
+  template <typename Row, typename T>
+  static INLINE void apply(const Row& held, T eps) {
+    Frame<T, CENTRED>::measure(held, eps, [](const auto& row, const auto& frame) {
+      if (row.is_led_here) {
+        store_if_given(row.tensors.mean, frame.mean());
+        store_if_given(row.tensors.inverse_deviation, frame.inverse_deviation());
       }
-    };
-    if constexpr (KEPT == Kept::in_memory) {
-#pragma unroll 1
-      for (Offset column = start; column < packs.end; column += ITEMS * step) {
-        in_batch(tensors.template load<ITEMS>(packs, column, step), column);
-      }
-    } else {
-      in_batch(stored, start);
-    }
-  }
-
-  // Left alone, the compiler would save the registers and convert again at each use.
-  static INLINE Array<float, PACK> pinned(Array<float, PACK> values) {
-#ifdef __CUDA_ARCH__
-#pragma unroll
-    for (float& value : values.items) asm volatile("" : "+f"(value));
-#endif
-    return values;
+      rewrite(row, [&](T x) { return frame.normalised(x); });
+    });
   }
 };
 
-template <typename Formula, typename T, int PACK, int ITEMS, Kept KEPT, bool RAGGED, typename Peers,
-          int MOST_THREADS, typename Rows, typename Columns, typename... Given>
-__global__ void __launch_bounds__(MOST_THREADS, KEPT == Kept::computed)
+template <typename Formula, typename Held, int MOST_THREADS, typename Rows, typename Columns,
+          typename... Given>
+__global__ void __launch_bounds__(MOST_THREADS, Held::KEPT == Kept::computed)
     normalise_rows(Team team, Rows rows, Columns columns, double eps, Given... given) {
-  using Offset = typename Rows::Offset;
-  const auto place = team.place<Offset>();
-  const bool has_row = place.row < rows.count;
-  const auto at = rows.unravel(has_row ? place.row : 0);
-  using Tensors = RowTensors<T, decltype(given.row(at))...>;
-  const Tensors tensors = {given.row(at)...};
-
-  const Offset width = has_row ? columns.count : 0;
-  const Offset head = RAGGED && has_row ? -reinterpret_cast<u64>(tensors.out.data) /
-                                              sizeof(*tensors.out.data) % PACK
-                                        : 0;
-  const Offset in_packs = RAGGED ? (width - head) / PACK * PACK : width;
-  Peers peers(team.blocks.value);
-  SharedRow<T, PACK, ITEMS, KEPT, RAGGED, Peers, Columns, Tensors> row = {
-      team,
-      peers,
-      tensors,
-      {columns, width},
-      {columns, head + in_packs},
-      head + place.member * PACK,
-      place.members * PACK,
-      place.member + (place.member < head ? 0 : in_packs)};
-  row.open();
-  Formula::apply(row, T(eps));
+  const auto work = [&](const auto& row) { Formula::apply(row, typename Held::T(eps)); };
+  with_row<Held, RowTensors>(team, team.place<typename Rows::Offset>(), rows, columns, work,
+                             given...);
 }

@@ -1,8 +1,9 @@
-"""A softmax or a norm in canonical form, and its launch under a given geometry."""
+"""Work on whole rows in canonical form, and its launch under a given geometry."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,61 +14,77 @@ import torch
 from tuned_kernels.reduce.skeleton import accumulator
 from tuned_kernels.reduce.team import Team
 from tuned_kernels.runtime import dtypes
-from tuned_kernels.runtime.arguments import Argument, f64
+from tuned_kernels.runtime.arguments import Argument
 from tuned_kernels.runtime.operands import WIDEST_ACCESS, TensorInfo
 from tuned_kernels.runtime.rows import Rows
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Features, Problem
 from tuning_db.rows import Setting
 
-SOURCE = Path(__file__).with_name("normalise.cu")
+NORMALISE, DIFFERENTIATE, CROSS_ENTROPY = (
+    Path(__file__).with_name(f"{name}.cu")
+    for name in ("normalise", "differentiate", "cross_entropy")
+)
 
 
-class Tensors(NamedTuple):
-    """All in one shape, or broadcasting to it. `sums` takes `input + residual`."""
+class Geometry(NamedTuple):
+    """A thread holds `items` packs, as a `Kept` of `shared_row.cuh` says.
 
-    input: TensorInfo
-    residual: TensorInfo | None
-    weight: TensorInfo | None
-    bias: TensorInfo | None
-    out: TensorInfo
-    sums: TensorInfo | None
+    The kernel is compiled for blocks of up to `most_threads`.
+    """
 
-    @property
-    def given(self) -> list[TensorInfo]:
-        return [each for each in self if each is not None]
+    team: Team
+    items: int
+    most_threads: int
+    kept: str
 
 
 @dataclass(frozen=True, kw_only=True)
-class Normalisation(Problem):
-    """`formula` is a type of `formulas.cuh`."""
+class RowProblem(Problem):
+    """The kernel `<source>_rows` applies `formula` to the rows along `dims` of the first of `read`.
 
+    Its arguments are the `settings`, the tensors that are `read` in packs, and the `plain` ones.
+    All have one shape, or broadcast to it. Packs are aligned in `anchor`, and a thread holds
+    `copies` of each in that one's dtype.
+    """
+
+    source: Path
     formula: str
-    eps: float
-    tensors: Tensors
     dims: tuple[int, ...]
+    settings: Argument
+    read: tuple[TensorInfo | None, ...]
+    plain: tuple[TensorInfo | None, ...]
+    anchor: TensorInfo
+    copies: int = 1
+    in_order: bool = False  # Whether the kernel needs the columns' own numbers.
+    can_cluster = True
 
     @cached_property
     def rows(self) -> Rows:
-        return Rows.of(self.tensors.given, self.dims, in_order=False)
+        given = [each for each in (*self.read, *self.plain) if each]
+        return Rows.of(given, self.dims, in_order=self.in_order)
+
+    @property
+    def input(self) -> TensorInfo:
+        return self.rows.tensors[0]
 
     @property
     def computed(self) -> torch.dtype:
-        return accumulator(self.output.dtype)
+        return accumulator(self.anchor.dtype)
 
     @cached_property
     def pack(self) -> int:
-        """The elements in one access. Packs are laid out to be aligned in the output."""
-        rows, (input, *_, out, _) = self.rows, self.tensors
-        widest = WIDEST_ACCESS // max(input.dtype.itemsize, out.dtype.itemsize)
-        is_dense = rows.strides(input)[1][0] == rows.strides(out)[1][0] == 1
-        is_even = rows.pack(out) >= widest
+        """The elements in one access."""
+        rows, input, anchor = self.rows, self.input, self.anchor
+        widest = WIDEST_ACCESS // max(input.dtype.itemsize, anchor.dtype.itemsize)
+        is_dense = rows.strides(input)[1][0] == rows.strides(anchor)[1][0] == 1
+        is_even = rows.pack(anchor) >= widest
         can_peel = len(rows.along) == 1 and rows.width >= 2 * widest**2
         return widest if is_dense and (is_even or can_peel) else 1
 
     @property
     def is_ragged(self) -> bool:
-        return self.rows.pack(self.tensors.out) < self.pack
+        return self.rows.pack(self.anchor) < self.pack
 
     @property
     def packs(self) -> int:
@@ -80,32 +97,44 @@ class Normalisation(Problem):
         return 2 * self.pack if self.is_ragged else 1
 
     def features(self) -> Features:
-        rows, (*inputs, out, _) = self.rows, self.tensors
         traits: dict[str, Setting] = {
             "formula": self.formula,
-            "outer": rows.is_outer,
+            "outer": self.rows.is_outer,
             "pack": self.pack,
             "ragged": self.is_ragged,
-            "access": " ".join(self._access(each) if each else "-" for each in inputs),
+            "access": " ".join(self._access(each) if each else "-" for each in self.read),
         }
-        sizes = {"rows": rows.count, "width": rows.width}
-        return Features("normalise/1", [self.tensors.input.dtype, out.dtype], traits, sizes)
+        sizes = {"rows": self.rows.count, "width": self.rows.width}
+        kinds = [self.input.dtype, self.anchor.dtype]
+        return Features(f"{self.source.stem}/1", kinds, traits, sizes)
 
-    def launch(self, team: Team, items: int, most_threads: int, kept: str) -> Launch:
-        """`kept` is a `Kept` of `normalise.cu`."""
-        rows, (*inputs, out, sums) = self.rows, self.tensors
+    def scratch(self, geometry: Geometry) -> Sequence[int]:
+        return ()
+
+    def launches(self, geometry: Geometry) -> list[Launch]:
+        return [self.launch(f"{self.source.stem}_rows", geometry)]
+
+    def launch(
+        self,
+        kernel: str,
+        geometry: Geometry,
+        parameters: Sequence[object] = (),
+        arguments: Sequence[Argument] = (),
+    ) -> Launch:
+        """A team for each row. The kernel may have more `parameters`, and more `arguments`."""
+        rows, (team, items, most_threads, kept) = self.rows, geometry
         computed = dtypes.stored_ctype(self.computed)
-        tensors = [*map(self._operand, inputs), rows.argument(out), rows.argument(sums)]
         peers = f"Cluster<{computed}>" if team.blocks > 1 else "NoCluster"
-        expression = instantiate(
-            "normalise_rows",
-            *(self.formula, computed, self.pack, items, f"Kept::{kept}", self.is_ragged),
-            *(peers, most_threads),
-            *(*rows.shapes(), *tensors),
+        held = instantiate(
+            "Holding", computed, self.pack, items, f"Kept::{kept}", self.is_ragged, peers
         )
-        arguments = [*rows.shapes(), f64(self.eps), *tensors]
+        tensors = [*map(self._operand, self.read), *map(rows.argument, self.plain)]
+        expression = instantiate(
+            kernel, self.formula, held, most_threads, *parameters, *rows.shapes(), *tensors
+        )
+        every = [*rows.shapes(), self.settings, *arguments, *tensors]
         launch = team.launch(
-            Kernel(SOURCE, expression), rows.count, self.computed.itemsize, arguments
+            Kernel(self.source, expression), rows.count, self.computed.itemsize, every
         )
         return launch._replace(cluster=team.blocks)
 
@@ -117,10 +146,10 @@ class Normalisation(Problem):
 
     def _access(self, tensor: TensorInfo) -> str:
         """An `Access` of `window.cuh`."""
-        (across, (inner, *outer)), out = self.rows.strides(tensor), self.tensors.out
-        out_across, (_, *out_outer) = self.rows.strides(out)
+        (across, (inner, *outer)), anchor = self.rows.strides(tensor), self.anchor
+        their_across, (_, *their_outer) = self.rows.strides(anchor)
         own = tensor.phase // tensor.dtype.itemsize, *across, *outer
-        theirs = out.phase // out.dtype.itemsize, *out_across, *out_outer
+        theirs = anchor.phase // anchor.dtype.itemsize, *their_across, *their_outer
         in_step = math.gcd(self.pack, *(a - b for a, b in zip(own, theirs, strict=True)))
         fits = self.pack * tensor.dtype.itemsize <= WIDEST_ACCESS
         if self.pack == 1 or (inner == 1 and in_step == self.pack and fits):

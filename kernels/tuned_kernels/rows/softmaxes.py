@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuned_kernels.rows.problem import Normalisation, Tensors
-from tuned_kernels.rows.variants import VARIANTS
+from tuned_kernels.rows.problem import NORMALISE, RowProblem
+from tuned_kernels.rows.variants import variants_in
 from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.arguments import f64
 from tuned_kernels.runtime.layout import dense_strides, same_layout
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import (
@@ -27,13 +28,15 @@ from tuned_kernels.runtime.parsing import dtype_for
 from tuned_kernels.runtime.public import operation
 
 
-class _Softmax(Op[Normalisation]):
+class _Softmax(Op[RowProblem]):
     def __init__(self, name: str) -> None:
-        super().__init__(name, operands=("input",), options=("dim", "dtype"), variants=VARIANTS)
+        super().__init__(
+            name, operands=("input",), options=("dim", "dtype"), variants=variants_in(NORMALISE)
+        )
 
     def prepare(
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
-    ) -> Normalisation:
+    ) -> RowProblem:
         name, input, (dim, asked) = self.name, require_tensor(self.name, *operands), options
         dim, dtype = wrap_dim(name, dim, input), dtype_for(name, asked, None, input.dtype)
         cast = input if asked is None else replace(input, name="dtype", dtype=dtype)
@@ -41,14 +44,17 @@ class _Softmax(Op[Normalisation]):
         check_convertible(name, input, dtype)
         to.require_dtype(dtype)
         output = to.describe(input.shape, dense_strides(input.shape), dtype, input.device)
-        return Normalisation(
+        return RowProblem(
             output=output,
             # A row is written only once all its statistics are known.
             in_place=frozenset({input.slot} if _lie_alike(input, output) else ()),
             formula=f"Softmax<{int(name == 'log_softmax')}, {int(dtype.itemsize == 2)}>",
-            eps=0.0,
-            tensors=Tensors(input, None, None, None, output, None),
+            source=NORMALISE,
             dims=(dim,),
+            settings=f64(0),
+            read=(input, None, None, None),
+            plain=(output, None, None, None),
+            anchor=output,
         )
 
 

@@ -1,11 +1,13 @@
-"""Where a row stays while its statistics are found. Softmax and the norms have these variants."""
+"""Where a row stays while its statistics are found. Every op on rows has these variants."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
 
 from tuned_kernels.reduce.team import Team
-from tuned_kernels.rows.problem import SOURCE, Normalisation
+from tuned_kernels.rows.problem import Geometry, RowProblem
 from tuned_kernels.runtime.layout import ceil_div, power_of_two
 from tuned_kernels.runtime.operands import WIDEST_ACCESS
 from tuned_kernels.runtime.sources import WARP, Launch
@@ -16,7 +18,7 @@ _REGISTERS_IN_A_FULL_BLOCK = 32
 _KEPT = ("computed", "stored")
 
 
-def _spread(problem: Normalisation) -> int:
+def _spread(problem: RowProblem) -> int:
     """Where neighbours in memory are in different rows, neighbouring threads should be too.
 
     Long rows that are few give that up, as it would leave most of the GPU without a block.
@@ -28,32 +30,52 @@ def _spread(problem: Normalisation) -> int:
     return min(power_of_two(min(rows.across[0].size, filling)), WARP)
 
 
-def _usual(problem: Normalisation, words: int, **others: int) -> Config:
+def _usual(problem: RowProblem, words: int, **others: int) -> Config:
     """Instructions are scarcer than registers, until a thread holds very much."""
-    is_narrow = problem.pack > 1 and problem.output.dtype.itemsize < problem.computed.itemsize
-    return {"words": words, **others, "kept": _KEPT[words > 4 or not is_narrow]}
+    is_narrow = problem.pack > 1 and problem.anchor.dtype.itemsize < problem.computed.itemsize
+    return {
+        "words": words,
+        **others,
+        "kept": _KEPT[words > 4 or problem.copies > 1 or not is_narrow],
+    }
 
 
-class _Held(Variant[Normalisation]):
-    """The row is read once, into registers. Each thread holds `words` times 16 bytes of it."""
+def _most_blocks(problem: RowProblem) -> int:
+    return problem.backend.max_cluster if problem.can_cluster and _spread(problem) == 1 else 1
 
-    source = SOURCE
+
+class _OnRows(Variant[RowProblem]):
+    def __init__(self, source: Path) -> None:
+        vars(self).update(source=source)
 
     @abstractmethod
-    def team(self, problem: Normalisation, config: Config, lanes: int) -> Team:
+    def geometry(self, problem: RowProblem, config: Config) -> Geometry: ...
+
+    def scratch(self, problem: RowProblem, config: Config) -> Sequence[int]:
+        return problem.scratch(self.geometry(problem, config))
+
+    def launches(self, problem: RowProblem, config: Config) -> list[Launch]:
+        return problem.launches(self.geometry(problem, config))
+
+
+class _Held(_OnRows):
+    """The row is read once, into registers. Each thread holds `words` times 16 bytes of it."""
+
+    @abstractmethod
+    def team(self, problem: RowProblem, config: Config, lanes: int) -> Team:
         """The geometry for a row that needs `lanes` threads."""
 
     @abstractmethod
-    def preferred(self, problem: Normalisation) -> list[Config]:
+    def preferred(self, problem: RowProblem) -> list[Config]:
         """Defaults, of which the first that is allowed counts."""
 
-    def takes(self, problem: Normalisation) -> bool:
+    def takes(self, problem: RowProblem) -> bool:
         return any(self.allows(problem, config) for config in self.preferred(problem))
 
-    def default(self, problem: Normalisation) -> Config:
+    def default(self, problem: RowProblem) -> Config:
         return next(config for config in self.preferred(problem) if self.allows(problem, config))
 
-    def allows(self, problem: Normalisation, config: Config) -> bool:
+    def allows(self, problem: RowProblem, config: Config) -> bool:
         if config["kept"] == "computed" and _usual(problem, 1)["kept"] != "computed":
             return False  # It would save no conversions.
         is_unrollable = (
@@ -61,25 +83,25 @@ class _Held(Variant[Normalisation]):
         )
         return is_unrollable and self._team(problem, config).span <= self._most(problem, config)
 
-    def launches(self, problem: Normalisation, config: Config) -> list[Launch]:
+    def geometry(self, problem: RowProblem, config: Config) -> Geometry:
         items, most = self._items(problem, config), self._most(problem, config)
-        return [problem.launch(self._team(problem, config), items, most, config["kept"])]
+        return Geometry(self._team(problem, config), items, most, config["kept"])
 
-    def _team(self, problem: Normalisation, config: Config) -> Team:
+    def _team(self, problem: RowProblem, config: Config) -> Team:
         lanes = ceil_div(problem.packs, self._items(problem, config))
         return self.team(problem, config, max(lanes, problem.least_lanes))
 
     @staticmethod
-    def _items(problem: Normalisation, config: Config) -> int:
-        return config["words"] * WIDEST_ACCESS // (problem.pack * problem.output.dtype.itemsize)
+    def _items(problem: RowProblem, config: Config) -> int:
+        return config["words"] * WIDEST_ACCESS // (problem.pack * problem.anchor.dtype.itemsize)
 
-    def _registers(self, problem: Normalisation, config: Config) -> int:
+    def _registers(self, problem: RowProblem, config: Config) -> int:
         """A value that is alone in its pack has a register to itself."""
         is_wide = config["kept"] == "computed" or problem.pack == 1
-        dtype = problem.computed if is_wide else problem.output.dtype
-        return self._items(problem, config) * problem.pack * dtype.itemsize // 4
+        dtype = problem.computed if is_wide else problem.anchor.dtype
+        return problem.copies * self._items(problem, config) * problem.pack * dtype.itemsize // 4
 
-    def _most(self, problem: Normalisation, config: Config) -> int:
+    def _most(self, problem: RowProblem, config: Config) -> int:
         """The most threads in a block."""
         return 1024 if self._registers(problem, config) <= _REGISTERS_IN_A_FULL_BLOCK else 512
 
@@ -90,14 +112,14 @@ class Warp(_Held):
     name = "warp"
     space = {"words": (1, 2, 3, 4, 6, 8), "threads": (64, 128), "kept": _KEPT}
 
-    def preferred(self, problem: Normalisation) -> list[Config]:
+    def preferred(self, problem: RowProblem) -> list[Config]:
         return [_usual(problem, words, threads=64) for words in (2, 3, 4)]
 
-    def allows(self, problem: Normalisation, config: Config) -> bool:
+    def allows(self, problem: RowProblem, config: Config) -> bool:
         fits = self._team(problem, config).span <= WARP
         return fits and super().allows(problem, config)
 
-    def team(self, problem: Normalisation, config: Config, lanes: int) -> Team:
+    def team(self, problem: RowProblem, config: Config, lanes: int) -> Team:
         return Team(lanes, _spread(problem), threads=config["threads"])
 
 
@@ -105,18 +127,19 @@ class Block(_Held):
     name = "block"
     space = {"words": (1, 2, 3, 4, 6, 8), "kept": _KEPT}
 
-    def preferred(self, problem: Normalisation) -> list[Config]:
-        return [_usual(problem, words) for words in (*[8] * (problem.packs > 1024), 4, 8, 2, 1)]
+    def preferred(self, problem: RowProblem) -> list[Config]:
+        order = (2, 4, 8, 1) if problem.copies > 1 else (*[8] * (problem.packs > 1024), 4, 8, 2, 1)
+        return [_usual(problem, words) for words in order]
 
-    def suits(self, problem: Normalisation) -> bool:
+    def suits(self, problem: RowProblem) -> bool:
         """It takes several blocks in a multiprocessor to overlap loads with stores."""
         is_small = self._team(problem, self.default(problem)).span <= 512
-        return is_small or not _CLUSTER.takes(problem)
+        return is_small or not Cluster(self.source).takes(problem)
 
-    def allows(self, problem: Normalisation, config: Config) -> bool:
+    def allows(self, problem: RowProblem, config: Config) -> bool:
         return self._team(problem, config).span > WARP and super().allows(problem, config)
 
-    def team(self, problem: Normalisation, config: Config, lanes: int) -> Team:
+    def team(self, problem: RowProblem, config: Config, lanes: int) -> Team:
         fitting = power_of_two(self._most(problem, config) // lanes + 1) // 2
         return Team(lanes, min(_spread(problem), max(fitting, 8)))
 
@@ -127,43 +150,42 @@ class Cluster(_Held):
     name = "cluster"
     space = {"words": (4, 6, 8, 12, 16), "blocks": (2, 4, 8), "kept": _KEPT}
 
-    def preferred(self, problem: Normalisation) -> list[Config]:
-        blocks = min(max(power_of_two(problem.packs // 1024), 2), 8)
-        return [_usual(problem, words, blocks=blocks) for words in (8, 4, 16)]
+    def preferred(self, problem: RowProblem) -> list[Config]:
+        blocks = min(max(power_of_two(problem.copies * problem.packs // 1024), 2), 8)
+        order = (4, 8) if problem.copies > 1 else (8, 4, 16)
+        return [_usual(problem, words, blocks=blocks) for words in order]
 
-    def allows(self, problem: Normalisation, config: Config) -> bool:
-        exists = config["blocks"] <= problem.backend.max_cluster and _spread(problem) == 1
+    def allows(self, problem: RowProblem, config: Config) -> bool:
+        exists = config["blocks"] <= _most_blocks(problem)
         is_worth_it = self._team(problem, config).span >= 128
         return exists and is_worth_it and super().allows(problem, config)
 
-    def team(self, problem: Normalisation, config: Config, lanes: int) -> Team:
+    def team(self, problem: RowProblem, config: Config, lanes: int) -> Team:
         return Team(ceil_div(lanes, config["blocks"]), blocks=config["blocks"])
 
 
-class Streamed(Variant[Normalisation]):
+class Streamed(_OnRows):
     """Reads the row again for each statistic, so any width will do."""
 
     name = "streamed"
-    source = SOURCE
     space = {"threads": (256, 1024), "blocks": (1, 8)}
 
-    def allows(self, problem: Normalisation, config: Config) -> bool:
-        is_long = problem.packs >= 8 * 1024 and _spread(problem) == 1
-        return bool(config["blocks"] <= (problem.backend.max_cluster if is_long else 1))
+    def allows(self, problem: RowProblem, config: Config) -> bool:
+        return bool(config["blocks"] <= (_most_blocks(problem) if problem.packs >= 8 * 1024 else 1))
 
-    def default(self, problem: Normalisation) -> Config:
+    def default(self, problem: RowProblem) -> Config:
         """Fewer rows in flight are likelier to be in L2 when they are read again."""
         clustered = {"threads": 1024, "blocks": 8}
         if self.allows(problem, clustered):
             return clustered
         return {"threads": 1024 if problem.packs >= 1024 else 256, "blocks": 1}
 
-    def launches(self, problem: Normalisation, config: Config) -> list[Launch]:
-        items, spread = 4, _spread(problem)
+    def geometry(self, problem: RowProblem, config: Config) -> Geometry:
+        items, spread = 4 // problem.copies, _spread(problem)
         lanes = min(config["threads"] // spread, ceil_div(problem.packs, items))
         lanes = max(lanes, problem.least_lanes)
-        return [problem.launch(Team(lanes, spread, config["blocks"]), items, 1024, "in_memory")]
+        return Geometry(Team(lanes, spread, config["blocks"]), items, 1024, "in_memory")
 
 
-_CLUSTER = Cluster()
-VARIANTS = (Warp(), Block(), _CLUSTER, Streamed())
+def variants_in(source: Path) -> list[Variant[RowProblem]]:
+    return [kind(source) for kind in (Warp, Block, Cluster, Streamed)]

@@ -1,6 +1,7 @@
 // Reading and writing a row in packs that are aligned in the output.
 #pragma once
 
+#include "../reduce/folds.cuh"
 #include "packs.cuh"
 #include "rows.cuh"
 
@@ -19,6 +20,12 @@ struct Operand {
     return Operand<ACCESS, typename View::Row>{view.row(at)};
   }
 };
+
+// For a tensor with one element for each row.
+template <typename Row, typename T>
+INLINE void store_if_given(const Row& row, T value) {
+  if constexpr (is_given<Row>) *row.data = convert<typename Row::Element>(value);
+}
 
 // The packs of a row that start before column `end`.
 template <int PACK, typename Columns>
@@ -46,6 +53,29 @@ struct Window {
     }
     const auto stored = bit_cast<Array<Element, PACK>>(bits);
     return unrolled<PACK>([&](int i) { return Row::resolve(stored[i]); });
+  }
+
+  // N packs, which start `step` apart.
+  template <int N, typename Given>
+  INLINE auto read(const Given& operand, Offset first, Offset step) const {
+    return unrolled<N>([&](int item) { return read(operand, first + item * step); });
+  }
+
+  // A pack as `T`s, which are all `neutral` if the operand is `Absent`.
+  template <typename T, typename Given>
+  INLINE Array<T, PACK> read_or(T neutral, const Given& operand, Offset first) const {
+    if constexpr (is_given<Given>) {
+      return widened<T>(read(operand, first));
+    } else {
+      return unrolled<PACK>([&](int) { return neutral; });
+    }
+  }
+
+  // Writes `value(i)` to each place in a pack.
+  template <typename Row, typename Value>
+  INLINE void write_each(const Row& row, Offset first, Value value) const {
+    const auto rounded = [&](int i) { return convert<typename Row::Element>(value(i)); };
+    write(row, first, unrolled<PACK>(rounded));
   }
 
   template <typename Row, typename Element>

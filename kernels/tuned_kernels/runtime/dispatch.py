@@ -28,15 +28,24 @@ class Tunable(Protocol):
 
 def choose(call: Tunable, gpu: Gpu) -> Choice:
     """The best stored winner that is current and can take the call, or else the default."""
-    return next(stored_choices(call, gpu), None) or call.default()
+    return chosen_row(call, gpu)[0]
+
+
+def chosen_row(call: Tunable, gpu: Gpu) -> tuple[Choice, Row | None]:
+    """`choose`, with any row that the choice came from."""
+    return next(_usable(call, gpu), None) or (call.default(), None)
 
 
 def stored_choices(call: Tunable, gpu: Gpu) -> Iterator[Choice]:
     """Every usable winner, best first."""
+    return (choice for choice, _ in _usable(call, gpu))
+
+
+def _usable(call: Tunable, gpu: Gpu) -> Iterator[tuple[Choice, Row]]:
     for source, row in _rows(call.key, gpu):
         choice = Choice(row.variant, dict(row.config), source)
         if call.is_current(row.key.op, row.variant, row.source_hash) and call.accepts(choice):
-            yield choice
+            yield choice, row
 
 
 def _rows(key: Key, gpu: Gpu) -> Iterator[tuple[Source, Row]]:

@@ -43,6 +43,10 @@ def add_guards(function: Function, call: Call) -> None:
             kind=type(option),
             value=option,
         )
+    if not any(isinstance(value, torch.Tensor) for _, value in call.variables()):
+        # A tensor's guard would notice a tracer.
+        modes = torch._C._len_torch_dispatch_stack
+        function.add("if {modes}() != {count}: return None", modes=modes, count=modes())
     for slot, (name, value) in enumerate(call.variables()):
         if not isinstance(value, torch.Tensor):
             function.add(f"if type({name}) is not {{kind}}: return None", kind=type(value))

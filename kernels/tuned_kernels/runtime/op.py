@@ -33,7 +33,14 @@ MAX_SHAPES, MAX_PLANS_PER_SHAPES = 2048, 64
 # While set, this supplies the plan for every call in place of the cache. See `tracing.py`.
 planner: ContextVar[Callable[[Call], Plan] | None] = ContextVar("planner", default=None)
 
+# Under autocast, autograd or a tracer, each of these in turn may take a call over, and returns None
+# if it does not. One that takes it makes the call again, in a form that it will pass.
+Interposer = Callable[["Op[Any]", tuple[Any, ...], tuple[Any, ...], Out], Any]
+interposers: list[Interposer] = []
+
 _current_planner = planner.get
+_grad_enabled, _any_requires_grad = torch.is_grad_enabled, torch._C._any_requires_grad
+_autocasts, _modes = torch._C._is_any_autocast_enabled, torch._C._len_torch_dispatch_stack
 _SHAPE, _NONE = repeat("shape"), repeat(None)
 
 
@@ -101,17 +108,24 @@ class Op(ABC, Generic[P]):
         """
         if forward_ad._current_level >= 0:
             self._refuse_tangents(operands)
-        if custom := _current_planner():
-            return custom(Call(self, operands, options, out)).run(operands, options, out)
-        if (hot := self._hot) and (result := hot(operands, options, out)) is not None:
+        custom, hot = _current_planner(), self._hot
+        # Its guards turn away any call that an interposer would take.
+        if hot and not custom and (result := hot(operands, options, out)) is not None:
             return result
+        if _modes() or _autocasts() or (_grad_enabled() and _any_requires_grad(*operands, out)):
+            for interpose in interposers:
+                if (result := interpose(self, operands, options, out)) is not None:
+                    return result
+        if custom:
+            return custom(Call(self, operands, options, out)).run(operands, options, out)
         try:
             runners = self._plans[options, *map(getattr, operands, _SHAPE, _NONE)]
         except (KeyError, RuntimeError, TypeError):
             runners = []  # A new shape, or an argument that planning will name as the bad one.
         for runner in runners:
             if (result := runner(operands, options, out)) is not None:
-                self._hot, self._latest = runner if runner is self._latest else None, runner
+                is_hot = runner is self._latest and not (_modes() or _autocasts())
+                self._hot, self._latest = runner if is_hot else None, runner
                 return result
         return self._remember(Call(self, operands, options, out))(operands, options, out)
 
@@ -166,6 +180,9 @@ class Call:
         name = self.op.operand_name(slot)
         if value is None and name in self.op.optional:
             return ScalarInfo(name, slot, torch.bool, is_omitted=True)
+        return self.describe(name, slot, value)
+
+    def describe(self, name: str, slot: int, value: object) -> Operand:
         return describe(self.op.operation, name, slot, value)
 
     @cached_property
@@ -177,7 +194,7 @@ class Call:
         if isinstance(self.out, tuple | list) and len(self.out) > 1:
             labelled = {f"out[{number}]": each for number, each in enumerate(self.out)}
         first, *others = (
-            require_tensor(name, describe(name, label, slot + number, each))
+            require_tensor(name, self.describe(label, slot + number, each))
             for number, (label, each) in enumerate(labelled.items())
         )
         return Destination(name, slot, first, tuple(others))

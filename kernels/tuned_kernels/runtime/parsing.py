@@ -15,20 +15,23 @@ from tuned_kernels.runtime.promotion import Encoder, scalar_encoder
 
 Device: TypeAlias = torch.device | str | int
 
-_PLAIN_NUMBERS = (int, float, bool, complex)
+# While a call is traced, a size may be symbolic. Reading it would fix it.
+_INTEGERS = (int, torch.SymInt)
+_PLAIN_NUMBERS = (int, float, bool, complex, torch.SymInt, torch.SymFloat)
 
 
 def integer(op: str, name: str, value: Any) -> int:
     try:
-        return index(value)
+        return value if type(value) in _INTEGERS else index(value)
     except TypeError:
         raise TypeError(f"{op}: {name} must be an integer, not {type(value).__name__}") from None
 
 
 def integers(op: str, name: str, values: Any) -> tuple[int, ...]:
     """A sequence of integers. A lone integer stands for a sequence of one."""
+    listed = values if isinstance(values, (tuple, list)) else (values,)
     try:
-        return tuple(map(index, values)) if isinstance(values, (tuple, list)) else (index(values),)
+        return tuple([each if type(each) in _INTEGERS else index(each) for each in listed])
     except TypeError:
         raise TypeError(f"{op}: {name} must be a sequence of integers, not {values!r}") from None
 

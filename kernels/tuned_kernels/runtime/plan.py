@@ -18,6 +18,7 @@ from tuned_kernels.runtime.operands import TensorInfo
 from tuned_kernels.runtime.overlap import overlap
 from tuned_kernels.runtime.sources import Kernel, Launch
 from tuned_kernels.runtime.variant import Choice, Delegate
+from tuned_kernels.runtime.vendor import delegating
 
 if TYPE_CHECKING:
     from tuned_kernels.runtime.op import Call
@@ -83,7 +84,9 @@ class Plan:
         backend, outputs = self.backend, self._problem.outputs
         function.add("if {faults}.ready: {wait}()", faults=backend.faults, wait=backend.synchronize)
         if self.delegate and not self._given_outs:
-            function.add("return {delegate}(operands, None)", delegate=self.delegate)
+            function.add(
+                "return {by}({delegate}, operands, None)", by=delegating, delegate=self.delegate
+            )
             return function.build()
         for slot, encode in self._problem.encoders.items():
             function.add(f"slot{slot} = {{encode}}(operand{slot})", encode=encode)
@@ -118,7 +121,7 @@ class Plan:
             extents[slot] = Extent(size, writable=True)
 
         if self.delegate:
-            function.add("{delegate}(operands, out)", delegate=self.delegate)
+            function.add("{by}({delegate}, operands, out)", by=delegating, delegate=self.delegate)
         backend.build(self.kernels)
         for launch in self.launches:
             backend.add_launch(function, launch, extents)

@@ -3,21 +3,35 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
+
+from torch.compiler import is_compiling
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 HOME = "tuned_kernels"
 OPERATIONS: dict[str, Callable[..., Any]] = {}
+# While a call is traced, one of these is asked first, and returns None to let the call go on.
+# They are for the operations that read data back, which a tracer does not have.
+STAND_INS: dict[str, Callable[..., Any]] = {}
 
 # Each is told of every call that a user makes, in any thread, once the call has returned.
 Observer = Callable[[str, Callable[..., Any], tuple[Any, ...], Mapping[str, Any]], None]
 observers: list[Observer] = []
 
-_thread = threading.local()
+Arguments = tuple[tuple[Any, ...], Mapping[str, Any]]
+
+
+class _Thread(threading.local):
+    is_inside = False  # Of an operation that is being observed.
+    call: Arguments | None = None  # What the observers will be told of it.
+
+
+_thread = _Thread()
 
 
 def operation(
@@ -28,10 +42,17 @@ def operation(
 
     @wraps(function)
     def public(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        if is_compiling():
+            # Importing it loads torch's compiler, which takes seconds.
+            from tuned_kernels.runtime.dynamo import traced
+
+            return traced(name, *args, **kwargs)
         if observers:
             return observed(name, function, function, args, kwargs)
         return function(*args, **kwargs)
 
+    # torch.compile keeps a few graphs for each code object, and all operations would share these.
+    public.__code__ = public.__code__.replace(co_name=function.__name__)
     OPERATIONS[name] = public
     return public
 
@@ -54,13 +75,36 @@ def observed(
     kwargs: Mapping[str, Any],
 ) -> Result:
     """Runs a call and tells the observers, unless it is a part of another operation."""
-    if getattr(_thread, "is_inside", False):
+    if _thread.is_inside:
         return run(*args, **kwargs)
+    outer, _thread.call = _thread.call, (args, kwargs)
     _thread.is_inside = True
     try:
         result = run(*args, **kwargs)
     finally:
-        _thread.is_inside = False
+        call, _thread.call, _thread.is_inside = _thread.call, outer, False
+    if call:
+        announce(name, declared, *call)
+    return result
+
+
+def announce(
+    name: str, declared: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> None:
     for observe in tuple(observers):
         observe(name, declared, args, kwargs)
-    return result
+
+
+@contextmanager
+def restated(change: Callable[[Arguments], Arguments | None]) -> Iterator[None]:
+    """For autocast and autograd, under which a call does other work than its arguments say.
+
+    Observers are told of the call as `change` makes it, if at all, and of those within the block.
+    """
+    was_inside, _thread.is_inside = _thread.is_inside, False
+    try:
+        yield
+    finally:
+        _thread.is_inside = was_inside
+    if was_inside and _thread.call:
+        _thread.call = change(_thread.call)

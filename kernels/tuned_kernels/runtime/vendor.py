@@ -6,11 +6,29 @@ It is never a default. It takes part in tuning, so that tuned dispatch cannot lo
 from __future__ import annotations
 
 import os
+import threading
 from pathlib import Path
+from typing import Any
 
 from tuned_kernels.runtime.backend import Backend
 from tuned_kernels.runtime.sources import Launch
-from tuned_kernels.runtime.variant import Config, P, Variant
+from tuned_kernels.runtime.variant import Config, Delegate, P, Variant
+
+
+class _Delegating(threading.local):
+    """While a vendor variant calls torch, `enable` leaves that thread's calls to PyTorch."""
+
+    is_under_way = False
+
+    def __call__(self, delegate: Delegate, operands: tuple[Any, ...], out: Any) -> Any:
+        self.is_under_way = True
+        try:
+            return delegate(operands, out)
+        finally:
+            self.is_under_way = False
+
+
+delegating = _Delegating()
 
 
 def vendors_are_allowed() -> bool:

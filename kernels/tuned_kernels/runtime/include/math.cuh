@@ -197,21 +197,27 @@ struct Math {
     return x * sigmoid(x);
   }
 
-  // The usual 1 + erf(x / sqrt(2)) cancels for negative x, and this does not.
+  // P(Z < x). The usual 1 + erf(x / sqrt(2)) cancels for negative x, and this does not.
   template <typename T>
-  static INLINE T gelu(T x) {
+  static INLINE T normal_below(T x) {
     if constexpr (ROUGH) {
       const float tail = rough_normal_tail(fabs(x));
-      return x * (x < 0 ? tail : 1 - tail);
+      return x < 0 ? tail : 1 - tail;
     }
-    return T(0.5) * x * erfc(x * T(-0.70710678118654752440));
+    return T(0.5) * erfc(x * T(-0.70710678118654752440));
   }
 
-  // (1 + tanh(y)) / 2 is sigmoid(2 y).
+  template <typename T>
+  static INLINE T gelu(T x) {
+    return x * normal_below(x);
+  }
+
+  // (1 + tanh(y)) / 2 is sigmoid(2 y). The first is 2 sqrt(2 / pi).
+  static constexpr double GELU_LINEAR = 1.59576912160573071176, GELU_CUBIC = GELU_LINEAR * 0.044715;
+
   template <typename T>
   static INLINE T tanh_gelu(T x) {
-    constexpr double SLOPE = 1.59576912160573071176;  // 2 sqrt(2 / pi)
-    return x * sigmoid(x * (T(SLOPE) + T(SLOPE * 0.044715) * x * x));
+    return x * sigmoid(x * (T(GELU_LINEAR) + T(GELU_CUBIC) * x * x));
   }
 
  private:

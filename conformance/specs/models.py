@@ -1,0 +1,218 @@
+"""Specs for `cross_entropy` and `rope`, and for their fused gradients."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from conformance import shapes, values
+from conformance.bounds import Answer, drift, growth, within
+from conformance.draw import Draw
+from conformance.recipes import Arguments, Recipe, call
+from conformance.spec import Invalid, built_in
+from conformance.specs.common import ROW_VALUES, dense, huge_matrix, no_peer
+from tuned_kernels.runtime.dtypes import INDICES
+
+
+def _classes(input: Any) -> int:
+    return int(input.shape[len(input.shape) > 1])
+
+
+def _targets(classes: int, ignored: int | None) -> values.Values:
+    def targets(fill: values.Fill) -> Tensor:
+        chosen = values.below(classes)(fill).long()
+        return chosen if ignored is None else chosen.masked_fill(fill.one_in(3), ignored)
+
+    return targets
+
+
+def _logits_and_targets(draw: Draw) -> tuple[Recipe, Recipe, int]:
+    *others, width = shapes.shape(draw, (2, 2, 2, 2, 1, 3, 4))
+    shape, dim = (*others[:1], max(width, 1), *others[1:]), int(bool(others))
+    kind = draw.choice("values", (*ROW_VALUES, values.masked))
+    input = draw.tensor("input", shape, values=kind, along=dim, lead=True)
+    dtype = draw.choice("target dtype", (*[torch.int64] * 4, *INDICES * draw.extended))
+    ignored = draw.choice("ignored", (None, *[-100] * dtype.is_signed, 0))
+    target = draw.tensor("target", others, dtype, _targets(shape[dim], ignored))
+    return input, target, -100 if ignored is None else ignored
+
+
+def _loss_cases(draw: Draw) -> Arguments:
+    input, target, ignored = _logits_and_targets(draw)
+    options: dict[str, Any] = {} if ignored == -100 else {"ignore_index": ignored}
+    if (reduction := draw.choice("reduction", ("mean", "none", "sum"))) != "mean":
+        options["reduction"] = reduction
+    return call(input, target, **options)
+
+
+def _cross_entropy(input: Tensor, target: Tensor, weight: None = None, **options: Any) -> Tensor:
+    """PyTorch's CPU kernel adds halves up in halves."""
+    wide = input.to(torch.promote_types(input.dtype, torch.float32))
+    return F.cross_entropy(wide, target.long(), **options).to(input.dtype).contiguous()
+
+
+def _loss_allowance(answer: Answer, input: Tensor, target: Tensor, **options: Any) -> Tensor:
+    width, rows = _classes(input), target.numel()
+    reduction = options.get("reduction", "mean")
+    per_row = (growth(width) + drift(width)) * (rows if reduction == "sum" else 1)
+    relative = 2 if reduction == "none" else 2 + growth(rows) + drift(rows)
+    epsilons = per_row + relative * answer.exact.abs().nan_to_num(0.0, 0.0)
+    return 2 * answer.ulp + epsilons * answer.accumulator.eps
+
+
+def _with_targets(*targets: int, shape: tuple[int, ...] = (2,), **options: Any) -> Any:
+    return lambda draw: call(
+        draw.tensor("input", (2, 3), lead=True),
+        draw.tensor("target", shape, torch.int64, values.listed(*targets), layout="contiguous"),
+        **options,
+    )
+
+
+def _huge_loss(draw: Draw) -> Arguments:
+    input = huge_matrix(draw, "input")
+    classes = values.below(input.shape[1])
+    target = draw.tensor("target", input.shape[:1], torch.int64, classes, layout="contiguous")
+    return Arguments((input, target), {"reduction": "none"}, split=(input, target))
+
+
+def _typical_loss(draw: Draw, rows: int, width: int) -> tuple[Recipe, Recipe]:
+    target = draw.tensor("target", (rows,), torch.int64, layout="contiguous")
+    return *dense(draw, input=(rows, 8 * width)), target  # type: ignore[return-value]
+
+
+def _fill_targets(input: Any, **others: Any) -> dict[str, values.Values]:
+    return {"target": values.below(_classes(input)), "count": values.ones}
+
+
+built_in(
+    "cross_entropy",
+    reference=_cross_entropy,
+    cases=_loss_cases,
+    judge=within(_loss_allowance, "2 ulp + for each row the bound of a sum, and that of their sum"),
+    errors={
+        "target shape": Invalid(
+            _with_targets(0, shape=(3,)), ValueError, names="target", mentions="3"
+        ),
+        "class out of range": Invalid(_with_targets(0, 3), IndexError, names="index", mentions="3"),
+        "reduction": Invalid(_with_targets(0, reduction="max"), ValueError, names="reduction"),
+    },
+    huge={"rows": _huge_loss},
+    peer=F.cross_entropy,
+    fill=_fill_targets,
+    typical=lambda *sizes: call(*_typical_loss(*sizes)),
+    light=True,
+)
+
+
+def _loss_gradient_cases(draw: Draw) -> Arguments:
+    input, target, ignored = _logits_and_targets(draw)
+    grad = draw.tensor("grad", target.shape if draw.flag("a gradient for each row") else ())
+    count = None
+    if draw.flag("a mean"):
+        count = draw.tensor("count", (), torch.float32, values.listed(7), layout="contiguous")
+    return call(grad, input, target, count, ignored)
+
+
+def _by_row(tensor: Tensor, input: Tensor) -> Tensor:
+    return tensor.unsqueeze(int(input.ndim > 1)) if tensor.ndim else tensor
+
+
+def _loss_gradient(
+    grad: Tensor, input: Tensor, target: Tensor, count: Any = None, ignore_index: int = -100
+) -> Tensor:
+    dim, chosen = int(input.ndim > 1), _by_row(target.long(), input)
+    classes = torch.arange(_classes(input), device=input.device)
+    is_chosen = classes.view(-1, *[1] * (input.ndim - dim - 1)) == chosen
+    scale = _by_row(grad, input).double() / (1 if count is None else count)
+    found = (input.double().softmax(dim) - is_chosen.double()) * scale
+    return found.masked_fill(chosen == ignore_index, 0).to(input.dtype).contiguous()
+
+
+def _loss_gradient_allowance(
+    answer: Answer, grad: Tensor, input: Tensor, target: Tensor, count: Any = None, *rest: Any
+) -> Tensor:
+    if not input.numel():
+        return input
+    dim, width = int(input.ndim > 1), _classes(input)
+    below_maximum = (input.amax(dim, keepdim=True) - input).nan_to_num(0.0, 0.0)
+    epsilons = (growth(width) + drift(width) + 2 * below_maximum) * input.softmax(dim)
+    scale = _by_row(grad, input).abs() / (1 if count is None else count)
+    limits = answer.accumulator
+    return 2 * answer.ulp + (epsilons * limits.eps * scale).nan_to_num(0.0) + limits.tiny
+
+
+built_in(
+    "cross_entropy_backward",
+    reference=_loss_gradient,
+    cases=_loss_gradient_cases,
+    judge=within(_loss_gradient_allowance, "2 ulp + the bound of softmax × |grad|"),
+    peer=no_peer,
+    fill=_fill_targets,
+    typical=lambda draw, *sizes: call(*dense(draw, grad=()), *_typical_loss(draw, *sizes)),
+    light=True,
+)
+
+
+def _rope_cases(draw: Draw, name: str = "x") -> Arguments:
+    *others, width = shapes.shape(draw, (4, 4, 2, 3, 1))
+    half = (width + 1) // 2
+    kind = draw.choice("values", (values.normal, values.normal, values.some_nan))
+    x = draw.tensor(name, (*others, 2 * half), values=kind, lead=True)
+    rows = draw.choice(
+        "tables",
+        {"by position": others[-1:], "full": others, "over heads": [*others[:1], 1, *others[2:]]},
+    )[: len(others)]
+    shape = (
+        *rows,
+        half if draw.extended and draw.flag("half-width tables", one_in=3) else 2 * half,
+    )
+    dtype = torch.float32 if draw.extended and draw.flag("float32 tables", one_in=4) else draw.dtype
+    return call(x, draw.tensor("cos", shape, dtype), draw.tensor("sin", shape, dtype))
+
+
+def _terms(x: Tensor, cos: Tensor, sin: Tensor, *, inverse: bool) -> tuple[Tensor, Tensor]:
+    half = x.shape[-1] // 2
+    cos, sin = (each if each.shape[-1] > half else torch.cat([each] * 2, -1) for each in (cos, sin))
+    first, second = (x * sin if inverse else x).split([half, half], -1)
+    turned = torch.cat([second, -first], -1) if inverse else torch.cat([-second, first], -1) * sin
+    return x * cos, turned
+
+
+def _rotation(name: str, turned: str, *, inverse: bool) -> None:
+    def peer(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return torch.add(*_terms(x, cos, sin, inverse=inverse))
+
+    def reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return torch.empty_like(-x).copy_(peer(x, cos, sin))
+
+    def allowance(answer: Answer, *operands: Tensor) -> Tensor:
+        straight, crossed = _terms(*operands, inverse=inverse)
+        return answer.ulp + answer.accumulator.eps * (straight.abs() + crossed.abs()).nan_to_num(
+            0.0
+        )
+
+    def shaped(x: tuple[int, ...], table: tuple[int, ...]) -> Any:
+        return lambda draw: call(*dense(draw, **{turned: x}, cos=table, sin=table))
+
+    built_in(
+        name,
+        reference=reference,
+        cases=lambda draw: _rope_cases(draw, turned),
+        judge=within(allowance, "1 ulp + eps·Σ|terms|"),
+        errors={
+            "odd width": Invalid(shaped((2, 5), (2, 5)), RuntimeError, names=turned, mentions="5"),
+            "tables": Invalid(shaped((2, 8), (3, 8)), RuntimeError, names="cos", mentions="3"),
+        },
+        peer=peer,
+        typical=lambda draw, rows, width: shaped((max(width // 128, 1), rows, 128), (rows, 128))(
+            draw
+        ),
+        light=True,
+    )
+
+
+_rotation("rope", "x", inverse=False)
+_rotation("rope_backward", "grad", inverse=True)

@@ -1,0 +1,140 @@
+"""The gradients of any pointwise op, one or two in a kernel."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from tuned_kernels.elementwise.problem import Input, MapProblem, Twin, map_problem
+from tuned_kernels.elementwise.rules import Role
+from tuned_kernels.elementwise.skeleton import Pointwise
+from tuned_kernels.elementwise.slopes import SLOPES
+from tuned_kernels.elementwise.variants import VARIANTS
+from tuned_kernels.runtime import dtypes, layout
+from tuned_kernels.runtime.op import OPS, Op
+from tuned_kernels.runtime.operands import (
+    Destination,
+    Number,
+    Operand,
+    TensorInfo,
+    as_number,
+    check_dtype,
+    common_device,
+    require_tensor,
+)
+from tuned_kernels.runtime.promotion import promote
+from tuned_kernels.runtime.public import operation
+from tuned_kernels.runtime.sources import digest, instantiate
+
+_INEXACT = (*dtypes.FLOATS, *dtypes.COMPLEX)
+
+
+class Slope(NamedTuple):
+    """C++ for one operand's gradient, and the slots of the operands that it `reads`."""
+
+    code: str
+    reads: frozenset[int]
+
+
+@lru_cache(maxsize=1024)
+def slopes_of(op: Pointwise, form: str | None) -> dict[int, Slope]:
+    """By the operand's slot. One that has no derivative is left out."""
+    return {
+        slot: Slope(code, frozenset(map(int, re.findall(r"\boperand(\d+)", code))))
+        for slot, code in op.slopes(form).items()
+    }
+
+
+class _Backward(Op[MapProblem]):
+    @property
+    def generated_source(self) -> str:
+        return repr(SLOPES)
+
+    def prepare(
+        self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
+    ) -> MapProblem:
+        name, form, slots = options
+        forward, slopes = self._find(name, form, slots)
+        grad, saved = require_tensor(self.name, operands[0]), operands[1:]
+        check_dtype(self.name, grad, _INEXACT, NotImplementedError)
+        reads = sorted(frozenset().union(*(each.reads for each in slopes)))
+        if reads and reads[-1] >= len(saved):
+            raise TypeError(f"{self.name}: operands has {len(saved)} items, and {name} takes more")
+
+        # Each takes the name and the slot that it had in the forward op, whose rules need those.
+        read = [replace(saved[slot], name=forward.operands[slot], slot=slot) for slot in reads]
+        read = [each if grad.device.type == "cpu" else as_number(each) for each in read]
+        values = [each for each in read if forward.roles[each.name].is_value]
+        dtype = promote(self.name, [grad, *values])
+        computed = dtypes.computed_ctype(dtype)
+        inputs = [Input(grad, dtype, computed)]
+        for each in read:
+            seen = "bool" if forward.roles[each.name] is Role.CONDITION else computed
+            original = forward.input(forward.form(form), each, dtype)
+            inputs.append(Input(replace(each, slot=each.slot + 1), original.dtype, seen))
+
+        tensors = [each.operand for each in inputs if isinstance(each.operand, TensorInfo)]
+        shape, device = (
+            layout.broadcast_shape(self.name, tensors),
+            common_device(self.name, tensors),
+        )
+        strides = layout.pointwise_strides(shape, tensors, beside_number=False)
+        output, *others = (
+            to.other(number).describe(shape, strides, dtype, device) for number in range(len(slots))
+        )
+
+        parameters = [f"{each.computed} operand{each.operand.slot - 1}" for each in inputs[1:]]
+        code = ", ".join(f"T({each.code})" for each in slopes)
+        base = instantiate("Slopes", forward.is_built_in and dtype.itemsize == 2)
+        preamble = (
+            f"struct backward_formula : {base} {{ using T = {computed}; {forward.slope_functions} "
+            f"static INLINE {'Both<T>' if others else 'T'} "
+            f"apply({', '.join(['T grad', *parameters])}) {{ return {{{code}}}; }} }};"
+        )
+        problem = map_problem(self.name, "backward_formula", preamble, inputs, dtype, output)
+        label = "/".join(filter(None, (name, form))) if forward.is_built_in else digest(code)[:8]
+        return replace(
+            problem,
+            others=tuple(others),
+            twin=Twin(others[0].slot) if others else None,
+            form=" ".join([label, *map(str, slots)]),
+        )
+
+    def _find(self, name: Any, form: Any, slots: tuple[int, ...]) -> tuple[Pointwise, list[Slope]]:
+        forward = OPS.get(name)
+        known = slopes_of(forward, form) if isinstance(forward, Pointwise) else {}
+        if not isinstance(forward, Pointwise) or not known:
+            raise ValueError(f"{self.name}: op {name!r} in form {form!r} has no slopes")
+        if len(slots) not in (1, 2) or not set(slots) <= known.keys():
+            raise ValueError(
+                f"{self.name}: of is {list(slots)}, and must be one or two of {list(known)}"
+            )
+        return forward, [known[slot] for slot in slots]
+
+
+_backward = _Backward(
+    "pointwise_backward",
+    operands=("grad", "*operands"),
+    options=("op", "form", "of"),
+    variants=VARIANTS,
+)
+
+
+@operation
+def pointwise_backward(
+    op: str,
+    of: Sequence[int],
+    grad: Tensor,
+    operands: Sequence[Tensor | Number],
+    form: str | None = None,
+) -> Any:
+    """The gradients of the one or two operands in the places `of`, before any sum over a broadcast.
+
+    Any number may stand for an operand on which those do not depend.
+    """
+    return _backward.run((grad, *operands), (op, form, tuple(of)))

@@ -1,0 +1,109 @@
+"""Gradients of the products whose terms are not products: distances, and other semirings.
+
+Each has a slope for every pair of rows and every column. Those are made for a few rows at a time.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuned_kernels.elementwise import (
+    abs,
+    add,
+    div,
+    eq,
+    maximum,
+    minimum,
+    mul,
+    neg,
+    pow,
+    sign,
+    sub,
+    where,
+)
+from tuned_kernels.elementwise.backward import pointwise_backward
+from tuned_kernels.gradients.products import with_both_sides
+from tuned_kernels.gradients.rules import derivatives, jointly
+from tuned_kernels.gradients.tensors import wide
+from tuned_kernels.layout import cat, triu
+from tuned_kernels.products import squareform
+from tuned_kernels.reduce import amax, amin, sum
+
+_MOST_TERMS = 1 << 25
+# From the pairs' gradients [m, n, 1] and the rows [m, 1, k] and [1, n, k], those of both sides.
+Slopes = Callable[[Tensor, Tensor, Tensor], Sequence[Tensor]]
+
+
+def _over_pairs(slopes: Slopes, grad: Tensor, first: Tensor, second: Tensor) -> list[Tensor]:
+    rows, terms = first.shape[-2], grad.numel() * first.shape[-1]
+    if terms > _MOST_TERMS and rows > 1:
+        halves = zip(grad.chunk(2, -2), first.chunk(2, -2), strict=True)
+        upper, lower = (_over_pairs(slopes, *half, second) for half in halves)
+        return [cat([upper[0], lower[0]], -2), add(upper[1], lower[1])]
+    sides = wide(first)[..., :, None, :], wide(second)[..., None, :, :]
+    of_first, of_second = slopes(wide(grad)[..., None], *sides)
+    return [sum(of_first, -2), sum(of_second, -3)]
+
+
+def _of_difference(grad: Tensor, difference: Tensor, p: float, metric: str | None) -> Tensor:
+    if metric:  # The angles are squared distances too, between rows that were normalised.
+        return mul(difference, div(grad, 0.5 if metric == "sqeuclidean" else difference.shape[-1]))
+    sizes = abs(difference)
+    largest = amax(sizes, -1, True)
+    if p == math.inf:
+        is_largest = eq(sizes, largest)
+        weights = div(is_largest, sum(is_largest, -1, True))
+    else:
+        sizes = div(sizes, largest)
+        weights = pow(div(sizes, pow(sum(pow(sizes, p), -1, True), 1 / p)), p - 1)
+    return where(eq(difference, 0), 0, mul(mul(sign(difference), weights), grad))
+
+
+@jointly("cdist", of=["x1", "x2"])
+def _of_cdist(grad: Tensor, x1: Tensor, x2: Tensor, p: float, metric: Any) -> Sequence[Any]:
+    def slopes(grad: Tensor, first: Tensor, second: Tensor) -> Sequence[Tensor]:
+        return [_of_difference(grad, sub(first, second), p, metric)] * 2
+
+    if p == 0 or metric in ("hamming", "jaccard"):
+        return None, None
+    of_first, of_second = _over_pairs(slopes, grad, x1, x2)
+    return of_first, neg(of_second)
+
+
+def _of_squareform(grad: Tensor) -> Tensor:
+    return squareform(add(grad, grad.T)) if grad.ndim == 2 else triu(squareform(grad))
+
+
+derivatives("squareform", input=_of_squareform)
+derivatives(
+    "pdist",
+    input=lambda grad, input, p, metric: _of_cdist(squareform(grad), input, input, p, metric)[0],
+)
+
+_INNER = {"plus": add, "max": maximum, "min": minimum}
+
+
+@jointly("semiring_matmul", of=["a", "b"])
+def _of_semiring(grad: Tensor, a: Tensor, b: Tensor, semiring: str) -> Sequence[Tensor | None]:
+    """Terms that tie for the least or the greatest share its gradient."""
+    outer, inner = semiring.split("_")
+
+    def slopes(grad: Tensor, first: Tensor, second: Tensor) -> Sequence[Tensor]:
+        if outer != "plus":
+            terms = _INNER[inner](first, second)
+            wins = eq(terms, (amax if outer == "max" else amin)(terms, -1, True))
+            grad = where(wins, div(grad, sum(wins, -1, True, dtype=torch.float32)), 0)
+        if inner == "plus":
+            return grad, grad
+        return pointwise_backward(_INNER[inner].__name__, (0, 1), grad, (first, second))
+
+    if outer == "or":
+        return None, None
+    grad = with_both_sides(grad, a.ndim, b.ndim)
+    of_a, of_b = _over_pairs(slopes, grad, torch.atleast_2d(a), b.mT if b.ndim > 1 else b[None])
+    return of_a, of_b.mT if b.ndim > 1 else of_b

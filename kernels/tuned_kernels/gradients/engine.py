@@ -1,0 +1,136 @@
+"""Recording a call for autograd, and running its rules in the backward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tuned_kernels.elementwise import cast
+from tuned_kernels.gradients.rules import (
+    FORWARDS,
+    RULES,
+    USERS_FORMULA,
+    WITHOUT_GRADIENT,
+    Saved,
+    Step,
+)
+from tuned_kernels.gradients.tensors import fitted, is_empty, zero
+from tuned_kernels.runtime.op import Op
+from tuned_kernels.runtime.plan import Out
+
+# Their `out` is no operand, and is overwritten.
+_OVERWRITING = ("copy_", "fill_")
+
+
+class _Tape(NamedTuple):
+    """If a call `writes`, its first input is the tensor written. `first` is that of an operand."""
+
+    op: Op[Any]
+    options: tuple[Any, ...]
+    steps: Sequence[Step]
+    writes: bool
+    first: int
+
+
+def differentiate(
+    op: Op[Any], operands: tuple[Any, ...], options: tuple[Any, ...], out: Out
+) -> Any:
+    """An interposer. What it passes on, planning refuses: nothing is detached in silence."""
+    if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*operands, out)):
+        return None
+    if op.name in WITHOUT_GRADIENT:
+        with torch.no_grad():
+            return op.run(operands, options, out)
+    needed = tuple([n for n, each in enumerate(operands) if getattr(each, "requires_grad", False)])
+    try:
+        steps = _steps(op, options, len(operands), needed)
+    except TypeError:  # A symbolic size, or a bad option, has no hash.
+        steps = _steps.__wrapped__(op, options, len(operands), needed)
+    if steps is None:
+        return None
+    first = int(op.name in _OVERWRITING)
+    if out is not None:
+        _check_target(op, out, is_allowed=bool(first) or out is operands[0])
+    tape = _Tape(op, options, steps, out is not None, first)
+    return _Recorded.apply(tape, *[out] * first, *operands)
+
+
+@lru_cache(maxsize=4096)
+def _steps(
+    op: Op[Any], options: tuple[Any, ...], count: int, needed: tuple[int, ...]
+) -> list[Step] | None:
+    """None unless every operand that needs a gradient has a rule."""
+    rules = RULES.get(op.name if op.is_built_in else USERS_FORMULA)
+    steps = [step for rule in rules or () for step in rule(op, options, count, needed)]
+    covered = {slot for step in steps for slot in step.slots}
+    return steps if rules and covered.issuperset(needed) else None
+
+
+def _check_target(op: Op[Any], out: Any, *, is_allowed: bool) -> None:
+    if not is_allowed:
+        raise RuntimeError(
+            f"{op.operation}: out cannot be given when a tensor requires grad, unless it is the "
+            "first argument. Leave it out, or use torch.no_grad()."
+        )
+    base = out if out._base is None else out._base
+    if base.is_leaf and base.requires_grad:
+        raise RuntimeError(
+            f"{op.operation}: {op.out_name} is a leaf that requires grad, or a view of one, and "
+            "cannot be written in place. Use torch.no_grad()."
+        )
+
+
+class _Recorded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tape: _Tape, *inputs: Any) -> Any:
+        op, operands, out = tape.op, inputs[tape.first :], inputs[0] if tape.writes else None
+        reads = frozenset().union(*[step.reads for step in tape.steps])
+        kept = [each if slot in reads else None for slot, each in enumerate(operands)]
+        if out is not None:
+            kept = [cast(each, each.dtype) if each is out else each for each in kept]
+            ctx.mark_dirty(out)
+        if op.name in FORWARDS:
+            results = FORWARDS[op.name](op, operands, tape.options)
+            result = results[0]
+        else:
+            result = op.run(operands, tape.options, out)
+            results = result if isinstance(result, tuple) else (result,)
+        wanted = frozenset().union(*[step.results for step in tape.steps])
+        kept += [each if n in wanted else None for n, each in enumerate((*results, None))]
+
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*[each if isinstance(each, Tensor) else None for each in kept])
+        ctx.tape, ctx.numbers = tape, [None if isinstance(each, Tensor) else each for each in kept]
+        ctx.kinds = [
+            (each.shape, each.dtype, each.device) if isinstance(each, Tensor) else ((), None, None)
+            for each in inputs
+        ]
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        tape, kinds, needs = ctx.tape, ctx.kinds, ctx.needs_input_grad[1:]
+        found: list[Tensor | None] = [None] * len(kinds)
+        if not all(each is None or is_empty(each.shape) for each in grads):
+            pairs = zip(ctx.saved_tensors, ctx.numbers, strict=True)
+            kept = [number if tensor is None else tensor for tensor, number in pairs]
+            shapes = [shape for shape, _, _ in kinds[tape.first :]]
+            saved = Saved(kept[: len(shapes)], shapes, tape.options, kept[len(shapes) :], grads)
+            # Autocast has had its say, in the dtypes that were saved.
+            with torch._C._DisableAutocast():
+                for step in tape.steps:
+                    places = [tape.first + slot for slot in step.slots]
+                    if all(is_empty(kinds[place][0]) for place in places if needs[place]):
+                        continue
+                    for place, grad in zip(places, step.run(saved), strict=False):
+                        if needs[place] and grad is not None:
+                            found[place] = fitted(grad, *kinds[place])
+        # Where a view was written, autograd would take None for the gradient of its whole base.
+        return None, *[
+            zero(*kind) if is_needed and grad is None else grad
+            for grad, kind, is_needed in zip(found, kinds, needs, strict=True)
+        ]

@@ -1,0 +1,233 @@
+"""Gradients of the matrix products, the layers and the convolutions: more of the same."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuned_kernels import elementwise
+from tuned_kernels.elementwise import mul
+from tuned_kernels.gradients.rules import FORWARDS, derivatives, jointly
+from tuned_kernels.gradients.tensors import reshaped, scaled, wide, zeros
+from tuned_kernels.layout import contiguous, copy_, flip, pad
+from tuned_kernels.products import conv1d, conv2d, linear, matmul
+from tuned_kernels.reduce import sum
+from tuned_kernels.rows.backward import activation_backward
+from tuned_kernels.runtime.op import Op
+from tuned_kernels.runtime.public import restated
+
+Shape = Sequence[int]
+
+
+def _solid(grad: Tensor) -> Tensor:
+    """The gradient of a sum is one value repeated, which the fast products do not take."""
+    return contiguous(grad) if 0 in grad.stride() else grad
+
+
+def _as_matrix(tensor: Tensor) -> Tensor:
+    return reshaped(tensor, math.prod(tensor.shape[:-1]), tensor.shape[-1])
+
+
+def with_both_sides(grad: Tensor, left_rank: int, right_rank: int) -> Tensor:
+    """A product's gradient, with the dimensions that a vector among its operands took away."""
+    grad = grad.unsqueeze(-1) if right_rank == 1 else grad
+    return grad.unsqueeze(-2) if left_rank == 1 else grad
+
+
+def _of_left(grad: Tensor, right: Tensor, left_shape: Shape) -> Tensor:
+    grad = _solid(with_both_sides(grad, len(left_shape), right.ndim))
+    return matmul(grad, right.mH if right.ndim > 1 else right.conj()[None])
+
+
+def _of_right(grad: Tensor, left: Tensor, right_shape: Shape) -> Tensor:
+    grad = _solid(with_both_sides(grad, left.ndim, len(right_shape)))
+    if len(right_shape) <= 2:  # The sum over the batch is then a part of the product.
+        left, grad = _as_matrix(left), _as_matrix(grad)
+    found = matmul(left.mH if left.ndim > 1 else left.conj()[:, None], grad)
+    return found if len(right_shape) > 1 else found[..., 0]
+
+
+derivatives(
+    "matmul",
+    input=lambda grad, other, input_shape: _of_left(grad, other, input_shape),
+    other=lambda grad, input, other_shape: _of_right(grad, input, other_shape),
+)
+derivatives(
+    "mm",
+    "bmm",
+    input=lambda grad, mat2: matmul(_solid(grad), mat2.mH),
+    mat2=lambda grad, input: matmul(input.mH, _solid(grad)),
+)
+derivatives(
+    "mv",
+    input=lambda grad, vec: mul(grad[:, None], vec.conj()),
+    vec=lambda grad, input: matmul(input.mH, grad),
+)
+derivatives(
+    "addmm",
+    input=lambda grad, beta: scaled(grad, beta),
+    mat1=lambda grad, mat2, alpha: scaled(matmul(_solid(grad), mat2.mH), alpha),
+    mat2=lambda grad, mat1, alpha: scaled(matmul(mat1.mH, _solid(grad)), alpha),
+)
+
+
+def _of_features(grad: Tensor, weight: Tensor) -> Tensor:
+    if weight.ndim == 1:
+        return mul(grad[..., None], weight.conj())
+    return matmul(_solid(grad), weight.conj())
+
+
+def _of_weight(grad: Tensor, x: Tensor, weight_shape: Shape) -> Tensor:
+    grad = _solid(grad if len(weight_shape) > 1 else grad[..., None])
+    return matmul(_as_matrix(grad).T, _as_matrix(x).conj())
+
+
+derivatives("linear", "linear_residual", bias=lambda grad: grad)
+derivatives(
+    "linear",
+    input=_of_features,
+    weight=lambda grad, input, weight_shape: _of_weight(grad, input, weight_shape),
+)
+derivatives("linear_residual", x=_of_features, weight=_of_weight, residual=lambda grad: grad)
+
+
+def _activate_and_keep(
+    op: Op[Any], operands: tuple[Any, ...], options: tuple[Any, ...]
+) -> tuple[Tensor, Tensor]:
+    """The slopes of GELU and SiLU cannot be had from their results, so their inputs are kept."""
+    if options[1] in ("gelu", "silu") and torch.is_floating_point(operands[0]):
+        with restated(lambda call: None):
+            before = linear(*operands)
+            return getattr(elementwise, options[1])(before), before
+    result = op.run(operands, options)
+    return result, result
+
+
+FORWARDS["linear_act"] = _activate_and_keep
+
+
+@jointly("linear_act", of=["x", "weight", "bias"])
+def _of_linear_act(
+    grad: Tensor,
+    second_result: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias_shape: Shape,
+    activation: str,
+    needs: set[str],
+) -> Sequence[Tensor | None]:
+    shape, features = grad.shape, [None] * (weight.ndim == 1)
+    grad, totals = activation_backward(
+        grad[..., *features], second_result[..., *features], activation
+    )
+    grad = grad.view(shape)
+    return (
+        _of_features(grad, weight) if "x" in needs else None,
+        _of_weight(grad, x, weight.shape) if "weight" in needs else None,
+        totals if len(bias_shape) <= 1 - len(features) else grad,
+    )
+
+
+class _Filtering:
+    """A convolution's geometry, with a batch dimension and a value for each of the others."""
+
+    def __init__(self, weight_shape: Shape, stride: Any, padding: Any, dilation: Any) -> None:
+        self.taps, rank = weight_shape[2:], len(weight_shape) - 2
+        self.convolve = conv1d if rank == 1 else conv2d
+        self.stride, self.dilation = (each * (rank // len(each)) for each in (stride, dilation))
+        self.reach = [(n - 1) * step for n, step in zip(self.taps, self.dilation, strict=True)]
+        if padding == "same":
+            self.before = [reach // 2 for reach in self.reach]
+            self.after = [reach - reach // 2 for reach in self.reach]
+        else:
+            padding = (0,) if padding == "valid" else padding
+            self.before = self.after = list(padding * (rank // len(padding)))
+
+    def batched(self, tensor: Tensor) -> Tensor:
+        return tensor if tensor.ndim == len(self.taps) + 2 else tensor[None]
+
+
+def _of_image(
+    grad: Tensor,
+    weight: Tensor,
+    input_shape: Shape,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: int,
+) -> Tensor:
+    """A convolution with the filters turned round, of the gradient spread out by the stride."""
+    how = _Filtering(weight.shape, stride, padding, dilation)
+    filters, depth = weight.shape[:2]
+    turned = (
+        flip(weight, list(range(2, weight.ndim))).conj().unflatten(0, (groups, filters // groups))
+    )
+    turned = reshaped(turned.transpose(1, 2), groups * depth, filters // groups, *how.taps)
+    grad, sizes = how.batched(_solid(grad)), input_shape[-len(how.taps) :]
+    margins = [reach - before for reach, before in zip(how.reach, how.before, strict=True)]
+    if max(how.stride) == 1 and how.before == how.after and min(margins) >= 0:
+        return how.convolve(grad, turned, None, 1, margins, how.dilation, groups)
+
+    every = zip(sizes, how.before, how.after, how.reach, strict=True)
+    spread = zeros((*grad.shape[:2], *(n + a + b + reach for n, a, b, reach in every)), grad)
+    places = zip(how.reach, grad.shape[2:], how.stride, strict=True)
+    copy_(spread[..., *(slice(at, at + n * step, step) for at, n, step in places)], grad)
+    padded = how.convolve(spread, turned, None, 1, 0, how.dilation, groups)
+    return padded[..., *(slice(at, at + n) for at, n in zip(how.before, sizes, strict=True))]
+
+
+def _of_filters(
+    grad: Tensor,
+    input: Tensor,
+    weight_shape: Shape,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: int,
+) -> Tensor:
+    """The gradient filters the input, with the batch for channels and the stride for dilation."""
+    how = _Filtering(weight_shape, stride, padding, dilation)
+    grad, input = how.batched(_solid(grad)), how.batched(input).conj()
+    if how.before != how.after:
+        extra = [n for a, b in zip(how.after, how.before, strict=True) for n in (a - b, 0)]
+        input = pad(input, extra[::-1])
+    batch, depth, sizes = input.shape[0], weight_shape[1], input.shape[2:]
+    by_depth = input.unflatten(1, (groups, depth)).transpose(0, 2)
+    image = reshaped(by_depth, depth, groups * batch, *sizes)
+    found = how.convolve(
+        image, grad.transpose(0, 1), None, how.dilation, how.before, how.stride, groups
+    )
+    return found[..., *map(slice, how.taps)].transpose(0, 1)
+
+
+def _of_bias(grad: Tensor, weight_shape: Shape) -> Tensor:
+    channels = grad.ndim - len(weight_shape) + 1
+    return sum(grad, [dim for dim in range(grad.ndim) if dim != channels])
+
+
+derivatives("conv1d", "conv2d", input=_of_image, weight=_of_filters, bias=_of_bias)
+
+
+def _of_factor(grad: Tensor, other: Tensor, shape: Shape, *, is_outer: bool) -> Tensor:
+    """In a Kronecker product each dimension is a pair: the outer factor's, and the inner one's."""
+    own, theirs = ([1] * (grad.ndim - len(each)) + list(each) for each in (shape, other.shape))
+    pairs = zip(*((own, theirs) if is_outer else (theirs, own)), strict=True)
+    split = reshaped(wide(grad), *(size for pair in pairs for size in pair))
+    spaced = other.conj().view(theirs)[(None, slice(None))[:: 1 if is_outer else -1] * grad.ndim]
+    return sum(mul(split, spaced), tuple(range(is_outer, split.ndim, 2)))
+
+
+derivatives(
+    "kron",
+    input=lambda grad, other, input_shape: _of_factor(grad, other, input_shape, is_outer=True),
+    other=lambda grad, input, other_shape: _of_factor(grad, input, other_shape, is_outer=False),
+)
+derivatives(
+    "khatri_rao",
+    a=lambda grad, b: sum(mul(wide(grad).unflatten(0, (-1, len(b))), b.conj()), 1),
+    b=lambda grad, a: sum(mul(wide(grad).unflatten(0, (len(a), -1)), a.conj()[:, None]), 0),
+)

@@ -1,0 +1,80 @@
+"""Small steps that many rules take. None of them lets torch copy or compute."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuned_kernels.elementwise import cast, div, eq, mul, where
+from tuned_kernels.layout import contiguous, full
+from tuned_kernels.reduce import sum
+from tuned_kernels.runtime.operands import Number
+
+
+def is_empty(shape: Sequence[int]) -> bool:
+    """A symbolic size is never asked, as it may depend on data."""
+    return any(type(size) is int and not size for size in shape)
+
+
+def zero(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """One zero, seen in every place."""
+    if device.type == "cpu" and not shape:
+        return torch.zeros((), dtype=dtype)  # Beside a GPU's tensors, it stood for a number.
+    return full((), 0, dtype=dtype, device=device).expand(shape)
+
+
+def zeros(shape: Sequence[int], like: Tensor) -> Tensor:
+    return full(shape, 0, dtype=like.dtype, device=like.device)
+
+
+def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype is dtype else cast(tensor, dtype)
+
+
+def wide(tensor: Tensor) -> Tensor:
+    """Halves as float32, for a rule of many steps or one that adds atomically."""
+    return cast(tensor, torch.float32) if tensor.dtype.itemsize <= 2 else tensor
+
+
+def reshaped(tensor: Tensor, *shape: int) -> Tensor:
+    if not tensor.is_contiguous() and not torch.compiler.is_compiling():
+        with suppress(RuntimeError):
+            return tensor.view(shape)
+    return contiguous(tensor).view(shape)
+
+
+def scaled(tensor: Tensor, factor: Number | None) -> Tensor:
+    """`tensor` times the conjugate of an op's coefficient."""
+    if factor is None or factor == 1:
+        return tensor
+    return mul(tensor, factor.conjugate() if isinstance(factor, complex) else factor)
+
+
+def fitted(grad: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The gradient of an operand of this shape, from that of the operand as it was broadcast."""
+    if grad.ndim < len(shape):
+        grad = grad[(None,) * (len(shape) - grad.ndim)]
+    added = grad.ndim - len(shape)
+    repeated = [added + n for n, size in enumerate(shape) if type(size) is int and size == 1]
+    if dims := [*range(added), *(dim for dim in repeated if grad.shape[dim] != 1)]:
+        summed_in = torch.promote_types(grad.dtype, dtype)
+        grad = sum(grad, dims, True, dtype=None if summed_in is grad.dtype else summed_in)
+        grad = grad.view(shape)
+    grad = as_dtype(grad, dtype)
+    return grad if grad.device == device else grad.to(device)
+
+
+def without_zeros(factors: Tensor) -> tuple[Tensor, Tensor]:
+    """The factors with ones for their zeros, and where those were."""
+    is_zero = eq(factors, 0)
+    return where(is_zero, 1, factors), is_zero
+
+
+def of_product(grad: Tensor, factors: Tensor, product: Tensor, zero_count: Any) -> Tensor:
+    """Each factor's gradient, from the `product` of those that are not zero."""
+    divisors, is_zero = without_zeros(factors)
+    return where(eq(is_zero, zero_count), mul(grad, div(product, divisors).conj()), 0)

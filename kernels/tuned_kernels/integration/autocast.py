@@ -1,0 +1,122 @@
+"""Autocast. Which ops it casts differs by device and by release, so PyTorch's dispatcher is asked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from tuned_kernels.elementwise import add, cast
+from tuned_kernels.products import linear
+from tuned_kernels.rows import layer_norm, rms_norm
+from tuned_kernels.runtime.op import Op
+from tuned_kernels.runtime.plan import Out
+from tuned_kernels.runtime.public import Arguments, restated
+
+# Of the ops that autocast has a rule for, these run in its dtype, and these in their widest
+# operand's. All others run in float32.
+_LOWERED = {"matmul", "mm", "bmm", "mv", "addmm", "linear", "conv1d", "conv2d"}
+_PROMOTED = {"atan2", "dot", "index_put", "scatter_add", "cat", "stack", "index_copy"}
+# The ops of PyTorch whose rules ours follow, where those have other names.
+_TWINS = {
+    "linear_act": ["linear"],
+    "linear_residual": ["linear"],
+    "add_layer_norm": ["layer_norm"],
+    "add_rms_norm": ["rms_norm"],
+    "square": ["pow"],
+    "cross_entropy": ["cross_entropy_loss", "nll_loss"],
+    "exclusive_cumsum": ["cumsum"],
+    "cov": ["mm"],
+    "corrcoef": ["mm"],
+}
+_KEYS = {"cuda": "AutocastCUDA", "cpu": "AutocastCPU"}
+
+
+def _linear_and_add(x: Tensor, weight: Tensor, residual: Any, bias: Any, precision: str) -> Any:
+    if getattr(residual, "dtype", None) is torch.get_autocast_dtype(x.device.type):
+        return None
+    return lambda: add(linear(x, weight, bias), residual)
+
+
+def _add_and_norm(norm: Callable[..., Tensor]) -> Callable[..., Any]:
+    def unfused(x: Tensor, residual: Tensor, *others: Any) -> Any:
+        *parameters, shape, eps = others
+        if any(getattr(each, "dtype", None) is torch.float32 for each in (x, residual)):
+            return None
+        return lambda: (norm(sums := add(x, residual), shape, *parameters, eps), sums)
+
+    return unfused
+
+
+# Where autocast would give a fused op's steps different dtypes, these give a function that runs
+# them one by one.
+_UNFUSED: dict[str, Callable[..., Any]] = {
+    "linear_residual": _linear_and_add,
+    "add_layer_norm": _add_and_norm(layer_norm),
+    "add_rms_norm": _add_and_norm(rms_norm),
+}
+
+
+def autocast(op: Op[Any], operands: tuple[Any, ...], options: tuple[Any, ...], out: Out) -> Any:
+    """An interposer. As in PyTorch, it leaves float64 alone, and any call with `out=`."""
+    if out is not None or not op.is_built_in or not torch._C._is_any_autocast_enabled():
+        return None
+    floats = [each for each in operands if _is_cast(each)]
+    twin = _twin(op.name, floats[0].device.type) if floats else None
+    if twin is None:
+        return None
+    if op.name in _UNFUSED and (unfused := _UNFUSED[op.name](*operands, *options)):
+        with restated(lambda call: None):
+            return unfused()
+
+    dtype, lower = torch.float32, torch.get_autocast_dtype(floats[0].device.type)
+    if twin in _LOWERED or (twin in _PROMOTED and all(each.dtype is lower for each in floats)):
+        dtype = lower
+    casts: dict[int, Tensor] = {}
+    asked: dict[str, torch.dtype] = {}
+
+    def as_cast(call: Arguments) -> Arguments:
+        args, kwargs = tree_map(lambda each: casts.get(id(each), each), (call[0], dict(call[1])))
+        return args, kwargs | (asked if op.name != "cross_entropy" else {})
+
+    with restated(as_cast):
+        if "dtype" not in op.options or twin in ("cdist", "pdist"):
+            casts.update(
+                (id(each), cast(each, dtype)) for each in floats if each.dtype is not dtype
+            )
+            operands = tuple([casts.get(id(each), each) for each in operands])
+            options = tuple([dtype if isinstance(each, torch.dtype) else each for each in options])
+        elif options[place := op.options.index("dtype")] is None:
+            asked["dtype"] = dtype  # The kernel converts as it reads.
+            options = (*options[:place], dtype, *options[place + 1 :])
+    with torch._C._DisableAutocast():
+        return op.run(operands, options, out)
+
+
+def _is_cast(operand: object) -> bool:
+    return (
+        isinstance(operand, Tensor)
+        and operand.is_floating_point()
+        and operand.dtype is not torch.float64
+        and operand.device.type in _KEYS
+        and torch.is_autocast_enabled(operand.device.type)
+    )
+
+
+@cache
+def _twin(name: str, device_type: str) -> str | None:
+    """The op of PyTorch's that this one follows, if autocast has a rule for it."""
+    plain = name.removeprefix("special.").replace(".", "_")
+    for twin in _TWINS.get(name, [plain]):
+        packet = getattr(torch.ops.aten, twin, None)
+        for overload in packet.overloads() if packet else ():
+            registered = getattr(packet, overload).name()
+            if torch._C._dispatch_has_kernel(
+                registered
+            ) and torch._C._dispatch_has_kernel_for_dispatch_key(registered, _KEYS[device_type]):
+                return twin
+    return None

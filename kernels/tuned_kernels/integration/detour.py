@@ -1,0 +1,147 @@
+"""The kernel that we register for one of PyTorch's ops: it runs ours, or else PyTorch's own."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from tuned_kernels.integration.routes import Route, Unsupported, Use
+from tuned_kernels.integration.verdicts import LEAST_BYTES, SMALL, verdict_on
+from tuned_kernels.runtime import public
+from tuned_kernels.runtime.errors import CompileError, IndexOutOfRange, KernelFault, SetupError
+from tuned_kernels.runtime.op import MAX_SHAPES
+from tuned_kernels.runtime.recording import outline
+from tuned_kernels.runtime.tracing import first_call
+from tuned_kernels.runtime.vendor import delegating
+
+if TYPE_CHECKING:
+    from tuned_kernels.integration.routing import Routing
+
+_Key = torch._C.DispatchKey
+_BY_OUT = _Key.CompositeExplicitAutogradNonFunctional
+# What our ops raise for a call that they do not take, before they have written anything.
+_REFUSALS = (Unsupported, RuntimeError, TypeError, ValueError, IndexError, OverflowError)
+_FAULTS = (IndexOutOfRange, KernelFault, CompileError, SetupError, torch.OutOfMemoryError)
+_grad_enabled, _set_grad_enabled = torch.is_grad_enabled, torch._C._set_grad_enabled
+
+
+def find_overload(route: Route, key: str) -> Any:
+    """None if PyTorch lacks the op, or makes it of others, which we see in its place."""
+    name, _, kind = route.overload.partition(".")
+    overload = getattr(getattr(torch.ops.aten, name, None), kind or "default", None)
+    keys = key, "CompositeExplicitAutograd", _BY_OUT.name
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return overload if overload and any(has_kernel(overload.name(), k) for k in keys) else None
+
+
+class Detour:
+    """It is registered until `remove`. Each of `reports` is told of every call."""
+
+    def __init__(self, route: Route, overload: Any, key: str) -> None:
+        self.reports: tuple[Routing, ...] = ()
+        self._route, self._overload, self._takes_all = route, overload, key == "CPU"
+        self._reasons: dict[Hashable, tuple[str | None, bool]] = {}
+        self._saved = torch.library.get_kernel(overload, key)
+        self._tensor_places = [
+            place
+            for place, argument in enumerate(overload._schema.arguments)
+            if str(argument.type) == "Tensor"
+        ]
+        self._has_out = torch._C._dispatch_has_kernel_for_dispatch_key(
+            overload.name(), _BY_OUT.name
+        )
+        self._library = torch.library.Library("aten", "IMPL")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            self._library.impl(overload, self.kernel, key, with_keyset=True, allow_override=True)
+
+    def remove(self) -> None:
+        self._library._destroy()
+
+    def forget(self) -> None:
+        self._reasons.clear()
+
+    def kernel(self, keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        if not delegating.is_under_way:
+            if self._takes_all or public.observers or _has_large(args):
+                reason, result = self._try_ours(args, kwargs)
+            else:
+                reason = SMALL
+            for report in self.reports:
+                report.note(self._route.name, reason)
+            if reason is None:
+                return result
+        for place in self._tensor_places:
+            if place < len(args) and not isinstance(args[place], Tensor):
+                return self._with_numbers(keyset, args, kwargs)
+        return self._saved.call_boxed(keyset, *args, **kwargs)
+
+    def _with_numbers(self, keyset: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The saved kernel takes no Python number for a tensor, as the 2 of `x * 2` arrives."""
+        if self._has_out:  # This one does, and calls the op's `out=` form, which we leave alone.
+            return self._overload._op_dk(_BY_OUT, *args, **kwargs)
+        boxed = [
+            torch.tensor(each, dtype=torch.float64 if type(each) is float else None, device="cpu")
+            if place in self._tensor_places and not isinstance(each, Tensor)
+            else each
+            for place, each in enumerate(args)
+        ]
+        return self._saved.call_boxed(keyset, *boxed, **kwargs)
+
+    def _try_ours(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str | None, Any]:
+        """The reason for declining, or else the result."""
+        # Autograd and autocast lie above us in the dispatcher, and have done their part.
+        was_recording = _grad_enabled()
+        _set_grad_enabled(False)
+        try:
+            with torch._C._DisableAutocast():
+                use = self._route.translate(*args, **kwargs)
+                key = outline(args), outline(tuple(kwargs.items()))
+                reason, is_supported = self._reasons.get(key) or self._judge(key, use)
+                function = public.OPERATIONS[use.operation]
+                if reason is None:
+                    result = function(*use.args, **use.kwargs)
+                    return None, use.finish(result) if use.finish else result
+                if is_supported:  # The tuner may find that we are faster after all.
+                    public.announce(use.operation, function, tuple(use.args), use.kwargs)
+                return reason, None
+        except _FAULTS:
+            raise
+        except _REFUSALS as error:
+            return _reason(error), None
+        finally:
+            _set_grad_enabled(was_recording)
+
+    def _judge(self, key: Hashable, use: Use) -> tuple[str | None, bool]:
+        if len(self._reasons) >= MAX_SHAPES:
+            self.forget()
+        try:
+            call = first_call(public.OPERATIONS[use.operation], *use.args, **use.kwargs)
+            if call is None:
+                raise Unsupported("it needs no kernel")
+            call.problem  # noqa: B018 (It raises if the call is not one that we take.)
+            verdict = None if self._takes_all else verdict_on(call).reason, True
+        except _FAULTS[1:]:
+            raise
+        except _REFUSALS as error:
+            verdict = _reason(error), False
+        self._reasons[key] = verdict
+        return verdict
+
+
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, Unsupported) else f"it is not supported: {error}"
+
+
+def _has_large(args: Any) -> bool:
+    for each in args:
+        if isinstance(each, Tensor):
+            if each.nbytes >= LEAST_BYTES:
+                return True
+        elif type(each) is list and _has_large(each):
+            return True
+    return False

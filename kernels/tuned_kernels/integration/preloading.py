@@ -1,0 +1,29 @@
+"""`preload`: compiling a workload's kernels before its first step."""
+
+from __future__ import annotations
+
+import os
+
+import torch
+
+from tuned_kernels.integration.rehearsal import rehearsed
+from tuned_kernels.runtime.backend import backend_for
+from tuned_kernels.runtime.parsing import Device, device_for
+
+
+def preload(path: str | os.PathLike[str], device: Device | None = None) -> int:
+    """Compiles, on every core, and loads the kernels of a file that `record` wrote.
+
+    Returns their number. `device` is the GPU, if there is one. Nothing is launched. The kernels are
+    those that dispatch chooses now, so call it after tuning, and under the program's own flags.
+    """
+    usual = "cuda" if torch.cuda.is_available() else "cpu"
+    place = device_for("preload", usual if device is None else device, None)
+    plans = [
+        call.plan(call.choose()) for _, calls in rehearsed("preload", path, place) for call in calls
+    ]
+    kernels = {kernel for plan in plans for kernel in plan.kernels}
+    backend_for(place).build(kernels)
+    for plan in plans:
+        plan.run  # noqa: B018 (Making a runner loads its kernels.)
+    return len(kernels)

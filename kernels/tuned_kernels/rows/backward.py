@@ -1,0 +1,259 @@
+"""The fused gradients of softmax, the norms and a layer's activation.
+
+Autograd and `enable` call them. They are operations so that they are recorded, checked and tuned.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from tuned_kernels.reduce.team import Team
+from tuned_kernels.rows.extents import Extent, channel_groups, given_floats, last_dims
+from tuned_kernels.rows.norms import eps_argument, parsed_eps
+from tuned_kernels.rows.problem import DIFFERENTIATE, Geometry, RowProblem
+from tuned_kernels.rows.variants import variants_in
+from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.arguments import f64, pointer, u32, u64
+from tuned_kernels.runtime.layout import ceil_div, dense_strides
+from tuned_kernels.runtime.op import Op
+from tuned_kernels.runtime.operands import Destination, Operand, wrap_dim
+from tuned_kernels.runtime.parsing import integer, integers
+from tuned_kernels.runtime.public import operation
+from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
+from tuned_kernels.runtime.variant import Features
+
+# What the driver keeps of each resident block's shared memory.
+_SHARED_OVERHEAD = 1024
+_ACTIVATIONS = ("relu", "sigmoid", "tanh", "gelu", "silu")
+
+
+class _Residency(NamedTuple):
+    """`blocks` leave `sets` of column totals. With no `shared_bytes`, they add up in memory."""
+
+    blocks: int
+    sets: int
+    shared_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class _WithParameters(RowProblem):
+    """`others` are totals down the columns: the gradients of a weight, a bias or both."""
+
+    can_cluster = False
+
+    def features(self) -> Features:
+        features = super().features()
+        return replace(features, traits={**features.traits, "totals": len(self.others)})
+
+    def scratch(self, geometry: Geometry) -> Sequence[int]:
+        return [self._residency(geometry).sets * self._set_size * self.computed.itemsize]
+
+    def launches(self, geometry: Geometry) -> list[Launch]:
+        blocks, sets, shared_bytes = self._residency(geometry)
+        count, size = len(self.others), self.computed.itemsize
+        partials, reserved = pointer("void", self.scratch_slot(0)), geometry.team.shared_bytes(1)
+        rows = self.launch(
+            "differentiate_and_total",
+            geometry,
+            (count, bool(shared_bytes)),
+            (partials, u32(reserved)),
+        )._replace(blocks=blocks, shared_bytes=reserved * size + shared_bytes)
+
+        types = (dtypes.stored_ctype(each) for each in (self.computed, self.others[0].dtype))
+        kernel = instantiate("total_columns", next(types), self.pack, count, next(types))
+        results = (pointer("void", each.slot) for each in (self.others[0], self.others[-1]))
+        arguments = [partials, u32(sets), u64(self.rows.width), *results]
+        columns = Team(min(ceil_div(sets, 8), 64) or 1, spread=16).launch(
+            Kernel(self.source, kernel), self._set_size, size, arguments
+        )
+        return [rows, columns] if blocks else [columns]
+
+    @property
+    def _set_size(self) -> int:
+        return len(self.others) * ceil_div(self.rows.width, self.pack) * self.pack
+
+    def _residency(self, geometry: Geometry) -> _Residency:
+        team, size = geometry.team, self.computed.itemsize
+        teams = team.block_threads // team.span * team.spread
+        shared_bytes = teams * self._set_size * size
+        needed = shared_bytes + team.shared_bytes(size) + _SHARED_OVERHEAD
+        fitting = self.backend.max_shared_bytes // needed
+        per_core = min(geometry.most_threads // team.block_threads, fitting or 1)
+        blocks = min(team.grid(self.rows.count), per_core * self.multiprocessors)
+        return (
+            _Residency(blocks, blocks, shared_bytes)
+            if fitting
+            else _Residency(blocks, blocks * teams, 0)
+        )
+
+
+class _SoftmaxBackward(Op[RowProblem]):
+    def __init__(self, name: str) -> None:
+        variants = variants_in(DIFFERENTIATE)
+        super().__init__(name, operands=("grad", "output"), options=("dim",), variants=variants)
+
+    def prepare(
+        self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
+    ) -> RowProblem:
+        grad, saved = given_floats(self.name, operands, "output").values()
+        out = to.describe(saved.shape, dense_strides(saved.shape), saved.dtype, saved.device)
+        return RowProblem(
+            output=out,
+            source=DIFFERENTIATE,
+            formula=instantiate("SoftmaxGradient", "log" in self.name, out.dtype.itemsize == 2),
+            dims=(wrap_dim(self.name, options[0], saved),),
+            settings=f64(0),
+            read=(saved, grad, None, None),
+            plain=(out,),
+            anchor=out,
+            copies=2,
+        )
+
+
+class _NormBackward(Op[RowProblem]):
+    """With `parameters`, it also returns the gradients of so many of the weight and the bias."""
+
+    optional = ("weight", "added")
+
+    def __init__(self, name: str, extent: Extent = last_dims) -> None:
+        super().__init__(
+            name,
+            operands=("grad", "input", "weight", "added"),
+            options=("extent", "eps", "parameters"),
+            variants=variants_in(DIFFERENTIATE),
+        )
+        self._extent, self._is_centred = extent, "rms" not in name
+
+    def prepare(
+        self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
+    ) -> RowProblem:
+        name, (extent, eps, parameters) = self.name, options
+        given = given_floats(name, operands, "input")
+        input, device = given["input"], given["input"].device
+        dims, view = self._extent(name, input, given, extent)
+        out = to.describe(input.shape, dense_strides(input.shape), input.dtype, device)
+        dtype = given.get("weight", input).dtype
+        totals = tuple(
+            to.other(1 + number).describe(extent, dense_strides(extent), dtype, device)
+            for number in range(1 + self._is_centred if parameters else 0)
+        )
+        read = map(given.get, ("input", "grad", "weight", "added"))
+        return (_WithParameters if totals else RowProblem)(
+            output=out,
+            others=totals,
+            source=DIFFERENTIATE,
+            formula=instantiate("NormGradient", self._is_centred),
+            dims=dims,
+            settings=eps_argument(eps, input.dtype),
+            read=tuple(each and view(each) for each in read),
+            plain=(view(out),),
+            anchor=view(out),
+            copies=2,
+            in_order=bool(totals),
+        )
+
+    def __call__(self, operands: tuple[Any, ...], shape: Any, eps: Any, parameters: bool) -> Any:
+        extent = integers(self.name, "normalized_shape", shape)
+        return self.run(operands, (extent, parsed_eps(self.name, eps), parameters))
+
+
+class _ActivationBackward(Op[RowProblem]):
+    def prepare(
+        self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
+    ) -> RowProblem:
+        name, (activation,) = self.name, options
+        grad, saved = given_floats(name, operands, "saved").values()
+        if activation not in _ACTIVATIONS:
+            raise ValueError(f"{name}: activation is {activation!r}, and must be in {_ACTIVATIONS}")
+        if not saved.shape:
+            raise RuntimeError(f"{name}: saved is 0-d, and needs a dimension of features")
+        shape, dtype, device = saved.shape, saved.dtype, saved.device
+        out = to.describe(shape, dense_strides(shape), dtype, device)
+        return _WithParameters(
+            output=out,
+            others=(to.other(1).describe(shape[-1:], (1,), dtype, device),),
+            source=DIFFERENTIATE,
+            formula=instantiate(
+                "ActivationGradient", f"Activated::{activation}", dtype.itemsize == 2
+            ),
+            dims=(len(shape) - 1,),
+            settings=f64(0),
+            read=(saved, grad, None, None),
+            plain=(out,),
+            anchor=out,
+            copies=2,
+        )
+
+
+_activation = _ActivationBackward(
+    "activation_backward",
+    operands=("grad", "saved"),
+    options=("activation",),
+    variants=[each for each in variants_in(DIFFERENTIATE) if each.name != "cluster"],
+)
+_softmax, _log_softmax = map(_SoftmaxBackward, ("softmax_backward", "log_softmax_backward"))
+_layer_norm, _rms_norm = map(_NormBackward, ("layer_norm_backward", "rms_norm_backward"))
+_group_norm = _NormBackward("group_norm_backward", channel_groups)
+
+
+@operation
+def softmax_backward(grad: Tensor, output: Tensor, dim: int) -> Tensor:
+    """The gradient of `softmax`'s input, from its `output`."""
+    return _softmax.run((grad, output), (dim,))
+
+
+@operation
+def log_softmax_backward(grad: Tensor, output: Tensor, dim: int) -> Tensor:
+    """The gradient of `log_softmax`'s input, from its `output`."""
+    return _log_softmax.run((grad, output), (dim,))
+
+
+@operation
+def layer_norm_backward(
+    grad: Tensor,
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float = 1e-5,
+    added: Tensor | None = None,
+    parameters: bool = True,
+) -> Any:
+    """The input's gradient plus `added`, and with `parameters` the weight's and the bias's too."""
+    return _layer_norm((grad, input, weight, added), normalized_shape, eps, parameters)
+
+
+@operation
+def rms_norm_backward(
+    grad: Tensor,
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    added: Tensor | None = None,
+    parameters: bool = True,
+) -> Any:
+    """The input's gradient plus `added`, and with `parameters` the weight's too."""
+    return _rms_norm((grad, input, weight, added), normalized_shape, eps, parameters)
+
+
+@operation
+def group_norm_backward(
+    grad: Tensor, input: Tensor, num_groups: int, weight: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    """The gradient of `group_norm`'s input."""
+    name = _group_norm.name
+    options = integer(name, "num_groups", num_groups), parsed_eps(name, eps), False
+    return _group_norm.run((grad, input, weight, None), options)
+
+
+@operation
+def activation_backward(grad: Tensor, saved: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+    """The gradient before `linear_act`'s activation, and its sum over the rows: the bias's.
+
+    `saved` is the activation's input for "gelu" and "silu", and its result for the others.
+    """
+    return _activation.run((grad, saved), (activation,))

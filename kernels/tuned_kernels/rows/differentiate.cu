@@ -1,0 +1,206 @@
+// The gradients of softmax, the norms and a layer's activation, in one pass over a row and its
+// incoming gradient. `shared_row.cuh` says how threads map to the row.
+//
+// The gradients of a weight and a bias are totals down the columns. For those a team stays
+// resident and takes row after row, adding into totals of its own in shared memory. A second launch
+// adds those up. Who adds what is fixed by the geometry, so every run gives the same bits.
+#include "../elementwise/slopes.cuh"
+#include "statistics.cuh"
+
+// `saved` is the op's input or its result. `added` is a gradient that bypassed the norm.
+template <typename Saved, typename Grad, typename Weight, typename Added, typename Out>
+struct GradientTensors {
+  template <int PACK>
+  struct Stored {
+    Array<typename Saved::Element, PACK> saved;
+    Array<typename Grad::Element, PACK> grad;
+  };
+
+  Saved saved;
+  Grad grad;
+  Weight weight;
+  Added added;
+  Out out;
+
+  INLINE const auto* anchor() const { return out.data; }
+
+  template <typename T, int PACK>
+  static INLINE Array<T, PACK> values(const Stored<PACK>& stored) {
+    return widened<T>(stored.saved);
+  }
+
+  template <int N, int PACK, typename Columns, typename Offset>
+  INLINE auto load(const Window<PACK, Columns>& window, Offset column, Offset step) const {
+    return unrolled<N>([&](int item) {
+      const Offset first = column + item * step;
+      return Stored<PACK>{window.read(saved, first), window.read(grad, first)};
+    });
+  }
+
+  template <typename... Arguments>
+  INLINE void loaded(const Arguments&...) const {}
+};
+
+// The sum of `term(x, g)` over a row, where g is the incoming gradient times any weight.
+template <typename Row, typename Term>
+INLINE auto weighted_sum(const Row& row, Term term) {
+  using T = typename Row::T;
+  return row.template total_by_packs<Sum>(
+      [&](const auto& window, auto column, const auto& stored, const auto& values) {
+        const auto grads = widened<T>(stored.grad);
+        const auto weights = window.read_or(T(1), row.tensors.weight, column);
+        const auto each = [&](int i) { return term(values[i], grads[i] * weights[i]); };
+        return unrolled<sizeof(values) / sizeof(T)>(each);
+      });
+}
+
+template <bool LOG, bool ROUGH>
+struct SoftmaxGradient {
+  template <typename Row, typename T, typename Totals>
+  static INLINE void apply(const Row& row, T, const Totals&) {
+    const T sum = weighted_sum(row, [](T y, T g) { return LOG ? g : g * y; });
+    row.finish([&](const auto& window, auto column, const auto& stored, const auto& y) {
+      const auto g = widened<T>(stored.grad);
+      window.write_each(row.tensors.out, column, [&](int i) {
+        return LOG ? g[i] - exp_of_difference<ROUGH>(y[i]) * sum : y[i] * (g[i] - sum);
+      });
+    });
+  }
+};
+
+// The row's statistics are found again, which costs no memory traffic.
+template <bool CENTRED>
+struct NormGradient {
+  template <typename Row, typename T, typename Totals>
+  static INLINE void apply(const Row& held, T eps, const Totals& totals) {
+    Frame<T, CENTRED>::measure(held, eps, [&](const auto& row, const auto& frame) {
+      const T shift = CENTRED ? weighted_sum(row, [](T, T g) { return g; }) * row.share : 0;
+      const auto along = [&](T x, T g) { return frame.normalised(x) * g; };
+      const T tilt = weighted_sum(row, along) * row.share;
+      row.finish([&](const auto& window, auto column, const auto& stored, const auto& x) {
+        const auto g = widened<T>(stored.grad);
+        const auto weights = window.read_or(T(1), row.tensors.weight, column);
+        const auto added = window.read_or(T(-0.0), row.tensors.added, column);
+        window.write_each(row.tensors.out, column, [&](int i) {
+          const T z = frame.normalised(x[i]);
+          totals.add(column + i, g[i] * z, g[i]);
+          return (g[i] * weights[i] - shift - z * tilt) * frame.inverse_deviation() + added[i];
+        });
+      });
+    });
+  }
+};
+
+// The saved tensor is the result for relu, sigmoid and tanh, and otherwise the activation's input.
+enum class Activated { relu, sigmoid, tanh, gelu, silu };
+
+template <Activated KIND, bool ROUGH>
+struct ActivationGradient {
+  template <typename T>
+  static INLINE T through(T saved, T grad) {
+    if constexpr (KIND == Activated::relu) return saved <= 0 ? 0 : grad;
+    if constexpr (KIND == Activated::sigmoid) return grad * saved * (1 - saved);
+    if constexpr (KIND == Activated::tanh) return grad * (1 - saved) * (1 + saved);
+    if constexpr (KIND == Activated::gelu) return grad * Slopes<ROUGH>::gelu_slope(saved);
+    return grad * Slopes<ROUGH>::silu_slope(saved);
+  }
+
+  template <typename Row, typename T, typename Totals>
+  static INLINE void apply(const Row& row, T, const Totals& totals) {
+    row.finish([&](const auto& window, auto column, const auto& stored, const auto& saved) {
+      const auto g = widened<T>(stored.grad);
+      window.write_each(row.tensors.out, column, [&](int i) {
+        const T result = through(saved[i], g[i]);
+        totals.add(column + i, result, result);
+        return result;
+      });
+    });
+  }
+};
+
+// A team's totals for each column: COUNT of those for the weight and for the bias. The columns of a
+// pack lie `packs` apart, so that neighbouring threads reach neighbouring banks.
+template <typename T, int PACK, int COUNT>
+struct ColumnTotals {
+  T* data;
+  u64 packs;
+
+  INLINE u64 size() const { return COUNT * PACK * packs; }
+
+  template <typename Offset>
+  INLINE Offset place(int kind, Offset column) const {
+    return (kind * PACK + column % PACK) * Offset(packs) + column / PACK;
+  }
+
+  template <typename Offset>
+  INLINE void add(Offset column, T of_weight, T of_bias) const {
+    if constexpr (COUNT > 0) data[place(0, column)] += of_weight;
+    if constexpr (COUNT > 1) data[place(1, column)] += of_bias;
+  }
+};
+
+template <typename Formula, typename Held, int MOST_THREADS, typename Rows, typename Columns,
+          typename... Given>
+__global__ void __launch_bounds__(MOST_THREADS, 1)
+    differentiate_rows(Team team, Rows rows, Columns columns, double eps, Given... given) {
+  using T = typename Held::T;
+  const auto work = [&](const auto& row) { Formula::apply(row, T(eps), ColumnTotals<T, 1, 0>{}); };
+  with_row<Held, GradientTensors>(team, team.place<typename Rows::Offset>(), rows, columns, work,
+                                  given...);
+}
+
+// With IN_SHARED, a block leaves one set of totals in `partials`. Otherwise each team adds into its
+// own set there. Shared memory starts with `reserved` Ts for the team's exchanges.
+template <typename Formula, typename Held, int MOST_THREADS, int COUNT, bool IN_SHARED,
+          typename Rows, typename Columns, typename... Given>
+__global__ void __launch_bounds__(MOST_THREADS, 1)
+    differentiate_and_total(Team team, Rows rows, Columns columns, double eps,
+                            typename Held::T* partials, u32 reserved, Given... given) {
+  using T = typename Held::T;
+  using Offset = typename Rows::Offset;
+  auto place = team.place<Offset>();
+  const u32 teams = team.spans_per_block << team.spread_bits;
+  const Offset first_row = Offset(blockIdx.x) * teams, stride = Offset(gridDim.x) * teams;
+
+  ColumnTotals<T, Held::PACK, COUNT> totals = {nullptr, (columns.count - 1) / Held::PACK + 1};
+  const u64 size = totals.size();
+  T* const of_block = IN_SHARED ? dynamic_shared<T>() + reserved : partials + first_row * size;
+  totals.data = of_block + (place.row - first_row) * size;
+  for (u64 i = threadIdx.x; i < teams * size; i += blockDim.x) of_block[i] = 0;
+  __syncthreads();
+
+  const auto work = [&](const auto& row) { Formula::apply(row, T(eps), totals); };
+#pragma unroll 1
+  for (Offset first = first_row; first < rows.count; first += stride, place.row += stride) {
+    with_row<Held, GradientTensors>(team, place, rows, columns, work, given...);
+    __syncwarp();  // In ragged rows, a column passes from thread to thread.
+  }
+
+  if constexpr (IN_SHARED) {
+    __syncthreads();
+    for (u32 i = threadIdx.x; i < size; i += blockDim.x) {
+      T sum = of_block[i];
+      for (u32 other = 1; other < teams; ++other) sum += of_block[other * u32(size) + i];
+      partials[blockIdx.x * size + i] = sum;
+    }
+  }
+}
+
+// Adds up `sets` of `ColumnTotals`. A "row" of the team is a place in a set.
+template <typename T, int PACK, int COUNT, typename Element>
+__global__ void __launch_bounds__(1024)
+    total_columns(Team team, const T* partials, u32 sets, u64 width, Element* of_weight,
+                  Element* of_bias) {
+  const u64 packs = (width - 1) / PACK + 1, size = COUNT * PACK * packs;
+  const auto place = team.place<u64>();
+  T sum = 0;
+#pragma unroll 8
+  for (u32 set = place.member; set < (place.row < size ? sets : 0); set += place.members) {
+    sum += partials[set * size + place.row];
+  }
+  sum = team.total<Sum, false>(sum);
+  const u64 lane = place.row / packs, column = place.row % packs * PACK + lane % PACK;
+  if (place.leads_block && place.row < size && column < width) {
+    (lane < PACK ? of_weight : of_bias)[column] = convert<Element>(sum);
+  }
+}

@@ -1,0 +1,89 @@
+"""The norms' rules for shapes: which dimensions make a row, and how a weight lies along them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.operands import (
+    Operand,
+    TensorInfo,
+    check_dtype,
+    common_device,
+    optional_tensor,
+)
+
+_PARAMETERS = ("weight", "bias")
+
+View = Callable[[TensorInfo], TensorInfo]
+# From an op's name, its input, its tensors by name and its first option: a row's dimensions, in the
+# views of the tensors that broadcast.
+Extent = Callable[[str, TensorInfo, Mapping[str, TensorInfo], Any], tuple[tuple[int, ...], View]]
+
+
+def given_floats(op: str, operands: Sequence[Operand], lead: str) -> dict[str, TensorInfo]:
+    """The operands that were given, by name. All but a weight and a bias have `lead`'s shape."""
+    present = filter(None, (optional_tensor(op, each) for each in operands))
+    given = {each.name: each for each in present}
+    common_device(op, given.values())
+    for each in given.values():
+        check_dtype(op, each, dtypes.FLOATS, NotImplementedError)
+        if each.name not in _PARAMETERS and each.shape != given[lead].shape:
+            raise RuntimeError(
+                f"{op}: {each.name} has shape {list(each.shape)}, and must have "
+                f"{list(given[lead].shape)} as {lead} does"
+            )
+    return given
+
+
+def last_dims(
+    op: str, input: TensorInfo, given: Mapping[str, TensorInfo], extent: tuple[int, ...]
+) -> tuple[tuple[int, ...], View]:
+    shape, rank = input.shape, len(input.shape)
+    if not extent or shape[-len(extent) :] != extent:
+        error = ValueError if len(extent) > rank and "rms" in op else RuntimeError
+        raise error(
+            f"{op}: normalized_shape is {list(extent)}, and must be the last one or more sizes of "
+            f"{input.name}, which has shape {list(shape)}"
+        )
+    _check_parameters(op, given, extent)
+    return tuple(range(rank - len(extent), rank)), lambda tensor: tensor
+
+
+def channel_groups(
+    op: str, input: TensorInfo, given: Mapping[str, TensorInfo], groups: int
+) -> tuple[tuple[int, ...], View]:
+    """A row is one sample's group of channels, with all their positions."""
+    shape = input.shape
+    if len(shape) < 2:
+        raise RuntimeError(f"{op}: input has shape {list(shape)}, and needs a batch and channels")
+    if groups < 1 or shape[1] % groups:
+        raise RuntimeError(
+            f"{op}: num_groups is {groups}, and must divide the {shape[1]} channels of input, "
+            f"which has shape {list(shape)}"
+        )
+    _check_parameters(op, given, shape[1:2])
+
+    def grouped(tensor: TensorInfo) -> TensorInfo:
+        sizes, steps = tensor.shape, tensor.strides
+        if len(sizes) == 1:
+            ones = (1,) * (len(shape) - 2)
+            sizes, steps = (1, *sizes, *ones), (0, *steps, *ones)
+        channels = shape[1] // groups
+        return replace(
+            tensor,
+            shape=(sizes[0], groups, channels, *sizes[2:]),
+            strides=(steps[0], channels * steps[1], *steps[1:]),
+        )
+
+    return tuple(range(2, len(shape) + 1)), grouped
+
+
+def _check_parameters(op: str, given: Mapping[str, TensorInfo], shape: tuple[int, ...]) -> None:
+    for each in filter(None, map(given.get, _PARAMETERS)):
+        if each.shape != shape:
+            raise RuntimeError(
+                f"{op}: {each.name} has shape {list(each.shape)}, and must have {list(shape)}"
+            )

@@ -1,0 +1,59 @@
+// What softmax and the norms find out about a `SharedRow`, for their results and their gradients.
+#pragma once
+
+#include "shared_row.cuh"
+
+// A row of -inf, or one with +inf or NaN, gives NaN throughout, as in PyTorch.
+template <typename T, bool ROUGH>
+struct Exponentials {
+  T top, sum;
+
+  // A cluster could meet once, with sums below each block's own maximum. That measured slower.
+  template <typename Row>
+  INLINE explicit Exponentials(const Row& row) {
+    top = row.template total<Largest>([](T x) { return x; });
+    sum = row.template total<Sum>([&](T x) { return of(x); });
+  }
+
+  INLINE T of(T x) const { return exp_of_difference<ROUGH>(x - top); }
+};
+
+// What brings a row to variance 1, and if CENTRED to mean 0.
+//
+// The variance comes from a second pass, over distances from the mean. Those are measured from the
+// row's first element, so that the mean keeps its digits however far it is from zero. A row whose
+// squares overflow is measured again at a smaller scale, which is a power of two and so exact.
+template <typename T, bool CENTRED>
+class Frame {
+ public:
+  // Calls `use(row, frame)`, with the row as it is then held.
+  template <typename Row, typename Use>
+  static INLINE void measure(const Row& row, T eps, Use use) {
+    const Frame frame(row, 1, eps);
+    const bool overflows = frame.variance - frame.variance != 0;
+    // Each warp holds all of its block's rows or shares none, so they agree on the barriers.
+    if (!__any_sync(ALL_LANES, overflows)) return use(row, frame);
+    constexpr T SMALL = sizeof(T) == 4 ? 0x1p-96 : 0x1p-768;
+    const auto again = row.reread();
+    use(again, Frame(again, overflows ? SMALL : T(1), eps));
+  }
+
+  INLINE T normalised(T x) const { return distance(x) * factor; }
+  INLINE T mean() const { return (origin + offset) / scale; }
+  INLINE T inverse_deviation() const { return factor * scale; }
+
+ private:
+  T scale, origin, offset, variance, factor;
+
+  template <typename Row>
+  INLINE Frame(const Row& row, T scale, T eps)
+      : scale(scale), origin(row.first * scale), offset(0) {
+    if constexpr (CENTRED) {
+      offset = row.template total<Sum>([&](T x) { return distance(x); }) * row.share;
+    }
+    variance = row.template total<Sum>([&](T x) { return distance(x) * distance(x); }) * row.share;
+    factor = Math<>::rsqrt(variance + eps * scale * scale);
+  }
+
+  INLINE T distance(T x) const { return CENTRED ? x * scale - origin - offset : x * scale; }
+};

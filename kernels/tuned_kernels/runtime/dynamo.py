@@ -1,0 +1,19 @@
+"""How an operation looks to torch.compile's first stage: one call, whose Python it does not read.
+
+The next stage runs that call on tensors without data, and `integration/tracing.py` takes over.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from tuned_kernels.runtime.public import OPERATIONS, STAND_INS
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def traced(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    if name in STAND_INS and (result := STAND_INS[name](*args, **kwargs)) is not None:
+        return result
+    return OPERATIONS[name].__wrapped__(*args, **kwargs)  # type: ignore[attr-defined]
