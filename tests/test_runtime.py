@@ -207,3 +207,18 @@ def test_a_bad_index_that_nothing_sees_is_reported_at_exit(python):
     )
     assert "unreported IndexError: index_select: index 9" in python("-c", code).stderr
     assert "IndexOutOfRange" in python("-c", code, status=1, KERNELS_SYNC="1").stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "forms"),
+    [
+        ("gelu", [{}, {"approximate": "tanh"}]),
+        ("pow", [{"exponent": 2.0}, {"exponent": 2.5}]),
+        ("div", [{"other": 0.3}, {"other": 0.3, "rounding_mode": "floor"}]),
+    ],
+)
+def test_a_plan_in_constant_use_does_not_serve_another_form(device, name, forms):
+    x = torch.linspace(0.5, 3, 64, device=device)
+    reference = getattr(torch.nn.functional if name == "gelu" else torch, name)
+    for form in [each for each in (*forms, *forms) for _ in range(4)]:
+        torch.testing.assert_close(getattr(kernels, name)(x, **form), reference(x, **form))

@@ -35,6 +35,7 @@ def add_guards(function: Function, call: Call) -> None:
         default_dtype=torch.get_default_dtype,
         dtype=torch.get_default_dtype(),
     )
+    function.add(f"if len(options) != {len(call.options)}: return None")
     for number, option in enumerate(call.options):
         given = f"options[{number}]"
         differs = f"{given} != {{value}}" if option == option else f"{given} == {given}"  # NaN.
