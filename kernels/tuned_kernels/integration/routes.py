@@ -72,7 +72,9 @@ def _in_place(name: str, target: Tensor, *args: Any, **kwargs: Any) -> Use:
 
 
 def _copy(target: Tensor, source: Any, non_blocking: bool = False) -> Use:
-    if not isinstance(source, Tensor) or source.device != target.device:
+    if not isinstance(source, Tensor):
+        raise Unsupported("its source is a number")
+    if source.device != target.device:
         raise Unsupported("it copies between devices")
     if source.dtype != target.dtype and (target.dtype in dtypes.FLOAT8 or source.is_complex()):
         raise Unsupported("PyTorch has rules of its own for this conversion")

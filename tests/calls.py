@@ -1,0 +1,26 @@
+"""Calls of any operation, drawn from its spec, for the tests that go through all of them."""
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from conformance.checking import make_subject
+from conformance.draw import Pairwise
+from conformance.trial import Trial
+from tuned_kernels.runtime.public import OPERATIONS
+
+DENSE_OPERATIONS = [name for name in OPERATIONS if not name.startswith("sparse.")]
+
+
+def trials(name, device, count=1, **features):
+    """The simplest case, and then some of every sort."""
+    subject, pick = make_subject(OPERATIONS[name]), Pairwise(name)
+    device = torch.empty(0, device=device).device
+    for seed in range(count):
+        given = {"seed": seed, "out": None, "extent": "small", **features}
+        layout = ("contiguous", "transposed", "sliced", "channels_last")[seed % 4]
+        drawn = subject.draw({**given, "layout": layout}, *[pick] * bool(seed))
+        yield Trial(subject.spec, drawn.arguments, device, seed=seed, strict=False)
+
+
+def tensors_in(results):
+    return [leaf for leaf in tree_leaves(results) if isinstance(leaf, torch.Tensor)]

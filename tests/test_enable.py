@@ -1,0 +1,237 @@
+"""`enable` routes plain torch calls, declines the rest, and can be undone."""
+
+import json
+import threading
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from calls import trials
+
+import tuned_kernels as kernels
+from tuned_kernels.integration import verdicts
+from tuned_kernels.integration.routes import routes
+from tuned_kernels.runtime import dispatch
+from tuned_kernels.runtime.tracing import capture
+from tuned_kernels.runtime.variant import Choice
+
+
+@pytest.fixture(autouse=True)
+def _left_off():
+    yield
+    kernels.disable()
+
+
+@pytest.fixture
+def eager(device, monkeypatch):
+    """Takes every call that it can, on either device."""
+    monkeypatch.setattr("tuned_kernels.integration.detour._has_large", lambda args: True)
+    verdict = SimpleNamespace(reason=None)
+    monkeypatch.setattr("tuned_kernels.integration.detour.verdict_on", lambda call: verdict)
+    return lambda **options: kernels.enable(device=device, **options)
+
+
+_BY_ONE_NAME = sorted(
+    {each.name for each in routes() if each.operations == (each.name,)}
+    - {"copy_", "index", "softmax_backward", "log_softmax_backward"}
+)
+
+
+@pytest.mark.parametrize("name", _BY_ONE_NAME)
+def test_pytorch_s_function_is_routed_and_passes_our_spec(device, eager, name):
+    function = getattr(torch, name, None) if name != "embedding" else None
+    for trial in trials(name, device, 1 if device.type == "cpu" else 3, dtype="float32"):
+        trial.expect()
+
+        def routed_call(*args, **kwargs):
+            with eager() as routed:
+                result = (function or getattr(F, name))(*args, **kwargs)
+            assert routed.calls, routed
+            return result
+
+        try:
+            (function or getattr(F, name))(*trial.args, **trial.kwargs)
+        except (RuntimeError, TypeError, IndexError):
+            assert device.type == "cuda"  # A later case has an argument that only we take.
+            continue
+        trial.restore()
+        trial.run(routed_call, poison=None)
+
+
+def test_it_is_undone_by_the_block_s_end_or_by_disable(device, eager):
+    x = torch.ones(3, device=device)
+    with pytest.raises(ZeroDivisionError), eager() as block:
+        (x + x).numel() / 0
+    process = eager()
+    with eager() as inner:
+        x + x
+    x + x
+    kernels.disable()
+    x + x
+    assert [each.calls["add"] for each in (block, inner, process)] == [1, 1, 2]
+    assert "tuned_kernels" not in torch._C._dispatch_dump("aten::add.Tensor")
+
+
+def test_other_threads_are_routed(device, eager):
+    x = torch.ones(3, device=device)
+    with eager() as routed:
+        (thread := threading.Thread(target=x.exp)).start()
+        thread.join()
+    assert routed.calls == {"exp": 1}
+
+
+def test_a_declined_call_gets_pytorch_s_result_and_a_reason(device, eager):
+    z = torch.tensor([1 + 2j, 3j], device=device)
+    halves = torch.tensor([1 + 2j], dtype=torch.complex64, device=device)
+    with eager() as routed:
+        got = z.exp(), z**2.5, F.conv_transpose1d(halves.real[None], halves.imag[None, None])
+    torch.testing.assert_close(got[:2], (z.exp(), z**2.5))
+    assert got[2].item() == 2
+    assert "complex64" in next(iter(routed.declined["exp"]))
+    assert "transposed" in str(routed)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int32, torch.bool])
+def test_python_numbers_keep_their_promotion_when_declined(device, monkeypatch, dtype):
+    def steps(x):
+        return x * 2, x + 1.5, 3 * x, x / 7, x.clone().mul_(True), torch.mul(x[0], 0.1)
+
+    monkeypatch.setattr("tuned_kernels.integration.detour.first_call", lambda *args, **kwargs: None)
+    x = torch.arange(3, device=device).to(dtype)
+    with kernels.enable(device=device) as routed:
+        got = steps(x)
+    torch.testing.assert_close(got, steps(x), rtol=0, atol=0)
+    assert routed.declined["mul"].total() == 4
+    assert not routed.calls
+
+
+def test_a_bad_call_raises_pytorch_s_error_and_changes_nothing(device, eager):
+    x = torch.ones(4, device=device)
+    with eager():
+        with pytest.raises(RuntimeError, match="must match the size"):
+            x + x[:3]
+        with pytest.raises(RuntimeError, match="single memory location"):
+            x[1:].add_(x[:-1])
+        with pytest.raises(RuntimeError, match="doesn't match the broadcast shape"):
+            x.add_(torch.ones(2, 4, device=device))
+    assert x.tolist() == [1] * 4
+
+
+def test_in_place_ops_raise_the_version_once_and_keep_autograd_s_checks(device, eager):
+    x = torch.ones(3, device=device, requires_grad=True)
+    with eager() as routed:
+        y = x.exp()
+        assert y.mul_(2) is y
+        assert y._version == 1
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            y.sum().backward()
+        with torch.inference_mode():
+            assert torch.ones(3, device=device).add_(1).tolist() == [2] * 3
+    assert routed.calls["mul"] == routed.calls["add"] == 1
+
+
+def test_autocast_forward_gradients_and_vmap_are_unchanged(device, eager):
+    def steps(x):
+        with torch.autocast(device.type, torch.bfloat16):
+            cast = (x @ x).softmax(0)
+        return cast, torch.func.jvp(torch.exp, (x,), (x,)), torch.vmap(torch.exp)(x)
+
+    x = torch.rand(4, 4, device=device)
+    with eager() as routed:
+        got = steps(x)
+    torch.testing.assert_close(got, steps(x), rtol=2e-2, atol=1e-2)
+    assert routed.calls["mm"] == 1
+
+
+def test_a_recorded_step_is_preloaded_and_limits_what_is_registered(python, tmp_path):
+    script = """
+import os, sys, torch, tuned_kernels as kernels
+device = "cuda" if torch.cuda.is_available() else "cpu"
+x = torch.randn(1024 if device == "cuda" else 4, 1024, device=device, requires_grad=True)
+def step():
+    kernels.silu_mul(x, x.T.contiguous().T).backward(kernels.nonzero(x).new_ones(1).float().expand_as(x))
+if sys.argv[1] == "record":
+    with kernels.record("calls.jsonl"), kernels.enable(device=device):
+        step()
+else:
+    print(kernels.preload("calls.jsonl"))
+    before = sorted(os.listdir(os.environ["KERNELS_CACHE"]))
+    with kernels.enable(device=device, workload="calls.jsonl") as routed:
+        step()
+    assert sorted(os.listdir(os.environ["KERNELS_CACHE"])) == before
+    print(*sorted(routed.ops))
+"""
+    python("-c", script, "record")
+    count, ops = python(
+        "-c", script, "run", KERNELS_CACHE=str(tmp_path / "cold")
+    ).stdout.splitlines()
+    assert int(count) >= 5
+    assert "copy_" in ops.split()
+    assert "mm" not in ops.split()
+
+
+@pytest.mark.parametrize(
+    "function", [kernels.preload, lambda path: kernels.enable(device="cpu", workload=path)]
+)
+def test_a_bad_workload_names_its_line(function, tmp_path):
+    path = tmp_path / "calls.jsonl"
+    with pytest.raises(FileNotFoundError, match="cannot be read"):
+        function(path)
+    path.write_text('\n{"op": "rellu", "args": {}}\n')
+    with pytest.raises(ValueError, match="line 2: there is no op 'rellu'"):
+        function(path)
+    tensor = {"shape": [2], "dtype": "bool"}
+    path.write_text(json.dumps({"op": "relu", "args": {"input": tensor}}))
+    with pytest.raises(ValueError, match="line 1: relu: not implemented for bool"):
+        function(path)
+
+
+def test_a_bad_device_is_refused():
+    with pytest.raises(ValueError, match="device must be"):
+        kernels.enable(device="gpu")
+
+
+@pytest.mark.parametrize(
+    ("op", "side", "variant", "times", "reason"),
+    [
+        ("add", 16, None, None, "too small"),
+        ("add", 1024, None, None, None),
+        ("add", 1024, "packed", (9.0, 10.0), None),
+        ("add", 1024, "packed", (11.0, 10.0), "measured faster"),
+        ("mm", 1024, None, None, "not been tuned"),
+        ("mm", 1024, "vendor", (10.0, 10.0), "tuning chose"),
+        ("mm", 1024, "registers", (9.0, 10.0), None),
+    ],
+)
+def test_a_call_is_taken_only_where_we_are_not_slower(
+    monkeypatch, op, side, variant, times, reason
+):
+    if variant:
+        row = SimpleNamespace(time_us=times[0], torch_us=times[1])
+        monkeypatch.setattr(
+            dispatch, "chosen_row", lambda *call: (Choice(variant, {}, "tuned"), row)
+        )
+    found = verdicts.verdict_on(capture(getattr(kernels, op), *torch.empty(2, side, side))).reason
+    assert found is None if reason is None else reason in found
+
+
+def test_many_small_calls_outweigh_one_large(tmp_path):
+    def line(op, side, count):
+        tensor = {"shape": [side, side], "dtype": "float32"}
+        return json.dumps({"op": op, "args": {"input": tensor}, "count": count}) + "\n"
+
+    path = tmp_path / "calls.jsonl"
+    path.write_text(line("exp", 4096, 1) + line("sin", 4096, 1) + line("sin", 8, 100))
+    gains = verdicts.gains(path, torch.device("cpu"))
+    assert gains["exp"] > 0 > gains["sin"]
+
+
+@pytest.mark.gpu
+def test_a_vendor_variant_goes_to_pytorch_s_own_kernel(eager, monkeypatch):
+    monkeypatch.setattr(dispatch, "choose", lambda call, gpu: Choice("vendor", {}))
+    x = torch.randn(64, 64, device="cuda")
+    with eager() as routed:
+        got = kernels.mm(x, x)
+    assert not routed.calls
+    assert torch.equal(got, x @ x)

@@ -1,0 +1,72 @@
+"""The ops that complete a language model, and the fused gradients. The peers are autograd's steps."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from conformance.recipes import Arguments, call
+from tuner.benchmarks import Benchmark, HostCost, Tensors
+
+_ROWS, _WIDTH, _WORDS = 16384, 4096, 32000
+_aten = torch.ops.aten
+_AHEAD = partial(Benchmark, speedup=1)
+
+
+def _loss(t: Tensors, rows: int = _ROWS, words: int = _WORDS) -> tuple[Tensor, Tensor]:
+    return t.randn(rows, words), t.indices(words, rows)
+
+
+def _heads(t: Tensors, batch: int = 8, tokens: int = 2048) -> Arguments:
+    return call(t.randn(batch, tokens, 16, 128).transpose(1, 2), *t.randn(2, tokens, 128))
+
+
+def _matrices(t: Tensors, count: int) -> list[Tensor]:
+    return [t.randn(_ROWS, _WIDTH) for _ in range(count)]
+
+
+def _loss_gradient(grad: Tensor, input: Tensor, target: Tensor) -> Tensor:
+    """The logits stand in for the log-probabilities that PyTorch would have saved."""
+    of_logs = _aten.nll_loss_backward(grad, input, target, None, 2, -100, grad)
+    return _aten._log_softmax_backward_data(of_logs, input, 1, input.dtype)
+
+
+def _gate_gradients(op: str, of: object, grad: Tensor, operands: list[Tensor]) -> object:
+    """One operand stands in for the activation that PyTorch would have saved."""
+    return _aten.silu_backward(grad * operands[1], operands[0]), grad * operands[0]
+
+
+def _norm_gradients(grad: Tensor, input: Tensor, shape: tuple[int], weight: Tensor) -> object:
+    statistics = input.new_empty(2, len(input), 1, dtype=torch.float32)
+    wanted = [True] * 3
+    return _aten.native_layer_norm_backward(grad, input, shape, *statistics, weight, weight, wanted)
+
+
+ROWS = [
+    _AHEAD("cross_entropy", "cross_entropy", lambda t: call(*_loss(t)), peer=F.cross_entropy),
+    _AHEAD(
+        "cross_entropy backward",
+        "cross_entropy_backward",
+        lambda t: call(t.randn(), *_loss(t)),
+        peer=_loss_gradient,
+    ),
+    _AHEAD("rope", "rope", _heads),
+    _AHEAD("softmax backward", "softmax_backward", lambda t: call(*_matrices(t, 2), -1)),
+    _AHEAD(
+        "layer_norm backward",
+        "layer_norm_backward",
+        lambda t: call(*_matrices(t, 2), (_WIDTH,), t.randn(_WIDTH)),
+        peer=_norm_gradients,
+    ),
+    _AHEAD(
+        "silu_mul backward",
+        "pointwise_backward",
+        lambda t: call("silu_mul", (0, 1), *_matrices(t, 1), _matrices(t, 2)),
+        peer=_gate_gradients,
+    ),
+    HostCost("cross_entropy", "cross_entropy", lambda t: call(*_loss(t, 8, 8))),
+    HostCost("rope", "rope", lambda t: _heads(t, 1, 1)),
+]
