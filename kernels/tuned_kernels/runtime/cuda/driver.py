@@ -16,6 +16,7 @@ _CAPTURE_MODE_RELAXED = 2
 _HOST_ALLOC_PORTABLE_AND_MAPPED = 3
 _CLUSTER_DIMENSION = 4  # An attribute of a launch.
 _TENSOR_MAP_BYTES, _SWIZZLE_128, _FETCH_256_BYTES = 128, 3, 3
+_ELEMENT_TYPES = {1: 0, 2: 1, 4: 11}  # Of a tensor map, by size: plain bits, or floats as TF32.
 _STATIC_SHARED_BYTES, _MAX_DYNAMIC_SHARED_BYTES = 1, 8  # Attributes of a function.
 
 
@@ -84,11 +85,11 @@ class Context:
         strides: Sequence[int],
         box: Sequence[int],
     ) -> bytes:
-        """A `CUtensorMap` of rank 3, for elements of one or two bytes. Strides are in bytes."""
+        """A `CUtensorMap` of rank 3. Strides are in bytes, and floats are rounded to TF32."""
         memory = ctypes.create_string_buffer(_TENSOR_MAP_BYTES + 64)
         aligned = -(-ctypes.addressof(memory) // 64) * 64
         arguments = (
-            *(c_void_p(aligned), itemsize - 1, 3, c_void_p(address)),
+            *(c_void_p(aligned), _ELEMENT_TYPES[itemsize], 3, c_void_p(address)),
             *(
                 (c_uint64 * 3)(*sizes),
                 (c_uint64 * 2)(*strides),
