@@ -16,6 +16,10 @@ from tuned_kernels.runtime.variant import Choice
 from tuned_kernels.runtime.vendor import vendors_are_allowed
 
 pytestmark = pytest.mark.filterwarnings("ignore::tuned_kernels.EmulationWarning")
+needs_hopper = pytest.mark.skipif(
+    "not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0)",
+    reason="needs Hopper",
+)
 
 
 def counts(device, dtype, *shape):
@@ -56,13 +60,12 @@ def test_tiles_of_every_shape(variant, dtype, turn_a, turn_b, device):
 
 
 @pytest.mark.gpu
+@needs_hopper
 @pytest.mark.parametrize("turn_a", [False, True])
 @pytest.mark.parametrize("turn_b", [False, True])
 @pytest.mark.parametrize(("batch", "m", "k", "n"), [(3, 1416, 328, 2120), (1, 264, 2056, 200)])
 def test_wgmma_across_its_space(batch, m, k, n, turn_a, turn_b):
     """Blocks take several tiles in the first shape, and split the depth in the second."""
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs Hopper")
     a, b = counts("cuda", torch.float16, batch, m, k), counts("cuda", torch.float16, k, n)
     a, b = laid_out(a, turn_a), laid_out(b, turn_b)
     for label, got in results_under(sample_of("wgmma", 16), kernels.matmul, a, b).items():
@@ -78,16 +81,6 @@ def test_a_long_product_with_a_vector(is_turned, device):
     matrix = laid_out(matrix, is_turned)
     for label, got in results_under(sample_of("gemv", 12), kernels.mv, matrix, vector).items():
         assert torch.equal(got, exactly(matrix, vector)), label
-
-
-@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
-def test_depthwise_windows_of_every_shape(memory_format, device):
-    image = counts(device, torch.float32, 2, 3, 19, 11).contiguous(memory_format=memory_format)
-    args = counts(device, torch.float32, 6, 1, 3, 2), None, (2, 1), (1, 2), (1, 3), 3
-    for label, got in results_under(
-        sample_of("depthwise", 6), kernels.conv2d, image, *args
-    ).items():
-        assert torch.equal(got.cpu(), F.conv2d(image.cpu(), args[0].cpu(), *args[1:])), label
 
 
 def test_tf32_is_used_only_while_torch_allows_it(device):

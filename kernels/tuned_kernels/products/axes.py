@@ -120,10 +120,10 @@ class Matrices:
         members = self.elements(indexer), self._border(indexer)
         return compound(instantiate("Operand", self.pack, self.is_by_column, *members), *members)
 
-    def broadcast(self, indexer: Indexer) -> Argument:
+    def broadcast(self, indexer: Indexer, widest: int) -> Argument:
         moves = (any(dim.strides[0] for dim in dims) for dims in (self.rows, self.columns))
-        elements = self.elements(indexer)
-        return compound(instantiate("Broadcast", *moves, elements), elements)
+        elements, pack = self.elements(indexer), math.gcd(self.alignment(by_column=True), widest)
+        return compound(instantiate("Broadcast", *moves, pack, elements), elements)
 
     def _border(self, indexer: Indexer) -> Argument:
         if self.border is None:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tuned_kernels.products.depthwise import Depthwise
 from tuned_kernels.products.filtering import Convolution, Sweep, as_product
+from tuned_kernels.products.halo import WithHalo
 from tuned_kernels.products.skeleton import arithmetic, check_dtypes, refusal
 from tuned_kernels.products.variants import ARITHMETIC_VARIANTS
 from tuned_kernels.runtime import dtypes
@@ -40,7 +41,12 @@ class _Convolve(Op[Convolution]):
 
     def __init__(self, rank: int) -> None:
         options = "stride", "padding", "dilation", "groups", "precision"
-        variants: Any = (Depthwise(), *ARITHMETIC_VARIANTS)
+        variants: Any = (
+            Depthwise(),
+            *ARITHMETIC_VARIANTS[:2],
+            WithHalo(),
+            *ARITHMETIC_VARIANTS[2:],
+        )
         super().__init__(
             f"conv{rank}d", operands=("input", "weight", "bias"), options=options, variants=variants
         )
@@ -87,6 +93,7 @@ class _Convolve(Op[Convolution]):
             result=result,
             x=sweeps[0],
             y=sweeps[1],
+            groups=groups,
             # cuDNN's flag is on by default, and means nothing to PyTorch on the CPU.
             **arithmetic(input.dtype, precision if device.type == "cuda" else "ieee"),
         )

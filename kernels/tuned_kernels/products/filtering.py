@@ -40,6 +40,15 @@ class Convolution(Product):
     result: TensorInfo
     x: Sweep
     y: Sweep
+    groups: int
+
+    @property
+    def group_filters(self) -> int:
+        return self.weight.shape[0] // self.groups
+
+    @property
+    def taps(self) -> int:
+        return self.x.taps * self.y.taps
 
     def features(self) -> Features:
         features, sweeps = super().features(), (self.y, self.x)

@@ -2,7 +2,10 @@
 // Shared memory is named by its 32-bit address.
 #pragma once
 
-#include "base.cuh"
+#include "collectives.cuh"
+#include "packs.cuh"
+
+constexpr int WARPGROUP = 128;
 
 // A `CUtensorMap` of rank 3, whose boxes are 128 bytes wide and swizzled.
 struct alignas(64) TensorMap {
@@ -82,6 +85,44 @@ struct Barrier {
   }
 };
 
+// A place in a ring of stages, each with a barrier that says it is full and one that it is empty.
+struct Queue {
+  u32 barriers, stages, stage = 0, phase = 0;
+
+  INLINE void init(u32 producers, u32 consumers) const {
+#pragma unroll 1
+    for (u32 each = 0; each < 2 * stages; ++each)
+      Barrier{barriers + 8 * each}.init(each % 2 ? consumers : producers);
+  }
+
+  INLINE u32 end() const { return barriers + 16 * stages; }
+  INLINE Barrier full() const { return {barriers + 16 * stage}; }
+  INLINE Barrier empty() const { return {barriers + 16 * stage + 8}; }
+  INLINE void await_full() const { full().await(phase); }
+  INLINE void await_empty() const { empty().await(phase ^ 1); }
+
+  INLINE void advance() {
+    const bool wraps = stage + 1 == stages;
+    phase ^= wraps;
+    stage = wraps ? 0 : stage + 1;
+  }
+};
+
+// Has the copy engine bring consecutive bytes, and count them on `barrier`.
+INLINE void copy_in_bulk(u32 to, const void* from, u32 bytes, Barrier barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(to),
+      "l"(__cvta_generic_to_global(from)), "r"(bytes), "r"(barrier.address)
+      : "memory");
+}
+
+INLINE void store_shared(u32 to, Word<16> word) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(word.parts[0]),
+               "r"(word.parts[1]), "r"(word.parts[2]), "r"(word.parts[3])
+               : "memory");
+}
+
 // A barrier for the whole cluster, which also shows new `Barrier`s to it and to the copy engine.
 template <int BLOCKS>
 INLINE void meet() {
@@ -106,6 +147,19 @@ INLINE void pin(Array<float, N>& totals) {
   for (int i = 0; i < N; ++i) asm volatile("" : "+f"(totals[i])::"memory");
 }
 
+// A lane's totals lie in pairs: [4 * j + 2 * i] starts one in row `lane / 4 + 8 * i` of its warp's
+// 16, at column `8 * j + lane % 4 * 2`.
+template <int N>
+INLINE Array<float, 2> pair_at(const Array<float, N>& totals, int i, int j) {
+  return {{totals[4 * j + 2 * i], totals[4 * j + 2 * i + 1]}};
+}
+
+INLINE float rounded_to_tf32(float value) {
+  u32 bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return bit_cast<float>(bits);
+}
+
 // A box of 64 rows, 128 bytes deep, as it comes from a `TensorMap`. Boxes lie one after another.
 constexpr u32 BOX_BYTES = 8 << 10, STEPS_PER_BOX = 4;
 
@@ -116,4 +170,14 @@ INLINE u64 describe(u32 address, int step) {
   constexpr u64 NEXT_64_ROWS = u64(BY_DEPTH ? 1 : BOX_BYTES / 16) << 16;
   return SWIZZLE_128 | NEXT_8_LINES |
          (NEXT_64_ROWS + (address & 0x3ffff) / 16 + step * (BY_DEPTH ? 32 : 2048) / 16);
+}
+
+// The same for rows that lie unswizzled in planes, each with 16 bytes of every row. Of the eights
+// of rows in a plane, every `step`th is taken.
+INLINE u64 describe_planes(u32 address, u32 plane_bytes, u32 step) {
+  return u64(step * 128 / 16) << 32 | (plane_bytes / 16 << 16) + (address & 0x3ffff) / 16;
+}
+
+INLINE u64 moved(u64 description, u32 bytes) {
+  return description >> 32 << 32 | u32(description) + bytes / 16;
 }

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
 from tuned_kernels.products.axes import Matrices
+from tuned_kernels.products.instructions import wgmma
 from tuned_kernels.products.problem import Product
 from tuned_kernels.products.tiling import Tiled, Tiling, is_filled, is_worth_a_tile
 from tuned_kernels.runtime.arguments import Argument, compound, u32
@@ -16,12 +15,6 @@ from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
 from tuned_kernels.runtime.tensor_maps import LINE_BYTES, NO_TENSOR_MAP, tensor_map
 from tuned_kernels.runtime.variant import Config
 
-_PTX_TYPES = {
-    torch.float16: "f16",
-    torch.bfloat16: "bf16",
-    torch.float8_e4m3fn: "e4m3",
-    torch.float8_e5m2: "e5m2",
-}
 _SLAB, _WARP_ROWS, _THREADS = 64, 16, 384
 # The staging buffers, the barriers, and room to align the stages.
 _OTHER_SHARED_BYTES = 16 * _WARP_ROWS * LINE_BYTES + 128 + 1024
@@ -46,15 +39,14 @@ class ByWgmma(Tiled):
         return backend.is_hopper
 
     def takes(self, problem: Product) -> bool:
-        """Float8 cannot be turned on its way to the tensor cores."""
+        """Only halves can be turned on its way to the tensor cores."""
         return (
             super().takes(problem)
-            and problem.is_arithmetic
+            and problem.suits_tensor_cores
             and problem.indexer.bits == 32
             and min(problem.sizes[1:]) > 1
             and all(
-                side.tensor.dtype in _PTX_TYPES
-                and _can_be_mapped(side, side.is_by_column)
+                _can_be_mapped(side, side.is_by_column)
                 and (side.is_by_column or side.tensor.dtype.itemsize == 2)
                 for side in problem.sides
             )
@@ -73,7 +65,7 @@ class ByWgmma(Tiled):
         """Float8 keeps two sets of totals."""
         columns, cluster = config["columns"], config["cluster"]
         return bool(
-            config["slabs"] * columns <= 128 * problem.operands[0].dtype.itemsize
+            config["slabs"] * columns <= (128 if problem.operands[0].dtype.itemsize == 1 else 256)
             and config["stages"] in self._stages(problem, config)[-2:]
             and is_filled(problem, cluster * _rows(config), columns, _SLAB)
             and (cluster == 1 or (columns > _SLAB and config["splits"] == 1))
@@ -105,12 +97,14 @@ class ByWgmma(Tiled):
         tiling, cluster, out = self.tiling(problem, config), config["cluster"], problem.out
         is_staged = tiling.splits == 1 and out.tensor.dtype.itemsize == 2 and problem.out_pack > 1
         is_staged &= _can_be_mapped(out, by_column=True)
-        typed = problem.sizes_argument, problem.sink(tiling.splits)
+        (a, b), typed = problem.sides, (problem.sizes_argument, problem.sink(tiling.splits))
         settings = map(config.get, ("slabs", "stages", "cluster", "alternate"))
         kernel = Kernel(
             self.source,
             instantiate("product_by_wgmma", "Mma", *settings, is_staged, *typed),
-            _instruction(problem, config["columns"], tiling.depth),
+            wgmma(
+                (a.tensor.dtype, b.tensor.dtype), tiling.columns, (a.is_by_column, b.is_by_column)
+            ),
         )
         maps = [_mapped(side, side.is_by_column, _SLAB) for side in problem.sides]
         maps.append(_mapped(out, True, _WARP_ROWS) if is_staged else NO_TENSOR_MAP)
@@ -154,22 +148,3 @@ def _mapped(matrices: Matrices, by_column: bool, box_lines: int) -> Argument:
     sizes = inner.size, outer.size, batch.size if batch.strides[0] else 1
     strides = outer.strides[0], batch.strides[0] or outer.strides[0]
     return tensor_map(matrices.tensor, sizes, strides, box_lines)
-
-
-def _instruction(problem: Product, columns: int, depth: int) -> str:
-    """wgmma names each of up to 128 registers in its text, which no template can spell."""
-    (a, b), count = problem.sides, columns // 2
-    types = ".".join(_PTX_TYPES[side.tensor.dtype] for side in (a, b))
-    turns = "".join(f", {int(not side.is_by_column)}" for side in (a, b)) * (depth == 64)
-    names = ", ".join(f"%{number}" for number in range(count))
-    registers = ", ".join(f'"+f"(totals[{number}])' for number in range(count))
-    return f"""struct Mma {{
-      static constexpr int COLUMNS = {columns}, DEPTH = {depth};
-      static constexpr bool A_BY_DEPTH = {int(a.is_by_column)}, B_BY_DEPTH = {int(b.is_by_column)};
-      static INLINE void multiply(Array<float, {count}>& totals, u64 a, u64 b, u32 adds) {{
-        asm volatile("{{ .reg .pred adds; setp.ne.u32 adds, %{count + 2}, 0; "
-            "wgmma.mma_async.sync.aligned.m64n{columns}k{depth // 4}.f32.{types} {{{names}}}, "
-            "%{count}, %{count + 1}, adds, 1, 1{turns}; }}"
-            : {registers} : "l"(a), "l"(b), "r"(adds));
-      }}
-    }};"""

@@ -8,20 +8,29 @@
 template <typename T, int ROWS, int COLUMNS, int DEPTH, int HEIGHT, int WIDTH, bool A_BY_DEPTH,
           bool B_BY_DEPTH>
 struct TensorCore {
-  static constexpr int THREADS = ROWS / HEIGHT * (COLUMNS / WIDTH) * WARP;
+  static constexpr int THREADS = ROWS / HEIGHT * (COLUMNS / WIDTH) * WARP, STEP = FRAGMENT_DEPTH<T>;
   using A = Shelf<T, ROWS, DEPTH, A_BY_DEPTH, A_BY_DEPTH ? 16 / sizeof(T) : 8>;
   using B = Shelf<T, COLUMNS, DEPTH, B_BY_DEPTH, B_BY_DEPTH ? 16 / sizeof(T) : 8>;
 
   Patch totals[HEIGHT / 16][WIDTH / 16] = {};
 
-  INLINE void multiply(A& a, B& b) {
-#pragma unroll
-    for (int k = 0; k < DEPTH; k += FRAGMENT_DEPTH<T>) step(a, b, k);
+  struct Factors {
+    Array<Fragment, HEIGHT / 16> rows;
+    Array<Fragment, WIDTH / 16> columns;
+  };
+
+  static INLINE Factors read(A& a, B& b, u32 k) {
+    return {
+        unrolled<HEIGHT / 16>([&](int i) { return load_fragment<false>(a, top() + 16 * i, k); }),
+        unrolled<WIDTH / 16>([&](int j) { return load_fragment<true>(b, left() + 16 * j, k); })};
   }
 
-  INLINE void multiply_part(A& a, B& b, u32 depth) {
-#pragma unroll 1
-    for (u32 k = 0; k < depth; k += FRAGMENT_DEPTH<T>) step(a, b, k);
+  INLINE void add(const Factors& factors) {
+#pragma unroll
+    for (int n = 0; n < HEIGHT / 16 * (WIDTH / 16); ++n) {
+      const int i = n / (WIDTH / 16), j = n % (WIDTH / 16);
+      multiply_add<T>(totals[i][j], factors.rows[i], factors.columns[j]);
+    }
   }
 
   template <typename Store>
@@ -40,17 +49,6 @@ struct TensorCore {
  private:
   static INLINE u32 top() { return warp_id() / (COLUMNS / WIDTH) * HEIGHT; }
   static INLINE u32 left() { return warp_id() % (COLUMNS / WIDTH) * WIDTH; }
-
-  INLINE void step(A& a, B& b, u32 k) {
-    const auto columns =
-        unrolled<WIDTH / 16>([&](int j) { return load_fragment<true>(b, left() + 16 * j, k); });
-#pragma unroll
-    for (int i = 0; i < HEIGHT / 16; ++i) {
-      const auto rows = load_fragment<false>(a, top() + 16 * i, k);
-#pragma unroll
-      for (int j = 0; j < WIDTH / 16; ++j) multiply_add<T>(totals[i][j], rows, columns[j]);
-    }
-  }
 };
 
 // BLOCKS of them are to fit in a multiprocessor's registers.

@@ -103,6 +103,12 @@ class Product(Problem):
     def is_arithmetic(self) -> bool:
         return self.ring.template == ARITHMETIC
 
+    @property
+    def suits_tensor_cores(self) -> bool:
+        dtype = self.operands[0].dtype
+        is_narrow = dtype.is_floating_point and dtype.itemsize < 4
+        return self.is_arithmetic and (is_narrow or self.allows_tf32)
+
     @cached_property
     def indexer(self) -> Indexer:
         """32 bits also hold any result's number, and any coordinate in a padded image."""
@@ -178,4 +184,4 @@ class Product(Problem):
         if isinstance(extra, ScalarInfo):
             number = scalar_argument(extra, self.ring.value)
             return compound(instantiate("Number", number), number)
-        return Matrices.of(extra, role, self._turned[:3]).broadcast(self.indexer)
+        return Matrices.of(extra, role, self._turned[:3]).broadcast(self.indexer, self.out_pack)

@@ -8,7 +8,8 @@
 template <int ROWS, int COLUMNS, int DEPTH, int HEIGHT, int WIDTH, typename Ring>
 struct RegisterCore {
   using Value = typename Ring::Value;
-  static constexpr int THREADS = ROWS / HEIGHT * (COLUMNS / WIDTH), RUN = 16 / sizeof(Value);
+  static constexpr int THREADS = ROWS / HEIGHT * (COLUMNS / WIDTH), RUN = 16 / sizeof(Value),
+                       STEP = 1;
   using A = Shelf<Value, ROWS, DEPTH, false, RUN>;
   using B = Shelf<Value, COLUMNS, DEPTH, false, RUN>;
 
@@ -20,15 +21,24 @@ struct RegisterCore {
     for (int i = 0; i < HEIGHT * WIDTH; ++i) totals[i / WIDTH][i % WIDTH] = no_terms<Ring>();
   }
 
-  INLINE void multiply(A& a, B& b) {
-#pragma unroll
-    for (int k = 0; k < DEPTH; ++k) step(a, b, k);
+  struct Factors {
+    Array<Array<Value, RUN>, HEIGHT / RUN> left;
+    Array<Array<Value, RUN>, WIDTH / RUN> right;
+  };
+
+  static INLINE Factors read(A& a, B& b, u32 k) {
+    return {
+        unrolled<HEIGHT / RUN>([&](int i) { return load_pack<RUN>(a.at(row_at(i * RUN), k)); }),
+        unrolled<WIDTH / RUN>([&](int j) { return load_pack<RUN>(b.at(column_at(j * RUN), k)); })};
   }
 
-  // Zeros would not be neutral in every ring.
-  INLINE void multiply_part(A& a, B& b, u32 depth) {
-#pragma unroll 1
-    for (u32 k = 0; k < depth; ++k) step(a, b, k);
+  INLINE void add(const Factors& factors) {
+#pragma unroll
+    for (int n = 0; n < HEIGHT * WIDTH; ++n) {
+      const int i = n / WIDTH, j = n % WIDTH;
+      const auto term = ring.term(factors.left[i / RUN][i % RUN], factors.right[j / RUN][j % RUN]);
+      totals[i][j] = Ring::combine(totals[i][j], term);
+    }
   }
 
   template <typename Store>
@@ -51,21 +61,6 @@ struct RegisterCore {
   }
   static INLINE u32 column_at(int j) {
     return warp_id() % WARPS_ACROSS * 8 * WIDTH + (j / RUN * 8 + lane_id() % 8) * RUN + j % RUN;
-  }
-
-  INLINE void step(A& a, B& b, u32 k) {
-    const auto left =
-        unrolled<HEIGHT / RUN>([&](int i) { return load_pack<RUN>(a.at(row_at(i * RUN), k)); });
-    const auto right =
-        unrolled<WIDTH / RUN>([&](int j) { return load_pack<RUN>(b.at(column_at(j * RUN), k)); });
-#pragma unroll
-    for (int i = 0; i < HEIGHT; ++i) {
-#pragma unroll
-      for (int j = 0; j < WIDTH; ++j) {
-        const auto term = ring.term(left[i / RUN][i % RUN], right[j / RUN][j % RUN]);
-        totals[i][j] = Ring::combine(totals[i][j], term);
-      }
-    }
   }
 };
 

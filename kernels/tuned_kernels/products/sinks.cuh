@@ -12,16 +12,38 @@ struct Job {
   u32 split;
 };
 
-// A tensor that is broadcast over the result. Flags for its zero strides let loads be shared.
-template <bool BY_ROW, bool BY_COLUMN, typename Elements>
+// A tensor that is broadcast over the result. Flags for its zero strides let loads be shared, and
+// PACK of its columns are one aligned access.
+template <bool BY_ROW, bool BY_COLUMN, int PACK, typename Elements>
 struct Broadcast {
   Elements elements;
 
-  template <typename T, typename Offset>
-  INLINE T at(Offset batch, Offset row, Offset column) const {
-    const Offset offset = elements.batch(batch) + (BY_ROW ? elements.rows(row) : 0) +
-                          (BY_COLUMN ? elements.columns(column) : 0);
-    return convert<T>(Elements::resolve(elements.data[offset]));
+  template <typename Offset>
+  INLINE auto* address(Offset batch, Offset row, Offset column) const {
+    return elements.data + (elements.batch(batch) + (BY_ROW ? elements.rows(row) : 0) +
+                            (BY_COLUMN ? elements.columns(column) : 0));
+  }
+
+  template <typename T, int N, typename Offset>
+  INLINE Array<T, N> run(Offset batch, Offset row, Offset column) const {
+    constexpr int AT_ONCE = N < PACK ? N : PACK;
+    const auto packs = unrolled<N / AT_ONCE>([&](int i) {
+      return load_pack<AT_ONCE>(address<Offset>(batch, row, column + i * AT_ONCE));
+    });
+    return unrolled<N>(
+        [&](int i) { return convert<T>(Elements::resolve(packs[i / AT_ONCE][i % AT_ONCE])); });
+  }
+
+  template <typename Offset>
+  INLINE void prefetch(Offset batch, Offset row, Offset column) const {
+#ifdef __CUDA_ARCH__
+    const u64 from = __cvta_generic_to_global(address(batch, row, column));
+    if constexpr (BY_ROW && BY_COLUMN) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+    } else {
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(from));
+    }
+#endif
   }
 };
 
@@ -29,9 +51,9 @@ template <typename Passed>
 struct Number {
   Passed value;
 
-  template <typename T>
-  INLINE T at(u64, u64, u64) const {
-    return convert<T>(value);
+  template <typename T, int N>
+  INLINE Array<T, N> run(u64, u64, u64) const {
+    return unrolled<N>([&](int) { return convert<T>(value); });
   }
 };
 
@@ -81,7 +103,7 @@ struct Epilogue {
                                    const Array<State, N>& totals) const {
     return unrolled<N>([&](int i) {
       const auto read = [&](const auto& extra) {
-        return extra.template at<T>(batch, row, column + i);
+        return extra.template run<T, N>(batch, row, column)[i];
       };
       T value = ring.result(totals[i]);
       if constexpr (is_given<Alpha>) value = value * read(alpha);
@@ -104,6 +126,12 @@ struct Epilogue {
   }
 
   INLINE bool wants(Offset, Offset) const { return true; }
+
+  // Brings nearer the line of each addend that holds this element.
+  INLINE void prefetch(Offset batch, Offset row, Offset column) const {
+    if constexpr (is_given<Bias>) bias.prefetch(batch, row, column);
+    if constexpr (is_given<Residual>) residual.prefetch(batch, row, column);
+  }
 };
 
 // The part above the diagonal, row after row, as `pdist` returns it.
@@ -140,6 +168,7 @@ struct Partials {
   }
 
   INLINE bool wants(u64, u64) const { return true; }
+  INLINE void prefetch(u64, u64, u64) const {}
 };
 
 // `results` has the dimensions n, m and batch.

@@ -50,7 +50,12 @@ class _Staged(Tiled):
 
     def launches(self, problem: Product, config: Config) -> list[Launch]:
         tiling, threads = self.tiling(problem, config), self.threads(config)
-        blocks = _REGISTERS_PER_CORE // (threads * (self._total_registers(problem, config) + 64))
+        held = sum(
+            rows * tiling.depth // (threads * side.pack) * (4 if side.pack > 1 else 1)
+            for rows, side in zip((tiling.rows, tiling.columns), problem.sides, strict=True)
+        )
+        registers = self._total_registers(problem, config) + 48 + max(held, 16)
+        blocks = _REGISTERS_PER_CORE // (threads * registers)
         typed, settings = problem.arguments(tiling.splits), map(config.get, _SIDES)
         expression = instantiate(
             self.kernel, *self.types(problem), *settings, max(blocks, 1), *typed
@@ -125,10 +130,7 @@ class ByMma(_Staged):
     }
 
     def takes(self, problem: Product) -> bool:
-        dtype = problem.operands[0].dtype
-        is_narrow = dtype.is_floating_point and dtype.itemsize < 4
-        has_tensor_cores = problem.is_arithmetic and (is_narrow or problem.allows_tf32)
-        return has_tensor_cores and super().takes(problem)
+        return problem.suits_tensor_cores and super().takes(problem)
 
     def threads(self, config: Config) -> int:
         return int(config["rows"] // config["height"] * config["columns"] // config["width"] * WARP)

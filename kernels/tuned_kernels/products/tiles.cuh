@@ -1,7 +1,8 @@
 // A block's walk along the depth of one tile, for operands of any layout.
 //
 // While a `Core` multiplies one slice from shared memory, the next is on its way into registers.
-// There are two buffers, so a slice takes one barrier.
+// There are two buffers, so a slice takes one barrier. The core reads each step's factors a step
+// ahead, across that barrier too, so it has work at hand when it passes.
 #pragma once
 
 #include "order.cuh"
@@ -90,7 +91,8 @@ class Loader {
   Word<PACK * sizeof(typename Source::Element)> held[ROW_STEPS][DEPTH_STEPS];
 };
 
-// A `Core` names its shelves `A` and `B`, keeps a thread's totals, and hands them to the sink.
+// A `Core` names its shelves `A` and `B`, can `read` the factors of a STEP along the depth and
+// `add` their terms to a thread's totals, and hands those to the sink.
 template <typename Core, typename Sizes, typename A, typename B, typename Sink, typename Order>
 INLINE void multiply_tile(Core& core, const Sizes& sizes, const A& a, const B& b, const Sink& sink,
                           const Order& order) {
@@ -107,10 +109,12 @@ INLINE void multiply_tile(Core& core, const Sizes& sizes, const A& a, const B& b
     from_a.fetch(first, tile.end);
     from_b.fetch(first, tile.end);
   };
-  const auto put = [&](u32 turn) -> Buffer& {
-    Buffer& shared = dynamic_shared<Buffer>()[turn];
-    from_a.put(shared.a);
-    from_b.put(shared.b);
+  // The loads start before the barrier, or the compiler would put them off to save registers.
+  const auto put_and_fetch = [&](u32 turn, auto next) {
+    Buffer* const shared = dynamic_shared<Buffer>() + turn;
+    from_a.put(shared->a);
+    from_b.put(shared->b);
+    fetch(next);
     __syncthreads();
     return shared;
   };
@@ -118,16 +122,22 @@ INLINE void multiply_tile(Core& core, const Sizes& sizes, const A& a, const B& b
   auto k = tile.begin;
   u32 turn = 0;
   fetch(k);
+  Buffer* shared = put_and_fetch(turn, k + DEPTH);
+  auto factors = core.read(shared->a, shared->b, 0);
 #pragma unroll 1
-  for (; k + DEPTH <= tile.end; k += DEPTH, turn ^= 1) {
-    Buffer& shared = put(turn);
-    fetch(k + DEPTH);
-    core.multiply(shared.a, shared.b);
+  for (; k + DEPTH <= tile.end; k += DEPTH) {
+#pragma unroll
+    for (int ahead = Core::STEP; ahead <= DEPTH; ahead += Core::STEP) {
+      if (ahead == DEPTH) shared = put_and_fetch(turn ^= 1, k + 2 * DEPTH);
+      const auto next = core.read(shared->a, shared->b, ahead % DEPTH);
+      core.add(factors);
+      factors = next;
+    }
   }
-  if (k < tile.end) {
-    Buffer& shared = put(turn);
-    core.multiply_part(shared.a, shared.b, tile.end - k);
-  }
+  // The zeros beyond the end would not be neutral in every ring.
+#pragma unroll 1
+  for (u32 rest = 0; k + rest < tile.end; rest += Core::STEP)
+    core.add(core.read(shared->a, shared->b, rest));
   core.finish([&](u32 row, u32 column, const auto& totals) {
     sink.store(sizes, tile.job, tile.row + row, tile.column + column, totals);
   });

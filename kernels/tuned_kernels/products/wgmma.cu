@@ -10,7 +10,7 @@
 #include "order.cuh"
 #include "shared.cuh"
 
-constexpr int WARPGROUP = 128, STAGING_BYTES = 16 * 128;  // A warp has two such buffers.
+constexpr int STAGING_BYTES = 16 * 128;  // A warp has two such buffers.
 
 // A warpgroup keeps SLABS × 64 rows. `Mma` is generated, and has the instruction for one slab.
 template <typename Mma, int SLABS, int STAGES, int BLOCKS, bool ALTERNATE>
@@ -124,13 +124,6 @@ struct Pipeline {
   }
 };
 
-// A lane's totals lie in pairs: [4 * j + 2 * i] starts one in row `lane / 4 + 8 * i` of its warp's
-// 16, at column `8 * j + lane % 4 * 2`.
-template <int N>
-INLINE Array<float, 2> pair_at(const Array<float, N>& totals, int i, int j) {
-  return {{totals[4 * j + 2 * i], totals[4 * j + 2 * i + 1]}};
-}
-
 // Sends 16 × 64 results of two bytes each through a staging buffer, from where the copy engine
 // writes whole lines while the warp goes on.
 template <typename Results>
@@ -183,6 +176,7 @@ __global__ void __launch_bounds__(3 * WARPGROUP, 1)
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     const u32 group = warp / 4 - 1, first_box = ALTERNATE ? 0 : group * SLABS;
+    constexpr int PARTS = SLABS * Pipe::COLUMNS / 64;  // Of 16 × 64 results, for each warp.
     u32 turn = 0, stores = 0;
     for (u32 number = first; number < order.count; number += stride, ++turn) {
       const auto tile = tile_at(number);
@@ -190,6 +184,16 @@ __global__ void __launch_bounds__(3 * WARPGROUP, 1)
       if (ALTERNATE && turn % 2 != group) {
         pipe.advance(slices);
         continue;
+      }
+      const auto corner = [&](u32 part) -> Array<u32, 2> {
+        return {{tile.row + (first_box + part % SLABS) * 64 + warp % 4 * 16,
+                 tile.column + part / SLABS * 64}};
+      };
+#pragma unroll
+      for (int part = 0; part < PARTS; part += 2) {
+        const auto at = corner(part + lane_id() / 16 % PARTS);
+        sink.prefetch(tile.job.batch, min(at[0] + lane_id() % 16, sizes.m - 1),
+                      min(at[1], sizes.n - 1));
       }
       // Without turns, a group that ran ahead would mistake an earlier phase for its own.
       if (ALTERNATE && turn > 0) asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
@@ -200,10 +204,9 @@ __global__ void __launch_bounds__(3 * WARPGROUP, 1)
       });
 
 #pragma unroll
-      for (int part = 0; part < SLABS * Pipe::COLUMNS / 64; ++part) {
+      for (int part = 0; part < PARTS; ++part) {
         const int slab = part % SLABS, box = part / SLABS;
-        const u32 top = tile.row + (first_box + slab) * 64 + warp % 4 * 16,
-                  left = tile.column + box * 64;
+        const u32 top = corner(part)[0], left = corner(part)[1];
         const u32 row = top + lane_id() / 4, column = left + lane_id() % 4 * 2;
         if (top >= sizes.m || left >= sizes.n) continue;
         if constexpr (STAGED) {

@@ -1,0 +1,99 @@
+"""The variants that only convolutions have, across their search spaces."""
+
+import itertools
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from test_products import counts, needs_hopper, sample_of
+from variants import results_under
+
+import tuned_kernels as kernels
+from tuned_kernels.products.filtering import Sweep
+from tuned_kernels.products.raster import Raster
+
+pytestmark = pytest.mark.filterwarnings("ignore::tuned_kernels.EmulationWarning")
+in_both_formats = pytest.mark.parametrize(
+    "memory_format", [torch.contiguous_format, torch.channels_last], ids=str
+)
+
+
+def check_exactly(choices, device, dtype, memory_format, image, weight, *options):
+    image = counts("cpu", torch.float32, *image).contiguous(memory_format=memory_format)
+    tensors = image, counts("cpu", torch.float32, *weight), counts("cpu", torch.float32, weight[0])
+    expected = F.conv2d(*tensors, *options).to(dtype)
+    moved = (each.to(device, dtype) for each in tensors)
+    for label, got in results_under(choices, kernels.conv2d, *moved, *options).items():
+        assert torch.equal(got.cpu(), expected), label
+
+
+@in_both_formats
+@pytest.mark.parametrize(
+    ("image", "weight", "stride", "padding", "dilation"),
+    [
+        ((2, 3, 19, 11), (6, 1, 3, 2), (2, 1), (1, 2), (1, 3)),
+        ((2, 5, 9, 16), (5, 1, 7, 7), 1, 3, 1),
+        ((1, 3, 23, 24), (3, 1, 3, 3), (4, 2), (9, 1), (6, 1)),
+    ],
+)
+def test_depthwise_strips_of_every_shape(
+    image, weight, stride, padding, dilation, memory_format, device
+):
+    choices = sample_of("depthwise", 25 if device.type == "cuda" else 3)
+    options = stride, padding, dilation, image[1]
+    check_exactly(choices, device, torch.float16, memory_format, image, weight, *options)
+
+
+@pytest.mark.gpu
+@needs_hopper
+@in_both_formats
+@pytest.mark.parametrize(
+    ("dtype", "image", "weight", "options"),
+    [
+        (torch.bfloat16, (40, 136, 30, 29), (200, 136, 3, 3), (1, 1)),
+        (torch.float16, (9, 75, 33, 47), (45, 25, 5, 2), ((3, 2), (3, 0), (1, 2), 3)),
+        (torch.float16, (2, 32, 20, 700), (96, 16, 3, 3), (1, 2, 2, 2)),
+        (torch.float32, (5, 20, 23, 23), (68, 20, 7, 7), (2, 3)),
+    ],
+    ids=["several tiles a block", "odd groups", "a band for each row", "tf32"],
+)
+def test_halo_across_its_space(dtype, image, weight, options, memory_format):
+    check_exactly(sample_of("halo", 4), "cuda", dtype, memory_format, image, weight, *options)
+
+
+def random_sweep(rng):
+    taps, stride, dilation, padding = (rng.randint(1, most) for most in (4, 3, 3, 5))
+    padding, reach = padding - 1, (taps - 1) * dilation
+    size = max(reach + 1 - 2 * padding, 1) + rng.randrange(7)
+    output = (size + 2 * padding - reach - 1) // stride + 1
+    return Sweep(size, output, taps, stride, dilation, padding)
+
+
+def test_a_shift_along_the_raster_finds_each_taps_element():
+    """The kernel that relies on this is not emulated."""
+    rng = random.Random(0)
+    for _ in range(300):
+        x, y, most_reach = random_sweep(rng), random_sweep(rng), rng.choice([2, 12, 272])
+        raster = Raster.of(x, y, most_reach)
+        taps = [(tap, band) for band in raster.bands for tap in band.shifts]
+        assert sorted(tap for tap, _ in taps) == [*itertools.product(range(x.taps), range(y.taps))]
+        assert raster.reach <= most_reach
+
+        def element(image, row, column, x=x, y=y):
+            return 0 <= row < y.input and 0 <= column < x.input and (image, row, column)
+
+        for (tap, band), row, column in itertools.product(taps, range(y.output), range(x.output)):
+            line, across = divmod(row * raster.pitch + column + band.shifts[tap], raster.pitch)
+            image, down = divmod(line, raster.rows)
+            assert element(image, down * y.stride + band.y, across * x.stride + band.x) == element(
+                0,
+                row * y.stride + tap[1] * y.dilation - y.padding,
+                column * x.stride + tap[0] * x.dilation - x.padding,
+            )
+
+
+def test_neighbouring_lines_share_their_padding():
+    same = Sweep(56, 56, 3, 1, 1, 1)
+    raster = Raster.of(same, same, 272)
+    assert (raster.pitch, raster.rows, len(raster.bands)) == (57, 57, 1)
