@@ -45,6 +45,14 @@ def test_depthwise_strips_of_every_shape(
     check_exactly(choices, device, torch.float16, memory_format, image, weight, *options)
 
 
+@pytest.mark.parametrize(("image", "stride"), [((27, 5, 7, 7), 1), ((3, 23, 9, 14), 2)])
+def test_small_planes_pass_through_shared_memory(image, stride, device):
+    """The last block has fewer planes than the others, and they end in the middle of a word."""
+    choices = sample_of("depthwise", 25 if device.type == "cuda" else 2, staged=True)
+    weight, options = (image[1], 1, 7, 7), (stride, 3, 1, image[1])
+    check_exactly(choices, device, torch.bfloat16, torch.contiguous_format, image, weight, *options)
+
+
 @pytest.mark.gpu
 @needs_hopper
 @in_both_formats

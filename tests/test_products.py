@@ -32,13 +32,21 @@ def exactly(a, b):
     return (a.double() @ b.double()).to(a.dtype)
 
 
-def sample_of(variant, count):
+def sample_of(variant, count, **settings):
     def choices(call):
-        every = [each for each in call.choices() if each.variant == variant]
+        every = [
+            each
+            for each in call.choices()
+            if each.variant == variant and settings.items() <= each.config.items()
+        ]
         assert every
         return random.Random(0).sample(every, min(count, len(every)))
 
     return choices
+
+
+def on_tensor_cores(call):
+    return [call.default(variant) for variant in ("wgmma", "mma") if variant in call.variants]
 
 
 def laid_out(matrices, is_turned):
@@ -72,6 +80,31 @@ def test_wgmma_across_its_space(batch, m, k, n, turn_a, turn_b):
         assert torch.equal(got, exactly(a, b)), label
 
 
+@pytest.mark.gpu
+@needs_hopper
+@pytest.mark.parametrize("added", [(2, 1416, 2120), (2120,), (1416, 1)])
+def test_wgmma_adds_a_residual_across_its_space(added):
+    shapes = (2, 1416, 136), (2120, 136), added, (1, 2120)
+    x, weight, residual, (bias,) = (counts("cuda", torch.float16, *shape) for shape in shapes)
+    expected = exactly(x, weight.T) + bias + residual
+    results = results_under(
+        sample_of("wgmma", 6), kernels.linear_residual, x, weight, residual, bias
+    )
+    for label, got in results.items():
+        assert torch.equal(got, expected), label
+
+
+def test_the_fused_gelu_is_as_good_as_its_rounding(device):
+    x = torch.arange(2**16, device=device).short().view(torch.float16)[:, None]
+    got, expected = kernels.linear_act(x, x.new_ones(1, 1)), F.gelu(x.double())
+    is_finite = x.isfinite()
+    torch.testing.assert_close(
+        got[is_finite].double(), expected[is_finite], rtol=2**-11 + 1e-5, atol=2**-24
+    )
+    assert got[x.isposinf()].isposinf().all()
+    assert got[x.isnan() | x.isneginf()].isnan().all()
+
+
 @pytest.mark.parametrize("is_turned", [False, True])
 def test_a_long_product_with_a_vector(is_turned, device):
     matrix, vector = (
@@ -90,6 +123,11 @@ def test_tf32_is_used_only_while_torch_allows_it(device):
     before, settings.fp32_precision = settings.fp32_precision, "tf32"
     try:
         assert kernels.mm(a, identity).eq(1).all()
+        # Rounded to the nearest, and not cut short.
+        for got in results_under(
+            on_tensor_cores, kernels.linear, a + 3 * 2**-12, identity
+        ).values():
+            assert got.eq(1 + 2**-10).all()
         for b in (x.T, x.T.contiguous()):
             torch.testing.assert_close(kernels.mm(x, b), exactly(x, b), rtol=0, atol=0.1)
     finally:

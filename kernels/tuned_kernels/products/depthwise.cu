@@ -3,11 +3,14 @@
 // There is nothing for a tile to share, so a thread keeps its channel's filter in registers and
 // walks down a strip of WIDTH results. It reads each line under the strip once, and adds it to all
 // the rows of results that are still open, while the next line is on its way. Neighbouring threads
-// take neighbours in the output, so both memory formats coalesce.
+// take neighbours in the output, so both memory formats coalesce, unless the planes are so small
+// that a warp is spread over many. Those pass through shared memory on their way in and out.
 #include "collectives.cuh"
 #include "guarded_load.cuh"
 #include "rows.cuh"
 #include "shared.cuh"
+
+constexpr u32 THREADS = 128;
 
 // A line under a strip. It is read in aligned packs, the first of which starts LEAD elements early.
 template <int TAPS_, int STRIDE_, int DILATION, int WIDTH_, int PACK_, int LEAD_>
@@ -47,6 +50,32 @@ struct Strips {
   Offset height, stride, dilation;
 };
 
+// The PLANES of a block in a dense tensor, which start at a multiple of 16 bytes, and their room in
+// shared memory.
+template <int PLANES, typename Element>
+struct Staged {
+  Element *tensor, *room;
+  u32 plane, planes;  // The elements of one, and how many the tensor has.
+
+  // Where the tensor would start if all of it were in shared memory.
+  INLINE Element* origin() const { return room - u64(first()) * plane; }
+  INLINE Element* end() const { return room + PLANES * plane; }
+
+  template <typename Copy>
+  INLINE void each(Copy copy) const {
+    constexpr u32 N = 16 / sizeof(Element);
+    const u32 count = (planes - first() < PLANES ? planes - first() : PLANES) * plane;
+    Element* const start = tensor + u64(first()) * plane;
+#pragma unroll 4
+    for (u32 i = threadIdx.x; i < count / N; i += THREADS)
+      copy(reinterpret_cast<Word<16>*>(room) + i, reinterpret_cast<Word<16>*>(start) + i);
+    if (const u32 i = count / N * N + threadIdx.x; i < count) copy(room + i, start + i);
+  }
+
+ private:
+  static INLINE u32 first() { return blockIdx.x * PLANES; }
+};
+
 // Lanes would each read their own filter, a line of memory apart. So LANES of them read one filter
 // together, and hand it over in shared memory.
 template <typename T, int TAPS_X, int TAPS, typename Weight, typename Offset>
@@ -76,10 +105,11 @@ INLINE Array<T, TAPS> read_filter(const Weight& weight, Offset channel) {
 
 // Tensors have the dimensions x, y, channel and image, and `weight` x, y and channel. `threads` has
 // them in the output's order. A STEP along x, unless it is zero, is known and so costs nothing.
-template <typename T, bool CHANNELS_LAST, int IN_STEP, int OUT_STEP, int OUT_PACK, int BLOCKS,
-          typename X, typename Y, typename In, typename Weight, typename Bias, typename Out,
-          typename Offset>
-__global__ void __launch_bounds__(128, BLOCKS)
+// PLANES is zero unless they are staged.
+template <typename T, bool CHANNELS_LAST, int PLANES, int IN_STEP, int OUT_STEP, int OUT_PACK,
+          int BLOCKS, typename X, typename Y, typename In, typename Weight, typename Bias,
+          typename Out, typename Offset>
+__global__ void __launch_bounds__(THREADS, BLOCKS)
     convolve_depthwise(In in, Weight weight, Bias bias, Out out, Shape<Offset, 4> threads,
                        Extent<Offset> x, Extent<Offset> y, Strips<Offset> strips,
                        Divisor<Offset> multiplier) {
@@ -92,6 +122,17 @@ __global__ void __launch_bounds__(128, BLOCKS)
   const Offset top = strip + strips.woven.divide(strip) * woven * (strips.height - 1);
   const Offset below = top < y.output ? strips.woven.divide(y.output - 1 - top) + 1 : 0;
   const i32 height = number >= threads.count ? 0 : below < strips.height ? below : strips.height;
+
+  const u32 planes = threads.sizes[2].value * threads.sizes[3].value;
+  Element* const room = dynamic_shared<Element>() + THREADS * X::TAPS * Y::TAPS;
+  const Staged<PLANES, Element> inputs = {in.data, room, u32(x.input * y.input), planes};
+  const Staged<PLANES, Element> outputs = {out.data, inputs.end(), u32(x.output * y.output),
+                                           planes};
+  if constexpr (PLANES > 0) {
+    inputs.each([](auto* shared, auto* global) { stage(shared, global); });
+    in.data = inputs.origin();
+    out.data = outputs.origin();
+  }
 
   const i64 step = IN_STEP ? IN_STEP : in.strides[0];
   const i64 first_column = i64(left) * X::STRIDE - x.padding - X::LEAD;
@@ -114,7 +155,8 @@ __global__ void __launch_bounds__(128, BLOCKS)
       return unrolled<X::PACKS>([&](int pack) {
         if (!X::uses(pack)) return Word<X::PACK * sizeof(Element)>{};
         const bool is_inside = Offset(first_column + pack * X::PACK) < width;
-        return load_if<X::PACK * sizeof(Element)>(is_inside, start + pack * X::PACK * step);
+        return load_if<X::PACK * sizeof(Element), !PLANES>(is_inside,
+                                                           start + pack * X::PACK * step);
       });
     });
   };
@@ -125,15 +167,20 @@ __global__ void __launch_bounds__(128, BLOCKS)
 #pragma unroll
     for (int j = 0; j < X::WIDTH; j += OUT_PACK) {
       const auto pack = unrolled<OUT_PACK>([&](int e) { return convert<Element>(totals[j + e]); });
-      store_if(j < width, start + j * (OUT_STEP ? OUT_STEP : i64(out.strides[0])),
-               bit_cast<Word<sizeof(pack)>>(pack));
+      store_if<!PLANES>(j < width, start + j * (OUT_STEP ? OUT_STEP : i64(out.strides[0])),
+                        bit_cast<Word<sizeof(pack)>>(pack));
     }
   };
 
-  auto held = fetch(turn);
+  decltype(fetch(turn)) held;
+  if constexpr (PLANES == 0) held = fetch(turn);
   T shift = {};
   if constexpr (is_given<Bias>) shift = convert<T>(bias.read({channel}));
   const auto filter = read_filter<T, X::TAPS, X::TAPS * Y::TAPS>(weight, channel);
+  if constexpr (PLANES > 0) {
+    await_staged();
+    held = fetch(turn);
+  }
   // `open[i]` is the row that began i turns ago. A row's first term of each turn moves it on.
   auto open =
       unrolled<Y::OPEN>([&](int) { return unrolled<X::WIDTH>([&](int) { return shift; }); });
@@ -163,4 +210,8 @@ __global__ void __launch_bounds__(128, BLOCKS)
   }
 #pragma unroll
   for (int age = Y::OPEN - 2; age >= 0; --age) close(turn - 1 - age, open[age]);
+  if constexpr (PLANES > 0) {
+    __syncthreads();
+    outputs.each([](auto* shared, auto* global) { *global = *shared; });
+  }
 }

@@ -10,7 +10,7 @@ from pathlib import Path
 from tuned_kernels.products.filtering import Convolution
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.arguments import ABSENT, compound
-from tuned_kernels.runtime.layout import ceil_div
+from tuned_kernels.runtime.layout import ceil_div, dense_strides, same_layout
 from tuned_kernels.runtime.operands import WIDEST_ACCESS, TensorInfo
 from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Variant
@@ -30,6 +30,7 @@ class _Strips:
     problem: Convolution
     width: int
     parts: int
+    staged: bool = False
 
     @property
     def is_channels_last(self) -> bool:
@@ -66,6 +67,30 @@ class _Strips:
         plane = [ceil_div(columns, self.width), down]
         return [channels, *plane, images] if self.is_channels_last else [*plane, channels, images]
 
+    @property
+    def planes(self) -> int:
+        """Those that a block stages."""
+        return _THREADS // math.prod(self.threads[:2]) if self.staged else 0
+
+    @property
+    def shared_bytes(self) -> int:
+        problem, x, y = self.problem, self.problem.x, self.problem.y
+        planes = self.planes * (x.input * y.input + x.output * y.output)
+        return (_THREADS * problem.taps + planes) * problem.weight.dtype.itemsize
+
+    @property
+    def can_be_staged(self) -> bool:
+        """A block then has whole planes, in eights, which keeps them aligned."""
+        problem = self.problem
+        return (
+            not self.is_channels_last
+            and problem.group_filters == 1
+            and problem.indexer.bits == 32
+            and all(map(_is_dense, (problem.image, problem.result)))
+            and _THREADS % (8 * math.prod(self.threads[:2])) == 0
+            and self.shared_bytes <= problem.backend.max_shared_bytes // 3
+        )
+
     @cached_property
     def packs(self) -> tuple[int, int]:
         """The elements in one load, and in one store."""
@@ -95,7 +120,7 @@ class _Strips:
         """Roughly. A scheduler needs a few warps to keep busy, and small accesses cost more."""
         problem, (load, store) = self.problem, self.packs
         accesses = self.values / load + self.width / store
-        scatter = 1 if self.is_channels_last else max(self.width / store, 1)
+        scatter = 1 if self.is_channels_last or self.staged else max(self.width / store, 1)
         turn = problem.taps * self.width + self.values + 3 * accesses * scatter + 30
         turns = min(self.height + self.open_rows - 1, max(problem.y.input, self.height))
         schedulers = _SCHEDULERS_PER_CORE * problem.multiprocessors
@@ -106,11 +131,11 @@ class _Strips:
 
 
 class Depthwise(Variant[Convolution]):
-    """A thread walks down one of the `parts` of a strip of `width` results."""
+    """A thread walks down one of the `parts` of a strip of `width` results, which may be `staged`."""
 
     name = "depthwise"
     source = Path(__file__).with_name("depthwise.cu")
-    space = {"width": (1, 2, 4, 7, 8), "parts": (1, 2, 4, 8, 32)}
+    space = {"width": (1, 2, 4, 7, 8), "parts": (1, 2, 4, 8, 32), "staged": (False, True)}
 
     def takes(self, problem: Convolution) -> bool:
         is_small = problem.taps * problem.ring.value.itemsize <= _MOST_FILTER_BYTES
@@ -125,7 +150,9 @@ class Depthwise(Variant[Convolution]):
         strips = _Strips(problem, **config)
         fits = strips.span <= _MOST_SPAN and strips.registers <= _MOST_REGISTERS
         is_used = strips.width <= problem.x.output and strips.parts <= problem.y.output
-        return is_used and (fits or strips.width == 1)
+        return (
+            is_used and (fits or strips.width == 1) and (not strips.staged or strips.can_be_staged)
+        )
 
     def default(self, problem: Convolution) -> Config:
         return min(self.configs(problem), key=lambda config: _Strips(problem, **config).cycles)
@@ -142,6 +169,7 @@ class Depthwise(Variant[Convolution]):
             "convolve_depthwise",
             dtypes.stored_ctype(problem.ring.value),
             strips.is_channels_last,
+            strips.planes,
             *map(_known_step, (problem.image, problem.result)),
             store,
             min(max(_REGISTERS_PER_LANE // strips.registers, 1), 4),
@@ -165,8 +193,14 @@ class Depthwise(Variant[Convolution]):
             indexer.divisor(problem.group_filters),
         ]
         blocks = ceil_div(math.prod(strips.threads), _THREADS)
-        shared_bytes = _THREADS * problem.taps * problem.weight.dtype.itemsize
-        return [Launch(Kernel(self.source, expression), blocks, _THREADS, arguments, shared_bytes)]
+        kernel = Kernel(self.source, expression)
+        return [Launch(kernel, blocks, _THREADS, arguments, strips.shared_bytes)]
+
+
+def _is_dense(tensor: TensorInfo) -> bool:
+    return not tensor.phase and same_layout(
+        tensor.shape, tensor.strides, dense_strides(tensor.shape)
+    )
 
 
 def _pack(tensor: TensorInfo, distance: int) -> int:

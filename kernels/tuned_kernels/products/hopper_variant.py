@@ -8,7 +8,7 @@ from pathlib import Path
 from tuned_kernels.products.axes import Matrices
 from tuned_kernels.products.instructions import wgmma
 from tuned_kernels.products.problem import Product
-from tuned_kernels.products.tiling import Tiled, Tiling, is_filled, is_worth_a_tile
+from tuned_kernels.products.tiling import SPLITS, Tiled, Tiling, is_filled, is_worth_a_tile
 from tuned_kernels.runtime.arguments import Argument, compound, u32
 from tuned_kernels.runtime.backend import Backend, backend_for
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
@@ -31,7 +31,7 @@ class ByWgmma(Tiled):
         "cluster": (1, 2),
         "alternate": (False, True),
         "band": (4, 16),
-        "splits": (1, 2, 4, 8),
+        "splits": SPLITS,
     }
     blocks_per_core, split_slices = 1, 24
 
@@ -39,7 +39,7 @@ class ByWgmma(Tiled):
         return backend.is_hopper
 
     def takes(self, problem: Product) -> bool:
-        """Only halves can be turned on its way to the tensor cores."""
+        """Only halves can be turned on their way to the tensor cores."""
         return (
             super().takes(problem)
             and problem.suits_tensor_cores
@@ -77,6 +77,7 @@ class ByWgmma(Tiled):
         found: list[tuple[float, Config]] = []
         shapes = (
             (1, 1, 256, False),
+            (0.95, 1, 192, False),
             (0.85, 1, 128, False),
             (0.6, 1, 64, False),
             (turns, 2, 128, True),
@@ -97,11 +98,14 @@ class ByWgmma(Tiled):
         tiling, cluster, out = self.tiling(problem, config), config["cluster"], problem.out
         is_staged = tiling.splits == 1 and out.tensor.dtype.itemsize == 2 and problem.out_pack > 1
         is_staged &= _can_be_mapped(out, by_column=True)
+        holds = (
+            is_staged and "residual" in problem.extras and _is_in_words(problem.along("residual"))
+        )
         (a, b), typed = problem.sides, (problem.sizes_argument, problem.sink(tiling.splits))
         settings = map(config.get, ("slabs", "stages", "cluster", "alternate"))
         kernel = Kernel(
             self.source,
-            instantiate("product_by_wgmma", "Mma", *settings, is_staged, *typed),
+            instantiate("product_by_wgmma", "Mma", *settings, is_staged, holds, *typed),
             wgmma(
                 (a.tensor.dtype, b.tensor.dtype), tiling.columns, (a.is_by_column, b.is_by_column)
             ),
@@ -127,6 +131,10 @@ def _rows(config: Config) -> int:
 
 def _stage_bytes(config: Config) -> int:
     return int((_rows(config) + config["columns"]) * LINE_BYTES)
+
+
+def _is_in_words(matrices: Matrices) -> bool:
+    return matrices.alignment(by_column=True) == 8 and not matrices.tensor.is_lazy
 
 
 def _can_be_mapped(matrices: Matrices, by_column: bool) -> bool:

@@ -94,6 +94,12 @@ class Product(Problem):
     def out(self) -> Matrices:
         return Matrices.of(self.output, "out", self._turned[:3])
 
+    def along(self, role: str) -> Matrices:
+        """One of the `extras` that is a tensor, as it lies over the result."""
+        extra = self.extras[role]
+        assert isinstance(extra, TensorInfo)
+        return Matrices.of(extra, role, self._turned[:3])
+
     @property
     def out_pack(self) -> int:
         widest = min(WIDEST_ACCESS // self.output.dtype.itemsize, 4)
@@ -184,4 +190,4 @@ class Product(Problem):
         if isinstance(extra, ScalarInfo):
             number = scalar_argument(extra, self.ring.value)
             return compound(instantiate("Number", number), number)
-        return Matrices.of(extra, role, self._turned[:3]).broadcast(self.indexer, self.out_pack)
+        return self.along(role).broadcast(self.indexer, self.out_pack)

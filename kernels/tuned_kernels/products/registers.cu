@@ -32,22 +32,28 @@ struct RegisterCore {
         unrolled<WIDTH / RUN>([&](int j) { return load_pack<RUN>(b.at(column_at(j * RUN), k)); })};
   }
 
+  // Each term shares a factor with the last. An instruction has time to fetch only two registers,
+  // and those from different banks.
   INLINE void add(const Factors& factors) {
 #pragma unroll
     for (int n = 0; n < HEIGHT * WIDTH; ++n) {
-      const int i = n / WIDTH, j = n % WIDTH;
+      const int j = n / HEIGHT, i = j % 2 ? HEIGHT - 1 - n % HEIGHT : n % HEIGHT;
       const auto term = ring.term(factors.left[i / RUN][i % RUN], factors.right[j / RUN][j % RUN]);
       totals[i][j] = Ring::combine(totals[i][j], term);
     }
   }
 
+  // Combining with nothing frees the totals from the registers, and so the banks, that a wide store
+  // needs them in.
   template <typename Store>
   INLINE void finish(Store store) const {
 #pragma unroll
     for (int i = 0; i < HEIGHT; ++i) {
 #pragma unroll
       for (int j = 0; j < WIDTH; j += RUN) {
-        store(row_at(i), column_at(j), unrolled<RUN>([&](int e) { return totals[i][j + e]; }));
+        store(row_at(i), column_at(j), unrolled<RUN>([&](int e) {
+                return Ring::combine(totals[i][j + e], no_terms<Ring>());
+              }));
       }
     }
   }

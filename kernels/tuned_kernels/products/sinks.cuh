@@ -57,12 +57,39 @@ struct Number {
   }
 };
 
+template <typename Element, int N>
+struct Held {
+  Array<Element, N> elements;
+
+  template <typename T, int>
+  INLINE Array<T, N> run(u64, u64, u64) const {
+    return widened<T>(elements);
+  }
+};
+
 enum class Activation { none, relu, gelu, silu, sigmoid, tanh };
+
+// GELU in half the instructions of `Math`'s, since a sum's own error hides the far tail. The
+// polynomial is a minimax fit to log2 P(Z > t). The chance is right to a relative 4e-6 up to
+// t = 5.5, and beyond that falls from 2e-8 to zero.
+INLINE float gelu_of_a_sum(float x) {
+  const float t = Math<>::fabs(x);
+  const float high =
+      0.00845700765f + t * (-9.16786345e-4f + t * (5.97314261e-5f + t * -1.73435257e-6f));
+  float tail = -1 + t * (-1.15120983f + t * (-0.458562287f + t * (-0.0538606013f + t * high)));
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(tail));
+#else
+  tail = Math<>::exp2(tail);
+#endif
+  return x * (x < 0 ? tail : 1 - tail);
+}
 
 template <Activation KIND, bool ROUGH, typename T>
 INLINE T activated(T x) {
+  if constexpr (KIND == Activation::gelu && ROUGH) return gelu_of_a_sum(x);
   if constexpr (KIND == Activation::relu) return x < 0 ? 0 : x;
-  if constexpr (KIND == Activation::gelu) return Math<ROUGH>::gelu(x);
+  if constexpr (KIND == Activation::gelu) return Math<>::gelu(x);
   if constexpr (KIND == Activation::silu) return Math<ROUGH>::silu(x);
   if constexpr (KIND == Activation::sigmoid) return Math<ROUGH>::sigmoid(x);
   if constexpr (KIND == Activation::tanh) return Math<ROUGH>::tanh(x);
@@ -98,9 +125,10 @@ struct Epilogue {
   Bias bias;
   Residual residual;
 
-  template <typename State, int N>
+  // `added` is the residual, or what a kernel already holds of it.
+  template <typename State, int N, typename Added>
   INLINE Array<Element, N> results(Offset batch, Offset row, Offset column,
-                                   const Array<State, N>& totals) const {
+                                   const Array<State, N>& totals, const Added& added) const {
     return unrolled<N>([&](int i) {
       const auto read = [&](const auto& extra) {
         return extra.template run<T, N>(batch, row, column)[i];
@@ -111,7 +139,7 @@ struct Epilogue {
       if constexpr (is_given<Beta>) value = value + read(beta) * read(bias);
       if constexpr (is_given<Bias> && !is_given<Beta>) value = value + read(bias);
       value = activated<ACTIVATION, is_small_float<Element>>(value);
-      if constexpr (is_given<Residual>) value = value + read(residual);
+      if constexpr (is_given<Residual>) value = value + read(added);
       return Out::resolve(convert<Element>(value));
     });
   }
@@ -121,16 +149,18 @@ struct Epilogue {
                     const Totals& totals) const {
     const Offset start = out.batch(job.batch) + out.rows(row);
     in_runs<PACK>(sizes, row, column, totals, [&](Offset first, const auto& run) {
-      store_pack(out.data + (start + out.columns(first)), results(job.batch, row, first, run));
+      store_pack(out.data + (start + out.columns(first)),
+                 results(job.batch, row, first, run, residual));
     });
   }
 
   INLINE bool wants(Offset, Offset) const { return true; }
 
   // Brings nearer the line of each addend that holds this element.
+  template <bool WITH_RESIDUAL>
   INLINE void prefetch(Offset batch, Offset row, Offset column) const {
     if constexpr (is_given<Bias>) bias.prefetch(batch, row, column);
-    if constexpr (is_given<Residual>) residual.prefetch(batch, row, column);
+    if constexpr (is_given<Residual> && WITH_RESIDUAL) residual.prefetch(batch, row, column);
   }
 };
 
@@ -168,6 +198,7 @@ struct Partials {
   }
 
   INLINE bool wants(u64, u64) const { return true; }
+  template <bool>
   INLINE void prefetch(u64, u64, u64) const {}
 };
 

@@ -12,7 +12,7 @@ from tuned_kernels.runtime.arguments import Argument, Indexer, compound, u32
 from tuned_kernels.runtime.layout import ceil_div, power_of_two
 from tuned_kernels.runtime.variant import Config, Variant
 
-SPLITS = (1, 2, 4, 8, 16, 64)
+SPLITS = (1, 2, 4, 8, 16, 32, 64)
 _LEAST_SPLIT_DEPTH = 256
 _FEWEST_CORES = 8  # So that the emulator splits too.
 

@@ -124,27 +124,67 @@ struct Pipeline {
   }
 };
 
-// Sends 16 × 64 results of two bytes each through a staging buffer, from where the copy engine
-// writes whole lines while the warp goes on.
-template <typename Results>
-INLINE void store_staged(const TensorMap& out, u32 buffer, u32 row, u32 column, u32 matrix,
-                         Results results) {
-  const auto pairs = unrolled<16>([&](int n) { return bit_cast<u32>(results(n % 2, n / 2)); });
-  if (lane_id() == 0) await_stores<1>();
-  __syncwarp();
-#pragma unroll
-  for (int n = 0; n < 16; ++n) {
-    const u32 line = lane_id() / 4 + n % 2 * 8, swizzled = n / 2 ^ lane_id() / 4;
-    const u32 to = buffer + line * 128 + swizzled * 16 + lane_id() % 4 * 4;
-    asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(pairs[n]) : "memory");
+// A warp's 16 × 64 elements of two bytes, as whole words of their lines or as the pairs that lanes
+// have totals of. Pair n is `pair_at(totals, n % 2, n / 2)`.
+using Lines = Array<Word<16>, 4>;
+using Pairs = Array<u32, 16>;
+
+// A buffer from which the copy engine writes whole lines while the warp goes on.
+struct Staging {
+  u32 address;
+
+  // The other buffer's store may still be under way.
+  INLINE void await_free() const {
+    if (lane_id() == 0) await_stores<1>();
+    __syncwarp();
   }
-  show_to_copy_engine();
-  __syncwarp();
-  if (lane_id() == 0) out.store(buffer, column, row, matrix);
+
+  INLINE Pairs as_pairs(const Lines& lines) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) store_shared(at(4 * i + lane_id() / 8, lane_id() % 8), lines[i]);
+    __syncwarp();
+    Pairs pairs;
+#pragma unroll
+    for (int n = 0; n < 16; n += 4) {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(pairs[n]), "=r"(pairs[n + 1]), "=r"(pairs[n + 2]), "=r"(pairs[n + 3])
+                   : "r"(at(lane_id() % 16, n / 2 + lane_id() / 16))
+                   : "memory");
+    }
+    __syncwarp();
+    return pairs;
+  }
+
+  INLINE void send(const Pairs& pairs, const TensorMap& out, u32 row, u32 column,
+                   u32 matrix) const {
+#pragma unroll
+    for (int n = 0; n < 16; n += 4) {
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                       at(lane_id() % 16, n / 2 + lane_id() / 16)),
+                   "r"(pairs[n]), "r"(pairs[n + 1]), "r"(pairs[n + 2]), "r"(pairs[n + 3])
+                   : "memory");
+    }
+    show_to_copy_engine();
+    __syncwarp();
+    if (lane_id() == 0) out.store(address, column, row, matrix);
+  }
+
+ private:
+  INLINE u32 at(u32 line, u32 word) const { return address + line * 128 + (word ^ line % 8) * 16; }
+};
+
+template <typename Addend, typename Sizes>
+INLINE Lines read_lines(const Addend& addend, const Sizes& sizes, u32 matrix,
+                        Array<u32, 2> corner) {
+  const u32 row = corner[0] + lane_id() / 8, column = corner[1] + lane_id() % 8 * 8;
+  return unrolled<4>([&](int i) {
+    return load_if<16>(row + 4 * i < sizes.m & column < sizes.n,
+                       addend.address(matrix, row + 4 * i, column));
+  });
 }
 
-// `out` is used only if STAGED.
-template <typename Mma, int SLABS, int STAGES, int BLOCKS, bool ALTERNATE, bool STAGED,
+// `out` is used only if STAGED. A warp that HOLDS the residual reads it before it multiplies.
+template <typename Mma, int SLABS, int STAGES, int BLOCKS, bool ALTERNATE, bool STAGED, bool HOLDS,
           typename Sizes, typename Sink>
 __global__ void __launch_bounds__(3 * WARPGROUP, 1)
     product_by_wgmma(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
@@ -192,8 +232,14 @@ __global__ void __launch_bounds__(3 * WARPGROUP, 1)
 #pragma unroll
       for (int part = 0; part < PARTS; part += 2) {
         const auto at = corner(part + lane_id() / 16 % PARTS);
-        sink.prefetch(tile.job.batch, min(at[0] + lane_id() % 16, sizes.m - 1),
-                      min(at[1], sizes.n - 1));
+        sink.template prefetch<!HOLDS>(tile.job.batch, min(at[0] + lane_id() % 16, sizes.m - 1),
+                                       min(at[1], sizes.n - 1));
+      }
+      Array<Lines, PARTS> residual;
+      if constexpr (HOLDS) {
+        residual = unrolled<PARTS>([&](int part) {
+          return read_lines(sink.residual, sizes, tile.job.batch, corner(part));
+        });
       }
       // Without turns, a group that ran ahead would mistake an earlier phase for its own.
       if (ALTERNATE && turn > 0) asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
@@ -210,12 +256,24 @@ __global__ void __launch_bounds__(3 * WARPGROUP, 1)
         const u32 row = top + lane_id() / 4, column = left + lane_id() % 4 * 2;
         if (top >= sizes.m || left >= sizes.n) continue;
         if constexpr (STAGED) {
-          const u32 buffer = pipe.staging(2 * (warp - 4) + stores++ % 2);
-          store_staged(out, buffer, top, left, tile.job.batch, [&](int i, int j) {
-            return sink.results(tile.job.batch, min(row + 8 * i, sizes.m - 1),
-                                min(column + 8 * j, sizes.n - 2),
-                                pair_at(totals[slab], i, 8 * box + j));
-          });
+          const Staging staging = {pipe.staging(2 * (warp - 4) + stores++ % 2)};
+          const auto results = [&](int n, const auto& added) {
+            return bit_cast<u32>(sink.results(tile.job.batch, min(row + n % 2 * 8, sizes.m - 1),
+                                              min(column + n / 2 * 8, sizes.n - 2),
+                                              pair_at(totals[slab], n % 2, 8 * box + n / 2),
+                                              added));
+          };
+          Pairs pairs;
+          if constexpr (HOLDS) {
+            using Pair = Held<typename Sink::Element, 2>;
+            staging.await_free();
+            const Pairs added = staging.as_pairs(residual[part]);
+            pairs = unrolled<16>([&](int n) { return results(n, bit_cast<Pair>(added[n])); });
+          } else {
+            pairs = unrolled<16>([&](int n) { return results(n, sink.residual); });
+            staging.await_free();
+          }
+          staging.send(pairs, out, top, left, tile.job.batch);
         } else {
 #pragma unroll
           for (int n = 0; n < 16; ++n) {
