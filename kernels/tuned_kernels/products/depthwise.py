@@ -131,7 +131,7 @@ class _Strips:
 
 
 class Depthwise(Variant[Convolution]):
-    """A thread walks down one of the `parts` of a strip of `width` results, which may be `staged`."""
+    """A thread walks down one of the `parts` of a strip of `width`. Planes may be `staged`."""
 
     name = "depthwise"
     source = Path(__file__).with_name("depthwise.cu")
