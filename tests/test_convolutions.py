@@ -1,17 +1,21 @@
 """The variants that only convolutions have, across their search spaces."""
 
 import itertools
+import math
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
 from test_products import counts, needs_hopper, sample_of
-from variants import results_under
+from variants import results_under, under_every_variant
 
 import tuned_kernels as kernels
 from tuned_kernels.products.filtering import Sweep
 from tuned_kernels.products.raster import Raster
+from tuned_kernels.runtime.backend import backend_for
+from tuned_kernels.runtime.cuda import nvrtc
+from tuned_kernels.runtime.tracing import capture
 
 pytestmark = pytest.mark.filterwarnings("ignore::tuned_kernels.EmulationWarning")
 in_both_formats = pytest.mark.parametrize(
@@ -68,6 +72,26 @@ def test_small_planes_pass_through_shared_memory(image, stride, device):
 )
 def test_halo_across_its_space(dtype, image, weight, options, memory_format):
     check_exactly(sample_of("halo", 4), "cuda", dtype, memory_format, image, weight, *options)
+
+
+def test_the_widest_halo_tiles_fit_in_the_registers(monkeypatch):
+    """ptxas refuses an instruction that needs more registers than a block starts with."""
+    backend = backend_for(torch.device("cpu"))
+    monkeypatch.setattr(backend, "is_hopper", True)  # The plan is made, not run.
+    image, weight = (torch.empty(shape).half() for shape in ((1, 16, 8, 8), (512, 16, 3, 3)))
+    call = capture(kernels.conv2d, image, weight)
+    halos = [each for each in call.choices() if each.variant == "halo"]
+    widest = max(halos, key=lambda choice: choice.config["columns"])
+    assert nvrtc.compile_kernel(call.plan(widest).kernels[-1], "sm_90a").image
+
+
+def test_a_nan_stays_in_its_group(device):
+    image, weight = torch.ones(2, 24, 3, 5, device=device), torch.ones(12, 8, 3, 3, device=device)
+    image[:, 8:] = math.nan
+    for got in under_every_variant(
+        kernels.conv2d, image.half(), weight.half(), padding=1, groups=3
+    ):
+        assert got[:, :4].isfinite().all()
 
 
 def random_sweep(rng):

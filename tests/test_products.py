@@ -94,6 +94,15 @@ def test_wgmma_adds_a_residual_across_its_space(added):
         assert torch.equal(got, expected), label
 
 
+@pytest.mark.gpu
+@needs_hopper
+def test_wgmma_adds_a_matrix_in_place():
+    shapes = (2824, 328), (328, 2120), (2824, 2120)
+    a, b, total = (counts("cuda", torch.float16, *shape) for shape in shapes)
+    expected = 2 * total + exactly(a, b)
+    assert torch.equal(kernels.addmm(total, a, b, beta=2, out=total), expected)
+
+
 def test_the_fused_gelu_is_as_good_as_its_rounding(device):
     x = torch.arange(2**16, device=device).short().view(torch.float16)[:, None]
     got, expected = kernels.linear_act(x, x.new_ones(1, 1)), F.gelu(x.double())

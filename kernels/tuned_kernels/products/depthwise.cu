@@ -201,8 +201,11 @@ __global__ void __launch_bounds__(THREADS, BLOCKS)
         const int line = n / X::TAPS, tap_x = n % X::TAPS, tap_y = age * Y::STRIDE + line;
         if (tap_y >= Y::TAPS) continue;
 #pragma unroll
-        for (int j = 0; j < X::WIDTH; ++j)
+        for (int i = 0; i < X::WIDTH; ++i) {
+          const int j =
+              n % 2 ? X::WIDTH - 1 - i : i;  // To and fro, which saves reads of registers.
           totals[j] = totals[j] + lines[line][X::place(j, tap_x)] * filter[tap_y * X::TAPS + tap_x];
+        }
       }
       if (age == Y::OPEN - 1) close(turn - age, totals);
       open[age] = totals;

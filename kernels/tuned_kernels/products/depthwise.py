@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from tuned_kernels.products.filtering import Convolution
+from tuned_kernels.products.tiling import resident_threads
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.arguments import ABSENT, compound
 from tuned_kernels.runtime.layout import ceil_div, dense_strides, same_layout
@@ -19,7 +20,7 @@ _THREADS = 128
 # A turn is unrolled, and keeps the filter, its lines and the open rows in registers.
 _MOST_FILTER_BYTES, _MOST_SPAN, _MOST_REGISTERS = 512, 64, 240
 _OTHER_REGISTERS = 32
-_SCHEDULERS_PER_CORE, _REGISTERS_PER_LANE = 4, 512
+_SCHEDULERS_PER_CORE = 4
 _MOST_HEIGHT = 1024
 
 
@@ -125,7 +126,7 @@ class _Strips:
         turns = min(self.height + self.open_rows - 1, max(problem.y.input, self.height))
         schedulers = _SCHEDULERS_PER_CORE * problem.multiprocessors
         warps = ceil_div(math.prod(self.threads), WARP * schedulers)
-        rounds = ceil_div(warps, max(_REGISTERS_PER_LANE // self.registers, 1))
+        rounds = ceil_div(warps * WARP * _SCHEDULERS_PER_CORE, resident_threads(self.registers))
         start = 12 * problem.taps + 100
         return max(warps * (turns * turn + start), rounds * (turns + 2) * max(800, 1.5 * turn))
 
@@ -172,7 +173,7 @@ class Depthwise(Variant[Convolution]):
             strips.planes,
             *map(_known_step, (problem.image, problem.result)),
             store,
-            min(max(_REGISTERS_PER_LANE // strips.registers, 1), 4),
+            min(resident_threads(strips.registers) // _THREADS, 4),
             instantiate(
                 "Across", x.taps, x.stride, x.dilation, strips.width, load, -x.padding % load
             ),

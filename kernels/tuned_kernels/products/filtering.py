@@ -50,6 +50,11 @@ class Convolution(Product):
     def taps(self) -> int:
         return self.x.taps * self.y.taps
 
+    @property
+    def has_vendor(self) -> bool:
+        """On tensor cores cuDNN joins groups with zeros between them, through which NaN spreads."""
+        return super().has_vendor and not (self.groups > 1 and self.suits_tensor_cores)
+
     def features(self) -> Features:
         features, sweeps = super().features(), (self.y, self.x)
         filter = " ".join(f"{each.taps}/{each.stride}/{each.dilation}" for each in sweeps)

@@ -32,7 +32,12 @@ INLINE Fragment load_fragment(Shelf& shelf, u32 row, u32 k) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float value = *at(i, lane / 4, lane % 4);
+#if __CUDA_ARCH__ >= \
+    900  // It has one instruction for this rounding, and needs three for the other.
+      asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(f[i]) : "f"(value));
+#else
       asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(f[i]) : "f"(value));
+#endif
     }
   } else if constexpr (Shelf::BY_DEPTH) {
     const u32 from = __cvta_generic_to_shared(at(lane / 8, lane % 8, 0));

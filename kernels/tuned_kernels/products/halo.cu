@@ -69,11 +69,17 @@ __global__ void __launch_bounds__(256)
   packed[(slice * size(1) + at[1]) * size(2) + at[2]] = prepared<Weight>(stored);
 }
 
+// Whether words of the image can go to the tensor cores as they are.
+template <typename In>
+constexpr bool is_ready =
+    same_type<In, Tensor<typename In::Element, u32, 4>> && sizeof(typename In::Element) == 2;
+
 // Fills a halo from `first` on, with WORDS words of channels of which `channels` exist. Lanes run
-// along the channels if those are PACKED, and else along the positions.
+// along the channels if those are PACKED, and else along the positions. Each then arrives at
+// `full`.
 template <int WORDS, bool PACKED, typename In, typename Raster>
 INLINE void gather(u32 halo, u32 plane_bytes, const In& in, const Raster& raster, const Tap& band,
-                   u32 first, u32 channel, u32 channels) {
+                   u32 first, u32 channel, u32 channels, Barrier full) {
   using Element = typename In::Element;
   constexpr int N = 16 / sizeof(Element);
   const auto find = [&](u32 position, u32 word, u32& available) {
@@ -90,8 +96,18 @@ INLINE void gather(u32 halo, u32 plane_bytes, const In& in, const Raster& raster
   };
 
   u32 available;
-  if constexpr (PACKED) {
-    constexpr int STEP = GATHERING_WARPS * WARP / WORDS, IN_FLIGHT = 10;
+  constexpr int STEP = GATHERING_WARPS * WARP / WORDS;
+  if constexpr (PACKED && is_ready<In>) {
+    const u32 word = threadIdx.x % WORDS;
+#pragma unroll 4
+    for (u32 position = threadIdx.x / WORDS; position < band.span; position += STEP) {
+      const auto* from = find(position, word, available);
+      copy_or_zero(available, halo + word * plane_bytes + position * 16,
+                   available ? from : in.data);
+    }
+    return full.arrive_after_copies();
+  } else if constexpr (PACKED) {
+    constexpr int IN_FLIGHT = 10;
     const u32 word = threadIdx.x % WORDS;
     for (u32 start = threadIdx.x / WORDS; start < band.span; start += IN_FLIGHT * STEP) {
       const auto held = unrolled<IN_FLIGHT>([&](int i) {
@@ -117,6 +133,7 @@ INLINE void gather(u32 halo, u32 plane_bytes, const In& in, const Raster& raster
       }
     }
   }
+  full.arrive();
 }
 
 // Lane q of four neighbours gets item q of each.
@@ -209,7 +226,7 @@ __global__ void __launch_bounds__(4 * WARPGROUP, 1)
   Queue halos = {slices.end(), rooms.halos};
   if (threadIdx.x == 0) {
     slices.init(1, MULTIPLYING_WARPS);
-    halos.init(GATHERING_WARPS, MULTIPLYING_WARPS);
+    halos.init(GATHERING_WARPS * WARP, MULTIPLYING_WARPS);
   }
   meet<1>();
 
@@ -226,11 +243,8 @@ __global__ void __launch_bounds__(4 * WARPGROUP, 1)
             halos.await_empty();
             gather<WORDS, PACKED_IN>(first_halo + halos.stage * halo_bytes, rooms.plane_bytes, in,
                                      raster, raster.taps[tap], tile[1] * ROWS,
-                                     tile[2] * raster.channels + channel,
-                                     raster.channels - channel);
-            show_to_copy_engine();
-            __syncwarp();
-            if (lane_id() == 0) halos.full().arrive();
+                                     tile[2] * raster.channels + channel, raster.channels - channel,
+                                     halos.full());
             halos.advance();
           }
         }
@@ -245,6 +259,7 @@ __global__ void __launch_bounds__(4 * WARPGROUP, 1)
         }
       }
     }
+    asm volatile("cp.async.wait_all;" ::: "memory");
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 176;");
     const u32 own = warp - GATHERING_WARPS - 1;
@@ -260,6 +275,7 @@ __global__ void __launch_bounds__(4 * WARPGROUP, 1)
         const bool opens_band = raster.taps[tap].span;
         if (opens_band) {
           halos.await_full();
+          show_to_copy_engine();
           halo = first_halo + halos.stage * halo_bytes + own / 4 * SLABS * 64 * 16;
         }
         slices.await_full();

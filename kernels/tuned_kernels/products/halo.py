@@ -87,7 +87,7 @@ class WithHalo(Variant[Convolution]):
 
     name = "halo"
     source = Path(__file__).with_name("halo.cu")
-    space = {"slabs": (1, 2, 4), "columns": (32, 64, 96, 128, 192, 256), "words": (2, 4, 8)}
+    space = {"slabs": (1, 2, 4), "columns": (32, 64, 96, 128, 192), "words": (2, 4, 8)}
 
     def runs_on(self, backend: Backend) -> bool:
         return backend.is_hopper

@@ -47,7 +47,7 @@ INLINE void await_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
 
-// Lets the copy engine see what this thread has written to shared memory.
+// Lets the copy engine and wgmma see the writes to shared memory that this thread has made or seen.
 INLINE void show_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 struct Barrier {
@@ -65,6 +65,11 @@ struct Barrier {
 
   INLINE void arrive() const {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+
+  // Arrives when this thread's calls of `copy_or_zero` have ended, and does not wait for that.
+  INLINE void arrive_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
   }
 
   INLINE void arrive_in(u32 block) const {
@@ -117,6 +122,13 @@ INLINE void copy_in_bulk(u32 to, const void* from, u32 bytes, Barrier barrier) {
       : "memory");
 }
 
+// Starts a copy of 16 bytes, which passes through no register.
+INLINE void copy_or_zero(bool is_wanted, u32 to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to),
+               "l"(__cvta_generic_to_global(from)), "r"(is_wanted ? 16 : 0)
+               : "memory");
+}
+
 INLINE void store_shared(u32 to, Word<16> word) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(word.parts[0]),
                "r"(word.parts[1]), "r"(word.parts[2]), "r"(word.parts[3])
@@ -156,7 +168,7 @@ INLINE Array<float, 2> pair_at(const Array<float, N>& totals, int i, int j) {
 
 INLINE float rounded_to_tf32(float value) {
   u32 bits;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
   return bit_cast<float>(bits);
 }
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
 from pathlib import Path
 
 from tuned_kernels.products.axes import Matrices
@@ -11,6 +11,7 @@ from tuned_kernels.products.problem import Product
 from tuned_kernels.products.tiling import SPLITS, Tiled, Tiling, is_filled, is_worth_a_tile
 from tuned_kernels.runtime.arguments import Argument, compound, u32
 from tuned_kernels.runtime.backend import Backend, backend_for
+from tuned_kernels.runtime.layout import ceil_div
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
 from tuned_kernels.runtime.tensor_maps import LINE_BYTES, NO_TENSOR_MAP, tensor_map
 from tuned_kernels.runtime.variant import Config
@@ -19,6 +20,12 @@ _SLAB, _WARP_ROWS, _THREADS = 64, 16, 384
 # The staging buffers, the barriers, and room to align the stages.
 _OTHER_SHARED_BYTES = 16 * _WARP_ROWS * LINE_BYTES + 128 + 1024
 _STAGES = (3, 4, 6, 8)
+# Slabs, columns and whether warpgroups alternate. The others seldom win.
+_DEFAULT_TILES = (
+    *((1, columns, False) for columns in (256, 192, 128, 64)),
+    *((1, columns, True) for columns in (192, 128, 64)),
+    (2, 128, True),
+)
 
 
 class ByWgmma(Tiled):
@@ -33,7 +40,7 @@ class ByWgmma(Tiled):
         "band": (4, 16),
         "splits": SPLITS,
     }
-    blocks_per_core, split_slices = 1, 24
+    blocks_per_core = 1
 
     def runs_on(self, backend: Backend) -> bool:
         return backend.is_hopper
@@ -71,41 +78,50 @@ class ByWgmma(Tiled):
             and (cluster == 1 or (columns > _SLAB and config["splits"] == 1))
         )
 
-    def preferred(self, problem: Product) -> Sequence[tuple[float, Config]]:
-        """Warpgroups take turns where the epilogue is a large part of the work."""
-        turns = 1.05 if problem.activation != "none" and problem.sizes[3] <= 2048 else 0.88
-        found: list[tuple[float, Config]] = []
-        shapes = (
-            (1, 1, 256, False),
-            (0.95, 1, 192, False),
-            (0.85, 1, 128, False),
-            (0.6, 1, 64, False),
-            (turns, 2, 128, True),
-            (0.55, 1, 128, True),
-            (0.4, 1, 64, True),
-        )
-        for speed, slabs, columns, alternate in shapes:
+    def default(self, problem: Product) -> Config:
+        candidates: list[Config] = []
+        for slabs, columns, alternate in _DEFAULT_TILES:
             config = {"slabs": slabs, "columns": columns, "alternate": alternate, "band": 16}
             config["stages"] = self._stages(problem, config)[-1]
-            alone = self.tiling(problem, {**config, "cluster": 1, "splits": 1})
-            is_paired = (
-                alone.down % 2 == 0 and alone.count > problem.multiprocessors and columns > _SLAB
-            )
-            found.append((speed, {**config, "cluster": 1 + (is_paired and not alternate)}))
-        return found
+            alone = {**config, "cluster": 1, "splits": 1}
+            candidates += self.with_splits(problem, alone)
+            if self.tiling(problem, alone).count > problem.multiprocessors:
+                candidates += self.with_splits(problem, {**alone, "cluster": 2})
+        return min(candidates, key=lambda config: self._microseconds(problem, config))
+
+    def _microseconds(self, problem: Product, config: Config) -> float:
+        """A fit to an H100's times. A slice waits for the tensor cores or for L2."""
+        tiling, rows, cluster = self.tiling(problem, config), _rows(config), config["cluster"]
+        (batch, m, n, k), columns = problem.sizes, tiling.columns
+        tiles, area = cluster * tiling.count, rows * columns / (128 * 256)
+        a, b = map(_lines_touched, problem.sides)
+        loading = (
+            1.78e-3 * (a * rows + b * columns / cluster) * min(tiles / problem.multiprocessors, 1)
+        )
+        multiplying = max(0.47 * area + 2.6e-4 * (rows + columns), loading)
+        multiplying *= tiling.split_depth / tiling.depth
+        is_curved = problem.activation not in ("none", "relu")
+        finishing = area * (2.2 + 1.6 * is_curved + 2.1 * ("residual" in problem.extras))
+        turns = ceil_div(tiles, problem.multiprocessors)
+        if config["alternate"]:
+            busy = turns * max(1.08 * multiplying, 1.44 * finishing) + finishing
+        else:
+            busy = turns * (multiplying + finishing)
+        streaming = batch * (m * k + n * k + m * n) * problem.operands[0].dtype.itemsize / 2.8e6
+        merging = 4.3 + tiling.splits * batch * m * n / 8e5 if tiling.splits > 1 else 0
+        return float(max(busy, streaming) + busy / 20 + merging + 0.4 * cluster)
 
     def launches(self, problem: Product, config: Config) -> list[Launch]:
         tiling, cluster, out = self.tiling(problem, config), config["cluster"], problem.out
         is_staged = tiling.splits == 1 and out.tensor.dtype.itemsize == 2 and problem.out_pack > 1
         is_staged &= _can_be_mapped(out, by_column=True)
-        holds = (
-            is_staged and "residual" in problem.extras and _is_in_words(problem.along("residual"))
-        )
+        readings = (f"Reading::{_reading(problem, role)}" for role in ("bias", "residual"))
+        finish = instantiate("Staged", *readings) if is_staged else "Unstaged"
         (a, b), typed = problem.sides, (problem.sizes_argument, problem.sink(tiling.splits))
         settings = map(config.get, ("slabs", "stages", "cluster", "alternate"))
         kernel = Kernel(
             self.source,
-            instantiate("product_by_wgmma", "Mma", *settings, is_staged, holds, *typed),
+            instantiate("product_by_wgmma", "Mma", *settings, finish, *typed),
             wgmma(
                 (a.tensor.dtype, b.tensor.dtype), tiling.columns, (a.is_by_column, b.is_by_column)
             ),
@@ -133,8 +149,24 @@ def _stage_bytes(config: Config) -> int:
     return int((_rows(config) + config["columns"]) * LINE_BYTES)
 
 
-def _is_in_words(matrices: Matrices) -> bool:
-    return matrices.alignment(by_column=True) == 8 and not matrices.tensor.is_lazy
+def _lines_touched(side: Matrices) -> float:
+    """By one line of a box, on average. It straddles two unless it starts where one does."""
+    stride = (side.rows if side.is_by_column else side.columns)[0].strides[0]
+    return 2 - math.gcd(stride * side.tensor.dtype.itemsize, LINE_BYTES) / LINE_BYTES
+
+
+def _reading(problem: Product, role: str) -> str:
+    """`Reading` in `staging.cuh`. The registers have room for one matrix."""
+    if role not in problem.extras:
+        return "late"
+    addend = problem.along(role)
+    if addend.tensor.is_lazy or addend.tensor.dtype.itemsize != 2:
+        return "late"
+    alignment = addend.alignment(by_column=True)
+    if not any(dim.strides[0] for dim in addend.rows):
+        return "row" if alignment > 1 else "late"
+    has_room = role == "residual" or "residual" not in problem.extras
+    return "matrix" if alignment == 8 and has_room else "late"
 
 
 def _can_be_mapped(matrices: Matrices, by_column: bool) -> bool:

@@ -9,6 +9,7 @@ template <typename T, int ROWS, int COLUMNS, int DEPTH, int HEIGHT, int WIDTH, b
           bool B_BY_DEPTH>
 struct TensorCore {
   static constexpr int THREADS = ROWS / HEIGHT * (COLUMNS / WIDTH) * WARP, STEP = FRAGMENT_DEPTH<T>;
+  static constexpr bool READS_AHEAD = false;
   using A = Shelf<T, ROWS, DEPTH, A_BY_DEPTH, A_BY_DEPTH ? 16 / sizeof(T) : 8>;
   using B = Shelf<T, COLUMNS, DEPTH, B_BY_DEPTH, B_BY_DEPTH ? 16 / sizeof(T) : 8>;
 

@@ -10,6 +10,7 @@ struct RegisterCore {
   using Value = typename Ring::Value;
   static constexpr int THREADS = ROWS / HEIGHT * (COLUMNS / WIDTH), RUN = 16 / sizeof(Value),
                        STEP = 1;
+  static constexpr bool READS_AHEAD = true;
   using A = Shelf<Value, ROWS, DEPTH, false, RUN>;
   using B = Shelf<Value, COLUMNS, DEPTH, false, RUN>;
 

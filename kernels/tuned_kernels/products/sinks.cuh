@@ -16,6 +16,8 @@ struct Job {
 // PACK of its columns are one aligned access.
 template <bool BY_ROW, bool BY_COLUMN, int PACK, typename Elements>
 struct Broadcast {
+  using Element = typename Elements::Element;
+
   Elements elements;
 
   template <typename Offset>
@@ -32,18 +34,6 @@ struct Broadcast {
     });
     return unrolled<N>(
         [&](int i) { return convert<T>(Elements::resolve(packs[i / AT_ONCE][i % AT_ONCE])); });
-  }
-
-  template <typename Offset>
-  INLINE void prefetch(Offset batch, Offset row, Offset column) const {
-#ifdef __CUDA_ARCH__
-    const u64 from = __cvta_generic_to_global(address(batch, row, column));
-    if constexpr (BY_ROW && BY_COLUMN) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
-    } else {
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(from));
-    }
-#endif
   }
 };
 
@@ -125,10 +115,11 @@ struct Epilogue {
   Bias bias;
   Residual residual;
 
-  // `added` is the residual, or what a kernel already holds of it.
-  template <typename State, int N, typename Added>
+  // A kernel that has read the `bias` or the `residual` already passes that as `Held`.
+  template <typename State, int N, typename GivenBias, typename GivenResidual>
   INLINE Array<Element, N> results(Offset batch, Offset row, Offset column,
-                                   const Array<State, N>& totals, const Added& added) const {
+                                   const Array<State, N>& totals, const GivenBias& bias,
+                                   const GivenResidual& residual) const {
     return unrolled<N>([&](int i) {
       const auto read = [&](const auto& extra) {
         return extra.template run<T, N>(batch, row, column)[i];
@@ -139,7 +130,7 @@ struct Epilogue {
       if constexpr (is_given<Beta>) value = value + read(beta) * read(bias);
       if constexpr (is_given<Bias> && !is_given<Beta>) value = value + read(bias);
       value = activated<ACTIVATION, is_small_float<Element>>(value);
-      if constexpr (is_given<Residual>) value = value + read(added);
+      if constexpr (is_given<Residual>) value = value + read(residual);
       return Out::resolve(convert<Element>(value));
     });
   }
@@ -150,18 +141,11 @@ struct Epilogue {
     const Offset start = out.batch(job.batch) + out.rows(row);
     in_runs<PACK>(sizes, row, column, totals, [&](Offset first, const auto& run) {
       store_pack(out.data + (start + out.columns(first)),
-                 results(job.batch, row, first, run, residual));
+                 results(job.batch, row, first, run, bias, residual));
     });
   }
 
   INLINE bool wants(Offset, Offset) const { return true; }
-
-  // Brings nearer the line of each addend that holds this element.
-  template <bool WITH_RESIDUAL>
-  INLINE void prefetch(Offset batch, Offset row, Offset column) const {
-    if constexpr (is_given<Bias>) bias.prefetch(batch, row, column);
-    if constexpr (is_given<Residual> && WITH_RESIDUAL) residual.prefetch(batch, row, column);
-  }
 };
 
 // The part above the diagonal, row after row, as `pdist` returns it.
@@ -198,8 +182,6 @@ struct Partials {
   }
 
   INLINE bool wants(u64, u64) const { return true; }
-  template <bool>
-  INLINE void prefetch(u64, u64, u64) const {}
 };
 
 // `results` has the dimensions n, m and batch.

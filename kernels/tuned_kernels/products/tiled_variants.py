@@ -9,12 +9,20 @@ from pathlib import Path
 import torch
 
 from tuned_kernels.products.problem import Product
-from tuned_kernels.products.tiling import SPLITS, Tiled, Tiling, is_filled, is_worth_a_tile
+from tuned_kernels.products.tiling import (
+    SPLITS,
+    Tiled,
+    Tiling,
+    is_filled,
+    is_worth_a_tile,
+    resident_threads,
+)
 from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.layout import ceil_div
 from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config
 
-_REGISTERS_PER_CORE = 1 << 16
+_SPLIT_SLICES = 4  # A split's totals go to memory and back, in the time of so many slices.
 _SIDES = ("rows", "columns", "depth", "height", "width")
 
 
@@ -22,6 +30,7 @@ class _Staged(Tiled):
     """A tile is `rows` × `columns`, and a thread or a warp has `height` × `width` of it."""
 
     kernel: str
+    other_registers: int  # Besides the totals and the slice that is on its way.
 
     @abstractmethod
     def threads(self, config: Config) -> int: ...
@@ -29,11 +38,28 @@ class _Staged(Tiled):
     @abstractmethod
     def shelf_bytes(self, problem: Product, rows: int, depth: int, by_depth: bool) -> int: ...
 
+    @abstractmethod
+    def preferred(self, problem: Product) -> Sequence[tuple[float, Config]]:
+        """Candidates for the default, each with its relative speed on a full GPU."""
+
     def types(self, problem: Product) -> Sequence[str]:
         return ()
 
-    def least_turns(self, config: Config) -> float:
-        return max(192 / self.threads(config), 1)
+    def default(self, problem: Product) -> Config:
+        def cost(candidate: tuple[float, Config]) -> float:
+            speed, config = candidate
+            tiling = self.tiling(problem, config)
+            depth = tiling.split_depth + (tiling.splits > 1) * _SPLIT_SLICES * tiling.depth
+            # A small block that has a multiprocessor to itself cannot keep it busy.
+            turns = max(ceil_div(tiling.count, problem.multiprocessors), 192 / self.threads(config))
+            return turns * tiling.rows * tiling.columns * depth / speed
+
+        every = (
+            (speed, each)
+            for speed, config in self.preferred(problem)
+            for each in self.with_splits(problem, config)
+        )
+        return min(every, key=cost)[1]
 
     def suits(self, problem: Product) -> bool:
         return is_worth_a_tile(problem)
@@ -54,8 +80,8 @@ class _Staged(Tiled):
             rows * tiling.depth // (threads * side.pack) * (4 if side.pack > 1 else 1)
             for rows, side in zip((tiling.rows, tiling.columns), problem.sides, strict=True)
         )
-        registers = self._total_registers(problem, config) + 48 + max(held, 16)
-        blocks = _REGISTERS_PER_CORE // (threads * registers)
+        registers = self._total_registers(problem, config) + max(self.other_registers + held, 64)
+        blocks = resident_threads(registers) // threads
         typed, settings = problem.arguments(tiling.splits), map(config.get, _SIDES)
         expression = instantiate(
             self.kernel, *self.types(problem), *settings, max(blocks, 1), *typed
@@ -80,7 +106,7 @@ def _config(*sides: int) -> Config:
 
 class InRegisters(_Staged):
     name = "registers"
-    kernel = "product_in_registers"
+    kernel, other_registers = "product_in_registers", 48
     source = Path(__file__).with_name("registers.cu")
     space = {
         "rows": (32, 64, 128),
@@ -102,11 +128,10 @@ class InRegisters(_Staged):
         return is_whole and is_short and super().fits(problem, config)
 
     def preferred(self, problem: Product) -> Sequence[tuple[float, Config]]:
-        is_plain = problem.is_arithmetic and problem.ring.value is torch.float32
         return [
-            (1.05 if is_plain else 0.9, _config(128, 128, 16, 8, 16)),
+            (1.07 if problem.ring.state_bytes == 4 else 0.5, _config(128, 128, 16, 8, 8)),
             (1.0, _config(128, 128, 8, 8, 8)),
-            (0.9, _config(64, 128, 16, 8, 8)),
+            (0.97, _config(64, 128, 16, 8, 8)),
             (0.75, _config(64, 64, 16, 4, 8)),
             (0.6, _config(64, 64, 8, 4, 4)),
             (0.4, _config(32, 32, 8, 4, 4)),
@@ -118,7 +143,7 @@ class InRegisters(_Staged):
 
 class ByMma(_Staged):
     name = "mma"
-    kernel = "product_by_mma"
+    kernel, other_registers = "product_by_mma", 40
     source = Path(__file__).with_name("mma.cu")
     space = {
         "rows": (32, 64, 128),

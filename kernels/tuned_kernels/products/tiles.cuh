@@ -1,8 +1,8 @@
 // A block's walk along the depth of one tile, for operands of any layout.
 //
 // While a `Core` multiplies one slice from shared memory, the next is on its way into registers.
-// There are two buffers, so a slice takes one barrier. The core reads each step's factors a step
-// ahead, across that barrier too, so it has work at hand when it passes.
+// There are two buffers, so a slice takes one barrier. A core with the registers for it READS_AHEAD
+// by a step, across that barrier too, so it has work at hand when it passes.
 #pragma once
 
 #include "order.cuh"
@@ -128,9 +128,10 @@ INLINE void multiply_tile(Core& core, const Sizes& sizes, const A& a, const B& b
   for (; k + DEPTH <= tile.end; k += DEPTH) {
 #pragma unroll
     for (int ahead = Core::STEP; ahead <= DEPTH; ahead += Core::STEP) {
+      if constexpr (!Core::READS_AHEAD) core.add(factors);
       if (ahead == DEPTH) shared = put_and_fetch(turn ^= 1, k + 2 * DEPTH);
       const auto next = core.read(shared->a, shared->b, ahead % DEPTH);
-      core.add(factors);
+      if constexpr (Core::READS_AHEAD) core.add(factors);
       factors = next;
     }
   }

@@ -10,6 +10,7 @@ from functools import cached_property
 from tuned_kernels.products.problem import Product
 from tuned_kernels.runtime.arguments import Argument, Indexer, compound, u32
 from tuned_kernels.runtime.layout import ceil_div, power_of_two
+from tuned_kernels.runtime.sources import WARP
 from tuned_kernels.runtime.variant import Config, Variant
 
 SPLITS = (1, 2, 4, 8, 16, 32, 64)
@@ -63,7 +64,6 @@ class Tiled(Variant[Product]):
     """A variant with a block, or a cluster, for each tile, and "splits" in its space."""
 
     blocks_per_core = 2
-    split_slices = 4  # A split's totals go to memory and back, in the time of so many slices.
 
     @abstractmethod
     def tiling(self, problem: Product, config: Config) -> Tiling: ...
@@ -71,14 +71,6 @@ class Tiled(Variant[Product]):
     @abstractmethod
     def fits(self, problem: Product, config: Config) -> bool:
         """The constraints on the space, apart from those on splits."""
-
-    @abstractmethod
-    def preferred(self, problem: Product) -> Sequence[tuple[float, Config]]:
-        """Candidates for the default, each with its relative speed on a full GPU."""
-
-    def least_turns(self, config: Config) -> float:
-        """The time of a tile that has a multiprocessor to itself, over its time in a full one."""
-        return 1
 
     def takes(self, problem: Product) -> bool:
         """A block for each of many tiny matrices could never win."""
@@ -94,23 +86,18 @@ class Tiled(Variant[Product]):
                 return False
         return self.fits(problem, config)
 
-    def default(self, problem: Product) -> Config:
-        def cost(candidate: tuple[float, Config]) -> float:
-            speed, config = candidate
-            tiling = self.tiling(problem, config)
-            depth = tiling.split_depth + (tiling.splits > 1) * self.split_slices * tiling.depth
-            turns = max(ceil_div(tiling.count, problem.multiprocessors), self.least_turns(config))
-            return turns * tiling.rows * tiling.columns * depth / speed
-
-        every = (
-            (speed, {**config, "splits": splits})
-            for speed, config in self.preferred(problem)
-            for splits in self.space["splits"]
-        )
-        return min((each for each in every if self.allows(problem, each[1])), key=cost)[1]
+    def with_splits(self, problem: Product, config: Config) -> list[Config]:
+        """The configuration with each number of splits that is legal."""
+        every = ({**config, "splits": splits} for splits in SPLITS)
+        return [each for each in every if self.allows(problem, each)]
 
     def scratch(self, problem: Product, config: Config) -> Sequence[int]:
         return problem.partial_bytes(self.tiling(problem, config).splits)
+
+
+def resident_threads(registers: int) -> int:
+    """Those that a multiprocessor holds. Each of its four schedulers has 512 registers a lane."""
+    return 4 * WARP * max(512 // registers, 1)
 
 
 def is_filled(problem: Product, rows: int, columns: int, least: int) -> bool:

@@ -9,8 +9,7 @@
 #include "hopper.cuh"
 #include "order.cuh"
 #include "shared.cuh"
-
-constexpr int STAGING_BYTES = 16 * 128;  // A warp has two such buffers.
+#include "staging.cuh"
 
 // A warpgroup keeps SLABS × 64 rows. `Mma` is generated, and has the instruction for one slab.
 template <typename Mma, int SLABS, int STAGES, int BLOCKS, bool ALTERNATE>
@@ -30,8 +29,8 @@ struct Pipeline {
     }
   }
 
-  INLINE u32 staging(u32 buffer) const {
-    return memory + STAGES * STAGE_BYTES + buffer * STAGING_BYTES;
+  INLINE u32 staging(u32 warp) const {
+    return memory + STAGES * STAGE_BYTES + warp * Staging::BYTES;
   }
 
   // `has_batch` is zero for an operand that is broadcast.
@@ -53,12 +52,15 @@ struct Pipeline {
     }
   }
 
-  // Calls `on_last_issued` as soon as the tensor cores have all their work.
-  template <typename Signal>
-  INLINE void multiply(Totals& totals, u32 slices, u32 first_box, Signal on_last_issued) {
+  // Calls `on_started` a few slices in, and `on_last_issued` as soon as the tensor cores have all
+  // their work.
+  template <typename First, typename Last>
+  INLINE void multiply(Totals& totals, u32 slices, u32 first_box, First on_started,
+                       Last on_last_issued) {
     if constexpr (DEPTH == 128) {
       // Float8 is added up in some 14 bits, so each slice's sum moves on to real floats.
       totals = {};
+      on_started();
       for (u32 slice = 0; slice < slices; ++slice, advance(1)) {
         Totals parts;
         issue(parts, first_box, false);
@@ -69,12 +71,18 @@ struct Pipeline {
       }
       on_last_issued();
     } else {
-      u32 previous = 0;
-      for (u32 slice = 0; slice < slices; ++slice, previous = stage, advance(1)) {
-        issue(totals, first_box, slice > 0);
-        await_multiplies<1>();
-        if (slice > 0) release(previous);
-      }
+      u32 slice = 0, previous = 0;
+      const auto go_on = [&](u32 end) {
+#pragma unroll 1
+        for (; slice < end; ++slice, previous = stage, advance(1)) {
+          issue(totals, first_box, slice > 0);
+          await_multiplies<1>();
+          if (slice > 0) release(previous);
+        }
+      };
+      go_on(min(slices, 3u));
+      on_started();
+      go_on(slices);
       on_last_issued();
       finish(totals, previous);
     }
@@ -87,7 +95,7 @@ struct Pipeline {
   }
 
  private:
-  INLINE Barrier full(u32 each) const { return {staging(16) + 8 * each}; }
+  INLINE Barrier full(u32 each) const { return {staging(8) + 8 * each}; }
   INLINE Barrier empty(u32 each) const { return full(STAGES + each); }
   INLINE u32 box_at(u32 box) const { return memory + stage * STAGE_BYTES + box * BOX_BYTES; }
 
@@ -124,67 +132,8 @@ struct Pipeline {
   }
 };
 
-// A warp's 16 × 64 elements of two bytes, as whole words of their lines or as the pairs that lanes
-// have totals of. Pair n is `pair_at(totals, n % 2, n / 2)`.
-using Lines = Array<Word<16>, 4>;
-using Pairs = Array<u32, 16>;
-
-// A buffer from which the copy engine writes whole lines while the warp goes on.
-struct Staging {
-  u32 address;
-
-  // The other buffer's store may still be under way.
-  INLINE void await_free() const {
-    if (lane_id() == 0) await_stores<1>();
-    __syncwarp();
-  }
-
-  INLINE Pairs as_pairs(const Lines& lines) const {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) store_shared(at(4 * i + lane_id() / 8, lane_id() % 8), lines[i]);
-    __syncwarp();
-    Pairs pairs;
-#pragma unroll
-    for (int n = 0; n < 16; n += 4) {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(pairs[n]), "=r"(pairs[n + 1]), "=r"(pairs[n + 2]), "=r"(pairs[n + 3])
-                   : "r"(at(lane_id() % 16, n / 2 + lane_id() / 16))
-                   : "memory");
-    }
-    __syncwarp();
-    return pairs;
-  }
-
-  INLINE void send(const Pairs& pairs, const TensorMap& out, u32 row, u32 column,
-                   u32 matrix) const {
-#pragma unroll
-    for (int n = 0; n < 16; n += 4) {
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                       at(lane_id() % 16, n / 2 + lane_id() / 16)),
-                   "r"(pairs[n]), "r"(pairs[n + 1]), "r"(pairs[n + 2]), "r"(pairs[n + 3])
-                   : "memory");
-    }
-    show_to_copy_engine();
-    __syncwarp();
-    if (lane_id() == 0) out.store(address, column, row, matrix);
-  }
-
- private:
-  INLINE u32 at(u32 line, u32 word) const { return address + line * 128 + (word ^ line % 8) * 16; }
-};
-
-template <typename Addend, typename Sizes>
-INLINE Lines read_lines(const Addend& addend, const Sizes& sizes, u32 matrix,
-                        Array<u32, 2> corner) {
-  const u32 row = corner[0] + lane_id() / 8, column = corner[1] + lane_id() % 8 * 8;
-  return unrolled<4>([&](int i) {
-    return load_if<16>(row + 4 * i < sizes.m & column < sizes.n,
-                       addend.address(matrix, row + 4 * i, column));
-  });
-}
-
-// `out` is used only if STAGED. A warp that HOLDS the residual reads it before it multiplies.
-template <typename Mma, int SLABS, int STAGES, int BLOCKS, bool ALTERNATE, bool STAGED, bool HOLDS,
+// `Finish` is `Staged` or `Unstaged`, and only the first uses `out`.
+template <typename Mma, int SLABS, int STAGES, int BLOCKS, bool ALTERNATE, typename Finish,
           typename Sizes, typename Sink>
 __global__ void __launch_bounds__(3 * WARPGROUP, 1)
     product_by_wgmma(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
@@ -215,74 +164,77 @@ __global__ void __launch_bounds__(3 * WARPGROUP, 1)
     }
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    const u32 group = warp / 4 - 1, first_box = ALTERNATE ? 0 : group * SLABS;
-    constexpr int PARTS = SLABS * Pipe::COLUMNS / 64;  // Of 16 × 64 results, for each warp.
-    u32 turn = 0, stores = 0;
-    for (u32 number = first; number < order.count; number += stride, ++turn) {
+    // All blocks end their tiles at about the same time, and memory takes a while over that burst.
+    // So the LATE parts, for which there is no buffer, are sent once the next tile is under way.
+    constexpr bool STAGED = !same_type<Finish, Unstaged>;
+    constexpr int PARTS = SLABS * Pipe::COLUMNS / 64,
+                  LATE = STAGED && !ALTERNATE && PARTS > 2 ? PARTS - 2 : 0;
+    const u32 group = warp / 4 - 1, top = (ALTERNATE ? 0 : group * SLABS * 64) + warp % 4 * 16;
+    const auto corner = [&](const Tile<u32>& tile, int part) -> Corner {
+      return {tile.job.batch, tile.row + top + part % SLABS * 64, tile.column + part / SLABS * 64};
+    };
+    const auto is_inside = [&](Corner at) { return at.row < sizes.m && at.column < sizes.n; };
+    Staging staging(pipe.staging(warp - 4));
+    Array<Pairs, PARTS> results;
+    Tile<u32> last = {{}, sizes.m};
+    const auto send_late = [&] {
+#pragma unroll
+      for (int part = PARTS - LATE; part < PARTS; ++part) {
+        if (is_inside(corner(last, part))) staging.send(results[part], out, corner(last, part));
+      }
+    };
+
+    for (u32 number = first, turn = 0; number < order.count; number += stride, ++turn) {
       const auto tile = tile_at(number);
       const u32 slices = (tile.end - tile.begin + Pipe::DEPTH - 1) / Pipe::DEPTH;
       if (ALTERNATE && turn % 2 != group) {
         pipe.advance(slices);
         continue;
       }
-      const auto corner = [&](u32 part) -> Array<u32, 2> {
-        return {{tile.row + (first_box + part % SLABS) * 64 + warp % 4 * 16,
-                 tile.column + part / SLABS * 64}};
-      };
+      Array<typename Finish::template Part<Sink, Sizes>, PARTS> parts;
+      const auto on_started = [&] {
+        send_late();
 #pragma unroll
-      for (int part = 0; part < PARTS; part += 2) {
-        const auto at = corner(part + lane_id() / 16 % PARTS);
-        sink.template prefetch<!HOLDS>(tile.job.batch, min(at[0] + lane_id() % 16, sizes.m - 1),
-                                       min(at[1], sizes.n - 1));
-      }
-      Array<Lines, PARTS> residual;
-      if constexpr (HOLDS) {
-        residual = unrolled<PARTS>([&](int part) {
-          return read_lines(sink.residual, sizes, tile.job.batch, corner(part));
-        });
-      }
+        for (int part = 0; part < PARTS; ++part) parts[part].fetch(sink, sizes, corner(tile, part));
+      };
+      const auto on_last_issued = [&] {
+        if (ALTERNATE && number + stride < order.count)
+          asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory");
+#pragma unroll
+        for (int part = 0; part < PARTS; ++part) parts[part].arrange(staging);
+      };
+      if (ALTERNATE) on_started();
       // Without turns, a group that ran ahead would mistake an earlier phase for its own.
       if (ALTERNATE && turn > 0) asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
       typename Pipe::Totals totals;
-      pipe.multiply(totals, slices, first_box, [&] {
-        if (ALTERNATE && number + stride < order.count)
-          asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory");
-      });
+      pipe.multiply(
+          totals, slices, top / 64,
+          [&] {
+            if (!ALTERNATE) on_started();
+          },
+          on_last_issued);
 
 #pragma unroll
       for (int part = 0; part < PARTS; ++part) {
-        const int slab = part % SLABS, box = part / SLABS;
-        const u32 top = corner(part)[0], left = corner(part)[1];
-        const u32 row = top + lane_id() / 4, column = left + lane_id() % 4 * 2;
-        if (top >= sizes.m || left >= sizes.n) continue;
+        const auto& slab = totals[part % SLABS];
+        const Corner at = corner(tile, part);
         if constexpr (STAGED) {
-          const Staging staging = {pipe.staging(2 * (warp - 4) + stores++ % 2)};
-          const auto results = [&](int n, const auto& added) {
-            return bit_cast<u32>(sink.results(tile.job.batch, min(row + n % 2 * 8, sizes.m - 1),
-                                              min(column + n / 2 * 8, sizes.n - 2),
-                                              pair_at(totals[slab], n % 2, 8 * box + n / 2),
-                                              added));
-          };
-          Pairs pairs;
-          if constexpr (HOLDS) {
-            using Pair = Held<typename Sink::Element, 2>;
-            staging.await_free();
-            const Pairs added = staging.as_pairs(residual[part]);
-            pairs = unrolled<16>([&](int n) { return results(n, bit_cast<Pair>(added[n])); });
-          } else {
-            pairs = unrolled<16>([&](int n) { return results(n, sink.residual); });
-            staging.await_free();
-          }
-          staging.send(pairs, out, top, left, tile.job.batch);
-        } else {
+          results[part] = {};
+          if (!is_inside(at)) continue;
+          results[part] = parts[part].results(sink, sizes, at, slab, part / SLABS);
+          if (part < PARTS - LATE) staging.send(results[part], out, at);
+        } else if (is_inside(at)) {
 #pragma unroll
           for (int n = 0; n < 16; ++n) {
-            sink.store(sizes, tile.job, row + n % 2 * 8, column + n / 2 * 8,
-                       pair_at(totals[slab], n % 2, 8 * box + n / 2));
+            sink.store(sizes, tile.job, at.row + lane_id() / 4 + n % 2 * 8,
+                       at.column + lane_id() % 4 * 2 + n / 2 * 8,
+                       pair_at(slab, n % 2, part / SLABS * 8 + n / 2));
           }
         }
       }
+      last = tile;
     }
+    send_late();
     if (STAGED && lane_id() == 0) await_stores<0>();
   }
   if (BLOCKS > 1) meet<BLOCKS>();  // Another block may still arrive at this one's barriers.
