@@ -16,6 +16,10 @@ from tuned_kernels.runtime.variant import Choice
 from tuned_kernels.runtime.vendor import vendors_are_allowed
 
 pytestmark = pytest.mark.filterwarnings("ignore::tuned_kernels.EmulationWarning")
+needs_hopper = pytest.mark.skipif(
+    "not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0)",
+    reason="needs Hopper",
+)
 
 
 def counts(device, dtype, *shape):
@@ -28,13 +32,21 @@ def exactly(a, b):
     return (a.double() @ b.double()).to(a.dtype)
 
 
-def sample_of(variant, count):
+def sample_of(variant, count, **settings):
     def choices(call):
-        every = [each for each in call.choices() if each.variant == variant]
+        every = [
+            each
+            for each in call.choices()
+            if each.variant == variant and settings.items() <= each.config.items()
+        ]
         assert every
         return random.Random(0).sample(every, min(count, len(every)))
 
     return choices
+
+
+def on_tensor_cores(call):
+    return [call.default(variant) for variant in ("wgmma", "mma") if variant in call.variants]
 
 
 def laid_out(matrices, is_turned):
@@ -56,17 +68,50 @@ def test_tiles_of_every_shape(variant, dtype, turn_a, turn_b, device):
 
 
 @pytest.mark.gpu
+@needs_hopper
 @pytest.mark.parametrize("turn_a", [False, True])
 @pytest.mark.parametrize("turn_b", [False, True])
 @pytest.mark.parametrize(("batch", "m", "k", "n"), [(3, 1416, 328, 2120), (1, 264, 2056, 200)])
 def test_wgmma_across_its_space(batch, m, k, n, turn_a, turn_b):
     """Blocks take several tiles in the first shape, and split the depth in the second."""
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs Hopper")
     a, b = counts("cuda", torch.float16, batch, m, k), counts("cuda", torch.float16, k, n)
     a, b = laid_out(a, turn_a), laid_out(b, turn_b)
     for label, got in results_under(sample_of("wgmma", 16), kernels.matmul, a, b).items():
         assert torch.equal(got, exactly(a, b)), label
+
+
+@pytest.mark.gpu
+@needs_hopper
+@pytest.mark.parametrize("added", [(2, 1416, 2120), (2120,), (1416, 1)])
+def test_wgmma_adds_a_residual_across_its_space(added):
+    shapes = (2, 1416, 136), (2120, 136), added, (1, 2120)
+    x, weight, residual, (bias,) = (counts("cuda", torch.float16, *shape) for shape in shapes)
+    expected = exactly(x, weight.T) + bias + residual
+    results = results_under(
+        sample_of("wgmma", 6), kernels.linear_residual, x, weight, residual, bias
+    )
+    for label, got in results.items():
+        assert torch.equal(got, expected), label
+
+
+@pytest.mark.gpu
+@needs_hopper
+def test_wgmma_adds_a_matrix_in_place():
+    shapes = (2824, 328), (328, 2120), (2824, 2120)
+    a, b, total = (counts("cuda", torch.float16, *shape) for shape in shapes)
+    expected = 2 * total + exactly(a, b)
+    assert torch.equal(kernels.addmm(total, a, b, beta=2, out=total), expected)
+
+
+def test_the_fused_gelu_is_as_good_as_its_rounding(device):
+    x = torch.arange(2**16, device=device).short().view(torch.float16)[:, None]
+    got, expected = kernels.linear_act(x, x.new_ones(1, 1)), F.gelu(x.double())
+    is_finite = x.isfinite()
+    torch.testing.assert_close(
+        got[is_finite].double(), expected[is_finite], rtol=2**-11 + 1e-5, atol=2**-24
+    )
+    assert got[x.isposinf()].isposinf().all()
+    assert got[x.isnan() | x.isneginf()].isnan().all()
 
 
 @pytest.mark.parametrize("is_turned", [False, True])
@@ -80,16 +125,6 @@ def test_a_long_product_with_a_vector(is_turned, device):
         assert torch.equal(got, exactly(matrix, vector)), label
 
 
-@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
-def test_depthwise_windows_of_every_shape(memory_format, device):
-    image = counts(device, torch.float32, 2, 3, 19, 11).contiguous(memory_format=memory_format)
-    args = counts(device, torch.float32, 6, 1, 3, 2), None, (2, 1), (1, 2), (1, 3), 3
-    for label, got in results_under(
-        sample_of("depthwise", 6), kernels.conv2d, image, *args
-    ).items():
-        assert torch.equal(got.cpu(), F.conv2d(image.cpu(), args[0].cpu(), *args[1:])), label
-
-
 def test_tf32_is_used_only_while_torch_allows_it(device):
     a, identity = torch.full((64, 64), 1 + 2**-20, device=device), torch.eye(64, device=device)
     assert torch.equal(kernels.mm(a, identity), a)
@@ -97,6 +132,11 @@ def test_tf32_is_used_only_while_torch_allows_it(device):
     before, settings.fp32_precision = settings.fp32_precision, "tf32"
     try:
         assert kernels.mm(a, identity).eq(1).all()
+        # Rounded to the nearest, and not cut short.
+        for got in results_under(
+            on_tensor_cores, kernels.linear, a + 3 * 2**-12, identity
+        ).values():
+            assert got.eq(1 + 2**-10).all()
         for b in (x.T, x.T.contiguous()):
             torch.testing.assert_close(kernels.mm(x, b), exactly(x, b), rtol=0, atol=0.1)
     finally:

@@ -40,6 +40,20 @@ class Convolution(Product):
     result: TensorInfo
     x: Sweep
     y: Sweep
+    groups: int
+
+    @property
+    def group_filters(self) -> int:
+        return self.weight.shape[0] // self.groups
+
+    @property
+    def taps(self) -> int:
+        return self.x.taps * self.y.taps
+
+    @property
+    def has_vendor(self) -> bool:
+        """On tensor cores cuDNN joins groups with zeros between them, through which NaN spreads."""
+        return super().has_vendor and not (self.groups > 1 and self.suits_tensor_cores)
 
     def features(self) -> Features:
         features, sweeps = super().features(), (self.y, self.x)

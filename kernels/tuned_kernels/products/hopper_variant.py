@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
 from pathlib import Path
 
-import torch
-
 from tuned_kernels.products.axes import Matrices
+from tuned_kernels.products.instructions import wgmma
 from tuned_kernels.products.problem import Product
-from tuned_kernels.products.tiling import Tiled, Tiling, is_filled, is_worth_a_tile
+from tuned_kernels.products.tiling import SPLITS, Tiled, Tiling, is_filled, is_worth_a_tile
 from tuned_kernels.runtime.arguments import Argument, compound, u32
 from tuned_kernels.runtime.backend import Backend, backend_for
+from tuned_kernels.runtime.layout import ceil_div
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
 from tuned_kernels.runtime.tensor_maps import LINE_BYTES, NO_TENSOR_MAP, tensor_map
 from tuned_kernels.runtime.variant import Config
 
-_PTX_TYPES = {
-    torch.float16: "f16",
-    torch.bfloat16: "bf16",
-    torch.float8_e4m3fn: "e4m3",
-    torch.float8_e5m2: "e5m2",
-}
 _SLAB, _WARP_ROWS, _THREADS = 64, 16, 384
 # The staging buffers, the barriers, and room to align the stages.
 _OTHER_SHARED_BYTES = 16 * _WARP_ROWS * LINE_BYTES + 128 + 1024
 _STAGES = (3, 4, 6, 8)
+# Slabs, columns and whether warpgroups alternate. The others seldom win.
+_DEFAULT_TILES = (
+    *((1, columns, False) for columns in (256, 192, 128, 64)),
+    *((1, columns, True) for columns in (192, 128, 64)),
+    (2, 128, True),
+)
 
 
 class ByWgmma(Tiled):
@@ -38,23 +38,22 @@ class ByWgmma(Tiled):
         "cluster": (1, 2),
         "alternate": (False, True),
         "band": (4, 16),
-        "splits": (1, 2, 4, 8),
+        "splits": SPLITS,
     }
-    blocks_per_core, split_slices = 1, 24
+    blocks_per_core = 1
 
     def runs_on(self, backend: Backend) -> bool:
         return backend.is_hopper
 
     def takes(self, problem: Product) -> bool:
-        """Float8 cannot be turned on its way to the tensor cores."""
+        """Only halves can be turned on their way to the tensor cores."""
         return (
             super().takes(problem)
-            and problem.is_arithmetic
+            and problem.suits_tensor_cores
             and problem.indexer.bits == 32
             and min(problem.sizes[1:]) > 1
             and all(
-                side.tensor.dtype in _PTX_TYPES
-                and _can_be_mapped(side, side.is_by_column)
+                _can_be_mapped(side, side.is_by_column)
                 and (side.is_by_column or side.tensor.dtype.itemsize == 2)
                 for side in problem.sides
             )
@@ -73,44 +72,59 @@ class ByWgmma(Tiled):
         """Float8 keeps two sets of totals."""
         columns, cluster = config["columns"], config["cluster"]
         return bool(
-            config["slabs"] * columns <= 128 * problem.operands[0].dtype.itemsize
+            config["slabs"] * columns <= (128 if problem.operands[0].dtype.itemsize == 1 else 256)
             and config["stages"] in self._stages(problem, config)[-2:]
             and is_filled(problem, cluster * _rows(config), columns, _SLAB)
             and (cluster == 1 or (columns > _SLAB and config["splits"] == 1))
         )
 
-    def preferred(self, problem: Product) -> Sequence[tuple[float, Config]]:
-        """Warpgroups take turns where the epilogue is a large part of the work."""
-        turns = 1.05 if problem.activation != "none" and problem.sizes[3] <= 2048 else 0.88
-        found: list[tuple[float, Config]] = []
-        shapes = (
-            (1, 1, 256, False),
-            (0.85, 1, 128, False),
-            (0.6, 1, 64, False),
-            (turns, 2, 128, True),
-            (0.55, 1, 128, True),
-            (0.4, 1, 64, True),
-        )
-        for speed, slabs, columns, alternate in shapes:
+    def default(self, problem: Product) -> Config:
+        candidates: list[Config] = []
+        for slabs, columns, alternate in _DEFAULT_TILES:
             config = {"slabs": slabs, "columns": columns, "alternate": alternate, "band": 16}
             config["stages"] = self._stages(problem, config)[-1]
-            alone = self.tiling(problem, {**config, "cluster": 1, "splits": 1})
-            is_paired = (
-                alone.down % 2 == 0 and alone.count > problem.multiprocessors and columns > _SLAB
-            )
-            found.append((speed, {**config, "cluster": 1 + (is_paired and not alternate)}))
-        return found
+            alone = {**config, "cluster": 1, "splits": 1}
+            candidates += self.with_splits(problem, alone)
+            if self.tiling(problem, alone).count > problem.multiprocessors:
+                candidates += self.with_splits(problem, {**alone, "cluster": 2})
+        return min(candidates, key=lambda config: self._microseconds(problem, config))
+
+    def _microseconds(self, problem: Product, config: Config) -> float:
+        """A fit to an H100's times. A slice waits for the tensor cores or for L2."""
+        tiling, rows, cluster = self.tiling(problem, config), _rows(config), config["cluster"]
+        (batch, m, n, k), columns = problem.sizes, tiling.columns
+        tiles, area = cluster * tiling.count, rows * columns / (128 * 256)
+        a, b = map(_lines_touched, problem.sides)
+        loading = (
+            1.78e-3 * (a * rows + b * columns / cluster) * min(tiles / problem.multiprocessors, 1)
+        )
+        multiplying = max(0.47 * area + 2.6e-4 * (rows + columns), loading)
+        multiplying *= tiling.split_depth / tiling.depth
+        is_curved = problem.activation not in ("none", "relu")
+        finishing = area * (2.2 + 1.6 * is_curved + 2.1 * ("residual" in problem.extras))
+        turns = ceil_div(tiles, problem.multiprocessors)
+        if config["alternate"]:
+            busy = turns * max(1.08 * multiplying, 1.44 * finishing) + finishing
+        else:
+            busy = turns * (multiplying + finishing)
+        streaming = batch * (m * k + n * k + m * n) * problem.operands[0].dtype.itemsize / 2.8e6
+        merging = 4.3 + tiling.splits * batch * m * n / 8e5 if tiling.splits > 1 else 0
+        return float(max(busy, streaming) + busy / 20 + merging + 0.4 * cluster)
 
     def launches(self, problem: Product, config: Config) -> list[Launch]:
         tiling, cluster, out = self.tiling(problem, config), config["cluster"], problem.out
         is_staged = tiling.splits == 1 and out.tensor.dtype.itemsize == 2 and problem.out_pack > 1
         is_staged &= _can_be_mapped(out, by_column=True)
-        typed = problem.sizes_argument, problem.sink(tiling.splits)
+        readings = (f"Reading::{_reading(problem, role)}" for role in ("bias", "residual"))
+        finish = instantiate("Staged", *readings) if is_staged else "Unstaged"
+        (a, b), typed = problem.sides, (problem.sizes_argument, problem.sink(tiling.splits))
         settings = map(config.get, ("slabs", "stages", "cluster", "alternate"))
         kernel = Kernel(
             self.source,
-            instantiate("product_by_wgmma", "Mma", *settings, is_staged, *typed),
-            _instruction(problem, config["columns"], tiling.depth),
+            instantiate("product_by_wgmma", "Mma", *settings, finish, *typed),
+            wgmma(
+                (a.tensor.dtype, b.tensor.dtype), tiling.columns, (a.is_by_column, b.is_by_column)
+            ),
         )
         maps = [_mapped(side, side.is_by_column, _SLAB) for side in problem.sides]
         maps.append(_mapped(out, True, _WARP_ROWS) if is_staged else NO_TENSOR_MAP)
@@ -135,6 +149,26 @@ def _stage_bytes(config: Config) -> int:
     return int((_rows(config) + config["columns"]) * LINE_BYTES)
 
 
+def _lines_touched(side: Matrices) -> float:
+    """By one line of a box, on average. It straddles two unless it starts where one does."""
+    stride = (side.rows if side.is_by_column else side.columns)[0].strides[0]
+    return 2 - math.gcd(stride * side.tensor.dtype.itemsize, LINE_BYTES) / LINE_BYTES
+
+
+def _reading(problem: Product, role: str) -> str:
+    """`Reading` in `staging.cuh`. The registers have room for one matrix."""
+    if role not in problem.extras:
+        return "late"
+    addend = problem.along(role)
+    if addend.tensor.is_lazy or addend.tensor.dtype.itemsize != 2:
+        return "late"
+    alignment = addend.alignment(by_column=True)
+    if not any(dim.strides[0] for dim in addend.rows):
+        return "row" if alignment > 1 else "late"
+    has_room = role == "residual" or "residual" not in problem.extras
+    return "matrix" if alignment == 8 and has_room else "late"
+
+
 def _can_be_mapped(matrices: Matrices, by_column: bool) -> bool:
     tensor, axes = matrices.tensor, (matrices.batch, matrices.rows, matrices.columns)
     if matrices.border or tensor.is_lazy or tensor.phase or any(len(dims) > 1 for dims in axes):
@@ -154,22 +188,3 @@ def _mapped(matrices: Matrices, by_column: bool, box_lines: int) -> Argument:
     sizes = inner.size, outer.size, batch.size if batch.strides[0] else 1
     strides = outer.strides[0], batch.strides[0] or outer.strides[0]
     return tensor_map(matrices.tensor, sizes, strides, box_lines)
-
-
-def _instruction(problem: Product, columns: int, depth: int) -> str:
-    """wgmma names each of up to 128 registers in its text, which no template can spell."""
-    (a, b), count = problem.sides, columns // 2
-    types = ".".join(_PTX_TYPES[side.tensor.dtype] for side in (a, b))
-    turns = "".join(f", {int(not side.is_by_column)}" for side in (a, b)) * (depth == 64)
-    names = ", ".join(f"%{number}" for number in range(count))
-    registers = ", ".join(f'"+f"(totals[{number}])' for number in range(count))
-    return f"""struct Mma {{
-      static constexpr int COLUMNS = {columns}, DEPTH = {depth};
-      static constexpr bool A_BY_DEPTH = {int(a.is_by_column)}, B_BY_DEPTH = {int(b.is_by_column)};
-      static INLINE void multiply(Array<float, {count}>& totals, u64 a, u64 b, u32 adds) {{
-        asm volatile("{{ .reg .pred adds; setp.ne.u32 adds, %{count + 2}, 0; "
-            "wgmma.mma_async.sync.aligned.m64n{columns}k{depth // 4}.f32.{types} {{{names}}}, "
-            "%{count}, %{count + 1}, adds, 1, 1{turns}; }}"
-            : {registers} : "l"(a), "l"(b), "r"(adds));
-      }}
-    }};"""

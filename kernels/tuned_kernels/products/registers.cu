@@ -8,7 +8,9 @@
 template <int ROWS, int COLUMNS, int DEPTH, int HEIGHT, int WIDTH, typename Ring>
 struct RegisterCore {
   using Value = typename Ring::Value;
-  static constexpr int THREADS = ROWS / HEIGHT * (COLUMNS / WIDTH), RUN = 16 / sizeof(Value);
+  static constexpr int THREADS = ROWS / HEIGHT * (COLUMNS / WIDTH), RUN = 16 / sizeof(Value),
+                       STEP = 1;
+  static constexpr bool READS_AHEAD = true;
   using A = Shelf<Value, ROWS, DEPTH, false, RUN>;
   using B = Shelf<Value, COLUMNS, DEPTH, false, RUN>;
 
@@ -20,24 +22,39 @@ struct RegisterCore {
     for (int i = 0; i < HEIGHT * WIDTH; ++i) totals[i / WIDTH][i % WIDTH] = no_terms<Ring>();
   }
 
-  INLINE void multiply(A& a, B& b) {
+  struct Factors {
+    Array<Array<Value, RUN>, HEIGHT / RUN> left;
+    Array<Array<Value, RUN>, WIDTH / RUN> right;
+  };
+
+  static INLINE Factors read(A& a, B& b, u32 k) {
+    return {
+        unrolled<HEIGHT / RUN>([&](int i) { return load_pack<RUN>(a.at(row_at(i * RUN), k)); }),
+        unrolled<WIDTH / RUN>([&](int j) { return load_pack<RUN>(b.at(column_at(j * RUN), k)); })};
+  }
+
+  // Each term shares a factor with the last. An instruction has time to fetch only two registers,
+  // and those from different banks.
+  INLINE void add(const Factors& factors) {
 #pragma unroll
-    for (int k = 0; k < DEPTH; ++k) step(a, b, k);
+    for (int n = 0; n < HEIGHT * WIDTH; ++n) {
+      const int j = n / HEIGHT, i = j % 2 ? HEIGHT - 1 - n % HEIGHT : n % HEIGHT;
+      const auto term = ring.term(factors.left[i / RUN][i % RUN], factors.right[j / RUN][j % RUN]);
+      totals[i][j] = Ring::combine(totals[i][j], term);
+    }
   }
 
-  // Zeros would not be neutral in every ring.
-  INLINE void multiply_part(A& a, B& b, u32 depth) {
-#pragma unroll 1
-    for (u32 k = 0; k < depth; ++k) step(a, b, k);
-  }
-
+  // Combining with nothing frees the totals from the registers, and so the banks, that a wide store
+  // needs them in.
   template <typename Store>
   INLINE void finish(Store store) const {
 #pragma unroll
     for (int i = 0; i < HEIGHT; ++i) {
 #pragma unroll
       for (int j = 0; j < WIDTH; j += RUN) {
-        store(row_at(i), column_at(j), unrolled<RUN>([&](int e) { return totals[i][j + e]; }));
+        store(row_at(i), column_at(j), unrolled<RUN>([&](int e) {
+                return Ring::combine(totals[i][j + e], no_terms<Ring>());
+              }));
       }
     }
   }
@@ -51,21 +68,6 @@ struct RegisterCore {
   }
   static INLINE u32 column_at(int j) {
     return warp_id() % WARPS_ACROSS * 8 * WIDTH + (j / RUN * 8 + lane_id() % 8) * RUN + j % RUN;
-  }
-
-  INLINE void step(A& a, B& b, u32 k) {
-    const auto left =
-        unrolled<HEIGHT / RUN>([&](int i) { return load_pack<RUN>(a.at(row_at(i * RUN), k)); });
-    const auto right =
-        unrolled<WIDTH / RUN>([&](int j) { return load_pack<RUN>(b.at(column_at(j * RUN), k)); });
-#pragma unroll
-    for (int i = 0; i < HEIGHT; ++i) {
-#pragma unroll
-      for (int j = 0; j < WIDTH; ++j) {
-        const auto term = ring.term(left[i / RUN][i % RUN], right[j / RUN][j % RUN]);
-        totals[i][j] = Ring::combine(totals[i][j], term);
-      }
-    }
   }
 };
 

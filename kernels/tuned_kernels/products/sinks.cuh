@@ -12,16 +12,28 @@ struct Job {
   u32 split;
 };
 
-// A tensor that is broadcast over the result. Flags for its zero strides let loads be shared.
-template <bool BY_ROW, bool BY_COLUMN, typename Elements>
+// A tensor that is broadcast over the result. Flags for its zero strides let loads be shared, and
+// PACK of its columns are one aligned access.
+template <bool BY_ROW, bool BY_COLUMN, int PACK, typename Elements>
 struct Broadcast {
+  using Element = typename Elements::Element;
+
   Elements elements;
 
-  template <typename T, typename Offset>
-  INLINE T at(Offset batch, Offset row, Offset column) const {
-    const Offset offset = elements.batch(batch) + (BY_ROW ? elements.rows(row) : 0) +
-                          (BY_COLUMN ? elements.columns(column) : 0);
-    return convert<T>(Elements::resolve(elements.data[offset]));
+  template <typename Offset>
+  INLINE auto* address(Offset batch, Offset row, Offset column) const {
+    return elements.data + (elements.batch(batch) + (BY_ROW ? elements.rows(row) : 0) +
+                            (BY_COLUMN ? elements.columns(column) : 0));
+  }
+
+  template <typename T, int N, typename Offset>
+  INLINE Array<T, N> run(Offset batch, Offset row, Offset column) const {
+    constexpr int AT_ONCE = N < PACK ? N : PACK;
+    const auto packs = unrolled<N / AT_ONCE>([&](int i) {
+      return load_pack<AT_ONCE>(address<Offset>(batch, row, column + i * AT_ONCE));
+    });
+    return unrolled<N>(
+        [&](int i) { return convert<T>(Elements::resolve(packs[i / AT_ONCE][i % AT_ONCE])); });
   }
 };
 
@@ -29,18 +41,45 @@ template <typename Passed>
 struct Number {
   Passed value;
 
-  template <typename T>
-  INLINE T at(u64, u64, u64) const {
-    return convert<T>(value);
+  template <typename T, int N>
+  INLINE Array<T, N> run(u64, u64, u64) const {
+    return unrolled<N>([&](int) { return convert<T>(value); });
+  }
+};
+
+template <typename Element, int N>
+struct Held {
+  Array<Element, N> elements;
+
+  template <typename T, int>
+  INLINE Array<T, N> run(u64, u64, u64) const {
+    return widened<T>(elements);
   }
 };
 
 enum class Activation { none, relu, gelu, silu, sigmoid, tanh };
 
+// GELU in half the instructions of `Math`'s, since a sum's own error hides the far tail. The
+// polynomial is a minimax fit to log2 P(Z > t). The chance is right to a relative 4e-6 up to
+// t = 5.5, and beyond that falls from 2e-8 to zero.
+INLINE float gelu_of_a_sum(float x) {
+  const float t = Math<>::fabs(x);
+  const float high =
+      0.00845700765f + t * (-9.16786345e-4f + t * (5.97314261e-5f + t * -1.73435257e-6f));
+  float tail = -1 + t * (-1.15120983f + t * (-0.458562287f + t * (-0.0538606013f + t * high)));
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(tail));
+#else
+  tail = Math<>::exp2(tail);
+#endif
+  return x * (x < 0 ? tail : 1 - tail);
+}
+
 template <Activation KIND, bool ROUGH, typename T>
 INLINE T activated(T x) {
+  if constexpr (KIND == Activation::gelu && ROUGH) return gelu_of_a_sum(x);
   if constexpr (KIND == Activation::relu) return x < 0 ? 0 : x;
-  if constexpr (KIND == Activation::gelu) return Math<ROUGH>::gelu(x);
+  if constexpr (KIND == Activation::gelu) return Math<>::gelu(x);
   if constexpr (KIND == Activation::silu) return Math<ROUGH>::silu(x);
   if constexpr (KIND == Activation::sigmoid) return Math<ROUGH>::sigmoid(x);
   if constexpr (KIND == Activation::tanh) return Math<ROUGH>::tanh(x);
@@ -76,12 +115,14 @@ struct Epilogue {
   Bias bias;
   Residual residual;
 
-  template <typename State, int N>
+  // A kernel that has read the `bias` or the `residual` already passes that as `Held`.
+  template <typename State, int N, typename GivenBias, typename GivenResidual>
   INLINE Array<Element, N> results(Offset batch, Offset row, Offset column,
-                                   const Array<State, N>& totals) const {
+                                   const Array<State, N>& totals, const GivenBias& bias,
+                                   const GivenResidual& residual) const {
     return unrolled<N>([&](int i) {
       const auto read = [&](const auto& extra) {
-        return extra.template at<T>(batch, row, column + i);
+        return extra.template run<T, N>(batch, row, column)[i];
       };
       T value = ring.result(totals[i]);
       if constexpr (is_given<Alpha>) value = value * read(alpha);
@@ -99,7 +140,8 @@ struct Epilogue {
                     const Totals& totals) const {
     const Offset start = out.batch(job.batch) + out.rows(row);
     in_runs<PACK>(sizes, row, column, totals, [&](Offset first, const auto& run) {
-      store_pack(out.data + (start + out.columns(first)), results(job.batch, row, first, run));
+      store_pack(out.data + (start + out.columns(first)),
+                 results(job.batch, row, first, run, bias, residual));
     });
   }
 
