@@ -32,7 +32,7 @@ class _Flip(Assembly):
         return by_rule(output, rules.strided(input, strides, base), input)
 
 
-class _Roll(Assembly):
+class Roll(Assembly):
     def prepare(
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
     ) -> AssemblyProblem:
@@ -87,7 +87,7 @@ class _Tile(Assembly):
 
 
 _flip = _Flip("flip", operands=("input",), options=("dims",))
-_roll = _Roll("roll", operands=("input",), options=("shifts", "dims"))
+_roll = Roll("roll", operands=("input",), options=("shifts", "dims"))
 _tile = _Tile("tile", operands=("input",), options=("dims",))
 
 
