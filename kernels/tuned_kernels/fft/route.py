@@ -1,0 +1,97 @@
+"""How a transform of any length is made of steps.
+
+A long transform takes a step for each of its factors, in Stockham's order, so that nothing needs
+transposing. One with a large prime factor becomes a convolution with a chirp, after Bluestein.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tuned_kernels.fft import factors
+from tuned_kernels.fft.problem import FourierProblem, Transform, buffer_like, resized
+from tuned_kernels.fft.step import End, Step, Trait
+from tuned_kernels.runtime.operands import TensorInfo
+
+# Memory moves in sectors of this many bytes, so a block takes at least so much across its rows.
+SECTOR = 32
+
+
+class Route:
+    """A problem's `steps` in order, and the bytes of each `scratch` buffer that they use.
+
+    Where a transform must be split, a block's rows take up to `tile_bytes`.
+    """
+
+    def __init__(self, problem: FourierProblem, tile_bytes: int) -> None:
+        self.steps: list[Step] = []
+        self._problem = problem
+        self._room = problem.backend.max_shared_bytes * 15 // 16  # The rest is for padding.
+        self._longest_factor = min(tile_bytes, self._room) // SECTOR
+        self._buffers: dict[str, int] = {}
+        transforms = problem.transforms()
+        if problem.half == "source" and len(transforms) > 1:
+            self._buffer("spectrum", transforms[-1].source)
+        for transform in transforms:
+            if transform.sink.numel:
+                self._add(transform)
+
+    @property
+    def scratch(self) -> list[int]:
+        return list(self._buffers.values())
+
+    def _add(self, transform: Transform) -> None:
+        """An inverse transform is a forward one between two conjugations."""
+        dim, length, is_inverse = transform.dim, transform.length, transform.is_inverse
+        mirrored = Trait.MIRRORED | Trait.HERMITIAN if transform.is_hermitian else Trait.NONE
+        source = End(transform.source, mirrored, conjugates=is_inverse)
+        sink = End(transform.sink, scale=transform.scale, conjugates=is_inverse)
+        step = Step(source, sink, dim, length, length, period=length)
+        if factors.is_smooth(length):
+            self._add_split(step)
+        else:
+            self._add_convolution(step)
+
+    def _add_convolution(self, step: Step) -> None:
+        chirp, whole = step.whole, factors.convolution_length(step.whole)
+        vector = replace(step.sink.tensor, shape=(whole,), strides=(1,))
+        filter = self._buffer("filter", vector)
+        ones = End(resized(filter, 0, chirp), Trait.READS_ONES | Trait.MIRRORED | Trait.CHIRPED)
+        self._add_split(Step(ones, End(filter, scale=1 / whole), 0, whole, whole, 1, whole, chirp))
+
+        source = replace(step.source, traits=step.source.traits | Trait.CHIRPED)
+        sink = replace(step.sink, traits=Trait.DECHIRPED)
+        step = Step(source, sink, step.dim, whole, whole, 1, step.period, chirp, filter.slot)
+        if self._fits(step):
+            self.steps.append(replace(step, sink=replace(sink, traits=sink.traits | Trait.RETURNS)))
+        else:
+            # The last step of a transform writes where it reads, so this needs no third buffer.
+            spectra = self._add_split(step, last_traits=Trait.FILTERED)
+            self._add_split(replace(step, source=End(spectra)))
+
+    def _add_split(self, step: Step, last_traits: Trait | None = None) -> TensorInfo:
+        """Returns what the last step writes. With `last_traits`, that is a buffer of ours."""
+        lengths = [step.whole]
+        if not self._fits(step):
+            lengths = factors.split(step.whole, self._longest_factor)
+        source, span = step.source, 1
+        like = resized(step.sink.tensor, step.dim, step.whole)
+        for length in lengths:
+            if span * length < step.whole:
+                sink = End(self._buffer("first", like))
+                if sink.tensor.slot == source.tensor.slot:
+                    sink = End(self._buffer("second", like))
+            else:
+                sink = step.sink if last_traits is None else End(source.tensor, last_traits)
+            self.steps.append(replace(step, source=source, sink=sink, length=length, span=span))
+            source, span = sink, span * length
+        return source.tensor
+
+    def _fits(self, step: Step) -> bool:
+        return step.whole * (SECTOR if step.is_across else step.dtype.itemsize) <= self._room
+
+    def _buffer(self, name: str, like: TensorInfo) -> TensorInfo:
+        self._buffers.setdefault(name, 0)
+        buffer = buffer_like(like, self._problem.scratch_slot(list(self._buffers).index(name)))
+        self._buffers[name] = max(self._buffers[name], buffer.span_bytes)
+        return buffer

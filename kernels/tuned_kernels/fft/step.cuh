@@ -1,0 +1,140 @@
+// One launch's share of a transform: forward transforms of rows that fit in shared memory, with all
+// else done as values are read and written. `route.py` says how steps make up a transform.
+//
+// A row is transformed in place, a pass for each digit of its length, the highest first. A pass
+// replaces its digit of a position by a digit of the frequency, the lowest first, so frequencies
+// end up at their reversed digits. No thread writes what another reads in the same pass.
+#pragma once
+
+#include "butterflies.cuh"
+#include "layout.cuh"
+#include "shared.cuh"
+
+// `Trait` in `step.py` says what each means.
+enum Trait : u32 {
+  READS_ACROSS = 1 << 0,
+  READS_REAL = 1 << 1,
+  READS_ONES = 1 << 2,
+  PADDED = 1 << 3,
+  MIRRORED = 1 << 4,
+  HERMITIAN = 1 << 5,
+  CHIRPED = 1 << 6,
+  TWIDDLED = 1 << 7,
+  FILTERED = 1 << 8,
+  RETURNS = 1 << 9,
+  DECHIRPED = 1 << 10,
+  CROPPED = 1 << 11,
+  WRITES_REAL = 1 << 12,
+  WRITES_ACROSS = 1 << 13,
+};
+
+// The row of its block's tile that a thread works on, and its place among those that share the row.
+struct Seat {
+  u32 row, lane;
+
+  static INLINE Seat of_thread(bool across, u32 rows, u32 lanes) {
+    const u32 thread = threadIdx.x;
+    return across ? Seat{thread % rows, thread / rows} : Seat{thread / lanes, thread % lanes};
+  }
+};
+
+// A source or a sink. It holds signals of `count` values, and a row is every `gap`th of one signal.
+template <typename Real, typename Offset, int RANK>
+struct End {
+  void* data;
+  Offset strides[RANK];  // From a row's position to its signal's start,
+  Offset origins[RANK];  // and to the index of its first value in that signal.
+  Offset stride, gap, count;
+  Real re_factor, im_factor;  // They scale, conjugate and negate.
+
+  INLINE Complex<Real> scaled(Complex<Real> value) const {
+    return {value.re * re_factor, value.im * im_factor};
+  }
+};
+
+template <typename Real_, typename Offset_, int RANK>
+struct Step {
+  using Real = Real_;
+  using Offset = Offset_;
+  using Value = Complex<Real>;
+
+  Shape<Offset, RANK> rows;
+  End<Real, Offset, RANK> source, sink;
+  Offset harmonics[RANK];  // From a row's position to the multiple of `twiddle` that it turns by.
+  Offset period;           // The length about which a source is mirrored.
+  Fraction turn, twiddle, chirp;
+  const Value* filter;
+
+  struct Row {
+    bool exists;
+    Offset source_start, source_origin, sink_start, sink_origin, harmonic;
+  };
+
+  INLINE Row row(u32 rows_per_block, Seat seat) const {
+    const Offset number = Offset(blockIdx.x) * rows_per_block + seat.row;
+    const auto position = rows.unravel(number);
+    Row row = {number < rows.count};
+#pragma unroll
+    for (int d = 0; d < RANK; ++d) {
+      row.source_start += position[d] * source.strides[d];
+      row.source_origin += position[d] * source.origins[d];
+      row.sink_start += position[d] * sink.strides[d];
+      row.sink_origin += position[d] * sink.origins[d];
+      row.harmonic += position[d] * harmonics[d];
+    }
+    return row;
+  }
+
+  // Value j of a row as it is stored. Nothing here waits for the load.
+  INLINE Value fetch(u32 traits, const Row& row, u32 j) const {
+    const Offset index = stored_index(traits, source_index(row, j));
+    if (traits & PADDED && index >= source.count) return {};
+    if (traits & READS_ONES) return {1, 0};
+    const Offset at = row.source_start + index * source.stride;
+    if (traits & READS_REAL) return {static_cast<const Real*>(source.data)[at], 0};
+    return static_cast<const Value*>(source.data)[at];
+  }
+
+  // What is transformed in place of the `value` that was fetched.
+  INLINE Value prepared(u32 traits, const Row& row, u32 j, Value value) const {
+    const Offset index = source_index(row, j);
+    value = source.scaled(value);
+    if (traits & HERMITIAN) {
+      if (2 * index > period) value.im = -value.im;
+      if (index == 0 || 2 * index == period) value.im = 0;
+    }
+    if (!(traits & (CHIRPED | TWIDDLED))) return value;
+    const Offset chirp_index = traits & READS_ONES ? stored_index(traits, index) : index;
+    return value * root<Real>(traits & CHIRPED ? chirp_phase(chirp_index)
+                                               : twiddle.times<Real>(j * row.harmonic));
+  }
+
+  // Conjugating makes the forward transform that follows an inverse one.
+  INLINE Value filtered(Offset frequency, Value value) const {
+    return Value{value.re, -value.im} * filter[frequency];
+  }
+
+  INLINE void write(u32 traits, const Row& row, u32 k, Value value) const {
+    const Offset index = row.sink_origin + k * sink.gap;
+    if (traits & CROPPED && index >= sink.count) return;
+    if (traits & FILTERED) value = filtered(index, value);
+    if (traits & DECHIRPED) value = Value{value.re, -value.im} * root<Real>(chirp_phase(index));
+    value = sink.scaled(value);
+    const Offset at = row.sink_start + index * sink.stride;
+    if (traits & WRITES_REAL) {
+      static_cast<Real*>(sink.data)[at] = value.re;
+    } else {
+      static_cast<Value*>(sink.data)[at] = value;
+    }
+  }
+
+  INLINE Offset source_index(const Row& row, u32 j) const {
+    return row.source_origin + j * source.gap;
+  }
+
+  INLINE Offset stored_index(u32 traits, Offset index) const {
+    return traits & MIRRORED && 2 * index > period && index < period ? period - index : index;
+  }
+
+  INLINE Phase chirp_phase(u64 index) const { return chirp.times<Real>(index * index); }
+};

@@ -1,0 +1,167 @@
+"""The variants of a Fourier transform: steps compiled for their length, or told it at launch."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tuned_kernels.fft import factors
+from tuned_kernels.fft.problem import FourierProblem
+from tuned_kernels.fft.route import SECTOR, Route
+from tuned_kernels.fft.step import Step
+from tuned_kernels.runtime.arguments import Argument, Indexer, compound, u32
+from tuned_kernels.runtime.layout import ceil_div, power_of_two, same_layout
+from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
+from tuned_kernels.runtime.variant import Config, Delegate, Variant
+from tuned_kernels.runtime.vendor import Vendor
+
+_MOST_DIGITS, _MOST_THREADS = 12, 512  # As in `staged.cu`.
+_LINE = 128  # The bytes of a cache line, and of one word from each bank of shared memory.
+_REGISTERS = 1 << 16  # In a multiprocessor.
+# Fewer points take a few microseconds under any kernel, and are not worth compiling one for.
+_FEWEST_UNROLLED = 1 << 20
+
+
+@dataclass(frozen=True)
+class _Tile:
+    """A block's `rows`, with `lanes` threads on each. They lie `pitch` values apart."""
+
+    step: Step
+    rows: int
+    lanes: int
+    pitch: int
+
+    @classmethod
+    def of(cls, step: Step, radices: Sequence[int], lanes: int, config: Config, room: int) -> _Tile:
+        """A row gets fewer than `lanes` threads if the block would be too large."""
+        size, part = step.dtype.itemsize, step.length // radices[0]
+        padded, banks = radices[0] * (part | 1), _LINE // size
+        rows = ceil_div(config["threads"], lanes)
+        if step.is_across:
+            fitting = max((config["tile_kib"] << 10) // step.length, SECTOR) // size
+            rows = _power_of_two_within(max(rows, min(fitting, banks)))
+        rows = min(rows, power_of_two(step.count), max(room // ((padded + 2 * banks) * size), 1))
+        lanes = ceil_div(lanes, ceil_div(lanes, _MOST_THREADS // rows))
+        # The rows that one access spans must start in banks that leave room for their lanes.
+        skew = _power_of_two_within(ceil_div(banks, rows) if step.is_across else min(lanes, banks))
+        return cls(step, rows, lanes, padded + (skew - padded) % (2 * skew))
+
+    @property
+    def threads(self) -> int:
+        return self.rows * self.lanes
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.rows * self.pitch * self.step.dtype.itemsize
+
+    def launch(self, kernel: Kernel, *arguments: Argument) -> Launch:
+        blocks = ceil_div(self.step.count, self.rows)
+        return Launch(kernel, blocks, self.threads, arguments, self.shared_bytes)
+
+
+def _power_of_two_within(most: int) -> int:
+    return 1 << (most.bit_length() - 1)
+
+
+class _InSteps(Variant[FourierProblem]):
+    def scratch(self, problem: FourierProblem, config: Config) -> list[int]:
+        return Route(problem, config["tile_kib"] << 10).scratch
+
+    def launches(self, problem: FourierProblem, config: Config) -> list[Launch]:
+        steps = Route(problem, config["tile_kib"] << 10).steps
+        return [self._launch(step, config, problem.backend.max_shared_bytes) for step in steps]
+
+    @abstractmethod
+    def _launch(self, step: Step, config: Config, room: int) -> Launch: ...
+
+
+class Unrolled(_InSteps):
+    """A butterfly takes up to `radix` values. A block has `threads`, unless its rows need more."""
+
+    name = "unrolled"
+    source = Path(__file__).with_name("unrolled.cu")
+    space = {"radix": (8, 16, 32), "threads": (64, 128, 256), "tile_kib": (32, 64, 128)}
+
+    def suits(self, problem: FourierProblem) -> bool:
+        return problem.points >= _FEWEST_UNROLLED
+
+    def allows(self, problem: FourierProblem, config: Config) -> bool:
+        """A butterfly must fit in the registers."""
+        return config["radix"] * problem.output.dtype.to_complex().itemsize <= 256
+
+    def default(self, problem: FourierProblem) -> Config:
+        return {"radix": 16, "threads": 128, "tile_kib": 64}
+
+    def _launch(self, step: Step, config: Config, room: int) -> Launch:
+        size, most = step.dtype.itemsize, config["radix"]
+        if not step.is_across:  # A row needs enough lanes to read whole sectors.
+            most = min(most, max(step.length * size // SECTOR, 2))
+        radices = factors.split(step.length, most)
+        tile = _Tile.of(step, radices, step.length // radices[0], config, room)
+        registers = max(radices[0] * size // 2, 64)  # Twice what a butterfly's values take.
+        warps = ceil_div(tile.threads, WARP)
+        resident = min(_REGISTERS // (registers * warps * WARP), room // tile.shared_bytes)
+        argument = step.argument()
+        expression = instantiate(
+            "fft_unrolled",
+            instantiate("Digits", *radices),
+            *(int(step.traits), tile.rows, tile.lanes, tile.pitch, min(max(resident, 1), 16)),
+            argument,
+        )
+        return tile.launch(Kernel(self.source, expression), argument)
+
+
+class Staged(_InSteps):
+    name = "staged"
+    source = Path(__file__).with_name("staged.cu")
+    space = {"threads": (128, 256), "tile_kib": (32, 64)}
+
+    def default(self, problem: FourierProblem) -> Config:
+        return {"threads": 128, "tile_kib": 64}
+
+    def _launch(self, step: Step, config: Config, room: int) -> Launch:
+        length, indexer = step.length, Indexer(32)
+        odd = [prime for prime in factors.small_primes(length)[0] if prime > 2]
+        binary = factors.split(length // math.prod(odd), 16)
+        radices = sorted((radix for radix in (*binary, *odd) if radix > 1), reverse=True) or [1]
+        lanes = max(ceil_div(length, max(radices[0], 8)), min(length, 4))
+        tile = _Tile.of(step, radices, lanes, config, room)
+
+        digits, span = [], 1
+        for radix in (*radices, *[1] * (_MOST_DIGITS - len(radices))):
+            stride = length // (span * radix) | (span == 1)
+            digits += [indexer.divisor(radix), *map(u32, (stride, length // radix, span))]
+            span *= radix
+        counts = (step.traits, tile.rows, tile.lanes, tile.pitch, length, len(radices))
+        part = indexer.divisor(length // radices[0])
+        schedule = compound("Schedule", *map(u32, map(int, counts)), part, *digits)
+        argument = step.argument(least_rank=4)
+        kernel = Kernel(self.source, instantiate("fft_staged", argument))
+        return tile.launch(kernel, argument, schedule)
+
+
+class ByCufft(Vendor[FourierProblem]):
+    def takes(self, problem: FourierProblem) -> bool:
+        return 0 < problem.input.span < 2**31 and problem.points < 2**31
+
+    def delegate(self, problem: FourierProblem) -> Delegate:
+        by_torch, output = problem.by_torch, problem.output
+
+        def call(operands: tuple[Any, ...], out: Any) -> Any:
+            result = by_torch(*operands)
+            if out is None:
+                is_alike = same_layout(output.shape, output.strides, result.stride())
+                if is_alike and not result.is_conj():
+                    return result
+                out = torch.empty_strided(
+                    output.shape, output.strides, dtype=output.dtype, device=output.device
+                )
+            return out.copy_(result)
+
+        return call

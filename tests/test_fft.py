@@ -1,0 +1,138 @@
+"""What the transforms' specs seldom draw: every route, the growth of errors, and in place."""
+
+import math
+
+import numpy
+import pytest
+import scipy.fft
+import torch
+from variants import default_kernels
+
+import tuned_kernels as kernels
+from conformance.bounds import Inputs
+from conformance.spec import find_spec
+from tuned_kernels.fft import factors
+from tuned_kernels.runtime.backend import backend_for
+from tuned_kernels.runtime.tracing import capture
+
+pytestmark = pytest.mark.filterwarnings("ignore::tuned_kernels.EmulationWarning")
+
+
+def randn(device, *shape, dtype=torch.complex64):
+    return torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(0)).to(device)
+
+
+def check(name, input, variant="staged", **options):
+    """Holds one variant to the spec, and returns its plan."""
+    call, spec = capture(getattr(kernels.fft, name), input, **options), find_spec(f"fft.{name}")
+    plan = call.plan(call.default(variant))
+    result = plan.run(call.operands, call.options, None)
+    spec.judge(Inputs(spec.reference, (input,), options))([result])
+    return plan
+
+
+def test_every_short_length(device):
+    for n in range(1, 131):
+        check("fft", randn(device, 3, n))
+        check("rfft", randn(device, n, 3, dtype=torch.float32), dim=0)
+        check("irfft", randn(device, 3, n // 2 + 1), n=n)
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
+@pytest.mark.parametrize("n", [64, 1000, 1009, 3**9, 2**16, 65537, 270_270], ids=str)
+def test_errors_grow_as_the_logarithm(n, dtype, device):
+    """In the 2-norm, beside a transform in extended precision. A sum of n terms would give √n."""
+    input = randn(device, n, dtype=dtype)
+    exact = scipy.fft.fft(input.cpu().numpy().astype(numpy.clongdouble))
+    error = numpy.linalg.norm(kernels.fft.fft(input).cpu().numpy() - exact)
+    assert error <= 0.25 * math.log2(n) * torch.finfo(dtype).eps * numpy.linalg.norm(exact)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "options", "launches"),
+    [
+        ("fft", (2, 2**13), {}, 3),
+        ("ifft", (2310, 3), {"dim": 0}, 3),
+        ("fft", (3, 1000), {"n": 1500}, 2),
+        ("fft", (2, 331), {}, 6),
+        ("irfft", (2, 400), {"n": 1031}, 9),
+        ("irfft2", (2, 640, 9), {"s": (700, 17)}, 4),
+        ("rfft2", (600, 37), {"s": (640, 30)}, 3),
+    ],
+    ids=str,
+)
+def test_long_routes_in_little_shared_memory(name, shape, options, launches, device, monkeypatch):
+    monkeypatch.setattr(backend_for(device), "max_shared_bytes", 2048)
+    input = randn(device, *shape, dtype=torch.float32 if name == "rfft2" else torch.complex64)
+    assert len(check(name, input, **options).launches) >= launches
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "options"),
+    [
+        ("fft", (5, 1024), {}),
+        ("fft", (5, 1000), {}),
+        ("ifft", (1001, 19), {"dim": 0}),
+        ("fft", (2, 2**15), {}),
+        ("irfft", (3, 200), {"n": 347}),
+    ],
+    ids=str,
+)
+def test_unrolled_steps(name, shape, options, device):
+    check(name, randn(device, *shape), "unrolled", **options)
+
+
+@pytest.mark.parametrize("shape", [(6, 40), (3, 17), (2, 2**15)], ids=str)
+def test_out_may_be_the_input(shape, device):
+    input = randn(device, *shape)
+    for transform in (kernels.fft.fft, kernels.fft.ifft2):
+        expected, work = transform(input), input.clone()
+        assert torch.equal(transform(work, out=work), expected)
+
+
+def test_a_lazy_out_gets_the_logical_values(device):
+    input = randn(device, 6, 10)
+    out = torch.empty_like(input).conj()
+    assert torch.equal(kernels.fft.fft2(input, out=out), kernels.fft.fft2(input))
+
+
+@pytest.mark.parametrize("n", [16, 17])
+def test_a_nan_fills_its_own_row_and_no_other(n, device):
+    input = randn(device, 3, n, dtype=torch.float32)
+    input[1, 5] = math.nan
+    is_nan = kernels.fft.rfft(input).isnan()
+    assert is_nan[1].all()
+    assert not is_nan[::2].any()
+
+
+def test_irfft_ignores_the_parts_that_a_real_signal_cannot_have(device):
+    spectrum = randn(device, 9)
+    expected = kernels.fft.irfft(spectrum)
+    spectrum.imag[::8] = math.nan
+    assert torch.equal(kernels.fft.irfft(spectrum), expected)
+
+
+def test_an_empty_signal_is_padded(device):
+    result = kernels.fft.fft2(torch.empty(0, 3, device=device), s=(2, 4))
+    assert torch.equal(result, torch.zeros(2, 4, dtype=torch.complex64, device=device))
+
+
+@pytest.mark.parametrize("name", ["fft", "rfft", "irfft"])
+def test_strides_along_one_dimension_are_pytorchs(name, device):
+    input = randn(device, 3, 4, 6, dtype=torch.float32).permute(2, 0, 1)
+    for dim in range(3):
+        ours, theirs = (getattr(each.fft, name)(input, dim=dim) for each in (kernels, torch))
+        assert ours.stride() == theirs.stride()
+
+
+def test_small_calls_of_any_length_share_a_kernel(device):
+    memory = torch.empty(8, 1000, device=device)
+    calls = ((kernels.fft.rfft, memory[:, :n]) for n in range(1, 1000, 7))
+    assert len(default_kernels(calls)) == 1
+
+
+def test_lengths_split_evenly():
+    assert factors.split(1000, 16) == [10, 10, 10]
+    assert factors.split(2**20, 2048) == [1024, 1024]
+    assert factors.split(26, 8) == [13, 2]
+    assert [factors.convolution_length(n) for n in (17, 1009, 1031)] == [40, 2048, 2560]
