@@ -86,3 +86,31 @@ __global__ void __launch_bounds__(THREADS)
       place == 0 || place == count || !slices.are_equal(slice_at(place - 1), slice_at(place));
   if (threadIdx.x % LANES == 0) marks[place] = begins;
 }
+
+// All that `unique` returns for a short vector, in one block. `order` says where each of the
+// `sorted` elements came from. `inverse` and `counts` may both be null.
+template <int THREADS, typename Key, typename Element>
+__global__ void __launch_bounds__(THREADS)
+    list_distinct(u32 count, const Element* sorted, const i64* order, Element* distinct, i64* total,
+                  i64* inverse, i64* counts) {
+  const auto is_border = [&](u32 place) {
+    return place == 0 || place == count ||
+           convert<Key>(sorted[place - 1]) != convert<Key>(sorted[place]);
+  };
+  u32 found = 0;
+  for (u32 start = 0; start < count; start += THREADS) {
+    const u32 place = start + threadIdx.x;
+    const bool begins = place < count && is_border(place);
+    const auto runs = block_scan<Sum, THREADS>(u32(begins));
+    const u32 run = found + runs.before + begins - 1;
+    found += runs.total;
+    if (begins) distinct[run] = sorted[place];
+    if (begins && counts) counts[run] = -i64(place);
+    __syncthreads();
+    if (place < count && inverse) {
+      inverse[order[place]] = run;
+      if (is_border(place + 1)) counts[run] += place + 1;
+    }
+  }
+  if (threadIdx.x == 0) *total = found;
+}

@@ -1,4 +1,4 @@
-"""The ops that compare whole slices along dimension 0, for `unique`."""
+"""The ops that compare elements, or whole slices along dimension 0, for `unique`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from tuned_kernels.runtime import dtypes
-from tuned_kernels.runtime.arguments import ABSENT, Argument, pointer, u64
+from tuned_kernels.runtime.arguments import ABSENT, Argument, pointer, u32, u64
 from tuned_kernels.runtime.layout import ceil_div
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo, require_tensor
@@ -19,7 +19,13 @@ from tuned_kernels.runtime.rows import Rows
 from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Features, Problem, Variant
 
+_SOURCE = Path(__file__).with_name("slices.cu")
 _THREADS = 256
+
+
+def _key(dtype: torch.dtype) -> str:
+    """The type in which elements are compared."""
+    return dtypes.computed_ctype(dtype) if dtype.itemsize >= 4 else "float"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +43,7 @@ class _SlicesProblem(Problem):
 
 
 class _Comparing(Variant[_SlicesProblem]):
-    source = Path(__file__).with_name("slices.cu")
+    source = _SOURCE
     space = {"lanes": (1, WARP)}
 
     def allows(self, problem: _SlicesProblem, config: Config) -> bool:
@@ -55,8 +61,7 @@ class _Comparing(Variant[_SlicesProblem]):
         rest: Sequence[Argument],
     ) -> Launch:
         """The kernel takes the input, `typed`, the number of slices and then the `rest`."""
-        rows, dtype, lanes = problem.rows, problem.input.dtype, config["lanes"]
-        key = dtypes.computed_ctype(dtype) if dtype.itemsize >= 4 else "float"
+        rows, key, lanes = problem.rows, _key(problem.input.dtype), config["lanes"]
         typed = [rows.shapes()[1], rows.argument(problem.input), *typed]
         kernel = Kernel(self.source, instantiate(template, _THREADS, lanes, key, *typed))
         blocks = ceil_div(problem.output.numel * lanes, _THREADS)
@@ -104,6 +109,42 @@ class _SlicesOp(Op[_SlicesProblem]):
         return _SlicesProblem(output=output, input=input, order=order[0] if order else None)
 
 
+class _InOneBlock(Variant[_SlicesProblem]):
+    name = "block"
+    source = _SOURCE
+    space = {"threads": (_THREADS,)}
+
+    def default(self, problem: _SlicesProblem) -> Config:
+        return {"threads": _THREADS}
+
+    def launches(self, problem: _SlicesProblem, config: Config) -> list[Launch]:
+        input, threads = problem.input, config["threads"]
+        types = _key(input.dtype), dtypes.stored_ctype(input.dtype)
+        kernel = Kernel(self.source, instantiate("list_distinct", threads, *types))
+        tensors = input, problem.order, *(*problem.outputs, None, None)[:4]
+        pointers = [pointer("void", each.slot) if each else u64(0) for each in tensors]
+        return [Launch(kernel, 1, threads, [u32(input.numel), *pointers])]
+
+
+class _DistinctOp(Op[_SlicesProblem]):
+    def prepare(
+        self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
+    ) -> _SlicesProblem:
+        input, order = (require_tensor(self.operation, each) for each in operands)
+        output = to.describe(input.shape, [1], input.dtype, input.device)
+        shapes = [(), input.shape, input.shape] if options[0] else [()]
+        others = tuple(
+            to.other(number).describe(shape, [1] * len(shape), torch.int64, input.device)
+            for number, shape in enumerate(shapes, 1)
+        )
+        return _SlicesProblem(output=output, others=others, input=input, order=order)
+
+
+# From what `sort` makes of a short vector: one that begins with the distinct elements, and their
+# number. With `details`, also the inverse and a vector that begins with the counts.
+list_distinct = _DistinctOp(
+    "unique/list", operands=("input", "order"), options=("details",), variants=(_InOneBlock(),)
+)
 # The numbers of the slices, in their sorted order.
 order_slices = _SlicesOp("unique/order", _Merged(), torch.int64, extra=0)
 # For each place in that order, whether a new slice begins there, and then one more True.

@@ -22,9 +22,11 @@ from tuned_kernels.runtime.parsing import flag
 from tuned_kernels.runtime.public import operation
 from tuned_kernels.scan import exclusive_cumsum
 from tuned_kernels.sort import sort
-from tuned_kernels.statistics.slices import mark_runs, order_slices
+from tuned_kernels.statistics.slices import list_distinct, mark_runs, order_slices
 
 _DTYPES = (*dtypes.REALS, *dtypes.WIDE_UNSIGNED, torch.bool)
+# One block walks so many elements in less time than the host takes to launch a compaction.
+_MOST_FOR_ONE_BLOCK = 4096
 
 
 def _selected_dim(input: TensorInfo, dim: object) -> int:
@@ -46,6 +48,20 @@ def _inverse(marks: Tensor, order: Tensor) -> Tensor:
 def _counts(marks: Tensor) -> Tensor:
     (starts,) = nonzero(marks, as_tuple=True)
     return sub(starts[1:], starts[:-1])
+
+
+def _in_one_block(
+    input: Tensor, ordered: Tensor, order: Tensor, wants_inverse: bool, wants_counts: bool
+) -> Any:
+    distinct, total, *details = list_distinct.run(
+        (ordered, order), (wants_inverse or wants_counts,)
+    )
+    results = [distinct.resize_(found := total.item())]
+    if wants_inverse:
+        results.append(details[0].view(input.shape))
+    if wants_counts:
+        results.append(details[1].resize_(found))
+    return tuple(results) if details else distinct
 
 
 @operation
@@ -71,6 +87,8 @@ def unique(
         dim = _selected_dim(described, dim)
     if dim is None or input.ndim == 1:
         ordered, order = sort(input if input.ndim == 1 else contiguous(input).view(-1))
+        if input.numel() <= _MOST_FOR_ONE_BLOCK:
+            return _in_one_block(input, ordered, order, wants_inverse, wants_counts)
         marks = mark_runs.run((ordered,))
         results, shape = [masked_select(ordered, marks[:-1])], input.shape
         del ordered
