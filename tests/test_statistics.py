@@ -68,6 +68,13 @@ def test_unique_slices_with_nan_are_last_and_all_distinct(device: torch.device) 
     assert counts.tolist() == [2, 1, 1, 1, 1]
 
 
+@pytest.mark.parametrize("count", [700, 4096, 4097])
+def test_unique_runs_may_span_a_blocks_rounds(count: int, device: torch.device) -> None:
+    roots = torch.arange(count, device=device).flip(0).sqrt().floor().clamp(max=20)
+    got, expected = (each.unique(roots, True, True, True) for each in (kernels, torch))
+    assert all(map(torch.equal, got, expected))
+
+
 def test_unique_of_no_slices(device: torch.device) -> None:
     got = kernels.unique(torch.empty(0, 3, device=device), True, True, True, dim=0)
     assert [tuple(each.shape) for each in got] == [(0, 3), (0,), (0,)]

@@ -13,7 +13,7 @@ from tuned_kernels.elementwise import cast
 from tuned_kernels.fft.problem import FourierProblem, Half
 from tuned_kernels.fft.variants import ByCufft, Staged, Unrolled
 from tuned_kernels.runtime import dtypes
-from tuned_kernels.runtime.layout import dense_strides, same_layout
+from tuned_kernels.runtime.layout import dense_strides, lie_alike
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import (
     Destination,
@@ -73,8 +73,7 @@ class Fourier(Op[FourierProblem]):
         dtype = input.dtype.to_real() if half == "source" else input.dtype.to_complex()
         to.require_dtype(dtype)
         output = to.describe(shape, dense_strides(shape, order), dtype, input.device)
-        is_alike = (input.dtype, input.shape) == (dtype, output.shape) and half == "neither"
-        is_alike = is_alike and same_layout(shape, input.strides, output.strides)
+        is_alike = half == "neither" and lie_alike(input, output)
         return FourierProblem(
             output=output,
             in_place=frozenset([input.slot] * is_alike),

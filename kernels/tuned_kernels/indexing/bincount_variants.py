@@ -8,7 +8,6 @@ from pathlib import Path
 
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.arguments import Argument, Indexer, pointer, u32, u64
-from tuned_kernels.runtime.backend import backend_for
 from tuned_kernels.runtime.layout import ceil_div
 from tuned_kernels.runtime.operands import WIDEST_ACCESS, TensorInfo
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
@@ -69,13 +68,13 @@ _STRIDING_DEFAULT = {"threads": 512, "blocks_per_sm": 4}
 
 def _striding(
     expression: str,
-    input: TensorInfo,
+    problem: SurveyProblem | BinProblem,
     config: Config,
     arguments: Sequence[Argument],
     shared_bytes: int = 0,
 ) -> Launch:
     """A launch of a kernel that calls `for_each_element`."""
-    resident = config["blocks_per_sm"] * backend_for(input.device).gpu.multiprocessors
+    input, resident = problem.input, config["blocks_per_sm"] * problem.multiprocessors
     blocks = min(ceil_div(input.numel, 8 * config["threads"]), resident)
     # A block counts in 32 bits.
     blocks = max(blocks, ceil_div(input.numel, 2**31))
@@ -97,7 +96,7 @@ class Survey(Variant[SurveyProblem]):
         expression = instantiate("survey_bins", config["threads"], problem.pack, _vector(input))
         return [
             clear(survey, output.span_bytes),
-            _striding(expression, input, config, [u64(input.numel), u32(bins), survey], 4 * bins),
+            _striding(expression, problem, config, [u64(input.numel), u32(bins), survey], 4 * bins),
         ]
 
 
@@ -127,7 +126,7 @@ class _Atomic(Variant[BinProblem]):
         expression = instantiate(f"add_to_{self.name}_bins", config["threads"], *types)
         out = pointer("void", problem.output.slot)
         arguments = [weights, u64(input.numel), out, u64(problem.used), *extra]
-        return _striding(expression, input, config, arguments, shared_bytes)
+        return _striding(expression, problem, config, arguments, shared_bytes)
 
 
 def _bin_ctype(problem: BinProblem) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -48,10 +48,28 @@ class _Extreme(Reduce):
         return [reducer.via] * self._has_values + [torch.int64] * self.is_indexed
 
 
+class _ThreeForms:
+    """`max` or `min`: of all elements, along a dimension, or of two tensors."""
+
+    def __init__(self, name: str, of_two: Callable[..., Tensor]) -> None:
+        self._name, self._of_two, self._pair = name, of_two, getattr(torch.return_types, name)
+        self._along, self._of_all = _Extreme(name, indexed=True), _Extreme(f"{name}/whole")
+
+    def __call__(self, input: Tensor, dim: Any, keepdim: bool, other: Any, out: Any) -> Any:
+        if other is None and dim is None:
+            return self._of_all.run((input,), (None, keepdim), out)
+        if other is None and not isinstance(dim, Tensor):
+            return self._pair(self._along.run((input,), (dim, keepdim), out))
+        if keepdim:
+            raise TypeError(f"{self._name}: keepdim needs an integer dim, and not a second tensor")
+        if dim is not None and other is not None:
+            raise TypeError(f"{self._name}: give dim or other, but not both")
+        return self._of_two(input, dim if other is None else other, out=out)
+
+
 _amax, _amin = _Extreme("amax"), _Extreme("amin")
 _argmax, _argmin = (_Extreme(name, values=False, indexed=True) for name in ("argmax", "argmin"))
-_max, _min = (_Extreme(name, indexed=True) for name in ("max", "min"))
-_max_of_all, _min_of_all = _Extreme("max/whole"), _Extreme("min/whole")
+_max, _min = _ThreeForms("max", maximum), _ThreeForms("min", minimum)
 
 
 @operation
@@ -83,11 +101,7 @@ def max(
 
     With a second tensor it is `maximum`.
     """
-    if other is not None or isinstance(dim, Tensor):
-        return maximum(input, _second_tensor("max", dim, keepdim, other), out=out)
-    if dim is None:
-        return _max_of_all.run((input,), (None, keepdim), out)
-    return torch.return_types.max(_max.run((input,), (dim, keepdim), out))
+    return _max(input, dim, keepdim, other, out)
 
 
 @operation
@@ -119,16 +133,4 @@ def min(
 
     With a second tensor it is `minimum`.
     """
-    if other is not None or isinstance(dim, Tensor):
-        return minimum(input, _second_tensor("min", dim, keepdim, other), out=out)
-    if dim is None:
-        return _min_of_all.run((input,), (None, keepdim), out)
-    return torch.return_types.min(_min.run((input,), (dim, keepdim), out))
-
-
-def _second_tensor(op: str, dim: Any, keepdim: bool, other: Tensor | None) -> Tensor:
-    if keepdim:
-        raise TypeError(f"{op}: keepdim needs an integer dim, and not a second tensor")
-    if dim is not None and other is not None:
-        raise TypeError(f"{op}: give dim or other, but not both")
-    return dim if other is None else other
+    return _min(input, dim, keepdim, other, out)

@@ -73,7 +73,7 @@ class Reduce(Op[Reduction]):
         """The values' and then the indices', or whichever of them the op returns."""
         return [reducer.via]
 
-    def sources(self, tensors: Sequence[TensorInfo], dim: Any) -> Sequence[TensorInfo]:
+    def sources(self, tensors: Sequence[TensorInfo]) -> Sequence[TensorInfo]:
         """Validates the operands' shapes, and gives the views of them that are reduced."""
         return tensors
 
@@ -81,7 +81,7 @@ class Reduce(Op[Reduction]):
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
     ) -> Reduction:
         name, (dim, keepdim, *others) = self.operation, options
-        sources = self.sources([require_tensor(name, each) for each in operands], dim)
+        sources = self.sources([require_tensor(name, each) for each in operands])
         device, dims = common_device(name, sources), self.dims(dim, sources[0])
         rows = Rows.of(sources, dims)
         reducer = self.reducer(rows, to, *others)

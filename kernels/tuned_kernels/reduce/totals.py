@@ -47,7 +47,7 @@ class _Total(Reduce):
 
 
 class _Dot(Reduce):
-    def sources(self, tensors: Sequence[TensorInfo], dim: Any) -> Sequence[TensorInfo]:
+    def sources(self, tensors: Sequence[TensorInfo]) -> Sequence[TensorInfo]:
         input, tensor = tensors
         if len(input.shape) != 1 or input.shape != tensor.shape:
             raise RuntimeError(
@@ -64,7 +64,7 @@ class _Dot(Reduce):
 
 
 class _Trace(_Total):
-    def sources(self, tensors: Sequence[TensorInfo], dim: Any) -> Sequence[TensorInfo]:
+    def sources(self, tensors: Sequence[TensorInfo]) -> Sequence[TensorInfo]:
         (input,) = tensors
         if len(input.shape) != 2:
             raise RuntimeError(f"trace: input must be a matrix, and has shape {list(input.shape)}")

@@ -80,6 +80,12 @@ def same_layout(shape: Sequence[int], first: Sequence[int], second: Sequence[int
     return all(size == 1 or a == b for size, a, b in zip(shape, first, second, strict=True))
 
 
+def lie_alike(first: TensorInfo, second: TensorInfo) -> bool:
+    """Whether the two would be the very same view if they started at one address."""
+    is_alike = (first.dtype, first.shape) == (second.dtype, second.shape)
+    return is_alike and same_layout(first.shape, first.strides, second.strides)
+
+
 def _memory_order(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[int]:
     """Dimensions innermost first. The first tensor that tells two apart decides between them."""
 

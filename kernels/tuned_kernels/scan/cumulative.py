@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.runtime import dtypes
-from tuned_kernels.runtime.layout import dense_strides, same_layout
+from tuned_kernels.runtime.layout import dense_strides, lie_alike
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import (
     Destination,
@@ -56,10 +56,9 @@ class _Scan(Op[ScanProblem]):
                 f"of {dtypes.names(_RESULTS)}"
             )
         output = to.describe(input.shape, dense_strides(input.shape), dtype, input.device)
-        is_alike = dtype == input.dtype and same_layout(input.shape, input.strides, output.strides)
         return ScanProblem(
             output=output,
-            in_place=frozenset([input.slot] * is_alike),
+            in_place=frozenset([input.slot] * lie_alike(input, output)),
             input=input,
             rows=Rows.of([output, input], [dim]),
             terms=Terms(self._combines, input.dtype, dtype, self._exclusive),

@@ -19,6 +19,7 @@ from tuned_kernels.runtime.operands import (
     TensorInfo,
     check_dtype,
     common_device,
+    optional_tensor,
     require_tensor,
 )
 from tuned_kernels.runtime.parsing import integer
@@ -36,7 +37,7 @@ _ERRORS = {
 
 
 class _Covariance(Op[CovarianceProblem]):
-    """A number stands in the place of weights that were not given."""
+    optional = ("fweights", "aweights")
 
     def __init__(self, name: str, *, correlates: bool) -> None:
         operands = ("input", "fweights", "aweights")
@@ -46,7 +47,8 @@ class _Covariance(Op[CovarianceProblem]):
     def prepare(
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
     ) -> CovarianceProblem:
-        given = {each.name: each for each in operands[1:] if isinstance(each, TensorInfo)}
+        weights = (optional_tensor(self.name, each) for each in operands[1:])
+        given = {each.name: each for each in weights if each}
         input = require_tensor(self.name, operands[0])
         check_dtype(self.name, input, (*dtypes.REALS, *dtypes.COMPLEX))
         device = common_device(self.name, [input, *given.values()])
@@ -96,12 +98,6 @@ _cov = _Covariance("cov", correlates=False)
 _corrcoef = _Covariance("corrcoef", correlates=True)
 
 
-def _operand(name: str, weights: object) -> object:
-    if weights is not None and not isinstance(weights, Tensor):
-        raise TypeError(f"cov: {name} must be a tensor, not {type(weights).__name__}")
-    return 1 if weights is None else weights
-
-
 def _observations(input: Tensor) -> int:
     return input.shape[-1] if input.ndim else 1
 
@@ -129,8 +125,7 @@ def cov(
         result = _cov.run((input,), (correction,))
         has_no_freedom = _observations(input) <= correction
     else:
-        weights = _operand("fweights", fweights), _operand("aweights", aweights)
-        result, judged = _cov.run((input, *weights), (correction,))
+        result, judged = _cov.run((input, fweights, aweights), (correction,))
         if (verdict := judged.item() if result.numel() else 0) in _ERRORS:
             raise RuntimeError(_ERRORS[verdict])
         has_no_freedom = verdict == _NO_FREEDOM

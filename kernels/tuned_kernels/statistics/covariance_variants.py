@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from tuned_kernels.reduce.skeleton import accumulator
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.arguments import (
     ABSENT,
@@ -18,7 +19,6 @@ from tuned_kernels.runtime.arguments import (
     u32,
     u64,
 )
-from tuned_kernels.runtime.backend import backend_for
 from tuned_kernels.runtime.layout import ceil_div, power_of_two
 from tuned_kernels.runtime.operands import TensorInfo
 from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
@@ -118,7 +118,7 @@ class _Passes:
 
     @property
     def _accumulator(self) -> torch.dtype:
-        return torch.promote_types(self.problem.output.dtype, torch.float32)
+        return accumulator(self.problem.output.dtype)
 
     @property
     def _offsets(self) -> tuple[int, int, int, int]:
@@ -147,7 +147,7 @@ class _Passes:
         return self._splits(self.blocks_per_sm, self._squares, shortest)
 
     def _splits(self, blocks_per_sm: int, blocks_per_split: int, shortest: int) -> int:
-        blocks = blocks_per_sm * backend_for(self.problem.input.device).gpu.multiprocessors
+        blocks = blocks_per_sm * self.problem.multiprocessors
         return max(min(blocks // blocks_per_split, self.problem.input.shape[1] // shortest), 1)
 
     def _sizes(self, splits: int) -> Argument:

@@ -9,7 +9,6 @@ from typing import ClassVar
 
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.arguments import Argument, Indexer, compound, pointer, u64
-from tuned_kernels.runtime.backend import backend_for
 from tuned_kernels.runtime.layout import ceil_div
 from tuned_kernels.runtime.operands import WIDEST_ACCESS, ScalarInfo, TensorInfo
 from tuned_kernels.runtime.promotion import scalar_argument
@@ -96,8 +95,8 @@ class _Counting(Variant[HistogramProblem]):
         return Kernel(self.source, instantiate(template, threads, problem.pack, computed, *types))
 
     def _blocks(self, problem: HistogramProblem, config: Config) -> int:
-        elements, gpu = problem.input.numel, backend_for(problem.input.device).gpu
-        resident = int(config["blocks_per_sm"] * gpu.multiprocessors)
+        elements = problem.input.numel
+        resident = int(config["blocks_per_sm"] * problem.multiprocessors)
         # A block counts in 32 bits.
         return max(min(elements // (8 * config["threads"]), resident), elements // 2**31 + 1)
 
@@ -119,7 +118,7 @@ class Private(_Counting):
         return {"threads": 1024, "blocks_per_sm": min(resident, 2)}
 
     def _resident_blocks(self, problem: HistogramProblem) -> int:
-        return backend_for(problem.input.device).max_shared_bytes // (4 * problem.output.numel)
+        return problem.backend.max_shared_bytes // (4 * problem.output.numel)
 
 
 class Global(_Counting):

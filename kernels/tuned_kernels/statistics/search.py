@@ -19,6 +19,7 @@ from tuned_kernels.runtime.operands import (
     TensorInfo,
     check_dtype,
     common_device,
+    optional_tensor,
     require_tensor,
 )
 from tuned_kernels.runtime.parsing import detached, flag
@@ -28,11 +29,13 @@ from tuned_kernels.statistics.search_variants import Direct, SearchProblem, Tree
 
 
 class _SearchSorted(Op[SearchProblem]):
+    optional = ("sorter",)
+
     def prepare(
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
     ) -> SearchProblem:
         sequences, values = require_tensor(self.name, operands[0]), operands[1]
-        sorter = require_tensor(self.name, operands[2]) if operands[2:] else None
+        sorter = optional_tensor(self.name, operands[2])
         device = common_device(self.name, (x for x in operands if isinstance(x, TensorInfo)))
         shape = values.shape if isinstance(values, TensorInfo) else ()
         self._check_shapes(sequences, shape, sorter)
@@ -112,6 +115,5 @@ def searchsorted(
 
     A vector serves all of `input`. Otherwise each row of `input` searches its own sequence.
     """
-    searched = detached(sorted_sequence), detached(input)
-    operands = searched if sorter is None else (*searched, sorter)
+    operands = detached(sorted_sequence), detached(input), sorter
     return _search.run(operands, (out_int32, right, side), out)

@@ -123,17 +123,3 @@ template <typename Op, int THREADS, typename T>
 INLINE T block_reduce(T value) {
   return scan_across_warps<Op, THREADS>(warp_reduce<Op>(value)).total;
 }
-
-// The lanes whose low BITS bits equal this lane's. The hardware's own match takes a turn for each
-// distinct value, and this a vote for each bit.
-template <int BITS>
-INLINE u32 lanes_alike(u32 value) {
-  u32 alike = ALL_LANES;
-#pragma unroll
-  for (int bit = 0; bit < BITS; ++bit) {
-    const bool is_set = value >> bit & 1;
-    const u32 set = __ballot_sync(ALL_LANES, is_set);
-    alike &= is_set ? set : ~set;
-  }
-  return alike;
-}
