@@ -17,13 +17,31 @@ def noise(device, *shape):
 
 @pytest.mark.parametrize(
     ("shape", "dim"),
-    [((70_001,), 0), ((37, 67), 1), ((2100, 36), 0), ((3, 701, 5), 1), ((5, 3, 1028), (0, 2))],
+    [
+        ((70_001,), 0),
+        ((37, 67), 1),
+        ((2100, 36), 0),
+        ((3, 701, 5), 1),
+        ((2, 300, 259), 1),
+        ((5, 3, 1028), (0, 2)),
+    ],
     ids=str,
 )
 def test_every_configuration_counts_each_element_once(shape, dim, device):
     input = (4 * noise(device, *shape)).round()
     for label, got in under_every_configuration(kernels.sum, input, dim):
         assert torch.equal(got, input.sum(dim)), label
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.uint8], ids=str)
+def test_outer_rows_are_read_at_every_misalignment(dtype, device):
+    """Each extreme lies in another column, the first and the last among them."""
+    for offset, rows in zip(range(8), range(41, 57, 2), strict=True):
+        memory = torch.zeros(offset + 33 * rows, dtype=dtype, device=device)
+        input = memory[offset:].view(33, rows)
+        columns = torch.arange(rows, device=device) % 33
+        input.scatter_(0, columns[None], 1)
+        assert torch.equal(kernels.argmax(input, 0), columns)
 
 
 @pytest.mark.parametrize("dim", [0, 1, None])

@@ -31,6 +31,7 @@ def _norm(rows: int, width: int, *, inputs: int = 1, parameters: int = 1) -> Inp
 ROWS = [
     Benchmark("sum all", "sum", _of((N, N), dtype=_F32), roof=0.93),
     Benchmark("sum dim 0", "sum", _of((N, N), 0), roof=0.82),
+    Benchmark("sum dim 0, odd width", "sum", _of((N, N - 1), 0), roof=0.82),
     Benchmark("sum short rows", "sum", _of((2**21, 32), 1), roof=0.85),
     Benchmark("argmax dim 1", "argmax", _of((N, N), 1), roof=0.80),
     Benchmark("var dim 1", "var", _of((N, N), 1), roof=0.80),

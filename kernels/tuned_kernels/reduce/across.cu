@@ -3,11 +3,14 @@
 // A thread keeps PACK rows, whose elements in one column are a single access. Neighbouring threads
 // take neighbouring packs, so a warp reads whole lines, and the rest of the block goes down the
 // columns with UNROLL loads in flight in each thread.
+//
+// Packs that lie off alignment are SHIFTED out of the two aligned words that they straddle. Only in
+// the first column and the last could those reach outside the tensor, so these two are read singly.
 #include "results.cuh"
 
 // The arguments are those of `reduce_along`.
-template <typename Reducer, typename Via, int PACK, int UNROLL, typename Rows, typename Columns,
-          typename In, typename Other, typename Values, typename Indices>
+template <typename Reducer, typename Via, int PACK, int UNROLL, bool SHIFTED, typename Rows,
+          typename Columns, typename In, typename Other, typename Values, typename Indices>
 __global__ void __launch_bounds__(PACK * sizeof(typename Reducer::State) > 32 ? 512 : 1024, 1)
     reduce_across(Team team, Rows rows, Columns columns, In in, Other, Values values,
                   Indices indices, Affine last, typename Reducer::State* partials) {
@@ -15,24 +18,45 @@ __global__ void __launch_bounds__(PACK * sizeof(typename Reducer::State) > 32 ? 
   using Value = typename Reducer::Value;
   using Abreast = Each<Reducer, typename Reducer::State, PACK>;
   const auto place = team.place<Offset>();
-  const Offset first_row = place.row * PACK, step = place.members;
+  const Offset step = place.members;
+  Offset first_row = place.row * PACK, repeated = 0;
+  if constexpr (SHIFTED) {  // The last pack of a run of neighbours overlaps the one before it.
+    const Offset run = rows.sizes[0].value, packs = (run + PACK - 1) / PACK;
+    const Offset start = place.row % packs * PACK;
+    repeated = start + PACK > run ? start + PACK - run : 0;
+    first_row = place.row / packs * run + start - repeated;
+  }
   const bool has_rows = first_row < rows.count;
   auto at = rows.unravel(has_rows ? first_row : 0);
   const auto row = in.row(at);
-  const Offset width = has_rows ? columns.count : 0;
+  const Offset end = has_rows ? columns.count - SHIFTED : 0;
 
   const auto load = [&](Offset column) {
-    return values_of<Value, Via>(row, load_pack<PACK>(row.address(columns.unravel(column))));
+    const auto* from = row.address(columns.unravel(column));
+    return values_of<Value, Via>(row,
+                                 SHIFTED ? load_shifted_pack<PACK>(from) : load_pack<PACK>(from));
   };
-  const auto centres = Reducer::IS_CENTRED && width ? load(0) : decltype(load(0)){};
+  const auto load_outermost = [&](Offset column) {
+    if constexpr (!SHIFTED) return load(column);
+    const auto* from = row.address(columns.unravel(column));
+    return values_of<Value, Via>(row, unrolled<PACK>([&](int i) { return from[i]; }));
+  };
+  const auto centres = Reducer::IS_CENTRED && end ? load_outermost(0) : decltype(load(0)){};
   const auto term = [&](const auto& pack, int i) {
     return Reducer::IS_CENTRED ? pack[i] - centres[i] : pack[i];
   };
 
   auto states = Abreast::template identity<typename Abreast::Totals>();
-  Offset column = place.member;
+  const auto take = [&](const auto& pack, Offset column) {
+#pragma unroll
+    for (int i = 0; i < PACK; ++i) {
+      const Array<Value, 1> terms = {{term(pack, i)}};
+      states[i] = Reducer::combine(states[i], Reducer::of(terms, column, step));
+    }
+  };
+  Offset column = place.member + SHIFTED;
 #pragma unroll 1
-  for (; column + (UNROLL - 1) * step < width; column += UNROLL * step) {
+  for (; column + (UNROLL - 1) * step < end; column += UNROLL * step) {
     const auto packs = unrolled<UNROLL>([&](int u) { return load(column + u * step); });
 #pragma unroll
     for (int i = 0; i < PACK; ++i) {
@@ -41,12 +65,11 @@ __global__ void __launch_bounds__(PACK * sizeof(typename Reducer::State) > 32 ? 
     }
   }
 #pragma unroll 2
-  for (; column < width; column += step) {
-    const auto pack = load(column);
-#pragma unroll
-    for (int i = 0; i < PACK; ++i) {
-      const Array<Value, 1> terms = {{term(pack, i)}};
-      states[i] = Reducer::combine(states[i], Reducer::of(terms, column, step));
+  for (; column < end; column += step) take(load(column), column);
+  if constexpr (SHIFTED) {
+#pragma unroll 1
+    for (Offset side = step - 1 - place.member; has_rows && side < 2; side += step) {
+      take(load_outermost(side * end), side * end);
     }
   }
 
@@ -54,6 +77,7 @@ __global__ void __launch_bounds__(PACK * sizeof(typename Reducer::State) > 32 ? 
   if (!has_rows || !place.leads_block) return;
 #pragma unroll
   for (int i = 0; i < PACK; ++i, ++at[0]) {
+    if (i < repeated) continue;
     if (team.blocks.value == 1) {
       finish<Reducer>(states[i], at, values, indices, last);
     } else {

@@ -62,11 +62,33 @@ class Reduction(Problem):
     def packs(self) -> int:
         return ceil_div(self.rows.width, self.pack)
 
-    @cached_property
+    @property
     def outer_pack(self) -> int:
-        """The neighbouring rows in one access."""
+        """The neighbouring rows that one thread keeps."""
+        return self._widest_outer_pack if self.is_shifted else self._aligned_outer_pack
+
+    @property
+    def outer_packs(self) -> int:
+        run = self.rows.across[0].size
+        return ceil_div(run, self.outer_pack) * (self.rows.count // run)
+
+    @cached_property
+    def is_shifted(self) -> bool:
+        """Whether outer packs are read off alignment, because aligned ones would be too narrow."""
+        rows, aligned, widest = self.rows, self._aligned_outer_pack, self._widest_outer_pack
+        (stride, *_), column_strides = rows.strides(self.sources[0])
+        is_narrow = aligned < widest and aligned * self.sources[0].dtype.itemsize < 8
+        is_roomy = min(rows.across[0].size, rows.width, *column_strides) >= 4 * widest
+        return is_narrow and is_roomy and stride == 1
+
+    @cached_property
+    def _aligned_outer_pack(self) -> int:
+        return math.gcd(self.rows.transposed().pack(*self.sources), self._widest_outer_pack)
+
+    @property
+    def _widest_outer_pack(self) -> int:
         fitting = 1 << (_MOST_STATE_BYTES // self.state_bytes).bit_length() - 1
-        return math.gcd(self.rows.transposed().pack(*self.sources), fitting, 8)
+        return min(fitting, WIDEST_ACCESS // self.sources[0].dtype.itemsize, 8)
 
     @property
     def state_bytes(self) -> int:
@@ -77,7 +99,7 @@ class Reduction(Problem):
         rows = self.rows
         traits = {
             "outer": rows.is_outer,
-            "pack": self.outer_pack if rows.is_outer else self.pack,
+            "pack": self._aligned_outer_pack if rows.is_outer else self.pack,
             "state": self.state_bytes,
         }
         kinds = [*(each.dtype for each in self.sources), self.output.dtype]
@@ -95,14 +117,17 @@ class Reduction(Problem):
         last = compound("Affine", f64(reducer.divisor), f64(reducer.offset))
         partials = pointer("void", self.scratch_slot(0)) if team.blocks > 1 else u64(0)
 
-        pack, rows_each = (self.pack, 1) if source == ALONG else (self.outer_pack,) * 2
+        settings, rows_each, teams = [self.pack, unroll], 1, rows.count
+        if source == ACROSS:
+            rows_each, teams = self.outer_pack, self.outer_packs
+            settings = [rows_each, unroll, self.is_shifted]
         typed = [across, along, *inputs, *results]
         expression = instantiate(
-            f"reduce_{source.stem}", ctype, dtypes.stored_ctype(reducer.via), pack, unroll, *typed
+            f"reduce_{source.stem}", ctype, dtypes.stored_ctype(reducer.via), *settings, *typed
         )
         first = team.launch(
             Kernel(source, expression),
-            rows.count // rows_each,
+            teams,
             rows_each * self.state_bytes,
             [*typed, last, partials],
         )

@@ -40,23 +40,27 @@ class Outer(_Teamed):
         return problem.rows.is_outer
 
     def allows(self, problem: Reduction, config: Config) -> bool:
+        """States and loads must fit in the registers, and a shifted load takes twice its size."""
+        if problem.is_shifted and config["unroll"] > 4:
+            return False
         return bool(config["threads"] <= 512 or problem.outer_pack * problem.state_bytes <= 32)
 
     def default(self, problem: Reduction) -> Config:
         """Narrow accesses need a whole warp to fill a line, and more threads to fill the bus."""
-        if problem.rows.count // problem.outer_pack >= 2 * WARP * problem.multiprocessors:
-            return {"spread": 32, "threads": 256, "unroll": 8, "per_core": 1}
+        unroll = 4 if problem.is_shifted else 8
+        if problem.outer_packs >= 2 * WARP * problem.multiprocessors:
+            return {"spread": 32, "threads": 256, "unroll": unroll, "per_core": 1}
         if problem.outer_pack * problem.sources[0].dtype.itemsize < 8:
-            return {"spread": 32, "threads": 512, "unroll": 8, "per_core": 4}
-        full = {"spread": 8, "threads": 1024, "unroll": 8, "per_core": 1}
+            return {"spread": 32, "threads": 512, "unroll": unroll, "per_core": 4}
+        full = {"spread": 8, "threads": 1024, "unroll": unroll, "per_core": 1}
         return full if self.allows(problem, full) else {**full, "threads": 512}
 
     def team(self, problem: Reduction, config: Config) -> Team:
-        rows, pack = problem.rows, problem.outer_pack
+        rows, packs = problem.rows, problem.outer_packs
         wanted = max(rows.width // (2 * config["unroll"]), 1)
-        spread = min(config["spread"] if wanted > 1 else WARP, power_of_two(rows.count // pack))
+        spread = min(config["spread"] if wanted > 1 else WARP, power_of_two(packs))
         team = Team(min(wanted, config["threads"] // spread), spread)
-        blocks = config["per_core"] * problem.multiprocessors // team.grid(rows.count // pack)
+        blocks = config["per_core"] * problem.multiprocessors // team.grid(packs)
         return replace(team, blocks=max(min(blocks, wanted // team.lanes), 1))
 
 
