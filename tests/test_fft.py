@@ -125,10 +125,10 @@ def test_strides_along_one_dimension_are_pytorchs(name, device):
         assert ours.stride() == theirs.stride()
 
 
-def test_small_calls_of_any_length_share_a_kernel(device):
+def test_small_calls_of_a_thousand_lengths_share_few_kernels(device):
     memory = torch.empty(8, 1000, device=device)
-    calls = ((kernels.fft.rfft, memory[:, :n]) for n in range(1, 1000, 7))
-    assert len(default_kernels(calls)) == 1
+    calls = ((kernels.fft.rfft, memory[:, :n]) for n in range(1, 1001))
+    assert len(default_kernels(calls)) == 4
 
 
 def test_lengths_split_evenly():

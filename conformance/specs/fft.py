@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import scipy.fft
 import torch
 from torch import Tensor
 
@@ -71,10 +72,7 @@ class _Transform:
         return {d: own if n == -1 else n for d, own, n in zip(dims, natural, asked, strict=True)}
 
     def reference(self, input: Tensor, **options: Any) -> Tensor:
-        """PyTorch's values. Its strides differ between back ends, so these are the documented ones.
-
-        It refuses an empty batch, and leaves some impossible spectra to the library's choice.
-        """
+        """PyTorch's strides differ between back ends, so these are the documented ones."""
         dims = self.dims(input, **options)
         batch = [dim for dim in range(input.ndim) if dim not in dims]
         signals = input.resolve_conj().resolve_neg().contiguous()
@@ -89,19 +87,22 @@ class _Transform:
         arranged = torch.empty_permuted(shape, order, dtype=result.dtype, device=input.device)
         return arranged if is_empty else arranged.copy_(result)
 
-    def _values(self, input: Tensor, **options: Any) -> Tensor:
-        if not self.name.startswith("irfft"):
-            return self.by_torch(input, **options)
-        *others, (last, length) = self.lengths(input, **options).items()
-        norm = options.get("norm")
-        for dim, n in others:
-            input = (
-                torch.fft.ifft(input, n, dim, norm) if input.shape[last] else _zeros(input, dim, n)
-            )
-        half = input.narrow(last, 0, min(input.shape[last], length // 2 + 1)).resolve_conj().clone()
-        if half.is_complex():
-            half.imag.movedim(last, 0)[:: length // 2 if length % 2 == 0 else length] = 0
-        return torch.fft.irfft(half, length, last, norm)
+    def _values(self, input: Tensor, norm: str | None = None, **options: Any) -> Tensor:
+        """SciPy's where they can be had: MKL, behind PyTorch, is far off at some lengths."""
+        lengths, kind = self.lengths(input, **options), self.name.removesuffix("2")
+        *others, last = dims = list(lengths)
+        sizes = list(lengths.values())
+        if not input.is_cuda:
+            dtype = torch.result_type(input, 1.0 if kind == "irfft" else 1j)
+            found = getattr(scipy.fft, f"{kind}n")(input.numpy(), sizes, dims, norm)
+            return torch.from_numpy(found).to(dtype.to_real() if kind == "irfft" else dtype)
+        if kind != "irfft":
+            return getattr(torch.fft, f"{kind}n")(input, sizes, dims, norm)
+        # cuFFT must not be given the imaginary parts that no real signal has.
+        half = torch.fft.ifftn(input, sizes[:-1], others, norm) if others else input + 0j
+        n = sizes[-1]
+        half.imag.movedim(last, 0)[:: n if n % 2 else n // 2] = 0
+        return torch.fft.irfft(half, n, last, norm)
 
     def allowance(self, answer: Answer, input: Tensor, **options: Any) -> Tensor:
         lengths = self.lengths(input, **options)
@@ -185,10 +186,6 @@ class _Transform:
 
 
 _RANKS = {False: (2, 2, 2, 1, 3, 3, 4, 6), True: (2, 2, 3, 3, 4, 6)}
-
-
-def _zeros(like: Tensor, dim: int, size: int) -> Tensor:
-    return like.new_zeros(shapes.resized(tuple(like.shape), dim, size))
 
 
 for _name in ("fft", "ifft", "rfft", "irfft", "fft2", "ifft2", "rfft2", "irfft2"):

@@ -61,6 +61,10 @@ class FourierProblem(Problem):
         """The number of values in all of the full spectra."""
         return math.prod(self.lengths.get(dim, n) for dim, n in enumerate(self.output.shape))
 
+    @property
+    def is_binary(self) -> bool:
+        return all(length.bit_count() == 1 for length in self.lengths.values())
+
     def transforms(self) -> list[Transform]:
         """In order. All but the first work in place, unless a real output has no room for that."""
         dims, source, work = list(self.lengths), self.input, self.output
@@ -91,7 +95,7 @@ class FourierProblem(Problem):
             "half": self.half,
             "dims": len(lengths),
             "dense": any(self.input.strides[dim] == 1 for dim in self.lengths),
-            "binary": all(length.bit_count() == 1 for length in lengths),
+            "binary": self.is_binary,
             "smooth": all(map(is_smooth, lengths)),
         }
         sizes = {"length": max(lengths), "rows": self.points // max(lengths)}

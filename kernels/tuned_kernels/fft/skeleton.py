@@ -37,7 +37,8 @@ class Fourier(Op[FourierProblem]):
     def __init__(
         self, name: str, lengths: str, *, half: Half = "neither", is_inverse: bool = False
     ) -> None:
-        variants = Unrolled(), ByCufft(), Staged()
+        # At some lengths cuFFT does not ignore the imaginary parts that a real signal cannot have.
+        variants = Unrolled(), *[ByCufft()] * (half != "source"), Staged()
         options = (lengths, "dim", "norm")
         super().__init__(f"fft.{name}", operands=("input",), options=options, variants=variants)
         self._half, self._is_inverse, self._by_torch = half, is_inverse, getattr(torch.fft, name)

@@ -24,8 +24,10 @@ from tuned_kernels.runtime.vendor import Vendor
 _MOST_DIGITS, _MOST_THREADS = 12, 512  # As in `staged.cu`.
 _LINE = 128  # The bytes of a cache line, and of one word from each bank of shared memory.
 _REGISTERS = 1 << 16  # In a multiprocessor.
-# Fewer points take a few microseconds under any kernel, and are not worth compiling one for.
-_FEWEST_UNROLLED = 1 << 20
+_USUAL_TILE_KIB = 64
+# Fewer points take microseconds under any kernel, and are not worth compiling one for each length.
+_FEWEST_UNROLLED = 1 << 18
+_SHORTEST_UNROLLED = 128  # Of the powers of two, which are few and common.
 
 
 @dataclass(frozen=True)
@@ -89,14 +91,22 @@ class Unrolled(_InSteps):
     space = {"radix": (8, 16, 32), "threads": (64, 128, 256), "tile_kib": (32, 64, 128)}
 
     def suits(self, problem: FourierProblem) -> bool:
-        return problem.points >= _FEWEST_UNROLLED
+        is_common = problem.is_binary and max(problem.lengths.values()) >= _SHORTEST_UNROLLED
+        return is_common or problem.points >= _FEWEST_UNROLLED
 
     def allows(self, problem: FourierProblem, config: Config) -> bool:
-        """A butterfly must fit in the registers."""
-        return config["radix"] * problem.output.dtype.to_complex().itemsize <= 256
+        """A butterfly must fit in the registers. Only steps across rows have tiles to size."""
+        if config["radix"] * problem.output.dtype.to_complex().itemsize > 256:
+            return False
+        if config["tile_kib"] == _USUAL_TILE_KIB:
+            return True
+        return any(step.is_across for step in Route(problem, _USUAL_TILE_KIB << 10).steps)
 
     def default(self, problem: FourierProblem) -> Config:
-        return {"radix": 16, "threads": 128, "tile_kib": 64}
+        """The widest butterflies pay where they save a pass over a power of two."""
+        is_wide = problem.is_binary and problem.output.dtype.to_real() is torch.float32
+        is_wide &= max(problem.lengths.values()) >= 8192 and problem.points >= 1 << 22
+        return {"radix": 32 if is_wide else 16, "threads": 128, "tile_kib": _USUAL_TILE_KIB}
 
     def _launch(self, step: Step, config: Config, room: int) -> Launch:
         size, most = step.dtype.itemsize, config["radix"]
@@ -123,7 +133,7 @@ class Staged(_InSteps):
     space = {"threads": (128, 256), "tile_kib": (32, 64)}
 
     def default(self, problem: FourierProblem) -> Config:
-        return {"threads": 128, "tile_kib": 64}
+        return {"threads": 128, "tile_kib": _USUAL_TILE_KIB}
 
     def _launch(self, step: Step, config: Config, room: int) -> Launch:
         length, indexer = step.length, Indexer(32)
