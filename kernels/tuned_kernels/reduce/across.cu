@@ -8,6 +8,8 @@
 // the first column and the last could those reach outside the tensor, so these two are read singly.
 #include "results.cuh"
 
+constexpr int LAST_LOADS = 3;  // In flight, among the columns that the unrolled loop leaves.
+
 // The arguments are those of `reduce_along`.
 template <typename Reducer, typename Via, int PACK, int UNROLL, bool SHIFTED, typename Rows,
           typename Columns, typename In, typename Other, typename Values, typename Indices>
@@ -47,11 +49,12 @@ __global__ void __launch_bounds__(PACK * sizeof(typename Reducer::State) > 32 ? 
   };
 
   auto states = Abreast::template identity<typename Abreast::Totals>();
-  const auto take = [&](const auto& pack, Offset column) {
+  const auto take = [&](const auto& pack, Offset column, bool counts) {
 #pragma unroll
     for (int i = 0; i < PACK; ++i) {
       const Array<Value, 1> terms = {{term(pack, i)}};
-      states[i] = Reducer::combine(states[i], Reducer::of(terms, column, step));
+      const auto more = Reducer::combine(states[i], Reducer::of(terms, column, step));
+      states[i] = counts ? more : states[i];
     }
   };
   Offset column = place.member + SHIFTED;
@@ -64,12 +67,19 @@ __global__ void __launch_bounds__(PACK * sizeof(typename Reducer::State) > 32 ? 
       states[i] = Reducer::combine(states[i], Reducer::of(terms, column, step));
     }
   }
-#pragma unroll 2
-  for (; column < end; column += step) take(load(column), column);
+#pragma unroll 1
+  for (; column < end; column += LAST_LOADS * step) {
+    // A column past the end is read as the first again and dropped, so that no load waits.
+    const auto is_inside = [&](int u) { return u == 0 || column + u * step < end; };
+    const auto packs =
+        unrolled<LAST_LOADS>([&](int u) { return load(column + is_inside(u) * u * step); });
+#pragma unroll
+    for (int u = 0; u < LAST_LOADS; ++u) take(packs[u], column + u * step, is_inside(u));
+  }
   if constexpr (SHIFTED) {
 #pragma unroll 1
     for (Offset side = step - 1 - place.member; has_rows && side < 2; side += step) {
-      take(load_outermost(side * end), side * end);
+      take(load_outermost(side * end), side * end, true);
     }
   }
 
