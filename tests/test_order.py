@@ -123,3 +123,11 @@ def test_a_thousand_lengths_need_few_kernels() -> None:
     for op, args in calls.items():
         widths = range(8, 1008, 7)
         assert len(default_kernels((op, torch.empty(64, n), *args) for n in widths)) <= 10
+
+
+def test_a_median_along_a_dimension_and_of_all_take_turns(device):
+    """Each form is called until its plan is the one that is tried first."""
+    input = torch.arange(12.0, device=device).view(3, 4)
+    for _ in range(2):
+        assert [kernels.median(input).item() for _ in range(3)] == [5] * 3
+        assert [kernels.median(input, 1).values.tolist() for _ in range(3)] == [[1, 5, 9]] * 3

@@ -75,6 +75,12 @@ def test_unique_runs_may_span_a_blocks_rounds(count: int, device: torch.device) 
     assert all(map(torch.equal, got, expected))
 
 
+def test_unique_integers_are_sorted_without_their_places(device: torch.device) -> None:
+    numbers = (torch.arange(20_000, device=device) % 997 - 500) ** 3
+    got, expected = (each.unique(numbers.int(), return_counts=True) for each in (kernels, torch))
+    assert all(map(torch.equal, got, expected))
+
+
 def test_unique_of_no_slices(device: torch.device) -> None:
     got = kernels.unique(torch.empty(0, 3, device=device), True, True, True, dim=0)
     assert [tuple(each.shape) for each in got] == [(0, 3), (0,), (0,)]

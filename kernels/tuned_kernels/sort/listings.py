@@ -29,8 +29,8 @@ from tuned_kernels.sort.topk_variants import Grouped, Tournament
 _SORTABLE = (*REALS, torch.bool, *WIDE_UNSIGNED)
 
 
-class _Sort(Op[OrderProblem]):
-    """`lists` names the dtype of each result. None stands for the input's own."""
+class Sort(Op[OrderProblem]):
+    """`lists` names the results: the values as None, and the indices as their dtype."""
 
     def __init__(self, name: str, lists: Sequence[torch.dtype | None]) -> None:
         options, variants = ("dim", "descending", "stable"), (ByNetwork(), ByRadix())
@@ -47,7 +47,7 @@ class _Sort(Op[OrderProblem]):
             flag(self.name, "stable", options[2])
         strides = layout.pointwise_strides(input.shape, [input], beside_number=False)
         results = describe_results(to, input, input.shape, strides, self._lists)
-        return _listing(input, dim, results, flag(self.name, "descending", options[1]))
+        return _listing(input, dim, results, flag(self.name, "descending", options[1]), self._lists)
 
 
 class _TopK(Op[OrderProblem]):
@@ -70,10 +70,13 @@ class _TopK(Op[OrderProblem]):
 
 
 def _listing(
-    input: TensorInfo, dim: int, results: Sequence[TensorInfo], descending: bool
+    input: TensorInfo,
+    dim: int,
+    results: Sequence[TensorInfo],
+    descending: bool,
+    lists: Sequence[torch.dtype | None] = (None, torch.int64),
 ) -> ListingProblem:
-    """The last result is the indices, and any before it the values."""
-    *values, indices = (Lines.along(each, dim) for each in results)
+    lines = {kind: Lines.along(each, dim) for kind, each in zip(lists, results, strict=True)}
     return ListingProblem(
         output=results[0],
         others=tuple(results[1:]),
@@ -81,12 +84,12 @@ def _listing(
         dims=(dim,),
         count=results[0].shape[dim] if input.shape else 1,
         descending=descending,
-        values=values[0] if values else None,
-        indices=indices,
+        values=lines.get(None),
+        indices=lines.get(torch.int64),
     )
 
 
-_sort, _argsort = _Sort("sort", (None, torch.int64)), _Sort("argsort", (torch.int64,))
+_sort, _argsort = Sort("sort", (None, torch.int64)), Sort("argsort", (torch.int64,))
 _topk = _TopK(
     "topk",
     operands=("input",),

@@ -37,6 +37,7 @@ class RadixPasses:
     items: int
     lent: tuple[Argument | None, Argument | None] = (None, None)
     ends_in_listing: bool = True
+    has_places: bool = True
 
     @classmethod
     def usual_tile(cls, source: Source) -> tuple[int, int]:
@@ -105,7 +106,8 @@ class RadixPasses:
         """The workspace's parts, in bytes: tickets, counts, cells, and the two sets."""
         source, passes = self.source, self._passes
         sizes = [4 * passes, *(8 * _DIGITS * source.rows * n for n in (passes, self._tiles))]
-        pair = [source.rows * source.width * n for n in (source.dtype.itemsize, source.place_bytes)]
+        parts = source.dtype.itemsize, source.place_bytes * self.has_places
+        pair = [source.rows * source.width * part for part in parts]
         needs_last = passes > 2 or not self.ends_in_listing
         sizes += [size * (passes > 1) for size in pair]
         sizes += [
@@ -114,8 +116,8 @@ class RadixPasses:
         return list(map(whole_words, sizes))
 
     def _pairs(self, keys: Argument, places: Argument) -> Argument:
-        types = (f"u{8 * self.source.dtype.itemsize}", f"u{self.source.indexer.bits}")
-        return compound(instantiate("Pairs", *types), keys, places)
+        types = f"u{8 * self.source.dtype.itemsize}", f"u{self.source.indexer.bits}"
+        return compound(instantiate("Pairs", *types, self.has_places), keys, places)
 
     def _counting(self, counts: Argument) -> Launch:
         source, least = self.source, 16 * _COUNTING_THREADS

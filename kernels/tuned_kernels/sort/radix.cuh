@@ -90,9 +90,11 @@ struct DigitChain {
   }
 };
 
-// Keys and their places in global memory, row after row.
-template <typename Key, typename Offset>
+// Keys and their places in global memory, row after row. A sort of values alone may keep no places.
+template <typename Key, typename Offset, bool HAS_PLACES_>
 struct Pairs {
+  static constexpr bool HAS_PLACES = HAS_PLACES_;
+
   Key* keys;
   Offset* places;
 
@@ -156,6 +158,7 @@ __global__ void __launch_bounds__(THREADS,
 
   const auto places = unrolled<ITEMS>([&](int i) -> Offset {
     const u32 place = place_of<ITEMS>(i);
+    if constexpr (!Buffer::HAS_PLACES) return 0;
     return pass.number > 0 && place < size ? in_tile.places[i * WARP] : start + place;
   });
   sorter.arrange(ranking, own, places, radix, pass.number);
@@ -194,6 +197,6 @@ __global__ void __launch_bounds__(THREADS,
   const auto in_row = to.from(row_start);
   scatter([&](Offset rank, Key key, Offset place) {
     in_row.keys[rank] = key;
-    in_row.places[rank] = place;
+    if constexpr (Buffer::HAS_PLACES) in_row.places[rank] = place;
   });
 }

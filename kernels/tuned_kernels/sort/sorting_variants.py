@@ -77,7 +77,9 @@ class ByRadix(Variant[OrderProblem]):
             for lines in (problem.values, problem.indices)
         )
         bits, tile = 8 * source.dtype.itemsize, (config["threads"], config["items"])
-        return RadixPasses(source, bits, *tile, (values, indices), is_listing)
+        # The bits of a zero or a NaN are read again from its place.
+        has_places = not is_listing or bool(problem.indices) or source.dtype.is_floating_point
+        return RadixPasses(source, bits, *tile, (values, indices), is_listing, has_places)
 
 
 class RunsByRadix(ByRadix):

@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(THREADS)
 }
 
 // All that `unique` returns for a short vector, in one block. `order` says where each of the
-// `sorted` elements came from. `inverse` and `counts` may both be null.
+// `sorted` elements came from. `inverse` and `counts` may each be null.
 template <int THREADS, typename Key, typename Element>
 __global__ void __launch_bounds__(THREADS)
     list_distinct(u32 count, const Element* sorted, const i64* order, Element* distinct, i64* total,
@@ -107,10 +107,8 @@ __global__ void __launch_bounds__(THREADS)
     if (begins) distinct[run] = sorted[place];
     if (begins && counts) counts[run] = -i64(place);
     __syncthreads();
-    if (place < count && inverse) {
-      inverse[order[place]] = run;
-      if (is_border(place + 1)) counts[run] += place + 1;
-    }
+    if (inverse && place < count) inverse[order[place]] = run;
+    if (counts && place < count && is_border(place + 1)) counts[run] += place + 1;
   }
   if (threadIdx.x == 0) *total = found;
 }

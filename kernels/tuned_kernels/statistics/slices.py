@@ -14,7 +14,13 @@ from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.arguments import ABSENT, Argument, pointer, u32, u64
 from tuned_kernels.runtime.layout import ceil_div
 from tuned_kernels.runtime.op import Op
-from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo, require_tensor
+from tuned_kernels.runtime.operands import (
+    Destination,
+    Operand,
+    TensorInfo,
+    optional_tensor,
+    require_tensor,
+)
 from tuned_kernels.runtime.rows import Rows
 from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Features, Problem, Variant
@@ -109,41 +115,56 @@ class _SlicesOp(Op[_SlicesProblem]):
         return _SlicesProblem(output=output, input=input, order=order[0] if order else None)
 
 
-class _InOneBlock(Variant[_SlicesProblem]):
+@dataclass(frozen=True, kw_only=True)
+class _DistinctProblem(_SlicesProblem):
+    inverse: TensorInfo | None
+    counts: TensorInfo | None
+
+
+class _InOneBlock(Variant[_DistinctProblem]):
     name = "block"
     source = _SOURCE
     space = {"threads": (_THREADS,)}
 
-    def default(self, problem: _SlicesProblem) -> Config:
+    def default(self, problem: _DistinctProblem) -> Config:
         return {"threads": _THREADS}
 
-    def launches(self, problem: _SlicesProblem, config: Config) -> list[Launch]:
+    def launches(self, problem: _DistinctProblem, config: Config) -> list[Launch]:
         input, threads = problem.input, config["threads"]
         types = _key(input.dtype), dtypes.stored_ctype(input.dtype)
         kernel = Kernel(self.source, instantiate("list_distinct", threads, *types))
-        tensors = input, problem.order, *(*problem.outputs, None, None)[:4]
+        tensors = input, problem.order, *problem.outputs[:2], problem.inverse, problem.counts
         pointers = [pointer("void", each.slot) if each else u64(0) for each in tensors]
         return [Launch(kernel, 1, threads, [u32(input.numel), *pointers])]
 
 
-class _DistinctOp(Op[_SlicesProblem]):
+class _DistinctOp(Op[_DistinctProblem]):
+    optional = ("order",)
+
     def prepare(
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
-    ) -> _SlicesProblem:
-        input, order = (require_tensor(self.operation, each) for each in operands)
-        output = to.describe(input.shape, [1], input.dtype, input.device)
-        shapes = [(), input.shape, input.shape] if options[0] else [()]
+    ) -> _DistinctProblem:
+        input = require_tensor(self.operation, operands[0])
+        order, (wants_counts,) = optional_tensor(self.operation, operands[1]), options
+        shapes = [(), *[input.shape] * (bool(order) + wants_counts)]
         others = tuple(
             to.other(number).describe(shape, [1] * len(shape), torch.int64, input.device)
             for number, shape in enumerate(shapes, 1)
         )
-        return _SlicesProblem(output=output, others=others, input=input, order=order)
+        return _DistinctProblem(
+            output=to.describe(input.shape, [1], input.dtype, input.device),
+            others=others,
+            input=input,
+            order=order,
+            inverse=others[1] if order else None,
+            counts=others[-1] if wants_counts else None,
+        )
 
 
-# From what `sort` makes of a short vector: one that begins with the distinct elements, and their
-# number. With `details`, also the inverse and a vector that begins with the counts.
+# For a short, dense, sorted vector: one that begins with its distinct elements, and their number.
+# Then come the inverse, if the sort's `order` is given, and a vector that begins with the `counts`.
 list_distinct = _DistinctOp(
-    "unique/list", operands=("input", "order"), options=("details",), variants=(_InOneBlock(),)
+    "unique/list", operands=("input", "order"), options=("counts",), variants=(_InOneBlock(),)
 )
 # The numbers of the slices, in their sorted order.
 order_slices = _SlicesOp("unique/order", _Merged(), torch.int64, extra=0)

@@ -22,11 +22,14 @@ from tuned_kernels.runtime.parsing import flag
 from tuned_kernels.runtime.public import operation
 from tuned_kernels.scan import exclusive_cumsum
 from tuned_kernels.sort import sort
+from tuned_kernels.sort.listings import Sort
 from tuned_kernels.statistics.slices import list_distinct, mark_runs, order_slices
 
 _DTYPES = (*dtypes.REALS, *dtypes.WIDE_UNSIGNED, torch.bool)
 # One block walks so many elements in less time than the host takes to launch a compaction.
 _MOST_FOR_ONE_BLOCK = 4096
+
+_sort_values = Sort("unique/sort", (None,))
 
 
 def _selected_dim(input: TensorInfo, dim: object) -> int:
@@ -40,6 +43,11 @@ def _selected_dim(input: TensorInfo, dim: object) -> int:
     return chosen
 
 
+def _sorted(input: Tensor, with_order: bool) -> tuple[Tensor, Tensor | None]:
+    vector = input if input.ndim == 1 else contiguous(input).view(-1)
+    return sort(vector) if with_order else (_sort_values.run((vector,), (0, False, None)), None)
+
+
 def _inverse(marks: Tensor, order: Tensor) -> Tensor:
     runs = exclusive_cumsum(marks[1:], 0)
     return scatter(runs, 0, order, runs)
@@ -50,18 +58,14 @@ def _counts(marks: Tensor) -> Tensor:
     return sub(starts[1:], starts[:-1])
 
 
-def _in_one_block(
-    input: Tensor, ordered: Tensor, order: Tensor, wants_inverse: bool, wants_counts: bool
-) -> Any:
-    distinct, total, *details = list_distinct.run(
-        (ordered, order), (wants_inverse or wants_counts,)
-    )
-    results = [distinct.resize_(found := total.item())]
-    if wants_inverse:
-        results.append(details[0].view(input.shape))
+def _in_one_block(input: Tensor, ordered: Tensor, order: Tensor | None, wants_counts: bool) -> Any:
+    distinct, total, *details = list_distinct.run((ordered, order), (wants_counts,))
+    distinct.resize_(found := total.item())
+    if order is not None:
+        details[0] = details[0].view(input.shape)
     if wants_counts:
-        results.append(details[1].resize_(found))
-    return tuple(results) if details else distinct
+        details[-1].resize_(found)
+    return (distinct, *details) if details else distinct
 
 
 @operation
@@ -86,9 +90,9 @@ def unique(
     if dim is not None:
         dim = _selected_dim(described, dim)
     if dim is None or input.ndim == 1:
-        ordered, order = sort(input if input.ndim == 1 else contiguous(input).view(-1))
+        ordered, order = _sorted(input, wants_inverse)
         if input.numel() <= _MOST_FOR_ONE_BLOCK:
-            return _in_one_block(input, ordered, order, wants_inverse, wants_counts)
+            return _in_one_block(input, ordered, order, wants_counts)
         marks = mark_runs.run((ordered,))
         results, shape = [masked_select(ordered, marks[:-1])], input.shape
         del ordered
@@ -98,7 +102,7 @@ def unique(
         marks = mark_runs.run((slices, order))
         distinct = index_select(slices, 0, masked_select(order, marks[:-1]))
         results, shape = [distinct.movedim(0, dim)], order.shape
-    if wants_inverse:
+    if wants_inverse and order is not None:
         results.append(_inverse(marks, order).view(shape))
     if wants_counts:
         results.append(_counts(marks))
