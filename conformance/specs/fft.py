@@ -60,8 +60,9 @@ class _Transform:
         return getattr(torch.fft, self.name)
 
     def dims(self, input: Tensor, dim: Any = None, **others: Any) -> list[int]:
-        given = ((-2, -1) if self.is_multiple else -1) if dim is None else dim
-        return [each % input.ndim for each in (given if self.is_multiple else [given])]
+        if not self.is_multiple:
+            return [(-1 if dim is None else dim) % input.ndim]
+        return [each % input.ndim for each in dim or (-2, -1)]
 
     def lengths(self, input: Tensor, **options: Any) -> dict[int, int]:
         dims = self.dims(input, **options)
@@ -82,8 +83,8 @@ class _Transform:
         shape = [n if d in dims else input.shape[d] for d, n in enumerate(result.shape)]
 
         halved = dims[-1:] if self.has_real_signal else []
-        groups = batch, sorted(set(dims) - set(halved)), halved
-        order = [dim for group in groups for dim in sorted(group, key=lambda d: -input.stride(d))]
+        groups, strides = (batch, sorted(set(dims) - set(halved)), halved), input.stride()
+        order = [dim for group in groups for dim in sorted(group, key=lambda d: -strides[d])]
         arranged = torch.empty_permuted(shape, order, dtype=result.dtype, device=input.device)
         return arranged if is_empty else arranged.copy_(result)
 
