@@ -1,1 +1,25 @@
 """Batched linear algebra, as `torch.linalg`."""
+
+from tuned_kernels.linalg.eigenvalues import eigh
+from tuned_kernels.linalg.eliminations import det, inv, lu_factor, slogdet, solve
+from tuned_kernels.linalg.exponential import matrix_exp
+from tuned_kernels.linalg.factorisations import cholesky, qr
+from tuned_kernels.linalg.singular_values import lstsq, pinv, svd
+from tuned_kernels.linalg.structured import solve_banded, solve_triangular
+
+__all__ = [
+    "cholesky",
+    "det",
+    "eigh",
+    "inv",
+    "lstsq",
+    "lu_factor",
+    "matrix_exp",
+    "pinv",
+    "qr",
+    "slogdet",
+    "solve",
+    "solve_banded",
+    "solve_triangular",
+    "svd",
+]

@@ -1,19 +1,33 @@
-"""Bad indices, which kernels record in host memory (see `include/bounds.cuh`)."""
+"""Faults that kernels record in host memory, such as bad indices (see `include/bounds.cuh`)."""
 
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable
+from functools import cache
 
 from tuned_kernels.runtime.errors import IndexOutOfRange
 
-_op_names: list[str] = []
+# Makes the error for a record's `index` and `size`.
+Describe = Callable[[int, int], Exception]
+
+_kinds: list[Describe] = []
 
 
+def fault_id(describe: Describe) -> int:
+    """The number by which a kernel names a new kind of fault."""
+    _kinds.append(describe)
+    return _kinds.index(describe)
+
+
+@cache
 def op_id(name: str) -> int:
-    """The number by which a kernel names its op in a fault."""
-    if name not in _op_names:
-        _op_names.append(name)
-    return _op_names.index(name)
+    """The number by which a kernel names its op in the fault of a bad index."""
+    return fault_id(
+        lambda index, size: IndexOutOfRange(
+            f"{name}: index {index} is out of range for a dimension of size {size}"
+        )
+    )
 
 
 class FaultRecord(ctypes.Structure):
@@ -25,12 +39,10 @@ class FaultRecord(ctypes.Structure):
         ("size", ctypes.c_int64),
     )
 
-    def take(self) -> IndexOutOfRange:
+    def take(self) -> Exception:
         """The recorded fault. Frees the record for the next one."""
-        error = IndexOutOfRange(
-            f"{_op_names[self.op]}: index {self.index} is out of range for a dimension of size "
-            f"{self.size}"
-        )
+        error = _kinds[self.op](self.index, self.size)
+        self.index = 0
         self.ready = 0
         self.claimed = 0
         return error

@@ -1,0 +1,76 @@
+"""The eigenvalues and eigenvectors of Hermitian matrices."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuned_kernels.linalg.failures import Report, unconverged
+from tuned_kernels.linalg.matrices import (
+    Matrices,
+    one_of,
+    require_matrices,
+    result,
+)
+from tuned_kernels.linalg.problem import LinalgProblem, Piece, Role, Task
+from tuned_kernels.linalg.skeleton import (
+    CELL,
+    LinalgOp,
+    jacobi_pieces,
+    operation,
+    returns,
+    vendor,
+)
+from tuned_kernels.runtime.dtypes import stored_ctype
+from tuned_kernels.runtime.operands import (
+    Destination,
+    Operand,
+)
+
+
+class _Eigh(LinalgOp):
+    def prepare(
+        self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
+    ) -> LinalgProblem:
+        tensor, (triangle,) = require_matrices(self.name, *operands, square=True), options
+        dtype, n = tensor.dtype, tensor.shape[-1]
+        values = result(to, tensor, tensor.shape[:-1], dtype.to_real())
+        vectors = result(to.other(1), tensor, tensor.shape, by_columns=True)
+        a = Matrices.of(tensor)
+        if triangle == "U":
+            adjoint = replace(tensor, conj=dtype.is_complex and not tensor.conj)
+            a = Matrices.of(adjoint).transposed()
+        report = Report(self.name, tensor, unconverged)
+        pieces = [
+            *(Piece(dtype, n, n, Role.RESULT), Piece(dtype, n, n)),
+            *(Piece(values.dtype, n), Piece(torch.int32, n), CELL, *jacobi_pieces(dtype, n)),
+        ]
+        batched = report, a, Matrices.of(values, 1), Matrices.of(vectors)
+        return LinalgProblem(
+            output=values,
+            others=(vectors,),
+            kernel=self.kernel,
+            task=Task([stored_ctype(dtype)], a.batch, batched, pieces),
+            matrix=a,
+            vendor=vendor(partial(torch.linalg.eigh, UPLO=triangle), to, tensor),
+        )
+
+
+_eigh = _Eigh("eigh", "eigh", options=("UPLO",), has_vendor=True)
+
+
+@operation
+def eigh(
+    A: Tensor, UPLO: str = "L", *, out: Sequence[Tensor] | None = None
+) -> tuple[Tensor, Tensor]:
+    """Ascending eigenvalues and their eigenvectors, as `torch.linalg.eigh`.
+
+    Only the triangle `UPLO` is read. Raises `LinAlgError` if it holds NaN or an infinity.
+    """
+    triangle = one_of(_eigh.name, "UPLO", UPLO, ("L", "U", "l", "u")).upper()
+    return returns.linalg_eigh(_eigh.run((A,), (triangle,), out))

@@ -1,0 +1,114 @@
+"""Systems whose matrix is a triangle or a band."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from tuned_kernels.linalg.failures import Report, singular, zero_on_diagonal
+from tuned_kernels.linalg.matrices import require_matrices
+from tuned_kernels.linalg.problem import LinalgProblem, Piece, Role, Task
+from tuned_kernels.linalg.sides import system
+from tuned_kernels.linalg.skeleton import LinalgOp, operation
+from tuned_kernels.runtime.arguments import u32
+from tuned_kernels.runtime.dtypes import stored_ctype
+from tuned_kernels.runtime.operands import Destination, Operand
+from tuned_kernels.runtime.parsing import flag, integers
+
+
+class _Triangular(LinalgOp):
+    def prepare(
+        self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
+    ) -> LinalgProblem:
+        tensor = require_matrices(self.name, operands[0], square=True)
+        upper, left, is_unit = options
+        a, b, x, output = system(self.name, tensor, operands[1], to, left=left, takes_vectors=False)
+        if upper == left:  # An upper triangle, or the transpose of a lower one.
+            a, b, x = a.reversed(), b.upside_down(), x.upside_down()
+        report = Report(self.name, tensor, None if is_unit else zero_on_diagonal)
+        task = Task(
+            [stored_ctype(tensor.dtype)],
+            x.batch,
+            [report, a, b, x, u32(is_unit)],
+            [Piece(tensor.dtype, x.rows, x.columns, Role.RESULT)],
+        )
+        return LinalgProblem(
+            output=output, kernel=self.kernel, task=task, matrix=a, sides=x.columns
+        )
+
+
+class _Banded(LinalgOp):
+    def prepare(
+        self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
+    ) -> LinalgProblem:
+        tensor, (widths,) = require_matrices(self.name, operands[0]), options
+        if len(widths) != 2 or min(widths) < 0:
+            raise ValueError(
+                f"{self.name}: l_and_u is {widths}, and must be two counts of diagonals: those "
+                "below the main one, and those above it"
+            )
+        (lower, upper), (*_, diagonals, n) = widths, tensor.shape
+        if diagonals != lower + upper + 1:
+            raise ValueError(
+                f"{self.name}: ab of shape {list(tensor.shape)} has {diagonals} diagonals, and "
+                f"l_and_u = {widths} needs {lower + upper + 1}"
+            )
+        band, b, x, output = system(self.name, tensor, operands[1], to, equations=n)
+        task = Task(
+            [stored_ctype(tensor.dtype)],
+            x.batch,
+            [Report(self.name, tensor, singular), band, b, x, u32(lower)],
+            [
+                Piece(tensor.dtype, diagonals + lower, n),
+                Piece(tensor.dtype, n, x.columns, Role.RESULT),
+            ],
+            breadth=(lower + 1) * (diagonals + x.columns),
+        )
+        return LinalgProblem(
+            output=output, kernel=self.kernel, task=task, matrix=band, sides=x.columns
+        )
+
+
+_triangular = _Triangular(
+    "solve_triangular",
+    "triangular",
+    operands=("A", "B"),
+    options=("upper", "left", "unitriangular"),
+)
+_banded = _Banded("solve_banded", "banded", operands=("ab", "b"), options=("l_and_u",))
+
+
+@operation
+def solve_triangular(
+    A: Tensor,
+    B: Tensor,
+    *,
+    upper: bool,
+    left: bool = True,
+    unitriangular: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`solve` for one triangle of A, as `torch.linalg.solve_triangular`.
+
+    Raises `LinAlgError` if its diagonal holds a zero, unless that is taken to hold ones.
+    """
+    name = _triangular.name
+    options = (
+        flag(name, "upper", upper),
+        flag(name, "left", left),
+        flag(name, "unitriangular", unitriangular),
+    )
+    return _triangular.run((A, B), options, out)
+
+
+@operation
+def solve_banded(
+    l_and_u: Sequence[int], ab: Tensor, b: Tensor, *, out: Tensor | None = None
+) -> Tensor:
+    """`solve` for a matrix with l diagonals below its main one and u above, as SciPy's.
+
+    `ab[..., u + i - j, j]` holds element (i, j). Raises `LinAlgError` if a matrix is singular.
+    """
+    return _banded.run((ab, b), (integers(_banded.name, "l_and_u", l_and_u),), out)

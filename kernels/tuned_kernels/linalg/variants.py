@@ -1,0 +1,205 @@
+"""Who takes a matrix: a few lanes, a block, a crew of blocks, or cuSOLVER."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tuned_kernels.linalg.problem import LinalgProblem, Piece, Role, Stages, Task
+from tuned_kernels.runtime.arguments import Argument, compound, pointer, u32, u64
+from tuned_kernels.runtime.layout import ceil_div, power_of_two, same_layout
+from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
+from tuned_kernels.runtime.variant import Config, Delegate, Variant
+from tuned_kernels.runtime.vendor import Vendor
+from tuned_kernels.scan.clear import clear
+
+_MOST_BLOCKS = 2**30  # In one launch.
+_STATIC_SHARED_BYTES = 1024  # At most, in any kernel of a crew.
+_RESIDENT_THREADS = 512  # Of a crew's kernel on one multiprocessor, at 128 registers each.
+_QUEUE_BYTES = 16
+_IN_SHARED, _IN_SCRATCH, _IN_RESULT = range(3)  # `Piece::Place` in `crew.cuh`.
+_NULL = u64(0)
+
+
+class _OfKernel(Variant[LinalgProblem]):
+    """Each op has its own instance, for the file that holds the template of the same name."""
+
+    def __init__(self, kernel: str) -> None:
+        self.source = Path(__file__).with_name(f"{kernel}.cu")  # type: ignore[misc]
+
+    def _kernel(self, *parameters: object) -> Kernel:
+        return Kernel(self.source, instantiate(self.source.stem, *parameters))
+
+
+def _spans(task: Task, most: int) -> Iterator[tuple[Argument, int]]:
+    """The `Span` of each launch, and its count of matrices."""
+    for first in range(0, task.count, most):
+        yield compound("Span", task.shape(), u64(first)), min(most, task.count - first)
+
+
+class Registers(_OfKernel):
+    """`lines` gives a group's shared memory: so many for each of its lanes, and so many more."""
+
+    name = "registers"
+    space = {"threads": (32, 64, 128, 256)}
+
+    def __init__(self, kernel: str, lines: tuple[int, int] = (0, 0)) -> None:
+        super().__init__(f"{kernel}_registers")
+        self._lines = lines
+
+    def takes(self, problem: LinalgProblem) -> bool:
+        has_elements = problem.matrix.rows and problem.matrix.columns
+        return bool(problem.lanes and has_elements) and not problem.dtype.is_complex
+
+    def suits(self, problem: LinalgProblem) -> bool:
+        """A group takes its right-hand sides a few at a time, so many need a batch to be fast."""
+        return problem.sides <= 8 * problem.lanes * ceil_div(problem.task.count, 512)
+
+    def allows(self, problem: LinalgProblem, config: Config) -> bool:
+        return self._shared_bytes(problem, config) <= problem.backend.max_shared_bytes
+
+    def default(self, problem: LinalgProblem) -> Config:
+        is_large = problem.task.count * problem.lanes >= 512 * problem.multiprocessors
+        return {"threads": 128 if is_large else 32}
+
+    def launches(self, problem: LinalgProblem, config: Config) -> list[Launch]:
+        task, threads = problem.task, config["threads"]
+        kernel = self._kernel(*task.types, problem.lanes, task.rank)
+        groups, shared_bytes = threads // problem.lanes, self._shared_bytes(problem, config)
+        return [
+            Launch(
+                kernel, ceil_div(count, groups), threads, [span, *task.arguments()], shared_bytes
+            )
+            for span, count in _spans(task, _MOST_BLOCKS * groups)
+        ]
+
+    def _shared_bytes(self, problem: LinalgProblem, config: Config) -> int:
+        """As `Group::lines` lays it out."""
+        (each, more), lanes = self._lines, problem.lanes
+        size = (each * lanes + more) * lanes * problem.dtype.itemsize
+        return config["threads"] // lanes * (size + 16) if size else 0
+
+
+class _Memory(NamedTuple):
+    pieces: list[Argument]
+    shared_bytes: int
+    scratch_bytes: int  # For one matrix.
+
+
+def _place(pieces: Sequence[Piece], *, is_blocked: bool) -> _Memory:
+    used, placed = [0, 0, 0], []
+    for piece in pieces:
+        place, columns = _IN_SHARED, piece.columns
+        if is_blocked and piece.role is not Role.SHARED:
+            place = _IN_RESULT if piece.role is Role.RESULT else _IN_SCRATCH
+        elif piece.role is Role.BLOCKED_ONLY:
+            columns = 0
+        # An odd pitch spreads a row over the banks of shared memory.
+        pitch = piece.rows | (place == _IN_SHARED)
+        fields = map(u32, (place, piece.rows, columns, pitch))
+        placed.append(compound("Piece", *fields, u64(used[place])))
+        used[place] += 16 * ceil_div(pitch * columns * piece.dtype.itemsize, 16)
+    return _Memory(placed, used[_IN_SHARED], used[_IN_SCRATCH])
+
+
+class _Crewed(_OfKernel):
+    def _launches(
+        self,
+        task: Task,
+        memory: _Memory,
+        threads: int,
+        blocks: int = 1,
+        queues: Argument = _NULL,
+        scratch: Argument = _NULL,
+    ) -> Iterator[Launch]:
+        kernel = self._kernel(*task.types, task.rank)
+        for span, count in _spans(task, _MOST_BLOCKS // blocks):
+            site = compound("Site", span, queues, scratch, u64(memory.scratch_bytes), u32(blocks))
+            arguments = [site, *task.arguments(), *memory.pieces]
+            yield Launch(kernel, count * blocks, threads, arguments, memory.shared_bytes)
+
+
+def _threads_for(task: Task) -> int:
+    return min(max(power_of_two(task.elements // 8), WARP), 256)
+
+
+class Shared(_Crewed):
+    name = "shared"
+    space = {"threads": (32, 64, 128, 256, 512)}
+
+    def takes(self, problem: LinalgProblem) -> bool:
+        needed = _place(problem.task.pieces, is_blocked=False).shared_bytes
+        return needed + _STATIC_SHARED_BYTES <= problem.backend.max_shared_bytes
+
+    def default(self, problem: LinalgProblem) -> Config:
+        return {"threads": _threads_for(problem.task)}
+
+    def launches(self, problem: LinalgProblem, config: Config) -> list[Launch]:
+        memory = _place(problem.task.pieces, is_blocked=False)
+        return list(self._launches(problem.task, memory, config["threads"]))
+
+
+class Blocked(_Crewed):
+    """Its last scratch buffer holds the crews' queues, and then each matrix's pieces."""
+
+    name = "blocked"
+    space = {"threads": (32, 64, 128, 256, 512)}
+
+    def default(self, problem: LinalgProblem) -> Config:
+        return {"threads": _threads_for(problem.task)}
+
+    def scratch(self, problem: LinalgProblem, config: Config) -> list[int]:
+        stages = self._stages(problem)
+        sizes = (
+            task.count * _place(task.pieces, is_blocked=True).scratch_bytes
+            + self._queue_bytes(problem, task, config)
+            for task in stages.tasks
+        )
+        return [*stages.kept, max(_QUEUE_BYTES, *sizes)]
+
+    def launches(self, problem: LinalgProblem, config: Config) -> list[Launch]:
+        stages, found = self._stages(problem), []
+        slot = problem.scratch_slot(len(stages.kept))
+        for task in stages.tasks:
+            queues, memory = _NULL, _place(task.pieces, is_blocked=True)
+            if queue_bytes := self._queue_bytes(problem, task, config):
+                queues = pointer("Queue", slot)
+                found.append(clear(queues, queue_bytes))
+            blocks, scratch = (
+                self._blocks(problem, task, config),
+                pointer("char", slot, queue_bytes),
+            )
+            found += self._launches(task, memory, config["threads"], blocks, queues, scratch)
+        return found
+
+    def _stages(self, problem: LinalgProblem) -> Stages:
+        return problem.stages or Stages([problem.task])
+
+    def _blocks(self, problem: LinalgProblem, task: Task, config: Config) -> int:
+        """A matrix gets its share of the GPU, if it has a tile for each of those blocks."""
+        resident = problem.multiprocessors * _RESIDENT_THREADS // config["threads"]
+        return max(min(resident // task.count, ceil_div(task.elements, 1024)), 1)
+
+    def _queue_bytes(self, problem: LinalgProblem, task: Task, config: Config) -> int:
+        return task.count * _QUEUE_BYTES * (self._blocks(problem, task, config) > 1)
+
+
+class ByVendor(Vendor[LinalgProblem]):
+    def takes(self, problem: LinalgProblem) -> bool:
+        return problem.has_vendor
+
+    def delegate(self, problem: LinalgProblem) -> Delegate:
+        function, outputs = problem.vendor, problem.outputs
+        assert function
+
+        def call(operands: tuple[Any, ...], out: Any) -> Any:
+            """The layouts of torch's results depend on which library it chose."""
+            found = function(*operands)
+            results = list(found) if problem.others else [found]
+            for number, (got, wanted) in enumerate(zip(results, outputs, strict=True)):
+                if got.is_conj() or not same_layout(wanted.shape, got.stride(), wanted.strides):
+                    results[number] = got.new_empty_strided(wanted.shape, wanted.strides).copy_(got)
+            return tuple(results) if problem.others else results[0]
+
+        return call
