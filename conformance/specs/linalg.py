@@ -27,6 +27,7 @@ from conformance.specs.matrices import (
     identity,
     ill_conditioned,
     in_triangle,
+    is_vector,
     largest,
     lengths,
     linalg_spec,
@@ -247,7 +248,9 @@ def _banded_call(draw: Draw, batch: int, n: int, width: int, kind: Values) -> Ar
 
 
 def _solve_banded(l_and_u: Sequence[int], ab: Tensor, b: Tensor) -> Tensor:
-    return on_plain_copies(torch.linalg.solve)(_unbanded(l_and_u, ab), b)
+    a = _unbanded(l_and_u, ab)
+    x: Tensor = on_plain_copies(torch.linalg.solve)(a, b)
+    return x.contiguous() if is_vector(a, b) else x
 
 
 def _solves_band(

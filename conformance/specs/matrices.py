@@ -116,7 +116,7 @@ def in_triangle(kind: Values, *, upper: bool, diagonal: bool = True) -> Values:
     def triangle(fill: Fill) -> Tensor:
         whole, unread = kind(fill), torch.ones(fill.shape[-2:], device=fill.generator.device)
         unread = unread.tril(-diagonal) if upper else unread.triu(int(diagonal))
-        return whole.masked_fill(unread.bool(), math.nan)
+        return whole.to(fill.dtype).masked_fill(unread.bool(), math.nan)
 
     triangle.__name__ = f"{kind.__name__}, in a triangle"
     return triangle
@@ -149,7 +149,9 @@ def sides(draw: Draw, a: Recipe, rows: int, *, vectors: bool = True, left: bool 
     if vectors and left and draw.flag("a vector", one_in=4):
         return draw.tensor("B", (*batch, rows))
     count = side(draw, "sides", (2, 1, 5, 37, 0))
-    batches = {"alike": batch, "ones": (1,) * len(batch), "wider": (2, *batch)}
+    batches = {"alike": batch, "ones": (1,) * len(batch)}
+    if draw.extended:  # PyTorch's `lstsq` takes no B of a higher rank.
+        batches["wider"] = (2, *batch)
     shape = (*draw.choice("B batch", batches), *((rows, count) if left else (count, rows)))
     return draw.tensor("B", shape)
 

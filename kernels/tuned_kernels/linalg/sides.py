@@ -32,10 +32,13 @@ def system(
     *,
     left: bool = True,
     takes_vectors: bool = True,
-    by_columns: bool = True,
+    by_columns: bool | None = None,
     equations: int | None = None,
 ) -> System:
-    """`equations` is the count of rows that `matrix` stands for, if that is not its own."""
+    """`equations` is the count of rows that `matrix` stands for, if that is not its own.
+
+    By default a solution lies by columns unless it is a batch of vectors.
+    """
     sides, a = require_tensor(op, operand), Matrices.of(matrix).transposed(not left)
     check_same_dtype(op, sides, matrix)
     common_device(op, (matrix, sides))
@@ -57,6 +60,7 @@ def system(
     if b.columns > LONGEST_SIDE:
         raise RuntimeError(f"{op}: {sides.name} has {b.columns} right-hand sides, and at most 2^30")
     shape = ((a.columns, b.columns) if left else (b.columns, a.columns))[:dims]
-    batch = common_batch(op, a, b)
-    output = result(to, matrix, (*batch, *shape), by_columns=by_columns and not is_vector)
+    shape = *common_batch(op, a, b), *shape
+    by_columns = not is_vector if by_columns is None else by_columns and len(shape) > 1
+    output = result(to, matrix, shape, by_columns=by_columns)
     return System(a, b, Matrices.of(output, dims).transposed(not left), output)

@@ -255,7 +255,8 @@ def _tolerance(name: str, value: Any, A: Any) -> tuple[Tensor | None, float | No
     """A tensor in the real dtype of A, or a number, or neither."""
     if value is None:
         return None, None
-    if isinstance(value, Tensor) and isinstance(A, Tensor) and (value.ndim or value.is_cuda):
+    are_tensors = isinstance(value, Tensor) and isinstance(A, Tensor)
+    if are_tensors and (value.ndim or value.is_cuda or not A.is_cuda):
         if value.is_complex():
             raise RuntimeError(f"{_pinv.name}: {name} is complex, and must be real")
         dtype = A.dtype.to_real()
