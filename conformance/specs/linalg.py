@@ -132,7 +132,6 @@ linalg_spec(
     judge=within(_inv_allowance, "4·(n + 1)·eps·cond·‖inverse‖"),
     usual=needing_pivots,
     fails_on=second_is_zero,
-    light=False,
 )
 
 

@@ -25,23 +25,17 @@ __global__ void __launch_bounds__(MOST_THREADS)
   Line<T, N>& shared_line = *group.template lines<T>(1);
 
   // The diagonal is kept apart, and its registers hold zeros.
-  auto a = group.load_row(as[group.at], i), v = group.load_row(as[group.at].transposed(), i);
-  T diagonal = 0, largest = 0;
+  Line<T, N> a = group.load_symmetric(as[group.at]), v;
+  const auto [is_valid, scale] = group.normalise(a);
+  T diagonal = 0;
 #pragma unroll
   for (int j = 0; j < N; ++j) {
-    if (j > i) a[j] = v[j];
-    largest = M::maximum(largest, M::fabs(a[j]));
     if (j == i) diagonal = a[j], a[j] = 0;
     v[j] = j == i;
   }
-  largest = warp_reduce<Largest, N>(largest);
-  const T scale = unit_scale(largest);
-  diagonal *= scale;
-#pragma unroll
-  for (int j = 0; j < N; ++j) a[j] *= scale;
 
   // A matrix that has converged is left alone, so its result does not depend on its neighbours.
-  bool is_busy = is_finite(largest);
+  bool is_busy = true;
   for (int sweeps = 0; sweeps < MOST_SWEEPS && __any_sync(ALL_LANES, is_busy); ++sweeps) {
     bool is_needed = false;
 #pragma unroll 1
@@ -86,13 +80,8 @@ __global__ void __launch_bounds__(MOST_THREADS)
     is_busy = group.any(is_needed);
   }
 
-  shared_line[i] = diagonal;
-  __syncwarp();
-  int place = 0;
-  for (int j = 0; j < n; ++j) {
-    place += shared_line[j] < diagonal || (shared_line[j] == diagonal && j < i);
-  }
-  const bool has_failed = is_busy || !is_finite(largest);
+  const int place = group.place_in_order(diagonal, n);
+  const bool has_failed = is_busy || !is_valid;
   if (has_failed && i == 0) report(group.at, is_busy ? NOT_CONVERGED : NOT_FINITE);
   const bool writes = group.is_live && i < n && !has_failed;
   if (writes) values[group.at].set(place, 0, diagonal / scale);

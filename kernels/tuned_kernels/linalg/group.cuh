@@ -65,6 +65,46 @@ struct Group {
     return row;
   }
 
+  // The lane's row of the symmetric matrix that a lower triangle stands for.
+  template <typename T>
+  INLINE Line<T, N> load_symmetric(const Matrix<T>& matrix) const {
+    auto row = load_row(matrix, lane);
+    const auto column = load_row(matrix.transposed(), lane);
+#pragma unroll
+    for (int j = 0; j < N; ++j) row[j] = j > lane ? column[j] : row[j];
+    return row;
+  }
+
+  template <typename T>
+  struct Normalised {
+    bool is_valid;
+    T scale;
+  };
+
+  // Scales the matrix so that its largest element is near 1. One that is not finite becomes zero.
+  template <typename T>
+  INLINE Normalised<T> normalise(Line<T, N>& line) const {
+    T largest = 0;
+#pragma unroll
+    for (int j = 0; j < N; ++j) largest = M::maximum(largest, M::fabs(line[j]));
+    largest = warp_reduce<Largest, N>(largest);
+    const Normalised<T> found = {is_finite(largest), unit_scale(largest)};
+#pragma unroll
+    for (int j = 0; j < N; ++j) line[j] = found.is_valid ? line[j] * found.scale : 0;
+    return found;
+  }
+
+  // Among the keys of the first n lanes, from the least up, with ties in the order of their lanes.
+  template <typename T>
+  INLINE int place_in_order(T key, int n) const {
+    int place = 0;
+    for (int j = 0; j < n; ++j) {
+      const T other = from_lane(key, j);
+      place += other < key || (other == key && j < lane);
+    }
+    return place;
+  }
+
   template <typename T>
   INLINE void store_row(const Matrix<T>& matrix, int i, const Line<T, N>& row) const {
     constexpr int PACK = 16 / sizeof(T);

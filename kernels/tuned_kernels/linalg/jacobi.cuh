@@ -34,7 +34,6 @@ struct Meeting {
 template <bool IS_GRAM, typename T>
 INLINE bool sweep(Matrix<T> g, Matrix<T> turn, Real<T> slack) {
   using R = Real<T>;
-  constexpr R EPSILON = Format<R>::EPSILON, NOTHING = EPSILON * EPSILON * EPSILON * EPSILON;
   __shared__ T shared_sines[BAND];
   __shared__ R shared_versines[BAND];
   const auto rotation = [&](int k) { return Rotation<T>{shared_sines[k], shared_versines[k]}; };
@@ -50,8 +49,8 @@ INLINE bool sweep(Matrix<T> g, Matrix<T> turn, Real<T> slack) {
       if (const int p = first(k), q = second(k); q < n) {
         R a = real_part(g(p, p)), b = real_part(g(q, q));
         const R size = M::abs(g(p, q));
-        const R least = IS_GRAM ? EPSILON * M::sqrt(a) * M::sqrt(b) : negligible_coupling(a, b);
-        if (size > least && (!IS_GRAM || smaller(a, b) > NOTHING)) {
+        const R least = IS_GRAM ? negligible_product(a, b) : negligible_coupling(a, b);
+        if (size > least) {
           is_needed |= size > slack * least;
           found = found.clearing(g(p, q), a, b);
           g(p, p) = convert<T>(a), g(q, q) = convert<T>(b), g(p, q) = g(q, p) = {};
@@ -104,8 +103,7 @@ OUTLINE bool jacobi(Crew& crew, Matrix<T> a, Matrix<T> v, JacobiPieces pieces) {
   const auto turns = crew.memory<T>(pieces.turns);
   const auto tiles = crew.memory<T>(pieces.tile), changes = crew.memory<T>(pieces.change);
   volatile int& busy = *crew.memory<int>(pieces.busy).data;
-  // A product of two columns is itself uncertain, by more the longer they are.
-  const Real<T> slack = ONE_SIDED ? 2 + M::sqrt(Real<T>(n)) : 2;
+  const Real<T> slack = ONE_SIDED ? product_slack<Real<T>>(n) : 2;
   const auto turn_of = [&](int number, int size) {
     return turns.from(0, number * turns.rows, size, size);
   };

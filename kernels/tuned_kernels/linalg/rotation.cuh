@@ -48,8 +48,30 @@ INLINE R negligible_coupling(R first, R second) {
   return Format<R>::EPSILON / 4 * larger(R(1), M::sqrt(M::fabs(first * second)));
 }
 
+// The product of two columns that is left alone, given their squared lengths. A column far shorter
+// than rounding is left whatever its direction.
+template <typename R>
+INLINE R negligible_product(R first, R second) {
+  constexpr R EPSILON = Format<R>::EPSILON, NOTHING = EPSILON * EPSILON * EPSILON * EPSILON;
+  const R lengths = M::sqrt(first) * M::sqrt(second);
+  return smaller(first, second) > NOTHING ? EPSILON * lengths : 1 + lengths;
+}
+
+// Such a product is itself uncertain, by more the longer the columns are.
+template <typename R>
+INLINE R product_slack(int length) {
+  return 2 + M::sqrt(R(length));
+}
+
 // A round robin of an even number of players. In each round, place p meets place players - 1 - p.
 INLINE int player_at(int place, int round, int players) {
   const int last = players - 1, moved = place + round;
   return place == last ? last : moved < last ? moved : moved - last;
+}
+
+INLINE int partner_of(int player, int round, int players) {
+  const int last = players - 1;
+  if (player == last) return round;
+  return player_at(last - (player >= round ? player - round : player - round + last), round,
+                   players);
 }

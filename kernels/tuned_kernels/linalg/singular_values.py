@@ -33,7 +33,7 @@ from tuned_kernels.linalg.skeleton import (
     returns,
     vendor,
 )
-from tuned_kernels.runtime.arguments import f64, u32
+from tuned_kernels.runtime.arguments import f64, u32, u64
 from tuned_kernels.runtime.dtypes import stored_ctype
 from tuned_kernels.runtime.operands import (
     Destination,
@@ -48,7 +48,7 @@ _DRIVERS = ("gels", "gelsy", "gelsd", "gelss")
 
 
 class _Goal(IntEnum):
-    """As in `svd.cu`."""
+    """As in `singular_values.cuh`."""
 
     FACTORS = 0
     PSEUDO_INVERSE = 1
@@ -88,7 +88,7 @@ class _Decomposition:
             *(self.b, self.x, self.residuals, self.rank),
             *(self.absolute.tensor, f64(self.absolute.number)),
             *(self.relative.tensor, f64(self.relative.number)),
-            *map(u32, (self.relative_yields, self.is_hermitian, self.goal)),
+            *(u64(self.relative_yields), u32(self.is_hermitian), u32(self.goal)),
         )
         batch = self.x.batch if self.x.tensor else a.batch
         return LinalgProblem(

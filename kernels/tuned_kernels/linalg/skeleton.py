@@ -22,7 +22,14 @@ returns: Any = torch.return_types  # Its named tuples have no stubs.
 CELL = Piece(torch.int64, 1)  # For `Crew::largest`.
 
 # The kernels that have a form in registers, each with the lines of shared memory that it takes.
-_LINES = {"cholesky": (0, 0), "eigh": (0, 1), "lu": (1, 1), "qr": (1, 0), "triangular": (1, 0)}
+_LINES = {
+    "cholesky": (0, 0),
+    "eigh": (0, 1),
+    "lu": (1, 1),
+    "qr": (1, 0),
+    "svd": (2, 1),
+    "triangular": (1, 0),
+}
 
 
 class LinalgOp(Op[LinalgProblem]):

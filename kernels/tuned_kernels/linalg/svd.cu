@@ -7,17 +7,7 @@
 #include "failures.cuh"
 #include "householder.cuh"
 #include "jacobi.cuh"
-
-// Singular values up to max(absolute, relative × the largest) count as zero.
-template <typename R, int RANK>
-struct Tolerance {
-  Batch<R, RANK> tensor;
-  double number;
-
-  INLINE R operator[](const Position<RANK>& at) const {
-    return tensor.first.data ? tensor[at].get(0) : R(number);
-  }
-};
+#include "singular_values.cuh"
 
 struct SvdPieces {
   Piece a, u, w, x, v, lengths, values, order, cell;
@@ -77,17 +67,12 @@ INLINE int decompose(Crew& crew, Matrix<T> given, Part part, const SvdPieces& pi
   return -1;
 }
 
-// LEAST_SQUARES solves a x = b, and TRANSPOSED_LEAST_SQUARES a^T x = b.
-enum Goal { FACTORS, PSEUDO_INVERSE, LEAST_SQUARES, TRANSPOSED_LEAST_SQUARES };
-
-// If `relative_yields`, a positive absolute tolerance stands alone.
 template <typename T, int RANK>
 __global__ void __launch_bounds__(MOST_THREADS)
     svd(Site<RANK> site, Report<RANK> report, Batch<T, RANK> as, Batch<T, RANK> us,
         Batch<Real<T>, RANK> values, Batch<T, RANK> whs, Batch<T, RANK> bs, Batch<T, RANK> xs,
-        Batch<Real<T>, RANK> residuals, Batch<i64, RANK> ranks, Tolerance<Real<T>, RANK> absolute,
-        Tolerance<Real<T>, RANK> relative, u32 relative_yields, u32 is_hermitian, Goal goal,
-        SvdPieces pieces, Piece x_work, Piece b_work, Piece y_work) {
+        Batch<Real<T>, RANK> residuals, Batch<i64, RANK> ranks, Cutoff<Real<T>, RANK> cutoff,
+        u32 is_hermitian, Goal goal, SvdPieces pieces, Piece x_work, Piece b_work, Piece y_work) {
   using R = Real<T>;
   Crew crew(site);
   const auto at = site.span[crew.number];
@@ -103,10 +88,7 @@ __global__ void __launch_bounds__(MOST_THREADS)
   if (goal == FACTORS) return;
 
   crew.wait();
-  const R least = absolute[at], share = relative_yields && least > 0 ? 0 : relative[at];
-  const R cutoff = n ? larger(least * found.scale, share * found.values(0)) : 0;
-  int rank = 0;
-  while (rank < n && found.values(rank) > larger(cutoff, R(0))) ++rank;
+  const int rank = cutoff.rank(at, found.values.data, n, found.scale);
   crew.items(ranks.first.rows, [&](int) { ranks[at](0) = rank; });
   const bool is_transposed = goal == TRANSPOSED_LEAST_SQUARES;
   const auto left = (is_transposed ? found.w.conjugated() : found.u).from(0, 0, 1 << 30, rank);

@@ -1,0 +1,215 @@
+"""Linear algebra: sizes past one panel, failures, extreme values, and what its specs catch."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import scipy.linalg
+import torch
+from variants import results_under, under_every_variant
+
+import conformance
+import tuned_kernels as kernels
+from conformance.bounds import Inputs, as_outputs
+from conformance.spec import find_spec
+from conformance.specs.matrices import DTYPES
+from tuned_kernels import linalg
+from tuned_kernels.runtime.tracing import planned_by
+
+LinAlgError = torch.linalg.LinAlgError
+
+
+def random(*shape, dtype=torch.float32):
+    return torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def definite(*batch, n):
+    root = random(*batch, n, n)
+    return root @ root.mT + torch.eye(n)
+
+
+def ours(call):
+    return [call.default(name) for name in call.variants if name != "vendor"]
+
+
+def check(name, device, *args, **kwargs):
+    """Holds each variant to the spec."""
+    spec = find_spec(f"linalg.{name}")
+    verify = spec.judge(Inputs(spec.reference, args, kwargs))
+    moved = [each.to(device) if torch.is_tensor(each) else each for each in args]
+    for result in results_under(ours, getattr(linalg, name), *moved, **kwargs).values():
+        verify(as_outputs(result))
+
+
+SEVERAL_PANELS = {
+    "cholesky": lambda: [definite(n=131)],
+    "lu_factor tall": lambda: [random(131, 67)],
+    "lu_factor wide": lambda: [random(67, 131)],
+    "solve with one matrix for many systems": lambda: [random(67, 67), random(3, 67, 35)],
+    "slogdet": lambda: [random(2, 99, 99)],
+    "qr tall": lambda: [random(140, 67)],
+    "qr wide": lambda: [random(67, 140)],
+    "solve_banded": lambda: [(3, 3), random(7, 200), random(200, 2)],
+    "eigh": lambda: [definite(n=66)],
+    "svd": lambda: [random(35, 50)],
+    "lstsq tall": lambda: [random(300, 5), random(300, 3)],
+    "matrix_exp": lambda: [random(67, 67) / 4],
+}
+
+
+@pytest.mark.parametrize("case", SEVERAL_PANELS)
+def test_matrices_of_several_panels(case, device):
+    check(case.split()[0], device, *SEVERAL_PANELS[case]())
+
+
+@pytest.mark.parametrize("shape", [(5, 3, 3), (3, 7, 4), (3, 4, 7), (3, 16, 16)], ids=str)
+@pytest.mark.parametrize("name", ["lu_factor", "qr", "svd", "pinv", "lstsq"])
+def test_small_rectangles(name, shape, device):
+    sides = [random(*shape[:-1], 2)] * (name == "lstsq")
+    check(name, device, random(*shape), *sides)
+
+
+def test_elimination_without_pivoting(device):
+    a = definite(2, n=7)
+    for factors, pivots in under_every_variant(linalg.lu_factor, a.to(device), pivot=False):
+        assert pivots.tolist() == [list(range(1, 8))] * 2
+        _, lower, upper = torch.lu_unpack(factors.cpu(), pivots.cpu())
+        torch.testing.assert_close(lower @ upper, a)
+
+
+def test_a_band_is_laid_out_as_scipys(device):
+    band, b = random(4, 9, dtype=torch.float64), random(9, dtype=torch.float64)
+    expected = torch.from_numpy(scipy.linalg.solve_banded((1, 2), band.numpy(), b.numpy()))
+    got = linalg.solve_banded((1, 2), band.to(device), b.to(device))
+    torch.testing.assert_close(got.cpu(), expected)
+
+
+FAILURES = {
+    "cholesky": (linalg.cholesky, -1, "leading minor of order 3"),
+    "inv": (linalg.inv, 0, "pivot 3"),
+    "lu_factor": (linalg.lu_factor, 0, "pivot 3"),
+    "solve": (lambda a: linalg.solve(a, a[0, 0].expand(2, 1, 1, 4, 4)), 0, "pivot 3"),
+    "solve_triangular": (lambda a: linalg.solve_triangular(a, a, upper=True), 0, "a zero"),
+    "eigh": (linalg.eigh, math.nan, "non-finite"),
+    "svd": (linalg.svd, math.inf, "non-finite"),
+}
+
+
+@pytest.mark.parametrize("variant", ["registers", "shared", "blocked"])
+@pytest.mark.parametrize("name", FAILURES)
+def test_the_first_bad_matrix_is_named_and_the_next_call_works(name, variant, device):
+    (function, element, cause), a = FAILURES[name], torch.eye(4, device=device).repeat(3, 5, 1, 1)
+    bad = a.clone()
+    bad[2, 1:, 2, 2] = element
+    with planned_by(lambda call: call.plan(call.default(variant))):
+        with pytest.raises(LinAlgError, match=rf"^linalg.{name}: \(Batch element 11\).*{cause}"):
+            function(bad)
+        assert all(each.isfinite().all() for each in as_outputs(function(a)))
+
+
+@pytest.mark.parametrize("element", [math.nan, math.inf])
+@pytest.mark.parametrize("name", ["inv", "det", "qr", "matrix_exp"])
+def test_a_matrix_that_is_not_finite_leaves_its_neighbours_alone(name, element, device):
+    a = random(3, 4, 4).to(device)
+    spoilt = a.clone()
+    spoilt[1] = element
+    results = (under_every_variant(getattr(linalg, name), each) for each in (a, spoilt))
+    for clean, got in zip(*results, strict=True):
+        assert as_outputs(got)[-1][1].isnan().any()
+        assert torch.equal(as_outputs(got)[-1][::2], as_outputs(clean)[-1][::2])
+
+
+def test_a_determinant_overflows_only_if_its_value_does(device):
+    diagonals = [[2.0**100] * 2 + [2.0**-100, -(2.0**-100)], [2.0**100] * 4, [2.0**100] * 3 + [0]]
+    a = torch.tensor(diagonals, device=device).diag_embed()
+    for got in under_every_variant(linalg.det, a):
+        assert got.tolist() == [-1, math.inf, 0]
+    for sign, logarithm in under_every_variant(linalg.slogdet, a):
+        assert sign.tolist() == [-1, 1, 0]
+        assert logarithm.tolist() == pytest.approx([0, 400 * math.log(2), -math.inf])
+
+
+@pytest.mark.parametrize("scale", [2.0**1000, 2.0**-1000])
+@pytest.mark.parametrize(("name", "output"), [("qr", 1), ("eigh", 0), ("svd", 1)])
+def test_results_scale_to_the_ends_of_float64(name, output, scale, device):
+    a = random(2, 4, 4, dtype=torch.float64).to(device)
+    results = (under_every_variant(getattr(linalg, name), each) for each in (a, a * scale))
+    for plain, scaled in zip(*results, strict=True):
+        torch.testing.assert_close(scaled[output] / scale, plain[output])
+
+
+def test_gels_keeps_columns_of_any_scale(device):
+    scales = torch.tensor([1e9, 1e4, 1.0])
+    a = (random(20, 3) * scales).to(device)
+    found = linalg.lstsq(a, (a @ (1 / scales).to(device))[:, None], driver="gels").solution
+    torch.testing.assert_close(found[:, 0].cpu() * scales, torch.ones(3))
+    assert linalg.lstsq(a, a).rank == 2
+
+
+def gram_schmidt(a, mode):
+    q, r = torch.linalg.qr(a, mode)
+    if mode == "reduced" and a.shape[-2] >= a.shape[-1]:
+        for j in range(a.shape[-1]):
+            left = a[..., j, None] - q[..., :j] @ (q[..., :j].mH @ a[..., j, None])
+            q[..., j] = left[..., 0] / r[..., j, j, None]
+    return q, r
+
+
+def eigh_descending(a, triangle):
+    return tuple(each.flip(-1) for each in torch.linalg.eigh(a, triangle))
+
+
+def svd_of_the_gram_matrix(a, full_matrices):
+    u, _, vh = torch.linalg.svd(a, full_matrices)
+    squares = torch.linalg.eigvalsh(a.mH @ a).flip(-1)[..., : min(a.shape[-2:])]
+    return u, squares.clamp(min=0).sqrt(), vh
+
+
+def cholesky_of_both_triangles(a, upper):
+    return torch.linalg.cholesky_ex((a + a.mH) / 2, upper=upper).L
+
+
+FAULTY = {
+    "qr": gram_schmidt,
+    "eigh": eigh_descending,
+    "svd": svd_of_the_gram_matrix,
+    "cholesky": cholesky_of_both_triangles,
+    "solve": lambda a, b, left: torch.linalg.solve(a.mT, b, left=left),
+    "det": lambda a: torch.linalg.det(a).abs(),
+    "pinv": lambda a, hermitian: torch.linalg.pinv(a, rtol=0.0, hermitian=hermitian),
+    "matrix_exp": lambda a: sum(a.matrix_power(k) / float(math.factorial(k)) for k in range(16)),
+}
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_the_specs_catch_the_usual_faults(name):
+    with pytest.raises(conformance.Failure, match="are wrong"):
+        conformance.check(FAULTY[name], like=f"linalg.{name}", dtypes=DTYPES[:1], device="cpu")
+
+
+@pytest.mark.gpu
+def test_a_replayed_graph_reports_a_singular_matrix():
+    a, graph = torch.eye(4, device="cuda").repeat(2, 1, 1), torch.cuda.CUDAGraph()
+    linalg.inv(a)
+    with torch.cuda.graph(graph):
+        inverse = linalg.inv(a)
+    a *= 2
+    graph.replay()
+    kernels.synchronize()
+    assert torch.equal(inverse, a / 4)
+    a[1] = 0
+    graph.replay()
+    with pytest.raises(LinAlgError, match="Batch element 1"):
+        kernels.synchronize()
+
+
+def test_an_error_is_raised_in_the_thread_that_caused_it(device):
+    def fails(number):
+        try:
+            linalg.inv(torch.eye(4, device=device) * (number % 2))
+        except LinAlgError:
+            return True
+        return False
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(fails, range(40))) == [True, False] * 20
