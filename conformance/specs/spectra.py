@@ -153,10 +153,8 @@ _DEFICIENT = (rank_deficient, two_scales, mostly_zeros)
 
 
 def _pinv_cases(draw: Draw) -> Arguments:
-    kind, is_hermitian = (
-        draw.choice("values", (*_FULL_RANK, *_DEFICIENT)),
-        draw.flag("hermitian", one_in=4),
-    )
+    kind: Values = draw.choice("values", (*_FULL_RANK, *_DEFICIENT))
+    is_hermitian = draw.flag("hermitian", one_in=4)
     kind = in_triangle(kind, upper=False) if is_hermitian else kind
     a = _iterated(draw, kind, square=is_hermitian)
     tolerance = draw.choice("tolerance", (None, None, "rtol", "atol"))

@@ -100,7 +100,7 @@ def _record_for_launch(backend: Backend, _: object) -> int:
     if torch.cuda.is_current_stream_capturing():
         return ctypes.addressof(backend.faults)
     if _thread.memory is None:
-        with _disable_current_modes():  # type: ignore[no-untyped-call]
+        with _disable_current_modes():
             size = ctypes.sizeof(FaultRecord)
             _thread.memory = torch.zeros(size, dtype=torch.uint8, device="cpu", pin_memory=True)
         _thread.record = FaultRecord.from_address(_thread.memory.data_ptr())

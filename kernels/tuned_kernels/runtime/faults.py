@@ -39,6 +39,8 @@ class FaultRecord(ctypes.Structure):
         ("size", ctypes.c_int64),
     )
 
+    index: int
+
     def take(self) -> Exception:
         """The recorded fault. Frees the record for the next one."""
         error = _kinds[self.op](self.index, self.size)
