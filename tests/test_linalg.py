@@ -52,7 +52,10 @@ SEVERAL_PANELS = {
     "solve_banded": lambda: [(3, 3), random(7, 200), random(200, 2)],
     "eigh": lambda: [definite(n=66)],
     "svd": lambda: [random(35, 50)],
-    "lstsq tall": lambda: [random(300, 5), random(300, 3)],
+    "qr in runs of rows": lambda: [random(1100, 35) * torch.logspace(-20, 20, 1100)[:, None]],
+    "qr in runs of complex rows": lambda: [random(1540, 3, dtype=torch.complex64)],
+    "lstsq in runs of rows": lambda: [random(1600, 5), random(1600, 3)],
+    "solve_banded of three diagonals": lambda: [(1, 1), random(9, 3, 41), random(9, 41, 5)],
     "matrix_exp": lambda: [random(67, 67) / 4],
 }
 
@@ -67,6 +70,11 @@ def test_matrices_of_several_panels(case, device):
 def test_small_rectangles(name, shape, device):
     sides = [random(*shape[:-1], 2)] * (name == "lstsq")
     check(name, device, random(*shape), *sides)
+
+
+def test_neighbours_need_different_numbers_of_squarings(device):
+    noise = random(6, 3, 3) * torch.logspace(-2, 2, 6)[:, None, None]
+    check("matrix_exp", device, noise - noise.mT)
 
 
 def test_elimination_without_pivoting(device):

@@ -232,8 +232,15 @@ def _band(upper: int, *, dominant: bool) -> Values:
     return band
 
 
+def _second_band_is_zero(fill: Fill) -> Tensor:
+    band = _band(1, dominant=True)(fill)
+    band[1] = 0
+    return band
+
+
 def _banded_cases(draw: Draw) -> Arguments:
-    lower, upper = (side(draw, name, (1, 0, 2, 5, 40)) for name in ("lower", "upper"))
+    widths = (1,) if draw.flag("tridiagonal", one_in=3) else (1, 0, 2, 5, 40)
+    lower, upper = (side(draw, name, widths) for name in ("lower", "upper"))
     n = side(draw, "n")
     # A lopsided random band is nearly singular.
     kind = _band(upper, dominant=lower != upper or not draw.flag("needing pivots"))
@@ -273,7 +280,7 @@ built_in(
             names="l_and_u",
         ),
         "one bad matrix": Invalid(
-            lambda draw: _banded_call(draw, 2, 1, 0, second_is_zero),
+            lambda draw: _banded_call(draw, 2, 3, 1, _second_band_is_zero),
             LinAlgError,
             names="ab",
             mentions=r"(element|matrix) 1\b",

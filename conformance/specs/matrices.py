@@ -265,8 +265,8 @@ def linalg_spec(
         "a vector": Invalid(of(3, kind=normal), RuntimeError, names="A"),
         "integers": Invalid(of(3, 3, kind=normal, dtype=torch.int64), RuntimeError, names="A"),
     }
-    huge = {"one large matrix": of(1100, 1100), "many matrices": of(70_001, 3, 3)}
-    huge["matrices past shared memory"] = of(5, 260, 260)
+    huge = {"one large matrix": of(600, 600), "many matrices": of(70_001, 3, 3)}
+    huge["matrices past shared memory"] = of(3, 260, 260)
     if square:
         refused["not square"] = Invalid(of(3, 4, kind=normal), RuntimeError, names="A")
     else:

@@ -66,6 +66,32 @@ OUTLINE void multiply(Crew& crew, Matrix<T> c, Use use, Matrix<T> a, Matrix<T> b
   });
 }
 
+// A long sum is shared out in runs of at least RUN terms.
+constexpr int RUN = 512, MOST_RUNS = 128;
+
+INLINE int runs_in(int length) { return smaller(length / RUN, MOST_RUNS); }
+
+// c = a b, where c may be too small to occupy a crew. `spare` has room for the runs' totals.
+template <typename T>
+OUTLINE void multiply_deep(Crew& crew, Matrix<T> c, Matrix<T> a, Matrix<T> b, Matrix<T> spare) {
+  constexpr int TILE = 16;
+  const i64 size = i64(c.rows) * c.columns, room = i64(spare.rows) * spare.columns;
+  const int runs = size ? smaller<i64>(runs_in(a.columns), room / size) : 0;
+  if (runs < 2) return multiply(crew, c, ASSIGN, a, b);
+  const int length = ceil_div(a.columns, runs), across = ceil_div(c.columns, TILE);
+  const auto totals = [&](int run) {
+    return Matrix<T>{spare.data + run * size, 1, c.rows, c.rows, c.columns};
+  };
+  crew.tiles(c.rows, across * runs, TILE, 1, [&](int i, int task) {
+    const int run = task / across, j = task % across * TILE;
+    multiply_tile(totals(run).from(i, j, TILE, TILE), ASSIGN, a.from(i, run * length, TILE, length),
+                  b.from(run * length, j, length, TILE));
+  });
+  crew.column_sums(
+      runs, size, [&](int run, int e) { return totals(run).data[e]; },
+      [&](int e, T sum) { c(e % c.rows, e / c.rows) = sum; });
+}
+
 enum Diagonal { STORED, UNIT };
 
 // `solve_lower` for at most PANEL rows. A lane holds one row of a few columns.

@@ -107,8 +107,9 @@ class Crew {
     const int width = rows > 64 ? blockDim.x / WARP : blockDim.x;
     tiles(1, columns, 1, width, [&](int, int left) {
       for_teams(smaller(width, columns - left), rows, [&](int j, Team team) {
-        decltype(term(0, 0)) sum = 0;
-        for (int i = team.lane; i < rows; i += team.lanes) sum += term(i, left + j);
+        decltype(term(0, 0)) sum = {};
+#pragma unroll 8
+        for (int i = team.lane; i < rows; i += team.lanes) sum = sum + term(i, left + j);
         sum = team.sum(sum);
         if (team.lane == 0) use(left + j, sum);
       });

@@ -26,7 +26,6 @@ from tuned_kernels.linalg.skeleton import (
     returns,
     vendor,
 )
-from tuned_kernels.runtime.dtypes import stored_ctype
 from tuned_kernels.runtime.operands import (
     Destination,
     Operand,
@@ -55,7 +54,7 @@ class _Eigh(LinalgOp):
             output=values,
             others=(vectors,),
             kernel=self.kernel,
-            task=Task([stored_ctype(dtype)], a.batch, batched, pieces),
+            task=Task(dtype, a.batch, batched, pieces),
             matrix=a,
             vendor=vendor(partial(torch.linalg.eigh, UPLO=triangle), to, tensor),
         )

@@ -17,7 +17,6 @@ from tuned_kernels.linalg.problem import LinalgProblem, Piece, Role, Stages, Tas
 from tuned_kernels.linalg.sides import system
 from tuned_kernels.linalg.skeleton import LinalgOp, operation, returns, vendor
 from tuned_kernels.runtime.arguments import u32
-from tuned_kernels.runtime.dtypes import stored_ctype
 from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo
 from tuned_kernels.runtime.parsing import flag
 
@@ -47,9 +46,7 @@ class _Elimination:
             Piece(torch.int32, x.rows),
         ]
         batch = x.batch if x.tensor else self.a.batch
-        return Task(
-            [stored_ctype(dtype)], batch, [self.report, *operands, u32(self.may_swap)], pieces
-        )
+        return Task(dtype, batch, [self.report, *operands, u32(self.may_swap)], pieces)
 
     def problem(self, *outputs: TensorInfo, **fields: Any) -> LinalgProblem:
         return LinalgProblem(

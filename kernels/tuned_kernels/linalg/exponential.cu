@@ -1,16 +1,24 @@
-// exp(a) = exp(a / 2^s)^(2^s), where s brings the norm to 1 or less. There Taylor's series is exact
-// to rounding after 12 terms in float and 18 in double. It is summed three terms to a product, as
-// Paterson and Stockmeyer showed, and needs no solve. Each matrix has its own s.
+// The exponential of a matrix. Its series is summed three terms to a product, as Paterson and
+// Stockmeyer showed, and needs no solve.
 #include "blas.cuh"
+#include "taylor.cuh"
 
-// `Stored` is T, or a half type that is computed in float.
-template <typename Stored, typename T, int RANK>
+template <typename Stored>
+INLINE auto computed(Stored element) {
+  if constexpr (sizeof(Stored) == 2) {
+    return convert<float>(element);
+  } else {
+    return element;
+  }
+}
+
+template <typename Stored, int RANK>
 __global__ void __launch_bounds__(MOST_THREADS)
     exponential(Site<RANK> site, Batch<Stored, RANK> as, Batch<Stored, RANK> results, Piece x_work,
                 Piece square_work, Piece cube_work, Piece sum_work, Piece next_work,
                 Piece norm_work, Piece cell) {
+  using T = decltype(computed(Stored{}));
   using R = Real<T>;
-  constexpr int DEGREE = sizeof(R) == 4 ? 12 : 18;
   Crew crew(site);
   const auto at = site.span[crew.number];
   const auto a = as[at], result = results[at];
@@ -21,16 +29,12 @@ __global__ void __launch_bounds__(MOST_THREADS)
   const int n = a.rows;
 
   crew.column_sums(
-      n, n, [&](int i, int j) { return double(M::abs(convert<T>(a(i, j)))); },
+      n, n, [&](int i, int j) { return double(M::abs(computed(a(i, j)))); },
       [&](int j, double norm) { norms(j) = norm; });
   const double norm =
       crew.largest(*crew.memory<i64>(cell).data, n, 1, [&](int j, int) { return norms(j); });
-  const int squarings = is_finite(norm) && norm > 1 ? exponent_of(norm) + 1 : 0;
-  // Two factors, as their product may be too small for R. A norm that is not finite makes NaN.
-  const R half = two_to<R>(-squarings / 2), rest = two_to<R>(squarings / 2 - squarings);
-  const R poison = R(norm - norm);
-  crew.elements(n, n,
-                [&](int i, int j) { x(i, j) = convert<T>(a.get(i, j)) * half * (rest + poison); });
+  const Taylor<R> taylor(norm);
+  crew.elements(n, n, [&](int i, int j) { x(i, j) = taylor.scaled(computed(a.get(i, j))); });
   multiply(crew, square, ASSIGN, x, x);
   multiply(crew, cube, ASSIGN, square, x);
 
@@ -39,8 +43,8 @@ __global__ void __launch_bounds__(MOST_THREADS)
     const auto last = sum;
     sum = next, next = last;
   };
-  for (int k = DEGREE - 3; k >= 0; k -= 3) {
-    const bool is_last = k == DEGREE - 3;
+  for (int k = taylor.DEGREE - 3; k >= 0; k -= 3) {
+    const bool is_last = k == taylor.DEGREE - 3;
     if (!is_last) multiply(crew, next, ASSIGN, cube, sum);
     const R first = R(1) / (k + 1), second = first / (k + 2), third = second / (k + 3);
     crew.elements(n, n, [&](int i, int j) {
@@ -49,6 +53,7 @@ __global__ void __launch_bounds__(MOST_THREADS)
     });
     step();
   }
-  for (int done = 0; done < squarings; ++done, step()) multiply(crew, next, ASSIGN, sum, sum);
+  for (int done = 0; done < taylor.squarings; ++done, step())
+    multiply(crew, next, ASSIGN, sum, sum);
   crew.elements(n, n, [&](int j, int i) { result.set(i, j, convert<Stored>(sum(i, j))); });
 }

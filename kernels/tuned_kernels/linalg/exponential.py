@@ -24,7 +24,7 @@ class _Exponential(LinalgOp):
         a, output = Matrices.of(tensor), result(to, tensor, tensor.shape)
         computed = torch.promote_types(tensor.dtype, torch.float32)
         task = Task(
-            [dtypes.stored_ctype(tensor.dtype), dtypes.stored_ctype(computed)],
+            tensor.dtype,
             a.batch,
             [a, Matrices.of(output)],
             [*[Piece(computed, a.rows, a.rows)] * 5, Piece(torch.float64, a.rows), CELL],

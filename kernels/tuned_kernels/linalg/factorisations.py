@@ -19,7 +19,6 @@ from tuned_kernels.linalg.skeleton import (
     returns,
     vendor,
 )
-from tuned_kernels.runtime.dtypes import stored_ctype
 from tuned_kernels.runtime.operands import Destination, Operand
 from tuned_kernels.runtime.parsing import flag
 
@@ -33,7 +32,7 @@ class _Cholesky(LinalgOp):
         # The upper factor is the transpose of the lower factor of the transpose.
         a, factor = (Matrices.of(each).transposed(upper) for each in (tensor, output))
         task = Task(
-            [stored_ctype(tensor.dtype)],
+            tensor.dtype,
             a.batch,
             [Report(self.name, tensor, indefinite), a, factor],
             [Piece(tensor.dtype, a.rows, a.rows, Role.RESULT)],
@@ -71,7 +70,7 @@ class _QR(LinalgOp):
             output=q_output,
             others=(r_output,),
             kernel=self.kernel,
-            task=Task([stored_ctype(dtype)], a.batch, [a, q, Matrices.of(r_output)], pieces),
+            task=Task(dtype, a.batch, [a, q, Matrices.of(r_output)], pieces),
             matrix=a,
             traits={"mode": mode},
             vendor=vendor(partial(torch.linalg.qr, mode=mode), to, tensor),

@@ -5,13 +5,16 @@
 
 // As in LAPACK, the pivot is the first element with the largest |re| + |im|.
 template <typename T>
+INLINE auto pivot_size(T value) {
+  return bits_of(M::fabs(real_part(value)) + M::fabs(imaginary_part(value)));
+}
+
+template <typename T>
 struct Candidate {
   decltype(bits_of(Real<T>{})) size, row;
 
   static INLINE Candidate none() { return {-1, 0}; }
-  static INLINE Candidate at(int row, T value) {
-    return {bits_of(M::fabs(real_part(value)) + M::fabs(imaginary_part(value))), row};
-  }
+  static INLINE Candidate at(int row, T value) { return {pivot_size(value), row}; }
   static INLINE Candidate combine(Candidate a, Candidate b) {
     return a.size > b.size || (a.size == b.size && a.row < b.row) ? a : b;
   }

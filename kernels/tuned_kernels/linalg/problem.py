@@ -14,6 +14,7 @@ import torch
 from tuned_kernels.linalg.failures import Report
 from tuned_kernels.linalg.matrices import Matrices
 from tuned_kernels.runtime.arguments import Argument, Indexer, padded_rank
+from tuned_kernels.runtime.dtypes import stored_ctype
 from tuned_kernels.runtime.layout import Dim, make_dims, merge_neighbours, power_of_two
 from tuned_kernels.runtime.sources import WARP
 from tuned_kernels.runtime.variant import Features, Problem
@@ -21,7 +22,7 @@ from tuned_kernels.runtime.vendor import vendors_are_allowed
 from tuning_db.rows import Setting
 
 # As in `blas.cuh` and `jacobi.cuh`.
-PANEL, MEETING = 32, 32
+PANEL, RUN, MOST_RUNS, MEETING = 32, 512, 128, 32
 # Batches of fewer dimensions are padded to so many, and share their kernels.
 _LEAST_RANK = 4
 
@@ -53,15 +54,18 @@ def result_if(condition: object) -> Role:
 class Task:
     """A kernel's work on each matrix of `batch`. Operands and pieces are in the kernel's order.
 
-    `types` are its template's, ahead of the sizes. `breadth` is the count of elements that one step
-    works on, where that is less than a whole piece.
+    `breadth` is the count of elements that one step works on, where that is less than a piece.
     """
 
-    types: Sequence[str]
+    dtype: torch.dtype
     batch: tuple[int, ...]
     operands: Sequence[Matrices | Report | Argument]
     pieces: Sequence[Piece]
     breadth: int = 0
+
+    @property
+    def ctype(self) -> str:
+        return stored_ctype(self.dtype)
 
     @property
     def count(self) -> int:
@@ -130,8 +134,7 @@ class LinalgProblem(Problem):
 
     @property
     def dtype(self) -> torch.dtype:
-        assert self.matrix.tensor
-        return self.matrix.tensor.dtype
+        return self.task.dtype
 
     @property
     def side(self) -> int:

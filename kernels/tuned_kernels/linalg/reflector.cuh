@@ -21,6 +21,9 @@ struct Reflector {
   // The element of v for one of the column's tail.
   INLINE T direction(T element) const { return element * scale * reciprocal; }
 
+  // The product of v's tail and a column, given that of the scaled tail and the column.
+  INLINE T overlap(T product) const { return M::conjugate(reciprocal) * product; }
+
  private:
   Real<T> scale;
   T reciprocal = {};

@@ -34,7 +34,6 @@ from tuned_kernels.linalg.skeleton import (
     vendor,
 )
 from tuned_kernels.runtime.arguments import f64, u32, u64
-from tuned_kernels.runtime.dtypes import stored_ctype
 from tuned_kernels.runtime.operands import (
     Destination,
     Operand,
@@ -95,7 +94,7 @@ class _Decomposition:
             output=outputs[0],
             others=outputs[1:],
             kernel="svd",
-            task=Task([stored_ctype(self.tensor.dtype)], batch, operands, self._pieces(a)),
+            task=Task(self.tensor.dtype, batch, operands, self._pieces(a)),
             matrix=a,
             sides=self.b.columns,
             **fields,

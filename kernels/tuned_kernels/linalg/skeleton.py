@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tuned_kernels.linalg.failures import raise_failure
-from tuned_kernels.linalg.problem import MEETING, PANEL, LinalgProblem, Piece, Role
+from tuned_kernels.linalg.problem import MEETING, MOST_RUNS, PANEL, RUN, LinalgProblem, Piece, Role
 from tuned_kernels.linalg.variants import Blocked, ByVendor, Registers, Shared
 from tuned_kernels.runtime import layout
 from tuned_kernels.runtime.op import Op
@@ -25,6 +25,7 @@ CELL = Piece(torch.int64, 1)  # For `Crew::largest`.
 _LINES = {
     "cholesky": (0, 0),
     "eigh": (0, 1),
+    "exponential": (1, 0),
     "lu": (1, 1),
     "qr": (1, 0),
     "svd": (2, 1),
@@ -43,8 +44,9 @@ class LinalgOp(Op[LinalgProblem]):
         operands: Sequence[str] = ("A",),
         options: Sequence[str] = (),
         has_vendor: bool = False,
+        special: Sequence[Variant[LinalgProblem]] = (),
     ) -> None:
-        variants: list[Variant[LinalgProblem]] = []
+        variants = list(special)
         variants += [Registers(kernel, _LINES[kernel])] if kernel in _LINES else []
         variants += [Shared(kernel), *[ByVendor()] * has_vendor, Blocked(kernel)]
         super().__init__(f"linalg.{name}", operands=operands, options=options, variants=variants)
@@ -67,7 +69,8 @@ def vendor(
 def householder_pieces(dtype: torch.dtype, rows: int, count: int, widest: int) -> list[Piece]:
     """`HouseholderPieces`, for `count` reflectors that apply to at most `widest` columns."""
     panel = min(count, PANEL)
-    shapes = (rows, panel), (panel, panel), (panel, widest)
+    runs = min(rows // RUN, MOST_RUNS)
+    shapes = (rows, panel), (panel, panel), (panel, widest), (panel, PANEL * runs)
     return [Piece(dtype, count), *(Piece(dtype, *each, Role.BLOCKED_ONLY) for each in shapes)]
 
 

@@ -12,8 +12,8 @@ from tuned_kernels.linalg.matrices import require_matrices
 from tuned_kernels.linalg.problem import LinalgProblem, Piece, Role, Task
 from tuned_kernels.linalg.sides import system
 from tuned_kernels.linalg.skeleton import LinalgOp, operation
+from tuned_kernels.linalg.variants import Tridiagonal
 from tuned_kernels.runtime.arguments import u32
-from tuned_kernels.runtime.dtypes import stored_ctype
 from tuned_kernels.runtime.operands import Destination, Operand
 from tuned_kernels.runtime.parsing import flag, integers
 
@@ -29,7 +29,7 @@ class _Triangular(LinalgOp):
             a, b, x = a.reversed(), b.upside_down(), x.upside_down()
         report = Report(self.name, tensor, None if is_unit else zero_on_diagonal)
         task = Task(
-            [stored_ctype(tensor.dtype)],
+            tensor.dtype,
             x.batch,
             [report, a, b, x, u32(is_unit)],
             [Piece(tensor.dtype, x.rows, x.columns, Role.RESULT)],
@@ -57,7 +57,7 @@ class _Banded(LinalgOp):
             )
         band, b, x, output = system(self.name, tensor, operands[1], to, equations=n)
         task = Task(
-            [stored_ctype(tensor.dtype)],
+            tensor.dtype,
             x.batch,
             [Report(self.name, tensor, singular), band, b, x, u32(lower)],
             [
@@ -67,7 +67,12 @@ class _Banded(LinalgOp):
             breadth=(lower + 1) * (diagonals + x.columns),
         )
         return LinalgProblem(
-            output=output, kernel=self.kernel, task=task, matrix=band, sides=x.columns
+            output=output,
+            kernel=self.kernel,
+            task=task,
+            matrix=band,
+            sides=x.columns,
+            traits={"tridiagonal": widths == (1, 1)},
         )
 
 
@@ -77,7 +82,9 @@ _triangular = _Triangular(
     operands=("A", "B"),
     options=("upper", "left", "unitriangular"),
 )
-_banded = _Banded("solve_banded", "banded", operands=("ab", "b"), options=("l_and_u",))
+_banded = _Banded(
+    "solve_banded", "banded", operands=("ab", "b"), options=("l_and_u",), special=[Tridiagonal()]
+)
 
 
 @operation

@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(MOST_THREADS)
     const auto b = crew.memory<T>(b_work);
     const auto sums = residuals[at];
     y = crew.memory<T>(y_work).from(0, 0, rank);
-    multiply(crew, y, ASSIGN, left.adjoint(), bs[at]);
+    multiply_deep(crew, y, left.adjoint(), bs[at], crew.memory<T>(pieces.householder.spare));
     copy(crew, b, bs[at]);
     multiply(crew, b, SUBTRACT, left, y);
     crew.column_sums(

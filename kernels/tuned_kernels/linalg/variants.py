@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from tuned_kernels.linalg.problem import LinalgProblem, Piece, Role, Stages, Task
 from tuned_kernels.runtime.arguments import Argument, compound, pointer, u32, u64
 from tuned_kernels.runtime.layout import ceil_div, power_of_two, same_layout
@@ -15,7 +17,7 @@ from tuned_kernels.runtime.vendor import Vendor
 from tuned_kernels.scan.clear import clear
 
 _MOST_BLOCKS = 2**30  # In one launch.
-_STATIC_SHARED_BYTES = 1024  # At most, in any kernel of a crew.
+_STATIC_SHARED_BYTES = 2048  # At most, in any kernel of a crew.
 _RESIDENT_THREADS = 512  # Of a crew's kernel on one multiprocessor, at 128 registers each.
 _QUEUE_BYTES = 16
 _IN_SHARED, _IN_SCRATCH, _IN_RESULT = range(3)  # `Piece::Place` in `crew.cuh`.
@@ -50,7 +52,10 @@ class Registers(_OfKernel):
 
     def takes(self, problem: LinalgProblem) -> bool:
         has_elements = problem.matrix.rows and problem.matrix.columns
-        return bool(problem.lanes and has_elements) and not problem.dtype.is_complex
+        return bool(problem.lanes and has_elements) and problem.dtype in (
+            torch.float32,
+            torch.float64,
+        )
 
     def suits(self, problem: LinalgProblem) -> bool:
         """A group takes its right-hand sides a few at a time, so many need a batch to be fast."""
@@ -60,12 +65,11 @@ class Registers(_OfKernel):
         return self._shared_bytes(problem, config) <= problem.backend.max_shared_bytes
 
     def default(self, problem: LinalgProblem) -> Config:
-        is_large = problem.task.count * problem.lanes >= 512 * problem.multiprocessors
-        return {"threads": 128 if is_large else 32}
+        return {"threads": 64}
 
     def launches(self, problem: LinalgProblem, config: Config) -> list[Launch]:
         task, threads = problem.task, config["threads"]
-        kernel = self._kernel(*task.types, problem.lanes, task.rank)
+        kernel = self._kernel(task.ctype, problem.lanes, task.rank)
         groups, shared_bytes = threads // problem.lanes, self._shared_bytes(problem, config)
         return [
             Launch(
@@ -79,6 +83,34 @@ class Registers(_OfKernel):
         (each, more), lanes = self._lines, problem.lanes
         size = (each * lanes + more) * lanes * problem.dtype.itemsize
         return config["threads"] // lanes * (size + 16) if size else 0
+
+
+class Tridiagonal(_OfKernel):
+    name = "tridiagonal"
+    space = {"threads": (32, 64, 128, 256)}
+
+    def __init__(self) -> None:
+        super().__init__(self.name)
+
+    def takes(self, problem: LinalgProblem) -> bool:
+        return bool(problem.traits["tridiagonal"]) and problem.task.count * problem.sides < 2**31
+
+    def suits(self, problem: LinalgProblem) -> bool:
+        """Each right-hand side repeats the elimination, in scratch of its own."""
+        return problem.sides <= 8
+
+    def default(self, problem: LinalgProblem) -> Config:
+        return {"threads": 32}
+
+    def scratch(self, problem: LinalgProblem, config: Config) -> list[int]:
+        return [3 * problem.output.numel * problem.dtype.itemsize]
+
+    def launches(self, problem: LinalgProblem, config: Config) -> list[Launch]:
+        task, threads = problem.task, config["threads"]
+        ((span, count),), (*operands, _) = _spans(task, task.count), task.arguments()
+        arguments = [span, *operands, pointer(task.ctype, problem.scratch_slot(0))]
+        blocks = ceil_div(count * problem.sides, threads)
+        return [Launch(self._kernel(task.ctype, task.rank), blocks, threads, arguments)]
 
 
 class _Memory(NamedTuple):
@@ -113,15 +145,19 @@ class _Crewed(_OfKernel):
         queues: Argument = _NULL,
         scratch: Argument = _NULL,
     ) -> Iterator[Launch]:
-        kernel = self._kernel(*task.types, task.rank)
+        kernel = self._kernel(task.ctype, task.rank)
         for span, count in _spans(task, _MOST_BLOCKS // blocks):
             site = compound("Site", span, queues, scratch, u64(memory.scratch_bytes), u32(blocks))
             arguments = [site, *task.arguments(), *memory.pieces]
             yield Launch(kernel, count * blocks, threads, arguments, memory.shared_bytes)
 
 
-def _threads_for(task: Task) -> int:
-    return min(max(power_of_two(task.elements // 8), WARP), 256)
+def _threads_for(problem: LinalgProblem, most: int, shared_bytes: int = 0) -> int:
+    """The fewest that fill the GPU, as many small blocks wait less at barriers than a large one."""
+    fitting = problem.backend.max_shared_bytes // (shared_bytes + _STATIC_SHARED_BYTES)
+    resident = min(ceil_div(problem.task.count, problem.multiprocessors), fitting)
+    wanted = min(_RESIDENT_THREADS // max(resident, 1), problem.task.elements // 8, most)
+    return max(power_of_two(wanted), WARP)
 
 
 class Shared(_Crewed):
@@ -129,15 +165,22 @@ class Shared(_Crewed):
     space = {"threads": (32, 64, 128, 256, 512)}
 
     def takes(self, problem: LinalgProblem) -> bool:
-        needed = _place(problem.task.pieces, is_blocked=False).shared_bytes
-        return needed + _STATIC_SHARED_BYTES <= problem.backend.max_shared_bytes
+        return self._bytes(problem) + _STATIC_SHARED_BYTES <= problem.backend.max_shared_bytes
+
+    def suits(self, problem: LinalgProblem) -> bool:
+        """Reflectors and rotations are work enough for a crew, if multiprocessors are to spare."""
+        is_heavy = problem.kernel in ("qr", "eigh", "svd") and problem.task.elements >= 64 * 64
+        return not is_heavy or 2 * problem.task.count > problem.multiprocessors
 
     def default(self, problem: LinalgProblem) -> Config:
-        return {"threads": _threads_for(problem.task)}
+        return {"threads": _threads_for(problem, 512, self._bytes(problem))}
 
     def launches(self, problem: LinalgProblem, config: Config) -> list[Launch]:
         memory = _place(problem.task.pieces, is_blocked=False)
         return list(self._launches(problem.task, memory, config["threads"]))
+
+    def _bytes(self, problem: LinalgProblem) -> int:
+        return _place(problem.task.pieces, is_blocked=False).shared_bytes
 
 
 class Blocked(_Crewed):
@@ -147,7 +190,7 @@ class Blocked(_Crewed):
     space = {"threads": (32, 64, 128, 256, 512)}
 
     def default(self, problem: LinalgProblem) -> Config:
-        return {"threads": _threads_for(problem.task)}
+        return {"threads": _threads_for(problem, 256)}
 
     def scratch(self, problem: LinalgProblem, config: Config) -> list[int]:
         stages = self._stages(problem)
