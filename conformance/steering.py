@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
+
+import torch
 
 from conformance.comparison import Wrong
 from tuned_kernels.runtime.op import Call
@@ -30,7 +33,10 @@ class Forced(NamedTuple):
 
 
 class Steered:
-    """`function`, with `forced` in place of dispatch wherever that applies."""
+    """`function`, with `forced` in place of dispatch wherever that applies.
+
+    Each run finds torch's generators in the same state, so a random op must repeat like any other.
+    """
 
     def __init__(self, function: Callable[..., Any], forced: Forced | None = None) -> None:
         self._function, self._forced = function, forced
@@ -38,7 +44,7 @@ class Steered:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.planned = []
-        with planned_by(self._plan):
+        with planned_by(self._plan), _seeded():
             result = self._function(*args, **kwargs)
         self._check_what_ran()
         return result
@@ -72,6 +78,20 @@ class Steered:
         forced, ran = self._forced, [(call.op.name, plan.choice) for call, plan in self.planned]
         if forced and (forced.op, forced.choice) not in ran:
             raise Declined(f"{forced.choice.label} does not take it")
+
+
+@contextmanager
+def _seeded() -> Iterator[None]:
+    saved = {
+        each: each.get_state() for each in (torch.default_generator, *torch.cuda.default_generators)
+    }
+    try:
+        for generator in saved:
+            generator.manual_seed(0)
+        yield
+    finally:
+        for generator, state in saved.items():
+            generator.set_state(state)
 
 
 def alternatives(calls: Iterable[Call], seed: int) -> list[Forced]:

@@ -142,6 +142,7 @@ from tuned_kernels.products import (
     semiring_matmul,
     squareform,
 )
+from tuned_kernels.random import bernoulli, dropout, multinomial, rand, randint, randn, randperm
 from tuned_kernels.reduce import (
     all,
     amax,
@@ -206,6 +207,7 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
+    "bernoulli",
     "bincount",
     "bmm",
     "cast",
@@ -230,6 +232,7 @@ __all__ = [
     "diagflat",
     "div",
     "dot",
+    "dropout",
     "elu",
     "embedding",
     "eq",
@@ -295,6 +298,7 @@ __all__ = [
     "mode",
     "mul",
     "mul_add",
+    "multinomial",
     "mv",
     "ne",
     "neg",
@@ -306,7 +310,11 @@ __all__ = [
     "pow",
     "prod",
     "quantile",
+    "rand",
+    "randint",
+    "randn",
     "random",
+    "randperm",
     "real",
     "reciprocal",
     "record",

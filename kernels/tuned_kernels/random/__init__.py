@@ -1,1 +1,46 @@
 """Random numbers: generators, distributions and low-discrepancy sequences."""
+
+from tuned_kernels.random.basic import bernoulli, rand, randint, randn, randperm
+from tuned_kernels.random.categories import multinomial
+from tuned_kernels.random.distributions import (
+    beta,
+    binomial,
+    chi2,
+    dirichlet,
+    exponential,
+    f,
+    gamma,
+    laplace,
+    poisson,
+    student_t,
+)
+from tuned_kernels.random.dropouts import dropout
+from tuned_kernels.random.generators import pcg64, philox, threefry, xoshiro256
+from tuned_kernels.random.sequences import halton, latin_hypercube, sobol
+
+__all__ = [
+    "bernoulli",
+    "beta",
+    "binomial",
+    "chi2",
+    "dirichlet",
+    "dropout",
+    "exponential",
+    "f",
+    "gamma",
+    "halton",
+    "laplace",
+    "latin_hypercube",
+    "multinomial",
+    "pcg64",
+    "philox",
+    "poisson",
+    "rand",
+    "randint",
+    "randn",
+    "randperm",
+    "sobol",
+    "student_t",
+    "threefry",
+    "xoshiro256",
+]

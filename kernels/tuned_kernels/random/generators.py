@@ -1,0 +1,172 @@
+"""The raw words of four generators. Each is a function of its arguments, and keeps no state."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+
+import numpy
+import torch
+from torch import Tensor
+
+from tuned_kernels.random import tables, xoshiro
+from tuned_kernels.random.listing import Lister, Listing, ListingProblem, bounded
+from tuned_kernels.random.problem import THREADS
+from tuned_kernels.random.skeleton import check_result
+from tuned_kernels.runtime.arguments import Argument, pointer
+from tuned_kernels.runtime.layout import ceil_div
+from tuned_kernels.runtime.parsing import Device, device_for, dtype_for, integers
+from tuned_kernels.runtime.public import Namespace
+
+operation = Namespace("random").operation
+_HERE = Path(__file__).parent
+_WORDS = (torch.uint64, torch.uint32)
+_JUMP_PLACES = 12  # No tensor has 16^12 elements.
+
+
+class _Blocks(Lister):
+    name = "blocks"
+    source = _HERE / "counters.cu"
+    space = {"threads": THREADS, "rounds": (1, 2, 4, 8)}
+
+    def __init__(self, generator: str, key_words: int) -> None:
+        self._generator, self._key_words = generator, key_words
+
+    def expression(self, problem: ListingProblem) -> str:
+        return f"count_blocks<{self._generator}<{problem.ctype}>, {problem.ctype}>"
+
+    def arguments(self, problem: ListingProblem) -> list[Argument]:
+        word = problem.output.dtype.itemsize
+        return [problem.number(0, self._key_words * word, word), problem.number(1, 4 * word, word)]
+
+    def threads_needed(self, problem: ListingProblem, rounds: int) -> int:
+        return ceil_div(self.count(problem), 4 * rounds)
+
+
+class _Leaps(Lister):
+    name = "leaps"
+    source = _HERE / "pcg64.cu"
+    space = {"threads": THREADS, "rounds": (4, 16, 64, 256)}
+    busy_threads = 1024
+
+    def expression(self, problem: ListingProblem) -> str:
+        return "leap_pcg64<u64>"
+
+    def arguments(self, problem: ListingProblem) -> list[Argument]:
+        return [problem.number(0, 16), problem.number(1, 16)]
+
+
+class _Runs(Lister):
+    name = "runs"
+    source = _HERE / "xoshiro256.cu"
+    space = {"threads": THREADS, "rounds": (256, 512, 1024, 4096)}
+    busy_threads = 256
+
+    def expression(self, problem: ListingProblem) -> str:
+        return "run_xoshiro256<u64>"
+
+    def arguments(self, problem: ListingProblem) -> list[Argument]:
+        return [problem.number(0, 32), pointer("u32", 1)]
+
+
+class _Counter(Listing):
+    def __init__(self, generator: str, key_words: int) -> None:
+        lister = _Blocks(generator, key_words)
+        super().__init__(generator.lower(), ("key", "counter"), lister, _WORDS)
+        self._key_words = key_words
+
+    def __call__(
+        self,
+        size: Sequence[int] | int,
+        key: int,
+        counter: int,
+        dtype: torch.dtype,
+        device: Device | None,
+    ) -> Tensor:
+        op = self.name
+        dtype = check_result(op, dtype_for(op, dtype, None, torch.uint64), _WORDS)
+        bits = 8 * dtype.itemsize
+        key = bounded(op, "key", key, self._key_words * bits)
+        options = integers(op, "size", size), dtype, device_for(op, device, None)
+        return self.run((key, bounded(op, "counter", counter, 4 * bits)), options)
+
+
+_philox, _threefry = _Counter("Philox", 2), _Counter("Threefry", 4)
+_pcg64 = Listing("pcg64", ("state", "increment"), _Leaps(), _WORDS[:1])
+_xoshiro256 = Listing("xoshiro256", ("state", "jumps"), _Runs(), _WORDS[:1])
+
+
+@operation
+def philox(
+    size: Sequence[int] | int,
+    key: int,
+    counter: int = 0,
+    *,
+    dtype: torch.dtype = torch.uint64,
+    device: Device | None = None,
+) -> Tensor:
+    """Philox4x64-10, or for uint32 Philox4x32-10: four words for each counter from `counter` on.
+
+    `key` has two words and `counter` four, with the first word lowest. NumPy's `Philox` steps its
+    counter before it uses it, so its stream is ours from `counter + 1`.
+    """
+    return _philox(size, key, counter, dtype, device)
+
+
+@operation
+def threefry(
+    size: Sequence[int] | int,
+    key: int,
+    counter: int = 0,
+    *,
+    dtype: torch.dtype = torch.uint64,
+    device: Device | None = None,
+) -> Tensor:
+    """Threefry4x64-20, or for uint32 Threefry4x32-20. It is like `philox`, with a four-word key."""
+    return _threefry(size, key, counter, dtype, device)
+
+
+@lru_cache(maxsize=256)
+def _pcg64_start(seed: int, skip: int) -> tuple[int, int]:
+    start = numpy.random.PCG64(seed).advance(skip).state["state"]
+    return start["state"], start["inc"]
+
+
+@operation
+def pcg64(
+    size: Sequence[int] | int, seed: int, skip: int = 0, *, device: Device | None = None
+) -> Tensor:
+    """The uint64 words of `numpy.random.PCG64(seed)`, after the first `skip`."""
+    op = _pcg64.name
+    start = _pcg64_start(bounded(op, "seed", seed, 256), bounded(op, "skip", skip, 128))
+    return _pcg64.run(
+        start, (integers(op, "size", size), torch.uint64, device_for(op, device, None))
+    )
+
+
+@operation
+def xoshiro256(
+    size: Sequence[int] | int,
+    seed: int | Sequence[int],
+    skip: int = 0,
+    *,
+    device: Device | None = None,
+) -> Tensor:
+    """The uint64 words of xoshiro256**, after the first `skip`. Its `jump` is a skip of `2**128`.
+
+    `seed` is the four words of the state, or one word from which SplitMix64 makes them.
+    """
+    op = _xoshiro256.name
+    if isinstance(seed, tuple | list):
+        state = xoshiro.joined(tuple(bounded(op, "each word of seed", each, 64) for each in seed))
+        if len(seed) != 4 or not state:
+            raise ValueError(f"{op}: seed must be one word, or four that are not all 0, not {seed}")
+    else:
+        state = xoshiro.seeded(bounded(op, "seed", seed, 64))
+    state, place = (
+        xoshiro.advanced(state, bounded(op, "skip", skip, 256)),
+        device_for(op, device, None),
+    )
+    jumps = tables.on_device(xoshiro.jumps, _JUMP_PLACES, place)
+    return _xoshiro256.run((state, jumps), (integers(op, "size", size), torch.uint64, place))

@@ -1,0 +1,233 @@
+"""The special functions against mpmath, at their poles, zeros, seams and tails.
+
+The specs allow for SciPy's own error and for honest kernels that work another way. These bounds
+are the ones that `docs/ops-special.md` promises of ours.
+"""
+
+import itertools
+import math
+import pickle
+
+import mpmath as mp
+import numpy
+import pytest
+import scipy.special
+import torch
+
+from tuned_kernels import special
+
+BOTH = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["f32", "f64"])
+inf, nan = math.inf, math.nan
+
+
+@pytest.fixture(autouse=True)
+def _digits():
+    with mp.workdps(40):
+        yield
+
+
+def spread(low, high, count=40):
+    return list(numpy.geomspace(low, high, count))
+
+
+def evenly(low, high, count=60):
+    return list(numpy.random.default_rng(0).uniform(low, high, count))
+
+
+def beside(*points):
+    return [point * (1 + step) for point in points for step in (0, 1e-15, -2e-7, 1e-4, -1e-2)]
+
+
+def mirrored(points):
+    return [*points, *(-each for each in points[::4])]
+
+
+def errors(function, exact, scale, points, dtype, device):
+    """The error at each point, in epsilons of `scale(value, *point)`."""
+    limits = torch.finfo(dtype)
+    table = torch.tensor(points, dtype=dtype).reshape(len(points), -1)
+    got = function(*table.T.contiguous().to(device)).tolist()
+    for point, result in zip(table.tolist(), got, strict=True):
+        value = exact(*map(mp.mpf, point))
+        if abs(value) > limits.max or result == value:
+            yield (0 if result == value or result == mp.sign(value) * inf else inf), point
+        else:
+            unit = limits.eps * max(scale(value, *point), limits.tiny)
+            yield inf if math.isnan(result) else float(abs(result - value) / unit), point
+
+
+def relative(value, *point):
+    return abs(value)
+
+
+def envelope(value, x):
+    """Beside a zero, the error is relative to the height of the waves."""
+    return max(abs(value), 0.8 / math.sqrt(abs(x)) if abs(x) > 0.5 else 0)
+
+
+def reflected(value, x):
+    """For a negative x, terms of about this size may cancel."""
+    return max(abs(value), math.log(3 - x) * 2 if x < 0 else 0)
+
+
+def or_pole(function, at_pole):
+    return lambda x: at_pole if x <= 0 and x == int(x) else function(x)
+
+
+def bessel(function, order):
+    return lambda x: function(order, x)
+
+
+WAVES = [*spread(1e-30, 1e30), *evenly(0, 12), *beside(4), 1e-40]
+GROWTH = [*spread(1e-30, 700, 20), *evenly(0, 12, 30), *beside(1, 8), 87, 91.8, 102, 713.9, 740]
+GAMMAS = [*spread(1e-37, 1e30), *evenly(0, 12), *beside(1, 2, 1.4616321449683623), 35, 171.6]
+POLES = [*evenly(-12, 0), *(x for x in beside(-1, -2, -30) if abs(x - round(x)) > 1e-6), -1e-20]
+NEAR_ONE = [1 - 2.0**-bits for bits in range(1, 54)]
+
+UNARY = {
+    "erf": (mp.erf, mirrored([*spread(1e-40, 7), *evenly(0, 4)]), relative, 2),
+    "erfc": (mp.erfc, mirrored([*spread(1e-9, 28), *evenly(0, 10)]), relative, 5),
+    "erfinv": (mp.erfinv, mirrored([*spread(1e-40, 1), *evenly(0, 1), *NEAR_ONE]), relative, 3),
+    "gamma": (mp.gamma, [*GAMMAS, *POLES], relative, 10),
+    "gammaln": (lambda x: mp.loggamma(x).real, [*GAMMAS, *POLES], reflected, 6),
+    "digamma": (mp.digamma, [*GAMMAS, *POLES], reflected, 4),
+    **{
+        f"bessel_j{n}": (bessel(mp.besselj, n), mirrored(WAVES + beside(*zeros)), envelope, 6)
+        for n in (0, 1)
+        for zeros in [scipy.special.jn_zeros(n, 3)]
+    },
+    **{
+        f"bessel_y{n}": (bessel(mp.bessely, n), WAVES + beside(*zeros), envelope, 6)
+        for n in (0, 1)
+        for zeros in [scipy.special.yn_zeros(n, 3)]
+    },
+    **{f"i{n}": (bessel(mp.besseli, n), mirrored(GROWTH), relative, 6) for n in (0, 1)},
+    **{f"modified_bessel_k{n}": (bessel(mp.besselk, n), GROWTH, relative, 6) for n in (0, 1)},
+}
+
+
+@BOTH
+@pytest.mark.parametrize("name", UNARY)
+def test_functions_of_one_argument(name, dtype, device):
+    exact, points, scale, bound = UNARY[name]
+    worst, point = max(errors(getattr(special, name), exact, scale, points, dtype, device))
+    print(name, dtype, round(worst, 2), point)
+    assert worst <= bound, point
+
+
+def lower_gamma(a, x):
+    return mp.exp(a * mp.log(x) - x - mp.loggamma(a + 1)) * mp.hyp1f1(1, a + 1, x, maxterms=10**6)
+
+
+def upper_gamma(a, x):
+    with mp.workdps(350):  # The difference keeps its digits down to the smallest double.
+        return 1 - lower_gamma(a, x)
+
+
+def lower_beta(a, b, x):
+    with mp.workdps(70):
+        if b * x > 1e6:
+            return mp.mpf(1)  # The other tail is below exp(-10^5).
+        is_past_mean = x > 0.8 and x * (a + b) > a
+        return 1 - beta_series(b, a, 1 - x) if is_past_mean else beta_series(a, b, x)
+
+
+def beta_series(a, b, x):
+    weight = mp.exp(a * mp.log(x) + b * mp.log1p(-x)) / (a * mp.beta(a, b))
+    return weight * mp.hyp2f1(a + b, 1, a + 1, x, maxterms=10**5)
+
+
+def logarithmic(dtype, moved=lambda *point: 0):
+    """Doubles lose what an exponential does to its argument's error. Floats are rounded doubles."""
+    if dtype is torch.float32:
+        return relative
+    return lambda value, *point: abs(value) * (64 + 8 * abs(mp.log(abs(value))) + moved(*point))
+
+
+SHAPES = (1e-12, 0.01, 0.5, 1, 2.5, 9.9, 10, 40, 127.9, 128, 1000, 5000.5)
+
+
+@BOTH
+@pytest.mark.parametrize(("name", "exact"), [("gammainc", lower_gamma), ("gammaincc", upper_gamma)])
+def test_incomplete_gamma(name, exact, dtype, device):
+    points = [
+        (a, x)
+        for a in SHAPES
+        for x in (*(a + z * a**0.5 for z in (-11, -3, -0.01, 0, 0.5, 5)), 1e-9, 0.99, 1, 2 * a, 80)
+        if x > 0
+    ]
+    function = getattr(special, name)
+    worst, point = max(errors(function, exact, logarithmic(dtype), points, dtype, device))
+    print(name, dtype, round(worst, 2), point)
+    assert worst <= 1, point
+
+
+@BOTH
+def test_incomplete_beta(dtype, device):
+    points = []
+    for a, b in itertools.product((1e-9, 0.3, 1, 7.5, 127, 128, 2000), (1e-9, 0.6, 12, 128, 1e9)):
+        mean, deviation = a / (a + b), math.sqrt(a * b / (a + b + 1)) / (a + b)
+        near = [mean + z * deviation for z in (-6, -0.5, 0, 2)]
+        points += [(a, b, x) for x in (*near, 1e-12, 0.4, 0.9999) if 0 < x < 1 - 1e-7]
+    # This is how far a rounding of (a + b) x moves the result.
+    scale = logarithmic(dtype, lambda a, b, x: 2 * abs(b * x - a * (1 - x)) + 2 * min(a, b) ** 0.5)
+    worst, point = max(errors(special.betainc, lower_beta, scale, points, dtype, device))
+    print("betainc", dtype, round(worst, 2), point)
+    assert worst <= 1, point
+
+
+@BOTH
+def test_beta(dtype, device):
+    points = list(itertools.product((*SHAPES, 1e15, -0.25, -7.125), repeat=2))
+    worst, point = max(errors(special.beta, mp.beta, logarithmic(dtype), points, dtype, device))
+    print("beta", dtype, round(worst, 2), point)
+    assert worst <= 1, point
+
+
+def test_vast_shapes_tend_to_the_normal_distribution(device):
+    z = torch.tensor([-5, -1, 0, 0.5, 3], dtype=torch.float64, device=device)
+    a, normal = torch.full_like(z, 2.0**80), torch.special.ndtr(z)
+    close = {"rtol": 1e-9, "atol": 0}
+    torch.testing.assert_close(special.gammainc(a, a + z * 2.0**40), normal, **close)
+    torch.testing.assert_close(special.betainc(a / 2, a / 2, 0.5 + z * 2.0**-41), normal, **close)
+
+
+@BOTH
+def test_no_arguments_give_a_share_outside_0_to_1(dtype, device):
+    limits = torch.finfo(dtype)
+    shapes = torch.tensor([limits.tiny, 1e-20, 0.9, 1, 127, 128, 1e20, limits.max], dtype=dtype)
+    places = torch.tensor([limits.tiny, 1e-20, 0.3, 0.5, 0.7, 1 - limits.eps], dtype=dtype)
+    a, b, x = torch.cartesian_prod(shapes, shapes, places).T.contiguous().to(device)
+    lower, upper = special.gammainc(a, b), special.gammaincc(a, b)
+    torch.testing.assert_close(lower + upper, torch.ones_like(a))
+    for share in (lower, upper, special.betainc(a, b, x)):
+        outside = ~((share >= 0) & (share <= 1))
+        assert not outside.any(), torch.stack([a, b, x, share], 1)[outside]
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "expected"),
+    [
+        ("erfinv", [[1, -1, 1.5, -0.0]], [inf, -inf, nan, -0.0]),
+        ("gamma", [[0, -0.0, -1, -inf, inf, 5]], [inf, -inf, nan, nan, inf, 24]),
+        ("gammaln", [[0, -3, 1, 2, inf]], [inf, inf, 0, 0, inf]),
+        ("digamma", [[0, -0.0, -2, inf, -inf]], [-inf, inf, nan, inf, nan]),
+        ("bessel_j0", [[0]], [1]),
+        ("bessel_y0", [[0, -1]], [-inf, nan]),
+        ("bessel_y1", [[0, -1]], [-inf, nan]),
+        ("i0", [[0, 1e300]], [1, inf]),
+        ("modified_bessel_k0", [[0, -1, inf]], [inf, nan, 0]),
+        ("modified_bessel_k1", [[0, -1, inf]], [inf, nan, 0]),
+        ("beta", [[0, -1, -3, -2.5, inf], [1, 2, 2, 0.5, 1]], [inf, inf, 1 / 6, 0, 0]),
+        ("gammainc", [[0, 0, 1, inf, 1, -1], [0, 1, 0, 1, inf, 1]], [nan, 1, 0, 0, 1, nan]),
+        ("betainc", [[1, 1, 1, 0, 1], [1, 1, 1, 1, 0], [0, 1, 2, 0.5, 0.5]], [0, 1, nan, 1, 0]),
+    ],
+)
+def test_poles_and_ends(name, arguments, expected, device):
+    tensors = [torch.tensor(each, dtype=torch.float64, device=device) for each in arguments]
+    got = getattr(special, name)(*tensors).tolist()
+    assert got == pytest.approx(expected, rel=1e-14, abs=0, nan_ok=True)
+
+
+def test_functions_pickle_by_name():
+    assert pickle.loads(pickle.dumps(special.erf)) is special.erf
