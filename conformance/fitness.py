@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from conformance.comparison import Wrong
+from conformance.memory import resolved
 
 Array: TypeAlias = NDArray[numpy.float64]
 
@@ -32,7 +33,7 @@ def excerpt(value: Tensor | float, like: Tensor) -> Tensor:
     if (count := len(flat)) > _RUNS * _RUN_LENGTH:
         starts = (run * (count - _RUN_LENGTH) // (_RUNS - 1) for run in range(_RUNS))
         flat = torch.cat([flat[start : start + _RUN_LENGTH] for start in starts])
-    return flat.cpu()
+    return resolved(flat).cpu()
 
 
 def require_distribution(

@@ -31,6 +31,8 @@ from conformance.specs.pointwise import (
 from tuned_kernels.runtime.dtypes import FLOATS
 
 _NUMBERS = {"3": 3, "0.5": 0.5, "1": 1}
+# SciPy gives 0 for some results below this, as a factor of them has underflowed.
+_SCIPY_UNDERFLOW = 1e-290
 Slack = Callable[..., Tensor | float]
 
 
@@ -44,19 +46,19 @@ def _scipy(name: str, *arguments: Tensor) -> Tensor:
 
 def _in_double(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
     """`function` on double-precision tensors, with the dtype and strides of a pointwise result."""
-    first, *others = arguments
-    like = torch.sqrt(first) if not others else torch.div(first, others[0])
-    if len(others) == 2:
-        tensors = [torch.as_tensor(each) for each in arguments]
-        dtype = torch.result_type(like, others[1])
-        like = torch.lerp(*(_as(each, dtype, like.device) for each in tensors))
+    operation = (torch.sqrt, torch.div, torch.addcmul)[len(arguments) - 1]
+    like = operation(*arguments)
+    if any(each.dtype != like.dtype for each in arguments if isinstance(each, Tensor)):
+        # On the CPU, PyTorch converts an operand by a copy, which may have other strides.
+        like = operation(*(_stand_in(each, like.dtype) for each in arguments))
     wide = (torch.as_tensor(each, dtype=torch.float64, device=like.device) for each in arguments)
     return like.copy_(function(*torch.broadcast_tensors(*wide)))
 
 
-def _as(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A stand-in with the same strides. Its values do not matter."""
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device=device)
+def _stand_in(value: Any, dtype: torch.dtype) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return torch.empty_strided(value.shape, value.stride(), dtype=dtype, device=value.device)
 
 
 def _landmarks(*points: float) -> values.Values:
@@ -79,7 +81,7 @@ def _declare(
         exact = answer.exact
         wide = (torch.as_tensor(each, dtype=exact.dtype, device=exact.device) for each in arguments)
         extra = torch.as_tensor(slack(exact, *wide)).nan_to_num(0.0)
-        return function_error(answer, 10) + answer.accumulator.eps * extra
+        return function_error(answer, 10) + answer.accumulator.eps * extra + _SCIPY_UNDERFLOW
 
     fields.setdefault("dtypes", FLOATS)
     built_in(
@@ -131,6 +133,15 @@ def _reflection(exact: Tensor, x: Tensor) -> Tensor:
     return 8 * (3 + x.abs()).log() * (x < 3)
 
 
+def _cotangent(exact: Tensor, x: Tensor) -> Tensor:
+    """Beside a pole, this is what comes of rounding pi times the fraction of x."""
+    return _reflection(exact, x) + 4 * exact.square() * (x < -0.5)
+
+
+def _growth(exact: Tensor, x: Tensor) -> Tensor:
+    return 4 * (exact * x).abs()
+
+
 def _waves(exact: Tensor, x: Tensor) -> Tensor:
     """A wave's height, times the error in a phase that is rounded."""
     return (8 + x.abs()) / x.abs().sqrt() * (x.abs() > 0.5)
@@ -140,15 +151,15 @@ _POLES = (0, -1, -2, -7, 1, 2, 1.4616321449683622, -0.5040830082644554, 35.0, 17
 _unary("erf", torch.erf, (0, 1, 4, -6), dtypes=(*FLOATS, torch.int32))
 _unary("erfc", torch.erfc, (0, -4, 4, 9, 26))
 _unary("erfinv", "erfinv", (0, 1, -1, 0.5, 0.99903))
-_unary("gamma", _gamma, _POLES, lambda exact, x: 4 * exact.abs() * x.abs(), "4·|x·result|")
+_unary("gamma", _gamma, _POLES, _growth, "4·|x·result|")
 _unary("gammaln", torch.lgamma, _POLES, _reflection, "8·log(3 + |x|) below 3")
-_unary("digamma", "psi", _POLES, _reflection, "8·log(3 + |x|) below 3")
+_unary("digamma", "psi", _POLES, _cotangent, "(8·log(3 + |x|) below 3, + 4·result² below -1/2)")
 _ZEROS = (0, 4, 0.8935769662791675, 2.197141326031017, 2.404825557695773, 3.831705970207512, 1e4)
 for _name in ("j0", "j1", "y0", "y1"):
     _unary(f"bessel_{_name}", _name, _ZEROS, _waves, "(8 + |x|)/√|x|")
 for _order in (0, 1):
-    _unary(f"i{_order}", _modified_first_kind(_order), (0, 8, -8, 91, 713))
-    _unary(f"modified_bessel_k{_order}", f"k{_order}", (0, 1, 2, 80, 700))
+    _unary(f"i{_order}", _modified_first_kind(_order), (0, 8, -8, 91, 713), _growth, "4·|x·result|")
+    _unary(f"modified_bessel_k{_order}", f"k{_order}", (0, 1, 2, 80, 700), _growth, "4·|x·result|")
 
 
 def _shapes(fill: values.Fill) -> Tensor:
