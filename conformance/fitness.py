@@ -90,7 +90,7 @@ def _rounding_cell(drawn: Tensor) -> tuple[Array, Array]:
         neighbour = torch.nextafter(drawn, torch.full_like(drawn, direction * math.inf)).double()
         middle = x / 2 + neighbour / 2
         if drawn.dtype is torch.float64:  # No double lies between two neighbours.
-            middle = x if direction > 0 else neighbour
+            middle = torch.where(x == 0, neighbour, x) if direction > 0 else neighbour
         # Infinity stands for all that lies beyond the largest number.
         return torch.where(
             x.isinf() == neighbour.isinf(), middle, middle.clamp(-largest, largest)

@@ -229,7 +229,7 @@ def dirichlet(
 ) -> Tensor:
     """Vectors along the last dimension that sum to 1. `size`, if given, includes that dimension.
 
-    They are the softmax of the logarithms of gamma draws, as the draws themselves may all underflow.
+    They are the softmax of the logarithms of gamma draws, as the draws may all underflow.
     """
     op = _log_gamma.operation
     device = device_of(op, concentration, FLOATS)

@@ -22,7 +22,8 @@ struct Gammas : Math<> {
   }
 
   static INLINE T beta(Stream stream, T first, T second) {
-    return 1 / (1 + quotient(stream, second, first, false));
+    const T odds = quotient(stream, second, first, false), share = 1 / (1 + odds);
+    return odds < 1 ? 1 - odds * share : share;  // The share alone would skip numbers near 1.
   }
 
   static INLINE T f(Stream stream, T top, T bottom) {

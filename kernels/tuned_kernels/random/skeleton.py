@@ -34,8 +34,8 @@ OWN_STREAM = "own(stream)"
 class Sampler(NamedTuple):
     """`noise` makes the noise of a few elements from a `stream`, with the functions of `Noise`.
 
-    `formula` makes an element from its `noise` and the parameters. `T` is the type that it works in,
-    which is double if the sampler `is_precise`. `Stored` is the result's.
+    `formula` makes an element from its `noise` and the parameters. `T` is the type that it works
+    in, which is double if the sampler `is_precise`. `Stored` is the result's.
     """
 
     noise: str

@@ -23,7 +23,7 @@ def on_device(make: Callable[[int], Table], size: int, device: torch.device) -> 
 
 
 def sobol_directions(dimensions: int) -> Table:
-    """Joe and Kuo's direction numbers (2008), which PyTorch carries. There is a row for each bit."""
+    """Joe and Kuo's direction numbers (2008), which PyTorch carries. Each bit has a row."""
     engine = torch.quasirandom.SobolEngine(dimensions)
     return numpy.ascontiguousarray(engine.sobolstate.numpy().T, dtype=numpy.uint32)
 
