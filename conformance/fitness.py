@@ -1,6 +1,6 @@
 """Judging random results: do they follow their distribution, and are they independent?
 
-A right sampler fails a test here less than once in a billion times.
+A right sampler fails a test here less than once in 10^8 times.
 """
 
 from __future__ import annotations
