@@ -35,6 +35,7 @@ def add_guards(function: Function, call: Call) -> None:
         default_dtype=torch.get_default_dtype,
         dtype=torch.get_default_dtype(),
     )
+    function.add(f"if len(options) != {len(call.options)}: return None")
     for number, option in enumerate(call.options):
         given = f"options[{number}]"
         differs = f"{given} != {{value}}" if option == option else f"{given} == {given}"  # NaN.
@@ -43,6 +44,10 @@ def add_guards(function: Function, call: Call) -> None:
             kind=type(option),
             value=option,
         )
+    if not any(isinstance(value, torch.Tensor) for _, value in call.variables()):
+        # A tensor's guard would notice a tracer.
+        modes = torch._C._len_torch_dispatch_stack
+        function.add("if {modes}() != {count}: return None", modes=modes, count=modes())
     for slot, (name, value) in enumerate(call.variables()):
         if not isinstance(value, torch.Tensor):
             function.add(f"if type({name}) is not {{kind}}: return None", kind=type(value))
