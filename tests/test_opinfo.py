@@ -6,17 +6,24 @@ from torch.overrides import TorchFunctionMode
 from torch.testing._internal.common_methods_invocations import op_db
 
 import tuned_kernels as kernels
-from conformance.bounds import Inputs
+from conformance.bounds import Inputs, as_outputs
 from conformance.spec import find_spec
 from tuned_kernels.runtime.public import OPERATIONS
 
 # Where we differ on purpose, and why. `docs/operations.md` gives the same list to users.
 ENTRIES_LEFT_OUT = {"nn.functional.silu.complex": "transcendental functions take real numbers"}
 ARGUMENTS_REFUSED = {("embedding", "max_norm"): "it would rewrite weight"}
-ARGUMENTS_DROPPED = {("eye", "requires_grad"): "creation ops take only dtype, device and out"}
+ARGUMENTS_DROPPED = {
+    (name, "requires_grad"): "creation ops take only dtype, device and out"
+    for name in ("eye", "randn", "randint")
+}
 TWO_NUMBERS_TAKEN = dict.fromkeys(("pow", "remainder"), "all arithmetic does, as torch.add does")
 JUDGED_IN_DOUBLE = {"cov": "PyTorch's degrees of freedom cancel in float32, and ours are doubles"}
 JUDGED_BY_BOUND = dict.fromkeys(("conv1d", "conv2d"), "sums cancel, and on a GPU are in TF32")
+JUDGED_BY_BOUND |= dict.fromkeys(("linalg.eigh", "linalg.svd"), "a vector may have either sign")
+JUDGED_BY_BOUND |= dict.fromkeys(
+    ("randn", "randint", "bernoulli", "multinomial", "dropout"), "our numbers are not PyTorch's"
+)
 FLOATS_ONLY_ON_CUDA = {
     "linspace": "PyTorch truncates a float32 there, and like us a double on the CPU"
 }
@@ -45,7 +52,7 @@ class Routed(TorchFunctionMode):
         self.name, self.calls = name, 0
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        if func.__name__ == self.name:
+        if func.__name__ == self.name.replace(".", "_"):
             func, self.calls = OPERATIONS[self.name], self.calls + 1
         return func(*args, **kwargs or {})
 
@@ -85,8 +92,9 @@ def test_samples(entry, device):
                     got, expected = got.values, expected.values
                 if name in JUDGED_BY_BOUND:
                     inputs = Inputs(info.op, (sample.input, *sample.args), sample.kwargs)
-                    assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
-                    find_spec(name).judge(inputs)([got])
+                    for ours, theirs in zip(as_outputs(got), as_outputs(expected), strict=True):
+                        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+                    find_spec(name).judge(inputs)(as_outputs(got))
                     count += 1
                     continue
                 torch.testing.assert_close(

@@ -110,6 +110,17 @@ def test_each_replay_of_a_graph_draws_anew(name):
     assert all(map(torch.equal, replay(), drawn))
 
 
+def test_a_compiled_graph_draws_anew_and_keeps_its_mask(device):
+    compiled = torch.compile(
+        lambda x: kernels.dropout(x) - kernels.dropout(x), fullgraph=True, backend="aot_eager"
+    )
+    x = full(device, 300).requires_grad_()
+    first, second = compiled(x), compiled(x)
+    assert first.any()
+    assert not torch.equal(first, second)
+    assert torch.equal(torch.autograd.grad(first.sum(), x)[0], first)
+
+
 def words(text):
     """A number from its words in hexadecimal, lowest first."""
     return int("".join(reversed(text.split())), 16)

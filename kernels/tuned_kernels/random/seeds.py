@@ -19,14 +19,19 @@ OPERANDS = ("key", "call")
 
 _WORDS_PER_BLOCK = 4  # A CUDA generator's offset counts 32-bit words.
 _advancing = threading.Lock()
-_is_compiling = torch.compiler.is_compiling
+_modes, _Mode = torch._C._len_torch_dispatch_stack, torch._C._TorchDispatchModeKey
+
+
+def is_traced() -> bool:
+    """Whether calls go into a graph, where what the host reads would stay fixed."""
+    return any(map(torch._C._get_dispatch_mode, (_Mode.FAKE, _Mode.PROXY, _Mode.FUNCTIONAL)))
 
 
 def next_seed(op: str, generator: Generator | None, device: torch.device) -> Seed:
     """Advances `generator`, or else the device's default one."""
     if generator is not None:
         _check(op, generator, device)
-    if _is_compiling():
+    if _modes() and is_traced():
         return _drawn_key(generator, device), 0
     if device.index is None:
         with torch._C._DisableTorchDispatch():  # The key is a number, and no tensor of the user's.
@@ -45,7 +50,7 @@ def next_seed(op: str, generator: Generator | None, device: torch.device) -> See
 
 
 def _drawn_key(generator: Generator | None, device: torch.device) -> Tensor:
-    return torch.randint(-(2**63), 2**63 - 1, (1,), generator=generator, device=device)
+    return torch.randint(2**63 - 1, (1,), generator=generator, device=device)
 
 
 def _check(op: str, generator: object, device: torch.device) -> None:

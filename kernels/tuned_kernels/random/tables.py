@@ -10,16 +10,34 @@ import numpy
 import torch
 from numpy.typing import NDArray
 
+from tuned_kernels.random.seeds import is_traced
+
 Table = NDArray[numpy.uint32]
 
 SOBOL_BITS, SOBOL_DIMENSIONS, HALTON_DIMENSIONS = 30, 21_201, 100_000
 
+_kept: dict[tuple[object, int, torch.device], torch.Tensor] = {}
+
+
+def on_device(make: Callable[[int], Table], size: int, device: torch.device) -> torch.Tensor:
+    """`make(size)`. Copies that are kept are never freed, as a CUDA graph may hold their address."""
+    if (table := _kept.get((make, size, device))) is not None and not is_traced():
+        return table
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        host = _on_host(make, size, pinned=device.type == "cuda")
+        data = host.numpy()
+    if is_traced():
+        return torch.tensor(data, device=device)
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return host.to(device, non_blocking=True)  # It holds nothing until the graph is replayed.
+    with torch._C._DisableTorchDispatch():
+        return _kept.setdefault((make, size, device), host.to(device))
+
 
 @cache
-def on_device(make: Callable[[int], Table], size: int, device: torch.device) -> torch.Tensor:
-    """`make(size)`. It is never freed, as a CUDA graph may hold its address."""
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        return torch.from_numpy(make(size)).to(device)
+def _on_host(make: Callable[[int], Table], size: int, *, pinned: bool) -> torch.Tensor:
+    table = torch.from_numpy(make(size))
+    return table.pin_memory() if pinned else table
 
 
 def sobol_directions(dimensions: int) -> Table:
