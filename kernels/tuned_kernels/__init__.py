@@ -144,6 +144,7 @@ from tuned_kernels.products import (
     semiring_matmul,
     squareform,
 )
+from tuned_kernels.random import bernoulli, dropout, multinomial, rand, randint, randn, randperm
 from tuned_kernels.reduce import (
     all,
     amax,
@@ -209,6 +210,7 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
+    "bernoulli",
     "bincount",
     "bmm",
     "cast",
@@ -235,6 +237,7 @@ __all__ = [
     "disable",
     "div",
     "dot",
+    "dropout",
     "elu",
     "embedding",
     "enable",
@@ -301,6 +304,7 @@ __all__ = [
     "mode",
     "mul",
     "mul_add",
+    "multinomial",
     "mv",
     "ne",
     "neg",
@@ -313,7 +317,11 @@ __all__ = [
     "preload",
     "prod",
     "quantile",
+    "rand",
+    "randint",
+    "randn",
     "random",
+    "randperm",
     "real",
     "reciprocal",
     "record",
