@@ -1,1 +1,41 @@
-"""Kernels on torch's COO, CSR and CSC tensors."""
+"""Kernels on torch's COO, CSR and CSC tensors, and on 2:4 sparse matrices."""
+
+from tuned_kernels.sparse.arithmetic import add, div, mul, sub
+from tuned_kernels.sparse.formats import coalesce, to_coo, to_csc, to_csr, to_dense, transpose
+from tuned_kernels.sparse.multiply import spmm, spmv
+from tuned_kernels.sparse.pruned import Pruned, matmul_24, prune_24, to_dense_24
+from tuned_kernels.sparse.solvers import Solution, bicgstab, cg, gmres
+from tuned_kernels.sparse.spgemm import spgemm
+from tuned_kernels.sparse.summaries import count_nonzero, diagonal, sum
+from tuned_kernels.sparse.triangular import Factors, ic0, ilu0, solve_triangular
+
+__all__ = [
+    "Factors",
+    "Pruned",
+    "Solution",
+    "add",
+    "bicgstab",
+    "cg",
+    "coalesce",
+    "count_nonzero",
+    "diagonal",
+    "div",
+    "gmres",
+    "ic0",
+    "ilu0",
+    "matmul_24",
+    "mul",
+    "prune_24",
+    "solve_triangular",
+    "spgemm",
+    "spmm",
+    "spmv",
+    "sub",
+    "sum",
+    "to_coo",
+    "to_csc",
+    "to_csr",
+    "to_dense",
+    "to_dense_24",
+    "transpose",
+]

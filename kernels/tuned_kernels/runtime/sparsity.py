@@ -1,0 +1,69 @@
+"""torch's sparse matrices as their dense parts, and back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+LAYOUTS = {"coo": torch.sparse_coo, "csr": torch.sparse_csr, "csc": torch.sparse_csc}
+INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+def layout_name(layout: torch.layout) -> str:
+    return str(layout).removeprefix("torch.").removeprefix("sparse_")
+
+
+def is_sparse(value: object) -> bool:
+    """Whether it is a COO, CSR or CSC tensor."""
+    return isinstance(value, Tensor) and value.layout in LAYOUTS.values()
+
+
+def product_of(input: object, other: object) -> str | None:
+    """The operation to which `matmul` hands its operands, if one of them is sparse."""
+    dense = [each for each in (input, other) if not is_sparse(each)]
+    if len(dense) == 1:
+        return "sparse.spmv" if getattr(dense[0], "ndim", 2) == 1 else "sparse.spmm"
+    return None if dense else "sparse.spgemm"
+
+
+def with_values(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    """Changes each stored value. torch's own ops would first add up those that share a place."""
+    *indices, values = parts(tensor)
+    return assemble(tensor.layout, tensor.shape, *indices, change(values))
+
+
+def parts(tensor: Tensor) -> tuple[Tensor, ...]:
+    """Detached views of the indices and values, as the layout's constructor takes them."""
+    if tensor.layout == torch.sparse_csr:
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values().detach()
+    if tensor.layout == torch.sparse_csc:
+        return tensor.ccol_indices(), tensor.row_indices(), tensor.values().detach()
+    return tensor._indices(), tensor._values()
+
+
+def assemble(
+    layout: torch.layout, shape: tuple[int, ...], *given: Tensor, coalesced: bool = False
+) -> Tensor:
+    """The inverse of `parts`. Nothing is copied, and no index is read."""
+    if layout == torch.sparse_coo:
+        indices, values = given
+        return torch.sparse_coo_tensor(
+            indices,
+            values,
+            shape,
+            device=values.device,
+            check_invariants=False,
+            is_coalesced=coalesced or None,
+        )
+    pointers, indices, values = given
+    return torch.sparse_compressed_tensor(
+        pointers,
+        indices,
+        values,
+        shape,
+        layout=layout,
+        device=values.device,
+        check_invariants=False,
+    )

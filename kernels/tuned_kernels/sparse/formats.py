@@ -1,0 +1,102 @@
+"""Changes of layout: `to_coo`, `to_csr`, `to_csc`, `to_dense`, `coalesce` and `transpose`."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from tuned_kernels.runtime import dtypes, sparsity
+from tuned_kernels.runtime.layout import ceil_div
+from tuned_kernels.sparse.entries import Entries, entries_for, take
+from tuned_kernels.sparse.matrix import (
+    COO,
+    CSC,
+    CSR,
+    Form,
+    Matrix,
+    check_dense,
+    check_takes,
+    operation,
+)
+from tuned_kernels.sparse.steps import New, Step
+
+_scatter_all = Step("sparse.to_dense/scatter_all", "scatter.cu")
+
+
+def stored_as(layout: torch.layout, matrix: Matrix, index_dtype: torch.dtype) -> Tensor:
+    """A sorted tensor with no repeated place, which shares no memory with `matrix`."""
+    entries = entries_for(layout, matrix)
+    if entries.values is matrix.values:
+        entries = entries._replace(values=take(matrix.values, None))
+    return entries.tensor(matrix.form._replace(layout=layout), index_dtype)
+
+
+def scattered(step: Step, matrix: Matrix, parameter: int, size: int) -> Tensor:
+    """The `size` elements that a kernel of `scatter.cu` makes."""
+    dtype = matrix.values.dtype
+    # An atomic rounds to the result's dtype, and in whatever order the threads arrive.
+    if torch.are_deterministic_algorithms_enabled():
+        matrix = Entries.of(matrix).as_rows(matrix.form, torch.int32)
+    padded = New(dtype, (8 * ceil_div(size or 1, 8),), is_cleared=True)
+    return step(matrix.pattern.threads, (matrix.pattern, matrix.values, parameter), padded)[:size]
+
+
+def densified(matrix: Matrix) -> Tensor:
+    rows, columns = matrix.shape
+    return scattered(_scatter_all, matrix, columns, rows * columns).view(rows, columns)
+
+
+def _convert(
+    op: str, layout: torch.layout, input: Tensor, index_dtype: torch.dtype | None = None
+) -> Tensor:
+    if index_dtype is not None and index_dtype not in sparsity.INDEX_DTYPES:
+        raise TypeError(f"{op}: index_dtype must be torch.int32 or torch.int64, not {index_dtype}")
+    if getattr(input, "layout", torch.strided) != torch.strided:
+        matrix = Matrix.of(op, "input", input)
+        return stored_as(layout, matrix, index_dtype or matrix.index_dtype)
+    check_dense(op, "input", input, (2,))
+    check_takes(op, "input", input.dtype, dtypes.NUMBERS)
+    form = Form(op, "input", layout, *input.shape)
+    entries = Entries.of_dense(form, input.T if layout == CSC else input)
+    return entries.tensor(form, index_dtype or torch.int64)
+
+
+@operation
+def to_coo(input: Tensor) -> Tensor:
+    """A dense or sparse matrix as a coalesced COO tensor.
+
+    A dense one's zeros are left out, and a sparse one's stored zeros are kept.
+    """
+    return _convert("sparse.to_coo", COO, input)
+
+
+@operation
+def to_csr(input: Tensor, *, index_dtype: torch.dtype | None = None) -> Tensor:
+    """As `to_coo`, but CSR. Indices keep their dtype, or are int64, unless one is given."""
+    return _convert("sparse.to_csr", CSR, input, index_dtype)
+
+
+@operation
+def to_csc(input: Tensor, *, index_dtype: torch.dtype | None = None) -> Tensor:
+    """As `to_coo`, but CSC. Indices keep their dtype, or are int64, unless one is given."""
+    return _convert("sparse.to_csc", CSC, input, index_dtype)
+
+
+@operation
+def to_dense(input: Tensor) -> Tensor:
+    """A sparse matrix as a contiguous one. Entries that share a place add up."""
+    return densified(Matrix.of("sparse.to_dense", "input", input))
+
+
+@operation
+def coalesce(input: Tensor) -> Tensor:
+    """The matrix in its own layout, sorted, and with the entries of each place added up."""
+    matrix = Matrix.of("sparse.coalesce", "input", input)
+    return stored_as(input.layout, matrix, matrix.index_dtype)
+
+
+@operation
+def transpose(input: Tensor) -> Tensor:
+    """The transpose, coalesced and in the same layout. `input.t()` would make CSR a view as CSC."""
+    matrix = Matrix.of("sparse.transpose", "input", input)
+    return stored_as(input.layout, matrix.transposed(), matrix.index_dtype)

@@ -1,0 +1,110 @@
+"""`spmv` and `spmm`: a sparse matrix times a dense operand, on either side."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuned_kernels.runtime import dtypes, sparsity
+from tuned_kernels.runtime.layout import dense_strides
+from tuned_kernels.runtime.op import Op
+from tuned_kernels.runtime.operands import Destination, Operand, optional_tensor, require_tensor
+from tuned_kernels.sparse.entries import by_rows
+from tuned_kernels.sparse.matrix import Matrix, check_dense, operation
+from tuned_kernels.sparse.multiply_variants import (
+    BalancedMatrix,
+    BalancedVector,
+    Multiplication,
+    RowPerThread,
+    RowPerWarp,
+)
+from tuned_kernels.sparse.row_lengths import longest_row
+
+MULTIPLIED = (*dtypes.REALS, *dtypes.COMPLEX)
+
+
+class Multiply(Op[Multiplication]):
+    """With no dense operand, it sums each row. The caller has checked that the operands fit."""
+
+    optional = ("other",)
+
+    def __init__(self, name: str, *, by_matrix: bool = False) -> None:
+        super().__init__(
+            name,
+            operands=("pointers", "indices", "values", "other"),
+            options=("form", "longest", "dtype"),
+            variants=(
+                RowPerThread(),
+                RowPerWarp(),
+                BalancedMatrix() if by_matrix else BalancedVector(),
+            ),
+        )
+
+    def __call__(self, matrix: Matrix, dense: Tensor | None, dtype: torch.dtype) -> Tensor:
+        rows = by_rows(matrix)
+        form, pointers, indices = rows.pattern
+        options = form, longest_row(matrix, rows), dtype
+        return self.run((pointers, indices, rows.values, dense), options)
+
+    def prepare(
+        self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
+    ) -> Multiplication:
+        pointers, indices, values = (require_tensor(self.name, each) for each in operands[:3])
+        dense, (form, longest, dtype) = optional_tensor(self.name, operands[3]), options
+        shape = (form.rows, *(dense.shape[1:] if dense else ()))
+        return Multiplication(
+            output=to.describe(shape, dense_strides(shape), dtype, values.device),
+            form=form,
+            pointers=pointers,
+            indices=indices,
+            values=values,
+            dense=dense,
+            longest=longest,
+        )
+
+
+multiply_vector = Multiply("sparse.spmv")
+_multiply_matrix = Multiply("sparse.spmm", by_matrix=True)
+
+
+def check_inner_sizes(op: str, input: Tensor, other: Tensor) -> None:
+    if input.shape[-1] != other.shape[0]:
+        raise RuntimeError(
+            f"{op}: shapes {list(input.shape)} (input) and {list(other.shape)} (other) cannot be "
+            f"multiplied: their inner sizes are {input.shape[-1]} and {other.shape[0]}"
+        )
+
+
+def _product(op: Multiply, rank: int, input: Tensor, other: Tensor) -> Tensor:
+    """Dense times sparse is the transpose of sparse times dense."""
+    is_flipped = not sparsity.is_sparse(input) and sparsity.is_sparse(other)
+    named = (("input", input), ("other", other))
+    (sparse_name, sparse), (name, dense) = named[::-1] if is_flipped else named
+    matrix = Matrix.of(op.name, sparse_name, sparse, MULTIPLIED)
+    check_dense(op.name, name, dense, (rank,))
+    matrix.check_partner(name, dense)
+    check_inner_sizes(op.name, input, other)
+    if is_flipped:
+        return op(matrix.transposed(), dense.t(), dense.dtype).t()
+    return op(matrix, dense, dense.dtype)
+
+
+@operation
+def spmv(input: Tensor, other: Tensor) -> Tensor:
+    """A sparse matrix times a dense vector, or a dense vector times a sparse matrix.
+
+    The first call for a matrix waits for the GPU, to learn how its rows are spread.
+    """
+    return _product(multiply_vector, 1, input, other)
+
+
+@operation
+def spmm(input: Tensor, other: Tensor) -> Tensor:
+    """A sparse matrix times a dense one, or a dense one times a sparse one. The result is dense.
+
+    The first call for a matrix waits for the GPU, to learn how its rows are spread.
+    """
+    return _product(_multiply_matrix, 2, input, other)
