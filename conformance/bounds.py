@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from conformance.comparison import compare, widened
+from tuned_kernels.runtime import sparsity
 
 Verify = Callable[[Sequence[Tensor]], None]
 Transform = Callable[[Tensor], Tensor]
@@ -23,8 +24,19 @@ Transform = Callable[[Tensor], Tensor]
 SUM_RULE = "1 ulp + eps·((4 + 2√n)·Σ|terms| + n/2·|result|), and exact on small integers"
 
 
-def as_outputs(result: object) -> tuple[Any, ...]:
+def as_results(result: object) -> tuple[Any, ...]:
     return tuple(result) if isinstance(result, tuple | list) else (result,)
+
+
+def as_outputs(result: object) -> tuple[Any, ...]:
+    """What is judged: each result, with a sparse one as its parts and a number as a tensor."""
+    return tuple(part for each in as_results(result) for part in _as_tensors(each))
+
+
+def _as_tensors(result: Any) -> tuple[Any, ...]:
+    if isinstance(result, int | float):
+        return (torch.tensor(result, dtype=torch.float64 if isinstance(result, float) else None),)
+    return sparsity.parts(result) if sparsity.is_sparse(result) else (result,)
 
 
 def output_name(number: int, count: int) -> str:
@@ -44,9 +56,13 @@ class Inputs:
     kwargs: Mapping[str, Any]
 
     @cached_property
-    def native(self) -> tuple[Tensor, ...]:
+    def results(self) -> tuple[Any, ...]:
         """The reference at the inputs' own dtypes: it gives shapes, dtypes and strides."""
-        return as_outputs(self.reference(*self.args, **self.kwargs))
+        return as_results(self.reference(*self.args, **self.kwargs))
+
+    @cached_property
+    def native(self) -> tuple[Tensor, ...]:
+        return as_outputs(self.results)
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -162,7 +178,10 @@ def drift(terms: int) -> float:
 
 
 def sum_error(
-    answer: Answer, of_terms: float | Tensor, accumulator: torch.finfo, of_result: float = 0
+    answer: Answer,
+    of_terms: float | Tensor,
+    accumulator: torch.finfo,
+    of_result: float | Tensor = 0,
 ) -> Tensor:
     """The allowance for an op that only multiplies and adds its float inputs.
 
@@ -182,13 +201,11 @@ def sum_error(
 
 
 def _magnitudes(tensor: Tensor) -> Tensor:
-    if tensor.is_sparse:  # Its `abs` would first add up the entries that share a place.
-        return torch.sparse_coo_tensor(tensor._indices(), tensor._values().abs(), tensor.shape)
-    return tensor.abs()
+    return sparsity.with_values(tensor, torch.abs) if sparsity.is_sparse(tensor) else tensor.abs()
 
 
 def holds_integers(tensor: Tensor) -> bool:
-    values = tensor._values() if tensor.is_sparse else tensor
+    values = sparsity.parts(tensor)[-1] if sparsity.is_sparse(tensor) else tensor
     values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
     return bool((values == values.round()).all())
 

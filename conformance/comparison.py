@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from conformance.memory import POISONS, bits, resolved
+from tuned_kernels.runtime import sparsity
 
 # Large results are compared a piece at a time, to bound the temporaries.
 _PIECE = 1 << 25
@@ -21,6 +22,8 @@ class Wrong(Exception):
 
 def widened(tensor: Tensor) -> Tensor:
     """A float or complex tensor in double precision. Any other is exact as it is."""
+    if sparsity.is_sparse(tensor):
+        return sparsity.with_values(tensor, widened)
     if tensor.is_complex():
         return tensor.to(torch.complex128)
     return tensor.double() if tensor.is_floating_point() else tensor

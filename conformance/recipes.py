@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from conformance.values import Values
 from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.workload import SparseEntry
 
 
 @dataclass(frozen=True)
@@ -61,10 +62,14 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Assembled:
-    """An argument that `build` makes from others, such as a sparse tensor from its parts."""
+    """An argument that `build` makes from others, such as a sparse tensor from its parts.
+
+    `entry` is how a workload describes it.
+    """
 
     build: Callable[..., object]
     parts: tuple[Any, ...]
+    entry: SparseEntry | None = None
 
     def __repr__(self) -> str:
         return f"{self.build.__name__}({', '.join(map(repr, self.parts))})"

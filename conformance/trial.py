@@ -13,7 +13,7 @@ from torch import Tensor
 
 import tuned_kernels
 from conformance import layouts
-from conformance.bounds import Inputs, Verify, as_outputs, output_name
+from conformance.bounds import Inputs, Verify, as_outputs, as_results, output_name
 from conformance.comparison import Wrong, compare
 from conformance.devices import is_usable
 from conformance.memory import POISONS, Placed, bits, is_far, resolved, shares_storage
@@ -21,7 +21,7 @@ from conformance.recipes import Arguments, Recipe
 from conformance.spec import Spec
 from conformance.values import normal
 from conformance.watch import Watch
-from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime import dtypes, sparsity
 
 # What is passed as `out=`. With the last two, an error is as right as the right values.
 OUT_KINDS = ("contiguous", "transposed", "sliced", "offset", "resized", "an input", "overlapping")
@@ -129,7 +129,7 @@ class Trial:
             raise
         if targets:
             self.restore()
-        self._check_outputs(outputs, wrote_target=bool(targets))
+        self._check_outputs(as_results(result), outputs, wrote_target=bool(targets))
         return outputs
 
     def wait(self) -> None:
@@ -223,17 +223,22 @@ class Trial:
         if self._strict and target.numel() and target._version == version:
             raise Wrong("out", "it wrote to a caller's tensor without raising its version")
 
-    def _check_outputs(self, outputs: Sequence[Any], *, wrote_target: bool) -> None:
+    def _check_outputs(
+        self, results: Sequence[Any], outputs: Sequence[Any], *, wrote_target: bool
+    ) -> None:
         if self._arguments.split:
             self._check_in_pieces(outputs)
             return
-        if len(outputs) != len(self._expected):
-            raise Wrong("form", f"it returned {len(outputs)} results, not {len(self._expected)}")
-        for number, (got, like) in enumerate(zip(outputs, self._expected, strict=True)):
-            name = output_name(number, len(outputs))
+        with _blaming_reference():
+            expected = self._inputs.results
+        if len(results) != len(expected):
+            raise Wrong("form", f"it returned {len(results)} results, not {len(expected)}")
+        for number, (got, like) in enumerate(zip(results, expected, strict=True)):
+            name = output_name(number, len(results))
             _check_form(name, got, like, self._device)
-            if not wrote_target:
-                self._check_placement(name, got, like)
+            if isinstance(like, Tensor) and not wrote_target:
+                for parts in zip(as_outputs(got), as_outputs(like), strict=True):
+                    self._check_placement(name, *parts)
         if not (self._verified and all(map(same_bits, outputs, self._verified))):
             self._verify(outputs)
             self._verified = [resolved(output).clone() for output in outputs]
@@ -280,17 +285,27 @@ def _as_out(tensors: Sequence[Tensor]) -> Tensor | tuple[Tensor, ...]:
     return tensors[0] if len(tensors) == 1 else tuple(tensors)
 
 
-def _check_form(name: str, got: object, like: Tensor, device: torch.device) -> None:
-    if not isinstance(got, Tensor):
-        raise Wrong("form", f"the {name} is a {type(got).__name__}, not a tensor")
-    for what, actual, wanted in (
-        ("shape", list(got.shape), list(like.shape)),
-        ("dtype", dtypes.name(got.dtype), dtypes.name(like.dtype)),
-        ("layout", got.layout, like.layout),
-        ("device", got.device, device),
-    ):
-        if actual != wanted:
-            raise Wrong("form", f"the {name} has {what} {actual}, and should have {wanted}")
+def _check_form(name: str, got: Any, like: Any, device: torch.device) -> None:
+    if not isinstance(got, kind := Tensor if isinstance(like, Tensor) else type(like)):
+        raise Wrong("form", f"the {name} is a {type(got).__name__}, not a {kind.__name__.lower()}")
+    if kind is not Tensor:
+        return
+    form = _form(got)
+    for what, wanted in (_form(like) | {"device": device}).items():
+        if form[what] != wanted:
+            raise Wrong("form", f"the {name} has {what} {form[what]}, and should have {wanted}")
+
+
+def _form(tensor: Tensor) -> dict[str, object]:
+    form: dict[str, object] = {"shape": list(tensor.shape), "dtype": dtypes.name(tensor.dtype)}
+    form |= {"layout": tensor.layout, "device": tensor.device}
+    if sparsity.is_sparse(tensor):
+        *indices, values = sparsity.parts(tensor)
+        form["values of shape"] = list(values.shape)
+        form["indices of shapes"] = [list(each.shape) for each in indices]
+        form["indices of dtypes"] = dtypes.names(tuple(each.dtype for each in indices))
+        form["is_coalesced"] = tensor.is_sparse and tensor.is_coalesced()
+    return form
 
 
 def same_bits(first: Tensor, second: Tensor) -> bool:

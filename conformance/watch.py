@@ -16,6 +16,8 @@ _UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empt
 _INITIALISED = {"clone", "zeros", "zeros_like", "new_zeros", "full", "full_like", "new_full"}
 # Besides allocating and making views, an op of ours may resize `out` and read a size back.
 _NO_WORK = {"resize_", "as_strided_", "_local_scalar_dense", "promote_types", "_unsafe_view"}
+# These only wrap a sparse tensor's parts, and read none of them.
+_NO_WORK |= {"_sparse_coo_tensor_with_dims_and_tensors", "sparse_compressed_tensor", "is_coalesced"}
 _BELOW_MODES = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.Python)
 
 

@@ -19,6 +19,7 @@ from conformance.groups import variants_of
 from conformance.layouts import LAYOUTS
 from conformance.steering import Steered, alternatives
 from conformance.trial import Trial
+from tuned_kernels.runtime import sparsity
 from tuned_kernels.runtime.public import OPERATIONS
 from tuned_kernels.runtime.tracing import first_call
 
@@ -27,6 +28,10 @@ NEAR_LAYOUTS = [layout for layout in LAYOUTS if layout != "far"]
 
 
 def moved(tensor, device):
+    if sparsity.is_sparse(tensor):
+        parts = (moved(each, device) for each in sparsity.parts(tensor))
+        coalesced = tensor.is_sparse and tensor.is_coalesced()
+        return sparsity.assemble(tensor.layout, tensor.shape, *parts, coalesced=coalesced)
     memory = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).to(device, copy=True)
     geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
     twin = torch.empty(0, dtype=tensor.dtype, device=device).set_(

@@ -10,12 +10,12 @@ import json
 import math
 import numbers
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from tuned_kernels.runtime import dtypes, layout
+from tuned_kernels.runtime import dtypes, layout, sparsity
 from tuned_kernels.runtime.operands import WIDEST_ACCESS
 
 VERSION = 1
@@ -45,6 +45,47 @@ class TensorEntry:
             tensor.is_conj() or tensor.is_neg(),
             tensor.is_cpu and not tensor.ndim,
         )
+
+
+@dataclass(frozen=True)
+class SparseEntry:
+    """A sparse matrix without its indices or values. Only COO is ever `coalesced`."""
+
+    layout: torch.layout
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    entries: int
+    index_dtype: torch.dtype = torch.int64
+    longest_row: int = 0
+    longest_column: int = 0
+    coalesced: bool = False
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> SparseEntry:
+        """It waits for the GPU. While a graph is being captured, rows count as even."""
+        *indices, values = sparsity.parts(tensor)
+        if tensor.ndim != 2 or values.ndim != 1:
+            raise ValueError("a workload cannot hold a sparse tensor that is not a matrix")
+        longest = [0, 0]
+        if len(values) and not (values.is_cuda and torch.cuda.is_current_stream_capturing()):
+            if tensor.layout == torch.sparse_coo:
+                lengths = [each.unique(return_counts=True)[1] for each in indices[0]]
+            else:
+                lengths = [indices[0].diff(), indices[1].unique(return_counts=True)[1]]
+            longest = [int(each.max()) for each in lengths]
+        rows, columns = longest[::-1] if tensor.layout == torch.sparse_csc else longest
+        sizes = tuple(tensor.shape), tensor.dtype, len(values), indices[0].dtype, rows, columns
+        return cls(tensor.layout, *sizes, tensor.is_sparse and tensor.is_coalesced()).fitted()
+
+    def fitted(self) -> SparseEntry:
+        """With the longest row and column no shorter than the mean, nor longer than the whole."""
+        row, column = (
+            min(max(longest, layout.ceil_div(self.entries, max(count, 1))), self.entries)
+            for longest, count in zip(
+                (self.longest_row, self.longest_column), self.shape, strict=True
+            )
+        )
+        return replace(self, longest_row=row, longest_column=column)
 
 
 class AnyDevice:
@@ -93,7 +134,11 @@ def encode(value: object) -> Any:
     """An argument as JSON. Raises ValueError for one that a workload cannot hold."""
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
         value = TensorEntry.of(value)
+    elif isinstance(value, torch.Tensor) and sparsity.is_sparse(value):
+        value = SparseEntry.of(value)
     match value:
+        case SparseEntry():
+            return _encode_sparse(value)
         case TensorEntry():
             return _encode_tensor(value)
         case None | bool() | str():
@@ -137,6 +182,8 @@ def decode(value: Any) -> Any:
             return AnyDevice()
         case {"ellipsis": True} if len(value) == 1:
             return ...
+        case {"sparse": _}:
+            return _decode_sparse(value)
         case dict():
             return _decode_tensor(value)
     return value
@@ -165,6 +212,43 @@ def _decode_tensor(record: dict[str, Any]) -> TensorEntry:
         raise ValueError('"lazy" and "on_host" must be true or false')
     offset = _whole(record.get("offset", 0), '"offset"')
     return TensorEntry(shape, _dtype(record["dtype"]), strides, offset, lazy, on_host)
+
+
+def _encode_sparse(matrix: SparseEntry) -> dict[str, Any]:
+    return {
+        "sparse": sparsity.layout_name(matrix.layout),
+        "shape": list(matrix.shape),
+        "dtype": dtypes.name(matrix.dtype),
+        "entries": matrix.entries,
+        "index_dtype": dtypes.name(matrix.index_dtype),
+        "longest_row": matrix.longest_row,
+        "longest_column": matrix.longest_column,
+        **({"coalesced": True} if matrix.coalesced else {}),
+    }
+
+
+def _decode_sparse(record: dict[str, Any]) -> SparseEntry:
+    lengths = ("longest_row", "longest_column")
+    _check_fields(
+        record, ("sparse", "shape", "dtype", "entries"), ("index_dtype", *lengths, "coalesced")
+    )
+    if (kind := sparsity.LAYOUTS.get(str(record["sparse"]).lower())) is None:
+        raise ValueError(
+            f'"sparse" must be "coo", "csr" or "csc", not {json.dumps(record["sparse"])}'
+        )
+    shape, entries = _sizes(record["shape"], '"shape"'), _whole(record["entries"], '"entries"')
+    if len(shape) != 2 or math.prod(shape) >= 2**63 or (entries and 0 in shape):
+        raise ValueError(f'"shape" {list(shape)} is not that of a matrix with {entries} entries')
+    is_coo, index_dtype = kind == torch.sparse_coo, _dtype(record.get("index_dtype", "int64"))
+    if index_dtype not in sparsity.INDEX_DTYPES[is_coo:]:
+        raise ValueError('"index_dtype" must be int64, or for CSR and CSC int32')
+    if not isinstance(coalesced := record.get("coalesced", False), bool):
+        raise ValueError('"coalesced" must be true or false')
+    row, column = (_whole(record.get(name, 0), f'"{name}"') for name in lengths)
+    dtype = _dtype(record["dtype"])
+    return SparseEntry(
+        kind, shape, dtype, entries, index_dtype, row, column, coalesced and is_coo
+    ).fitted()
 
 
 def _check_fields(
