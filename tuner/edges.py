@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from tuned_kernels.runtime.dispatch import MAX_DISTANCE
 from tuned_kernels.runtime.workload import Entry
-from tuner.entries import Axis, axes_of, distinct_sizes, resized, tensors_of
+from tuner.entries import Axis, axes_of, distinct_sizes, resized, stored_elements, tensors_of
 
 _MOST_ELEMENTS_BEYOND = 1 << 25
 
@@ -62,5 +62,5 @@ def beyond_bucket(entry: Entry) -> list[Entry] | None:
     for size, group in _moving_together(entry):
         for far in (size * factor + 1, max(size // factor + 1, 2)):
             found.append(resized(entry, others, dict.fromkeys(group, far)))
-    largest = max((math.prod(t.shape) for each in found for t in tensors_of(each)), default=0)
+    largest = max((stored_elements(t) for each in found for t in tensors_of(each)), default=0)
     return found if largest <= _MOST_ELEMENTS_BEYOND else None

@@ -12,17 +12,19 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch.utils._pytree import keystr, tree_leaves, tree_map, tree_map_only, tree_map_with_path
 
-from conformance.recipes import DEVICE, Arguments, Recipe
+from conformance import matrices
+from conformance.recipes import DEVICE, Arguments, Assembled, Recipe
 from conformance.subject import Subject
-from conformance.values import normal
-from tuned_kernels.runtime import dtypes, layout
+from conformance.values import Values, normal
+from tuned_kernels.runtime import dtypes, layout, sparsity
 from tuned_kernels.runtime.public import HOME, OPERATIONS
-from tuned_kernels.runtime.workload import AnyDevice, Entry, TensorEntry
+from tuned_kernels.runtime.workload import AnyDevice, Entry, SparseEntry, TensorEntry
 
 # What a launch costs, as the bytes that a GPU moves in that time.
 _LAUNCH_BYTES = 6e6
 
 Out: TypeAlias = Recipe | Sequence[Recipe] | None
+Described: TypeAlias = TensorEntry | SparseEntry
 
 
 class Axis(NamedTuple):
@@ -32,13 +34,17 @@ class Axis(NamedTuple):
     dim: int
 
 
-def tensors_of(entry: Entry) -> list[TensorEntry]:
-    return [leaf for leaf in tree_leaves(dict(entry.args)) if isinstance(leaf, TensorEntry)]
+def tensors_of(entry: Entry) -> list[Described]:
+    return [leaf for leaf in tree_leaves(dict(entry.args)) if isinstance(leaf, Described)]
+
+
+def stored_elements(tensor: Described) -> int:
+    return tensor.entries if isinstance(tensor, SparseEntry) else math.prod(tensor.shape)
 
 
 def weight(entry: Entry) -> float:
     """An estimate, in bytes, of the time that all the entry's calls take."""
-    sizes = (math.prod(each.shape) * each.dtype.itemsize for each in tensors_of(entry))
+    sizes = (stored_elements(each) * each.dtype.itemsize for each in tensors_of(entry))
     return entry.count * (_LAUNCH_BYTES + sum(sizes))
 
 
@@ -51,9 +57,11 @@ def to_arguments(entry: Entry, subject: Subject, *, filled: bool = True) -> tupl
     def recipe(path: Any, leaf: object) -> object:
         if isinstance(leaf, AnyDevice):
             return DEVICE
-        if not isinstance(leaf, TensorEntry):
+        if not isinstance(leaf, Described):
             return leaf
         name = names.get(path[0].key, path[0].key) + keystr(path[1:])
+        if isinstance(leaf, SparseEntry):
+            return matrices.matrix(name, matrices.like(leaf))
         geometry = leaf.shape, leaf.dtype, leaf.strides, leaf.offset
         return Recipe(name, *geometry, normal, lazy=leaf.lazy, on_host=leaf.on_host)
 
@@ -67,12 +75,7 @@ def to_arguments(entry: Entry, subject: Subject, *, filled: bool = True) -> tupl
     out = named.pop("out", None)
     if filled and subject.spec.fill:
         kinds = subject.spec.fill(**{names.get(name, name): value for name, value in named.items()})
-        named = tree_map(
-            lambda x: (
-                replace(x, values=kinds.get(x.name, x.values)) if isinstance(x, Recipe) else x
-            ),
-            named,
-        )
+        named = _refilled(named, kinds)
 
     args: list[Any] = []
     for name, parameter in signature.parameters.items():
@@ -83,6 +86,17 @@ def to_arguments(entry: Entry, subject: Subject, *, filled: bool = True) -> tupl
             args.append(named.pop(name))
     in_place = entry.op.endswith("_") or named.get("inplace")
     return Arguments(tuple(args), named, mutates=args[0] if in_place else None), out
+
+
+def _refilled(arguments: Any, kinds: Mapping[str, Values]) -> Any:
+    def change(leaf: object) -> object:
+        if isinstance(leaf, Assembled):
+            return replace(leaf, parts=_refilled(leaf.parts, kinds))
+        if isinstance(leaf, Recipe):
+            return replace(leaf, values=kinds.get(leaf.name, leaf.values))
+        return leaf
+
+    return tree_map(change, arguments)
 
 
 def _spec_names(subject: Subject) -> dict[str, str]:
@@ -135,7 +149,7 @@ def resized(entry: Entry, sizes: Mapping[int, int], at: Mapping[Axis, int] | Non
     remaining = iter(new)
 
     def change(value: Any) -> Any:
-        if isinstance(value, TensorEntry):
+        if isinstance(value, Described):
             return next(remaining)
         if not (isinstance(value, tuple | list) and value):
             return value
@@ -147,8 +161,15 @@ def resized(entry: Entry, sizes: Mapping[int, int], at: Mapping[Axis, int] | Non
     return replace(entry, args={name: change(value) for name, value in entry.args.items()})
 
 
-def _reshaped(tensor: TensorEntry, shape: tuple[int, ...]) -> TensorEntry:
-    """Keeps the order of the dimensions in memory, and each step or gap between them."""
+def _reshaped(tensor: Described, shape: tuple[int, ...]) -> Described:
+    """Keeps the order of the dimensions in memory, and each step or gap between them.
+
+    A sparse matrix keeps the lengths of its rows, as far as they fit.
+    """
+    if isinstance(tensor, SparseEntry):
+        count = min(tensor.entries * shape[0] // max(tensor.shape[0], 1), math.prod(shape))
+        longest = min(tensor.longest_row, shape[1])
+        return replace(tensor, shape=shape, entries=count, longest_row=longest).fitted()
     strides, old_reach, new_reach = [0] * len(shape), 1, 1
     for dim in sorted(range(len(shape)), key=lambda d: (tensor.strides[d], tensor.shape[d] != 1)):
         if stride := tensor.strides[dim]:
@@ -173,10 +194,12 @@ def summary(entry: Entry, part: str | None = None) -> str:
 
 
 def _brief(value: object) -> str:
-    if isinstance(value, TensorEntry):
-        is_dense = layout.same_layout(value.shape, value.strides, layout.dense_strides(value.shape))
+    if isinstance(value, Described):
         dtype = dtypes.name(value.dtype).replace("bfloat", "bf").replace("float", "f")
         shape = ",".join(map(str, value.shape))
+        if isinstance(value, SparseEntry):
+            return f"{dtype}[{shape}] {sparsity.layout_name(value.layout)} of {value.entries}"
+        is_dense = layout.same_layout(value.shape, value.strides, layout.dense_strides(value.shape))
         return f"{dtype}[{shape}]" + " strided" * (not is_dense) + " offset" * bool(value.offset)
     if isinstance(value, tuple | list):
         return f"({', '.join(map(_brief, value))})"
@@ -186,9 +209,19 @@ def _brief(value: object) -> str:
 
 
 def blank(arguments: Arguments, out: Out, device: torch.device) -> tuple[Any, Any]:
-    """The call on memory that is never written: enough to find its key."""
+    """The call on memory that is never written: enough to find its key.
+
+    That of a CSR matrix depends on its pointers, so those are real.
+    """
+    pointers = {
+        leaf.parts[0]: matrices.row_pointers(leaf.entry)
+        for leaf in tree_leaves((arguments.args, dict(arguments.kwargs)))
+        if isinstance(leaf, Assembled) and leaf.entry and leaf.entry.layout == torch.sparse_csr
+    }
 
     def make(recipe: Recipe) -> torch.Tensor:
+        if recipe in pointers:
+            return pointers[recipe].to(device, recipe.dtype)
         place = "cpu" if recipe.on_host else device
         memory = torch.empty(recipe.extent, dtype=recipe.dtype, device=place)
         tensor = memory.as_strided(recipe.shape, recipe.strides, recipe.offset)

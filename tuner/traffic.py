@@ -9,6 +9,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from tuned_kernels.runtime import sparsity
+
 
 def least_bytes(op: str, args: Any, kwargs: Any, result: object) -> int:
     inputs = {name: value for name, value in kwargs.items() if name != "out"}
@@ -17,8 +19,10 @@ def least_bytes(op: str, args: Any, kwargs: Any, result: object) -> int:
 
 
 def distinct_bytes(value: object) -> int:
-    if not isinstance(value, Tensor) or value.is_sparse:
+    if not isinstance(value, Tensor):
         return 0
+    if sparsity.is_sparse(value):
+        return sum(map(distinct_bytes, sparsity.parts(value)))
     sizes = (
         size if step else min(size, 1)
         for size, step in zip(value.shape, value.stride(), strict=True)

@@ -6,10 +6,12 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
-from conformance.recipes import Recipe
+from conformance.recipes import Arguments, Assembled
 from conformance.subject import Subject
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.public import HOME, OPERATIONS
@@ -72,10 +74,7 @@ def built_in(catalog: Catalog, device: torch.device) -> list[Entry]:
 
 def _typical(subject: Subject, device: torch.device) -> Iterator[Entry]:
     """The spec's simplest case, at sizes that models use."""
-
-    def describe(recipe: Recipe) -> TensorEntry:
-        return TensorEntry(recipe.shape, recipe.dtype, recipe.strides, on_host=recipe.on_host)
-
+    name = subject.spec.name if subject.is_ours else subject.name
     widths, other_size = _TYPICAL_SIZES[device.type]
     usual = [dtype for dtype in _TYPICAL_DTYPES if dtype in subject.dtypes]
     for dtype in usual or subject.dtypes[:1]:
@@ -87,10 +86,7 @@ def _typical(subject: Subject, device: torch.device) -> Iterator[Entry]:
             else [simplest.arguments]
         )
         try:
-            found = [
-                entry_for(subject.name, subject.function, *each.made_with(describe))
-                for each in calls
-            ]
+            found = [entry_for(name, subject.function, *_described(each)) for each in calls]
         except (TypeError, ValueError):
             continue  # The function cannot be called as the simplest case is.
         if not typical:
@@ -101,3 +97,10 @@ def _typical(subject: Subject, device: torch.device) -> Iterator[Entry]:
                 entries.resized(found[0], {**others, sizes[-1]: width}) for width in widths if sizes
             ]
         yield from (replace(each, origin="") for each in found)
+
+
+def _described(call: Arguments) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    whole = tree_map_only(Assembled, lambda each: each.entry, (call.args, dict(call.kwargs)))
+    return Arguments(*whole).made_with(
+        lambda each: TensorEntry(each.shape, each.dtype, each.strides, on_host=each.on_host)
+    )

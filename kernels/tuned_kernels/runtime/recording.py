@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from tuned_kernels.runtime import public
+from tuned_kernels.runtime import public, sparsity
 from tuned_kernels.runtime.operands import WIDEST_ACCESS
 from tuned_kernels.runtime.workload import Entry, decode, encode
 
@@ -54,7 +54,10 @@ def entry_for(
     """One call as a workload entry. Raises ValueError if the format cannot hold an argument."""
     named = inspect.signature(function).bind(*args, **kwargs).arguments
     described = {parameter: decode(encode(value)) for parameter, value in named.items()}
-    return Entry(name, described, module=getattr(function, "home", None))
+    module = getattr(function, "home", None)
+    if name == "matmul" and module is None:
+        name = sparsity.product_of(named["input"], named["other"]) or name
+    return Entry(name, described, module=module)
 
 
 class _Recorder:
@@ -98,6 +101,9 @@ def _ours_if(is_ambiguous: bool) -> str | None:
 def outline(value: object) -> Any:
     """What two arguments share if they need the same work. A float's value does not count."""
     if isinstance(value, torch.Tensor):
+        if sparsity.is_sparse(value):
+            is_coalesced = value.is_sparse and value.is_coalesced()
+            return value.layout, value.shape, is_coalesced, outline(sparsity.parts(value))
         if value.layout != torch.strided:
             return value.layout
         phase, is_lazy = value.data_ptr() % WIDEST_ACCESS, value.is_conj() or value.is_neg()

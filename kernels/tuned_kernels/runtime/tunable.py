@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import keystr, tree_leaves_with_path
 
-from tuned_kernels.runtime import dtypes, layout, public
+from tuned_kernels.runtime import dtypes, layout, public, sparsity
 from tuned_kernels.runtime.fingerprint import fingerprint
 from tuned_kernels.runtime.op import MAX_SHAPES, Call, Op, planner
 from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo
@@ -105,7 +105,12 @@ class _Arguments(Problem):
                 traits[name] = _describe(value)
         for name, tensor in _tensors_in(self.named).items():
             types.append(tensor.dtype)
-            traits[name] = _arrangement(TensorEntry.of(tensor))
+            if sparsity.is_sparse(tensor):
+                *_, indices, values = sparsity.parts(tensor)
+                traits[name] = f"{sparsity.layout_name(tensor.layout)} by {indices.dtype}"
+                sizes[f"{name}.entries"] = len(values)
+            else:
+                traits[name] = _arrangement(TensorEntry.of(tensor))
             sizes |= {f"{name}.{dim}": size for dim, size in enumerate(tensor.shape)}
         return Features(self.skeleton, types, traits, sizes)
 
@@ -205,8 +210,9 @@ class Launcher(Op[_Arguments]):
         if not tensors:
             raise TypeError(f"{self.name}: a tunable launcher needs a tensor among its arguments")
         first = max(tensors, key=lambda tensor: tensor.is_cuda)
+        shape = tuple(first.shape)
         stand_in = TensorInfo(
-            "out", 0, first.dtype, first.device, tuple(first.shape), first.stride()
+            "out", 0, first.dtype, first.device, shape, layout.dense_strides(shape)
         )
         return _Arguments(output=stand_in, skeleton=self.skeleton, named=bound.arguments)
 

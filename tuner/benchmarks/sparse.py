@@ -1,0 +1,102 @@
+"""Sparse products, beside cuSPARSE through torch, and the 2:4 product beside the dense one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tuned_kernels as kernels
+from conformance.recipes import Arguments, call
+from tuned_kernels.runtime import sparsity
+from tuned_kernels.runtime.workload import SparseEntry
+from tuned_kernels.sparse.pruned import positions_shape
+from tuner.benchmarks import Benchmark, N, Tensors
+
+_F32 = torch.float32
+
+
+def even(side: int, length: int) -> Tensor:
+    return torch.full((side,), length)
+
+
+def skewed(side: int) -> Tensor:
+    """4·u^-0.8, for a uniform u."""
+    uniform = 1 - torch.rand(side, generator=torch.Generator().manual_seed(0))
+    return (4 * uniform**-0.8).long().clamp(max=side)
+
+
+def csr(t: Tensors, lengths: Tensor) -> Tensor | SparseEntry:
+    """A square matrix with rows of these lengths. Its columns are random, sorted and distinct."""
+    side, count = len(lengths), int(lengths.sum())
+    if t.device.type == "meta":
+        longest = int(lengths.max())
+        return SparseEntry(
+            torch.sparse_csr, (side, side), _F32, count, longest_row=longest
+        ).fitted()
+    lengths = lengths.to(t.device)
+    pointers = torch.cat((lengths.new_zeros(1), lengths.cumsum(0)))
+    rows = torch.repeat_interleave(lengths)
+    # Sorted draws become distinct when each gains its place in its row.
+    draws = t.indices(2**62, count) % (side + 1 - lengths[rows])
+    columns = (
+        (rows * side + draws).sort().values % side
+        + torch.arange(count, device=t.device)
+        - pointers[rows]
+    )
+    return sparsity.assemble(
+        torch.sparse_csr, (side, side), pointers, columns, t.randn(count, dtype=_F32)
+    )
+
+
+def _spmv(name: str, lengths: Callable[[], Tensor]) -> Benchmark:
+    def inputs(t: Tensors) -> Arguments:
+        return call(csr(t, lengths()), t.randn(2**20, dtype=_F32))
+
+    return Benchmark(f"spmv, {name} rows", "sparse.spmv", inputs, speedup=1)
+
+
+class _DenseProduct:
+    """The same product with its zeros stored. They are put in once, which is not timed."""
+
+    def __init__(self) -> None:
+        self._dense: dict[tuple[int, ...], Tensor] = {}
+
+    def __call__(self, input: Any, other: Tensor) -> Tensor:
+        if (key := (input[0].data_ptr(), *other.shape)) not in self._dense:
+            self._dense = {key: kernels.sparse.to_dense_24(input)}
+        return self._dense[key] @ other
+
+
+def _matmul_24(side: int) -> Benchmark:
+    def inputs(t: Tensors) -> Arguments:
+        activations = t.randn(side, side).T
+        if t.device.type != "meta":
+            return call(kernels.sparse.prune_24(t.randn(side, side)), activations)
+        positions = t.indices(1, *positions_shape(side, side), dtype=torch.int32)
+        return call((t.randn(side, side // 2), positions), activations)
+
+    return Benchmark(
+        f"matmul_24 {side}", "sparse.matmul_24", inputs, speedup=1, peer=_DenseProduct()
+    )
+
+
+ROWS = [
+    _spmv("even", lambda: even(2**20, 32)),
+    _spmv("skewed", lambda: skewed(2**20)),
+    Benchmark(
+        "spmm, 64 columns",
+        "sparse.spmm",
+        lambda t: call(csr(t, even(2**18, 32)), t.randn(2**18, 64, dtype=_F32)),
+        speedup=1.2,
+    ),
+    Benchmark(
+        "spgemm",
+        "sparse.spgemm",
+        lambda t: call(csr(t, even(2**18, 8)), csr(t, even(2**18, 8))),
+        speedup=1,
+    ),
+    *map(_matmul_24, (4096, N)),
+]
