@@ -28,14 +28,15 @@ from tuned_kernels.products.variants import (
     VENDOR,
 )
 from tuned_kernels.reduce.skeleton import accumulator
-from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime import dtypes, sparsity
 from tuned_kernels.runtime.layout import same_layout
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import Destination, Number, Operand, ScalarInfo, require_tensor
 from tuned_kernels.runtime.parsing import number, number_encoder
 from tuned_kernels.runtime.promotion import kind
-from tuned_kernels.runtime.public import operation
+from tuned_kernels.runtime.public import OPERATIONS, operation
 
+_DENSE = torch.strided
 _SEMIRINGS = {
     "min_plus": "Semiring<Extreme<false>, Sum, {}>",
     "max_plus": "Semiring<Largest, Sum, {}>",
@@ -138,9 +139,26 @@ _semiring_matmul = _SemiringMatmul(
 )
 
 
+def _sparse_product(input: Tensor, other: Tensor, out: Tensor | None) -> Tensor:
+    """That family builds on this one, so its operations are found by name."""
+    if out is not None:
+        raise NotImplementedError("matmul: out cannot be given with a sparse operand")
+    if (name := sparsity.product_of(input, other)) is None:
+        return _matmul.run((input, other), (matmul_precision(),))  # It names the layout's fault.
+    return OPERATIONS[name](input, other)
+
+
 @operation
 def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """The product of vectors, matrices or broadcast batches of them, as `torch.matmul`."""
+    """The product of vectors, matrices or broadcast batches of them, as `torch.matmul`.
+
+    With a sparse operand it is `sparse.spmv`, `sparse.spmm` or `sparse.spgemm`.
+    """
+    if (
+        getattr(input, "layout", _DENSE) is not _DENSE
+        or getattr(other, "layout", _DENSE) is not _DENSE
+    ):
+        return _sparse_product(input, other, out)
     return _matmul.run((input, other), (matmul_precision(),), out)
 
 
