@@ -74,7 +74,6 @@ def built_in(catalog: Catalog, device: torch.device) -> list[Entry]:
 
 def _typical(subject: Subject, device: torch.device) -> Iterator[Entry]:
     """The spec's simplest case, at sizes that models use."""
-    name = subject.spec.name if subject.is_ours else subject.name
     widths, other_size = _TYPICAL_SIZES[device.type]
     usual = [dtype for dtype in _TYPICAL_DTYPES if dtype in subject.dtypes]
     for dtype in usual or subject.dtypes[:1]:
@@ -86,7 +85,7 @@ def _typical(subject: Subject, device: torch.device) -> Iterator[Entry]:
             else [simplest.arguments]
         )
         try:
-            found = [entry_for(name, subject.function, *_described(each)) for each in calls]
+            found = [entry_for(subject.name, subject.function, *_described(each)) for each in calls]
         except (TypeError, ValueError):
             continue  # The function cannot be called as the simplest case is.
         if not typical:

@@ -37,8 +37,8 @@ _FINITE = (values.normal, values.small_integers, values.ones)
 
 def _times_dense(input: Tensor, other: Tensor) -> Tensor:
     if sparsity.is_sparse(input):
-        return dense(to_scipy(input) @ array(other), input.dtype, input.device)
-    return dense(to_scipy(other).T @ array(input).T, input.dtype, input.device).t()
+        return dense(to_scipy(input).tocsr() @ array(other), input.dtype, input.device)
+    return dense(to_scipy(other).T.tocsr() @ array(input).T, input.dtype, input.device).t()
 
 
 def _line_lengths(answer: Answer, input: Tensor, other: Tensor) -> Tensor:

@@ -73,46 +73,47 @@ __global__ void __launch_bounds__(THREADS) multiply_tiles(Factors factors, Out o
 
   const Tile tile = tiling.tile(blockIdx.x, factors.rows);
   const u32 rows = tile.end_row - tile.first_row, entries = tile.entries.end - tile.entries.begin;
+  // Threads are rotated so that a warp's entries fill whole cache lines.
+  const u32 turn = (threadIdx.x - u32(tile.entries.begin) % WARP) % THREADS;
   const auto terms =
-      factors.template terms<ITEMS>(tile.entries.begin + threadIdx.x, THREADS, tile.entries.end, 0);
+      factors.template terms<ITEMS>(tile.entries.begin + turn, THREADS, tile.entries.end, 0);
   for (u32 row = threadIdx.x; row < rows; row += THREADS) {
     const i64 end = factors.rows.pointers[tile.first_row + row + 1];
     shared_ends[row] = clamped(end - tile.entries.begin, 0, entries);
   }
 #pragma unroll
-  for (int i = 0; i < ITEMS; ++i) shared_terms[i * THREADS + threadIdx.x] = terms[i][0];
+  for (int i = 0; i < ITEMS; ++i) shared_terms[i * THREADS + turn] = terms[i][0];
   __syncthreads();
 
+  Total* const shared_totals = shared_terms + entries;
   const u32 start = threadIdx.x * ITEMS;
   const u32 own_row =
       partition_point<u32>(0, rows, [&](u32 r) { return shared_ends[r] + r < start; });
   u32 row = own_row, entry = start - own_row;
-  Total total = {}, first_total = {};
+  Total total = {};
 #pragma unroll
   for (int i = 0; i < ITEMS; ++i) {
     if (row < rows && shared_ends[row] <= entry) {
-      if (row == own_row) {
-        first_total = total;
-      } else {
-        store_totals(out, tile.first_row + row, 0, Array<Total, 1>{{total}});
-      }
+      shared_totals[row++] = total;
       total = {};
-      ++row;
     } else if (entry < entries) {
       total = total + shared_terms[entry++];
     }
   }
 
   const auto open = block_scan<Continue, THREADS>(Open<Total>{total, row != own_row});
-  const Array<Total, 1> closed = {{open.before.total + first_total}};
-  if (row != own_row && own_row == 0) tiling.heads[blockIdx.x] = closed[0];
-  if (row != own_row && own_row != 0) store_totals(out, tile.first_row + own_row, 0, closed);
+  if (row != own_row) shared_totals[own_row] = open.before.total + shared_totals[own_row];
+  __syncthreads();
+  for (row = threadIdx.x; row < rows; row += THREADS) {
+    if (row == 0) tiling.heads[blockIdx.x] = shared_totals[0];
+    if (row != 0) store_totals(out, tile.first_row + row, 0, Array<Total, 1>{{shared_totals[row]}});
+  }
   if (threadIdx.x == 0) tiling.tails[blockIdx.x] = open.total.total;
 }
 
 // For a matrix. Lanes side by side on the columns walk a tile's rows together.
 template <int THREADS, int UNROLL, typename Factors, typename Out, typename Tiling>
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(THREADS, 4)
     walk_tiles(Factors factors, Out out, Tiling tiling, Teams teams) {
   const auto seat = teams.seat(Factors::PACK);
   if (seat.task >= tiling.count || seat.column >= teams.width) return;

@@ -18,6 +18,7 @@ from tuned_kernels.sparse.matrix import Form, vector
 from tuned_kernels.sparse.steps import HERE, i64, strided, summed_as
 
 _THREADS = 256
+_CACHED_BYTES = 32 << 20
 _LANES = (1, 2, 4, 8, 16, 32)
 
 
@@ -110,10 +111,14 @@ class RowPerThread(_ByRows):
     space = {"across": _LANES, "unroll": (4, 8), "stream": (False, True)}
 
     def suits(self, problem: Multiplication) -> bool:
-        return (problem.mean < 6 or problem.across >= 8) and not problem.is_held_up(1)
+        return (problem.mean < 3 or problem.across >= 8) and not problem.is_held_up(1)
 
     def default(self, problem: Multiplication) -> Config:
-        return {"across": problem.across, "unroll": 4, "stream": False}
+        """Where the dense matrix outgrows L2, it is taken in bands as narrow as a cache line."""
+        across = problem.across
+        while across > 8 and problem.form.columns * across * WIDEST_ACCESS > _CACHED_BYTES:
+            across //= 2
+        return {"across": across, "unroll": 4, "stream": False}
 
 
 class RowPerWarp(_ByRows):
@@ -127,7 +132,7 @@ class RowPerWarp(_ByRows):
 
     def default(self, problem: Multiplication) -> Config:
         across = min(problem.across, WARP // 2)
-        along = min(max(1 << bits_for(round(problem.mean / 4)), 2), WARP // across)
+        along = min(max(1 << bits_for(round(problem.mean / 2)), 2), WARP // across)
         return {"across": across, "along": along, "unroll": 4, "stream": False}
 
 
@@ -171,10 +176,14 @@ class _Balanced(Variant[Multiplication]):
 
 
 class BalancedVector(_Balanced):
-    space = {"threads": (128, 256), "items": (3, 5, 7, 9), "stream": (False, True)}
+    space = {"threads": (128, 256, 512), "items": (3, 5, 7, 9), "stream": (False, True)}
+
+    def allows(self, problem: Multiplication, config: Config) -> bool:
+        size = accumulator(problem.output.dtype).itemsize
+        return self.length(config) * (size + 2) <= 46 << 10
 
     def default(self, problem: Multiplication) -> Config:
-        return {"threads": 128, "items": 7, "stream": False}
+        return {"threads": 256, "items": 5, "stream": False}
 
     def length(self, config: Config) -> int:
         return config["threads"] * config["items"]

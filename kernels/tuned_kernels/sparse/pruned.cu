@@ -1,39 +1,45 @@
 // Making a 2:4 matrix, undoing that, and its product for any dtype and layout. See `pruned.cuh`.
+#include "collectives.cuh"
 #include "pruned.cuh"
 
-// A thread makes one word of positions, and so has 16 elements of each of two rows.
-template <typename Real, typename In, typename Values, typename Positions>
-__global__ void prune(In in, i64 rows, i64 depth, i64 words, Values values, Positions positions) {
-  const u64 band = thread_number() / words, word = thread_number() % words;
-  if (band * PATCH_ROWS >= rows) return;
-  u32 packed = 0;
+// A bit for each of the two largest magnitudes. NaN is the largest, and a tie goes to the earlier.
+template <typename Real>
+INLINE u32 largest_two(const Array<Real, 4>& four) {
+  const auto sizes = unrolled<4>([&](int i) { return four[i] < 0 ? -four[i] : four[i]; });
+  const auto exceeds = [&](int i, int j) {
+    return !(sizes[i] <= sizes[j]) && sizes[j] == sizes[j];
+  };
+  u32 kept = 0;
 #pragma unroll
-  for (int group = 0; group < 8; ++group) {
-    const u64 row = band * PATCH_ROWS + word % WARP / 4 + group / 4 * 8;
-    const u64 first = word / WARP * PATCH_DEPTH + word % 4 * 16 + group % 4 * 4;
-    if (row >= rows || first >= depth) {
-      packed |= 0b0100u << 4 * group;
-      continue;
-    }
-    const auto four = unrolled<4>([&](int i) { return in.read({row, first + i}); });
-    const auto sizes = unrolled<4>([&](int i) {
-      const Real value = convert<Real>(four[i]);
-      return value < 0 ? -value : value;
-    });
-    const auto exceeds = [](Real a, Real b) { return a > b || (a != a && b == b); };
-    u32 kept = 0;
+  for (int i = 0; i < 4; ++i) {
+    int ahead = 0;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      int ahead = 0;
-#pragma unroll
-      for (int j = 0; j < 4; ++j)
-        ahead += j < i ? !exceeds(sizes[i], sizes[j]) : exceeds(sizes[j], sizes[i]);
-      if (ahead >= 2) continue;
-      *values.address({row, first / 2 + kept}) = four[i];
-      packed |= u32(i) << 4 * group + 2 * kept++;
-    }
+    for (int j = 0; j < 4; ++j) ahead += j < i ? !exceeds(i, j) : exceeds(j, i);
+    kept |= u32(ahead < 2) << i;
   }
-  *positions.address({band, word}) = packed;
+  return kept;
+}
+
+// A thread has one group of four. A warp has a patch's width of the two rows that share words.
+template <typename Real, typename In, typename Values, typename Positions>
+__global__ void prune(In in, i64 rows, i64 depth, i64 patches, Values values, Positions positions) {
+  const u64 warp = thread_number() / WARP, band = warp / 8 / patches, patch = warp / 8 % patches;
+  if (band * PATCH_ROWS >= rows) return;
+  const u32 lower = lane_id() / 16, group = lane_id() % 16;
+  const u64 row = band * PATCH_ROWS + warp % 8 + 8 * lower, first = patch * PATCH_DEPTH + 4 * group;
+  u32 kept = 0b0011;
+  if (row < rows && first < depth) {
+    const auto four = unrolled<4>([&](int i) { return in.read({row, first + i}); });
+    kept = largest_two(unrolled<4>([&](int i) { return convert<Real>(four[i]); }));
+    *values.address({row, first / 2}) = kept & 1 ? four[0] : kept & 2 ? four[1] : four[2];
+    *values.address({row, first / 2 + 1}) = kept & 8 ? four[3] : kept & 4 ? four[2] : four[1];
+  }
+  u32 word = (__ffs(kept) - 1 | 31 - __clz(kept) << 2) << 16 * lower + group % 4 * 4;
+  word |= shuffle_xor(word, 1);
+  word |= shuffle_xor(word, 2);
+  word |= shuffle_xor(word, 16);
+  if (!lower && group % 4 == 0)
+    *positions.address({band, patch * WARP + warp % 8 * 4 + group / 4}) = word;
 }
 
 // A thread makes one group of four.

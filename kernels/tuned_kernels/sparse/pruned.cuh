@@ -9,6 +9,8 @@
 #include "packs.cuh"
 
 constexpr int PATCH_ROWS = 16, PATCH_DEPTH = 64;
+// The tensor cores need valid positions even where all values are zeros.
+constexpr u32 PADDING_WORD = 0x44444444;
 
 // The positions in the four groups from column `16 * sixteenth` on.
 template <typename Positions>
@@ -45,10 +47,10 @@ struct PrunedSizes {
     return {{top + in_band % height, in_band / height}};
   }
 
-  // A lane's word of a patch. Beyond the matrix it is one that the tensor cores accept.
-  INLINE u32 word(const u32* positions, u32 row, u32 k) const {
+  // This lane's word of a patch, or null beyond the matrix.
+  INLINE const u32* word(const u32* positions, u32 row, u32 k) const {
     const u64 patch =
         u64(row / PATCH_ROWS) * ((depth + PATCH_DEPTH - 1) / PATCH_DEPTH) + k / PATCH_DEPTH;
-    return row < rows && k < depth ? positions[patch * WARP + threadIdx.x % WARP] : 0x44444444;
+    return row < rows && k < depth ? positions + patch * WARP + threadIdx.x % WARP : nullptr;
   }
 };

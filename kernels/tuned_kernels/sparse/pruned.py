@@ -102,8 +102,8 @@ def prune_24(input: Tensor) -> Pruned:
         raise RuntimeError(f"{op}: input has {depth} columns, and must have a multiple of 4")
     bands, words = positions_shape(rows, depth)
     results = New(input.dtype, (rows, depth // 2)), New(torch.int32, (bands, words))
-    types = (summed_as(input.dtype),)
-    return Pruned(*_prune(bands * words, (input, rows, depth, words), *results, types=types))
+    arguments, types = (input, rows, depth, words // 32), (summed_as(input.dtype),)
+    return Pruned(*_prune(8 * bands * words, arguments, *results, types=types))
 
 
 @operation

@@ -1,12 +1,26 @@
 // A 2:4 matrix times a dense one, on the sparse tensor cores of sm_80 and later.
 //
-// Four warps share a tile, a quarter each. While they multiply one slice from shared memory, the
-// next is copied straight into a second buffer. Positions go from global memory into registers.
+// The warps of a block stand in two columns on its tile. While they multiply one slice from shared
+// memory, the next STAGES - 1 are being copied there, without passing through registers.
 #include "../products/fragments.cuh"
 #include "../products/tiles.cuh"
 #include "pruned.cuh"
 
-constexpr int THREADS = 4 * WARP;
+// Ends a group of staged copies.
+INLINE void commit_staged() {
+#ifdef __CUDA_ARCH__
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// A barrier, after which all groups but the last PENDING can be read.
+template <int PENDING>
+INLINE void await_all_but() {
+#ifdef __CUDA_ARCH__
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+#endif
+  __syncthreads();
+}
 
 // Adds the product of 16 rows of values and 32 depths of 16 columns. The positions are those of
 // the first two lanes in each four, or for the second HALF of a patch those of the other two.
@@ -41,7 +55,7 @@ INLINE void multiply_add_sparse(Patch& c, const Fragment& a, const Array<Fragmen
 }
 
 // Starts to copy a slice, 16 bytes a thread. What lies beyond the matrix becomes zeros.
-template <typename Shelf, typename T>
+template <int THREADS, typename Shelf, typename T>
 INLINE void stage_slice(Shelf& shelf, const T* matrix, u64 stride, u32 first_row, u32 rows,
                         u32 first_depth, u32 depth) {
   constexpr int PACKS = (Shelf::BY_DEPTH ? Shelf::DEPTH : Shelf::ROWS) / 8;
@@ -62,34 +76,48 @@ INLINE void stage_slice(Shelf& shelf, const T* matrix, u64 stride, u32 first_row
   }
 }
 
-template <typename T, int ROWS, int COLUMNS, bool BY_DEPTH>
-__global__ void __launch_bounds__(THREADS, 2)
+template <int THREADS, int ROWS, int COLUMNS, int STAGES, typename T, bool BY_DEPTH>
+__global__ void __launch_bounds__(THREADS, 256 / THREADS)
     multiply_by_mma(const T* values, u64 values_stride, const T* other, u64 other_stride,
                     const u32* positions, T* out, PrunedSizes sizes) {
-  constexpr int DOWN = ROWS / 32, ACROSS = COLUMNS / 32;
+  constexpr int WARPS = THREADS / WARP, DOWN = ROWS / 8 / WARPS, ACROSS = COLUMNS / 32;
   struct Buffer {
     Shelf<T, ROWS, PATCH_DEPTH / 2, true, 8> a;
     Shelf<T, COLUMNS, PATCH_DEPTH, BY_DEPTH, 8> b;
+    u32 words[ROWS / PATCH_ROWS][WARP];
   };
   const auto tile = sizes.tile(blockIdx.x);
   const u32 first_row = tile[0] * ROWS, first_column = tile[1] * COLUMNS;
-  const u32 top = warp_id() / 2 * (ROWS / 2), left = warp_id() % 2 * (COLUMNS / 2);
+  const u32 top = warp_id() / 2 * (16 * DOWN), left = warp_id() % 2 * (16 * ACROSS);
   const auto fetch = [&](u32 k) {
-    Buffer& to = dynamic_shared<Buffer>()[k / PATCH_DEPTH % 2];
-    stage_slice(to.a, values, values_stride, first_row, sizes.rows, k / 2, sizes.depth / 2);
-    stage_slice(to.b, other, other_stride, first_column, sizes.columns, k, sizes.depth);
-    return unrolled<DOWN>(
-        [&](int i) { return sizes.word(positions, first_row + top + 16 * i, k); });
+    Buffer& to = dynamic_shared<Buffer>()[k / PATCH_DEPTH % STAGES];
+    if (k < sizes.depth) {
+      stage_slice<THREADS>(to.a, values, values_stride, first_row, sizes.rows, k / 2,
+                           sizes.depth / 2);
+      stage_slice<THREADS>(to.b, other, other_stride, first_column, sizes.columns, k, sizes.depth);
+#pragma unroll
+      for (u32 step = 0; step < DOWN / 2; ++step) {
+        const u32 patch = warp_id() + step * WARPS;
+        if (const u32* word = sizes.word(positions, first_row + PATCH_ROWS * patch, k)) {
+          stage(&to.words[patch][lane_id()], word);
+        } else {
+          to.words[patch][lane_id()] = PADDING_WORD;
+        }
+      }
+    }
+    commit_staged();
   };
 
   Patch totals[DOWN][ACROSS] = {};
-  auto next = fetch(0);
+#pragma unroll 1
+  for (u32 ahead = 0; ahead < STAGES - 1; ++ahead) fetch(ahead * PATCH_DEPTH);
 #pragma unroll 1
   for (u32 k = 0; k < sizes.depth; k += PATCH_DEPTH) {
-    await_staged();
-    const auto words = next;
-    if (k + PATCH_DEPTH < sizes.depth) next = fetch(k + PATCH_DEPTH);
-    Buffer& shared = dynamic_shared<Buffer>()[k / PATCH_DEPTH % 2];
+    await_all_but<STAGES - 2>();
+    fetch(k + (STAGES - 1) * PATCH_DEPTH);
+    Buffer& shared = dynamic_shared<Buffer>()[k / PATCH_DEPTH % STAGES];
+    const auto words =
+        unrolled<DOWN>([&](int i) { return shared.words[top / PATCH_ROWS + i][lane_id()]; });
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const auto a = unrolled<DOWN>(

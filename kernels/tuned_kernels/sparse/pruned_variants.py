@@ -147,28 +147,42 @@ def _instruction(problem: PrunedProduct, columns: int) -> str:
 class ByMma(Variant[PrunedProduct]):
     name = "mma"
     source = HERE / "pruned_mma.cu"
-    space = {"rows": (64, 128), "columns": (32, 64, 128), "band": (8, 16)}
+    space = {"rows": (64, 128, 256), "columns": (32, 64, 128), "stages": (2, 3, 4), "band": (8, 16)}
 
     def takes(self, problem: PrunedProduct) -> bool:
         return problem.is_packed
 
+    def allows(self, problem: PrunedProduct, config: Config) -> bool:
+        return self._shared_bytes(problem, config) <= problem.backend.max_shared_bytes
+
     def default(self, problem: PrunedProduct) -> Config:
         side = 128 if problem.tiles(128, 128) >= problem.multiprocessors else 64
-        return {"rows": side, "columns": side if problem.sizes[1] > 32 else 32, "band": 16}
+        return {
+            "rows": side,
+            "columns": side if problem.sizes[1] > 32 else 32,
+            "stages": 3,
+            "band": 16,
+        }
 
     def launches(self, problem: PrunedProduct, config: Config) -> list[Launch]:
-        rows, columns = config["rows"], config["columns"]
-        element = dtypes.stored_ctype(problem.output.dtype)
-        name = instantiate("multiply_by_mma", element, rows, columns, problem.by_depth)
+        rows, columns, threads = config["rows"], config["columns"], max(config["rows"], 128)
+        types = dtypes.stored_ctype(problem.output.dtype), problem.by_depth
+        name = instantiate("multiply_by_mma", threads, rows, columns, config["stages"], *types)
         arguments = [
             *(pointer("void", problem.values.slot), u64(problem.values.strides[0])),
             *(pointer("void", problem.other.slot), u64(problem.other_stride)),
             *problem.tiled(rows, columns, config["band"]),
         ]
+        blocks, shared_bytes = problem.tiles(rows, columns), self._shared_bytes(problem, config)
+        return [Launch(Kernel(self.source, name), blocks, threads, arguments, shared_bytes)]
+
+    @staticmethod
+    def _shared_bytes(problem: PrunedProduct, config: Config) -> int:
+        """A stage has two shelves with a gap after each line, and 8 bytes of positions a row."""
+        rows, columns = config["rows"], config["columns"]
         lines, length = (columns, _BOX) if problem.by_depth else (_BOX, columns)
-        buffer_bytes = 2 * (rows * (_BOX // 2 + _PACK) + lines * (length + _PACK))
-        blocks = problem.tiles(rows, columns)
-        return [Launch(Kernel(self.source, name), blocks, 128, arguments, 2 * buffer_bytes)]
+        elements = rows * (_BOX // 2 + _PACK) + lines * (length + _PACK)
+        return config["stages"] * (2 * elements + 8 * rows)
 
 
 class Directly(Variant[PrunedProduct]):

@@ -94,7 +94,8 @@ __global__ void __launch_bounds__(THREADS, 1)
       const u32 top = first_row + first_box * 64 + warp % 4 * 16;
       const auto fetch = [&](u32 k) {
         return unrolled<2 * SLABS>([&](int n) {
-          return sizes.word(positions, top + n / 2 * 64, k + n % 2 * PATCH_DEPTH);
+          const u32* word = sizes.word(positions, top + n / 2 * 64, k + n % 2 * PATCH_DEPTH);
+          return word ? *word : PADDING_WORD;
         });
       };
       Array<Array<float, COLUMNS / 2>, SLABS> totals;

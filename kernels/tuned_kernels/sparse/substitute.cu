@@ -64,7 +64,10 @@ __global__ void __launch_bounds__(THREADS)
       rest = rest - values[entry] * known;
     }
     const bool finishes = sweep.whole_team(!is_done && taken >= span.end - span.begin);
-    if (!__any_sync(ALL_LANES, finishes)) continue;
+    if (!__any_sync(ALL_LANES, finishes)) {
+      sweep.rest();
+      continue;
+    }
     const T numerator = sweep.team_total(rest), divisor = sweep.team_total(pivot);
     if (finishes && sweep.lane() == 0) {
       const T value = is_unit ? numerator : Math<>::divide(numerator, divisor);

@@ -15,6 +15,7 @@
 struct Sweep {
   u64* workspace;
   i64* failure;
+  u64 pause;
   u64 lane_bits;  // A row has a team of 2^`lane_bits` lanes.
 
   INLINE u32 lanes() const { return 1 << lane_bits; }
@@ -29,6 +30,13 @@ struct Sweep {
   // The first of the rows that go with a ticket.
   INLINE i64 first_of(i64 ticket) const { return ticket * (WARP >> lane_bits); }
   INLINE u32 team() const { return lane_id() >> lane_bits; }
+
+  // A warp that cannot go on leaves the multiprocessor, and the L2, to those that can.
+  INLINE void rest() const {
+#ifdef __CUDA_ARCH__
+    if (pause) __nanosleep(pause);
+#endif
+  }
 
   INLINE void fail(i64 row, i64 rows) const { atomicMax(failure, rows - row); }
 

@@ -52,7 +52,7 @@ class SweepProblem(Problem):
 
 class Sweeping(Variant[SweepProblem]):
     name = "sweep"
-    space = {"lanes": (1, 2, 4, 8, 16, 32)}
+    space = {"lanes": (1, 2, 4, 8, 16, 32), "pause": (0, 100, 400, 1600)}
 
     @abstractmethod
     def cells(self, problem: SweepProblem) -> int: ...
@@ -63,7 +63,7 @@ class Sweeping(Variant[SweepProblem]):
 
     def default(self, problem: SweepProblem) -> Config:
         """Few lanes keep many rows in flight, which is what a long chain of short rows needs."""
-        return {"lanes": min(1 << bits_for(problem.mean // 6), WARP)}
+        return {"lanes": min(1 << bits_for(problem.mean // 6), WARP), "pause": 0}
 
     def scratch(self, problem: SweepProblem, config: Config) -> list[int]:
         return [8 * (1 + self.cells(problem))]
@@ -72,7 +72,7 @@ class Sweeping(Variant[SweepProblem]):
         workspace = pointer("u64", problem.scratch_slot(0))
         failure, lanes = pointer("i64", problem.others[0].slot), config["lanes"]
         clears = [clear(workspace, *self.scratch(problem, config)), clear(failure, 8)]
-        sweep = compound("Sweep", workspace, failure, u64(bits_for(lanes)))
+        sweep = compound("Sweep", workspace, failure, u64(config["pause"]), u64(bits_for(lanes)))
         name, arguments = self.kernel(problem, sweep)
         warps = ceil_div(problem.form.rows * lanes, WARP) * problem.width
         blocks = ceil_div(warps * WARP, THREADS)
