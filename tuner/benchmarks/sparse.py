@@ -13,7 +13,7 @@ from conformance.recipes import Arguments, call
 from tuned_kernels.runtime import sparsity
 from tuned_kernels.runtime.workload import SparseEntry
 from tuned_kernels.sparse.pruned import positions_shape
-from tuner.benchmarks import Benchmark, N, Tensors
+from tuner.benchmarks import Benchmark, HostCost, N, Tensors
 
 _F32 = torch.float32
 
@@ -99,4 +99,5 @@ ROWS = [
         speedup=1,
     ),
     *map(_matmul_24, (4096, N)),
+    HostCost("spmv", "sparse.spmv", lambda t: call(csr(t, even(64, 4)), t.randn(64, dtype=_F32))),
 ]

@@ -36,9 +36,9 @@ def with_values(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
 
 def parts(tensor: Tensor) -> tuple[Tensor, ...]:
     """Detached views of the indices and values, as the layout's constructor takes them."""
-    if tensor.layout == torch.sparse_csr:
+    if (layout := tensor.layout) == torch.sparse_csr:
         return tensor.crow_indices(), tensor.col_indices(), tensor.values().detach()
-    if tensor.layout == torch.sparse_csc:
+    if layout == torch.sparse_csc:
         return tensor.ccol_indices(), tensor.row_indices(), tensor.values().detach()
     return tensor._indices(), tensor._values()
 

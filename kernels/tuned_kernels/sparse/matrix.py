@@ -135,15 +135,11 @@ class Matrix(NamedTuple):
 def _check_parts(pattern: Pattern, values: Tensor) -> None:
     """torch's constructors check none of this unless they are asked to."""
     (op, name, layout, rows, columns), pointers, indices = pattern
-    lines = rows if layout == CSR else columns
-    if (
-        pointers.shape != (lines + 1,)
-        or indices.shape != values.shape
-        or (len(values) and not lines)
-    ):
+    lines, count = rows if layout == CSR else columns, values.numel()
+    if pointers.shape != (lines + 1,) or indices.shape != (count,) or (count and not lines):
         raise RuntimeError(
             f"{op}: {name} has shape {[rows, columns]}, which does not fit its {pointers.numel()} "
-            f"pointers, {indices.numel()} indices and {len(values)} values"
+            f"pointers, {indices.numel()} indices and {count} values"
         )
     if pointers.dtype != indices.dtype or indices.dtype not in sparsity.INDEX_DTYPES:
         raise RuntimeError(
@@ -167,9 +163,13 @@ def check_takes(op: str, name: str, dtype: torch.dtype, takes: tuple[torch.dtype
 
 def check_dense(op: str, name: str, tensor: Tensor, ranks: tuple[int, ...]) -> None:
     """For a tensor that goes to another op's kernel, whose errors would not name it."""
+    check_rank(op, name, tensor, ranks)
+    describe(op, name, 0, tensor)
+
+
+def check_rank(op: str, name: str, tensor: Tensor, ranks: tuple[int, ...]) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{op}: {name} must be a tensor, not {type(tensor).__name__}")
-    describe(op, name, 0, tensor)
     if tensor.ndim not in ranks:
         raise RuntimeError(
             f"{op}: {name} has shape {list(tensor.shape)}, and must have "

@@ -13,7 +13,7 @@ from tuned_kernels.runtime.layout import dense_strides
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import Destination, Operand, optional_tensor, require_tensor
 from tuned_kernels.sparse.entries import by_rows
-from tuned_kernels.sparse.matrix import Matrix, check_dense, operation
+from tuned_kernels.sparse.matrix import Matrix, check_dense, check_rank, operation
 from tuned_kernels.sparse.multiply_variants import (
     BalancedMatrix,
     BalancedVector,
@@ -80,16 +80,17 @@ def check_inner_sizes(op: str, input: Tensor, other: Tensor) -> None:
 
 def _product(op: Multiply, rank: int, input: Tensor, other: Tensor) -> Tensor:
     """Dense times sparse is the transpose of sparse times dense."""
-    is_flipped = not sparsity.is_sparse(input) and sparsity.is_sparse(other)
-    named = (("input", input), ("other", other))
-    (sparse_name, sparse), (name, dense) = named[::-1] if is_flipped else named
-    matrix = Matrix.of(op.name, sparse_name, sparse, MULTIPLIED)
-    check_dense(op.name, name, dense, (rank,))
-    matrix.check_partner(name, dense)
+    if not sparsity.is_sparse(input) and sparsity.is_sparse(other):
+        matrix = Matrix.of(op.name, "other", other, MULTIPLIED)
+        check_dense(op.name, "input", input, (rank,))
+        matrix.check_partner("input", input)
+        check_inner_sizes(op.name, input, other)
+        return op(matrix.transposed(), input.t(), input.dtype).t()
+    matrix = Matrix.of(op.name, "input", input, MULTIPLIED)
+    check_rank(op.name, "other", other, (rank,))  # The op checks the rest, once for each plan.
+    matrix.check_partner("other", other)
     check_inner_sizes(op.name, input, other)
-    if is_flipped:
-        return op(matrix.transposed(), dense.t(), dense.dtype).t()
-    return op(matrix, dense, dense.dtype)
+    return op(matrix, other, other.dtype)
 
 
 @operation
