@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -93,6 +94,7 @@ class GradientTrial:
         device = max(trial.tensors, key=lambda each: each.is_cuda).device
         self._incoming = [self._place(each, device, seed + n) for n, each in enumerate(results)]
         self._watch = Watch(POISONS[seed % 2])
+        self._indices: Sequence[Tensor] = ()
 
     def run(self) -> Sequence[Tensor | None]:
         with torch.enable_grad(), _in_this_thread_and_exactly():
@@ -103,6 +105,7 @@ class GradientTrial:
             args, kwargs = self._made(lambda recipe, _: given[recipe], in_place=True)
             with self._watch:
                 results = as_outputs(self._subject.function(*args, **kwargs))
+                self._indices = [each for each in results if not is_inexact(each)]
                 results = tuple(filter(is_inexact, results))
                 incoming = [each.tensor for each in self._incoming]
                 found = _gradients(results[self._backward.results], [*leaves.values()], incoming)
@@ -120,6 +123,8 @@ class GradientTrial:
             if self._subject.is_ours and "has no backward" in str(error):
                 raise Declined("this form of the op has no backward, and says so") from None
             raise
+        if self._subject.spec.picked:
+            exact = self._reference(lambda tensor: tensor)  # Now that the indices are known.
         self._trial.check_memory(self._watch)
         for placed in self._incoming:
             if change := placed.change(apart_from=None):
@@ -147,8 +152,11 @@ class GradientTrial:
 
         leaves: dict[Recipe, Tensor] = {}
         incoming = [change(widened(each.tensor.cpu())) for each in self._incoming]
+        reference = self._subject.spec.reference
+        if (picked := self._subject.spec.picked) and self._indices:
+            reference = partial(picked, self._indices[0].cpu())
         with torch.enable_grad():
-            results = Inputs(self._subject.spec.reference, *self._made(made)).wide.native
+            results = Inputs(reference, *self._made(made)).wide.native
             results = [each for each in results if is_inexact(each)][self._backward.results]
             wanted = [leaves[recipe] for recipe in self._recipes]
             found = _gradients(results, wanted, incoming)

@@ -1,4 +1,4 @@
-"""A bound for gradients, from how far the reference's own move when each of its steps is rounded."""
+"""A bound for gradients, from how far the reference's own move when each of its steps rounds."""
 
 from __future__ import annotations
 

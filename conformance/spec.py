@@ -51,6 +51,8 @@ class Spec:
     fill: given a workload's arguments by name, the values for tensors that cannot hold just any.
     typical: given a count of rows and a width, a call for the built-in workload. By default that
         is the simplest case with its sizes raised to those, which for some ops would be vast.
+    picked: for an op that may pick any of several equal elements, and returns their indices. Given
+        those and then the call's arguments, it returns the elements, whose gradient is the op's.
     light: the op shares its skeleton with one that is checked in full, so our own suite draws
         fewer cases for it at the default depth.
     """
@@ -69,6 +71,7 @@ class Spec:
     fill: Callable[..., Mapping[str, Values]] | None = None
     light: bool = False
     typical: Callable[[Draw, int, int], Arguments] | None = None
+    picked: Callable[..., Any] | None = None
 
 
 _specs: dict[str, Spec] = {}

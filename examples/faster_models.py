@@ -105,7 +105,7 @@ def wait():
 
 
 def measure(ways, finish):
-    """Each way's median milliseconds, peak GiB and distance from eager's result. They take turns."""
+    """Each way's median milliseconds, peak GiB and distance from eager's result, by turns."""
     times, found = {name: [] for name in ways}, {}
     expected = stepped(ways["eager"][0], finish).float().cpu()
     for round_number in range(1 + ROUNDS):

@@ -150,7 +150,8 @@ import os, sys, torch, tuned_kernels as kernels
 device = "cuda" if torch.cuda.is_available() else "cpu"
 x = torch.randn(1024 if device == "cuda" else 4, 1024, device=device, requires_grad=True)
 def step():
-    kernels.silu_mul(x, x.T.contiguous().T).backward(kernels.nonzero(x).new_ones(1).float().expand_as(x))
+    ones = kernels.nonzero(x).new_ones(1).float().expand_as(x)
+    kernels.silu_mul(x, x.T.contiguous().T).backward(ones)
 if sys.argv[1] == "record":
     with kernels.record("calls.jsonl"), kernels.enable(device=device):
         step()

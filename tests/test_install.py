@@ -1,4 +1,4 @@
-"""Installed from a wheel or from git, the whole loop works in a folder with a `db.py` of its own."""
+"""Installed from a wheel or from git, the whole loop works in a folder with its own `db.py`."""
 
 import os
 import shutil

@@ -108,20 +108,6 @@ def _spec_names(subject: Subject) -> dict[str, str]:
     return dict(zip(inspect.signature(subject.function).parameters, theirs, strict=False))
 
 
-def check_signature(entry: Entry, subject: Subject) -> None:
-    """Raises ValueError unless the entry gives the op's arguments."""
-    parameters = inspect.signature(subject.function).parameters
-    for name in entry.args.keys() - parameters.keys():
-        raise ValueError(f"{entry.op} has no argument {name!r}. It takes {', '.join(parameters)}.")
-    for name, each in parameters.items():
-        if (
-            each.default is each.empty
-            and each.kind != each.VAR_POSITIONAL
-            and name not in entry.args
-        ):
-            raise ValueError(f"{entry.op} needs the argument {name!r}")
-
-
 def distinct_sizes(entry: Entry) -> list[int]:
     return sorted({size for each in tensors_of(entry) for size in each.shape if size > 1})
 

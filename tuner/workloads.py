@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from conformance.recipes import Arguments, Assembled
 from conformance.subject import Subject
-from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime import dtypes, workload_files
 from tuned_kernels.runtime.public import HOME, OPERATIONS
 from tuned_kernels.runtime.recording import entry_for
 from tuned_kernels.runtime.workload import Entry, TensorEntry
@@ -25,31 +24,18 @@ from tuner.errors import UsageProblem
 # The widths of the typical calls, and the size of their other dimensions.
 _TYPICAL_SIZES = {"cuda": ((1024, 4096), 3072), "cpu": ((256,), 48)}
 _TYPICAL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_MOST_PROBLEMS_SHOWN = 10
 
 
 def read(path: Path, catalog: Catalog) -> list[Entry]:
     """Every entry of a file. Raises `UsageProblem`, naming each bad line."""
     try:
-        data = path.read_bytes()
+        found = workload_files.read(
+            path, lambda entry: workload_files.check_signature(entry, catalog.find(entry).function)
+        )
     except OSError as error:
         raise UsageProblem(f"--workload: {path} cannot be read: {error.strerror}") from error
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    text = data.decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
-    found, problems = [], []
-    for number, line in enumerate(text.split("\n"), start=1):
-        line, origin = line.strip().removeprefix("\ufeff"), f"{path}, line {number}"
-        if not line or line.startswith("#"):
-            continue
-        try:
-            entry = Entry.from_json(json.loads(line), origin)
-            entries.check_signature(entry, catalog.find(entry))
-            found.append(entry)
-        except json.JSONDecodeError as error:
-            problems.append(f"{origin}: it is not JSON: {error.msg} at column {error.colno}")
-        except (ValueError, RecursionError) as error:
-            problems.append(f"{origin}: {error}")
-    refuse(problems)
+    except ValueError as error:
+        raise UsageProblem(str(error)) from error
     if not found:
         raise UsageProblem(f"--workload: {path} has no calls in it")
     return found
@@ -57,9 +43,7 @@ def read(path: Path, catalog: Catalog) -> list[Entry]:
 
 def refuse(problems: Sequence[str]) -> None:
     if problems:
-        hidden = len(problems) - _MOST_PROBLEMS_SHOWN
-        lines = [*problems[:_MOST_PROBLEMS_SHOWN], *[f"and {hidden} more lines"] * (hidden > 0)]
-        raise UsageProblem("\n".join(lines))
+        raise UsageProblem(workload_files.listing(problems))
 
 
 def built_in(catalog: Catalog, device: torch.device) -> list[Entry]:

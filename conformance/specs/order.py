@@ -105,9 +105,15 @@ def _is_a_top_k(
     require(uses.gather(dim, indices) == 1, indices, "a place of its own", name="indices")
 
 
+def picked(indices: Tensor, input: Tensor, dim: int = -1, keepdim: bool = False) -> Tensor:
+    kept = indices if indices.ndim == input.ndim else indices.unsqueeze(dim)
+    return input.gather(dim, kept).reshape(indices.shape)
+
+
 built_in(
     "topk",
     reference=torch.topk,
+    picked=lambda indices, input, k, dim=-1, **order: picked(indices, input, dim),
     cases=_topk_cases,
     dtypes=REALS,
     judge=satisfies(_is_a_top_k),

@@ -20,6 +20,7 @@ from conformance.specs.common import bad_dim, huge_by_rows, huge_matrix
 from conformance.specs.order import (
     COMPLEX_INPUT,
     equal,
+    picked,
     require_places,
     rows_to_order,
     stably_sorted,
@@ -90,6 +91,7 @@ built_in(
     "median",
     reference=_contiguous_median,
     peer=torch.median,
+    picked=picked,
     cases=partial(_cases, may_be_whole=True),
     dtypes=REALS,
     judge=satisfies(partial(_is_the, _median)),
@@ -102,6 +104,7 @@ built_in(
     "mode",
     reference=_mode_without_nan,
     peer=torch.mode,
+    picked=picked,
     cases=partial(_cases, may_be_whole=False),
     dtypes=(*REALS, torch.bool),
     judge=satisfies(partial(_is_the, _mode)),

@@ -66,12 +66,12 @@ def _library_function(name: str) -> Judge:
 
 
 def _cbrt(input: Tensor) -> Tensor:
-    like = torch.sqrt(input)
-    size = input.double().abs()
+    like, sign = torch.sqrt(input.detach()), torch.where(input.signbit(), -1.0, 1.0)
+    size = input.double() * sign
     root = size ** (1 / 3)
     # A third is not exact, and one step of Newton's method repairs what that costs.
-    refined = root + (size / root / root - root) / 3
-    return like.copy_(torch.where(refined.isnan(), root, refined).copysign(input.double()))
+    step = ((size / root / root - root) / 3).detach()
+    return like.copy_((root + torch.where(step.isnan(), 0.0, step)) * sign)
 
 
 def _by_numpy(name: str) -> Callable[[Tensor], Tensor]:
@@ -79,7 +79,7 @@ def _by_numpy(name: str) -> Callable[[Tensor], Tensor]:
         result: Tensor = getattr(torch, name)(input)
         if input.dtype is torch.float64 and input.is_cpu:
             with numpy.errstate(all="ignore"):
-                result.copy_(torch.as_tensor(getattr(numpy, name)(input.numpy(force=True))))
+                result.data.copy_(torch.as_tensor(getattr(numpy, name)(input.numpy(force=True))))
         return result
 
     return reference

@@ -56,7 +56,7 @@ class Update(NamedTuple):
         sources = self.sources
         if not isinstance(sources, Tensor):
             sources = torch.tensor(sources, device=self.input.device).to(self.input.dtype)
-        return resolved(sources).expand(self.targets.shape).reshape(-1)
+        return sources.resolve_conj().resolve_neg().expand(self.targets.shape).reshape(-1)
 
     def total(self, terms: Tensor) -> Tensor:
         """For each element of the input, the sum of the terms of the sources that go to it."""

@@ -1,4 +1,4 @@
-"""The ops that complete a language model, and the fused gradients. The peers are autograd's steps."""
+"""The ops that complete a language model, and the fused gradients, beside autograd's steps."""
 
 from __future__ import annotations
 

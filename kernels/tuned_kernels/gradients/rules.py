@@ -58,7 +58,7 @@ WITHOUT_GRADIENT: set[str] = set()
 
 
 def derivatives(*names: str, when: Condition | None = None, **rules: Callable[..., Any]) -> None:
-    """Declares a rule for each of some operands of the named ops, for the options that pass `when`."""
+    """Declares a rule for each of some operands of the named ops, for options that pass `when`."""
     for operand, function in rules.items():
         jointly(*names, of=[operand], when=when)(function)
 

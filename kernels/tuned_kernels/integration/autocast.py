@@ -1,4 +1,4 @@
-"""Autocast. Which ops it casts differs by device and by release, so PyTorch's dispatcher is asked."""
+"""Autocast. Which ops it casts differs by device and release, so PyTorch's dispatcher is asked."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A call in the types that a graph can hold: its tensors, its symbolic sizes, and text for the rest.
+"""A call in the types that a graph can hold: its tensors, symbolic sizes, and text for the rest.
 
 The text is JSON. It means the same in every process, as torch caches compiled graphs on disk.
 """

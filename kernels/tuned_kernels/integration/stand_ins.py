@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.indexing import index
-from tuned_kernels.integration.tracing import FAKES, is_tracing, traced_whole
+from tuned_kernels.integration.tracing import FAKES, traced_whole
 from tuned_kernels.runtime.parsing import detached
 from tuned_kernels.runtime.public import STAND_INS
+from tuned_kernels.runtime.tracing import is_tracing
 
 
 def whole(

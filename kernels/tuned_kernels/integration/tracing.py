@@ -17,8 +17,8 @@ from tuned_kernels.integration.shapes import outputs_of
 from tuned_kernels.runtime.op import OPS, Op
 from tuned_kernels.runtime.plan import Out
 from tuned_kernels.runtime.public import OPERATIONS
+from tuned_kernels.runtime.tracing import is_tracing
 
-_Mode = torch._C._TorchDispatchModeKey
 _CALL = "str op, str form, Tensor[] tensors, SymInt[] sizes"
 # Marks the name of a whole operation, in place of an op's.
 _WHOLE = "kernels."
@@ -36,10 +36,6 @@ _library.define(
 )
 _library.define(f"draw({_CALL}) -> Tensor[]", tags=(*_TAGS, torch.Tag.nondeterministic_seeded))
 _nodes = torch.ops.tuned_kernels
-
-
-def is_tracing() -> bool:
-    return any(map(torch._C._get_dispatch_mode, (_Mode.FAKE, _Mode.PROXY, _Mode.FUNCTIONAL)))
 
 
 def trace(op: Op[Any], operands: tuple[Any, ...], options: tuple[Any, ...], out: Out) -> Any:

@@ -12,6 +12,7 @@ from torch import Generator, Tensor
 from tuned_kernels.runtime.arguments import Argument, slot_value
 from tuned_kernels.runtime.operands import Operand, TensorInfo
 from tuned_kernels.runtime.promotion import Encoder
+from tuned_kernels.runtime.tracing import is_tracing
 
 # Philox's key, and the call's number. They are the first two operands of every random op.
 Seed: TypeAlias = tuple[int | Tensor, int]
@@ -19,19 +20,13 @@ OPERANDS = ("key", "call")
 
 _WORDS_PER_BLOCK = 4  # A CUDA generator's offset counts 32-bit words.
 _advancing = threading.Lock()
-_modes, _Mode = torch._C._len_torch_dispatch_stack, torch._C._TorchDispatchModeKey
-
-
-def is_traced() -> bool:
-    """Whether calls go into a graph, where what the host reads would stay fixed."""
-    return any(map(torch._C._get_dispatch_mode, (_Mode.FAKE, _Mode.PROXY, _Mode.FUNCTIONAL)))
 
 
 def next_seed(op: str, generator: Generator | None, device: torch.device) -> Seed:
     """Advances `generator`, or else the device's default one."""
     if generator is not None:
         _check(op, generator, device)
-    if _modes() and is_traced():
+    if is_tracing():
         return _drawn_key(generator, device), 0
     if device.index is None:
         with torch._C._DisableTorchDispatch():  # The key is a number, and no tensor of the user's.

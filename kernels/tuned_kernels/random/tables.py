@@ -10,7 +10,7 @@ import numpy
 import torch
 from numpy.typing import NDArray
 
-from tuned_kernels.random.seeds import is_traced
+from tuned_kernels.runtime.tracing import is_tracing
 
 Table = NDArray[numpy.uint32]
 
@@ -20,13 +20,13 @@ _kept: dict[tuple[object, int, torch.device], torch.Tensor] = {}
 
 
 def on_device(make: Callable[[int], Table], size: int, device: torch.device) -> torch.Tensor:
-    """`make(size)`. Copies that are kept are never freed, as a CUDA graph may hold their address."""
-    if (table := _kept.get((make, size, device))) is not None and not is_traced():
+    """`make(size)`. Kept copies are never freed, as a CUDA graph may hold their address."""
+    if (table := _kept.get((make, size, device))) is not None and not is_tracing():
         return table
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         host = _on_host(make, size, pinned=device.type == "cuda")
         data = host.numpy()
-    if is_traced():
+    if is_tracing():
         return torch.tensor(data, device=device)
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return host.to(device, non_blocking=True)  # It holds nothing until the graph is replayed.
