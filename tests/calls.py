@@ -1,7 +1,11 @@
 """Calls of any operation, drawn from its spec, for the tests that go through all of them."""
 
+from unittest import mock
+
 import torch
-from torch.utils._pytree import tree_leaves
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from conformance.checking import make_subject
 from conformance.draw import Pairwise
@@ -20,6 +24,17 @@ def trials(name, device, count=1, **features):
         layout = ("contiguous", "transposed", "sliced", "channels_last")[seed % 4]
         drawn = subject.draw({**given, "layout": layout}, *[pick] * bool(seed))
         yield Trial(subject.spec, drawn.arguments, device, seed=seed, strict=False)
+
+
+def traced_on_fakes(name, trial):
+    """The results of a call as torch.compile first makes it, and the sizes that it had to fix."""
+    with (
+        FakeTensorMode(shape_env=ShapeEnv(duck_shape=False)) as mode,
+        mock.patch("tuned_kernels.runtime.public.is_compiling", return_value=True),
+    ):
+        args, kwargs = tree_map_only(torch.Tensor, mode.from_tensor, (trial.args, trial.kwargs))
+        results = OPERATIONS[name](*args, **kwargs)
+    return results, [each for each in mode.shape_env.replacements.values() if each.is_number]
 
 
 def tensors_in(results):

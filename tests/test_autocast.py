@@ -3,14 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from calls import DENSE_OPERATIONS, tensors_in, trials
-from torch._subclasses import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._pytree import tree_map_only
+from calls import DENSE_OPERATIONS, tensors_in, traced_on_fakes, trials
 
 import tuned_kernels as kernels
 from conformance.spec import find_spec
-from tuned_kernels.runtime.dynamo import traced
 
 _TWINS = {
     name: twin
@@ -31,9 +27,7 @@ def test_dtypes_are_pytorch_s(device, name):
             except (RuntimeError, TypeError):
                 assert dtype == "bfloat16"  # PyTorch lacks the op in halves.
                 continue
-            with FakeTensorMode(shape_env=ShapeEnv()) as mode:  # It saves compiling each op.
-                call = tree_map_only(torch.Tensor, mode.from_tensor, (trial.args, trial.kwargs))
-                got = tensors_in(traced(name, *call[0], **call[1]))
+            got = tensors_in(traced_on_fakes(name, trial)[0])  # It saves compiling each op.
         assert [each.dtype for each in got] == [each.dtype for each in right]
 
 

@@ -3,17 +3,19 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from calls import DENSE_OPERATIONS, tensors_in, trials
+from calls import DENSE_OPERATIONS, tensors_in, traced_on_fakes, trials
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils._pytree import tree_map_only
 
 import tuned_kernels as kernels
 from conformance.bounds import as_outputs
 from tuned_kernels.runtime.dynamo import traced
 from tuned_kernels.runtime.public import OPERATIONS
+
+# An argument of theirs states a size, or the result's rank or side depends on one.
+_GIVEN_SIZES = ("_norm", "_norm_backward", "conv1d", "conv2d", "gather_nd", "squareform", "_banded")
 
 
 @pytest.fixture(autouse=True)
@@ -24,10 +26,10 @@ def _no_earlier_graphs():
 @pytest.mark.parametrize("name", DENSE_OPERATIONS)
 def test_a_traced_call_describes_its_results(name):
     for trial in trials(name, "cpu", 4):
-        with FakeTensorMode(shape_env=ShapeEnv()) as mode:
-            call = tree_map_only(torch.Tensor, mode.from_tensor, (trial.args, trial.kwargs))
-            fakes = as_outputs(traced(name, *call[0], **call[1]))
-        for fake, right in zip(fakes, trial._expected, strict=True):
+        fakes, fixed = traced_on_fakes(name, trial)
+        assert not fixed or "size" in trial.kwargs or name.endswith(_GIVEN_SIZES)
+        expected = trial.args[:1] if name.endswith("_") else trial._expected
+        for fake, right in zip(as_outputs(fakes), expected, strict=True):
             assert (fake.dtype, fake.ndim) == (right.dtype, right.ndim)
             if not has_free_unbacked_symbols(fake):
                 assert fake.shape == right.shape

@@ -123,12 +123,12 @@ def test_in_place_ops_raise_the_version_once_and_keep_autograd_s_checks(device, 
     with eager() as routed:
         y = x.exp()
         assert y.mul_(2) is y
-        assert y._version == 1
+        assert y._version == routed.calls["mul"] == 1
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             y.sum().backward()
         with torch.inference_mode():
             assert torch.ones(3, device=device).add_(1).tolist() == [2] * 3
-    assert routed.calls["mul"] == routed.calls["add"] == 1
+    assert routed.calls["add"] == 1
 
 
 def test_autocast_forward_gradients_and_vmap_are_unchanged(device, eager):

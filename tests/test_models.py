@@ -45,7 +45,9 @@ def test_distilgpt2_gives_the_same_logits_and_tokens():
     tokens = transformers.AutoTokenizer.from_pretrained(name)(
         _PROMPT, return_tensors="pt"
     ).input_ids
-    routed = _with_and_without(transformers.AutoModelForCausalLM.from_pretrained(name), tokens, 3)
+    # Mapped from their file, its weights are not even aligned to their elements. Copies are.
+    model = copy.deepcopy(transformers.AutoModelForCausalLM.from_pretrained(name))
+    routed = _with_and_without(model, tokens, 3)
     passes, layers = 3, 6
     assert routed.calls["addmm"] == passes * layers * 4
     assert routed.calls["layer_norm"] == passes * (2 * layers + 1)

@@ -16,6 +16,7 @@ from tuned_kernels.indexing.select_problem import SelectProblem
 from tuned_kernels.indexing.walk import DENSE, FIRST_INDEX
 from tuned_kernels.runtime.layout import Dim
 from tuned_kernels.runtime.operands import Operand, check_index_dtype, require_tensor
+from tuned_kernels.runtime.parsing import integer
 from tuned_kernels.runtime.public import operation
 from tuned_kernels.runtime.sources import Launch
 from tuned_kernels.runtime.variant import Config, Variant
@@ -77,7 +78,7 @@ def _read_rows(op: str, operands: Sequence[Operand], padding_idx: object, _: obj
         raise RuntimeError(f"{op}: weight must be a matrix, and has shape {list(weight.shape)}")
     check_index_dtype(op, input)
     rows = weight.shape[0]
-    if padding_idx and padding_idx not in range(-rows, rows):
+    if padding_idx and not -rows <= integer(op, "padding_idx", padding_idx) < rows:
         raise AssertionError(f"{op}: padding_idx is {padding_idx}, and weight has {rows} rows")
     return Read(weight, slices_along(weight, 0, input))
 

@@ -18,6 +18,7 @@ from tuned_kernels.runtime import layout
 from tuned_kernels.runtime.errors import IndexOutOfRange
 from tuned_kernels.runtime.operands import Operand, TensorInfo, check_index_dtype, require_tensor
 from tuned_kernels.runtime.promotion import Encoder
+from tuned_kernels.runtime.tracing import is_tracing
 
 T = TypeVar("T")
 
@@ -25,6 +26,7 @@ T = TypeVar("T")
 # of the kinds below, each of which has an operand: a new integer needs no new plan.
 Pattern: TypeAlias = tuple[Any, ...]
 _INTEGER, _TENSOR = "integer", "tensor"
+_UNREAD = "0-d"  # An integer in a tensor that a tracer cannot read.
 _WHOLE = (None, None, None)
 _MASKS = (torch.bool, torch.uint8)
 _SEQUENCES = (list, tuple, range, numpy.ndarray)
@@ -65,7 +67,7 @@ def split_key(op: str, x: Tensor, key: Any) -> tuple[Pattern, list[Any], bool]:
         if kind is not int and not (kind is Tensor and entry.ndim and not entry.is_cpu):
             entry = _plain_entry(op, entry, x.device)
             kind = type(entry)
-        if kind is int:
+        if kind is int or kind is torch.SymInt:
             pattern.append(_INTEGER)
             operands.append(entry)
             continue
@@ -76,9 +78,20 @@ def split_key(op: str, x: Tensor, key: Any) -> tuple[Pattern, list[Any], bool]:
             pattern.append(Mask(tuple(entry.shape)))
             operands.append(nonzero(entry))
         else:
-            pattern.append(_TENSOR)
+            pattern.append(_TENSOR if entry.ndim else _UNREAD)
             operands.append(entry)
+    if len(operands) > 1 and is_tracing():
+        _match_counts(pattern, operands)
     return tuple(pattern), operands, is_view
+
+
+def _match_counts(pattern: Sequence[Any], operands: Sequence[Any]) -> None:
+    """A tracer cannot ask whether a mask's count is 1, so it must match the other indices."""
+    kinds = list(zip((e for e in pattern if isinstance(e, str | Mask)), operands, strict=True))
+    counts = [table.shape[0] for kind, table in kinds if isinstance(kind, Mask)]
+    sizes = [index.shape[-1] for kind, index in kinds if kind == _TENSOR]
+    for other in [*counts[1:], *(size for size in sizes if size != 1)] if counts else ():
+        torch._check(counts[0] == other)
 
 
 def joined_key(pattern: Pattern, operands: Sequence[Any]) -> tuple[Any, ...]:
@@ -112,8 +125,10 @@ def _slice_bounds(op: str, entry: slice) -> tuple[int | None, ...]:
         raise TypeError(f"{op}: key has {entry}, whose bounds must be integers or None") from None
 
 
-def _plain_entry(op: str, entry: Any, device: torch.device) -> int | Tensor:
-    """An integer, a bool, or a tensor that has a dimension and is not left behind on the CPU."""
+def _plain_entry(op: str, entry: Any, device: torch.device) -> Any:
+    """An integer, a bool, or a tensor that is not left behind on the CPU."""
+    if isinstance(entry, torch.SymInt):
+        return entry
     if isinstance(entry, bool | numpy.bool_):
         return bool(entry)
     if isinstance(entry, _SEQUENCES):
@@ -124,7 +139,7 @@ def _plain_entry(op: str, entry: Any, device: torch.device) -> int | Tensor:
         if not entry.numel() and entry.is_floating_point():
             entry = entry.long()
     if isinstance(entry, Tensor):
-        if entry.ndim:
+        if entry.ndim or (is_tracing() and entry.dtype not in _MASKS):
             return entry.to(device) if entry.is_cpu and device.type != "cpu" else entry
         if entry.dtype in _MASKS:
             return bool(entry)
@@ -222,7 +237,7 @@ class KeyReader:
             )
         elif isinstance(entry, Mask):
             self._read_mask(entry.shape, name)
-        elif entry == _TENSOR:
+        elif entry in (_TENSOR, _UNREAD):
             index = replace(require_tensor(self._op, next(self._operands)), name=name)
             check_index_dtype(self._op, index, IndexError)
             self._add_index(self._dim, index)
@@ -237,10 +252,10 @@ class KeyReader:
     def _read_slice(self, entry: slice, name: str) -> None:
         if entry.step is not None and entry.step <= 0:
             raise ValueError(f"{self._op}: {name} has step {entry.step}, which must be positive")
-        taken = range(self._tensor.shape[self._dim])[entry]
-        self._starts[self._dim] = taken.start
-        stride = taken.step * self._tensor.strides[self._dim]
-        self._sliced.append(_Sliced(len(taken), Run(self._dim, taken.step), stride))
+        size, step = self._tensor.shape[self._dim], entry.step or 1
+        self._starts[self._dim], count = layout.sliced(size, entry.start, entry.stop, step)
+        stride = step * self._tensor.strides[self._dim]
+        self._sliced.append(_Sliced(count, Run(self._dim, step), stride))
 
     def _read_mask(self, shape: tuple[int, ...], name: str) -> None:
         covered = self._tensor.shape[self._dim : self._dim + len(shape)]
@@ -256,7 +271,8 @@ class KeyReader:
 
     def _add_index(self, dim: int | None, index: TensorInfo, start: int = 0) -> None:
         self._indices.append((dim, index, start))
-        self._block_places.add(len(self._sliced))
+        if index.shape:
+            self._block_places.add(len(self._sliced))
 
 
 def _dims_named(entry: Any) -> int:

@@ -14,8 +14,8 @@ from tuned_kernels.runtime.parsing import Device, device_for
 def preload(path: str | os.PathLike[str], device: Device | None = None) -> int:
     """Compiles, on every core, and loads the kernels of a file that `record` wrote.
 
-    Returns their number. `device` is the GPU, if there is one. Nothing is launched. The kernels are
-    those that dispatch chooses now, so call it after tuning, and under the program's own flags.
+    Returns their number. `device` is the GPU, if there is one. The kernels are those that dispatch
+    chooses now, so call it after tuning, and under the program's own flags.
     """
     usual = "cuda" if torch.cuda.is_available() else "cpu"
     place = device_for("preload", usual if device is None else device, None)

@@ -1,4 +1,4 @@
-"""Going through a workload's calls without launching anything, to see which ops they would run."""
+"""Going through a workload's calls on blank tensors, to see which ops they would run."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map
 
-from tuned_kernels.runtime import workload_files
+from tuned_kernels.runtime import sparsity, workload_files
 from tuned_kernels.runtime.op import Call
 from tuned_kernels.runtime.public import HOME, OPERATIONS
 from tuned_kernels.runtime.tracing import planned_by
-from tuned_kernels.runtime.workload import AnyDevice, Entry, TensorEntry
+from tuned_kernels.runtime.workload import AnyDevice, Entry, SparseEntry, TensorEntry
 
 
 def rehearsed(
@@ -45,9 +45,14 @@ def _check(entry: Entry) -> None:
 def _calls(caller: str, entry: Entry, device: torch.device) -> list[Call]:
     function, calls = OPERATIONS[entry.op].__wrapped__, []  # type: ignore[attr-defined]
 
+    # Only these calls launch anything: what a sparse op runs next depends on what it finds.
+    is_run = any(isinstance(each, SparseEntry) for each in entry.args.values())
+
     def note(call: Call) -> Any:
         results = tuple(_unwritten(each) for each in call.problem.outputs)
         calls.append(call)
+        if is_run:
+            return call.plan(call.choose())
         return SimpleNamespace(run=lambda *call: results if results[1:] else results[0])
 
     bound = inspect.signature(function).bind_partial()
@@ -75,6 +80,8 @@ def _unwritten(output: Any) -> torch.Tensor:
 def _blank(value: object, device: torch.device) -> object:
     if isinstance(value, AnyDevice):
         return device
+    if isinstance(value, SparseEntry):
+        return _matrix_like(value, device)
     if not isinstance(value, TensorEntry):
         return value
     reach = sum((n - 1) * step for n, step in zip(value.shape, value.strides, strict=True))
@@ -84,3 +91,19 @@ def _blank(value: object, device: torch.device) -> object:
     if not value.lazy:
         return tensor
     return tensor.conj() if tensor.is_complex() else torch._neg_view(tensor)
+
+
+def _matrix_like(entry: SparseEntry, device: torch.device) -> torch.Tensor:
+    """Ones from the diagonal on. The first line is the longest, and the others share the rest."""
+    is_csc = entry.layout == torch.sparse_csc
+    lines, width = entry.shape[::-1] if is_csc else entry.shape
+    longest = entry.longest_column if is_csc else entry.longest_row
+    shared = torch.arange(lines) * (entry.entries - longest) // max(lines - 1, 1)
+    pointers = torch.cat((shared.new_zeros(1), longest + shared))
+    line = torch.repeat_interleave(pointers.diff())
+    places = (line + torch.arange(entry.entries) - pointers[line]) % max(width, 1)
+    is_coo = entry.layout == torch.sparse_coo
+    indices = [torch.stack((line, places))] if is_coo else [pointers, places]
+    parts = [each.to(device, entry.index_dtype) for each in indices]
+    ones = torch.ones(entry.entries, dtype=entry.dtype, device=device)
+    return sparsity.assemble(entry.layout, entry.shape, *parts, ones)

@@ -44,6 +44,8 @@ def trace(op: Op[Any], operands: tuple[Any, ...], options: tuple[Any, ...], out:
         return None
     _refuse_gradients(op.operation, (*operands, out))
     form = taken_apart(op.operation, (operands, options))
+    if not form.tensors:  # Functionalisation would lose the result of a node that has no tensor.
+        form.tensors.append(torch.empty(0, device=outputs_of(op, operands, options, out)[0][-1]))
     if out is None:
         return _unlisted(_nodes.run(op.name, *form))
     outs = _listed(out)

@@ -41,7 +41,7 @@ def _require_dtype(op: str, dtype: torch.dtype, taken: tuple[torch.dtype, ...]) 
 class _Full(Fill):
     def output(self, source: Operand, options: Sequence[Any], to: Destination) -> TensorInfo:
         size, dtype, device = options
-        if min(size, default=0) < 0:
+        if any(each < 0 for each in size):
             raise RuntimeError(f"{self.name}: size {list(size)} has a negative dimension")
         return result(to, size, dtype, device)
 

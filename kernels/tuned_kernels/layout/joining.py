@@ -175,8 +175,8 @@ class _SliceScatter(Assembly):
         if step <= 0:
             raise RuntimeError(f"{self.name}: step must be positive, and is {step}")
         size = input.shape[dim]
-        taken = range(size)[start:end:step]
-        shape = (*input.shape[:dim], len(taken), *input.shape[dim + 1 :])
+        first, count = layout.sliced(size, start, end, step)
+        shape = (*input.shape[:dim], count, *input.shape[dim + 1 :])
         if src.shape != shape:
             raise RuntimeError(
                 f"{self.name}: src has shape {list(src.shape)}, and the slice of input has "
@@ -184,18 +184,18 @@ class _SliceScatter(Assembly):
             )
         check_convertible(self.name, src, input.dtype)
         output = result(to, input.shape, input.dtype, device, preserved_strides(input))
-        if step == 1 or len(taken) <= 1:
-            rest = taken.start + len(taken)
+        if step == 1 or count <= 1:
+            rest = first + count
             before, after = (
-                _Piece(input, input.strides, length, first)
-                for length, first in ((taken.start, 0), (size - rest, rest))
+                _Piece(input, input.strides, length, origin)
+                for length, origin in ((first, 0), (size - rest, rest))
             )
-            return _joined(output, dim, [before, _Piece(src, src.strides, len(taken)), after])
+            return _joined(output, dim, [before, _Piece(src, src.strides, count), after])
         strides = [stride * (step if d == dim else 1) for d, stride in enumerate(output.strides)]
         replaced = rules.strided(src, src.strides, dtype=input.dtype)
         regions = [
             Region.whole(output, rules.strided(input, input.strides)),
-            Region(shape, strides, replaced, taken.start * output.strides[dim]),
+            Region(shape, strides, replaced, first * output.strides[dim]),
         ]
         return AssemblyProblem(output=output, regions=regions, sources=(input, src))
 

@@ -74,7 +74,8 @@ class _Distances(Op[Product]):
         problem = contract(name, first, second, to, by_rows=True, dtype=dtype, ring=ring)
         if not is_condensed:
             return problem
-        output = replace(problem.output, shape=(math.comb(first.shape[0], 2),), strides=(1,))
+        pairs = first.shape[0] * (first.shape[0] - 1) // 2
+        output = replace(problem.output, shape=(pairs,), strides=(1,))
         return replace(problem, output=output, condensed=True)
 
     def __call__(self, points: tuple[Tensor, ...], p: Any, metric: Any) -> Tensor:

@@ -24,6 +24,16 @@ def power_of_two(least: int) -> int:
     return 1 << max(least - 1, 0).bit_length()
 
 
+def sliced(size: int, start: int | None, stop: int | None, step: int) -> tuple[int, int]:
+    """Where a slice starts, and its length. A `range` would fix a symbolic size."""
+
+    def clamped(bound: int) -> int:
+        return max(bound + size, 0) if bound < 0 else min(bound, size)
+
+    first, end = clamped(start) if start else 0, size if stop is None else clamped(stop)
+    return first, ceil_div(max(end - first, 0), step)
+
+
 def broadcast_shape(op: str, tensors: Sequence[TensorInfo]) -> tuple[int, ...]:
     shape = []
     for dim in range(-max((len(tensor.shape) for tensor in tensors), default=0), 0):
@@ -68,9 +78,8 @@ def pointwise_strides(
             if all(same_layout(shape, dense, each) for each in strides):
                 return dense
         by_stride = sorted(range(len(shape)), key=strides[0].__getitem__)
-        if len(set(strides)) == 1 and same_layout(
-            shape, strides[0], dense_strides(shape, by_stride)
-        ):
+        are_alike = all(each == strides[0] for each in strides)
+        if are_alike and same_layout(shape, strides[0], dense_strides(shape, by_stride)):
             return strides[0]
     return dense_strides(shape, _memory_order(shape, strides))
 

@@ -27,15 +27,28 @@ def overlap(first: TensorInfo, second: TensorInfo, distance: int) -> bool:
 
 def overlaps_itself(tensor: TensorInfo) -> bool:
     """Whether two elements lie at one address."""
+    if _is_nested(tensor):
+        return False
     # Two such elements first differ in some dimension, and one can be slid to its start.
     for dim, (size, stride) in enumerate(zip(tensor.shape, tensor.strides, strict=True)):
         if size > 1 and tensor.numel:
             inner, strides = tensor.shape[dim + 1 :], tensor.strides[dim:]
             head = replace(tensor, shape=(1, *inner), strides=strides)
             tail = replace(tensor, shape=(size - 1, *inner), strides=strides)
-            if overlap(head, tail, stride * tensor.dtype.itemsize):
+            if overlap(head, tail, int(stride) * tensor.dtype.itemsize):
                 return True
     return False
+
+
+def _is_nested(tensor: TensorInfo) -> bool:
+    """Whether each stride steps past the smaller ones. Unlike the solver, this takes symbols."""
+    span = 1
+    for stride, size in sorted(zip(tensor.strides, tensor.shape, strict=True)):
+        if size > 1:
+            if stride < span:
+                return False
+            span = stride * size
+    return True
 
 
 def _phantom(tensor: TensorInfo, address: int) -> numpy.ndarray[Any, Any]:
@@ -46,7 +59,7 @@ def _phantom(tensor: TensorInfo, address: int) -> numpy.ndarray[Any, Any]:
         "version": 3,
         "data": (address, True),
         "typestr": f"|V{size}",
-        "shape": tuple(n for n, _ in dims),
-        "strides": tuple(stride * size for _, stride in dims),
+        "shape": tuple(int(n) for n, _ in dims),
+        "strides": tuple(int(stride) * size for _, stride in dims),
     }
     return numpy.asarray(SimpleNamespace(__array_interface__=interface))
