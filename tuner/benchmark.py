@@ -18,8 +18,10 @@ from conformance.comparison import Wrong
 from conformance.devices import toolchain
 from conformance.recipes import Arguments
 from conformance.spec import find_spec, suggest
+from tuned_kernels.runtime.op import Call
+from tuned_kernels.runtime.plan import Plan
 from tuned_kernels.runtime.public import OPERATIONS
-from tuned_kernels.runtime.tracing import capture
+from tuned_kernels.runtime.tracing import planned_by
 from tuned_kernels.runtime.variant import Choice
 from tuned_kernels.runtime.vendor import Vendor
 from tuner import machine, terminal, timing, traffic
@@ -112,8 +114,8 @@ def measure(row: Benchmark, device: torch.device, *, with_compile: bool) -> Reco
         "compile_us": others_us.get("compile"),
         "ours_us": round(ours_us, 1),
         "dispatched_us": others_us.get("dispatched", round(ours_us, 1)),
-        "target": f"{row.roof:.0%} of roof" if row.roof else f"{row.speedup:g}×",
-        "met": is_met,
+        "target": row.target,
+        "met": is_met if row.target else None,
         "choice": str(choice),
         "dispatched_choice": str(kernels.explain(dispatched, *call.args, **call.kwargs)),
     }
@@ -122,14 +124,31 @@ def measure(row: Benchmark, device: torch.device, *, with_compile: bool) -> Reco
 def _without_vendor(
     function: Callable[..., Any], call: Arguments
 ) -> tuple[Callable[..., Any], Choice]:
-    """The op as it runs under KERNELS_NO_VENDOR=1, and its choice there."""
-    first = capture(function, *call.args, **call.kwargs)
-    if Vendor.name not in first.variants:
-        return function, first.choose()
+    """The op as it runs under KERNELS_NO_VENDOR=1, and the choice for its first step there."""
+    plans = _plans(function, call)
+    if all(plan.choice.variant != Vendor.name for plan in plans):
+        return function, plans[0].choice
     with mock.patch.dict(os.environ, KERNELS_NO_VENDOR="1"):
-        own = capture(function, *call.args, **call.kwargs)
-        plan = own.plan(own.choose())
-    return lambda *args, **kwargs: plan.run(own.operands, own.options, own.out), plan.choice
+        plans = _plans(function, call)
+
+    def replay(*args: Any, **kwargs: Any) -> Any:
+        upcoming = iter(plans)
+        with planned_by(lambda _: next(upcoming)):
+            return function(*args, **kwargs)
+
+    return replay, plans[0].choice
+
+
+def _plans(function: Callable[..., Any], call: Arguments) -> list[Plan]:
+    plans = []
+
+    def note(step: Call) -> Plan:
+        plans.append(step.plan(step.choose()))
+        return plans[-1]
+
+    with planned_by(note):
+        function(*call.args, **call.kwargs)
+    return plans
 
 
 def measure_host(row: HostCost, device: torch.device) -> Record:
@@ -200,7 +219,7 @@ def device_table(records: Sequence[Record]) -> object:
             f"{each['roof_us'] / each['ours_us']:.0%}",
             f"{each['eager_us'] / each['ours_us']:.2f}",
         )
-        verdict = each["target"], "yes" if each["met"] else "NO", each["choice"]
+        verdict = each["target"], {True: "yes", False: "NO", None: ""}[each["met"]], each["choice"]
         table.add_row(each["name"], *map(terminal.number, times), *shares, *verdict)
     return table
 

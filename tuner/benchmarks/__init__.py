@@ -59,6 +59,12 @@ class Benchmark:
     speedup: float | None = None
     peer: Callable[..., Any] | None = None
 
+    @property
+    def target(self) -> str:
+        if self.roof:
+            return f"{self.roof:.0%} of roof"
+        return f"{self.speedup:g}×" if self.speedup else ""
+
     def entry(self) -> Entry:
         call = self.inputs(Tensors(torch.device("meta")))
         return entry_for(self.op, OPERATIONS[self.op], call.args, call.kwargs)
