@@ -12,7 +12,7 @@ from conformance.draw import Pairwise
 from conformance.trial import Trial
 from tuned_kernels.runtime.public import OPERATIONS
 
-DENSE_OPERATIONS = [name for name in OPERATIONS if not name.startswith("sparse.")]
+DENSE_OPERATIONS = [n for n in OPERATIONS if n.endswith("_24") or not n.startswith("sparse.")]
 
 
 def trials(name, device, count=1, **features):

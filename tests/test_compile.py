@@ -37,10 +37,9 @@ def test_a_traced_call_describes_its_results(name):
                 assert all(a == b for size, a, b in steps if size > 1 and right.numel())
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("name", DENSE_OPERATIONS)
-def test_every_operation_passes_its_spec_when_compiled(name):
-    for trial in trials(name, "cuda", 2):
+def test_every_operation_passes_its_spec_when_compiled(device, name):
+    for trial in trials(name, device, 2 if device.type == "cuda" else 1):
         function = torch.compile(
             OPERATIONS[name], fullgraph=True, dynamic=True, backend="aot_eager"
         )
@@ -128,6 +127,14 @@ def test_a_formula_and_autocast_are_traced(device):
     got = torch.compile(function, fullgraph=True, backend="aot_eager")(*inputs)
     assert got.dtype is torch.bfloat16
     assert torch.equal(got, function(*inputs))
+
+
+def test_an_op_on_a_sparse_matrix_runs_between_graphs(device):
+    dense, x = torch.randn(4, 4, device=device).relu(), torch.randn(4, device=device)
+    matrix, counter = dense.to_sparse_csr(), CompileCounterWithBackend("aot_eager")
+    got = torch.compile(lambda x: kernels.sparse.spmv(matrix, x * 2) + 1, backend=counter)(x)
+    torch.testing.assert_close(got, dense @ (x * 2) + 1)
+    assert counter.frame_count <= 2
 
 
 def test_more_operations_can_be_compiled_than_a_function_has_graphs():

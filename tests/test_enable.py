@@ -149,9 +149,11 @@ def test_a_recorded_step_is_preloaded_and_limits_what_is_registered(python, tmp_
 import os, sys, torch, tuned_kernels as kernels
 device = "cuda" if torch.cuda.is_available() else "cpu"
 x = torch.randn(1024 if device == "cuda" else 4, 1024, device=device, requires_grad=True)
+matrix = torch.ones(8, 8, device=device).triu().to_sparse_csr()
 def step():
     ones = kernels.nonzero(x).new_ones(1).float().expand_as(x)
     kernels.silu_mul(x, x.T.contiguous().T).backward(ones)
+    kernels.sparse.spmv(matrix, x.detach()[0, :8])
 if sys.argv[1] == "record":
     with kernels.record("calls.jsonl"), kernels.enable(device=device):
         step()

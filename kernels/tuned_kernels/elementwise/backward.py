@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
+from operator import index
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -137,4 +138,4 @@ def pointwise_backward(
 
     Any number may stand for an operand on which those do not depend.
     """
-    return _backward.run((grad, *operands), (op, form, tuple(of)))
+    return _backward.run((grad, *operands), (op, form, tuple(map(index, of))))

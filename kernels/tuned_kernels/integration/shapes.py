@@ -30,6 +30,8 @@ class _Traced(Call):
     def describe(self, name: str, slot: int, value: object) -> Operand:
         if isinstance(value, torch.SymInt):
             return ScalarInfo(name, slot, torch.int64)
+        if isinstance(value, torch.SymFloat):
+            return ScalarInfo(name, slot, torch.get_default_dtype())
         if not isinstance(value, Tensor):
             return super().describe(name, slot, value)
         shape, strides = (tuple(map(self.resolve, each)) for each in (value.shape, value.stride()))

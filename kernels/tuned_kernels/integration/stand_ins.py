@@ -13,6 +13,7 @@ from tuned_kernels.integration.tracing import FAKES, traced_whole
 from tuned_kernels.runtime.parsing import detached
 from tuned_kernels.runtime.public import STAND_INS
 from tuned_kernels.runtime.tracing import is_tracing
+from tuned_kernels.sparse.pruned import Pruned, positions_shape
 
 
 def whole(
@@ -88,7 +89,22 @@ def _fake_cov(input: Tensor, **options: Any) -> Tensor:
     return input.new_empty((rows, rows) if rows != 1 else (), dtype=dtype)
 
 
+def _prune_24(input: Tensor) -> Pruned | None:
+    parts = traced_whole("sparse.prune_24", [input], {}, "run")
+    return parts and Pruned(*parts)
+
+
 STAND_INS.update(nonzero=_nonzero, masked_select=_masked_select)
+STAND_INS["sparse.prune_24"] = _prune_24
+FAKES["sparse.prune_24"] = lambda input: (
+    input.new_empty(input.shape[0], input.shape[1] // 2),
+    input.new_empty(positions_shape(*input.shape), dtype=torch.int32),
+)
+whole(
+    "sparse.to_dense_24",
+    lambda input: input[0].new_empty(input[0].shape[0], 2 * input[0].shape[1]),
+    node="run",
+)
 FAKES["nonzero"] = lambda input, out: (
     input.new_empty(input.ndim, _unknown_size(), dtype=torch.int64).T
 )

@@ -34,7 +34,6 @@ _library.define(
     f"run_and_wait({_CALL}) -> Tensor[]",
     tags=(*_TAGS, torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe),
 )
-_library.define(f"draw({_CALL}) -> Tensor[]", tags=(*_TAGS, torch.Tag.nondeterministic_seeded))
 _nodes = torch.ops.tuned_kernels
 
 
@@ -131,7 +130,7 @@ def _with_autograd(node: Any) -> Callable[..., list[Tensor]]:
 
 
 def _register() -> None:
-    for name in ("run", "run_and_wait", "draw"):
+    for name in ("run", "run_and_wait"):
         _library.impl(name, _run_plainly, "CompositeExplicitAutograd")
         _library.impl(name, _with_autograd(getattr(_nodes, name).default), "Autograd")
         torch.library.register_fake(f"tuned_kernels::{name}", _fake, lib=_library)

@@ -100,7 +100,7 @@ def _as_bytes(number: int) -> bytes:
 
 def bounded(op: str, name: str, value: Any, bits: int) -> int:
     """An integer that fits in so many unsigned bits."""
-    number = integer(op, name, value)
+    number = int(integer(op, name, value))
     if number < 0 or number >> bits:
         raise ValueError(f"{op}: {name} must be from 0 to 2**{bits} - 1, and is {number}")
     return number

@@ -17,3 +17,9 @@ def traced(name: str, /, *args: Any, **kwargs: Any) -> Any:
     if name in STAND_INS and (result := STAND_INS[name](*args, **kwargs)) is not None:
         return result
     return OPERATIONS[name].__wrapped__(*args, **kwargs)  # type: ignore[attr-defined]
+
+
+@torch.compiler.disable(reason="a graph cannot hold a sparse tensor")  # type: ignore[untyped-decorator]
+def untraced(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs between two graphs."""
+    return OPERATIONS[name].__wrapped__(*args, **kwargs)  # type: ignore[attr-defined]

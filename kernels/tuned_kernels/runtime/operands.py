@@ -225,7 +225,7 @@ def common_device(op: str, tensors: Iterable[TensorInfo]) -> torch.device:
 
 def wrap_dim(op: str, dim: object, tensor: TensorInfo) -> int:
     """`dim` counted from the front. As in PyTorch, a 0-d tensor counts as having one."""
-    if isinstance(dim, bool) or not isinstance(dim, numbers.Integral):
+    if isinstance(dim, bool) or not isinstance(dim, numbers.Integral | torch.SymInt):
         raise TypeError(f"{op}: dim must be an integer, not {type(dim).__name__}")
     rank = max(len(tensor.shape), 1)
     if not -rank <= int(dim) < rank:

@@ -35,7 +35,7 @@ _thread = _Thread()
 
 
 def operation(
-    function: Callable[Parameters, Result], namespace: str = ""
+    function: Callable[Parameters, Result], namespace: str = "", *, is_traceable: bool = True
 ) -> Callable[Parameters, Result]:
     """Declares a public operation, which runs one `Op` or is composed of several."""
     name = f"{namespace}.{function.__name__}".lstrip(".")
@@ -44,9 +44,9 @@ def operation(
     def public(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         if is_compiling():
             # Importing it loads torch's compiler, which takes seconds.
-            from tuned_kernels.runtime.dynamo import traced
+            from tuned_kernels.runtime.dynamo import traced, untraced
 
-            return traced(name, *args, **kwargs)
+            return (traced if is_traceable else untraced)(name, *args, **kwargs)
         if observers:
             return observed(name, function, function, args, kwargs)
         return function(*args, **kwargs)
@@ -60,11 +60,11 @@ def operation(
 class Namespace:
     """Declares operations that users reach through a subpackage, as they do `linalg.inv`."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, *, is_traceable: bool = True) -> None:
+        self.name, self.is_traceable = name, is_traceable
 
     def operation(self, function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-        return operation(function, self.name)
+        return operation(function, self.name, is_traceable=self.is_traceable)
 
 
 def observed(

@@ -14,7 +14,7 @@ from tuned_kernels.runtime.operands import TensorInfo, describe
 from tuned_kernels.runtime.public import Namespace
 from tuned_kernels.runtime.sources import instantiate
 
-operation = Namespace("sparse").operation
+operation = Namespace("sparse", is_traceable=False).operation
 
 COO, CSR, CSC = torch.sparse_coo, torch.sparse_csr, torch.sparse_csc
 _TRANSPOSED = {COO: COO, CSR: CSC, CSC: CSR}

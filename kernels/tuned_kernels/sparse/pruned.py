@@ -21,10 +21,12 @@ from tuned_kernels.runtime.operands import (
     describe,
     require_tensor,
 )
-from tuned_kernels.sparse.matrix import check_dense, check_takes, operation
+from tuned_kernels.runtime.public import Namespace
+from tuned_kernels.sparse.matrix import check_dense, check_takes
 from tuned_kernels.sparse.pruned_variants import ByMma, ByWgmma, Directly, PrunedProduct
 from tuned_kernels.sparse.steps import New, Step, summed_as
 
+operation = Namespace("sparse").operation
 _prune = Step("sparse.prune_24/prune", "pruned.cu")
 _spread = Step("sparse.to_dense_24/spread", "pruned.cu")
 
