@@ -149,6 +149,7 @@ class Examiner:
             raise
 
         pinned = Forced(*drawn.case["forced"]) if "forced" in drawn.case else None
+        run: Callable[[Trial, Steered, Drawn], None]
         run = partial(self._refuses, drawn.invalid) if drawn.invalid else self._agrees
         function = self._subject.function
         ran: set[tuple[str, str]] = set()

@@ -156,8 +156,8 @@ class GradientTrial:
         if (picked := self._subject.spec.picked) and self._indices:
             reference = partial(picked, self._indices[0].cpu())
         with torch.enable_grad():
-            results = Inputs(reference, *self._made(made)).wide.native
-            results = [each for each in results if is_inexact(each)][self._backward.results]
+            outputs = Inputs(reference, *self._made(made)).wide.native
+            results = [each for each in outputs if is_inexact(each)][self._backward.results]
             wanted = [leaves[recipe] for recipe in self._recipes]
             found = _gradients(results, wanted, incoming)
         return [torch.zeros_like(x) if g is None else g for g, x in zip(found, wanted, strict=True)]

@@ -125,7 +125,8 @@ def _declare(name: str, law: Law) -> None:
         return distribution.expand(shape).sample().to(dtype).contiguous()
 
     def cases(draw: Draw) -> Arguments:
-        shape, arguments = ample_shape(draw), []
+        shape = ample_shape(draw)
+        arguments: list[object] = []
         for number, (parameter, (trials, _)) in enumerate(law.parameters.items()):
             forms = ("full", "full", "number", *(FORMS if number else ()))
             if (form := draw.choice(f"{parameter} form", forms)) == "number":

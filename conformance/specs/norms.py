@@ -257,7 +257,7 @@ def _with_statistics(
 
     def statistics(input: Tensor, extent: Sequence[int], *rest: Any) -> tuple[Tensor, ...]:
         rows = input.double().flatten(-len(extent))
-        mean = rows.mean(-1, keepdim=True) if is_centred else 0
+        mean = rows.mean(-1, keepdim=True) if is_centred else rows.new_zeros(())
         inverse = ((rows - mean).square().mean(-1, keepdim=True) + rest[-1]).rsqrt()
         shape = *rows.shape[:-1], *[1] * len(extent)
         dtype = torch.promote_types(input.dtype, torch.float32)

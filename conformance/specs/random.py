@@ -88,7 +88,7 @@ def _randint_cases(draw: Draw) -> Arguments:
         ranges = [(0, 10), (5, 6), (0, 128), *[(-100, 27)] * draw.dtype.is_signed]
     if draw.dtype is torch.int64:
         ranges += [(-(2**31), 2**31), (0, 3 * 2**61), (-(2**63), 2**63 - 1)]
-    bounds = draw.choice("range", {str(each): each for each in ranges})
+    bounds: tuple[int, ...] = draw.choice("range", {str(each): each for each in ranges})
     bounds = bounds[1:] if bounds[0] == 0 and draw.flag("high alone") else bounds
     return call(*bounds, ample_shape(draw), dtype=draw.dtype, device=DEVICE)
 
@@ -260,9 +260,9 @@ def _weights(fill: values.Fill) -> Tensor:
 
 
 def _multinomial_cases(draw: Draw) -> Arguments:
-    shape = draw.choice("shape", {"any": None, "tall": (6000, 5)})
-    shape = shape or shapes.shape(draw, ranks=(2, 2, 1))
-    shape = (*shape[:-1], max(shape[-1], 1))
+    given = draw.choice("shape", {"any": None, "tall": (6000, 5)})
+    *rows, width = given or shapes.shape(draw, ranks=(2, 2, 1))
+    shape = (*rows, max(width, 1))
     kind = draw.choice("values", (_weights, _weights, values.spike))
     input = draw.tensor("input", shape, values=kind, lead=True)
     if not input.strides[-1]:

@@ -56,7 +56,7 @@ def differentiate(
     if out is not None:
         _check_target(op, out, is_allowed=bool(first) or out is operands[0])
     tape = _Tape(op, options, steps, out is not None, first)
-    return _Recorded.apply(tape, *[out] * first, *operands)
+    return _Recorded.apply(tape, *[out] * first, *operands)  # type: ignore[no-untyped-call]
 
 
 @lru_cache(maxsize=4096)

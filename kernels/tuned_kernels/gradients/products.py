@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,11 @@ from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.public import restated
 
 Shape = Sequence[int]
+
+
+def _window(tensor: Tensor, last_dims: Iterable[slice]) -> Tensor:
+    key: tuple[Any, ...] = (..., *last_dims)
+    return tensor[key]
 
 
 def _solid(grad: Tensor) -> Tensor:
@@ -175,9 +180,9 @@ def _of_image(
     every = zip(sizes, how.before, how.after, how.reach, strict=True)
     spread = zeros((*grad.shape[:2], *(n + a + b + reach for n, a, b, reach in every)), grad)
     places = zip(how.reach, grad.shape[2:], how.stride, strict=True)
-    copy_(spread[..., *(slice(at, at + n * step, step) for at, n, step in places)], grad)
+    copy_(_window(spread, (slice(at, at + n * step, step) for at, n, step in places)), grad)
     padded = how.convolve(spread, turned, None, 1, 0, how.dilation, groups)
-    return padded[..., *(slice(at, at + n) for at, n in zip(how.before, sizes, strict=True))]
+    return _window(padded, (slice(at, at + n) for at, n in zip(how.before, sizes, strict=True)))
 
 
 def _of_filters(
@@ -201,7 +206,7 @@ def _of_filters(
     found = how.convolve(
         image, grad.transpose(0, 1), None, how.dilation, how.before, how.stride, groups
     )
-    return found[..., *map(slice, how.taps)].transpose(0, 1)
+    return _window(found, map(slice, how.taps)).transpose(0, 1)
 
 
 def _of_bias(grad: Tensor, weight_shape: Shape) -> Tensor:

@@ -78,7 +78,8 @@ class Sample(Op[SampleProblem]):
     def prepare(
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
     ) -> SampleProblem:
-        size, asked, device, form = (*options, None)[:4]
+        size, asked, device = options[:3]
+        form = options[3] if options[3:] else None
         parameters = [self._placed(each, device) for each in operands[len(seeds.OPERANDS) :]]
         tensors = [each for each in parameters if isinstance(each, TensorInfo)]
         dtype, shape = self.result_dtype(asked, tensors, to), self._shape(size, tensors)

@@ -17,7 +17,7 @@ Device: TypeAlias = torch.device | str | int
 
 # While a call is traced, a size may be symbolic. Reading it would fix it.
 _INTEGERS = (int, torch.SymInt)
-_PLAIN_NUMBERS = (int, float, bool, complex, torch.SymInt, torch.SymFloat)
+_PLAIN_NUMBERS: Any = (int, float, bool, complex, torch.SymInt, torch.SymFloat)
 
 
 def integer(op: str, name: str, value: Any) -> int:

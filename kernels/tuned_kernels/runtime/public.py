@@ -52,7 +52,7 @@ def operation(
         return function(*args, **kwargs)
 
     # torch.compile keeps a few graphs for each code object, and all operations would share these.
-    public.__code__ = public.__code__.replace(co_name=function.__name__)
+    public.__code__ = public.__code__.replace(co_name=function.__name__)  # type: ignore[attr-defined]
     OPERATIONS[name] = public
     return public
 
@@ -91,8 +91,13 @@ def observed(
 def announce(
     name: str, declared: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> None:
-    for observe in tuple(observers):
-        observe(name, declared, args, kwargs)
+    # Under `enable`, an observer's own torch calls are operations too. It is not told of them.
+    was_inside, _thread.is_inside = _thread.is_inside, True
+    try:
+        for observe in tuple(observers):
+            observe(name, declared, args, kwargs)
+    finally:
+        _thread.is_inside = was_inside
 
 
 @contextmanager
