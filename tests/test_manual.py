@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import dtype_table
 import pytest
 
 from tuned_kernels.runtime.public import OPERATIONS
@@ -43,3 +44,7 @@ def test_links_lead_somewhere(page):
 def test_every_operation_is_listed():
     pages = "".join(page.read_text() for page in PAGES if page.name.startswith("op"))
     assert [name for name in OPERATIONS if not re.search(rf"`{name}[`(]", pages)] == []
+
+
+def test_the_table_of_dtypes_is_current():
+    assert dtype_table.PAGE.read_text(encoding="utf-8") == dtype_table.page()
