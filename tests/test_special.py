@@ -14,6 +14,7 @@ import pytest
 import scipy.special
 import torch
 
+from conformance.spec import find_spec
 from tuned_kernels import special
 
 BOTH = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["f32", "f64"])
@@ -231,3 +232,10 @@ def test_poles_and_ends(name, arguments, expected, device):
 
 def test_functions_pickle_by_name():
     assert pickle.loads(pickle.dumps(special.erf)) is special.erf
+
+
+def test_the_reference_of_gammaincc_is_right_where_scipy_is_not():
+    x = torch.linspace(0.5, 1.1, 25, dtype=torch.float64)
+    exact = torch.tensor([float(mp.erfc(mp.sqrt(each))) for each in x.tolist()], dtype=x.dtype)
+    reference = find_spec("special.gammaincc").reference(torch.full_like(x, 0.5), x)
+    torch.testing.assert_close(reference, exact, rtol=32 * 2.0**-52, atol=0)

@@ -236,10 +236,17 @@ _declare(
 )
 
 
-def _incomplete_gamma(name: str) -> None:
+def _upper_gamma(a: Tensor, x: Tensor) -> Tensor:
+    """Near a shape of 1/2 and an x of 1 SciPy is off by up to 260 ulp, so a + 1 stands in."""
+    stepped_down = _scipy("gammaincc", a + 1, x) - x**a * (-x).exp() / _scipy("gamma", a + 1)
+    is_doubtful = ((a - 0.5).abs() < 0.1) & (x <= 1.1)
+    return torch.where(is_doubtful & (x > 0), stepped_down, _scipy("gammaincc", a, x))
+
+
+def _incomplete_gamma(name: str, function: Callable[[Tensor, Tensor], Tensor]) -> None:
     _declare(
         name,
-        lambda input, other: _in_double(lambda a, x: _scipy(name, a, x), input, other),
+        lambda input, other: _in_double(function, input, other),
         _exponent,
         _RULE,
         cases=_pair("input", "other", _ends),
@@ -248,5 +255,5 @@ def _incomplete_gamma(name: str) -> None:
     )
 
 
-_incomplete_gamma("gammainc")
-_incomplete_gamma("gammaincc")
+_incomplete_gamma("gammainc", lambda a, x: _scipy("gammainc", a, x))
+_incomplete_gamma("gammaincc", _upper_gamma)
