@@ -50,8 +50,9 @@ def _padded(shape: Shape) -> Geometry:
 
 
 def _stepped(shape: Shape) -> Geometry:
-    """`x[..., ::2]`"""
-    return Geometry(tuple(2 * stride for stride in dense(shape).strides))
+    """`x[..., ::2]`. A dimension of size 1 may have any stride, and gets one like no other."""
+    pairs = zip(shape, dense(shape).strides, strict=True)
+    return Geometry(tuple(7 if size == 1 else 2 * stride for size, stride in pairs))
 
 
 def _offset(shape: Shape) -> Geometry:

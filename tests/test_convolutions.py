@@ -129,3 +129,11 @@ def test_neighbouring_lines_share_their_padding():
     same = Sweep(56, 56, 3, 1, 1, 1)
     raster = Raster.of(same, same, 272)
     assert (raster.pitch, raster.rows, len(raster.bands)) == (57, 57, 1)
+
+
+@pytest.mark.parametrize("unused_stride", [0, 1, 1000])
+def test_a_depthwise_filter_s_unused_stride_is_ignored(device, unused_stride):
+    image, weight = (counts("cpu", torch.float32, *each) for each in ((2, 6, 5, 5), (6, 1, 3, 3)))
+    restrided = weight.to(device).as_strided(weight.shape, (9, unused_stride, 3, 1))
+    for result in under_every_variant(kernels.conv2d, image.to(device), restrided, groups=6):
+        assert torch.equal(result.cpu(), F.conv2d(image, weight, groups=6))

@@ -84,7 +84,7 @@ INLINE Array<T, TAPS> read_filter(const Weight& weight, Offset channel) {
   auto* const shared = dynamic_shared<typename Weight::Element>() + warp_id() * WARP * TAPS;
   const u32 first_owner = lane_id() / LANES * LANES;
   const auto starts =
-      unrolled<LANES>([&](int i) { return shuffle(channel * weight.strides[2], first_owner + i); });
+      unrolled<LANES>([&](int i) { return shuffle(channel * weight.strides[3], first_owner + i); });
   const auto stored = unrolled<(TAPS + LANES - 1) / LANES>([&](int round) {
     const u32 wanted = round * LANES + lane_id() % LANES, tap = wanted < TAPS ? wanted : 0;
     const Offset offset = tap % TAPS_X * weight.strides[0] + tap / TAPS_X * weight.strides[1];
@@ -103,8 +103,8 @@ INLINE Array<T, TAPS> read_filter(const Weight& weight, Offset channel) {
       [&](int i) { return convert<T>(weight.resolve(shared[lane_id() * TAPS + i])); });
 }
 
-// Tensors have the dimensions x, y, channel and image, and `weight` x, y and channel. `threads` has
-// them in the output's order. A STEP along x, unless it is zero, is known and so costs nothing.
+// Tensors have the dimensions x, y, channel and image, and `weight` x, y, 1 and channel. `threads`
+// has them in the output's order. A STEP along x, unless it is zero, is known and so costs nothing.
 // PLANES is zero unless they are staged.
 template <typename T, bool CHANNELS_LAST, int PLANES, int IN_STEP, int OUT_STEP, int OUT_PACK,
           int BLOCKS, typename X, typename Y, typename In, typename Weight, typename Bias,
