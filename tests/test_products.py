@@ -252,6 +252,21 @@ def test_the_vendor_is_a_candidate_but_never_a_default(device, monkeypatch):
     assert own.key != key
 
 
+def test_the_vendor_is_not_offered_an_addmm_that_it_would_round_twice(device, monkeypatch):
+    monkeypatch.setattr(VENDOR, "runs_on", lambda backend: True)
+    a = counts(device, torch.bfloat16, 16, 16)
+
+    def is_offered(input, a, **factors):
+        return "vendor" in capture(kernels.addmm, input, a, a, **factors).variants
+
+    assert is_offered(a[0], a)
+    assert is_offered(a, a, beta=0)
+    assert is_offered(a.float(), a.float())
+    assert not is_offered(a, a)
+    assert not is_offered(a[:, 0], a)
+    assert not is_offered(a[0], a, alpha=2)
+
+
 def test_a_thousand_lengths_need_few_kernels():
     weight = torch.empty(256, 256, dtype=torch.bfloat16)
     calls = (

@@ -87,6 +87,10 @@ class _Addmm(Op[Product]):
         extras: dict[str, Operand] = {"bias": input}
         extras |= {"alpha": alpha, "beta": beta} if is_scaled else {}
         value = accumulator(a.dtype)
+        # In halves, cuBLAS may round the product before it adds anything but a plain bias.
+        is_bias = (input.shape, input.strides) == (b.shape[1:], (1,)) and not is_scaled
+        is_half = a.dtype in (torch.float16, torch.bfloat16)
+        rounds_once = is_bias or ignores_input or not is_half
         problem = contract(
             "addmm",
             a,
@@ -94,7 +98,7 @@ class _Addmm(Op[Product]):
             to,
             extras=extras,
             encoders={each.slot: number_encoder("addmm", each, value) for each in (beta, alpha)},
-            vendor=by_cublas(_torch_addmm, a.dtype),
+            vendor=by_cublas(_torch_addmm, a.dtype) if rounds_once else None,
             **arithmetic(a.dtype, precision),
         )
         if ignores_input:  # Not even a NaN in it counts.
