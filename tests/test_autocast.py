@@ -58,6 +58,13 @@ def test_a_plan_in_constant_use_still_sees_autocast(device):
             assert kernels.mm(x, x).dtype is (torch.bfloat16 if is_on else torch.float32)
 
 
+def test_a_recorded_call_has_no_argument_that_its_operation_lacks(device, tmp_path):
+    x = torch.randn(4, 4, device=device, dtype=torch.bfloat16)
+    with kernels.record(tmp_path / "calls.jsonl"), torch.autocast(device.type, torch.bfloat16):
+        assert kernels.trace(x).dtype is torch.float32
+    assert kernels.preload(tmp_path / "calls.jsonl", device)
+
+
 def test_the_workload_holds_the_dtypes_that_ran(device, tmp_path):
     x = torch.randn(4, 4, device=device)
     with kernels.record(tmp_path / "calls.jsonl"), torch.autocast(device.type, torch.bfloat16):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -15,7 +16,7 @@ from tuned_kernels.products import linear
 from tuned_kernels.rows import layer_norm, rms_norm
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.plan import Out
-from tuned_kernels.runtime.public import Arguments, restated
+from tuned_kernels.runtime.public import OPERATIONS, Arguments, restated
 
 # Of the ops that autocast has a rule for, these run in its dtype, and these in their widest
 # operand's. All others run in float32.
@@ -30,6 +31,7 @@ _TWINS = {
     "square": ["pow"],
     "cross_entropy": ["cross_entropy_loss", "nll_loss"],
     "exclusive_cumsum": ["cumsum"],
+    "trace": ["trace", "sum"],
     "cov": ["mm"],
     "corrcoef": ["mm"],
 }
@@ -81,7 +83,8 @@ def autocast(op: Op[Any], operands: tuple[Any, ...], options: tuple[Any, ...], o
 
     def as_cast(call: Arguments) -> Arguments:
         args, kwargs = tree_map(lambda each: casts.get(id(each), each), (call[0], dict(call[1])))
-        return args, kwargs | (asked if op.name != "cross_entropy" else {})
+        takes_dtype = "dtype" in inspect.signature(OPERATIONS[op.operation]).parameters
+        return args, kwargs | (asked if takes_dtype else {})
 
     with restated(as_cast):
         if "dtype" not in op.options or twin in ("cdist", "pdist"):
