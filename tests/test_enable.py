@@ -41,7 +41,7 @@ _BY_ONE_NAME = sorted(
 @pytest.mark.parametrize("name", _BY_ONE_NAME)
 def test_pytorch_s_function_is_routed_and_passes_our_spec(device, eager, name):
     function = getattr(torch, name, None) if name != "embedding" else None
-    for trial in trials(name, device, 1 if device.type == "cpu" else 3, dtype="float32"):
+    for number, trial in enumerate(trials(name, device, 3, dtype="float32")):
         trial.expect()
 
         def routed_call(*args, **kwargs):
@@ -53,7 +53,7 @@ def test_pytorch_s_function_is_routed_and_passes_our_spec(device, eager, name):
         try:
             (function or getattr(F, name))(*trial.args, **trial.kwargs)
         except (RuntimeError, TypeError, IndexError):
-            assert device.type == "cuda"  # A later case has an argument that only we take.
+            assert number  # A later case may have an argument that only we take.
             continue
         trial.restore()
         trial.run(routed_call, poison=None)

@@ -43,7 +43,8 @@ _UNARY = (
 # These have a twin that works in place, with an underscore.
 _POINTWISE = (
     *_UNARY,
-    *("gelu", "leaky_relu", "maximum", "minimum", "atan2", "clamp", "triu", "tril"),
+    *("gelu", "leaky_relu", "maximum", "minimum", "atan2", "triu", "tril"),
+    *("clamp", "clamp.Tensor"),
     *("add.Tensor", "sub.Tensor", "mul.Tensor", "div.Tensor", "div.Tensor_mode"),
     *("remainder.Tensor", "masked_fill.Scalar", "scatter_add", "index_add"),
 )
@@ -55,7 +56,8 @@ _ALIKE = (
     *("logical_and", "logical_or", "logical_xor", "logical_not"),
     *("cat", "flip", "index_select", "gather", "index_copy", "masked_select", "nonzero"),
     *("sum.dim_IntList", "mean.dim", "prod.dim_int", "amax", "amin", "argmax", "argmin"),
-    *("max", "min", "max.dim", "min.dim", "any.dim", "all.dim", "var.correction", "std.correction"),
+    *("max", "min", "max.dim", "min.dim", "var.correction", "std.correction"),
+    *(f"{name}{kind}" for name in ("any", "all") for kind in ("", ".dim", ".dims")),
     *("cumsum", "cumprod", "sort.stable", "topk", "median.dim"),
     *("mm", "bmm", "mv", "addmm", "dot"),
 )
