@@ -39,11 +39,13 @@ def test_a_traced_call_describes_its_results(name):
 
 @pytest.mark.parametrize("name", DENSE_OPERATIONS)
 def test_every_operation_passes_its_spec_when_compiled(device, name):
-    for trial in trials(name, device, 2 if device.type == "cuda" else 1):
+    for trial in trials(name, device, 2):
         function = torch.compile(
             OPERATIONS[name], fullgraph=True, dynamic=True, backend="aot_eager"
         )
-        trial.run(function, poison=None)
+        # As a symbol, a float loses the sign of its zero, in PyTorch's own ops too.
+        with torch._dynamo.config.patch(specialize_float="-0.0" in map(repr, trial.args)):
+            trial.run(function, poison=None)
 
 
 def _block(x, weight, gain, cos, sin, index):

@@ -90,7 +90,11 @@ def _match_counts(pattern: Sequence[Any], operands: Sequence[Any]) -> None:
     kinds = list(zip((e for e in pattern if isinstance(e, str | Mask)), operands, strict=True))
     counts = [table.shape[0] for kind, table in kinds if isinstance(kind, Mask)]
     sizes = [index.shape[-1] for kind, index in kinds if kind == _TENSOR]
-    for other in [*counts[1:], *(size for size in sizes if size != 1)] if counts else ():
+    others = [*counts[1:], *(size for size in sizes if size != 1)] if counts else []
+    for count in counts if others else ():
+        if isinstance(count, torch.SymInt):  # The result may go by another size's name.
+            count.node.shape_env.ignorable_fresh_unbacked_symbols.append(count.node.expr)
+    for other in others:
         torch._check(counts[0] == other)
 
 

@@ -209,7 +209,7 @@ def linspace(
     dtype = dtype_for(op, dtype, out, _inferred(first + last + 0.0))
     if dtype in dtypes.INTEGERS:
         first, last = _truncated("start", first, dtype), _truncated("end", last, dtype)
-    step = (last - first) / (steps - 1) if steps > 1 else 0.0
+    step = (last - first) / int(steps - 1) if steps > 1 else 0.0
     return _linspace.run((first, last, step), (steps, dtype, device_for(op, device, out)), out)
 
 

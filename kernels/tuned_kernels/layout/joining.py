@@ -39,7 +39,7 @@ class _Piece(NamedTuple):
 def _joined(output: TensorInfo, dim: int, pieces: Sequence[_Piece]) -> AssemblyProblem:
     """One launch for each run of pieces that are stored alike and fit in a kernel's parameters."""
     sources = [piece.tensor for piece in pieces]
-    rank, indexer = sum(size > 1 for size in output.shape), indexer_for(output, *sources)
+    rank, indexer = sum(1 for size in output.shape if size > 1), indexer_for(output, *sources)
     regions, start, limit = [], 0, rules.most_pieces(rank, indexer)
     filled = (piece for piece in pieces if piece.length and output.numel)
     for _, alike in groupby(filled, lambda p: (p.tensor.dtype, p.tensor.conj, p.tensor.neg)):
@@ -132,7 +132,7 @@ class _Stack(_Join):
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
     ) -> AssemblyProblem:
         first, *others = tensors = [require_tensor(self.name, operand) for operand in operands]
-        (dim,), rank = options, len(first.shape)
+        dim, rank = int(options[0]), len(first.shape)  # A tracer may have made it a symbol.
         if not -rank - 1 <= dim <= rank:
             raise IndexError(
                 f"{self.name}: dim {dim} is out of range [{-rank - 1}, {rank}] for tensors of "

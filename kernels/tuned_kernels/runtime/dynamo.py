@@ -9,14 +9,15 @@ from typing import Any
 
 import torch
 
-from tuned_kernels.runtime.public import OPERATIONS, STAND_INS
+from tuned_kernels.runtime.public import OPERATIONS, STAND_INS, being_traced
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def traced(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    if name in STAND_INS and (result := STAND_INS[name](*args, **kwargs)) is not None:
-        return result
-    return OPERATIONS[name].__wrapped__(*args, **kwargs)  # type: ignore[attr-defined]
+    with being_traced():
+        if name in STAND_INS and (result := STAND_INS[name](*args, **kwargs)) is not None:
+            return result
+        return OPERATIONS[name].__wrapped__(*args, **kwargs)  # type: ignore[attr-defined]
 
 
 @torch.compiler.disable(reason="a graph cannot hold a sparse tensor")  # type: ignore[untyped-decorator]

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
+import torch
 from torch.compiler import is_compiling
 
 Parameters = ParamSpec("Parameters")
@@ -29,9 +30,12 @@ Arguments = tuple[tuple[Any, ...], Mapping[str, Any]]
 class _Thread(threading.local):
     is_inside = False  # Of an operation that is being observed.
     call: Arguments | None = None  # What the observers will be told of it.
+    is_traced = False  # PyTorch 2.11 does not count a call on fake tensors as compiling.
 
 
 _thread = _Thread()
+# Where torch.compile gives up on a function, it still compiles each one that is called from it.
+_compiles_frames: Callable[[], object] = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 
 def operation(
@@ -42,11 +46,11 @@ def operation(
 
     @wraps(function)
     def public(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        if is_compiling():
+        if (is_traced := is_compiling() or _thread.is_traced) or _compiles_frames():
             # Importing it loads torch's compiler, which takes seconds.
             from tuned_kernels.runtime.dynamo import traced, untraced
 
-            return (traced if is_traceable else untraced)(name, *args, **kwargs)
+            return (traced if is_traced and is_traceable else untraced)(name, *args, **kwargs)
         if observers:
             return observed(name, function, function, args, kwargs)
         return function(*args, **kwargs)
@@ -65,6 +69,16 @@ class Namespace:
 
     def operation(self, function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
         return operation(function, self.name, is_traceable=self.is_traceable)
+
+
+@contextmanager
+def being_traced() -> Iterator[None]:
+    """The operations that a traced one calls are traced too."""
+    was_traced, _thread.is_traced = _thread.is_traced, True
+    try:
+        yield
+    finally:
+        _thread.is_traced = was_traced
 
 
 def observed(
