@@ -130,6 +130,10 @@ class Campaign:
         declined: list[Case] = []
         for case in cases:
             (accepted if first_taken([case], drawn=True) else declined).append(case)
+        if group.sort == "gradient" and self.subject.is_ours and not accepted:
+            # Some forms of an op have no gradient, and a few cases may all be of those.
+            pick = Pairwise(f"{self._seed} {group.id}")
+            first_taken(self._draw(group, guesses, pick, start=len(cases)))
         if not declined or group.sort in ("invalid", "huge") or self.subject.is_ours:
             return
         if not accepted and (guess := first_taken(narrowing.guesses(group.pins, guesses))):
