@@ -121,8 +121,9 @@ def test_an_empty_signal_is_padded(device):
 def test_strides_along_one_dimension_are_pytorchs(name, device):
     input = randn(device, 3, 4, 6, dtype=torch.float32).permute(2, 0, 1)
     for dim in range(3):
-        ours, theirs = (getattr(each.fft, name)(input, dim=dim) for each in (kernels, torch))
-        assert ours.stride() == theirs.stride()
+        # On a GPU, PyTorch's `irfft` follows a copy that it makes of its input.
+        theirs = getattr(torch.fft, name)(input.cpu(), dim=dim)
+        assert getattr(kernels.fft, name)(input, dim=dim).stride() == theirs.stride()
 
 
 def test_small_calls_of_a_thousand_lengths_share_few_kernels(device):

@@ -13,6 +13,7 @@ from variants import under_every_variant
 
 import conformance
 import tuned_kernels as kernels
+from conformance.devices import indexed
 from conformance.spec import find_spec
 from conformance.steering import Forced, Steered
 from conformance.trial import Trial
@@ -326,7 +327,7 @@ def test_a_bad_sparse_argument_is_named(change):
 def test_the_tuner_checks_and_times_a_sparse_call(op, args, device):
     entry = Entry.from_json({"op": f"sparse.{op}", "args": args})
     with torch.no_grad():  # A rig turns gradients off, and this turns them on again.
-        rig = Rig(None, device)
+        rig = Rig(None, indexed(device))
         space = rig.open(entry)[-1]
         forced = Forced(space.look.key.op, space.incumbent.variant, space.incumbent.config)
         assert rig.measure(entry, forced, math.inf).status == "timed"
