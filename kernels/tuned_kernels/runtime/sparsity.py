@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 LAYOUTS = {"coo": torch.sparse_coo, "csr": torch.sparse_csr, "csc": torch.sparse_csc}
+_SPARSE = frozenset(LAYOUTS.values())
 INDEX_DTYPES = (torch.int32, torch.int64)
 
 
@@ -17,7 +18,7 @@ def layout_name(layout: torch.layout) -> str:
 
 def is_sparse(value: object) -> bool:
     """Whether it is a COO, CSR or CSC tensor."""
-    return isinstance(value, Tensor) and value.layout in LAYOUTS.values()
+    return isinstance(value, Tensor) and value.layout in _SPARSE
 
 
 def product_of(input: object, other: object) -> str | None:
@@ -36,11 +37,12 @@ def with_values(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
 
 def parts(tensor: Tensor) -> tuple[Tensor, ...]:
     """Detached views of the indices and values, as the layout's constructor takes them."""
-    if (layout := tensor.layout) == torch.sparse_csr:
-        return tensor.crow_indices(), tensor.col_indices(), tensor.values().detach()
-    if layout == torch.sparse_csc:
-        return tensor.ccol_indices(), tensor.row_indices(), tensor.values().detach()
-    return tensor._indices(), tensor._values()
+    if (layout := tensor.layout) is torch.sparse_coo:
+        return tensor._indices(), tensor._values()
+    values = tensor.values().detach() if tensor.requires_grad else tensor.values()
+    if layout is torch.sparse_csr:
+        return tensor.crow_indices(), tensor.col_indices(), values
+    return tensor.ccol_indices(), tensor.row_indices(), values
 
 
 def assemble(

@@ -129,7 +129,7 @@ def entries_for(layout: torch.layout, matrix: Matrix) -> Entries:
 
 def by_rows(matrix: Matrix) -> Matrix:
     """The matrix as CSR, with no wait. Its rows may still be unsorted, and repeat a column."""
-    if matrix.form.layout == CSR:
+    if matrix.pattern.form.layout is CSR:
         return matrix
     entries = Entries(matrix.shape, keys_of(matrix.pattern), matrix.values)
     in_order = entries if matrix.is_coalesced else entries.sorted()

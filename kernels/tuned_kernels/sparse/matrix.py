@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -78,20 +79,19 @@ class Matrix(NamedTuple):
                 f"{op}: {name} requires grad, and this op has no backward. Detach it, or use "
                 "torch.no_grad()."
             )
-        layout, shape, (*indices, values) = tensor.layout, tensor.shape, sparsity.parts(tensor)
-        if len(shape) != 2 or values.ndim != 1:
-            raise RuntimeError(
-                f"{op}: {name} must be a matrix with no batch or dense dimensions, and has shape "
-                f"{list(shape)} and values of shape {list(values.shape)}"
-            )
+        layout, parts = tensor.layout, sparsity.parts(tensor)
+        values = parts[-1]
         if not (values.is_cuda or values.is_cpu):
             describe(op, name, 0, values)
+        if layout is COO:
+            form = _checked_form(op, name, layout, tensor.shape, values.shape)
+            major, minor = parts[0].unbind()
+        else:
+            major, minor, _ = parts
+            shapes = tensor.shape, values.shape, major.shape, minor.shape
+            form = _checked_form(op, name, layout, *shapes, major.dtype, minor.dtype)
         check_takes(op, name, values.dtype, takes)
-        major, minor = indices[0].unbind() if layout == COO else indices
-        pattern = Pattern(Form(op, name, layout, *shape), major, minor)
-        if layout != COO:
-            _check_parts(pattern, values)
-        return cls(pattern, values, layout == COO and tensor.is_coalesced())
+        return cls(Pattern(form, major, minor), values, layout is COO and tensor.is_coalesced())
 
     @property
     def form(self) -> Form:
@@ -119,32 +119,50 @@ class Matrix(NamedTuple):
 
     def check_partner(self, name: str, other: Tensor, *, same_dtype: bool = True) -> None:
         """`other` is a dense operand, or the values of a sparse one."""
-        op, own = self.form[:2]
-        if other.device != self.values.device:
+        values = self.values
+        if other.device != values.device:
             raise RuntimeError(
-                f"{op}: {own} is on {self.values.device} and {name} is on {other.device}. Move "
-                "them to one device."
+                f"{self.form.op}: {self.form.name} is on {values.device} and {name} is on "
+                f"{other.device}. Move them to one device."
             )
-        if same_dtype and other.dtype != self.values.dtype:
+        if same_dtype and other.dtype is not values.dtype:
             raise RuntimeError(
-                f"{op}: {name} is {dtypes.name(other.dtype)}, and must be "
-                f"{dtypes.name(self.values.dtype)} as {own} is"
+                f"{self.form.op}: {name} is {dtypes.name(other.dtype)}, and must be "
+                f"{dtypes.name(values.dtype)} as {self.form.name} is"
             )
 
 
-def _check_parts(pattern: Pattern, values: Tensor) -> None:
+@lru_cache(maxsize=1024)
+def _checked_form(
+    op: str, name: str, layout: torch.layout, shape: torch.Size, values: torch.Size, *parts: Any
+) -> Form:
+    """`values` is their shape. A compressed matrix has `parts`, as `_check_parts` takes them."""
+    if len(shape) != 2 or len(values) != 1:
+        raise RuntimeError(
+            f"{op}: {name} must be a matrix with no batch or dense dimensions, and has shape "
+            f"{list(shape)} and values of shape {list(values)}"
+        )
+    form = Form(op, name, layout, *shape)
+    if parts:
+        _check_parts(form, values[0], *parts)
+    return form
+
+
+def _check_parts(
+    form: Form, count: int, pointers: torch.Size, indices: torch.Size, *kinds: torch.dtype
+) -> None:
     """torch's constructors check none of this unless they are asked to."""
-    (op, name, layout, rows, columns), pointers, indices = pattern
-    lines, count = rows if layout == CSR else columns, values.numel()
-    if pointers.shape != (lines + 1,) or indices.shape != (count,) or (count and not lines):
+    op, name, layout, rows, columns = form
+    lines = rows if layout == CSR else columns
+    if pointers != (lines + 1,) or indices != (count,) or (count and not lines):
         raise RuntimeError(
             f"{op}: {name} has shape {[rows, columns]}, which does not fit its {pointers.numel()} "
             f"pointers, {indices.numel()} indices and {count} values"
         )
-    if pointers.dtype != indices.dtype or indices.dtype not in sparsity.INDEX_DTYPES:
+    if len(set(kinds)) > 1 or kinds[0] not in sparsity.INDEX_DTYPES:
         raise RuntimeError(
-            f"{op}: the pointers and indices of {name} are "
-            f"{dtypes.names((pointers.dtype, indices.dtype))}, and must both be int32 or int64"
+            f"{op}: the pointers and indices of {name} are {dtypes.names(kinds)}, and must both "
+            "be int32 or int64"
         )
 
 

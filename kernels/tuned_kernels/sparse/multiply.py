@@ -89,7 +89,8 @@ def _product(op: Multiply, rank: int, input: Tensor, other: Tensor) -> Tensor:
     matrix = Matrix.of(op.name, "input", input, MULTIPLIED)
     check_rank(op.name, "other", other, (rank,))  # The op checks the rest, once for each plan.
     matrix.check_partner("other", other)
-    check_inner_sizes(op.name, input, other)
+    if matrix.pattern.form.columns != other.shape[0]:
+        check_inner_sizes(op.name, input, other)
     return op(matrix, other, other.dtype)
 
 
