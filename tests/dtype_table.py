@@ -26,9 +26,9 @@ _INTRODUCTION = """\
 # Ops and dtypes
 
 A mark means that `pytest conformance` checks the op in that dtype: that of its main argument, or of
-its result if it takes no tensor. *Complex* is complex64 and complex128, and *integers* are uint8 and
-int8 to int64. *Float8* is e4m3fn and e5m2. An op may take more than are checked, as its own page says.
-`python tests/dtype_table.py` writes this page from the specs.
+its result if it takes no tensor. *Complex* is complex64 and complex128, and *integers* are uint8
+and int8 to int64. *Float8* is e4m3fn and e5m2. An op may take more than are checked, as its own
+page says. `python tests/dtype_table.py` writes this page from the specs.
 
 """
 
