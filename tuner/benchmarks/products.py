@@ -25,6 +25,12 @@ ROWS = [
     *(_square(side, _F32, 0.9) for side in (1024, 4096)),
     *(_square(side, _BF16, speedup) for side, speedup in ((1024, 0.85), (4096, 0.9), (N, 0.9))),
     Benchmark("linear, one row", "linear", _of((1, N), (N, N)), roof=0.90),
+    *(
+        Benchmark(f"linear [{m}, {k}] × [{n}, {k}]", "linear", _of((m, k), (n, k)))
+        for m, k, n in ((16, 4096, 4096), (512, 4096, 4096), (16384, 2048, 5632))
+    ),
+    Benchmark("matmul 4095 bfloat16", "matmul", _of(*[(4095, 4095)] * 2)),
+    Benchmark("matmul, deep", "matmul", _of((256, 65536), (65536, 256))),
     Benchmark(
         "linear + bias + gelu",
         "linear_act",
