@@ -39,7 +39,9 @@ def parts(tensor: Tensor) -> tuple[Tensor, ...]:
     """Detached views of the indices and values, as the layout's constructor takes them."""
     if (layout := tensor.layout) is torch.sparse_coo:
         return tensor._indices(), tensor._values()
-    values = tensor.values().detach() if tensor.requires_grad else tensor.values()
+    values = tensor.values()
+    if values.requires_grad or values.is_complex():  # `view_as_real` refuses a view of a matrix.
+        values = values.detach()
     if layout is torch.sparse_csr:
         return tensor.crow_indices(), tensor.col_indices(), values
     return tensor.ccol_indices(), tensor.row_indices(), values
