@@ -14,7 +14,7 @@ from tuned_kernels.integration.verdicts import LEAST_BYTES, SMALL, verdict_on
 from tuned_kernels.runtime import public
 from tuned_kernels.runtime.errors import CompileError, IndexOutOfRange, KernelFault, SetupError
 from tuned_kernels.runtime.op import MAX_SHAPES
-from tuned_kernels.runtime.recording import outline
+from tuned_kernels.runtime.operands import WIDEST_ACCESS
 from tuned_kernels.runtime.tracing import first_call
 from tuned_kernels.runtime.vendor import delegating
 
@@ -27,6 +27,9 @@ _BY_OUT = _Key.CompositeExplicitAutogradNonFunctional
 _REFUSALS = (Unsupported, RuntimeError, TypeError, ValueError, IndexError, OverflowError)
 _FAULTS = (IndexOutOfRange, KernelFault, CompileError, SetupError, torch.OutOfMemoryError)
 _grad_enabled, _set_grad_enabled = torch.is_grad_enabled, torch._C._set_grad_enabled
+_autocasts = torch._C._is_any_autocast_enabled
+# Any reason to decline a call, and whether we support it.
+_Ruling = tuple[str | None, bool]
 
 
 def find_overload(route: Route, key: str) -> Any:
@@ -44,7 +47,7 @@ class Detour:
     def __init__(self, route: Route, overload: Any, key: str) -> None:
         self.reports: tuple[Routing, ...] = ()
         self._route, self._overload, self._takes_all = route, overload, key == "CPU"
-        self._reasons: dict[Hashable, tuple[str | None, bool]] = {}
+        self._reasons: dict[Hashable, _Ruling] = {}
         self._saved = torch.library.get_kernel(overload, key)
         self._tensor_places = [
             place
@@ -94,29 +97,40 @@ class Detour:
 
     def _try_ours(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str | None, Any]:
         """The reason for declining, or else the result."""
+        key = _likeness((*args, *kwargs.items()) if kwargs else args)
+        known = self._reasons.get(key)
+        if known and known[0] and not public.observers:
+            return known[0], None
+        if not (_grad_enabled() or _autocasts()):
+            return self._run(key, known, args, kwargs)
         # Autograd and autocast lie above us in the dispatcher, and have done their part.
         was_recording = _grad_enabled()
         _set_grad_enabled(False)
         try:
             with torch._C._DisableAutocast():
-                use = self._route.translate(*args, **kwargs)
-                key = outline(args), outline(tuple(kwargs.items()))
-                reason, is_supported = self._reasons.get(key) or self._judge(key, use)
-                function = public.OPERATIONS[use.operation]
-                if reason is None:
-                    result = function(*use.args, **use.kwargs)
-                    return None, use.finish(result) if use.finish else result
-                if is_supported:  # The tuner may find that we are faster after all.
-                    public.announce(use.operation, function, tuple(use.args), use.kwargs)
-                return reason, None
+                return self._run(key, known, args, kwargs)
+        finally:
+            _set_grad_enabled(was_recording)
+
+    def _run(
+        self, key: Hashable, known: _Ruling | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[str | None, Any]:
+        try:
+            use = self._route.translate(*args, **kwargs)
+            reason, is_supported = known or self._judge(key, use)
+            function = public.OPERATIONS[use.operation]
+            if reason is None:
+                result = function(*use.args, **use.kwargs)
+                return None, use.finish(result) if use.finish else result
+            if is_supported:  # The tuner may find that we are faster after all.
+                public.announce(use.operation, function, tuple(use.args), use.kwargs)
+            return reason, None
         except _FAULTS:
             raise
         except _REFUSALS as error:
             return _reason(error), None
-        finally:
-            _set_grad_enabled(was_recording)
 
-    def _judge(self, key: Hashable, use: Use) -> tuple[str | None, bool]:
+    def _judge(self, key: Hashable, use: Use) -> _Ruling:
         if len(self._reasons) >= MAX_SHAPES:
             self.forget()
         try:
@@ -135,6 +149,23 @@ class Detour:
 
 def _reason(error: Exception) -> str:
     return str(error) if isinstance(error, Unsupported) else f"it is not supported: {error}"
+
+
+def _likeness(values: Any) -> Hashable:
+    """What calls share if one ruling does for both. A float's value does not count."""
+    parts: list[Any] = []
+    for each in values:
+        kind = type(each)
+        if kind is int or kind is bool or kind is str or kind is torch.dtype:
+            parts.append(each)
+        elif kind is list or kind is tuple:
+            parts.append(_likeness(each))
+        elif each is not None and kind is not float and isinstance(each, Tensor):
+            phase = each.data_ptr() % WIDEST_ACCESS
+            parts += each.shape, each.stride(), each.dtype, each.get_device(), phase
+        else:
+            parts.append(kind)
+    return tuple(parts)
 
 
 def _has_large(args: Any) -> bool:

@@ -94,10 +94,13 @@ def _softmax_backward(name: str, grad: Tensor, output: Tensor, dim: int, dtype: 
 
 
 def _layer_norm(input: Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> Use:
+    if input.is_cuda:
+        return Use("native_layer_norm", (input, shape, weight, bias, eps))
+
     def finish(results: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """On the CPU, PyTorch keeps the statistics in the parameters' dtype."""
         like = next((each for each in (weight, bias) if each is not None), input)
-        is_kept = input.is_cuda or results[1].dtype is like.dtype
+        is_kept = results[1].dtype is like.dtype
         return results[0], *(each if is_kept else cast(each, like.dtype) for each in results[1:])
 
     return Use("native_layer_norm", (input, shape, weight, bias, eps), {}, finish)
