@@ -219,15 +219,24 @@ def test_a_call_is_taken_only_where_we_are_not_slower(
     assert found is None if reason is None else reason in found
 
 
-def test_many_small_calls_outweigh_one_large(tmp_path):
+def _gains(folder, *calls):
     def line(op, side, count):
-        tensor = {"shape": [side, side], "dtype": "float32"}
-        return json.dumps({"op": op, "args": {"input": tensor}, "count": count}) + "\n"
+        args = {"input": {"shape": [side, side], "dtype": "float32"}, "dim": 1}
+        return json.dumps({"op": op, "args": args, "count": count}) + "\n"
 
-    path = tmp_path / "calls.jsonl"
-    path.write_text(line("exp", 4096, 1) + line("sin", 4096, 1) + line("sin", 8, 100))
-    gains = verdicts.gains(path, torch.device("cpu"))
-    assert gains["exp"] > 0 > gains["sin"]
+    (path := folder / "calls.jsonl").write_text("".join(line(*each) for each in calls))
+    return verdicts.gains(path, torch.device("cpu"))
+
+
+def test_many_small_calls_outweigh_one_large(tmp_path):
+    calls = ("softmax", 4096, 20), ("log_softmax", 4096, 1), ("log_softmax", 8, 100)
+    gains = _gains(tmp_path, *calls)
+    assert gains["softmax"] > 0 > gains["log_softmax"]
+
+
+def test_a_step_that_waits_on_the_host_registers_less(tmp_path):
+    few, many = (_gains(tmp_path, ("softmax", 4096, 4), ("sum", 8, n)) for n in (1, 1000))
+    assert few["softmax"] > 0 > many["softmax"]
 
 
 @pytest.mark.gpu

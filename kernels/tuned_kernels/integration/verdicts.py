@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 import torch
 
+from tuned_kernels.elementwise.problem import MapProblem
 from tuned_kernels.integration.rehearsal import rehearsed
 from tuned_kernels.products.problem import Product
+from tuned_kernels.rows.problem import RowProblem
 from tuned_kernels.runtime import dispatch
 from tuned_kernels.runtime.op import Call
 from tuned_kernels.runtime.operands import TensorInfo
@@ -17,12 +19,10 @@ from tuned_kernels.runtime.operands import TensorInfo
 SMALL = "it is too small to repay a call through Python"
 # A call is small unless it writes, or reads, a tensor of so many bytes.
 LEAST_BYTES = 1 << 20
-# What a registered op adds to the host's time for each call, whether taken or declined.
-_DETOUR_US = 7.0
-# While the GPU works for longer than this, the host gets ahead and its time does not count.
-_HOST_BOUND_US = 20.0
-# Without a measurement, these estimate PyTorch's time and the part of it that we save.
-_BYTES_PER_US, _USUAL_SAVING = 2e6, 0.2
+# The host's time for a call in a model, and what a registered op adds to it, taken or declined.
+_CALL_US, _DETOUR_US = 25.0, 15.0
+# Without a measurement, our kernels are taken to move memory at this rate.
+_BYTES_PER_US = 2.6e6
 _NOISE = 1.02
 
 
@@ -54,14 +54,36 @@ def verdict_on(call: Call) -> Verdict:
     # Only depthwise convolutions are sure to beat NVIDIA's libraries without tuning.
     if isinstance(problem, Product) and "depthwise" not in call.variants:
         return Verdict("it is a product that has not been tuned", estimate)
-    return Verdict(None, estimate, estimate * _USUAL_SAVING)
+    lead = _usual_lead(call)
+    return Verdict(None, estimate * lead, estimate * (lead - 1))
+
+
+def _usual_lead(call: Call) -> float:
+    """PyTorch's time over ours, as the benchmark finds it for calls of this kind."""
+    problem, output = call.problem, call.problem.output
+    if isinstance(problem, Product):
+        return 4.0
+    if isinstance(problem, RowProblem):
+        return 2.5
+    if isinstance(problem, MapProblem):
+        tensors = [each for each in call.inputs if isinstance(each, TensorInfo)]
+        kinds = {(each.shape, each.strides, each.dtype) for each in (output, *tensors)}
+        return 1.05 if len(kinds) == 1 else 2.0  # PyTorch vectorises only the first.
+    return 1.25
 
 
 def gains(path: str | os.PathLike[str], device: torch.device) -> Counter[str]:
-    """By operation, the microseconds that routing it would save over a workload, or else cost."""
+    """By operation, the microseconds that routing it would save over a workload, or else cost.
+
+    The host and the GPU work at once, so each one's time counts by its share of the two.
+    """
+    judged = [
+        (entry, verdict_on(calls[0])) for entry, calls in rehearsed("enable", path, device) if calls
+    ]
+    host_us = sum(entry.count * _CALL_US for entry, _ in judged)
+    gpu_us = sum(entry.count * verdict.torch_us for entry, verdict in judged)
     found: Counter[str] = Counter()
-    for entry, calls in rehearsed("enable", path, device):
-        for verdict in map(verdict_on, calls[:1]):
-            detour = _DETOUR_US * (verdict.torch_us < _HOST_BOUND_US)
-            found[entry.op] += round(entry.count * (verdict.saved_us - detour))
+    for entry, verdict in judged:
+        gain = (verdict.saved_us * gpu_us - _DETOUR_US * host_us) / (gpu_us + host_us)
+        found[entry.op] += round(entry.count * gain)
     return found
