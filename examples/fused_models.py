@@ -11,7 +11,12 @@ import tuned_kernels as kernels
 
 def llama(model, tokens, past=None):
     """The logits. `past` holds each layer's keys and values, for a step of one new token."""
-    body, (batch, length) = model.model, tokens.shape
+    return model.lm_head(_llama_body(model.model, tokens, past))
+
+
+def _llama_body(body, tokens, past):
+    """Its activations are freed when it returns, before the logits need their room."""
+    batch, length = tokens.shape
     start = past[0][0].shape[2] if past else 0
     hidden, residual = body.embed_tokens(tokens), None
     positions = torch.arange(start, start + length, device=tokens.device)[None]
@@ -41,7 +46,7 @@ def llama(model, tokens, past=None):
         hidden = attention.o_proj(mixed.transpose(1, 2).reshape(batch, length, -1))
         hidden, residual = normed(layer.post_attention_layernorm, hidden, residual)
         hidden = mlp.down_proj(kernels.silu_mul(mlp.gate_proj(hidden), mlp.up_proj(hidden)))
-    return model.lm_head(normed(body.norm, hidden, residual)[0])
+    return normed(body.norm, hidden, residual)[0]
 
 
 def llama_loss(model, tokens):
