@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from variants import default_kernels, under_every_configuration, under_every_variant
 
 import tuned_kernels as kernels
+from tuned_kernels.runtime.tracing import capture
 
 pytestmark = pytest.mark.filterwarnings("ignore::tuned_kernels.EmulationWarning")
 
@@ -27,6 +28,15 @@ def test_every_configuration(shape, dim, device):
     input = noise(device, *shape)
     for label, got in under_every_configuration(kernels.softmax, input, dim):
         torch.testing.assert_close(got, input.softmax(dim), rtol=1e-5, atol=0, msg=label)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(70, 96), (5, 2056)])
+def test_channels_first_rows_are_written_in_packs(rows, width, device):
+    input, weight = noise(device, 2, width, rows).mT, noise(device, width)
+    call = kernels.layer_norm, input, (width,), weight
+    assert capture(*call).problem.pack == 4
+    for label, got in under_every_configuration(*call):
+        torch.testing.assert_close(got, F.layer_norm(*call[1:]), msg=label)
 
 
 @pytest.mark.parametrize("width", [32_768, 50_257, 262_144])

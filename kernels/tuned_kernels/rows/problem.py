@@ -77,8 +77,10 @@ class RowProblem(Problem):
         """The elements in one access."""
         rows, input, anchor = self.rows, self.input, self.anchor
         widest = WIDEST_ACCESS // max(input.dtype.itemsize, anchor.dtype.itemsize)
-        is_dense = rows.strides(input)[1][0] == rows.strides(anchor)[1][0] == 1
         is_even = rows.pack(anchor) >= widest
+        if is_even and rows.is_outer:  # Neighbouring threads read together, and each writes packs.
+            return widest
+        is_dense = rows.strides(input)[1][0] == rows.strides(anchor)[1][0] == 1
         can_peel = len(rows.along) == 1 and rows.width >= 2 * widest**2
         return widest if is_dense and (is_even or can_peel) else 1
 
