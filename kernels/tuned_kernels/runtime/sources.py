@@ -40,6 +40,7 @@ class Launch(NamedTuple):
     arguments: Sequence[Argument]
     shared_bytes: int = 0  # The size of `dynamic_shared()` in `include/shared.cuh`.
     cluster: int = 1  # So many neighbouring blocks run at once, and can reach one another.
+    overlaps: bool = False  # It may start before the last launch ends: see `include/overlap.cuh`.
 
 
 def instantiate(template: str, *parameters: object) -> str:

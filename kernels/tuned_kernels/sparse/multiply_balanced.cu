@@ -3,6 +3,7 @@
 // Write the matrix as one sequence: each row's entries, and then a mark for its end. A tile is a
 // fixed length of that, so neither a huge row nor a million empty ones can hold a block up. A row
 // that crosses tiles leaves a part in each, and a last kernel adds those in a fixed order.
+#include "overlap.cuh"
 #include "terms.cuh"
 
 // Rows [first_row, end_row) end within the tile.
@@ -36,6 +37,7 @@ struct Tiling {
 // A thread has a row, and names it in each tile that starts within it.
 template <typename Rows, typename Tiling>
 __global__ void cut_tiles(Rows rows, Tiling tiling) {
+  take_turn();
   const i64 row = thread_number();
   if (row >= rows.rows()) return;
   const Span span = rows.span(row);
@@ -71,6 +73,7 @@ __global__ void __launch_bounds__(THREADS) multiply_tiles(Factors factors, Out o
   __shared__ Total shared_terms[THREADS * ITEMS];
   __shared__ u16 shared_ends[THREADS * ITEMS];
 
+  take_turn();
   const Tile tile = tiling.tile(blockIdx.x, factors.rows);
   const u32 rows = tile.end_row - tile.first_row, entries = tile.entries.end - tile.entries.begin;
   // Threads are rotated so that a warp's entries fill whole cache lines.
@@ -116,6 +119,7 @@ template <int THREADS, int UNROLL, typename Factors, typename Out, typename Tili
 __global__ void __launch_bounds__(THREADS, 4)
     walk_tiles(Factors factors, Out out, Tiling tiling, Teams teams) {
   const auto seat = teams.seat(Factors::PACK);
+  take_turn();
   if (seat.task >= tiling.count || seat.column >= teams.width) return;
   const Tile tile = tiling.tile(seat.task, factors.rows);
   for (i64 row = tile.first_row, begin = tile.entries.begin; row <= tile.end_row; ++row) {
@@ -138,6 +142,7 @@ __global__ void __launch_bounds__(THREADS, 4)
 template <typename Total, typename Rows, typename Out>
 __global__ void join_tiles(Rows rows, Out out, Tiling<Total> tiling, Teams teams) {
   const auto seat = teams.seat(1);
+  take_turn();
   const bool has_tile = seat.task < tiling.count && seat.column < teams.width;
   const Tile tile = has_tile ? tiling.tile(seat.task, rows) : Tile{};
   const bool has_row = tile.first_row < tile.end_row;

@@ -166,8 +166,8 @@ class _Balanced(Variant[Multiplication]):
         join = Kernel(self.source, instantiate("join_tiles", total, rows, out))
         return [
             Launch(cut, ceil_div(problem.form.rows, _THREADS), _THREADS, [rows, tiling]),
-            self.multiplying(problem, config, tiling),
-            Launch(join, blocks, _THREADS, [rows, out, tiling, teams]),
+            self.multiplying(problem, config, tiling)._replace(overlaps=True),
+            Launch(join, blocks, _THREADS, [rows, out, tiling, teams], overlaps=True),
         ]
 
     def _part_bytes(self, problem: Multiplication, config: Config) -> int:

@@ -59,7 +59,13 @@ class CudaBackend(Backend):
             f"{function.constant(torch._C._cuda_getCurrentRawStream)}({self.device.index})"
         )
         header = driver.launch_header(
-            launch.blocks, launch.threads, stream, size, launch.shared_bytes, launch.cluster
+            launch.blocks,
+            launch.threads,
+            stream,
+            size,
+            launch.shared_bytes,
+            launch.cluster,
+            launch.overlaps and self.is_hopper,
         )
         layout, arguments = function.packing(header + fields)
         if launch.shared_bytes:

@@ -8,13 +8,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from functools import cache
+from typing import Any
 
 from tuned_kernels.runtime.arguments import MAX_PARAMETER_BYTES, Field, Variable
 from tuned_kernels.runtime.errors import SetupError
 
 _CAPTURE_MODE_RELAXED = 2
 _HOST_ALLOC_PORTABLE_AND_MAPPED = 3
-_CLUSTER_DIMENSION = 4  # An attribute of a launch.
+_CLUSTER_DIMENSION, _PROGRAMMATIC_SERIALIZATION = 4, 6  # Attributes of a launch.
 _TENSOR_MAP_BYTES, _SWIZZLE_128, _FETCH_256_BYTES = 128, 3, 3
 _ELEMENT_TYPES = {1: 0, 2: 1, 4: 11}  # Of a tensor map, by size: plain bits, or floats as TF32.
 _STATIC_SHARED_BYTES, _MAX_DYNAMIC_SHARED_BYTES = 1, 8  # Attributes of a function.
@@ -131,6 +132,7 @@ def launch_header(
     parameter_bytes: int,
     shared_bytes: int = 0,
     cluster: int = 1,
+    overlaps: bool = False,
 ) -> list[Field]:
     """A `CUlaunchConfig` and the size of the parameters, which follow it in a `LaunchBuffer`."""
     if blocks >= 2**31 or parameter_bytes > MAX_PARAMETER_BYTES:
@@ -138,7 +140,8 @@ def launch_header(
             f"a launch of {blocks} blocks with {parameter_bytes} bytes of arguments is too large"
         )
     grid_block_and_shared = (blocks, 1, 1, threads, 1, 1, shared_bytes, 0)
-    attributes = (ctypes.addressof(_cluster_attribute(cluster)), 1) if cluster > 1 else (0, 0)
+    count = (cluster > 1) + overlaps
+    attributes = ctypes.addressof(_attributes(cluster, overlaps)) if count else 0, count
     return [
         *(("I", number) for number in grid_block_and_shared),
         ("Q", stream),
@@ -148,9 +151,13 @@ def launch_header(
 
 
 @cache
-def _cluster_attribute(blocks: int) -> ctypes.Array[ctypes.c_uint32]:
-    """A `CUlaunchAttribute`: its id, padding, and 64 bytes of value. The cache keeps it alive."""
-    return (ctypes.c_uint32 * 18)(_CLUSTER_DIMENSION, 0, blocks, 1, 1)
+def _attributes(cluster: int, overlaps: bool) -> ctypes.Array[Any]:
+    """`CUlaunchAttribute`s: an id, padding, and 64 bytes of value. The cache keeps them alive."""
+    wanted = [
+        *[(_CLUSTER_DIMENSION, 0, cluster, 1, 1)] * (cluster > 1),
+        *[(_PROGRAMMATIC_SERIALIZATION, 0, 1)] * overlaps,
+    ]
+    return (ctypes.c_uint32 * 18 * len(wanted))(*wanted)
 
 
 class LaunchBuffer(threading.local):
