@@ -157,7 +157,8 @@ def _attributes(cluster: int, overlaps: bool) -> ctypes.Array[Any]:
         *[(_CLUSTER_DIMENSION, 0, cluster, 1, 1)] * (cluster > 1),
         *[(_PROGRAMMATIC_SERIALIZATION, 0, 1)] * overlaps,
     ]
-    return (ctypes.c_uint32 * 18 * len(wanted))(*wanted)
+    attribute = ctypes.c_uint32 * 18
+    return (attribute * len(wanted))(*(attribute(*each) for each in wanted))
 
 
 class LaunchBuffer(threading.local):
