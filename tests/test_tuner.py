@@ -61,6 +61,22 @@ def test_each_kind_of_fault_costs_one_trial(python, tmp_path, database):
     assert python("-c", explain).stdout == "launcher(mode=good) [tuned]\n"
 
 
+def test_a_slow_reference_at_an_edge_is_no_hang(python, tmp_path, database):
+    write_target(tmp_path, ["good"], [1024])
+    with (tmp_path / "mine.py").open("a") as target:
+        target.write("""
+from conformance.trial import Trial
+quick, waits = Trial.expect, [6]
+def expect(trial):
+    if trial.args[0].numel() > 1024 and waits:
+        time.sleep(waits.pop())
+    quick(trial)
+Trial.expect = expect
+""")
+    assert "0 hang" in python(*ON_TARGET, "--timeout", "5").stdout
+    assert store.read(database)[0].config == {"mode": "good"}
+
+
 @pytest.mark.gpu
 def test_an_illegal_access_costs_one_trial(python, tmp_path, database):
     write_target(tmp_path, ["slow", "crashes", "good"], [1024])

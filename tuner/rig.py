@@ -75,6 +75,7 @@ class Rig:
     def __init__(self, target: str | None, device: torch.device) -> None:
         self._catalog, self._device = Catalog(target), device
         self._open: tuple[Entry, Trial] | None = None
+        self._prepared: tuple[Entry, Trial] | None = None
         warnings.simplefilter("ignore", EmulationWarning)
         torch.set_grad_enabled(False)
         if device.type == "cuda":
@@ -146,13 +147,21 @@ class Rig:
         within = list(edges.bucket_edges(entry, lambda other: key_of(other) == key))
         return [entry, *within], edges.beyond_bucket(entry) if is_launcher else []
 
+    def prepare(self, entry: Entry) -> Verdict:
+        """Finds the right answer ahead of `confirm`."""
+
+        def build() -> Verdict:
+            self._prepared = entry, self._answered(entry)
+            return Verdict("timed")
+
+        return self._unless_invalid(build)
+
     def confirm(self, entry: Entry, forced: Forced) -> Verdict:
         """The full check, without timing: two runs under different poison and thread order."""
-        subject = self._catalog.find(entry)
+        subject, prepared, self._prepared = self._catalog.find(entry), self._prepared, None
 
         def check_twice() -> Verdict:
-            trial = self._open[1] if self._open and self._open[0] == entry else self._build(entry)
-            trial.expect()  # Or the kernel would be blamed for refusing an invalid call.
+            trial = prepared[1] if prepared and prepared[0] == entry else self._answered(entry)
             function = Steered(subject.function, forced)
             first = [resolved(each).clone() for each in trial.run(function, poison=POISONS[0])]
             with thread_order(reverse=True):
@@ -161,8 +170,16 @@ class Rig:
                 check_repeat(first, second, "two runs on the same input differ")
             return Verdict("timed")
 
+        return self._unless_invalid(check_twice)
+
+    def _answered(self, entry: Entry) -> Trial:
+        trial = self._open[1] if self._open and self._open[0] == entry else self._build(entry)
+        trial.expect()  # Or the kernel would be blamed for refusing an invalid call.
+        return trial
+
+    def _unless_invalid(self, attempt: Callable[[], Verdict]) -> Verdict:
         try:
-            return self._guarded(check_twice)
+            return self._guarded(attempt)
         except BadSpec as error:  # Sizes that depend on each other: this is no valid call.
             return Verdict("declined", detail=str(error))
 

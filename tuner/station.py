@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -88,7 +89,9 @@ class Station:
         return self._risk("measure", entry, forced, too_slow_us)
 
     def confirm(self, entry: Entry, forced: Forced) -> Verdict:
-        return self._risk("confirm", entry, forced)
+        """A large entry's reference may take long, which is no hang of the candidate's."""
+        ready = self._risk("prepare", entry, timeout=math.inf)
+        return self._risk("confirm", entry, forced) if ready.status == "timed" else ready
 
     def race(self, entry: Entry, finalists: Sequence[Forced]) -> Final:
         self._reopen(entry)
@@ -101,10 +104,10 @@ class Station:
             self.open(entry)
             self.lost_seconds += time.monotonic() - started
 
-    def _risk(self, method: str, *args: object) -> Verdict:
+    def _risk(self, method: str, *args: object, timeout: float | None = None) -> Verdict:
         started = time.monotonic()
         try:
-            verdict: Verdict = self._call(method, *args, timeout=self._timeout)
+            verdict: Verdict = self._call(method, *args, timeout=timeout or self._timeout)
             if verdict.status != "illegal access":
                 return verdict
             self._worker.retire()
@@ -116,7 +119,7 @@ class Station:
         self.lost_seconds += time.monotonic() - started
         return verdict
 
-    def _call(self, method: str, *args: object, timeout: float = float("inf")) -> Any:
+    def _call(self, method: str, *args: object, timeout: float = math.inf) -> Any:
         left = self._clock.cutoff - time.monotonic()
         if left <= 0:
             raise OutOfTime
