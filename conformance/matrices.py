@@ -6,6 +6,7 @@ are filled one by one, agree. Only the values change with the seed.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -112,7 +113,7 @@ def like(entry: SparseEntry) -> Pattern:
     """A pattern with the entry's sizes, and its longest row and column."""
 
     def find(device: torch.device) -> Places:
-        lengths = _lengths(entry).to(device)
+        lengths = _lengths(entry, device)
         rows = torch.repeat_interleave(lengths, output_size=entry.entries)
         turn = torch.arange(entry.entries, device=device) - (lengths.cumsum(0) - lengths)[rows]
         # The first column is the longest. Each entry of a row has a share of the others to itself,
@@ -133,22 +134,24 @@ def like(entry: SparseEntry) -> Pattern:
     return Pattern("scattered", entry, find)
 
 
-def row_pointers(entry: SparseEntry) -> Tensor:
+def row_pointers(entry: SparseEntry, device: torch.device) -> Tensor:
     """Those of `like(entry)`, for much less than all its places cost."""
-    return torch.cat((torch.tensor([0]), _lengths(entry).cumsum(0)))
+    ends = _lengths(entry, device).cumsum(0)
+    return torch.cat((ends.new_zeros(1), ends))
 
 
-def _lengths(entry: SparseEntry) -> Tensor:
+def _lengths(entry: SparseEntry, device: torch.device) -> Tensor:
     """Rows in no order, whose lengths fall off from the longest by a power law."""
     rows, longest = entry.shape[0], entry.longest_row
     if rows < 2:
-        return torch.full((rows,), entry.entries)
-    rest = entry.entries - longest
-    tail = (longest + rest // (1 - rows)) * torch.arange(2, rows + 1).double() ** -0.8
+        return torch.full((rows,), entry.entries, device=device)
+    rest, ranks = entry.entries - longest, torch.arange(rows - 1, device=device)
+    tail = (longest + rest // (1 - rows)) * (ranks + 2).double() ** -0.8
     tail = (tail * min(1, 0.75 * rest / max(float(tail.sum()), 1))).long()
     even, spare = divmod(rest - int(tail.sum()), rows - 1)
-    lengths = torch.cat((torch.tensor([longest]), tail + even + (torch.arange(rows - 1) < spare)))
-    return lengths[torch.randperm(rows, generator=torch.Generator().manual_seed(0))]
+    lengths = torch.cat((tail.new_tensor([longest]), tail + even + (ranks < spare)))
+    step = next(n for n in itertools.count(round(0.618 * rows)) if math.gcd(n, rows) == 1)
+    return lengths[torch.arange(rows, device=device) * step % rows]
 
 
 def symmetric_like(entry: SparseEntry) -> Pattern:

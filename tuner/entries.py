@@ -200,7 +200,7 @@ def blank(arguments: Arguments, out: Out, device: torch.device) -> tuple[Any, An
     That of a CSR matrix depends on its pointers, so those are real.
     """
     pointers = {
-        leaf.parts[0]: matrices.row_pointers(leaf.entry)
+        leaf.parts[0]: matrices.row_pointers(leaf.entry, device)
         for leaf in tree_leaves((arguments.args, dict(arguments.kwargs)))
         if isinstance(leaf, Assembled) and leaf.entry and leaf.entry.layout == torch.sparse_csr
     }
