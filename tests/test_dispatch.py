@@ -12,6 +12,7 @@ from filelock import FileLock
 from stored import some_row, winner_for
 
 import tuned_kernels as kernels
+from tuned_kernels.runtime.op import Call
 from tuning_db import exports, lookup, store
 from tuning_db.rows import Gpu
 
@@ -37,6 +38,17 @@ def test_a_row_for_the_key_is_tuned_and_is_what_runs(database):
     assert str(choice) == "packed(threads=128, unroll=2) [tuned]"
     assert source(torch.ones(4000)) == "tuned"
     assert torch.equal(kernels.relu(X), X)
+
+
+def test_preload_gives_a_running_program_its_new_rows(database, tmp_path, monkeypatch):
+    with kernels.record(tmp_path / "calls.jsonl"):
+        kernels.relu(X)
+    store.save(database, [winner_for(kernels.relu, X)])
+    kernels.preload(tmp_path / "calls.jsonl", "cpu")
+    planned, plan = [], Call.plan
+    monkeypatch.setattr(Call, "plan", lambda *args: planned.append(args[1]) or plan(*args))
+    kernels.relu(X)
+    assert [choice.source for choice in planned] == ["tuned"]
 
 
 def test_the_closest_sizes_are_nearest(database):

@@ -19,9 +19,11 @@ def preload(path: str | os.PathLike[str], device: Device | None = None) -> int:
     """
     usual = "cuda" if torch.cuda.is_available() else "cpu"
     place = device_for("preload", usual if device is None else device, None)
-    plans = [
-        call.plan(call.choose()) for _, calls in rehearsed("preload", path, place) for call in calls
-    ]
+    plans = []
+    for _, calls in rehearsed("preload", path, place):
+        for call in calls:
+            call.op.forget_plans()  # They may be from before the tuning.
+            plans.append(call.plan(call.choose()))
     kernels = {kernel for plan in plans for kernel in plan.kernels}
     backend_for(place).build(kernels)
     for plan in plans:
