@@ -183,7 +183,7 @@ class BalancedVector(_Balanced):
         return self.length(config) * (size + 2) <= 46 << 10
 
     def default(self, problem: Multiplication) -> Config:
-        return {"threads": 256, "items": 5, "stream": False}
+        return {"threads": 256, "items": 9, "stream": True}
 
     def length(self, config: Config) -> int:
         return config["threads"] * config["items"]
