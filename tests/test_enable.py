@@ -148,7 +148,7 @@ def test_a_recorded_step_is_preloaded_and_limits_what_is_registered(python, tmp_
     script = """
 import os, sys, torch, tuned_kernels as kernels
 device = "cuda" if torch.cuda.is_available() else "cpu"
-x = torch.randn(1024 if device == "cuda" else 4, 1024, device=device, requires_grad=True)
+x = torch.randn(65536 if device == "cuda" else 4, 1024, device=device, requires_grad=True)
 matrix = torch.ones(8, 8, device=device).triu().to_sparse_csr()
 def step():
     ones = kernels.nonzero(x).new_ones(1).float().expand_as(x)
@@ -229,7 +229,7 @@ def _gains(folder, *calls):
 
 
 def test_many_small_calls_outweigh_one_large(tmp_path):
-    calls = ("softmax", 4096, 20), ("log_softmax", 4096, 1), ("log_softmax", 8, 100)
+    calls = ("softmax", 4096, 200), ("log_softmax", 4096, 1), ("log_softmax", 8, 150)
     gains = _gains(tmp_path, *calls)
     assert gains["softmax"] > 0 > gains["log_softmax"]
 

@@ -101,7 +101,7 @@ def enable(*, device: Device = "cuda", workload: str | os.PathLike[str] | None =
     if workload is not None:
         gain = gains(workload, place)
         if kind == "cuda":
-            wanted = [each for each in wanted if sum(gain[op] for op in each.operations) > 0]
+            wanted = [each for each in wanted if any(gain.get(op, 0) > 0 for op in each.operations)]
         else:
             wanted = [each for each in wanted if gain.keys() & each.operations]
     return Routing(kind.upper(), wanted)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 import torch
@@ -20,9 +21,9 @@ SMALL = "it is too small to repay a call through Python"
 # A call is small unless it writes, or reads, a tensor of so many bytes.
 LEAST_BYTES = 1 << 20
 # The host's time for a call in a model, and what a registered op adds to it, taken or declined.
-_CALL_US, _DETOUR_US = 25.0, 15.0
-# Without a measurement, our kernels are taken to move memory at this rate.
-_BYTES_PER_US = 2.6e6
+_CALL_US, _DETOUR_US = 40.0, 35.0
+# Without a measurement, our kernels are taken to move memory, and multiply, at these rates.
+_BYTES_PER_US, _PRODUCTS_PER_US = 2.6e6, 4e8
 _NOISE = 1.02
 
 
@@ -40,7 +41,8 @@ def verdict_on(call: Call) -> Verdict:
     # A gather reads no more than it writes, however large its source.
     if not any(word in call.op.operation for word in ("index", "gather", "embedding")):
         sizes += [each.span_bytes for each in call.inputs if isinstance(each, TensorInfo)]
-    estimate = sum(sizes) / _BYTES_PER_US
+    products = math.prod(problem.sizes) if isinstance(problem, Product) else 0
+    estimate = max(sum(sizes) / _BYTES_PER_US, products / _PRODUCTS_PER_US)
     if problem.is_empty or max(sizes) < LEAST_BYTES:
         return Verdict(SMALL, estimate)
 
@@ -72,18 +74,23 @@ def _usual_lead(call: Call) -> float:
     return 1.25
 
 
-def gains(path: str | os.PathLike[str], device: torch.device) -> Counter[str]:
+def gains(path: str | os.PathLike[str], device: torch.device) -> dict[str, int]:
     """By operation, the microseconds that routing it would save over a workload, or else cost.
 
-    The host and the GPU work at once, so each one's time counts by its share of the two.
+    The host and the GPU work at once, so a step takes as long as the slower. Operations get the
+    host's spare time in the order of what they save for each call.
     """
-    judged = [
-        (entry, verdict_on(calls[0])) for entry, calls in rehearsed("enable", path, device) if calls
-    ]
-    host_us = sum(entry.count * _CALL_US for entry, _ in judged)
-    gpu_us = sum(entry.count * verdict.torch_us for entry, verdict in judged)
-    found: Counter[str] = Counter()
-    for entry, verdict in judged:
-        gain = (verdict.saved_us * gpu_us - _DETOUR_US * host_us) / (gpu_us + host_us)
-        found[entry.op] += round(entry.count * gain)
+    counts: Counter[str] = Counter()
+    saved: defaultdict[str, float] = defaultdict(float)
+    gpu_us = 0.0
+    for entry, calls in rehearsed("enable", path, device):
+        for verdict in map(verdict_on, calls[:1]):
+            counts[entry.op] += entry.count
+            saved[entry.op] += entry.count * verdict.saved_us
+            gpu_us += entry.count * verdict.torch_us
+    now, found = (counts.total() * _CALL_US, gpu_us), {}
+    for op in sorted(counts, key=lambda op: saved[op] / counts[op], reverse=True):
+        routed = now[0] + counts[op] * _DETOUR_US, now[1] - saved[op]
+        found[op] = round(max(now) - max(routed))
+        now = routed if found[op] > 0 else now
     return found
