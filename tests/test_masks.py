@@ -75,9 +75,9 @@ def test_as_tuple_takes_no_out() -> None:
 
 
 def test_masked_select_is_not_silently_detached() -> None:
-    input = torch.ones(3, device=DEVICE, requires_grad=True)
-    with pytest.raises(RuntimeError, match=r"^masked_select: input requires grad"):
-        kernels.masked_select(input, input > 0)
+    input = torch.tensor([1.0, -1.0, 2.0], device=DEVICE, requires_grad=True)
+    kernels.masked_select(input, input > 0).sum().backward()
+    assert input.grad.tolist() == [1, 0, 1]
 
 
 def test_bincount_across_the_last_surveyed_bin() -> None:

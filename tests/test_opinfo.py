@@ -12,7 +12,10 @@ from tuned_kernels.runtime.public import OPERATIONS
 
 # Where we differ on purpose, and why. `docs/operations.md` gives the same list to users.
 ENTRIES_LEFT_OUT = {"nn.functional.silu.complex": "transcendental functions take real numbers"}
-ARGUMENTS_REFUSED = {("embedding", "max_norm"): "it would rewrite weight"}
+ARGUMENTS_REFUSED = {
+    ("embedding", "max_norm"): "it would rewrite weight",
+    ("cross_entropy", "weight"): "it is for a language model's classes",
+}
 ARGUMENTS_DROPPED = {
     (name, "requires_grad"): "creation ops take only dtype, device and out"
     for name in ("eye", "randn", "randint")
@@ -42,6 +45,12 @@ DTYPES = (torch.float32, torch.int64)
 
 def call(function, sample):
     return function(sample.input, *sample.args, **sample.kwargs)
+
+
+def is_refused(name, sample):
+    if name == "cross_entropy" and sample.args[0].is_floating_point():
+        return True  # Its targets are probabilities.
+    return any((name, argument) in ARGUMENTS_REFUSED for argument in sample.kwargs)
 
 
 class Routed(TorchFunctionMode):
@@ -80,7 +89,7 @@ def test_samples(entry, device):
         chosen if device.type == "cuda" and name not in FLOATS_ONLY_ON_CUDA else chosen[:1]
     ):
         for plain in info.sample_inputs(device.type, dtype):
-            if any((name, argument) in ARGUMENTS_REFUSED for argument in plain.kwargs):
+            if is_refused(name, plain):
                 with pytest.raises(NotImplementedError):
                     call_ours(name, info, plain)
                 continue

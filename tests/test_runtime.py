@@ -140,9 +140,10 @@ def test_a_tensor_that_requires_grad_is_never_silently_detached(device):
     x = torch.ones(3, device=device, requires_grad=True)
     with torch.no_grad():
         for _ in range(3):
-            kernels.relu(x)
-    with pytest.raises(RuntimeError, match="relu: input requires grad"):
-        kernels.relu(x)
+            kernels.relu(x), kernels.cumprod(x, 0)
+    assert kernels.relu(x).requires_grad
+    with pytest.raises(RuntimeError, match="cumprod: input requires grad"):
+        kernels.cumprod(x, 0)
 
 
 def test_autograd_notices_a_write_to_a_tensor_that_it_saved(device):

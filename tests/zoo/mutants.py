@@ -15,8 +15,8 @@ MUTANTS = {
     "tail stored unmasked": Mutant(
         "relu",
         "packed",
-        "if (start[0] + i < width) *out.view.address(nth(i))",
-        "*(out.view.address(start) + i)",
+        "if (start[0] + i < width) out.store(nth(i), results[i]);",
+        "*(out.view.address(start) + i) = results[i];",
         "outside every tensor|wrote",
     ),
     "stores not realigned": Mutant(
