@@ -1,0 +1,72 @@
+"""Draws the README's chart from the results files: `python tests/speed_chart.py`."""
+
+import json
+from collections import defaultdict
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+
+RESULTS = Path(__file__).parents[1] / "docs/results"
+CHART = RESULTS / "speedups.svg"
+
+_FILES = ("h100.json", "h100-reductions.json", "h100-others.json")
+_FAMILIES = {
+    "Reductions and scans": ("sum", "argmax", "var", "dot", "cumsum"),
+    "Softmax and norms": ("softmax", "layer_norm", "rms_norm", "add_rms_norm"),
+    "Sorting and selection": ("sort", "topk", "median"),
+    "Products": ("matmul", "linear", "linear_act", "bmm", "conv2d", "cdist"),
+    "Training ops": ("cross_entropy", "rope", "backward"),
+    "Random numbers": ("randn", "dropout", "randperm", "multinomial"),
+    "FFT": ("fft",),
+    "Linear algebra": ("linalg",),
+    "Sparse": ("sparse",),
+}
+_OTHERS = "Pointwise, layout, indexing"
+
+
+def _family(op):
+    word = "backward" if op.endswith("_backward") else op.partition(".")[0]
+    return next((name for name, words in _FAMILIES.items() if word in words), _OTHERS)
+
+
+def speedups():
+    found = defaultdict(list, {name: [] for name in (_OTHERS, *_FAMILIES)})
+    for name in _FILES:
+        for row in json.loads((RESULTS / name).read_text(encoding="utf-8"))["rows"]:
+            found[_family(row["op"])].append(row["eager_us"] / row["ours_us"])
+    return found
+
+
+def description():
+    """The figures that the chart shows. The file holds them, so a test can tell if it is old."""
+    return "; ".join(
+        f"{name}: {' '.join(f'{gain:.2f}' for gain in gains)}" for name, gains in speedups().items()
+    )
+
+
+def draw():
+    found = speedups()
+    figure = Figure(figsize=(8, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for place, gains in enumerate(found.values()):
+        heights = [place + 0.11 * (number % 5 - 2) for number in range(len(gains))]
+        colours = ["#c0392b" if gain < 0.995 else "#1f6fb2" for gain in gains]
+        axes.scatter(gains, heights, s=16, c=colours, alpha=0.8, linewidths=0)
+    ticks = 1, 2, 5, 10, 30, 100, 1000
+    axes.set_xscale("log")
+    axes.set_xticks(ticks, [f"{tick}×" for tick in ticks])
+    axes.set_yticks(range(len(found)), list(found))
+    axes.set_xlabel("Eager PyTorch's time over ours on an H100. A dot is a row, and red is a loss.")
+    axes.axvline(1, color="#444444", linewidth=0.8, zorder=0)
+    axes.grid(axis="x", color="#e4e4e4")
+    axes.set_axisbelow(True)
+    axes.minorticks_off()
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+if __name__ == "__main__":
+    with matplotlib.rc_context({"svg.hashsalt": "chart", "svg.fonttype": "none"}):
+        draw().savefig(CHART, metadata={"Date": None, "Description": description()})
