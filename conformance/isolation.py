@@ -13,6 +13,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -57,6 +58,7 @@ class Worker:
                 start_new_session=True,  # Ctrl-C is for the process that the user started.
             )
         self._connection: Connection | None = None
+        self._ending = threading.RLock()  # On Ctrl-C, two threads may end the worker at once.
 
     def call(self, function: Callable[..., T], *args: object, timeout: float | None = None) -> T:
         connection = self._connection or self._start()
@@ -79,19 +81,21 @@ class Worker:
 
     def retire(self, grace: float = 0.0) -> int:
         """Ends the current worker, by force after `grace` seconds, and returns its exit code."""
-        if self._connection is None:
-            return 0
-        self._connection.close()
-        self._connection = None
-        self._control.send(grace)
-        return int(self._control.recv())
+        with self._ending:
+            if self._connection is None:
+                return 0
+            self._connection.close()
+            self._connection = None
+            self._control.send(grace)
+            return int(self._control.recv())
 
     def close(self, grace: float = _GRACE_SECONDS) -> None:
-        with suppress(EOFError, OSError):
-            self.retire(grace)
-        self._control.close()
-        self._parent.kill()  # It has no worker now, and may still be importing.
-        self._parent.wait()
+        with self._ending:
+            with suppress(EOFError, OSError):
+                self.retire(grace)
+            self._control.close()
+            self._parent.kill()  # It has no worker now, and may still be importing.
+            self._parent.wait()
 
     def _start(self) -> Connection:
         ours, theirs = Pipe()
