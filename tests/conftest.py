@@ -10,6 +10,7 @@ from hypothesis import settings
 from conformance import shrink
 from conformance.suites import Settings
 from tuned_kernels.runtime.op import OPS
+from tuned_kernels.runtime.public import OPERATIONS
 
 ROOT = Path(__file__).parents[1]
 
@@ -43,6 +44,16 @@ def database(tmp_path, monkeypatch):
     for op in OPS.values():
         op.forget_plans()
     return path
+
+
+@pytest.fixture(autouse=True)
+def _no_formulas_left():
+    """Other tests go through all the operations, and expect only the built-in ones."""
+    known = set(OPS)
+    yield
+    for name in [name for name in OPS.keys() - known if not OPS[name].is_built_in]:
+        del OPS[name]
+        OPERATIONS.pop(name, None)
 
 
 def _import_path():

@@ -10,8 +10,6 @@ from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.public import OPERATIONS
 
 PAGE = Path(__file__).parents[1] / "docs/dtypes.md"
-# Taken at import, as tests go on to declare formulas of their own.
-BUILT_IN = sorted(OPERATIONS)
 
 _COLUMNS = {
     "float16": (torch.float16,),
@@ -46,7 +44,7 @@ def _cell(column, checked):
 
 def page():
     alike = defaultdict(list)
-    for name in BUILT_IN:
+    for name in sorted(OPERATIONS):
         checked = find_spec(name).dtypes
         assert set(checked) <= {each for column in _COLUMNS.values() for each in column}, name
         alike[tuple(_cell(column, checked) for column in _COLUMNS)].append(f"`{name}`")
