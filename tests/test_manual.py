@@ -5,6 +5,9 @@ from pathlib import Path
 
 import dtype_table
 import pytest
+import speed_chart
+
+from tuned_kernels.runtime.public import OPERATIONS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -29,6 +32,16 @@ for op in (kernels_activations.softsign, kernels_diff.diff):
     assert [int(count) >= 250 for count in counts] == [True, True]
 
 
+def test_the_other_pages_examples_run(python):
+    pages = [page for page in PAGES if page.name != "adding-an-operation.md"]
+    blocks = sum(page.read_text().count("```python") for page in pages)
+    assert python(ROOT / "tests/manual_examples.py", *pages).stdout.split()[-1] == str(blocks)
+
+
+def test_the_chart_is_current():
+    assert speed_chart.description() in speed_chart.CHART.read_text(encoding="utf-8")
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
@@ -42,7 +55,7 @@ def test_links_lead_somewhere(page):
 def test_every_operation_is_listed():
     pages = "".join(page.read_text() for page in PAGES if page.name.startswith("op"))
     pages += (ROOT / "docs/ops-linalg.md").read_text().replace(" `", " `linalg.")
-    assert [name for name in dtype_table.BUILT_IN if not re.search(rf"`{name}[`(]", pages)] == []
+    assert [name for name in OPERATIONS if not re.search(rf"`{name}[`(]", pages)] == []
 
 
 def test_the_table_of_dtypes_is_current():
