@@ -17,7 +17,6 @@ from tuned_kernels.runtime.backend import backend_for
 from tuned_kernels.runtime.cuda import nvrtc
 from tuned_kernels.runtime.tracing import capture
 
-pytestmark = pytest.mark.filterwarnings("ignore::tuned_kernels.EmulationWarning")
 in_both_formats = pytest.mark.parametrize(
     "memory_format", [torch.contiguous_format, torch.channels_last], ids=str
 )

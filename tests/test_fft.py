@@ -15,8 +15,6 @@ from tuned_kernels.fft import factors
 from tuned_kernels.runtime.backend import backend_for
 from tuned_kernels.runtime.tracing import capture
 
-pytestmark = pytest.mark.filterwarnings("ignore::tuned_kernels.EmulationWarning")
-
 
 def randn(device, *shape, dtype=torch.complex64):
     return torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(0)).to(device)

@@ -20,8 +20,6 @@ from tuned_kernels.indexing import keys
 from tuned_kernels.runtime.plan import Plan
 from tuned_kernels.runtime.tracing import capture
 
-pytestmark = pytest.mark.filterwarnings("ignore::tuned_kernels.EmulationWarning")
-
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 WHOLE = slice(None)
 

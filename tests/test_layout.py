@@ -18,8 +18,6 @@ from tuned_kernels.runtime.cuda import nvrtc
 from tuned_kernels.runtime.plan import Plan
 from tuned_kernels.runtime.tracing import capture
 
-pytestmark = pytest.mark.filterwarnings("ignore::tuned_kernels.EmulationWarning")
-
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 

@@ -10,8 +10,6 @@ import torch
 import tuned_kernels as kernels
 from tuned_kernels.runtime.plan import Plan
 
-pytestmark = pytest.mark.filterwarnings("ignore::tuned_kernels.EmulationWarning")
-
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 

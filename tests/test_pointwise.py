@@ -16,8 +16,6 @@ import tuned_kernels as kernels
 from conformance.comparison import compare
 from conformance.spec import find_spec
 
-pytestmark = pytest.mark.filterwarnings("ignore::tuned_kernels.EmulationWarning")
-
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 

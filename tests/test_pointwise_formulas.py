@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +19,12 @@ from tuned_kernels.runtime.tracing import capture
 from tuned_kernels.runtime.workload import Entry
 from tuner.catalog import Catalog
 
-pytestmark = pytest.mark.filterwarnings("ignore::tuned_kernels.EmulationWarning")
-
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 @pytest.fixture(autouse=True)
-def _forget_new_ops() -> Iterator[None]:
+def _seeded() -> None:
     torch.manual_seed(0)
-    before = {*OPS, *OPERATIONS}
-    yield
-    for name in {*OPS, *OPERATIONS} - before:
-        del OPS[name], OPERATIONS[name]
 
 
 def randn(*shape: int) -> torch.Tensor:

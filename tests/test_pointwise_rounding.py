@@ -18,8 +18,6 @@ from conformance.specs.pointwise_unary import ELEMENTARY
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.tracing import capture
 
-pytestmark = pytest.mark.filterwarnings("ignore::tuned_kernels.EmulationWarning")
-
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 HALVES = (torch.float16, torch.bfloat16)
 # Half an ulp is the final rounding. The rest is what computing in float32 may add.

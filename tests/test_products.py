@@ -15,7 +15,6 @@ from tuned_kernels.runtime.tracing import capture
 from tuned_kernels.runtime.variant import Choice
 from tuned_kernels.runtime.vendor import vendors_are_allowed
 
-pytestmark = pytest.mark.filterwarnings("ignore::tuned_kernels.EmulationWarning")
 needs_hopper = pytest.mark.skipif(
     "not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0)",
     reason="needs Hopper",

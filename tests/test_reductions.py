@@ -8,8 +8,6 @@ from variants import default_kernels, under_every_configuration, under_every_var
 
 import tuned_kernels as kernels
 
-pytestmark = pytest.mark.filterwarnings("ignore::tuned_kernels.EmulationWarning")
-
 
 def noise(device, *shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device)

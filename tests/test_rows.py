@@ -11,8 +11,6 @@ from variants import default_kernels, under_every_configuration, under_every_var
 import tuned_kernels as kernels
 from tuned_kernels.runtime.tracing import capture
 
-pytestmark = pytest.mark.filterwarnings("ignore::tuned_kernels.EmulationWarning")
-
 # A part of a warp, a warp, a block and a cluster.
 WIDTHS = (24, 500, 3000, 20_001)
 

@@ -22,8 +22,6 @@ from tuned_kernels.scan.clear import clear
 from tuned_kernels.scan.tiling import ROWS_SOURCE
 from tuned_kernels.sort import SortKeys
 
-pytestmark = pytest.mark.filterwarnings("ignore::tuned_kernels.EmulationWarning")
-
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # Only a GPU runs tiles at the same time, and it needs many of them to make one wait for another.
 LONG = 5_000_011 if DEVICE.type == "cuda" else 20_011

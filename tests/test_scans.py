@@ -10,8 +10,6 @@ from variants import default_kernels
 import tuned_kernels as kernels
 from tuned_kernels.runtime.tracing import capture
 
-pytestmark = pytest.mark.filterwarnings("ignore::tuned_kernels.EmulationWarning")
-
 
 def counts(device: torch.device, *shape: int) -> Tensor:
     """Floats whose sums are exact in any order."""

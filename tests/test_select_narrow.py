@@ -9,8 +9,6 @@ from torch import Tensor
 import tuned_kernels as kernels
 from tuned_kernels.runtime.tracing import capture
 
-pytestmark = pytest.mark.filterwarnings("ignore::tuned_kernels.EmulationWarning")
-
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 CASES = pytest.mark.parametrize(

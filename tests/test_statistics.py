@@ -10,8 +10,6 @@ import torch
 import tuned_kernels as kernels
 from tuned_kernels.runtime.tracing import capture
 
-pytestmark = pytest.mark.filterwarnings("ignore::tuned_kernels.EmulationWarning")
-
 
 @pytest.fixture(autouse=True)
 def _seed() -> None:

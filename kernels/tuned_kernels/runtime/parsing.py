@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from functools import cache, lru_cache
 from operator import index
 from typing import Any, TypeAlias
@@ -34,6 +35,11 @@ def integers(op: str, name: str, values: Any) -> tuple[int, ...]:
         return tuple([each if type(each) in _INTEGERS else index(each) for each in listed])
     except TypeError:
         raise TypeError(f"{op}: {name} must be a sequence of integers, not {values!r}") from None
+
+
+def is_switched_on(variable: str) -> bool:
+    """Whether an environment variable is set, to anything but 0."""
+    return os.environ.get(variable, "0") not in ("", "0")
 
 
 def flag(op: str, name: str, value: Any) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
@@ -16,6 +15,7 @@ from tuned_kernels.runtime.codegen import Function
 from tuned_kernels.runtime.guards import add_guards
 from tuned_kernels.runtime.operands import TensorInfo
 from tuned_kernels.runtime.overlap import overlap
+from tuned_kernels.runtime.parsing import is_switched_on
 from tuned_kernels.runtime.sources import Kernel, Launch
 from tuned_kernels.runtime.variant import Choice, Delegate
 from tuned_kernels.runtime.vendor import delegating
@@ -125,7 +125,7 @@ class Plan:
         backend.build(self.kernels)
         for launch in self.launches:
             backend.add_launch(function, launch, extents)
-        if os.environ.get("KERNELS_SYNC", "0") not in ("", "0"):
+        if is_switched_on("KERNELS_SYNC"):
             function.add("{wait}()", wait=backend.synchronize)
         function.add(f"return {results}")
         return backend.on_device(function.build())

@@ -5,12 +5,12 @@ It is never a default. It takes part in tuning, so that tuned dispatch cannot lo
 
 from __future__ import annotations
 
-import os
 import threading
 from pathlib import Path
 from typing import Any
 
 from tuned_kernels.runtime.backend import Backend
+from tuned_kernels.runtime.parsing import is_switched_on
 from tuned_kernels.runtime.sources import Launch
 from tuned_kernels.runtime.variant import Config, Delegate, P, Variant
 
@@ -32,7 +32,7 @@ delegating = _Delegating()
 
 
 def vendors_are_allowed() -> bool:
-    return os.environ.get("KERNELS_NO_VENDOR", "0") in ("", "0")
+    return not is_switched_on("KERNELS_NO_VENDOR")
 
 
 class Vendor(Variant[P]):
