@@ -1,0 +1,63 @@
+"""Mixed calls at changing shapes, from threads on their own streams. Memory must stay flat.
+
+python tests/soak.py 1000000
+"""
+
+import random
+import resource
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+
+import tuned_kernels as kernels
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+THREADS, STAGES, WIDTH = 4, 10, 16
+# One call in so many is at a length that is probably new. Those overflow the plans' cache.
+NEW_SHAPE_EVERY, MOST_ROWS = 10, 20_000 if ON_GPU else 5_000
+
+CALLS = (
+    lambda x: kernels.add(x, x[0]),
+    lambda x: kernels.softmax(x, 1),
+    lambda x: kernels.sum(x, 0),
+    lambda x: kernels.cumsum(x, 1),
+    lambda x: kernels.cat([x, x], 1),
+    lambda x: kernels.topk(x, 2, 1),
+    lambda x: kernels.matmul(x, x[:WIDTH]),
+    lambda x: kernels.masked_select(x, kernels.gt(x, 0)),
+)
+
+
+def work(seed, count, source, stream):
+    pick = random.Random(seed)
+    with torch.cuda.stream(stream) if ON_GPU else nullcontext():
+        for number in range(count):
+            rows = pick.randrange(WIDTH, 2 * WIDTH if number % NEW_SHAPE_EVERY else MOST_ROWS)
+            pick.choice(CALLS)(source[:rows])
+
+
+def mebibytes():
+    """The host's resident memory, torch's on the GPU, and all that is in use there."""
+    host = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+    if not ON_GPU:
+        return [host / 2**20]
+    torch.cuda.synchronize()
+    free, total = torch.cuda.mem_get_info()
+    return [size / 2**20 for size in (host, torch.cuda.memory_allocated(), total - free)]
+
+
+if __name__ == "__main__":
+    share = int(sys.argv[1]) // THREADS // STAGES
+    source = torch.randn(MOST_ROWS, WIDTH).to(DEVICE)
+    streams = [torch.cuda.Stream() if ON_GPU else None for _ in range(THREADS)]
+    print(f"{'calls':>10}{'host MiB':>10}" + f"{'tensors':>10}{'GPU MiB':>10}" * ON_GPU)
+    with ThreadPoolExecutor(THREADS) as pool:
+        for stage in range(STAGES):
+            seeds = range(stage * THREADS, (stage + 1) * THREADS)
+            list(pool.map(work, seeds, [share] * THREADS, [source] * THREADS, streams))
+            sizes = "".join(f"{size:>10.1f}" for size in mebibytes())
+            print(f"{(stage + 1) * THREADS * share:>10}{sizes}", flush=True)
