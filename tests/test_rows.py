@@ -75,6 +75,19 @@ def test_a_row_at_the_dtypes_limit_among_ordinary_ones(width, name, dtype, devic
         torch.testing.assert_close(got, expected)
 
 
+@pytest.mark.parametrize("width", WIDTHS[1:])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_an_outlier_in_first_place_costs_no_digits(width, is_transposed, device):
+    input = torch.zeros(width, 4, device=device).T
+    input[0, 0], input[1], input[2] = 356.4, noise(device, width), 1e-3 * noise(device, width)
+    input[2, 0] = 1e4
+    input = input if is_transposed else input.contiguous()
+    expected = F.layer_norm(input.double(), (width,)).float()
+    for got in under_every_variant(kernels.layer_norm, input, (width,)):
+        torch.testing.assert_close(got[[0, 2]], expected[[0, 2]], rtol=2e-5, atol=0)
+        torch.testing.assert_close(got, expected, rtol=2e-5, atol=1e-6)
+
+
 @pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
 def test_a_fused_norm_sees_the_sum_as_it_is_returned(name, device):
     x, residual = noise(device, 2, 5, 512).bfloat16()

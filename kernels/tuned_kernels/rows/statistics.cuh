@@ -22,20 +22,24 @@ struct Exponentials {
 //
 // The variance comes from a second pass, over distances from the mean. Those are measured from the
 // row's first element, so that the mean keeps its digits however far it is from zero. A row whose
-// squares overflow is measured again at a smaller scale, which is a power of two and so exact.
+// squares overflow is measured again at a smaller scale, which is a power of two and so exact. One
+// whose first element is an outlier is measured again from its mean.
 template <typename T, bool CENTRED>
 class Frame {
  public:
   // Calls `use(row, frame)`, with the row as it is then held.
   template <typename Row, typename Use>
   static INLINE void measure(const Row& row, T eps, Use use) {
-    const Frame frame(row, 1, eps);
+    const Frame frame(row, row.first, 1, eps);
     const bool overflows = frame.variance - frame.variance != 0;
+    const bool is_far = CENTRED && frame.offset * frame.offset > 64 * frame.variance;
     // Each warp holds all of its block's rows or shares none, so they agree on the barriers.
-    if (!__any_sync(ALL_LANES, overflows)) return use(row, frame);
+    if (!__any_sync(ALL_LANES, overflows || is_far)) return use(row, frame);
     constexpr T SMALL = sizeof(T) == 4 ? 0x1p-96 : 0x1p-768;
     const auto again = row.reread();
-    use(again, Frame(again, overflows ? SMALL : T(1), eps));
+    const T mean = frame.origin + frame.offset;
+    const bool moves = CENTRED && (overflows || is_far) && mean - mean == 0;
+    use(again, Frame(again, moves ? mean : row.first, overflows ? SMALL : T(1), eps));
   }
 
   INLINE T normalised(T x) const { return distance(x) * factor; }
@@ -46,8 +50,8 @@ class Frame {
   T scale, origin, offset, variance, factor;
 
   template <typename Row>
-  INLINE Frame(const Row& row, T scale, T eps)
-      : scale(scale), origin(row.first * scale), offset(0) {
+  INLINE Frame(const Row& row, T from, T scale, T eps)
+      : scale(scale), origin(from * scale), offset(0) {
     if constexpr (CENTRED) {
       offset = row.template total<Sum>([&](T x) { return distance(x); }) * row.share;
     }
