@@ -221,3 +221,28 @@ def test_an_error_is_raised_in_the_thread_that_caused_it(device):
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(fails, range(40))) == [True, False] * 20
+
+
+@pytest.mark.parametrize("rows", [30, 100])
+@pytest.mark.parametrize(
+    ("reach", "terms", "options"),
+    [(100, 3, {}), (1000, 4, {"rcond": 0}), (1000, 8, {"driver": "gels"})],
+)
+def test_a_polynomial_fit_minds_no_scale_of_its_columns(rows, reach, terms, options, device):
+    points = torch.linspace(0, reach, rows, device=device)
+    powers = torch.vander(points, terms, increasing=True)
+    values = (1 + points / reach + (points / reach) ** (terms - 1))[:, None]
+    for fit, *_ in under_every_variant(linalg.lstsq, powers, values, **options):
+        assert (powers.double() @ fit.double() - values).norm() < 1e-5 * values.norm()
+
+
+@pytest.mark.parametrize("shape", [(3, 3), (3, 40)])
+def test_gels_takes_equations_of_any_scale(shape, device):
+    scales = torch.tensor([[1], [1e-20], [1e8]], device=device)
+    a, b = random(*shape).to(device), random(3, 2).to(device)
+    if shape[0] == shape[1]:
+        given, expected = (a * scales.T, b), torch.linalg.solve(a, b) / scales
+    else:
+        given, expected = (a * scales, b * scales), torch.linalg.pinv(a) @ b
+    for fit, *_ in under_every_variant(linalg.lstsq, *given, driver="gels"):
+        torch.testing.assert_close(fit, expected, rtol=1e-3, atol=0)

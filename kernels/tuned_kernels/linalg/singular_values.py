@@ -79,6 +79,7 @@ class _Decomposition:
     relative: _Tolerance = _Tolerance()
     relative_yields: bool = False
     is_hermitian: bool = False
+    balances: bool = False  # Scaling columns alike changes the values, but no full-rank solution.
 
     def problem(self, *outputs: TensorInfo, **fields: Any) -> LinalgProblem:
         a = Matrices.of(self.tensor).transposed(_is_wide(self.tensor))
@@ -88,6 +89,7 @@ class _Decomposition:
             *(self.absolute.tensor, f64(self.absolute.number)),
             *(self.relative.tensor, f64(self.relative.number)),
             *(u64(self.relative_yields), u32(self.is_hermitian), u32(self.goal)),
+            u64(self.balances),
         )
         batch = self.x.batch if self.x.tensor else a.batch
         return LinalgProblem(
@@ -103,10 +105,14 @@ class _Decomposition:
     def _pieces(self, a: Matrices) -> list[Piece]:
         dtype, rows, n = self.tensor.dtype, a.rows, a.columns
         factor, width = result_if(self.goal is _Goal.FACTORS), max(n, self.u.columns)
-        square, lengths = Piece(dtype, n, n), Piece(dtype.to_real(), n)
+        square, lengths, order = (
+            Piece(dtype, n, n),
+            Piece(dtype.to_real(), n),
+            Piece(torch.int32, n),
+        )
         return [
             *(Piece(dtype, rows, n), Piece(dtype, rows, width, factor), Piece(dtype, n, n, factor)),
-            *(square, square, lengths, lengths, Piece(torch.int32, n), CELL),
+            *(square, square, lengths, lengths, order, lengths, order, CELL),
             *householder_pieces(dtype, rows, n, width),
             *jacobi_pieces(dtype, n),
             Piece(dtype, self.x.rows, self.x.columns, Role.RESULT),
@@ -221,6 +227,7 @@ class _LeastSquares(LinalgOp):
             residuals=residuals,
             rank=rank,
             relative=_Tolerance(_default_rtol(tensor) if rcond is None else rcond),
+            balances=driver == "gels",
         )
         return work.problem(*outputs)
 

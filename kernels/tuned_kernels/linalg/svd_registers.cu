@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(MOST_THREADS)
     svd_registers(Span<RANK> span, Report<RANK> report, Batch<T, RANK> as, Batch<T, RANK> us,
                   Batch<T, RANK> values, Batch<T, RANK> whs, Batch<T, RANK> bs, Batch<T, RANK> xs,
                   Batch<T, RANK> residuals, Batch<i64, RANK> ranks, Cutoff<T, RANK> cutoff,
-                  u32 is_hermitian, Goal goal) {
+                  u32 is_hermitian, Goal goal, u64 balances) {
   const Group<N, RANK> group(span);
   const int j = group.lane, n = as.first.columns;
   Line<T, N>*shared_u = group.template lines<T>(2 * N + 1), *shared_w = shared_u + N;
@@ -63,9 +63,13 @@ __global__ void __launch_bounds__(MOST_THREADS)
   const auto a = as[group.at];
   auto column = is_hermitian ? group.load_symmetric(a) : group.load_row(a.transposed(), j);
   const auto [is_valid, scale] = group.normalise(column);
+  T largest = 0;
+#pragma unroll
+  for (int i = 0; i < N; ++i) largest = M::maximum(largest, M::fabs(column[i]));
+  const T own_scale = balances && largest ? unit_scale(largest) : 1;
   Line<T, N> w;
 #pragma unroll
-  for (int i = 0; i < N; ++i) w[i] = i == j;
+  for (int i = 0; i < N; ++i) column[i] *= own_scale, w[i] = i == j ? own_scale : 0;
   const bool has_converged = orthogonalise(group, n, column, w);
   if (j == 0 && !(is_valid && has_converged))
     report(group.at, is_valid ? NOT_CONVERGED : NOT_FINITE);
