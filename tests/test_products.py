@@ -272,3 +272,9 @@ def test_a_thousand_lengths_need_few_kernels():
         (kernels.linear, weight.new_empty(length, 256), weight) for length in range(1, 1000, 7)
     )
     assert len(default_kernels(calls)) <= 10
+
+
+def test_addmm_ignores_a_product_that_counts_for_nothing(device):
+    ones = torch.ones(2, 2, device=device)
+    assert torch.equal(kernels.addmm(ones, ones * torch.nan, ones, alpha=0), ones)
+    assert torch.equal(kernels.addmm(ones, ones[:, :0], ones[:0], alpha=torch.inf), ones)

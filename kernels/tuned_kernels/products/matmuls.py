@@ -184,6 +184,13 @@ def mv(input: Tensor, vec: Tensor, *, out: Tensor | None = None) -> Tensor:
     return _mv.run((input, vec), ("ieee",), out)
 
 
+def _fit(a: object, b: object) -> bool:
+    """Whether they are dense matrices that can be multiplied. If not, the op says why."""
+    if not (isinstance(a, Tensor) and isinstance(b, Tensor) and a.layout is b.layout is _DENSE):
+        return False
+    return a.ndim == b.ndim == 2 and a.shape[1] == b.shape[0]
+
+
 @operation
 def addmm(
     input: Tensor,
@@ -196,6 +203,11 @@ def addmm(
 ) -> Tensor:
     """`beta * input + alpha * (mat1 @ mat2)`, as `torch.addmm`. `out` may be `input`."""
     beta, alpha = number("addmm", "beta", beta), number("addmm", "alpha", alpha)
+    if alpha != 1 and _fit(mat1, mat2):
+        if alpha == 0:  # Not even a NaN in the matrices counts.
+            mat1, mat2 = mat1[:, :0], mat2[:0]
+        elif not mat2.shape[0]:  # Nor does an infinite alpha, with nothing to scale.
+            alpha = type(alpha)(0) if alpha - alpha != 0 else alpha
     options = matmul_precision(), beta == 0, beta != 1 or alpha != 1
     return _addmm.run((input, mat1, mat2, beta, alpha), options, out)
 
