@@ -104,7 +104,8 @@ def _addmm_allowance(
     def of_tensors(input: Tensor, a: Tensor, b: Tensor, factors: Tensor) -> Tensor:
         return factors[0] * input + factors[1] * (a @ b)
 
-    args = input if beta else torch.zeros_like(input), a, b, a.new_tensor([beta, alpha])
+    factors = torch.tensor([beta, alpha], dtype=a.dtype, device=a.device)
+    args = input if beta else torch.zeros_like(input), a, b, factors
     return product_error(replace(answer, inputs=Inputs(of_tensors, args, {})), a.shape[1] + 1)
 
 
