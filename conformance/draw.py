@@ -67,7 +67,8 @@ class Draw:
             label = self._given[name] if name in self._given else self._pick(self, name, labels)
             self.case[name] = label if repr(label) in spellings else labels[0]
             self.options[name] = labels
-        return values[spellings.index(repr(self.case[name]))]
+        chosen = repr(self.case[name])  # A feature may be asked for again, with other options.
+        return values[spellings.index(chosen) if chosen in spellings else 0]
 
     def size(self, name: str, options: Sequence[int], *, least: int = 1, most: int = 2**62) -> int:
         """One of `options`. Shrinking may make it any number from `least` to `most`."""

@@ -115,7 +115,9 @@ def _declare(name: str, law: Law) -> None:
         dtype = dtype or (tensors[0].dtype if tensors else None)
         device = device or (tensors[0].device if tensors else None)
         work = torch.float64 if dtype is torch.float64 else torch.float32
-        made = [torch.as_tensor(each, dtype=work, device=device) for each in parameters]
+        made = [
+            torch.as_tensor(each, dtype=work, device=device).resolve_neg() for each in parameters
+        ]
         distribution = law.torch(*made, validate_args=False)
         shape = (
             distribution.batch_shape
