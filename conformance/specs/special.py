@@ -200,10 +200,23 @@ def _beta(a: Tensor, b: Tensor) -> Tensor:
     return _scipy("beta", a, b)
 
 
+def _beta_share(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
+    """SciPy loses digits where x^a underflows and its result does not, so mpmath stands in."""
+    import mpmath
+
+    result = _scipy("betainc", a, b, x)
+    is_doubtful = (a * x.log() < -700) & (result > 0) & (result < 1e-200)
+    given = torch.stack([each[is_doubtful] for each in (a, b, x)], 1).tolist()
+    with mpmath.workdps(30):
+        exact = [float(mpmath.betainc(p, q, 0, end, regularized=True)) for p, q, end in given]
+    result[is_doubtful] = result.new_tensor(exact)
+    return result
+
+
 def _betainc(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
     """With the limits for a shape of 0 or infinity, which older versions of SciPy lack."""
     at_0, at_1 = (a == 0) | b.isinf(), (b == 0) | a.isinf()
-    result = torch.where(at_0 | at_1, at_0.double(), _scipy("betainc", a, b, x))
+    result = torch.where(at_0 | at_1, at_0.double(), _beta_share(a, b, x))
     result = torch.where((x == 0) | (x == 1), x, result)
     is_defined = (a >= 0) & (b >= 0) & (x >= 0) & (x <= 1) & ~(at_0 & (a == b))
     return result.masked_fill(~is_defined, math.nan)
