@@ -201,11 +201,13 @@ def _beta(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _beta_share(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
-    """SciPy loses digits where x^a underflows and its result does not, so mpmath stands in."""
+    """SciPy loses digits, or gives 0, where x^a underflows and the result does not."""
     import mpmath
 
     result = _scipy("betainc", a, b, x)
-    is_doubtful = (a * x.log() < -700) & (result > 0) & (result < 1e-200)
+    power = a * x.log()
+    first_term = power + b * (-x).log1p() - a.log() - _scipy("betaln", a, b)  # Its logarithm.
+    is_doubtful = (power < -700) & (first_term > -750) & (result < 1e-200)
     given = torch.stack([each[is_doubtful] for each in (a, b, x)], 1).tolist()
     with mpmath.workdps(30):
         exact = [float(mpmath.betainc(p, q, 0, end, regularized=True)) for p, q, end in given]
