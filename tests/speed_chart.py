@@ -1,7 +1,6 @@
 """Draws the README's chart from the results files: `python tests/speed_chart.py`."""
 
 import json
-from collections import defaultdict
 from pathlib import Path
 
 import matplotlib
@@ -31,7 +30,7 @@ def _family(op):
 
 
 def speedups():
-    found = defaultdict(list, {name: [] for name in (_OTHERS, *_FAMILIES)})
+    found = {name: [] for name in (_OTHERS, *_FAMILIES)}
     for name in _FILES:
         for row in json.loads((RESULTS / name).read_text(encoding="utf-8"))["rows"]:
             found[_family(row["op"])].append(row["eager_us"] / row["ours_us"])

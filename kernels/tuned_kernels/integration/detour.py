@@ -152,7 +152,10 @@ def _reason(error: Exception) -> str:
 
 
 def _likeness(values: Any) -> Hashable:
-    """What calls share if one ruling does for both. A float's value does not count."""
+    """What calls share if one ruling does for both. A float's value does not count.
+
+    `recording.outline` also takes sparse tensors and slices, and costs each call 1 to 2 µs more.
+    """
     parts: list[Any] = []
     for each in values:
         kind = type(each)

@@ -94,16 +94,14 @@ def _softmax_backward(name: str, grad: Tensor, output: Tensor, dim: int, dtype: 
 
 
 def _layer_norm(input: Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> Use:
-    if input.is_cuda:
-        return Use("native_layer_norm", (input, shape, weight, bias, eps))
-
     def finish(results: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """On the CPU, PyTorch keeps the statistics in the parameters' dtype."""
         like = next((each for each in (weight, bias) if each is not None), input)
         is_kept = results[1].dtype is like.dtype
         return results[0], *(each if is_kept else cast(each, like.dtype) for each in results[1:])
 
-    return Use("native_layer_norm", (input, shape, weight, bias, eps), {}, finish)
+    args = input, shape, weight, bias, eps
+    return Use("native_layer_norm", args, {}, None if input.is_cuda else finish)
 
 
 def _activation_backward(name: str, grad: Tensor, input: Tensor, approximate: str = "none") -> Use:

@@ -206,8 +206,8 @@ def addmm(
     if alpha != 1 and _fit(mat1, mat2):
         if alpha == 0:  # Not even a NaN in the matrices counts.
             mat1, mat2 = mat1[:, :0], mat2[:0]
-        elif not mat2.shape[0]:  # Nor does an infinite alpha, with nothing to scale.
-            alpha = type(alpha)(0) if alpha - alpha != 0 else alpha
+        elif not mat2.shape[0] and alpha - alpha != 0:  # Nor an infinite alpha, with no terms.
+            alpha = type(alpha)(0)
     options = matmul_precision(), beta == 0, beta != 1 or alpha != 1
     return _addmm.run((input, mat1, mat2, beta, alpha), options, out)
 
