@@ -140,16 +140,33 @@ def is_extreme(answer: Answer, *operands: Any) -> Tensor:
     return extreme
 
 
-def promoted(judge: Judge) -> Judge:
-    """Operands are rounded to the result's dtype before the arithmetic, as PyTorch does."""
+def promoted(judge: Judge, *, numbers_too: bool = False) -> Judge:
+    """Tensors are rounded to the result's dtype before the arithmetic, as PyTorch does.
+
+    Numbers are rounded to the type that it is done in, or with `numbers_too` as tensors are.
+    """
 
     def judge_promoted(inputs: Inputs) -> Verify:
         (result,) = inputs.native
         if not is_inexact(result):
             return judge(inputs)
-        return judge(inputs.mapped(lambda x: x.to(result.dtype) if isinstance(x, Tensor) else x))
+        part = result.dtype.to_real()
+        part = part if numbers_too else torch.promote_types(part, torch.float32)
+
+        def rounded(leaf: object) -> object:
+            if isinstance(leaf, complex):
+                return complex(_nearest(leaf.real, part), _nearest(leaf.imag, part))
+            if isinstance(leaf, float):
+                return _nearest(leaf, part)
+            return leaf.to(result.dtype) if isinstance(leaf, Tensor) else leaf
+
+        return judge(inputs.mapped(rounded))
 
     return judge_promoted
+
+
+def _nearest(number: float, dtype: torch.dtype) -> float:
+    return torch.tensor(number, dtype=torch.float64).to(dtype).item()
 
 
 def _add_cases(draw: Draw) -> Arguments:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -37,18 +38,26 @@ _VALUES = (values.normal, values.special, scattered)
 _ERRORS = {"number": NOT_A_TENSOR, "integers": unsupported(torch.int32, "input")}
 _INTEGERS = {"3": 3, "-2": -2}
 
-# For an activation of x, the error that is not relative to the result.
-Slack = Callable[[Answer, Tensor], Tensor]
+# For an activation of x and its options, the error beyond that of its last steps.
+Slack = Callable[..., Tensor]
 
 
-def _underflow(answer: Answer, x: Tensor) -> Tensor:
+def _underflow(answer: Answer, x: Tensor, **options: Any) -> Tensor:
     """An exponential that is subnormal may be taken for zero, before x multiplies it."""
     return answer.accumulator.tiny * x.abs().clamp(1, 1000)
 
 
-def _cancellation(answer: Answer, x: Tensor) -> Tensor:
+def _cancellation(answer: Answer, x: Tensor, **options: Any) -> Tensor:
     """PyTorch multiplies x by 1 + erf or 1 + tanh, which keeps no bits below those of 1."""
     return 4 * answer.accumulator.eps * x.abs().clamp(max=20) + answer.accumulator.tiny
+
+
+def _rounded_exponent(answer: Answer, x: Tensor, beta: float = 1, **options: Any) -> Tensor:
+    """β·x is rounded unless β is a power of two, and an exponential multiplies that error by it."""
+    if abs(math.frexp(beta)[0]) == 0.5:
+        return _underflow(answer, x)
+    epsilons = (-beta * x).clamp(min=0) / 2
+    return _underflow(answer, x) + epsilons * answer.accumulator.eps * answer.exact.abs()
 
 
 def _with_options(**options: tuple[Any, ...]) -> Cases:
@@ -64,7 +73,7 @@ def _with_options(**options: tuple[Any, ...]) -> Cases:
 
 def _activation(name: str, slack: Slack, rule: str, **fields: Any) -> None:
     def allowance(answer: Answer, input: Tensor, **options: Any) -> Tensor:
-        return function_error(answer, 6) + slack(answer, input).nan_to_num(0.0)
+        return function_error(answer, 6) + slack(answer, input, **options).nan_to_num(0.0)
 
     judge = promoted(within(allowance, f"6 ulp, or 1 for halves, + {rule}"))
     usual = {"reference": getattr(F, name), "cases": unary_cases, "errors": _ERRORS}
@@ -112,8 +121,8 @@ _activation(
 _activation("elu", _underflow, "underflow", cases=_with_options(alpha=(None, 0.5, 3)))
 _activation(
     "softplus",
-    _underflow,
-    "underflow",
+    _rounded_exponent,
+    "underflow and the rounding of β·x",
     cases=_with_options(beta=(None, 2, 0.5), threshold=(None, 1)),
 )
 

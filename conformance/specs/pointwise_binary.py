@@ -178,7 +178,7 @@ _binary(
     "remainder",
     cases=_remainder_cases,
     dtypes=REALS,
-    judge=promoted(within(_remainder_allowance, "correctly rounded")),
+    judge=promoted(within(_remainder_allowance, "correctly rounded"), numbers_too=True),
     errors=_NO_COMPLEX,
 )
 _binary(
@@ -239,7 +239,7 @@ _binary(
     peer=torch.clamp,
     cases=_clamp_cases,
     dtypes=REALS,
-    judge=promoted(ulps(0)),
+    judge=promoted(ulps(0), numbers_too=True),
     errors={
         "shapes": mismatched("input", "min"),
         "no bound": Invalid(
