@@ -91,7 +91,7 @@ def _blank(like: Tensor) -> Tensor:
 
 built_in(
     "copy_",
-    reference=lambda dst, src: _blank(dst).copy_(src),
+    reference=lambda dst, src, non_blocking=False: _blank(dst).copy_(src),
     peer=Tensor.copy_,
     cases=_copy_cases,
     dtypes=EVERY_DTYPE,

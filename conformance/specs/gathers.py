@@ -29,7 +29,7 @@ from conformance.specs.indexing import (
 from tuned_kernels.runtime.dtypes import INDICES
 
 
-def _gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
+def _gather(input: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
     return by_bits(lambda source: torch.gather(source, dim, index.long()), input)
 
 

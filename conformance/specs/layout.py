@@ -259,11 +259,18 @@ def _repeated(*counts: int, dtype: torch.dtype = torch.int64, **size: int) -> Ca
 def _repeats_within(**arguments: Any) -> dict[str, values.Values]:
     """Repeats that come to any `output_size`, as evenly as they can."""
     total = arguments.get("output_size")
+    name = "input" if arguments.get("repeats") is None else "repeats"
 
     def even_shares(fill: values.Fill) -> Tensor:
-        return fill.integers(0, 4) if total is None else (fill.columns() + total) // fill.width
+        if total is None:
+            return fill.integers(0, 4)
+        slices = arguments[name].numel
+        if slices == 1 and name == "repeats":  # One count stands for every slice.
+            input, dim = arguments["input"], arguments.get("dim")
+            slices = input.numel if dim is None else input.shape[dim]
+        return (fill.columns() + total) // max(slices, 1)
 
-    return {"input" if arguments.get("repeats") is None else "repeats": even_shares}
+    return {name: even_shares}
 
 
 _moves(

@@ -132,7 +132,12 @@ def _loss_gradient(
 
 
 def _loss_gradient_allowance(
-    answer: Answer, grad: Tensor, input: Tensor, target: Tensor, count: Any = None, *rest: Any
+    answer: Answer,
+    grad: Tensor,
+    input: Tensor,
+    target: Tensor,
+    count: Any = None,
+    ignore_index: int = -100,
 ) -> Tensor:
     if not input.numel():
         return input

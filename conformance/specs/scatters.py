@@ -103,13 +103,23 @@ def _scatter_cases(draw: Draw) -> Arguments:
     return call(input, dim, index, source, **({"reduce": reduce} if reduce else {}))
 
 
-def _scatter(input: Tensor, dim: int, index: Tensor, src: Any, **reduce: Any) -> Tensor:
-    return by_bits(lambda a, b: torch.scatter(a, dim, index.long(), b, **reduce), input, src)
+def _scatter(
+    input: Tensor, dim: int, index: Tensor, src: Any = None, value: Any = None, **reduce: Any
+) -> Tensor:
+    source = value if src is None else src
+    return by_bits(lambda a, b: torch.scatter(a, dim, index.long(), b, **reduce), input, source)
+
+
+def _scatter_update(
+    input: Tensor, dim: int, index: Tensor, src: Any = None, value: Any = None, reduce: Any = None
+) -> Update:
+    source = value if src is None else src
+    return _elements_update(input, dim, index, source, _SCATTER_RULES[reduce])
 
 
 _scatter_spec(
     "scatter",
-    lambda *args, reduce=None: _elements_update(*args)._replace(rule=_SCATTER_RULES[reduce]),
+    _scatter_update,
     reference=_scatter,
     cases=_scatter_cases,
     dtypes=EVERY_DTYPE,

@@ -124,7 +124,7 @@ def _densified(input: Tensor) -> Tensor:
     return dense(to_scipy(input).toarray(), input.dtype, input.device)
 
 
-def _atomics_allowance(answer: Answer, *args: Any) -> Tensor:
+def _atomics_allowance(answer: Answer, *args: Any, **kwargs: Any) -> Tensor:
     steps = count_terms(answer)
     return sum_error(answer, steps, torch.finfo(answer.dtype)).masked_fill(steps <= 1, 0)
 
