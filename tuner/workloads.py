@@ -17,13 +17,15 @@ from tuned_kernels.runtime.public import HOME, OPERATIONS
 from tuned_kernels.runtime.recording import entry_for
 from tuned_kernels.runtime.workload import Entry, TensorEntry
 from tuner import entries
-from tuner.benchmarks import all_benchmarks
 from tuner.catalog import Catalog
 from tuner.errors import UsageProblem
+from tuner.usual_calls import usual_calls
 
 # The widths of the typical calls, and the size of their other dimensions.
 _TYPICAL_SIZES = {"cuda": ((1024, 4096), 3072), "cpu": ((256,), 48)}
 _TYPICAL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+# With this count, the least of the usual calls outweighs the largest typical one.
+_USUAL_COUNT = 1000
 
 
 def read(path: Path, catalog: Catalog) -> list[Entry]:
@@ -47,10 +49,11 @@ def refuse(problems: Sequence[str]) -> None:
 
 
 def built_in(catalog: Catalog, device: torch.device) -> list[Entry]:
-    """Typical calls of each op, and on a GPU the benchmark's. With a target, only its own."""
+    """On a GPU the usual calls, and then typical ones of each op. With a target, only its own."""
     if catalog.target:
         return [each for theirs in catalog.theirs.values() for each in _typical(theirs, device)]
-    found = [row.entry() for row in all_benchmarks()] if device.type == "cuda" else []
+    usual = usual_calls() if device.type == "cuda" else []
+    found = [replace(each, count=_USUAL_COUNT) for each in usual]
     for name in OPERATIONS:
         found += _typical(catalog.find(Entry(name, {}, module=HOME)), device)
     return found

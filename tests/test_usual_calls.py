@@ -1,0 +1,85 @@
+"""The built-in workload reaches all that there is to tune, as an H100 would see it."""
+
+import math
+from functools import cache
+
+import pytest
+import torch
+from measure_tuning import UNTUNED
+from stored import H100
+
+from tuned_kernels.runtime.backend import backend_for
+from tuned_kernels.runtime.op import OPS
+from tuned_kernels.runtime.tracing import first_call
+from tuner import entries, workloads
+from tuner.catalog import Catalog
+from tuner.usual_calls import usual_calls
+
+CPU = torch.device("cpu")
+CATALOG = Catalog(None)
+
+
+@pytest.fixture(autouse=True)
+def _like_an_h100(monkeypatch):
+    monkeypatch.setattr(backend_for(CPU), "is_hopper", True)
+    monkeypatch.setattr(backend_for(CPU), "gpu", H100)
+
+
+def call_of(entry):
+    subject = CATALOG.find(entry)
+    args, kwargs = entries.blank(*entries.to_arguments(entry, subject, filled=False), CPU)
+    return first_call(subject.function, *args, **kwargs)
+
+
+@cache
+def built_in():
+    """Each entry, with its first call's key, its variants, and the size of its result in bytes."""
+    calls = ((each, call_of(each)) for each in workloads.built_in(CATALOG, torch.device("cuda")))
+    return [
+        (entry, call.key, list(call.variants.values()), call.problem.output.span_bytes)
+        for entry, call in calls
+        if call
+    ]
+
+
+def usual():
+    return [each for each in built_in() if each[0].count > 1]
+
+
+def kernel_of(variant):
+    """The same variant in another skeleton has another source."""
+    return type(variant), variant.source
+
+
+def test_every_built_in_call_is_valid_and_fits_a_gpu():
+    for entry, _, _, result_bytes in built_in():
+        assert entries.weight(entry) < 2**31 * entry.count, entries.summary(entry)
+        assert result_bytes < 2**33, entries.summary(entry)
+
+
+def test_the_usual_calls_are_tuned_first():
+    heaviest = sorted(built_in(), key=lambda each: entries.weight(each[0]), reverse=True)
+    assert len(usual()) == len(usual_calls())
+    assert all(entry.count > 1 for entry, *_ in heaviest[: len(usual())])
+
+
+def test_each_variant_with_a_choice_to_make_is_tried_on_a_usual_call():
+    tried = {kernel_of(variant) for _, _, variants, _ in usual() for variant in variants}
+    # What an operation runs after its first op depends on data, which is not made here.
+    operations = {entry.op for entry, *_ in usual()}
+    helpers = (op for op in OPS.values() if op.name != op.operation and op.operation in operations)
+    tried |= {kernel_of(variant) for op in helpers for variant in op.variants.values()}
+    missed = {
+        kernel_of(variant): f"{op.name}: {name}"
+        for op in OPS.values()
+        for name, variant in op.variants.items()
+        if len(op.variants) > 1 or math.prod(map(len, variant.space.values())) > 1
+        if name != "vendor" and kernel_of(variant) not in tried
+    }
+    assert not list(missed.values())
+
+
+def test_the_sizes_that_judge_lending_are_never_tuned():
+    keys = {call_of(entry).key for entry in UNTUNED}
+    assert len(keys) == 20
+    assert not keys & {key for _, key, _, _ in built_in()}

@@ -1,0 +1,49 @@
+"""The layers of image models, in both of the layouts that they run in."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from tuned_kernels.runtime.workload import Entry
+from tuner.usual_calls.writing import entry, half, indices, single
+
+_BATCH = 64
+
+
+def calls() -> Iterator[Entry]:
+    yield from _with_images(torch.contiguous_format)
+    yield from _with_images(torch.channels_last)
+    # ConvNeXt-T's first perceptron, whose weights are tiny beside its input.
+    x, hidden = half(_BATCH * 56 * 56, 96), half(_BATCH * 56 * 56, 384)
+    yield entry("linear_act", x, half(384, 96), half(384), "gelu")
+    yield entry("linear", x, half(384, 96), half(384))
+    yield entry("linear", hidden, half(96, 384), half(96))
+    yield entry("cross_entropy", half(1024, 1000), indices(1024))
+    yield entry("conv2d", single(_BATCH, 128, 28, 28), single(128, 128, 3, 3), padding=1)
+    # Whisper's first layer, over a spectrogram.
+    yield entry("conv1d", half(16, 80, 3000), half(768, 80, 3), half(768), padding=1)
+
+
+def _with_images(layout: torch.memory_format) -> Iterator[Entry]:
+    def maps(count: int, channels: int, side: int) -> Tensor:
+        return half(count, channels, side, side).contiguous(memory_format=layout)
+
+    # ResNet-50: its stem, and its first and last stages.
+    yield entry("conv2d", maps(_BATCH, 3, 224), maps(64, 3, 7), stride=2, padding=3)
+    for channels, side in ((64, 56), (512, 7)):
+        x = maps(_BATCH, channels, side)
+        yield entry("conv2d", x, maps(channels, channels, 3), padding=1)
+        yield entry("conv2d", x, maps(4 * channels, channels, 1))
+    yield entry("mean", maps(_BATCH, 2048, 7), (2, 3))
+    # ConvNeXt-T: its first and third stages.
+    for channels, side in ((96, 56), (384, 14)):
+        x, filters, bias = maps(_BATCH, channels, side), maps(channels, 1, 7), half(channels)
+        yield entry("conv2d", x, filters, bias, padding=3, groups=channels)
+        yield entry("layer_norm", x.permute(0, 2, 3, 1), (channels,), bias, bias)
+    # A vision transformer's patches.
+    yield entry("conv2d", maps(_BATCH, 3, 224), maps(768, 3, 16), half(768), stride=16)
+    # A diffusion model's U-Net.
+    yield entry("group_norm", maps(8, 320, 64), 32, *half(2, 320))
