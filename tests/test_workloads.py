@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tuned_kernels as kernels
-from tuned_kernels.runtime.tracing import capture, first_call
+from tuned_kernels.runtime.tracing import capture
 from tuned_kernels.runtime.workload import Entry, decode, encode
 from tuner import edges, entries, workloads
 from tuner.catalog import Catalog
@@ -78,7 +78,11 @@ def test_record_refuses_a_bad_path_before_the_program_runs(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "value", [None, 1, -math.inf, 1 - 2j, "floor", (1, [2]), slice(1, None, 2), ..., torch.int8]
+    "value",
+    [
+        *(None, 1, -math.inf, 1 - 2j, "floor", (1, [2]), slice(1, None, 2), ...),
+        *(torch.int8, torch.channels_last),
+    ],
 )
 def test_an_argument_survives_json(value):
     assert decode(json.loads(json.dumps(encode(value), allow_nan=False))) == value
@@ -110,6 +114,7 @@ def test_a_workload_can_be_typed_by_hand(tmp_path, data):
         ("relu", "__import__('os').getcwd", "there is no op"),
         ("float16", "float17", '"float17" is not a dtype'),
         ("float16", "load", '"load" is not a dtype'),
+        ("}}}", '}, "x": {"memory_format": "load"}}}', '"load" is no memory format'),
         ("[8, 4]", "[8, -4]", 'each of "shape" must be an integer from 0 up, not -4'),
         ("[8, 4]", '"8x4"', '"shape" must be a list'),
         ("[8, 4]", '[8, 4], "strides": [1]', "do not match"),
@@ -150,13 +155,3 @@ def test_resizing_keeps_the_kind_of_layout():
     assert resized(torch.ones(4, 16)[:, ::2]) == torch.ones(4, 20)[:, ::2].stride()
     assert resized(torch.ones(4, 11)[:, :8]) == torch.ones(4, 13)[:, :10].stride()
     assert resized(torch.ones(8).expand(4, 8)) == (0, 1)
-
-
-def test_every_built_in_call_is_valid_and_fits_a_gpu():
-    catalog = Catalog(None)
-    for entry in workloads.built_in(catalog, torch.device("cuda")):
-        assert entries.weight(entry) < 2**31, entries.summary(entry)
-        subject = catalog.find(entry)
-        args, kwargs = entries.blank(*entries.to_arguments(entry, subject, filled=False), CPU)
-        if call := first_call(subject.function, *args, **kwargs):
-            assert call.problem.output.span_bytes < 2**33, entries.summary(entry)

@@ -112,4 +112,5 @@ def outline(value: object) -> Any:
         return tuple(map(outline, value))
     if isinstance(value, slice):
         return slice, *map(outline, (value.start, value.stop, value.step))
-    return value if isinstance(value, int | str | torch.dtype) else type(value)
+    is_named = isinstance(value, int | str | torch.dtype | torch.memory_format)
+    return value if is_named else type(value)

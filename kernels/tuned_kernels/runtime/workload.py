@@ -157,6 +157,8 @@ def encode(value: object) -> Any:
             return {"slice": list(map(encode, (value.start, value.stop, value.step)))}
         case torch.dtype():
             return {"dtype": dtypes.name(value)}
+        case torch.memory_format():
+            return {"memory_format": str(value).removeprefix("torch.")}
         case torch.device() | AnyDevice():
             return {"device": "any"}
         case _ if value is ...:
@@ -178,6 +180,8 @@ def decode(value: Any) -> Any:
             return slice(*parts)
         case {"dtype": name} if len(value) == 1:
             return _dtype(name)
+        case {"memory_format": name} if len(value) == 1:
+            return _memory_format(name)
         case {"device": "any"} if len(value) == 1:
             return AnyDevice()
         case {"ellipsis": True} if len(value) == 1:
@@ -289,3 +293,12 @@ def _dtype(name: object) -> torch.dtype:
     if not isinstance(name, str) or (dtype := dtypes.parse(name)) is None:
         raise ValueError(f'{json.dumps(name)} is not a dtype. Write one such as "float16".')
     return dtype
+
+
+def _memory_format(name: object) -> torch.memory_format:
+    found = vars(torch).get(str(name).removeprefix("torch."))
+    if not isinstance(found, torch.memory_format):
+        raise ValueError(
+            f'{json.dumps(name)} is no memory format. Write one such as "channels_last".'
+        )
+    return found
