@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -130,27 +129,9 @@ def prune(
 
 
 def _staleness(target: str | None) -> Callable[[Row], bool]:
-    """A row of an op that is not at hand may be another program's, or a newer release's."""
-    from tuned_kernels.runtime.op import OPS
-    from tuned_kernels.runtime.variant import in_space
-    from tuner.catalog import Catalog
+    from tuner.staleness import staleness  # It imports torch.
 
-    functions = (each.function for each in Catalog(target).theirs.values())
-    launchers = [each.launcher for each in functions if hasattr(each, "launcher")]
-
-    def is_stale(row: Row) -> bool:
-        op: Any = OPS.get(row.key.op)
-        if row.key.kin.startswith("launcher/"):
-            op = next(
-                (each for each in launchers if row.key.kin.startswith(f"{each.skeleton}:")), None
-            )
-        if op is None:
-            return False
-        variant = op.variants.get(row.variant)
-        is_legal = variant is not None and in_space(variant.space, row.config)
-        return not is_legal or op.source_hash(row.variant) != row.source_hash
-
-    return is_stale
+    return staleness(target)
 
 
 def _print(rows: Sequence[Row], as_json: bool, footer: str) -> None:

@@ -75,12 +75,11 @@ class Lookup:
         if stamp != self._stamp:
             self._close()
             self._stamp = stamp
-            if status.st_size:
-                self._connection = self._open()
+            self._connection = self._open(status)
         return self._connection
 
-    def _open(self) -> sqlite3.Connection:
-        return schema.open_snapshot(self._path)
+    def _open(self, status: os.stat_result) -> sqlite3.Connection | None:
+        return schema.open_snapshot(self._path) if status.st_size else None
 
     def _close(self) -> None:
         if self._connection:
@@ -91,9 +90,12 @@ class Lookup:
 class _ShippedLookup(Lookup):
     """The same queries on a folder of exports."""
 
-    def _open(self) -> sqlite3.Connection:
-        files = sorted(self._path.glob("*.jsonl"))
-        return schema.in_memory(row for file in files for row in exports.read(file))
+    def _open(self, status: os.stat_result) -> sqlite3.Connection:
+        return schema.in_memory(shipped_rows())
+
+
+def shipped_rows() -> list[Row]:
+    return [row for file in sorted(SHIPPED.glob("*.jsonl")) for row in exports.read(file)]
 
 
 _lookups: dict[Path, Lookup] = {}

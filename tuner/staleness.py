@@ -1,0 +1,31 @@
+"""Which stored rows dispatch no longer uses, as their kernel or its space has changed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tuned_kernels.runtime.op import OPS
+from tuned_kernels.runtime.variant import in_space
+from tuner.catalog import Catalog
+from tuning_db.rows import Row
+
+
+def staleness(target: str | None = None) -> Callable[[Row], bool]:
+    """A row of an op that is not at hand may be another program's, or a newer release's."""
+    functions = (each.function for each in Catalog(target).theirs.values())
+    launchers = [each.launcher for each in functions if hasattr(each, "launcher")]
+
+    def is_stale(row: Row) -> bool:
+        op: Any = OPS.get(row.key.op)
+        if row.key.kin.startswith("launcher/"):
+            op = next(
+                (each for each in launchers if row.key.kin.startswith(f"{each.skeleton}:")), None
+            )
+        if op is None:
+            return False
+        variant = op.variants.get(row.variant)
+        is_legal = variant is not None and in_space(variant.space, row.config)
+        return not is_legal or op.source_hash(row.variant) != row.source_hash
+
+    return is_stale
