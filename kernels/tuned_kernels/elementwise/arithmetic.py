@@ -12,7 +12,7 @@ from tuned_kernels.elementwise.declare import binary
 from tuned_kernels.elementwise.rules import FLOATING, Role, Rules
 from tuned_kernels.elementwise.skeleton import Form, Pointwise
 from tuned_kernels.runtime import layout
-from tuned_kernels.runtime.dtypes import COMPLEX, FLOATS, NUMBERS, REALS
+from tuned_kernels.runtime.dtypes import FLOATS, INEXACT, NUMBERS, REALS
 from tuned_kernels.runtime.operands import Number, Operand, ScalarInfo
 from tuned_kernels.runtime.promotion import kind
 from tuned_kernels.runtime.public import operation
@@ -51,7 +51,7 @@ _div = Pointwise(
         "trunc": Form("trunc_divide(input, other)", REALS),
     },
     operands={"input": Role.VALUE, "other": Role.VALUE},
-    dtypes=(*FLOATS, *COMPLEX),
+    dtypes=INEXACT,
     rules=replace(FLOATING, scales=True),
 )
 

@@ -32,8 +32,6 @@ from tuned_kernels.runtime.promotion import promote
 from tuned_kernels.runtime.public import operation
 from tuned_kernels.runtime.sources import digest, instantiate
 
-_INEXACT = (*dtypes.FLOATS, *dtypes.COMPLEX)
-
 
 class Slope(NamedTuple):
     """C++ for one operand's gradient, and the slots of the operands that it `reads`."""
@@ -62,7 +60,7 @@ class _Backward(Op[MapProblem]):
         name, form, slots = options
         forward, slopes = self._find(name, form, slots)
         grad, saved = require_tensor(self.name, operands[0]), operands[1:]
-        check_dtype(self.name, grad, _INEXACT, NotImplementedError)
+        check_dtype(self.name, grad, dtypes.INEXACT, NotImplementedError)
         reads = sorted(frozenset().union(*(each.reads for each in slopes)))
         if reads and reads[-1] >= len(saved):
             raise TypeError(f"{self.name}: operands has {len(saved)} items, and {name} takes more")

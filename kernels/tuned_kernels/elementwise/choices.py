@@ -22,8 +22,6 @@ from tuned_kernels.runtime.operands import (
 )
 from tuned_kernels.runtime.public import operation
 
-_ORDERED = (*dtypes.REALS, torch.bool)
-
 
 class _MaskedFill(Pointwise):
     """Unlike `where`, it keeps its input's dtype, and its result is contiguous."""
@@ -71,7 +69,7 @@ _clamp = Pointwise(
     "minimum(maximum(input, min), max)",
     forms={"min": "maximum(input, min)", "max": "minimum(input, max)"},
     operands={"input": Role.TENSOR, "min": Role.LIMITED, "max": Role.LIMITED},
-    dtypes=_ORDERED,
+    dtypes=dtypes.ORDERED,
 )
 
 
@@ -117,13 +115,13 @@ maximum = binary(
     "maximum",
     "maximum(input, other)",
     "The larger operand, or NaN if either is, as `torch.maximum`.",
-    _ORDERED,
+    dtypes.ORDERED,
     roles=(Role.TENSOR, Role.TENSOR),
 )
 minimum = binary(
     "minimum",
     "minimum(input, other)",
     "The smaller operand, or NaN if either is, as `torch.minimum`.",
-    _ORDERED,
+    dtypes.ORDERED,
     roles=(Role.TENSOR, Role.TENSOR),
 )

@@ -45,7 +45,7 @@ angle = unary(
     "angle",
     "angle(input)",
     "The phase in radians, as `torch.angle`. That of a negative real number is pi.",
-    (*dtypes.FLOATS, *dtypes.COMPLEX),
+    dtypes.INEXACT,
     Rules(lift=at_least_float, result=torch.dtype.to_real),
 )
 

@@ -8,7 +8,14 @@ from torch import Tensor
 from tuned_kernels.elementwise.declare import Unary, unary
 from tuned_kernels.elementwise.rules import SAME_DTYPE, Role, Rules
 from tuned_kernels.elementwise.skeleton import Form, Pointwise
-from tuned_kernels.runtime.dtypes import COMPLEX, FLOATS, NUMBERS, REALS
+from tuned_kernels.runtime.dtypes import (
+    FLOATS,
+    INEXACT,
+    NUMBERS,
+    NUMBERS_BUT_BOOL,
+    ORDERED,
+    REALS,
+)
 from tuned_kernels.runtime.public import operation
 
 _LARGEST_POWER_OF_TEN = 308
@@ -24,19 +31,19 @@ def _rounding(name: str, direction: str) -> Unary:
     return unary(name, f"{name}(input)", doc, REALS, SAME_DTYPE)
 
 
-neg = unary("neg", "-input", "`-input`, as `torch.neg`.", (*REALS, *COMPLEX), SAME_DTYPE)
+neg = unary("neg", "-input", "`-input`, as `torch.neg`.", NUMBERS_BUT_BOOL, SAME_DTYPE)
 abs = unary(
     "abs",
     "abs(input)",
     "The magnitude of `input`, as `torch.abs`.",
-    (*REALS, *COMPLEX),
+    NUMBERS_BUT_BOOL,
     Rules(result=torch.dtype.to_real, casts_out=False),
 )
 sign = unary(
     "sign",
     "(0 < input) - (input < 0)",
     "-1, 0 or 1, as `torch.sign`. NaN gives 0.",
-    (*REALS, torch.bool),
+    ORDERED,
     SAME_DTYPE,
 )
 square = unary(
@@ -47,7 +54,7 @@ square = unary(
     Rules(lift=lambda dtype: torch.int64 if dtype is torch.bool else dtype),
 )
 reciprocal = unary(
-    "reciprocal", "divide(T{1}, input)", "`1 / input`, as `torch.reciprocal`.", (*FLOATS, *COMPLEX)
+    "reciprocal", "divide(T{1}, input)", "`1 / input`, as `torch.reciprocal`.", INEXACT
 )
 cbrt = unary("cbrt", "cbrt(input)", "The real cube root, as `numpy.cbrt`.")
 sqrt = _elementary("sqrt", "The square root")

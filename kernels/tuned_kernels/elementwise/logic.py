@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import torch
-
 from tuned_kernels.elementwise.declare import Binary, binary, unary
 from tuned_kernels.elementwise.rules import PREDICATE, Role
-from tuned_kernels.runtime.dtypes import NUMBERS, REALS
+from tuned_kernels.runtime.dtypes import NUMBERS, ORDERED
 
 
 def _comparison(name: str, operator: str) -> Binary:
     formula = f"input {operator} other"
-    dtypes = NUMBERS if operator in ("==", "!=") else (*REALS, torch.bool)
+    dtypes = NUMBERS if operator in ("==", "!=") else ORDERED
     doc = f"`{formula}`, as `torch.{name}`."
     return binary(name, formula, doc, dtypes, PREDICATE, (Role.TENSOR, Role.VALUE))
 

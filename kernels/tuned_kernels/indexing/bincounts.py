@@ -30,7 +30,7 @@ from tuned_kernels.runtime.parsing import integer
 from tuned_kernels.runtime.public import operation
 
 _INPUTS = (*dtypes.INTEGERS, torch.uint32)
-_WEIGHTS = (*dtypes.REALS, torch.bool)
+_WEIGHTS = dtypes.ORDERED
 
 
 class _SurveyOp(Op[SurveyProblem]):

@@ -105,8 +105,9 @@ class _CompactOp(Op[CompactProblem]):
             )
 
 
-_TESTABLE = (*dtypes.NUMBERS, *dtypes.FLOAT8, *dtypes.WIDE_UNSIGNED)
-_nonzero = _CompactOp("nonzero/list", _MarkOp("nonzero", ("input",), _TESTABLE), Coordinates())
+_nonzero = _CompactOp(
+    "nonzero/list", _MarkOp("nonzero", ("input",), dtypes.READABLE), Coordinates()
+)
 _masked_select = _CompactOp(
     "masked_select/gather", _MarkOp("masked_select", ("input", "mask"), (torch.bool,)), Values()
 )

@@ -29,9 +29,9 @@ _is_deterministic = torch._C._get_deterministic_algorithms
 _DTYPES = {
     "sum": dtypes.NUMBERS,
     "prod": dtypes.NUMBERS,
-    "mean": (*dtypes.REALS, *dtypes.COMPLEX),
-    "amax": (*dtypes.REALS, torch.bool),
-    "amin": (*dtypes.REALS, torch.bool),
+    "mean": dtypes.NUMBERS_BUT_BOOL,
+    "amax": dtypes.ORDERED,
+    "amin": dtypes.ORDERED,
 }
 
 

@@ -54,7 +54,7 @@ class _Eye(Assembly):
         for name, size in zip(self.options, shape, strict=False):
             if size < 0:
                 raise RuntimeError(f"{self.name}: {name} must not be negative, and is {size}")
-        _require_dtype(self.name, dtype, (*dtypes.NUMBERS, *dtypes.FLOAT8, *dtypes.WIDE_UNSIGNED))
+        _require_dtype(self.name, dtype, dtypes.READABLE)
         output = result(to, shape, dtype, device)
         return by_rule(output, band(output, 0, 0, rules.constant(rules.integer(1), dtype)))
 
@@ -79,7 +79,7 @@ class _Linspace(Assembly):
         count, dtype, device = options
         if count < 0:
             raise RuntimeError(f"{self.name}: steps must not be negative, and is {count}")
-        _require_dtype(self.name, dtype, (*dtypes.REALS, *dtypes.COMPLEX))
+        _require_dtype(self.name, dtype, dtypes.NUMBERS_BUT_BOOL)
         numbers, wide = _numbers(operands), _WIDEST[max(kind(dtype), 2)]
         start, end, step = (scalar_argument(each, wide) for each in numbers)
         # Each half is measured from its own end, so that both ends are exact.

@@ -19,8 +19,7 @@ class _Exponential(LinalgOp):
     def prepare(
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
     ) -> LinalgProblem:
-        takes = (*dtypes.FLOATS, *dtypes.COMPLEX)
-        tensor = require_matrices(self.name, *operands, square=True, takes=takes)
+        tensor = require_matrices(self.name, *operands, square=True, takes=dtypes.INEXACT)
         a, output = Matrices.of(tensor), result(to, tensor, tensor.shape)
         computed = torch.promote_types(tensor.dtype, torch.float32)
         task = Task(

@@ -113,7 +113,7 @@ class _Convolve(Op[Convolution]):
         if len(weight.shape) != rank + 2 or len(input.shape) - rank not in (1, 2):
             cause = f"weight needs {rank + 2} dimensions, and input as many or one fewer"
             raise refusal(name, cause, input, weight)
-        check_dtypes(name, (*dtypes.FLOATS, *dtypes.COMPLEX), input, weight, bias)
+        check_dtypes(name, dtypes.INEXACT, input, weight, bias)
         channels, (filters, depth) = input.shape[-rank - 1], weight.shape[:2]
         if groups < 1 or filters < groups or filters % groups or channels != depth * groups:
             cause = (

@@ -16,7 +16,7 @@ from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.layout import broadcast_shape, broadcast_strides, dense_strides
 from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo, common_device
 
-MULTIPLIED = (*dtypes.REALS, *dtypes.COMPLEX)
+MULTIPLIED = dtypes.NUMBERS_BUT_BOOL
 
 # torch's setting, which is "tf32" if that is allowed. It is an option of every call.
 matmul_precision = partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")

@@ -14,7 +14,7 @@ from tuned_kernels.random.problem import SampleProblem
 from tuned_kernels.random.seeds import next_seed
 from tuned_kernels.random.skeleton import OWN_STREAM, Sample, Sampler, device_of
 from tuned_kernels.runtime import dtypes
-from tuned_kernels.runtime.dtypes import COMPLEX, FLOATS, REALS, WIDE_UNSIGNED
+from tuned_kernels.runtime.dtypes import FLOATS, INEXACT, ORDERED, REALS, WIDE_UNSIGNED
 from tuned_kernels.runtime.operands import Destination, Operand
 from tuned_kernels.runtime.parsing import Device, detached, device_for, dtype_for, integer, integers
 from tuned_kernels.runtime.public import operation
@@ -36,7 +36,7 @@ _rand = _Standard(
     "rand",
     Sampler("uniforms(stream)", "rounded_down<Stored>(noise)"),
     forms={"complex": Sampler("as_complex(uniforms(stream))")},
-    dtypes=(*FLOATS, *COMPLEX),
+    dtypes=INEXACT,
 )
 _randn = _Standard(
     "randn",
@@ -46,7 +46,7 @@ _randn = _Standard(
             "as_complex(normals(stream))", "N{noise.re * T(ROOT_HALF), noise.im * T(ROOT_HALF)}"
         )
     },
-    dtypes=(*FLOATS, *COMPLEX),
+    dtypes=INEXACT,
 )
 _randint = Sample(
     "randint",
@@ -65,13 +65,13 @@ _bernoulli = Sample(
     "bernoulli",
     Sampler("bits(stream)", "happens(noise, input)"),
     {"input": Domain.probability},
-    dtypes=(*REALS, torch.bool),
+    dtypes=ORDERED,
 )
 _fixed_bernoulli = Sample(
     "bernoulli/fixed",
     Sampler("bits(stream)", "happens(noise, p)"),
     {"p": Domain.probability},
-    dtypes=(*REALS, torch.bool),
+    dtypes=ORDERED,
 )
 
 
@@ -194,7 +194,7 @@ def bernoulli(
     With `p`, that is every element's probability, and `input` gives only the shape and the dtype.
     """
     op = "bernoulli"
-    device = device_of(op, input, FLOATS if p is None else (*REALS, torch.bool))
+    device = device_of(op, input, FLOATS if p is None else ORDERED)
     seed, dtype = next_seed(op, generator, device), input.dtype if out is None else None
     if p is None:
         return _bernoulli.run((*seed, detached(input)), (None, dtype, device), out)

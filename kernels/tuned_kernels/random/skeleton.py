@@ -128,7 +128,7 @@ class Sample(Op[SampleProblem]):
         if kind(parameter.dtype) == 3:
             raise TypeError(f"{self.operation}: {parameter.name} must be real, and is complex")
         if isinstance(parameter, TensorInfo):
-            check_dtype(self.operation, parameter, (*types.REALS, torch.bool))
+            check_dtype(self.operation, parameter, types.ORDERED)
             if parameter.device != device:
                 raise RuntimeError(
                     f"{self.operation}: {parameter.name} is on {parameter.device}, and the result "

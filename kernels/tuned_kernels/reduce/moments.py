@@ -31,7 +31,7 @@ class _Statistic(Reduce):
 class _Spread(_Statistic):
     def reducer(self, rows: Rows, to: Destination, *options: Any) -> Reducer:
         (input,), (correction,) = rows.tensors, options
-        check_dtype(self.name, input, (*dtypes.FLOATS, *dtypes.COMPLEX))
+        check_dtype(self.name, input, dtypes.INEXACT)
         wide = accumulator(input.dtype)
         types = ", ".join(map(dtypes.stored_ctype, (wide, wide.to_real())))
         state_bytes = wide.itemsize + 2 * wide.to_real().itemsize
@@ -55,7 +55,7 @@ class _Spread(_Statistic):
 class _LogSumExp(_Statistic):
     def reducer(self, rows: Rows, to: Destination, *options: Any) -> Reducer:
         (input,) = rows.tensors
-        check_dtype(self.name, input, (*dtypes.REALS, torch.bool), NotImplementedError)
+        check_dtype(self.name, input, dtypes.ORDERED, NotImplementedError)
         dtype = input.dtype
         if not dtype.is_floating_point:
             dtype = dtype_for(self.name, None, to.out, torch.get_default_dtype())

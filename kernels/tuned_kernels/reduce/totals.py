@@ -18,9 +18,6 @@ from tuned_kernels.runtime.promotion import kind
 from tuned_kernels.runtime.public import operation
 from tuned_kernels.runtime.rows import Rows
 
-_SOURCES = (*dtypes.NUMBERS, *dtypes.FLOAT8, *dtypes.WIDE_UNSIGNED)
-_INEXACT = (*dtypes.FLOATS, *dtypes.COMPLEX)
-
 
 def _widened(dtype: torch.dtype) -> torch.dtype:
     return dtype if kind(dtype) >= 2 else torch.int64
@@ -37,9 +34,9 @@ class _Total(Reduce):
 
     def reducer(self, rows: Rows, to: Destination, *options: Any) -> Reducer:
         (input,), (asked,) = rows.tensors, options
-        allowed = _INEXACT if self._averages else dtypes.NUMBERS
+        allowed = dtypes.INEXACT if self._averages else dtypes.NUMBERS
         is_cast = asked is not None or (kind(input.dtype) < 2 and not self._averages)
-        check_dtype(self.name, input, _SOURCES if is_cast else allowed)
+        check_dtype(self.name, input, dtypes.READABLE if is_cast else allowed)
         dtype = dtype_for(self.name, asked, to.out, _widened(input.dtype))
         check_dtype(self.name, replace(input, name="dtype", dtype=dtype), allowed)
         fold = f"Logical<{int(self._fold == 'Product')}>" if dtype is torch.bool else self._fold
@@ -59,7 +56,7 @@ class _Dot(Reduce):
     def reducer(self, rows: Rows, to: Destination, *options: Any) -> Reducer:
         input, tensor = rows.tensors
         check_same_dtype("dot", tensor, input)
-        check_dtype("dot", input, (*dtypes.REALS, *dtypes.COMPLEX), NotImplementedError)
+        check_dtype("dot", input, dtypes.NUMBERS_BUT_BOOL, NotImplementedError)
         return folded("Sum", input.dtype)
 
 
@@ -76,7 +73,7 @@ class _Test(Reduce):
     empty_means_all = False
 
     def reducer(self, rows: Rows, to: Destination, *options: Any) -> Reducer:
-        check_dtype(self.name, rows.tensors[0], _SOURCES)
+        check_dtype(self.name, rows.tensors[0], dtypes.READABLE)
         return folded(f"Logical<{int(self.name == 'all')}>", torch.bool)
 
     def result_dtypes(self, rows: Rows, reducer: Reducer, to: Destination) -> Sequence[torch.dtype]:

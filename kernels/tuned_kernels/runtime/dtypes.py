@@ -6,9 +6,13 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 COMPLEX = (torch.complex64, torch.complex128)
 REALS = (*FLOATS, *INTEGERS)
+INEXACT = (*FLOATS, *COMPLEX)
+ORDERED = (*REALS, torch.bool)
 NUMBERS = (*REALS, torch.bool, *COMPLEX)
+NUMBERS_BUT_BOOL = (*REALS, *COMPLEX)
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
+READABLE = (*NUMBERS, *FLOAT8, *WIDE_UNSIGNED)  # With those that are only stored and converted.
 INDICES = (torch.int64, torch.int32, torch.int16, torch.uint32, torch.uint8)
 
 _CTYPES = {

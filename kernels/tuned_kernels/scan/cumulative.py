@@ -31,9 +31,6 @@ from tuned_kernels.scan.variants import (
     WalkedRows,
 )
 
-_INPUTS = (*dtypes.NUMBERS, *dtypes.FLOAT8, *dtypes.WIDE_UNSIGNED)
-_RESULTS = (*dtypes.REALS, *dtypes.COMPLEX)
-
 
 class _Scan(Op[ScanProblem]):
     def __init__(self, name: str, combines: str, *, exclusive: bool = False) -> None:
@@ -45,15 +42,15 @@ class _Scan(Op[ScanProblem]):
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
     ) -> ScanProblem:
         input = require_tensor(self.name, operands[0])
-        check_dtype(self.name, input, _INPUTS, NotImplementedError)
+        check_dtype(self.name, input, dtypes.READABLE, NotImplementedError)
         dim = wrap_dim(self.name, options[0], input)
         natural = input.dtype if kind(input.dtype) > 1 else torch.int64
         dtype = dtype_for(self.name, options[1], to.out, natural)
         to.require_dtype(dtype)
-        if dtype not in _RESULTS:
+        if dtype not in dtypes.NUMBERS_BUT_BOOL:
             raise NotImplementedError(
                 f"{self.name}: the result's dtype would be {dtypes.name(dtype)}, and must be one "
-                f"of {dtypes.names(_RESULTS)}"
+                f"of {dtypes.names(dtypes.NUMBERS_BUT_BOOL)}"
             )
         output = to.describe(input.shape, dense_strides(input.shape), dtype, input.device)
         return ScanProblem(

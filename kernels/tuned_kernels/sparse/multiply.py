@@ -23,7 +23,7 @@ from tuned_kernels.sparse.multiply_variants import (
 )
 from tuned_kernels.sparse.row_lengths import longest_row
 
-MULTIPLIED = (*dtypes.REALS, *dtypes.COMPLEX)
+MULTIPLIED = dtypes.NUMBERS_BUT_BOOL
 
 
 class Multiply(Op[Multiplication]):

@@ -36,7 +36,7 @@ def sum(input: Tensor, dim: int | None = None) -> Tensor:
     if dim is None:
         keys_of(matrix.pattern)  # The sum needs no index, but a bad one is an error in every op.
         return reduce.sum(matrix.values)
-    dtype = input.dtype if input.dtype in (*dtypes.FLOATS, *dtypes.COMPLEX) else torch.int64
+    dtype = input.dtype if input.dtype in dtypes.INEXACT else torch.int64
     return _sum(_oriented(matrix, dim), None, dtype)
 
 

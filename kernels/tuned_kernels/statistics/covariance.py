@@ -50,7 +50,7 @@ class _Covariance(Op[CovarianceProblem]):
         weights = (optional_tensor(self.name, each) for each in operands[1:])
         given = {each.name: each for each in weights if each}
         input = require_tensor(self.name, operands[0])
-        check_dtype(self.name, input, (*dtypes.REALS, *dtypes.COMPLEX))
+        check_dtype(self.name, input, dtypes.NUMBERS_BUT_BOOL)
         device = common_device(self.name, [input, *given.values()])
         matrix = self._with_rank(input, 2)
         variables, observations = matrix.shape
