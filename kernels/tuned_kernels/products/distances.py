@@ -14,7 +14,6 @@ from tuned_kernels.elementwise import cast
 from tuned_kernels.products.problem import Product, Ring
 from tuned_kernels.products.skeleton import check_dtypes, contract, refusal
 from tuned_kernels.products.variants import DIRECTLY, REGISTERS, RING_VARIANTS
-from tuned_kernels.reduce.skeleton import accumulator
 from tuned_kernels.rows import layer_norm, rms_norm
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.op import Op
@@ -32,7 +31,7 @@ _COMPUTE_MODES = (
 
 def _ring(op: str, p: float, metric: Any, dtype: torch.dtype, width: int) -> Ring:
     def distance(kind: str, parameter: float = 1) -> Ring:
-        return Ring(f"Distance<Metric::{kind}, {{}}>", accumulator(dtype), parameter)
+        return Ring(f"Distance<Metric::{kind}, {{}}>", dtypes.accumulator(dtype), parameter)
 
     if metric is not None and metric not in _METRICS:
         raise ValueError(f"{op}: metric is {metric!r}, and must be one of {', '.join(_METRICS)}")
@@ -44,13 +43,13 @@ def _ring(op: str, p: float, metric: Any, dtype: torch.dtype, width: int) -> Rin
         0: distance("unequal"),
         1: distance("manhattan"),
         2: distance("euclidean"),
-        math.inf: Ring("Chebyshev<{}>", accumulator(dtype)),
+        math.inf: Ring("Chebyshev<{}>", dtypes.accumulator(dtype)),
         "sqeuclidean": distance("squared"),
         # Between points of length √width, |u - v|² is 2 × width × (1 - cos).
         "cosine": distance("squared", 2 * width),
         "correlation": distance("squared", 2 * width),
         "hamming": distance("unequal", width),
-        "jaccard": Ring("Jaccard<{}>", accumulator(dtype), values_in_state=2),
+        "jaccard": Ring("Jaccard<{}>", dtypes.accumulator(dtype), values_in_state=2),
     }.get(metric or p, distance("minkowski", p))
 
 

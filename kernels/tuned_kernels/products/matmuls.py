@@ -27,7 +27,6 @@ from tuned_kernels.products.variants import (
     RING_VARIANTS,
     VENDOR,
 )
-from tuned_kernels.reduce.skeleton import accumulator
 from tuned_kernels.runtime import dtypes, sparsity
 from tuned_kernels.runtime.layout import same_layout
 from tuned_kernels.runtime.op import Op
@@ -86,7 +85,7 @@ class _Addmm(Op[Product]):
 
         extras: dict[str, Operand] = {"bias": input}
         extras |= {"alpha": alpha, "beta": beta} if is_scaled else {}
-        value = accumulator(a.dtype)
+        value = dtypes.accumulator(a.dtype)
         # In halves, cuBLAS may round the product before it adds anything but a plain bias.
         is_bias = (input.shape, input.strides) == (b.shape[1:], (1,)) and not is_scaled
         is_half = a.dtype in (torch.float16, torch.bfloat16)
@@ -127,7 +126,9 @@ class _SemiringMatmul(Op[Product]):
         # Narrower integers are computed in 32 bits, where they would neither wrap nor end alike.
         logical = (torch.bool, torch.uint8) * (semiring == "or_and")
         check_dtypes(name, (*dtypes.FLOATS, torch.int32, torch.int64, *logical), a, b)
-        return contract(name, a, b, to, ring=Ring(_SEMIRINGS[semiring], accumulator(a.dtype)))
+        return contract(
+            name, a, b, to, ring=Ring(_SEMIRINGS[semiring], dtypes.accumulator(a.dtype))
+        )
 
 
 _matmul, _mm = _Matmul("matmul", "other"), _Matmul("mm", "mat2", (2, 2))

@@ -11,7 +11,6 @@ import torch
 
 from tuned_kernels.products.axes import Axes, Loop
 from tuned_kernels.products.problem import ARITHMETIC, Product, Ring
-from tuned_kernels.reduce.skeleton import accumulator
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.layout import broadcast_shape, broadcast_strides, dense_strides
 from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo, common_device
@@ -53,7 +52,7 @@ def check_ranks(op: str, ranks: Sequence[int], *tensors: TensorInfo) -> None:
 def arithmetic(dtype: torch.dtype, precision: str = "ieee") -> dict[str, Any]:
     """The fields of a `Product` that multiplies and adds."""
     allows_tf32 = dtype is torch.float32 and precision == "tf32"
-    return {"ring": Ring(ARITHMETIC, accumulator(dtype)), "allows_tf32": allows_tf32}
+    return {"ring": Ring(ARITHMETIC, dtypes.accumulator(dtype)), "allows_tf32": allows_tf32}
 
 
 def contract(

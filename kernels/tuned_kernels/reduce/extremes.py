@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tuned_kernels.elementwise import maximum, minimum
 from tuned_kernels.reduce.problem import Reducer
-from tuned_kernels.reduce.skeleton import Dims, Reduce, accumulator, folded, frozen
+from tuned_kernels.reduce.skeleton import Dims, Reduce, folded, frozen
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.operands import Destination, TensorInfo, check_dtype, wrap_dim
 from tuned_kernels.runtime.parsing import detached
@@ -40,7 +40,7 @@ class _Extreme(Reduce):
         check_dtype(self.operation, input, (*dtypes.REALS, *[torch.bool] * self._has_values))
         if not self.is_indexed:
             return folded(f"Extreme<{self._largest}>", input.dtype)
-        wide = accumulator(input.dtype)
+        wide = dtypes.accumulator(input.dtype)
         ctype = f"Best<{self._largest}, {dtypes.stored_ctype(wide)}, {{offset}}>"
         return Reducer(ctype, 2 * wide.itemsize, input.dtype)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.reduce.problem import Reducer
-from tuned_kernels.reduce.skeleton import Dims, Reduce, accumulator, frozen
+from tuned_kernels.reduce.skeleton import Dims, Reduce, frozen
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.operands import Destination, check_dtype
 from tuned_kernels.runtime.parsing import dtype_for, flag, real
@@ -32,7 +32,7 @@ class _Spread(_Statistic):
     def reducer(self, rows: Rows, to: Destination, *options: Any) -> Reducer:
         (input,), (correction,) = rows.tensors, options
         check_dtype(self.name, input, dtypes.INEXACT)
-        wide = accumulator(input.dtype)
+        wide = dtypes.accumulator(input.dtype)
         types = ", ".join(map(dtypes.stored_ctype, (wide, wide.to_real())))
         state_bytes = wide.itemsize + 2 * wide.to_real().itemsize
         freedom = max(rows.width - correction, 0) if rows.width else 0
@@ -59,7 +59,7 @@ class _LogSumExp(_Statistic):
         dtype = input.dtype
         if not dtype.is_floating_point:
             dtype = dtype_for(self.name, None, to.out, torch.get_default_dtype())
-        wide, is_rough = accumulator(dtype), dtype.itemsize == 2
+        wide, is_rough = dtypes.accumulator(dtype), dtype.itemsize == 2
         ctype = f"LogSumExp<{dtypes.stored_ctype(wide)}, {int(is_rough)}>"
         return Reducer(ctype, 2 * wide.itemsize, dtype)
 

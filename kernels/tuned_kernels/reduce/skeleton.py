@@ -33,16 +33,9 @@ def frozen(op: str, dim: Dims) -> Any:
     return dim if dim is None or type(dim) in (int, bool) else integers(op, "dim", dim)
 
 
-def accumulator(dtype: torch.dtype) -> torch.dtype:
-    """The dtype in which values are combined: never narrower than a register."""
-    if dtype.itemsize >= 4:
-        return dtype
-    return torch.float32 if dtype.is_floating_point else torch.int32
-
-
 def folded(op: str, dtype: torch.dtype, divisor: float = 1.0) -> Reducer:
     """Combines values of `dtype` by an `Op` of `folds.cuh` or `collectives.cuh`."""
-    wide = accumulator(dtype)
+    wide = dtypes.accumulator(dtype)
     return Reducer(f"Folded<{op}, {dtypes.stored_ctype(wide)}>", wide.itemsize, dtype, divisor)
 
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
-from tuned_kernels.reduce.skeleton import accumulator
 from tuned_kernels.reduce.team import Team
 from tuned_kernels.rows.problem import CROSS_ENTROPY, Geometry, RowProblem
 from tuned_kernels.rows.variants import variants_in
 from tuned_kernels.runtime import dtypes, faults
 from tuned_kernels.runtime.arguments import Argument, bounds, compound, pointer, u64
+from tuned_kernels.runtime.dtypes import accumulator
 from tuned_kernels.runtime.layout import dense_strides
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import (

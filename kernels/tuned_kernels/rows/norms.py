@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuned_kernels.reduce.skeleton import accumulator
 from tuned_kernels.rows.extents import Extent, channel_groups, given_floats, last_dims
 from tuned_kernels.rows.problem import NORMALISE, RowProblem
 from tuned_kernels.rows.variants import variants_in
 from tuned_kernels.runtime.arguments import Argument, f64
+from tuned_kernels.runtime.dtypes import accumulator
 from tuned_kernels.runtime.layout import dense_strides
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import Destination, Operand

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import torch
 
-from tuned_kernels.reduce.skeleton import accumulator
 from tuned_kernels.reduce.team import Team
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.arguments import Argument
@@ -70,7 +69,7 @@ class RowProblem(Problem):
 
     @property
     def computed(self) -> torch.dtype:
-        return accumulator(self.anchor.dtype)
+        return dtypes.accumulator(self.anchor.dtype)
 
     @cached_property
     def pack(self) -> int:

@@ -64,6 +64,13 @@ def is_convertible(dtype: torch.dtype) -> bool:
     return dtype in _CTYPES
 
 
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which values are combined: never narrower than a register."""
+    if dtype.itemsize >= 4:
+        return dtype
+    return torch.float32 if dtype.is_floating_point else torch.int32
+
+
 def stored_ctype(dtype: torch.dtype) -> str:
     return _CTYPES.get(dtype) or f"Word<{dtype.itemsize}>"
 

@@ -31,7 +31,7 @@ class Terms:
 
     @property
     def accumulator_bytes(self) -> int:
-        return max(self.result.itemsize, 4)
+        return dtypes.accumulator(self.result).itemsize
 
     @property
     def types(self) -> tuple[str, str]:

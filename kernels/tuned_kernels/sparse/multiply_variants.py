@@ -7,8 +7,8 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
 
-from tuned_kernels.reduce.skeleton import accumulator
 from tuned_kernels.runtime.arguments import ABSENT, Argument, Indexer, compound, pointer, u32
+from tuned_kernels.runtime.dtypes import accumulator
 from tuned_kernels.runtime.layout import ceil_div
 from tuned_kernels.runtime.operands import WIDEST_ACCESS, TensorInfo
 from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.elementwise import cast
-from tuned_kernels.reduce.skeleton import accumulator
 from tuned_kernels.runtime import dtypes, sparsity
 from tuned_kernels.runtime.arguments import pointer, u32
 from tuned_kernels.runtime.layout import ceil_div
@@ -75,7 +74,7 @@ class _InTeams(Variant[_TeamsProblem]):
         results = (pointer(dtypes.stored_ctype(each.dtype), each.slot) for each in problem.outputs)
         name = instantiate("multiply_in_teams", threads, items, summed_as(dtype), rows, *factors)
         arguments = [rows, starts, firsts, *factors, u32(lane_bits), *results]
-        shared_bytes = threads * (items * accumulator(dtype).itemsize + (items + 1) * 8)
+        shared_bytes = threads * (items * dtypes.accumulator(dtype).itemsize + (items + 1) * 8)
         blocks = ceil_div(problem.form.rows << lane_bits, threads)
         return [Launch(Kernel(self.source, name), blocks, threads, arguments, shared_bytes)]
 
@@ -155,7 +154,7 @@ def _by_sorting(form: Form, rows: Pattern, products: _Products, total: int) -> E
         total,
         (rows, *products, bits_for(form.columns)),
         New(KEY, (total,)),
-        New(accumulator(dtype), (total,)),
+        New(dtypes.accumulator(dtype), (total,)),
         types=(summed_as(dtype),),
     )
     sums = Entries((form.rows, form.columns), keys, terms).coalesced()

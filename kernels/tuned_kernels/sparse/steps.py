@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tuned_kernels.reduce.skeleton import accumulator
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.arguments import ABSENT, Argument, Indexer, pointer
 from tuned_kernels.runtime.layout import ceil_div, dense_strides
@@ -48,7 +47,7 @@ def strided(tensor: TensorInfo) -> Argument:
 
 def summed_as(dtype: torch.dtype) -> str:
     """The C++ type in which values of `dtype` are added up."""
-    return dtypes.stored_ctype(accumulator(dtype))
+    return dtypes.stored_ctype(dtypes.accumulator(dtype))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 
-from tuned_kernels.reduce.skeleton import accumulator
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.arguments import (
     ABSENT,
@@ -118,7 +117,7 @@ class _Passes:
 
     @property
     def _accumulator(self) -> torch.dtype:
-        return accumulator(self.problem.output.dtype)
+        return dtypes.accumulator(self.problem.output.dtype)
 
     @property
     def _offsets(self) -> tuple[int, int, int, int]:
