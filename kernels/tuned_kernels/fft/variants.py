@@ -16,7 +16,7 @@ from tuned_kernels.fft.problem import FourierProblem
 from tuned_kernels.fft.route import SECTOR, Route
 from tuned_kernels.fft.step import Step
 from tuned_kernels.runtime.arguments import Argument, Indexer, compound, u32
-from tuned_kernels.runtime.layout import ceil_div, power_of_two, same_layout
+from tuned_kernels.runtime.layout import ceil_div, power_of_two, power_of_two_within, same_layout
 from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Delegate, Variant
 from tuned_kernels.runtime.vendor import Vendor
@@ -47,11 +47,11 @@ class _Tile:
         rows = ceil_div(config["threads"], lanes)
         if step.is_across:
             fitting = max((config["tile_kib"] << 10) // step.length, SECTOR) // size
-            rows = _power_of_two_within(max(rows, min(fitting, banks)))
+            rows = power_of_two_within(max(rows, min(fitting, banks)))
         rows = min(rows, power_of_two(step.count), max(room // ((padded + 2 * banks) * size), 1))
         lanes = ceil_div(lanes, ceil_div(lanes, _MOST_THREADS // rows))
         # The rows that one access spans must start in banks that leave room for their lanes.
-        skew = _power_of_two_within(ceil_div(banks, rows) if step.is_across else min(lanes, banks))
+        skew = power_of_two_within(ceil_div(banks, rows) if step.is_across else min(lanes, banks))
         return cls(step, rows, lanes, padded + (skew - padded) % (2 * skew))
 
     @property
@@ -65,10 +65,6 @@ class _Tile:
     def launch(self, kernel: Kernel, *arguments: Argument) -> Launch:
         blocks = ceil_div(self.step.count, self.rows)
         return Launch(kernel, blocks, self.threads, arguments, self.shared_bytes)
-
-
-def _power_of_two_within(most: int) -> int:
-    return 1 << (most.bit_length() - 1)
 
 
 class _InSteps(Variant[FourierProblem]):

@@ -9,7 +9,7 @@ from pathlib import Path
 from tuned_kernels.indexing.gather_skeleton import GatherProblem
 from tuned_kernels.indexing.walk import INDEXED, Walk
 from tuned_kernels.runtime.arguments import u32
-from tuned_kernels.runtime.layout import ceil_div
+from tuned_kernels.runtime.layout import ceil_div, round_up
 from tuned_kernels.runtime.operands import WIDEST_ACCESS
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Variant
@@ -114,7 +114,7 @@ class Staged(Variant[GatherProblem]):
         walk, threads, unroll = problem.walk, config["threads"], config["unroll"]
         size, picks, *outer = walk.picked_row[0], *(dim.size for dim in walk.dims)
         # A block serves several picks for each element that it stages, where there are so many.
-        share = ceil_div(4 * size, threads * unroll) * threads * unroll
+        share = round_up(4 * size, threads * unroll)
         sizes = [ceil_div(picks, share), *outer]
         tiles = walk.indexer.shape(sizes)
         tensors = (walk.dense_view(), walk.indexed_view(), *walk.lookups())

@@ -17,7 +17,7 @@ from tuned_kernels.indexing.scatter_problem import Rule, ScatterProblem, combine
 from tuned_kernels.indexing.walk import INDEXED, Walk
 from tuned_kernels.runtime import dtypes, layout
 from tuned_kernels.runtime.arguments import Argument, pointer, u32
-from tuned_kernels.runtime.layout import ceil_div
+from tuned_kernels.runtime.layout import ceil_div, round_up
 from tuned_kernels.runtime.operands import TensorInfo
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Variant
@@ -52,7 +52,7 @@ class Strided(_ScatterVariant):
         return {"threads": 256, "unroll": 2, "stream": True}
 
     def scratch(self, problem: ScatterProblem, config: Config) -> Sequence[int]:
-        return [ceil_div(_counts(problem).span_bytes, 8) * 8] if problem.rule == "mean" else []
+        return [round_up(_counts(problem).span_bytes, 8)] if problem.rule == "mean" else []
 
     def launches(self, problem: ScatterProblem, config: Config) -> list[Launch]:
         walk, rule = self._walk(problem), problem.rule
@@ -139,7 +139,7 @@ class Staged(_ScatterVariant):
             self.source, instantiate("scatter_staged", threads, config["unroll"], *types)
         )
         # Bytes are swapped in pairs.
-        shared_bytes = ceil_div(walk.picked_row[0] * walk.item_bytes, 2) * 2
+        shared_bytes = round_up(walk.picked_row[0] * walk.item_bytes, 2)
         arguments = [rows, walk.indexer.offset(picks), *tensors]
         launch = Launch(kernel, math.prod(outer), threads, arguments, shared_bytes)
         return [*self._copy(problem), launch]

@@ -7,8 +7,14 @@ from pathlib import Path
 
 from tuned_kernels.indexing.select_problem import SelectProblem
 from tuned_kernels.runtime.arguments import pointer, u32
-from tuned_kernels.runtime.backend import backend_for
-from tuned_kernels.runtime.layout import Dim, ceil_div, dense_strides, same_layout
+from tuned_kernels.runtime.layout import (
+    Dim,
+    ceil_div,
+    dense_strides,
+    power_of_two,
+    round_up,
+    same_layout,
+)
 from tuned_kernels.runtime.operands import WIDEST_ACCESS
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Variant
@@ -30,7 +36,7 @@ class Staged(Variant[SelectProblem]):
         if is_lazy or problem.picked.strides != (1, 1):
             return False
         rows, *outer = _rows(problem)
-        fits = _row_bytes(problem) <= backend_for(problem.output.device).max_shared_bytes
+        fits = _row_bytes(problem) <= problem.backend.max_shared_bytes
         return fits and (not outer or rows.size * problem.picked.size >= 128)
 
     def suits(self, problem: SelectProblem) -> bool:
@@ -59,11 +65,11 @@ class Staged(Variant[SelectProblem]):
         pack = max(store // itemsize, 1)
 
         threads = config["threads"]
-        lanes = min(1 << (picks // pack - 1).bit_length(), threads)
+        lanes = min(power_of_two(picks // pack), threads)
         # Rows that are very short, or an index that is very long, must not make too few blocks.
         counted_bytes = max(row_bytes, min(picks, threads) * itemsize)
         height = min(max((config["stage_kib"] << 10) // counted_bytes, 1), rows.size)
-        share = min(picks, ceil_div(max(4 * problem.source_rows, 8 * threads), pack) * pack)
+        share = min(picks, round_up(max(4 * problem.source_rows, 8 * threads), pack))
         sizes = [ceil_div(picks, share), ceil_div(rows.size, height), *(d.size for d in outer)]
 
         tiles, staged = indexer.shape(sizes), indexer.shape([row_bytes // word, height])

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tuned_kernels.indexing.select_problem import Items, SelectProblem
 from tuned_kernels.runtime.arguments import Argument, pointer, u32
-from tuned_kernels.runtime.layout import ceil_div
+from tuned_kernels.runtime.layout import ceil_div, power_of_two_within
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Variant
 
@@ -89,7 +89,7 @@ class _TileVariant(Variant[SelectProblem]):
         """The default with the widest band that is no wider than `band_bytes` or the row."""
         words = _words(problem)
         limit = max(min(band_bytes // words.size, words.others[0].size, 128), 8)
-        return {"threads": 256, "lanes": 1 << limit.bit_length() - 1, "rows": 4, "stream": True}
+        return {"threads": 256, "lanes": power_of_two_within(limit), "rows": 4, "stream": True}
 
     def _copy(
         self, problem: SelectProblem, config: Config, *extra: Argument, by_band: bool

@@ -10,7 +10,7 @@ import torch
 
 from tuned_kernels.linalg.problem import LinalgProblem, Piece, Role, Stages, Task
 from tuned_kernels.runtime.arguments import Argument, compound, pointer, u32, u64
-from tuned_kernels.runtime.layout import ceil_div, power_of_two, same_layout
+from tuned_kernels.runtime.layout import ceil_div, power_of_two, round_up, same_layout
 from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Delegate, Variant
 from tuned_kernels.runtime.vendor import Vendor
@@ -131,7 +131,7 @@ def _place(pieces: Sequence[Piece], *, is_blocked: bool) -> _Memory:
         pitch = piece.rows | (place == _IN_SHARED)
         fields = map(u32, (place, piece.rows, columns, pitch))
         placed.append(compound("Piece", *fields, u64(used[place])))
-        used[place] += 16 * ceil_div(pitch * columns * piece.dtype.itemsize, 16)
+        used[place] += round_up(pitch * columns * piece.dtype.itemsize, 16)
     return _Memory(placed, used[_IN_SHARED], used[_IN_SCRATCH])
 
 

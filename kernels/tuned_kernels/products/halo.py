@@ -13,7 +13,7 @@ from tuned_kernels.products.instructions import wgmma
 from tuned_kernels.products.raster import Raster
 from tuned_kernels.runtime.arguments import ABSENT, Argument, Indexer, compound, pointer, u32
 from tuned_kernels.runtime.backend import Backend
-from tuned_kernels.runtime.layout import ceil_div, power_of_two
+from tuned_kernels.runtime.layout import ceil_div, power_of_two, round_up
 from tuned_kernels.runtime.operands import WIDEST_ACCESS, TensorInfo
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Variant
@@ -66,7 +66,7 @@ class _Tiles:
     @property
     def plane_bytes(self) -> int:
         """Lanes that write one position's words in all planes then meet no bank twice."""
-        return (ceil_div(self.rows + self.raster.reach, 8) * 8 + 8 // self.words) * WIDEST_ACCESS
+        return (round_up(self.rows + self.raster.reach, 8) + 8 // self.words) * WIDEST_ACCESS
 
     @property
     def stage_bytes(self) -> tuple[int, int]:

@@ -10,7 +10,7 @@ from tuned_kernels.products.instructions import wgmma
 from tuned_kernels.products.problem import Product
 from tuned_kernels.products.tiling import SPLITS, Tiled, Tiling, is_filled, is_worth_a_tile
 from tuned_kernels.runtime.arguments import Argument, compound, u32
-from tuned_kernels.runtime.backend import Backend, backend_for
+from tuned_kernels.runtime.backend import Backend
 from tuned_kernels.runtime.layout import ceil_div
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
 from tuned_kernels.runtime.tensor_maps import LINE_BYTES, NO_TENSOR_MAP, tensor_map
@@ -137,7 +137,7 @@ class ByWgmma(Tiled):
 
     @staticmethod
     def _stages(problem: Product, config: Config) -> list[int]:
-        room = backend_for(problem.output.device).max_shared_bytes - _OTHER_SHARED_BYTES
+        room = problem.backend.max_shared_bytes - _OTHER_SHARED_BYTES
         return [stages for stages in _STAGES if stages * _stage_bytes(config) <= room]
 
 

@@ -14,7 +14,7 @@ import torch
 from tuned_kernels.reduce.team import Team
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.arguments import compound, f64, pointer, u32, u64
-from tuned_kernels.runtime.layout import ceil_div
+from tuned_kernels.runtime.layout import ceil_div, power_of_two_within
 from tuned_kernels.runtime.operands import WIDEST_ACCESS, TensorInfo
 from tuned_kernels.runtime.rows import Rows
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
@@ -87,7 +87,7 @@ class Reduction(Problem):
 
     @property
     def _widest_outer_pack(self) -> int:
-        fitting = 1 << (_MOST_STATE_BYTES // self.state_bytes).bit_length() - 1
+        fitting = power_of_two_within(_MOST_STATE_BYTES // self.state_bytes)
         return min(fitting, WIDEST_ACCESS // self.sources[0].dtype.itemsize, 8)
 
     @property

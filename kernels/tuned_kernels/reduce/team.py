@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tuned_kernels.runtime.arguments import Argument, Indexer, compound, u32
-from tuned_kernels.runtime.layout import ceil_div, power_of_two
+from tuned_kernels.runtime.layout import ceil_div, power_of_two, round_up
 from tuned_kernels.runtime.sources import WARP, Kernel, Launch
 
 
@@ -26,7 +26,7 @@ class Team:
     @property
     def span(self) -> int:
         least = self.lanes * self.spread
-        return power_of_two(least) if least <= WARP else ceil_div(least, WARP) * WARP
+        return power_of_two(least) if least <= WARP else round_up(least, WARP)
 
     @property
     def block_threads(self) -> int:

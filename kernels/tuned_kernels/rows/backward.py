@@ -18,7 +18,7 @@ from tuned_kernels.rows.problem import DIFFERENTIATE, Geometry, RowProblem
 from tuned_kernels.rows.variants import variants_in
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.arguments import f64, pointer, u32, u64
-from tuned_kernels.runtime.layout import ceil_div, dense_strides
+from tuned_kernels.runtime.layout import ceil_div, dense_strides, round_up
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import Destination, Operand, wrap_dim
 from tuned_kernels.runtime.parsing import integer, integers
@@ -74,7 +74,7 @@ class _WithParameters(RowProblem):
 
     @property
     def _set_size(self) -> int:
-        return len(self.others) * ceil_div(self.rows.width, self.pack) * self.pack
+        return len(self.others) * round_up(self.rows.width, self.pack)
 
     def _residency(self, geometry: Geometry) -> _Residency:
         team, size = geometry.team, self.computed.itemsize

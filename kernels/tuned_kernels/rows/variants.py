@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tuned_kernels.reduce.team import Team
 from tuned_kernels.rows.problem import Geometry, RowProblem
-from tuned_kernels.runtime.layout import ceil_div, power_of_two
+from tuned_kernels.runtime.layout import ceil_div, power_of_two, power_of_two_within
 from tuned_kernels.runtime.operands import WIDEST_ACCESS
 from tuned_kernels.runtime.sources import WARP, Launch
 from tuned_kernels.runtime.variant import Config, Variant
@@ -140,8 +140,8 @@ class Block(_Held):
         return self._team(problem, config).span > WARP and super().allows(problem, config)
 
     def team(self, problem: RowProblem, config: Config, lanes: int) -> Team:
-        fitting = power_of_two(self._most(problem, config) // lanes + 1) // 2
-        return Team(lanes, min(_spread(problem), max(fitting, 8)))
+        fitting = power_of_two_within(max(self._most(problem, config) // lanes, 8))
+        return Team(lanes, min(_spread(problem), fitting))
 
 
 class Cluster(_Held):

@@ -19,9 +19,18 @@ def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
 
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
 def power_of_two(least: int) -> int:
     """The smallest that is no less than `least`."""
     return 1 << max(least - 1, 0).bit_length()
+
+
+def power_of_two_within(most: int) -> int:
+    """The largest that is no more than `most`."""
+    return 1 << (most.bit_length() - 1)
 
 
 def sliced(size: int, start: int | None, stop: int | None, step: int) -> tuple[int, int]:

@@ -10,7 +10,7 @@ import torch
 
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.arguments import Argument, compound, pointer, u32, u64
-from tuned_kernels.runtime.layout import ceil_div, power_of_two
+from tuned_kernels.runtime.layout import ceil_div, power_of_two, round_up
 from tuned_kernels.runtime.operands import WIDEST_ACCESS
 from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
 from tuned_kernels.scan.clear import clear
@@ -135,7 +135,7 @@ class RowTiles:
     def _lanes(self) -> int:
         needed = ceil_div(self.packs, self._tiles * self.rounds)
         if needed > WARP:
-            return WARP * ceil_div(needed, WARP)
+            return round_up(needed, WARP)
         # Eight lanes move a whole line at once, and each has two packs in flight.
         return power_of_two(max(needed, min(ceil_div(self.packs, 2), 8)))
 

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tuned_kernels.runtime.arguments import ABSENT, Argument, Indexer, compound, pointer, u32
-from tuned_kernels.runtime.layout import ceil_div
+from tuned_kernels.runtime.layout import ceil_div, round_up
+from tuned_kernels.runtime.operands import WIDEST_ACCESS
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
 from tuned_kernels.scan.clear import clear
 from tuned_kernels.sort.network import SHARED_BYTES, SORT
-from tuned_kernels.sort.views import Source, whole_words
+from tuned_kernels.sort.views import Source
 
 DIGIT_BITS, _DIGITS = 8, 256
 _COUNTING_THREADS, _MOST_COUNTING_BLOCKS = 256, 1024
@@ -113,7 +114,7 @@ class RadixPasses:
         sizes += [
             size * (needs_last and not lent) for size, lent in zip(pair, self.lent, strict=True)
         ]
-        return list(map(whole_words, sizes))
+        return [round_up(size, WIDEST_ACCESS) for size in sizes]
 
     def _pairs(self, keys: Argument, places: Argument) -> Argument:
         types = f"u{8 * self.source.dtype.itemsize}", f"u{self.source.indexer.bits}"

@@ -15,14 +15,20 @@ import torch
 
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.arguments import ABSENT, Argument, Indexer, compound, pointer
-from tuned_kernels.runtime.layout import ceil_div
+from tuned_kernels.runtime.layout import ceil_div, round_up
 from tuned_kernels.runtime.op import Op
-from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo, require_tensor
+from tuned_kernels.runtime.operands import (
+    WIDEST_ACCESS,
+    Destination,
+    Operand,
+    TensorInfo,
+    require_tensor,
+)
 from tuned_kernels.runtime.sources import Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Features, Problem, Variant
 from tuned_kernels.sort.network import SORT
 from tuned_kernels.sort.passes import DIGIT_BITS, RadixPasses
-from tuned_kernels.sort.views import Source, listing, whole_words
+from tuned_kernels.sort.views import Source, listing
 
 
 @dataclass(frozen=True)
@@ -96,8 +102,9 @@ def narrowest_positions(count: int) -> torch.dtype:
 
 
 def _result_bytes(count: int, dtype: torch.dtype) -> tuple[int, int]:
-    """An op has one output, so the sorted keys and their positions lie side by side in it."""
-    return whole_words(count * dtype.itemsize), count * narrowest_positions(count).itemsize
+    """Those of the sorted keys and of their positions, which lie side by side in one output."""
+    key_bytes = round_up(count * dtype.itemsize, WIDEST_ACCESS)
+    return key_bytes, count * narrowest_positions(count).itemsize
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,8 +12,6 @@ from tuned_kernels.runtime.arguments import (
     compound,
     u32,
 )
-from tuned_kernels.runtime.layout import ceil_div
-from tuned_kernels.runtime.operands import WIDEST_ACCESS
 from tuned_kernels.runtime.sources import instantiate
 
 
@@ -50,7 +48,3 @@ class Source(NamedTuple):
         """The size of an `Entry` of `entry.cuh`."""
         parts = self.dtype.itemsize, place_bytes
         return 4 if sum(parts) <= 4 else sum(max(part, 4) for part in parts)
-
-
-def whole_words(size_bytes: int) -> int:
-    return ceil_div(size_bytes, WIDEST_ACCESS) * WIDEST_ACCESS

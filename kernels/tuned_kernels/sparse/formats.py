@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.runtime import dtypes, sparsity
-from tuned_kernels.runtime.layout import ceil_div
+from tuned_kernels.runtime.layout import round_up
 from tuned_kernels.sparse.entries import Entries, entries_for, take
 from tuned_kernels.sparse.matrix import (
     COO,
@@ -37,7 +37,7 @@ def scattered(step: Step, matrix: Matrix, parameter: int, size: int) -> Tensor:
     # An atomic rounds to the result's dtype, and in whatever order the threads arrive.
     if torch.are_deterministic_algorithms_enabled():
         matrix = Entries.of(matrix).as_rows(matrix.form, torch.int32)
-    padded = New(dtype, (8 * ceil_div(size or 1, 8),), is_cleared=True)
+    padded = New(dtype, (round_up(size or 1, 8),), is_cleared=True)
     return step(matrix.pattern.threads, (matrix.pattern, matrix.values, parameter), padded)[:size]
 
 

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from tuned_kernels.runtime.arguments import ABSENT, Argument, Indexer, compound, pointer, u32
 from tuned_kernels.runtime.dtypes import accumulator
-from tuned_kernels.runtime.layout import ceil_div
+from tuned_kernels.runtime.layout import ceil_div, power_of_two
 from tuned_kernels.runtime.operands import WIDEST_ACCESS, TensorInfo
 from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Features, Problem, Variant
@@ -58,7 +58,7 @@ class Multiplication(Problem):
     @property
     def across(self) -> int:
         """The fewest lanes that span the columns, or else a warp."""
-        return min(1 << bits_for(self.width // self.pack), WARP)
+        return min(power_of_two(self.width // self.pack), WARP)
 
     @property
     def rows(self) -> Argument:
@@ -132,7 +132,7 @@ class RowPerWarp(_ByRows):
 
     def default(self, problem: Multiplication) -> Config:
         across = min(problem.across, WARP // 2)
-        along = min(max(1 << bits_for(round(problem.mean / 2)), 2), WARP // across)
+        along = min(max(power_of_two(round(problem.mean / 2)), 2), WARP // across)
         return {"across": across, "along": along, "unroll": 4, "stream": False}
 
 
@@ -160,7 +160,7 @@ class _Balanced(Variant[Multiplication]):
         total, rows, out = summed_as(problem.output.dtype), problem.rows, strided(problem.output)
         length = Indexer(64).divisor(self.length(config))
         tiling = compound(instantiate("Tiling", total), *buffers, i64(tiles), length)
-        across = min(1 << bits_for(problem.width), WARP)
+        across = min(power_of_two(problem.width), WARP)
         blocks, teams = problem.teams(tiles, 1, across, WARP // across)
         cut = Kernel(self.source, instantiate("cut_tiles", rows, tiling))
         join = Kernel(self.source, instantiate("join_tiles", total, rows, out))

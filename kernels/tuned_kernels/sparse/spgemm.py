@@ -16,7 +16,7 @@ from torch import Tensor
 from tuned_kernels.elementwise import cast
 from tuned_kernels.runtime import dtypes, sparsity
 from tuned_kernels.runtime.arguments import pointer, u32
-from tuned_kernels.runtime.layout import ceil_div
+from tuned_kernels.runtime.layout import ceil_div, power_of_two
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo, require_tensor
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
@@ -122,7 +122,7 @@ def _multiplied(left: Matrix, right: Matrix, index_dtype: torch.dtype) -> Matrix
     firsts, counts = _count_products(threads, (rows, right.pattern), each, each)
     starts = _offsets(counts)
     products = _Products(starts, firsts, left.values, right.pattern.minor, right.values)
-    most = 1 << bits_for(row_lengths.measure(rows, starts))
+    most = power_of_two(row_lengths.measure(rows, starts))
     total = int(starts[-1].item())
     is_even = 0 < form.rows * most <= _MOST_PADDING * total
     if is_even and most <= _MOST_IN_A_BLOCK and form.columns < 2**31:

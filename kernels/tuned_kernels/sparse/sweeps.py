@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tuned_kernels.runtime.arguments import Argument, compound, pointer, u64
 from tuned_kernels.runtime.backend import backend_for
-from tuned_kernels.runtime.layout import ceil_div, dense_strides
+from tuned_kernels.runtime.layout import ceil_div, dense_strides, power_of_two
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo, require_tensor
 from tuned_kernels.runtime.sources import WARP, Kernel, Launch
@@ -63,7 +63,7 @@ class Sweeping(Variant[SweepProblem]):
 
     def default(self, problem: SweepProblem) -> Config:
         """Few lanes keep many rows in flight, which is what a long chain of short rows needs."""
-        return {"lanes": min(1 << bits_for(problem.mean // 6), WARP), "pause": 0}
+        return {"lanes": min(power_of_two(problem.mean // 6), WARP), "pause": 0}
 
     def scratch(self, problem: SweepProblem, config: Config) -> list[int]:
         return [8 * (1 + self.cells(problem))]

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.arguments import Argument, Indexer, compound, pointer, u64
-from tuned_kernels.runtime.layout import ceil_div
+from tuned_kernels.runtime.layout import ceil_div, round_up
 from tuned_kernels.runtime.operands import WIDEST_ACCESS, ScalarInfo, TensorInfo
 from tuned_kernels.runtime.promotion import scalar_argument
 from tuned_kernels.runtime.rows import Rows
@@ -66,7 +66,7 @@ class _Counting(Variant[HistogramProblem]):
     def scratch(self, problem: HistogramProblem, config: Config) -> list[int]:
         if self.is_private and self._blocks(problem, config) == 1:
             return []
-        return [8 * ceil_div(problem.output.numel * problem.count_bytes, 8)]
+        return [round_up(problem.output.numel * problem.count_bytes, 8)]
 
     def launches(self, problem: HistogramProblem, config: Config) -> list[Launch]:
         dtype, bins, threads = problem.input.dtype, problem.output.numel, config["threads"]
