@@ -11,7 +11,7 @@ import torch
 from tuned_kernels.indexing.places import Places, with_a_dim
 from tuned_kernels.indexing.walk import Walk
 from tuned_kernels.runtime import dtypes, layout
-from tuned_kernels.runtime.arguments import Argument
+from tuned_kernels.runtime.arguments import Argument, compound
 from tuned_kernels.runtime.operands import Operand, ScalarInfo, TensorInfo
 from tuned_kernels.runtime.promotion import kind, scalar_argument
 from tuned_kernels.runtime.sources import instantiate
@@ -78,7 +78,7 @@ class ScatterProblem(Problem):
             return source
         factor = scalar_argument(self.factor, dtype)
         ctype = instantiate("Scaled", source, *_element_types(dtype), factor)
-        return Argument(ctype, factor.fields + source.fields, factor.alignment)
+        return compound(ctype, factor, source)
 
 
 def from_number(walk: Walk, number: Argument) -> Argument:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,7 +15,7 @@ from tuned_kernels.indexing.places import Places
 from tuned_kernels.indexing.scatter_problem import Rule, ScatterProblem, combiner, from_number
 from tuned_kernels.indexing.walk import INDEXED, Walk
 from tuned_kernels.runtime import dtypes, layout
-from tuned_kernels.runtime.arguments import Argument, pointer, u32
+from tuned_kernels.runtime.arguments import Argument, compound, f64, i64, pointer, u32
 from tuned_kernels.runtime.layout import ceil_div, round_up
 from tuned_kernels.runtime.operands import TensorInfo
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
@@ -58,7 +57,7 @@ class Strided(_ScatterVariant):
         walk, rule = self._walk(problem), problem.rule
         launches = [*self._copy(problem)]
         if rule != "assign" and not problem.include_self:
-            start = _literal(_identity(rule, problem.output.dtype))
+            start = _identity(rule, problem.output.dtype)
             launches.append(self._scatter(walk, "assign", from_number(walk, start), config))
         launches.append(self._scatter(walk, rule, problem.values(walk), config))
         return launches + (self._divide(problem, config) if rule == "mean" else [])
@@ -86,7 +85,7 @@ class Strided(_ScatterVariant):
         arguments = [shape, sums, start, u32(problem.include_self)]
         return [
             clear(start, self.scratch(problem, config)[0]),
-            self._scatter(counting, "sum", from_number(counting, _literal(1)), config),
+            self._scatter(counting, "sum", from_number(counting, i64(1)), config),
             self._launch(expression, target.numel, _HELPER_THREADS, arguments),
         ]
 
@@ -156,19 +155,14 @@ def _counts(problem: ScatterProblem) -> TensorInfo:
     return replace(target, slot=problem.scratch_slot(0), dtype=dtype, strides=strides, phase=0)
 
 
-def _identity(rule: Rule, dtype: torch.dtype) -> float:
+def _identity(rule: Rule, dtype: torch.dtype) -> Argument:
     if rule not in ("amax", "amin"):
-        return int(rule == "prod")
+        return i64(rule == "prod")
     if dtype.is_floating_point:
-        return -math.inf if rule == "amax" else math.inf
+        return f64(-math.inf if rule == "amax" else math.inf)
     if dtype is torch.bool:
-        return rule == "amin"
-    return torch.iinfo(dtype).min if rule == "amax" else torch.iinfo(dtype).max
-
-
-def _literal(number: float) -> Argument:
-    ctype, code = ("double", "d") if isinstance(number, float) else ("i64", "q")
-    return Argument(ctype, (("8s", struct.pack(code, number)),))
+        return i64(rule == "amin")
+    return i64(torch.iinfo(dtype).min if rule == "amax" else torch.iinfo(dtype).max)
 
 
 @dataclass(frozen=True)
@@ -267,8 +261,7 @@ class Sorted(_ScatterVariant):
 
         numbers = map(indexer.offset, (sort.count, grouping.unit // walk.pack, grouping.lost))
         members = (sorted_keys, entries, *numbers, indexer.divisor(grouping.lanes))
-        fields = tuple(field for member in members for field in member.fields)
-        shape, listing = walk.shape(), Argument(f"Sorted<u{indexer.bits}>", fields)
+        shape, listing = walk.shape(), compound(f"Sorted<u{indexer.bits}>", *members)
         values, target = problem.values(walk), walk.indexed_view()
         totals = instantiate("Totals", combiner(problem.rule, walk), walk.item)
         types = (self._SEGMENT, totals, shape, listing, values)

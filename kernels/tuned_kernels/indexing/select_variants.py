@@ -6,7 +6,7 @@ import math
 from pathlib import Path
 
 from tuned_kernels.indexing.select_problem import Items, SelectProblem
-from tuned_kernels.runtime.arguments import Argument, pointer, u32
+from tuned_kernels.runtime.arguments import Argument, compound, pointer, u32
 from tuned_kernels.runtime.layout import ceil_div, power_of_two_within
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Variant
@@ -149,7 +149,7 @@ class Inverted(_TileVariant):
     def launches(self, problem: SelectProblem, config: Config) -> list[Launch]:
         count, picks, index = problem.source_rows + 1, problem.picked.size, _index(problem)
         counters, targets = (pointer("u32", problem.scratch_slot(n)) for n in range(2))
-        groups = Argument("Groups", counters.fields + u32(count).fields)
+        groups = compound("Groups", counters, u32(count))
 
         def sort_step(name: str, items: int, *arguments: Argument) -> Launch:
             typed = [index] if index in arguments else []

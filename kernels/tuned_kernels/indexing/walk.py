@@ -139,9 +139,9 @@ class Walk:
         for number, (dim, index, _, start) in enumerate(self.places.picks, start=FIRST_INDEX):
             view = _advanced(self.indexer.tensor(index, self._strides(number)), index, str(start))
             bounds = arguments.bounds(faults.op_id(self.op), self.indexed.shape[dim])
-            step = ("q", self.indexed.strides[dim] // self.pack)
+            step = arguments.i64(self.indexed.strides[dim] // self.pack)
             ctype = instantiate("Lookup", view, self.places.wraps)
-            found.append(Argument(ctype, (*bounds.fields, step, *view.fields)))
+            found.append(arguments.compound(ctype, bounds, step, view))
         return found
 
     def features(self, skeleton: str, **traits: str) -> Features:

@@ -15,6 +15,7 @@ from tuned_kernels.layout.assembly import Assembly, AssemblyProblem, by_rule, re
 from tuned_kernels.layout.copies import Fill
 from tuned_kernels.layout.diagonals import band
 from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.arguments import i64
 from tuned_kernels.runtime.operands import Destination, Number, Operand, ScalarInfo, TensorInfo
 from tuned_kernels.runtime.parsing import (
     Device,
@@ -56,7 +57,7 @@ class _Eye(Assembly):
                 raise RuntimeError(f"{self.name}: {name} must not be negative, and is {size}")
         _require_dtype(self.name, dtype, dtypes.READABLE)
         output = result(to, shape, dtype, device)
-        return by_rule(output, band(output, 0, 0, rules.constant(rules.integer(1), dtype)))
+        return by_rule(output, band(output, 0, 0, rules.constant(i64(1), dtype)))
 
 
 class _Arange(Assembly):

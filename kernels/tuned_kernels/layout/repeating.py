@@ -74,7 +74,7 @@ class _Stretch(Assembly):
         (size, dim, dtype), origin = options, rules.Linear((0,))
         shape, along = [size], rules.Linear((1,))
         if not inputs:
-            source, step = rules.ramp(rules.integer(0), rules.integer(1), origin, dtype), 1
+            source, step = rules.ramp(arguments.i64(0), arguments.i64(1), origin, dtype), 1
         elif dim is None:
             source, step = rules.flattened(inputs[0], origin)
         else:

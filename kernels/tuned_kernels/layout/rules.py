@@ -13,9 +13,8 @@ from tuned_kernels.runtime import dtypes, layout
 from tuned_kernels.runtime.arguments import (
     MAX_PARAMETER_BYTES,
     Argument,
-    Field,
     Indexer,
-    lay_out,
+    compound,
     padded_rank,
     pointer,
 )
@@ -71,34 +70,23 @@ class Rule:
                     return member.argument(indexer, merged)
                 case list():
                     items = list(map(build, member))
-                    return _struct(instantiate("Array", items[0], len(items)), items)
+                    return compound(instantiate("Array", items[0], len(items)), *items)
             return member(indexer)
 
         built = list(map(build, self.members))
         typed = (
             each for each, m in zip(built, self.members, strict=True) if not isinstance(m, int)
         )
-        return _struct(instantiate(self.template, *self.parameters, *typed), built)
+        return compound(instantiate(self.template, *self.parameters, *typed), *built)
 
 
 Member: TypeAlias = "Argument | int | Linear | Rule | list[Member] | Callable[[Indexer], Argument]"
 
 
-def _struct(ctype: str, members: Sequence[Argument]) -> Argument:
-    fields: list[Field] = []
-    size, alignment = 0, max(member.alignment for member in members)
-    for member in [*members, Argument("", (), alignment)]:
-        if gap := -size % member.alignment:
-            fields.append((f"{gap}s", b""))
-        fields += member.fields
-        size += gap + lay_out([member], 0)[1]
-    return Argument(ctype, tuple(fields), alignment)
-
-
 def _linear(indexer: Indexer, base: int, weights: Sequence[int]) -> Argument:
     rank = padded_rank(len(weights))
     numbers = [base, *weights, *[0] * (rank - len(weights))]
-    return _struct(f"Linear<u{indexer.bits}, {rank}>", list(map(indexer.offset, numbers)))
+    return compound(f"Linear<u{indexer.bits}, {rank}>", *map(indexer.offset, numbers))
 
 
 def _memory(tensor: TensorInfo, dtype: torch.dtype) -> Argument:
@@ -134,10 +122,6 @@ def flattened(tensor: TensorInfo, index: Linear) -> tuple[Rule, int]:
         lambda indexer: _linear(indexer, 0, strides),
     ]
     return Rule("Flattened", members), 1
-
-
-def integer(value: int) -> Argument:
-    return Argument("i64", (("q", value),))
 
 
 def constant(number: Argument, dtype: torch.dtype) -> Rule:

@@ -63,6 +63,10 @@ def u64(value: int) -> Argument:
     return Argument("u64", (("Q", value),))
 
 
+def i64(value: int) -> Argument:
+    return Argument("i64", (("q", value),))
+
+
 def f64(value: float) -> Argument:
     return Argument("double", (("8s", struct.pack("d", value)),))
 

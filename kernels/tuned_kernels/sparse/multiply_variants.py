@@ -7,7 +7,7 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
 
-from tuned_kernels.runtime.arguments import ABSENT, Argument, Indexer, compound, pointer, u32
+from tuned_kernels.runtime.arguments import ABSENT, Argument, Indexer, compound, i64, pointer, u32
 from tuned_kernels.runtime.dtypes import accumulator
 from tuned_kernels.runtime.layout import ceil_div, power_of_two
 from tuned_kernels.runtime.operands import WIDEST_ACCESS, TensorInfo
@@ -15,7 +15,7 @@ from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Features, Problem, Variant
 from tuned_kernels.sparse.entries import bits_for
 from tuned_kernels.sparse.matrix import Form, vector
-from tuned_kernels.sparse.steps import HERE, i64, strided, summed_as
+from tuned_kernels.sparse.steps import HERE, strided, summed_as
 
 _THREADS = 256
 _CACHED_BYTES = 32 << 20

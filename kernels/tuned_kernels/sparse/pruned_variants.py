@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import torch
 
 from tuned_kernels.runtime import dtypes
-from tuned_kernels.runtime.arguments import Argument, compound, pointer, u32, u64
+from tuned_kernels.runtime.arguments import Argument, compound, i64, pointer, u32, u64
 from tuned_kernels.runtime.backend import Backend
 from tuned_kernels.runtime.layout import ceil_div
 from tuned_kernels.runtime.operands import TensorInfo
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
 from tuned_kernels.runtime.tensor_maps import LINE_BYTES, tensor_map
 from tuned_kernels.runtime.variant import Config, Features, Problem, Variant
-from tuned_kernels.sparse.steps import HERE, i64, strided, summed_as
+from tuned_kernels.sparse.steps import HERE, strided, summed_as
 
 _PTX_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16"}
 _PACK = 8  # The elements in 16 bytes.

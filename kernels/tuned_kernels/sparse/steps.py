@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.runtime import dtypes
-from tuned_kernels.runtime.arguments import ABSENT, Argument, Indexer, pointer
+from tuned_kernels.runtime.arguments import ABSENT, Argument, Indexer, i64, pointer
 from tuned_kernels.runtime.layout import ceil_div, dense_strides
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo, require_tensor
@@ -34,10 +34,6 @@ class New(NamedTuple):
 
 # A number that threads raise with atomics, for the host to read.
 TALLY = New(torch.int64, (1,), is_cleared=True)
-
-
-def i64(value: int) -> Argument:
-    return Argument("i64", (("q", value),))
 
 
 def strided(tensor: TensorInfo) -> Argument:

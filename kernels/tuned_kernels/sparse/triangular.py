@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.runtime import sparsity
-from tuned_kernels.runtime.arguments import Argument, u32
+from tuned_kernels.runtime.arguments import Argument, i64, u32
 from tuned_kernels.runtime.parsing import flag
 from tuned_kernels.runtime.sources import instantiate
 from tuned_kernels.sparse.entries import Entries, by_rows, marked, take
 from tuned_kernels.sparse.matrix import CSR, Matrix, check_dense, operation, vector
-from tuned_kernels.sparse.steps import HERE, New, Step, i64, strided
+from tuned_kernels.sparse.steps import HERE, New, Step, strided
 from tuned_kernels.sparse.sweeps import (
     SOLVED,
     THREADS,
