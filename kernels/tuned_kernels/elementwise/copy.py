@@ -7,13 +7,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from tuned_kernels.elementwise.problem import Input, MapProblem, map_problem
 from tuned_kernels.elementwise.variants import VARIANTS
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.op import Op
-from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo
+from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo, check_convertible
 from tuned_kernels.runtime.sources import Launch
 
 _PREAMBLE = (
@@ -47,17 +45,8 @@ class Copy(Op[MapProblem]):
     ) -> MapProblem:
         (source,) = operands
         output = self.output(source, options, to)
-        op = self.name.partition("/")[0]
-        self._check_conversion(op, source, output.dtype)
-        return _copy_problem(op, source, output)
-
-    @staticmethod
-    def _check_conversion(op: str, source: Operand, dtype: torch.dtype) -> None:
-        if source.dtype != dtype and not all(map(dtypes.is_convertible, (source.dtype, dtype))):
-            raise NotImplementedError(
-                f"{op}: {source.name} cannot be converted from {dtypes.name(source.dtype)} to "
-                f"dtype {dtypes.name(dtype)}"
-            )
+        check_convertible(self.operation, source, output.dtype)
+        return _copy_problem(self.operation, source, output)
 
 
 def _copy_problem(op: str, source: Operand, output: TensorInfo) -> MapProblem:

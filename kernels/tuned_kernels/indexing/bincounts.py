@@ -23,6 +23,7 @@ from tuned_kernels.runtime.operands import (
     Destination,
     Operand,
     TensorInfo,
+    check_dtype,
     common_device,
     require_tensor,
 )
@@ -30,7 +31,6 @@ from tuned_kernels.runtime.parsing import integer
 from tuned_kernels.runtime.public import operation
 
 _INPUTS = (*dtypes.INTEGERS, torch.uint32)
-_WEIGHTS = dtypes.ORDERED
 
 
 class _SurveyOp(Op[SurveyProblem]):
@@ -47,12 +47,9 @@ class _SurveyOp(Op[SurveyProblem]):
         return SurveyProblem(output=output, input=input)
 
     def _check(self, input: TensorInfo, weights: TensorInfo | None = None) -> None:
-        for tensor, takes in ((input, _INPUTS), (weights, _WEIGHTS)):
-            if tensor and tensor.dtype not in takes:
-                raise NotImplementedError(
-                    f"{self.name}: {tensor.name} is {dtypes.name(tensor.dtype)}, and must be one "
-                    f"of {dtypes.names(takes)}"
-                )
+        check_dtype(self.name, input, _INPUTS, NotImplementedError)
+        if weights:
+            check_dtype(self.name, weights, dtypes.ORDERED, NotImplementedError)
         if len(input.shape) != 1:
             raise RuntimeError(
                 f"{self.name}: input must be a vector, and has shape {list(input.shape)}"

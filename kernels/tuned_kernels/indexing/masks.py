@@ -22,7 +22,7 @@ from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import (
     Destination,
     Operand,
-    TensorInfo,
+    check_dtype,
     common_device,
     require_tensor,
 )
@@ -41,11 +41,7 @@ class _MarkOp(Op[MarkProblem]):
     ) -> MarkProblem:
         tensors = [require_tensor(self.name, operand) for operand in operands]
         mask, device = tensors[-1], common_device(self.name, tensors)
-        if mask.dtype not in self._takes:
-            raise RuntimeError(
-                f"{self.name}: {mask.name} is {dtypes.name(mask.dtype)}, and must be "
-                f"{'one of ' * (len(self._takes) > 1)}{dtypes.names(self._takes)}"
-            )
+        check_dtype(self.name, mask, self._takes)
         shape = layout.broadcast_shape(self.name, tensors)
         output = to.describe([marks_length(math.prod(shape))], [1], torch.int64, device)
         return MarkProblem(output=output, source=mask, shape=shape)
@@ -76,7 +72,7 @@ class _CompactOp(Op[CompactProblem]):
         shape, device = layout.broadcast_shape(self.operation, tensors), source.device
         dtype = torch.int64 if self._lists_coordinates else source.dtype
         columns = (len(shape),) * self._lists_coordinates
-        self._check_out(to.out, dtype)
+        to.require_dtype(dtype)
 
         def geometry(count: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
             """As in PyTorch, coordinates lie column by column."""
@@ -96,13 +92,6 @@ class _CompactOp(Op[CompactProblem]):
             marks=marks,
             count_slot=count_slot,
         )
-
-    def _check_out(self, out: TensorInfo | None, dtype: torch.dtype) -> None:
-        if out is not None and out.dtype != dtype:
-            raise RuntimeError(
-                f"{self.operation}: out is {dtypes.name(out.dtype)}, and must be "
-                f"{dtypes.name(dtype)}"
-            )
 
 
 _nonzero = _CompactOp(

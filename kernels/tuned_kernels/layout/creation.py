@@ -16,7 +16,15 @@ from tuned_kernels.layout.copies import Fill
 from tuned_kernels.layout.diagonals import band
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.arguments import i64
-from tuned_kernels.runtime.operands import Destination, Number, Operand, ScalarInfo, TensorInfo
+from tuned_kernels.runtime.operands import (
+    Destination,
+    Number,
+    Operand,
+    ScalarInfo,
+    TensorInfo,
+    check_result_dtype,
+    check_size,
+)
 from tuned_kernels.runtime.parsing import (
     Device,
     device_for,
@@ -32,18 +40,10 @@ from tuned_kernels.runtime.public import operation
 _WIDEST = (torch.int64, torch.int64, torch.float64, torch.complex128)  # By `kind`.
 
 
-def _require_dtype(op: str, dtype: torch.dtype, taken: tuple[torch.dtype, ...]) -> None:
-    if dtype not in taken:
-        raise NotImplementedError(
-            f"{op}: not implemented for dtype {dtypes.name(dtype)}. It takes {dtypes.names(taken)}."
-        )
-
-
 class _Full(Fill):
     def output(self, source: Operand, options: Sequence[Any], to: Destination) -> TensorInfo:
         size, dtype, device = options
-        if any(each < 0 for each in size):
-            raise RuntimeError(f"{self.name}: size {list(size)} has a negative dimension")
+        check_size(self.name, size)
         return result(to, size, dtype, device)
 
 
@@ -55,7 +55,7 @@ class _Eye(Assembly):
         for name, size in zip(self.options, shape, strict=False):
             if size < 0:
                 raise RuntimeError(f"{self.name}: {name} must not be negative, and is {size}")
-        _require_dtype(self.name, dtype, dtypes.READABLE)
+        check_result_dtype(self.name, dtype, dtypes.READABLE)
         output = result(to, shape, dtype, device)
         return by_rule(output, band(output, 0, 0, rules.constant(i64(1), dtype)))
 
@@ -65,7 +65,7 @@ class _Arange(Assembly):
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
     ) -> AssemblyProblem:
         count, dtype, device = options
-        _require_dtype(self.name, dtype, dtypes.REALS)
+        check_result_dtype(self.name, dtype, dtypes.REALS)
         numbers, wide = _numbers(operands), _WIDEST[kind(dtype)]
         start, step = (scalar_argument(each, wide) for each in numbers)
         rule = rules.ramp(start, step, rules.Linear((1,)), dtype)
@@ -80,7 +80,7 @@ class _Linspace(Assembly):
         count, dtype, device = options
         if count < 0:
             raise RuntimeError(f"{self.name}: steps must not be negative, and is {count}")
-        _require_dtype(self.name, dtype, dtypes.NUMBERS_BUT_BOOL)
+        check_result_dtype(self.name, dtype, dtypes.NUMBERS_BUT_BOOL)
         numbers, wide = _numbers(operands), _WIDEST[max(kind(dtype), 2)]
         start, end, step = (scalar_argument(each, wide) for each in numbers)
         # Each half is measured from its own end, so that both ends are exact.

@@ -14,9 +14,10 @@ from torch import Generator, Tensor
 from tuned_kernels.elementwise import cast
 from tuned_kernels.random.domains import Domain
 from tuned_kernels.random.seeds import next_seed
-from tuned_kernels.random.skeleton import OWN_STREAM, Sample, Sampler, check_result, device_of
+from tuned_kernels.random.skeleton import OWN_STREAM, Sample, Sampler, device_of
 from tuned_kernels.rows import softmax
 from tuned_kernels.runtime.dtypes import FLOATS
+from tuned_kernels.runtime.operands import check_result_dtype
 from tuned_kernels.runtime.parsing import Device, device_for, dtype_for, integers
 from tuned_kernels.runtime.public import Namespace
 
@@ -235,7 +236,7 @@ def dirichlet(
     device = device_of(op, concentration, FLOATS)
     if not concentration.ndim:
         raise RuntimeError(f"{op}: concentration is 0-d, and must have a dimension of categories")
-    dtype = check_result(op, dtype_for(op, dtype, None, concentration.dtype), FLOATS)
+    dtype = check_result_dtype(op, dtype_for(op, dtype, None, concentration.dtype), FLOATS)
     real = torch.float64 if torch.float64 in (dtype, concentration.dtype) else torch.float32
     shares = softmax(_log_gamma((concentration,), size, generator, real, device), -1)
     return shares if dtype is real else cast(shares, dtype)

@@ -13,9 +13,9 @@ from torch import Tensor
 from tuned_kernels.random import tables, xoshiro
 from tuned_kernels.random.listing import Lister, Listing, ListingProblem, bounded
 from tuned_kernels.random.problem import THREADS
-from tuned_kernels.random.skeleton import check_result
 from tuned_kernels.runtime.arguments import Argument, pointer
 from tuned_kernels.runtime.layout import ceil_div
+from tuned_kernels.runtime.operands import check_result_dtype
 from tuned_kernels.runtime.parsing import Device, device_for, dtype_for, integers
 from tuned_kernels.runtime.public import Namespace
 
@@ -85,7 +85,7 @@ class _Counter(Listing):
         device: Device | None,
     ) -> Tensor:
         op = self.name
-        dtype = check_result(op, dtype_for(op, dtype, None, torch.uint64), _WORDS)
+        dtype = check_result_dtype(op, dtype_for(op, dtype, None, torch.uint64), _WORDS)
         bits = 8 * dtype.itemsize
         key = bounded(op, "key", key, self._key_words * bits)
         options = integers(op, "size", size), dtype, device_for(op, device, None)

@@ -10,12 +10,17 @@ from typing import Any
 import torch
 
 from tuned_kernels.random.problem import BUSY_THREADS, THREADS, rounds_for
-from tuned_kernels.random.skeleton import check_result
 from tuned_kernels.runtime.arguments import Argument, pointer, slot_value, u32, u64
 from tuned_kernels.runtime.dtypes import stored_ctype
 from tuned_kernels.runtime.layout import ceil_div, dense_strides
 from tuned_kernels.runtime.op import Op
-from tuned_kernels.runtime.operands import Destination, Operand, ScalarInfo
+from tuned_kernels.runtime.operands import (
+    Destination,
+    Operand,
+    ScalarInfo,
+    check_result_dtype,
+    check_size,
+)
 from tuned_kernels.runtime.parsing import integer
 from tuned_kernels.runtime.sources import Kernel, Launch
 from tuned_kernels.runtime.variant import Config, Features, Problem, Variant
@@ -83,9 +88,8 @@ class Listing(Op[ListingProblem]):
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
     ) -> ListingProblem:
         size, dtype, device = options
-        if min(size, default=0) < 0:
-            raise RuntimeError(f"{self.name}: size {list(size)} has a negative dimension")
-        check_result(self.name, dtype, self._dtypes)
+        check_size(self.name, size)
+        check_result_dtype(self.name, dtype, self._dtypes)
         return ListingProblem(
             output=to.describe(size, dense_strides(size), dtype, device),
             encoders={each.slot: _as_bytes for each in operands if isinstance(each, ScalarInfo)},

@@ -23,6 +23,8 @@ from tuned_kernels.runtime.operands import (
     TensorInfo,
     as_number,
     check_dtype,
+    check_result_dtype,
+    check_size,
 )
 from tuned_kernels.runtime.parsing import device_for
 from tuned_kernels.runtime.promotion import kind, promote
@@ -121,7 +123,7 @@ class Sample(Op[SampleProblem]):
             raise TypeError(f"{self.operation}: dtype must be a torch.dtype, not {asked!r}")
         dtype = asked or (to.out.dtype if to.out else _promoted(tensors))
         to.require_dtype(dtype)
-        return check_result(self.operation, dtype, self._dtypes)
+        return check_result_dtype(self.operation, dtype, self._dtypes)
 
     def _placed(self, parameter: Operand, device: torch.device) -> Operand:
         parameter = parameter if device.type == "cpu" else as_number(parameter)
@@ -139,8 +141,7 @@ class Sample(Op[SampleProblem]):
     def _shape(self, size: tuple[int, ...] | None, tensors: Sequence[TensorInfo]) -> Sequence[int]:
         if size is None:
             return layout.broadcast_shape(self.operation, tensors)
-        if min(size, default=0) < 0:
-            raise RuntimeError(f"{self.operation}: size {list(size)} has a negative dimension")
+        check_size(self.operation, size)
         for each in tensors:
             pairs = zip(reversed(each.shape), reversed(size), strict=False)
             if len(each.shape) > len(size) or any(own not in (1, n) for own, n in pairs):
@@ -154,14 +155,6 @@ class Sample(Op[SampleProblem]):
         if self._domains[parameter.name] is int:
             return Input(parameter, torch.int64, "u64")
         return Input(parameter, real, types.stored_ctype(real))
-
-
-def check_result(op: str, dtype: torch.dtype, dtypes: tuple[torch.dtype, ...]) -> torch.dtype:
-    if dtype not in dtypes:
-        raise NotImplementedError(
-            f"{op}: not implemented for dtype {types.name(dtype)}. It takes {types.names(dtypes)}."
-        )
-    return dtype
 
 
 def device_of(op: str, input: object, dtypes: tuple[torch.dtype, ...]) -> torch.device:

@@ -196,6 +196,23 @@ def check_dtype(
         )
 
 
+def check_result_dtype(
+    op: str, dtype: torch.dtype, allowed: tuple[torch.dtype, ...]
+) -> torch.dtype:
+    """For an op that makes a tensor of whichever dtype it is asked for."""
+    if dtype not in allowed:
+        raise NotImplementedError(
+            f"{op}: not implemented for dtype {dtypes.name(dtype)}. It takes "
+            f"{dtypes.names(allowed)}."
+        )
+    return dtype
+
+
+def check_size(op: str, size: Sequence[int]) -> None:
+    if any(each < 0 for each in size):
+        raise RuntimeError(f"{op}: size {list(size)} has a negative dimension")
+
+
 def check_same_dtype(op: str, tensor: TensorInfo | None, like: TensorInfo) -> None:
     if tensor is not None and tensor.dtype != like.dtype:
         raise RuntimeError(
