@@ -20,8 +20,7 @@ class _Cast(Copy):
         if not isinstance(dtype, torch.dtype):
             raise TypeError(f"{self.name}: dtype must be a torch.dtype, not {dtype!r}")
         to.require_dtype(dtype)
-        strides = layout.pointwise_strides(x.shape, [x], beside_number=False)
-        return to.describe(x.shape, strides, dtype, x.device)
+        return to.describe(x.shape, layout.preserved_strides(x), dtype, x.device)
 
 
 _cast = _Cast("cast", operand="x", options=["dtype"])

@@ -16,7 +16,6 @@ from tuned_kernels.indexing.keys import KeyReader, Pattern, split_key
 from tuned_kernels.indexing.places import check_covers, elements_along, slices_along, with_a_dim
 from tuned_kernels.indexing.scatter_problem import Rule
 from tuned_kernels.indexing.scatter_skeleton import Scatter, Update
-from tuned_kernels.layout.formats import preserved_strides
 from tuned_kernels.runtime import layout
 from tuned_kernels.runtime.operands import (
     Number,
@@ -222,7 +221,7 @@ def _interpret_index_put(
     if isinstance(values, TensorInfo):
         values = _expanded(op, values, places.shape)
     rule: Rule = "sum" if _flag(op, "accumulate", accumulate) else "assign"
-    strides = preserved_strides(x)
+    strides = layout.preserved_strides(x)
     must_fit = kind(x.dtype) < 2  # In an assignment, a float rounds to infinity.
     return Update(
         x, places, values, rule, strides=strides, encoders=key.encoders, must_fit=must_fit
@@ -233,9 +232,7 @@ def _expanded(op: str, values: TensorInfo, shape: tuple[int, ...]) -> TensorInfo
     """As in an assignment, `values` may also have extra leading dimensions of size 1."""
     extra = max(len(values.shape) - len(shape), 0)
     wanted = (*[1] * extra, *shape)
-    if any(
-        own not in (1, size) for own, size in zip(values.shape[::-1], wanted[::-1], strict=False)
-    ):
+    if not layout.broadcasts_to(values.shape, wanted):
         raise RuntimeError(
             f"{op}: values has shape {list(values.shape)}, which does not broadcast to "
             f"{list(shape)}, the shape that key selects"

@@ -12,7 +12,7 @@ from torch import Tensor
 from tuned_kernels.elementwise.copy import Copy
 from tuned_kernels.elementwise.problem import MapProblem
 from tuned_kernels.layout.formats import format_strides
-from tuned_kernels.runtime.layout import Dim
+from tuned_kernels.runtime.layout import Dim, broadcasts_to
 from tuned_kernels.runtime.operands import (
     Destination,
     Number,
@@ -66,8 +66,7 @@ class _Copy(_Overwrite):
     def output(self, source: Operand, options: Sequence[Any], to: Destination) -> TensorInfo:
         assert to.out is not None
         shape, own = to.out.shape, source.shape if isinstance(source, TensorInfo) else ()
-        pairs = zip(reversed(own), reversed(shape), strict=False)
-        if len(own) > len(shape) or any(size not in (1, wanted) for size, wanted in pairs):
+        if not broadcasts_to(own, shape):
             raise RuntimeError(
                 f"{self.name}: src of shape {list(own)} does not broadcast to dst of shape "
                 f"{list(shape)}"

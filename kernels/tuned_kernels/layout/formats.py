@@ -5,16 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tuned_kernels.runtime import layout
-from tuned_kernels.runtime.operands import TensorInfo
 
 
 def format_strides(shape: Sequence[int], *, channels_last: bool) -> tuple[int, ...]:
     return layout.dense_strides(shape, _channels_last_order(len(shape)) if channels_last else None)
-
-
-def preserved_strides(tensor: TensorInfo) -> tuple[int, ...]:
-    """Those of `tensor.clone()`: dense, in the tensor's own memory order."""
-    return layout.pointwise_strides(tensor.shape, [tensor], beside_number=False)
 
 
 def looks_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tuned_kernels.layout import rules
 from tuned_kernels.layout.assembly import Assembly, AssemblyProblem, Region, indexer_for, result
-from tuned_kernels.layout.formats import format_strides, looks_channels_last, preserved_strides
+from tuned_kernels.layout.formats import format_strides, looks_channels_last
 from tuned_kernels.runtime import dtypes, layout
 from tuned_kernels.runtime.operands import (
     Destination,
@@ -183,7 +183,7 @@ class _SliceScatter(Assembly):
                 f"{list(shape)}"
             )
         check_convertible(self.name, src, input.dtype)
-        output = result(to, input.shape, input.dtype, device, preserved_strides(input))
+        output = result(to, input.shape, input.dtype, device, layout.preserved_strides(input))
         if step == 1 or count <= 1:
             rest = first + count
             before, after = (

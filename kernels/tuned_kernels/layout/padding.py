@@ -10,7 +10,8 @@ from torch import Tensor
 
 from tuned_kernels.layout import rules
 from tuned_kernels.layout.assembly import Assembly, AssemblyProblem, by_rule, result
-from tuned_kernels.layout.formats import format_strides, looks_channels_last, preserved_strides
+from tuned_kernels.layout.formats import format_strides, looks_channels_last
+from tuned_kernels.runtime.layout import preserved_strides
 from tuned_kernels.runtime.operands import (
     Destination,
     Number,

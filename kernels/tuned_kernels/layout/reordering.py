@@ -11,7 +11,6 @@ from torch import Tensor
 
 from tuned_kernels.layout import rules
 from tuned_kernels.layout.assembly import Assembly, AssemblyProblem, Region, by_rule, result
-from tuned_kernels.layout.formats import preserved_strides
 from tuned_kernels.runtime import layout
 from tuned_kernels.runtime.operands import Destination, Operand, require_tensor, wrap_dim
 from tuned_kernels.runtime.parsing import integers
@@ -28,7 +27,7 @@ class _Flip(Assembly):
             raise RuntimeError(f"{self.name}: dims {list(options[0])} name one dimension twice")
         strides = [-step if dim in dims else step for dim, step in enumerate(input.strides)]
         base = sum((1 - n) * step for n, step in zip(input.shape, strides, strict=True) if step < 0)
-        output = result(to, input.shape, input.dtype, input.device, preserved_strides(input))
+        output = result(to, input.shape, input.dtype, input.device, layout.preserved_strides(input))
         return by_rule(output, rules.strided(input, strides, base), input)
 
 

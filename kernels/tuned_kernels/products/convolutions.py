@@ -11,13 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tuned_kernels.layout.formats import format_strides, looks_channels_last
 from tuned_kernels.products.depthwise import Depthwise
 from tuned_kernels.products.filtering import Convolution, Sweep, as_product
 from tuned_kernels.products.halo import WithHalo
 from tuned_kernels.products.skeleton import arithmetic, check_dtypes, refusal
 from tuned_kernels.products.variants import ARITHMETIC_VARIANTS
 from tuned_kernels.runtime import dtypes
-from tuned_kernels.runtime.layout import dense_strides
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import (
     Destination,
@@ -32,7 +32,6 @@ from tuned_kernels.runtime.public import operation
 
 Sizes: TypeAlias = int | Sequence[int]
 
-_CHANNELS_LAST = (1, 3, 2, 0)
 _precision = partial(torch._C._get_fp32_precision_getter, "cuda", "conv")
 
 
@@ -72,9 +71,11 @@ class _Convolve(Op[Convolution]):
         sweeps = self._sweeps(input, weight, *steps)
         image, filters = self._in_four_dims(input), self._in_four_dims(weight)
 
-        is_last = self._rank == 2 and any(map(_is_channels_last, (image, filters)))
+        is_last = self._rank == 2 and any(
+            looks_channels_last(each.shape, each.strides) for each in (image, filters)
+        )
         shape = image.shape[0], filters.shape[0], sweeps[1].output, sweeps[0].output
-        strides = dense_strides(shape, _CHANNELS_LAST if is_last else None)
+        strides = format_strides(shape, channels_last=is_last)
         result = to.describe(shape, strides, input.dtype, device)
         kept = [dim for dim in range(4) if dim != 2 or self._rank == 2][-len(input.shape) :]
         output = replace(
@@ -165,17 +166,6 @@ class _Convolve(Op[Convolution]):
             dims.insert(-1, (1, 0))
         shape, strides = zip(*[(1, tensor.span)] * (4 - len(dims)), *dims, strict=True)
         return replace(tensor, shape=shape, strides=strides)
-
-
-def _is_channels_last(tensor: TensorInfo) -> bool:
-    """As PyTorch guesses it: strides rise in that order, and no tie leaves it in doubt."""
-    least = 0
-    for dim in _CHANNELS_LAST:
-        size, stride = tensor.shape[dim], tensor.strides[dim]
-        if not size or stride < max(least, 1) or (dim == 0 and least == tensor.strides[1]):
-            return False
-        least = stride * size
-    return True
 
 
 _conv1d, _conv2d = _Convolve(1), _Convolve(2)

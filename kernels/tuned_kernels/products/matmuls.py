@@ -28,7 +28,7 @@ from tuned_kernels.products.variants import (
     VENDOR,
 )
 from tuned_kernels.runtime import dtypes, sparsity
-from tuned_kernels.runtime.layout import same_layout
+from tuned_kernels.runtime.layout import lie_alike
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import Destination, Number, Operand, ScalarInfo, require_tensor
 from tuned_kernels.runtime.parsing import number, number_encoder
@@ -102,9 +102,8 @@ class _Addmm(Op[Product]):
         )
         if ignores_input:  # Not even a NaN in it counts.
             problem = replace(problem, extras={"alpha": alpha})
-        out = problem.output
-        is_alike = input.shape == out.shape and same_layout(out.shape, input.strides, out.strides)
-        return replace(problem, in_place=frozenset([input.slot] * is_alike))
+        in_place = frozenset([input.slot] * lie_alike(input, problem.output))
+        return replace(problem, in_place=in_place)
 
 
 def _torch_addmm(

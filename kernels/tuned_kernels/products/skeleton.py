@@ -12,7 +12,12 @@ import torch
 from tuned_kernels.products.axes import Axes, Loop
 from tuned_kernels.products.problem import ARITHMETIC, Product, Ring
 from tuned_kernels.runtime import dtypes
-from tuned_kernels.runtime.layout import broadcast_shape, broadcast_strides, dense_strides
+from tuned_kernels.runtime.layout import (
+    broadcast_shape,
+    broadcast_strides,
+    broadcasts_to,
+    dense_strides,
+)
 from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo, common_device
 
 MULTIPLIED = dtypes.NUMBERS_BUT_BOOL
@@ -108,8 +113,7 @@ def contract(
 
 
 def _strides_over(op: str, tensor: TensorInfo, shape: Sequence[int]) -> tuple[int, ...]:
-    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
-    if len(tensor.shape) > len(shape) or any(own not in (1, size) for own, size in pairs):
+    if not broadcasts_to(tensor.shape, shape):
         raise refusal(op, f"{tensor.name} must broadcast to the result's {list(shape)}", tensor)
     return broadcast_strides(tensor, shape)
 

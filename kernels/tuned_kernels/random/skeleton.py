@@ -143,8 +143,7 @@ class Sample(Op[SampleProblem]):
             return layout.broadcast_shape(self.operation, tensors)
         check_size(self.operation, size)
         for each in tensors:
-            pairs = zip(reversed(each.shape), reversed(size), strict=False)
-            if len(each.shape) > len(size) or any(own not in (1, n) for own, n in pairs):
+            if not layout.broadcasts_to(each.shape, size):
                 raise RuntimeError(
                     f"{self.operation}: {each.name} has shape {list(each.shape)}, which does not "
                     f"broadcast to size {list(size)}"

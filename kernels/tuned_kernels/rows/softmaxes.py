@@ -13,12 +13,11 @@ from tuned_kernels.rows.problem import NORMALISE, RowProblem
 from tuned_kernels.rows.variants import variants_in
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.arguments import f64
-from tuned_kernels.runtime.layout import dense_strides, same_layout
+from tuned_kernels.runtime.layout import dense_strides, lie_alike
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import (
     Destination,
     Operand,
-    TensorInfo,
     check_convertible,
     check_dtype,
     require_tensor,
@@ -47,7 +46,7 @@ class _Softmax(Op[RowProblem]):
         return RowProblem(
             output=output,
             # A row is written only once all its statistics are known.
-            in_place=frozenset({input.slot} if _lie_alike(input, output) else ()),
+            in_place=frozenset({input.slot} if lie_alike(input, output) else ()),
             formula=f"Softmax<{int(name == 'log_softmax')}, {int(dtype.itemsize == 2)}>",
             source=NORMALISE,
             dims=(dim,),
@@ -56,10 +55,6 @@ class _Softmax(Op[RowProblem]):
             plain=(output, None, None, None),
             anchor=output,
         )
-
-
-def _lie_alike(first: TensorInfo, second: TensorInfo) -> bool:
-    return first.dtype == second.dtype and same_layout(first.shape, first.strides, second.strides)
 
 
 _softmax, _log_softmax = _Softmax("softmax"), _Softmax("log_softmax")

@@ -59,6 +59,11 @@ def broadcast_shape(op: str, tensors: Sequence[TensorInfo]) -> tuple[int, ...]:
     return tuple(shape)
 
 
+def broadcasts_to(own: Sequence[int], shape: Sequence[int]) -> bool:
+    pairs = zip(reversed(own), reversed(shape), strict=False)
+    return len(own) <= len(shape) and all(size in (1, wanted) for size, wanted in pairs)
+
+
 def broadcast_strides(tensor: TensorInfo, shape: Sequence[int]) -> tuple[int, ...]:
     """The tensor's strides when it is expanded to `shape`."""
     added = len(shape) - len(tensor.shape)
@@ -91,6 +96,11 @@ def pointwise_strides(
         if are_alike and same_layout(shape, strides[0], dense_strides(shape, by_stride)):
             return strides[0]
     return dense_strides(shape, _memory_order(shape, strides))
+
+
+def preserved_strides(tensor: TensorInfo) -> tuple[int, ...]:
+    """Those of `tensor.clone()`: dense, in the tensor's own memory order."""
+    return pointwise_strides(tensor.shape, [tensor], beside_number=False)
 
 
 def same_layout(shape: Sequence[int], first: Sequence[int], second: Sequence[int]) -> bool:

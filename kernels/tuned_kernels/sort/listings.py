@@ -45,7 +45,7 @@ class Sort(Op[OrderProblem]):
         dim = wrap_dim(self.name, options[0], input)
         if options[2] is not None:
             flag(self.name, "stable", options[2])
-        strides = layout.pointwise_strides(input.shape, [input], beside_number=False)
+        strides = layout.preserved_strides(input)
         results = describe_results(to, input, input.shape, strides, self._lists)
         return _listing(input, dim, results, flag(self.name, "descending", options[1]), self._lists)
 
