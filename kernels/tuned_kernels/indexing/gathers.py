@@ -9,7 +9,8 @@ from torch import Tensor
 
 from tuned_kernels.indexing.gather_skeleton import Gather, Read
 from tuned_kernels.indexing.gather_variants import Rows, Staged, Strided, Swept
-from tuned_kernels.indexing.keys import KeyReader, Pattern, split_key
+from tuned_kernels.indexing.key_reader import KeyReader
+from tuned_kernels.indexing.keys import Pattern, split_key
 from tuned_kernels.indexing.places import Pick, Places, Run, elements_along
 from tuned_kernels.runtime.operands import Operand, check_index_dtype, require_tensor, wrap_dim
 from tuned_kernels.runtime.public import operation
