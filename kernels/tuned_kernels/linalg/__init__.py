@@ -4,7 +4,8 @@ from tuned_kernels.linalg.eigenvalues import eigh
 from tuned_kernels.linalg.eliminations import det, inv, lu_factor, slogdet, solve
 from tuned_kernels.linalg.exponential import matrix_exp
 from tuned_kernels.linalg.factorisations import cholesky, qr
-from tuned_kernels.linalg.singular_values import lstsq, pinv, svd
+from tuned_kernels.linalg.least_squares import lstsq, pinv
+from tuned_kernels.linalg.singular_values import svd
 from tuned_kernels.linalg.structured import solve_banded, solve_triangular
 
 __all__ = [
