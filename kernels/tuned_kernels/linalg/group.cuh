@@ -13,6 +13,15 @@ constexpr int MOST_THREADS = 256;
 template <typename T, int N>
 struct alignas(16) Line : Array<T, N> {};
 
+// The largest magnitude, or NaN if there is one.
+template <typename T, int N>
+INLINE T largest_in(const Line<T, N>& line) {
+  T largest = 0;
+#pragma unroll
+  for (int j = 0; j < N; ++j) largest = M::maximum(largest, M::fabs(line[j]));
+  return largest;
+}
+
 template <int N, int RANK>
 struct Group {
   int lane;
@@ -84,10 +93,7 @@ struct Group {
   // Scales the matrix so that its largest element is near 1. One that is not finite becomes zero.
   template <typename T>
   INLINE Normalised<T> normalise(Line<T, N>& line) const {
-    T largest = 0;
-#pragma unroll
-    for (int j = 0; j < N; ++j) largest = M::maximum(largest, M::fabs(line[j]));
-    largest = warp_reduce<Largest, N>(largest);
+    const T largest = warp_reduce<Largest, N>(largest_in(line));
     const Normalised<T> found = {is_finite(largest), unit_scale(largest)};
 #pragma unroll
     for (int j = 0; j < N; ++j) line[j] = found.is_valid ? line[j] * found.scale : 0;

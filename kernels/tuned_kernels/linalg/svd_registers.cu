@@ -63,9 +63,7 @@ __global__ void __launch_bounds__(MOST_THREADS)
   const auto a = as[group.at];
   auto column = is_hermitian ? group.load_symmetric(a) : group.load_row(a.transposed(), j);
   const auto [is_valid, scale] = group.normalise(column);
-  T largest = 0;
-#pragma unroll
-  for (int i = 0; i < N; ++i) largest = M::maximum(largest, M::fabs(column[i]));
+  const T largest = largest_in(column);
   const T own_scale = balances && largest ? unit_scale(largest) : 1;
   Line<T, N> w;
 #pragma unroll
