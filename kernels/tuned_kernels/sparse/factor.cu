@@ -2,6 +2,7 @@
 //
 // A team takes its row's entries left of the diagonal in turn, each once the row that it names is
 // done. The lanes share the search for the columns that the two rows have in common.
+#include "../linalg/scalars.cuh"
 #include "sweep.cuh"
 
 // What a finished row's cell holds in place of one more than its diagonal entry's number.
@@ -22,21 +23,11 @@ INLINE void for_common_columns(const Columns& columns, Span first, Span second, 
   }
 }
 
-template <typename T>
-INLINE auto real_part(T value) {
-  if constexpr (is_complex<T>) {
-    return value.re;
-  } else {
-    return value;
-  }
-}
-
 // For Cholesky, `rows` is a lower triangle. LU leaves both factors in `out`, without L's ones.
 template <int THREADS, bool IS_CHOLESKY, typename Rows, typename Values>
 __global__ void __launch_bounds__(THREADS)
     factor(Rows rows, Values values, Values out, Sweep sweep) {
   using T = typename Values::Element;
-  using Ops = Math<>;
   const i64 row = sweep.first_of(sweep.draw_ticket()) + sweep.team();
   bool is_done = row >= rows.rows();
   const Span span = is_done ? Span{} : rows.span(row);
@@ -61,14 +52,14 @@ __global__ void __launch_bounds__(THREADS)
       if (eliminates || finishes) {
         const Span theirs = finishes ? own : Span{rows.pointers[above], pivot};
         for_common_columns(rows.indices, own, theirs, sweep, [&](i64 a, i64 b) {
-          overlap = overlap + out[a] * Ops::conjugate(out[b]);
+          overlap = overlap + out[a] * M::conjugate(out[b]);
         });
       }
       overlap = sweep.team_total(overlap);
-      if (eliminates) result = Ops::divide(out[at] - overlap, out[pivot]);
-      if (finishes && above == row) result = convert<T>(Ops::sqrt(real_part(out[at] - overlap)));
+      if (eliminates) result = M::divide(out[at] - overlap, out[pivot]);
+      if (finishes && above == row) result = convert<T>(M::sqrt(real_part(out[at] - overlap)));
     } else if (eliminates) {
-      result = Ops::divide(out[at], out[pivot]);
+      result = M::divide(out[at], out[pivot]);
       const Span own = {at + 1, span.end}, theirs = {pivot + 1, rows.pointers[above + 1]};
       for_common_columns(rows.indices, own, theirs, sweep,
                          [&](i64 a, i64 b) { out[a] = out[a] - result * out[b]; });
