@@ -136,21 +136,6 @@ INLINE void gather(u32 halo, u32 plane_bytes, const In& in, const Raster& raster
   full.arrive();
 }
 
-// Lane q of four neighbours gets item q of each.
-template <typename T>
-INLINE Array<T, 4> transposed_in_fours(Array<T, 4> items) {
-#pragma unroll
-  for (int n = 0; n < 4; ++n) {
-    const int bit = 1 + n / 2, low = n % 2 * (3 - bit), high = low + bit;
-    const bool is_high = lane_id() & bit;
-    const T kept = is_high ? items[high] : items[low];
-    const T got = shuffle_xor(is_high ? items[low] : items[high], bit);
-    items[low] = is_high ? got : kept;
-    items[high] = is_high ? kept : got;
-  }
-  return items;
-}
-
 template <int SLABS, int HALF_COLUMNS, typename Bias>
 INLINE void start_from_bias(Array<Array<float, HALF_COLUMNS>, SLABS>& totals, const Bias& bias,
                             u32 filter, u32 filters) {

@@ -166,6 +166,21 @@ INLINE Array<float, 2> pair_at(const Array<float, N>& totals, int i, int j) {
   return {{totals[4 * j + 2 * i], totals[4 * j + 2 * i + 1]}};
 }
 
+// Lane q of four neighbours gets item q of each.
+template <typename T>
+INLINE Array<T, 4> transposed_in_fours(Array<T, 4> items) {
+#pragma unroll
+  for (int n = 0; n < 4; ++n) {
+    const int bit = 1 + n / 2, low = n % 2 * (3 - bit), high = low + bit;
+    const bool is_high = lane_id() & bit;
+    const T kept = is_high ? items[high] : items[low];
+    const T got = shuffle_xor(is_high ? items[low] : items[high], bit);
+    items[low] = is_high ? got : kept;
+    items[high] = is_high ? kept : got;
+  }
+  return items;
+}
+
 INLINE float rounded_to_tf32(float value) {
   u32 bits;
   asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));

@@ -9,23 +9,13 @@
 #include "pruned.cuh"
 #include "shared.cuh"
 
-constexpr int THREADS = 3 * 128, SLICE_DEPTH = 2 * PATCH_DEPTH;
+constexpr int THREADS = 3 * WARPGROUP, SLICE_DEPTH = 2 * PATCH_DEPTH;
 
 // The four lanes that share a row trade their pairs of 32 columns, so that each writes 16 bytes.
 template <typename T>
 INLINE void store_eights(T* out, const PrunedSizes& sizes, u32 row, u32 column,
                          Array<u32, 4> pairs) {
-#pragma unroll
-  for (int bit = 1; bit < 4; bit *= 2) {
-    const bool is_upper = lane_id() & bit;
-#pragma unroll
-    for (int low = 0; low < 4; ++low) {
-      if (low & bit) continue;
-      const u32 traded = shuffle_xor(is_upper ? pairs[low] : pairs[low + bit], bit);
-      pairs[low] = is_upper ? traded : pairs[low];
-      pairs[low + bit] = is_upper ? pairs[low + bit] : traded;
-    }
-  }
+  pairs = transposed_in_fours(pairs);
   column += lane_id() % 4 * 8;
   if (row >= sizes.rows || column >= sizes.columns) return;
   store_pack(reinterpret_cast<u32*>(out + u64(row) * sizes.columns + column), pairs);
