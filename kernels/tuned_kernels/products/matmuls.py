@@ -27,9 +27,8 @@ from tuned_kernels.products.variants import (
     RING_VARIANTS,
     VENDOR,
 )
-from tuned_kernels.reduce.skeleton import accumulator
 from tuned_kernels.runtime import dtypes, sparsity
-from tuned_kernels.runtime.layout import same_layout
+from tuned_kernels.runtime.layout import lie_alike
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import Destination, Number, Operand, ScalarInfo, require_tensor
 from tuned_kernels.runtime.parsing import number, number_encoder
@@ -86,7 +85,7 @@ class _Addmm(Op[Product]):
 
         extras: dict[str, Operand] = {"bias": input}
         extras |= {"alpha": alpha, "beta": beta} if is_scaled else {}
-        value = accumulator(a.dtype)
+        value = dtypes.accumulator(a.dtype)
         # In halves, cuBLAS may round the product before it adds anything but a plain bias.
         is_bias = (input.shape, input.strides) == (b.shape[1:], (1,)) and not is_scaled
         is_half = a.dtype in (torch.float16, torch.bfloat16)
@@ -103,9 +102,8 @@ class _Addmm(Op[Product]):
         )
         if ignores_input:  # Not even a NaN in it counts.
             problem = replace(problem, extras={"alpha": alpha})
-        out = problem.output
-        is_alike = input.shape == out.shape and same_layout(out.shape, input.strides, out.strides)
-        return replace(problem, in_place=frozenset([input.slot] * is_alike))
+        in_place = frozenset([input.slot] * lie_alike(input, problem.output))
+        return replace(problem, in_place=in_place)
 
 
 def _torch_addmm(
@@ -127,7 +125,9 @@ class _SemiringMatmul(Op[Product]):
         # Narrower integers are computed in 32 bits, where they would neither wrap nor end alike.
         logical = (torch.bool, torch.uint8) * (semiring == "or_and")
         check_dtypes(name, (*dtypes.FLOATS, torch.int32, torch.int64, *logical), a, b)
-        return contract(name, a, b, to, ring=Ring(_SEMIRINGS[semiring], accumulator(a.dtype)))
+        return contract(
+            name, a, b, to, ring=Ring(_SEMIRINGS[semiring], dtypes.accumulator(a.dtype))
+        )
 
 
 _matmul, _mm = _Matmul("matmul", "other"), _Matmul("mm", "mat2", (2, 2))

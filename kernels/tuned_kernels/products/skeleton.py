@@ -11,12 +11,16 @@ import torch
 
 from tuned_kernels.products.axes import Axes, Loop
 from tuned_kernels.products.problem import ARITHMETIC, Product, Ring
-from tuned_kernels.reduce.skeleton import accumulator
 from tuned_kernels.runtime import dtypes
-from tuned_kernels.runtime.layout import broadcast_shape, broadcast_strides, dense_strides
+from tuned_kernels.runtime.layout import (
+    broadcast_shape,
+    broadcast_strides,
+    broadcasts_to,
+    dense_strides,
+)
 from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo, common_device
 
-MULTIPLIED = (*dtypes.REALS, *dtypes.COMPLEX)
+MULTIPLIED = dtypes.NUMBERS_BUT_BOOL
 
 # torch's setting, which is "tf32" if that is allowed. It is an option of every call.
 matmul_precision = partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
@@ -53,7 +57,7 @@ def check_ranks(op: str, ranks: Sequence[int], *tensors: TensorInfo) -> None:
 def arithmetic(dtype: torch.dtype, precision: str = "ieee") -> dict[str, Any]:
     """The fields of a `Product` that multiplies and adds."""
     allows_tf32 = dtype is torch.float32 and precision == "tf32"
-    return {"ring": Ring(ARITHMETIC, accumulator(dtype)), "allows_tf32": allows_tf32}
+    return {"ring": Ring(ARITHMETIC, dtypes.accumulator(dtype)), "allows_tf32": allows_tf32}
 
 
 def contract(
@@ -109,8 +113,7 @@ def contract(
 
 
 def _strides_over(op: str, tensor: TensorInfo, shape: Sequence[int]) -> tuple[int, ...]:
-    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
-    if len(tensor.shape) > len(shape) or any(own not in (1, size) for own, size in pairs):
+    if not broadcasts_to(tensor.shape, shape):
         raise refusal(op, f"{tensor.name} must broadcast to the result's {list(shape)}", tensor)
     return broadcast_strides(tensor, shape)
 

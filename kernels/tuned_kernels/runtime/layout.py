@@ -19,9 +19,18 @@ def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
 
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
 def power_of_two(least: int) -> int:
     """The smallest that is no less than `least`."""
     return 1 << max(least - 1, 0).bit_length()
+
+
+def power_of_two_within(most: int) -> int:
+    """The largest that is no more than `most`."""
+    return 1 << (most.bit_length() - 1)
 
 
 def sliced(size: int, start: int | None, stop: int | None, step: int) -> tuple[int, int]:
@@ -48,6 +57,11 @@ def broadcast_shape(op: str, tensors: Sequence[TensorInfo]) -> tuple[int, ...]:
                 )
         shape.append(sized[0].shape[dim] if sized else 1)
     return tuple(shape)
+
+
+def broadcasts_to(own: Sequence[int], shape: Sequence[int]) -> bool:
+    pairs = zip(reversed(own), reversed(shape), strict=False)
+    return len(own) <= len(shape) and all(size in (1, wanted) for size, wanted in pairs)
 
 
 def broadcast_strides(tensor: TensorInfo, shape: Sequence[int]) -> tuple[int, ...]:
@@ -82,6 +96,11 @@ def pointwise_strides(
         if are_alike and same_layout(shape, strides[0], dense_strides(shape, by_stride)):
             return strides[0]
     return dense_strides(shape, _memory_order(shape, strides))
+
+
+def preserved_strides(tensor: TensorInfo) -> tuple[int, ...]:
+    """Those of `tensor.clone()`: dense, in the tensor's own memory order."""
+    return pointwise_strides(tensor.shape, [tensor], beside_number=False)
 
 
 def same_layout(shape: Sequence[int], first: Sequence[int], second: Sequence[int]) -> bool:

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tuned_kernels.reduce.skeleton import accumulator
 from tuned_kernels.runtime import dtypes
-from tuned_kernels.runtime.arguments import ABSENT, Argument, Indexer, pointer
+from tuned_kernels.runtime.arguments import ABSENT, Argument, Indexer, i64, pointer
 from tuned_kernels.runtime.layout import ceil_div, dense_strides
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo, require_tensor
@@ -37,10 +36,6 @@ class New(NamedTuple):
 TALLY = New(torch.int64, (1,), is_cleared=True)
 
 
-def i64(value: int) -> Argument:
-    return Argument("i64", (("q", value),))
-
-
 def strided(tensor: TensorInfo) -> Argument:
     """A `Tensor` of rank 2, indexed by {row, column}. A vector is one column."""
     return Indexer(64).tensor(tensor, (*tensor.strides, 0)[:2])
@@ -48,7 +43,7 @@ def strided(tensor: TensorInfo) -> Argument:
 
 def summed_as(dtype: torch.dtype) -> str:
     """The C++ type in which values of `dtype` are added up."""
-    return dtypes.stored_ctype(accumulator(dtype))
+    return dtypes.stored_ctype(dtypes.accumulator(dtype))
 
 
 @dataclass(frozen=True, kw_only=True)
