@@ -3,9 +3,6 @@
 
 #include "math.cuh"
 
-// For a building block that a kernel uses many times, which would take long to compile inline.
-#define OUTLINE __device__ __attribute__((noinline))
-
 using M = Math<>;
 
 template <typename T>

@@ -6,9 +6,6 @@
 #include "fits.cuh"
 #include "stirling.cuh"
 
-// One copy serves every element of a pack.
-#define OUT_OF_LINE __device__ __attribute__((noinline))
-
 template <typename T>
 struct Incomplete : Math<> {
   // The shares of a distribution that lie below a point and above it.
@@ -16,7 +13,7 @@ struct Incomplete : Math<> {
     double lower, upper;
   };
 
-  static OUT_OF_LINE double beta(double a, double b) {
+  static OUTLINE double beta(double a, double b) {
     const double less = minimum(a, b), more = maximum(a, b);
     if (less > 0 && is_infinite(more)) return 0;
     if (less <= 0 && less == floor(less) && !is_infinite(less)) {
@@ -27,7 +24,7 @@ struct Incomplete : Math<> {
     return sign_of_gamma(a) * sign_of_gamma(b) * sign_of_gamma(a + b) * exp(Large::log_beta(a, b));
   }
 
-  static OUT_OF_LINE Tails gamma_tails(double a, double x) {
+  static OUTLINE Tails gamma_tails(double a, double x) {
     if (!(a >= 0 && x >= 0) || (a == x && (a == 0 || is_infinite(a)))) return undefined();
     if (x == 0 || is_infinite(a)) return lower(0);
     if (a == 0 || is_infinite(x)) return lower(1);
@@ -49,7 +46,7 @@ struct Incomplete : Math<> {
     return lower(weight * sum);
   }
 
-  static OUT_OF_LINE Tails beta_tails(double a, double b, double x) {
+  static OUTLINE Tails beta_tails(double a, double b, double x) {
     const bool is_at_0 = a == 0 || is_infinite(b), is_at_1 = b == 0 || is_infinite(a);
     if (!(a >= 0 && b >= 0 && x >= 0 && x <= 1)) return undefined();
     if (a == b && is_at_0) return undefined();
@@ -160,5 +157,3 @@ struct Incomplete : Math<> {
     return s * s / 2 * sum;
   }
 };
-
-#undef OUT_OF_LINE

@@ -3,6 +3,8 @@
 #pragma once
 
 #define INLINE __device__ __forceinline__
+// For a large function that a kernel uses many times, which would take long to compile inline.
+#define OUTLINE __device__ __attribute__((noinline))
 
 using i8 = signed char;
 using i16 = short;
