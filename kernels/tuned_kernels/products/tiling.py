@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from tuned_kernels.products.problem import Product
+from tuned_kernels.products.problem import DIRECT, Product
 from tuned_kernels.runtime.arguments import Argument, Indexer, compound, u32
 from tuned_kernels.runtime.layout import ceil_div, power_of_two
 from tuned_kernels.runtime.sources import WARP
@@ -63,6 +63,7 @@ class Tiling:
 class Tiled(Variant[Product]):
     """A variant with a block, or a cluster, for each tile, and "splits" in its space."""
 
+    other_sources = (DIRECT,)  # It merges the splits.
     blocks_per_core = 2
 
     @abstractmethod

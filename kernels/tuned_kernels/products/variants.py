@@ -22,6 +22,7 @@ class WithVector(Variant[Product]):
 
     name = "gemv"
     source = Path(__file__).with_name("gemv.cu")
+    other_sources = (DIRECT,)
     space = {"threads": (32, 128, 256, 512), "unroll": (2, 4, 8), "per_core": (1, 2, 4)}
 
     def takes(self, problem: Product) -> bool:

@@ -33,7 +33,7 @@ class Outer(_Teamed):
     """`spread` threads lie across the rows. Rows are split to reach `per_core` blocks on each."""
 
     name = "outer"
-    source = ACROSS
+    source, other_sources = ACROSS, (ALONG,)
     space = {"spread": (8, 32), "threads": (256, 512, 1024), "unroll": (4, 8), "per_core": (1, 4)}
 
     def takes(self, problem: Reduction) -> bool:

@@ -94,7 +94,8 @@ class Op(ABC, Generic[P]):
         return self.operands[slot]
 
     def source_hash(self, variant: str) -> str:
-        return sources.source_hash(self.variants[variant].source, self.generated_source)
+        chosen = self.variants[variant]
+        return sources.source_hash(chosen.source, self.generated_source, chosen.other_sources)
 
     def run(
         self,

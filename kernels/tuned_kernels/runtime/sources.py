@@ -82,7 +82,8 @@ def _text_digest(source: Path) -> str:
 
 
 @cache
-def source_hash(source: Path, generated: str = "") -> str:
+def source_hash(source: Path, generated: str = "", others: tuple[Path, ...] = ()) -> str:
     """Identifies the code that a tuned row was measured on. Comments and spacing do not count."""
-    code = _COMMENT_OR_STRING.sub(lambda match: match[1] or " ", flatten(source) + generated)
+    text = "".join(map(flatten, (source, *others))) + generated
+    code = _COMMENT_OR_STRING.sub(lambda match: match[1] or " ", text)
     return digest(*re.findall(r"\w+|\S", code))[:16]

@@ -111,6 +111,8 @@ class Variant(ABC, Generic[P]):
 
     name: ClassVar[str]
     source: ClassVar[Path]
+    # The family's other files that it launches from. An edit to one retires its rows too.
+    other_sources: ClassVar[tuple[Path, ...]] = ()
     space: ClassVar[Mapping[str, tuple[Setting, ...]]]
 
     def runs_on(self, backend: Backend) -> bool:

@@ -9,7 +9,7 @@ from tuned_kernels.runtime.layout import ceil_div
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Variant
 from tuned_kernels.scan.clear import clear
-from tuned_kernels.sort.network import SHARED_BYTES, Network
+from tuned_kernels.sort.network import SHARED_BYTES, SORT, Network
 from tuned_kernels.sort.passes import RadixPasses
 from tuned_kernels.sort.problem import ListingProblem, OrderProblem
 from tuned_kernels.sort.views import Source
@@ -133,6 +133,8 @@ class AcrossGrid(Variant[OrderProblem]):
 
 class PickAcrossGrid(AcrossGrid):
     """For `topk`: lists the places of each row's k, and sorts only those."""
+
+    other_sources = (SORT,)
 
     def scratch(self, problem: OrderProblem, config: Config) -> list[int]:
         picks = problem.rows.count * problem.count * problem.source.place_bytes

@@ -157,7 +157,7 @@ class _Passes:
 
 class Tiled(Variant[CovarianceProblem]):
     name = "tiled"
-    source = _GRAM
+    source, other_sources = _GRAM, (_MEANS,)
     space = {"tile": (4, 16, 32, 64), "blocks_per_sm": (2, 4, 8)}
 
     def allows(self, problem: CovarianceProblem, config: Config) -> bool:
