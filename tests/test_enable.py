@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from calls import trials
 
 import tuned_kernels as kernels
-from tuned_kernels.integration import verdicts
+from tuned_kernels.integration import routing, verdicts
 from tuned_kernels.integration.routes import routes
 from tuned_kernels.runtime import dispatch
 from tuned_kernels.runtime.tracing import capture
@@ -247,3 +247,30 @@ def test_a_vendor_variant_goes_to_pytorch_s_own_kernel(eager, monkeypatch):
         got = kernels.mm(x, x)
     assert not routed.calls
     assert torch.equal(got, x @ x)
+
+
+@pytest.fixture
+def declining(device):
+    """Declines every call as too small, as a GPU does most."""
+
+    def enable():
+        routed = kernels.enable(device=device)
+        for detour in routing._detours.values():
+            detour._takes_all = False
+        return routed
+
+    return enable
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64, torch.uint8, torch.int64])
+def test_every_op_that_is_given_a_number_can_be_declined(device, declining, dtype):
+    def steps(x):
+        remainders = x % 2, x % 2.1, 7 % x, x[0] % 2.1, x % -3, x.clone().remainder_(2)
+        copied = torch.zeros(2, dtype=torch.uint64).copy_(2**63 + 1)
+        return *remainders, x.long() * (2**63 + 1), copied, x.take_along_dim(x.long() - 1)
+
+    x = torch.arange(1, 4, device=device).to(dtype)
+    with declining() as routed:
+        got = steps(x)
+    torch.testing.assert_close(got, steps(x), rtol=0, atol=0)
+    assert routed.declined["remainder"].total() >= 6

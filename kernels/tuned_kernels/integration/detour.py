@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
 _Key = torch._C.DispatchKey
 _BY_OUT = _Key.CompositeExplicitAutogradNonFunctional
+# Of the ops that we route, PyTorch lets Python pass a number for a tensor only to these.
+_TAKING_NUMBERS = ("add", "sub", "mul", "div")
+_WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 # What our ops raise for a call that they do not take, before they have written anything.
 _REFUSALS = (Unsupported, RuntimeError, TypeError, ValueError, IndexError, OverflowError)
 _FAULTS = (IndexOutOfRange, KernelFault, CompileError, SetupError, torch.OutOfMemoryError)
@@ -54,8 +57,8 @@ class Detour:
             for place, argument in enumerate(overload._schema.arguments)
             if str(argument.type) == "Tensor"
         ]
-        self._has_out = torch._C._dispatch_has_kernel_for_dispatch_key(
-            overload.name(), _BY_OUT.name
+        self._takes_numbers = route.name in _TAKING_NUMBERS and (
+            torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), _BY_OUT.name)
         )
         self._library = torch.library.Library("aten", "IMPL")
         with warnings.catch_warnings():
@@ -85,12 +88,17 @@ class Detour:
 
     def _with_numbers(self, keyset: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The saved kernel takes no Python number for a tensor, as the 2 of `x * 2` arrives."""
-        if self._has_out:  # This one does, and calls the op's `out=` form, which we leave alone.
-            return self._overload._op_dk(_BY_OUT, *args, **kwargs)
+        if self._takes_numbers:
+            try:  # This kernel calls the op's `out=` form, which we leave alone.
+                return self._overload._op_dk(_BY_OUT, *args, **kwargs)
+            except ValueError:  # It takes no integer beyond int64, which Python's operators do.
+                pass
+        places = [place for place in self._tensor_places if place < len(args)]
+        # A tensor promotes otherwise than a number, so it gets the dtype that the op computes in.
+        is_promoted = len(places) > 1 and self._route.name != "copy_"
+        dtype = torch.result_type(args[places[-2]], args[places[-1]]) if is_promoted else None
         boxed = [
-            torch.tensor(each, dtype=torch.float64 if type(each) is float else None, device="cpu")
-            if place in self._tensor_places and not isinstance(each, Tensor)
-            else each
+            _boxed(each, dtype) if place in places and not isinstance(each, Tensor) else each
             for place, each in enumerate(args)
         ]
         return self._saved.call_boxed(keyset, *boxed, **kwargs)
@@ -145,6 +153,17 @@ class Detour:
             verdict = _reason(error), False
         self._reasons[key] = verdict
         return verdict
+
+
+def _boxed(number: Any, dtype: torch.dtype | None) -> Tensor:
+    widest = torch.uint64 if type(number) is int and number >= 2**63 else _WIDEST[type(number)]
+    exact = torch.tensor(number, dtype=widest, device="cpu")
+    # A plain cast would come back to us, as a `copy_` that the program did not make.
+    was_delegating, delegating.is_under_way = delegating.is_under_way, True
+    try:
+        return exact.to(dtype or widest)
+    finally:
+        delegating.is_under_way = was_delegating
 
 
 def _reason(error: Exception) -> str:
