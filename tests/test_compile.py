@@ -1,5 +1,7 @@
 """torch.compile and torch.export trace through our ops, with sizes that stay symbolic."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -191,3 +193,20 @@ def test_opcheck_passes(device, name):
     args = tuple(list(each) if isinstance(each, list) else each for each in args)
     assert tensors_in(args)
     torch.library.opcheck(node.target, args)
+
+
+def test_what_torch_calls_back_between_graphs_is_not_compiled(device):
+    def function(x, loss):
+        loss.backward()
+        return x + 1 if x.sum() > 0 else x - 1
+
+    counts = []
+    for module, routing in ((torch, nullcontext), (kernels, lambda: kernels.enable(device=device))):
+        torch._dynamo.reset()
+        x, counter = torch.ones(3, device=device), CompileCounterWithBackend("eager")
+        loss = module.sum(module.exp(leaf := torch.zeros_like(x, requires_grad=True)))
+        with routing():
+            got = torch.compile(function, backend=counter)(x, loss)
+        torch.testing.assert_close((got, leaf.grad), (x + 1, x))
+        counts.append(counter.frame_count)
+    assert counts[0] == counts[1]

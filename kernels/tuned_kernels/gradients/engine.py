@@ -21,6 +21,7 @@ from tuned_kernels.gradients.rules import (
 from tuned_kernels.gradients.tensors import fitted, is_empty, zero
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.plan import Out
+from tuned_kernels.runtime.public import never_compiled
 
 # Their `out` is no operand, and is overwritten.
 _OVERWRITING = ("copy_", "fill_")
@@ -112,6 +113,7 @@ class _Recorded(torch.autograd.Function):
         return result
 
     @staticmethod
+    @never_compiled
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         tape, kinds, needs = ctx.tape, ctx.kinds, ctx.needs_input_grad[1:]
         found: list[Tensor | None] = [None] * len(kinds)

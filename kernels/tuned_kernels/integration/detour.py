@@ -71,6 +71,7 @@ class Detour:
     def forget(self) -> None:
         self._reasons.clear()
 
+    @public.never_compiled
     def kernel(self, keyset: Any, *args: Any, **kwargs: Any) -> Any:
         if not delegating.is_under_way:
             if self._takes_all or public.observers or _has_large(args):

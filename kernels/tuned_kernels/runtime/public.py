@@ -71,6 +71,14 @@ class Namespace:
         return operation(function, self.name, is_traceable=self.is_traceable)
 
 
+def never_compiled(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """For what torch calls back between graphs. `torch.compiler.disable` would cost each call."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 @contextmanager
 def being_traced() -> Iterator[None]:
     """The operations that a traced one calls are traced too."""
