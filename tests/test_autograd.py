@@ -151,3 +151,20 @@ def test_a_right_backward_pass_raises_no_alarm(function, like):
     dtypes = [torch.float32, torch.bfloat16]
     report = conformance.check(function, like=like, dtypes=dtypes, device="cpu", grad=True)
     assert report.gradients >= 100
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: kernels.linear_act(x, x, None, "gelu"),
+        lambda x: kernels.silu(x * 2, inplace=True),
+        lambda x: kernels.prod(x.triu(), 1),
+        lambda x: kernels.scatter_reduce(x, 0, torch.zeros_like(x).long(), x.triu(), "prod"),
+        lambda x: kernels.cdist(x, x + 1),
+        kernels.pdist,
+    ],
+)
+def test_a_second_gradient_that_would_lack_a_term_is_refused(device, function):
+    x = _leaf(2, 2, device=device)
+    with pytest.raises(RuntimeError, match="its gradient has no backward"):
+        torch.autograd.grad(function(x).sum(), x, create_graph=True)

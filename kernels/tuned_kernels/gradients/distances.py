@@ -29,7 +29,7 @@ from tuned_kernels.elementwise import (
 from tuned_kernels.elementwise.backward import pointwise_backward
 from tuned_kernels.gradients.products import with_both_sides
 from tuned_kernels.gradients.rules import derivatives, jointly
-from tuned_kernels.gradients.tensors import wide
+from tuned_kernels.gradients.tensors import refuse_second_gradient, wide
 from tuned_kernels.layout import cat, triu
 from tuned_kernels.products import squareform
 from tuned_kernels.reduce import amax, amin, sum
@@ -71,6 +71,9 @@ def _of_cdist(grad: Tensor, x1: Tensor, x2: Tensor, p: float, metric: Any) -> Se
 
     if p == 0 or metric in ("hamming", "jaccard"):
         return None, None
+    # The slopes are masked where a difference is 0, and their own slopes would be lost there.
+    if torch.is_grad_enabled():
+        refuse_second_gradient("pdist" if x1 is x2 else "cdist")
     of_first, of_second = _over_pairs(slopes, grad, x1, x2)
     return of_first, neg(of_second)
 

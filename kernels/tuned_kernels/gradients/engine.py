@@ -18,10 +18,10 @@ from tuned_kernels.gradients.rules import (
     Saved,
     Step,
 )
-from tuned_kernels.gradients.tensors import fitted, is_empty, zero
+from tuned_kernels.gradients.tensors import fitted, is_empty, refuse_second_gradient, zero
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.plan import Out
-from tuned_kernels.runtime.public import never_compiled
+from tuned_kernels.runtime.public import never_compiled, restated
 
 # Their `out` is no operand, and is overwritten.
 _OVERWRITING = ("copy_", "fill_")
@@ -91,8 +91,14 @@ class _Recorded(torch.autograd.Function):
         op, operands, out = tape.op, inputs[tape.first :], inputs[0] if tape.writes else None
         reads = frozenset().union(*[step.reads for step in tape.steps])
         kept = [each if slot in reads else None for slot, each in enumerate(operands)]
+        # Autograd does not know what a tensor that is made in here depends on.
+        ctx.saves_untracked = op.name in FORWARDS
         if out is not None:
-            kept = [cast(each, each.dtype) if each is out else each for each in kept]
+            if any(each is out for each in kept):
+                ctx.saves_untracked = out.requires_grad
+                with restated(lambda call: call):
+                    before = cast(out, out.dtype)
+                kept = [before if each is out else each for each in kept]
             ctx.mark_dirty(out)
         if op.name in FORWARDS:
             results = FORWARDS[op.name](op, operands, tape.options)
@@ -116,6 +122,8 @@ class _Recorded(torch.autograd.Function):
     @never_compiled
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         tape, kinds, needs = ctx.tape, ctx.kinds, ctx.needs_input_grad[1:]
+        if ctx.saves_untracked and torch.is_grad_enabled():
+            refuse_second_gradient(tape.op.operation, " in place" if tape.writes else "")
         found: list[Tensor | None] = [None] * len(kinds)
         if not all(each is None or is_empty(each.shape) for each in grads):
             pairs = zip(ctx.saved_tensors, ctx.numbers, strict=True)

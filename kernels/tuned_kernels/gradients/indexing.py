@@ -175,8 +175,8 @@ def _of_reduced(
     elif reduce in ("prod", "multiply"):
         (factors, are_zero), (src_factors, src_are_zero) = map(without_zeros, (input, src))
         totals = combined(factors, src_factors, "prod"), counted(are_zero, src_are_zero)
-        own = of_product(grad, input, *totals)
-        theirs = of_product(gathered(grad), src, *map(gathered, totals))
+        own = of_product("scatter_reduce", grad, input, *totals)
+        theirs = of_product("scatter_reduce", gathered(grad), src, *map(gathered, totals))
     else:
         result = combined(input, src, reduce)
         wins, src_wins = eq(input, result), eq(src, gathered(result))

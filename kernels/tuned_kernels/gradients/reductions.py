@@ -60,7 +60,7 @@ def _of_prod(grad: Tensor, input: Tensor, dim: Any) -> Tensor:
     input = wide(as_dtype(input, grad.dtype))
     factors, is_zero = without_zeros(input)
     totals = prod(factors, dim, True), sum(is_zero, dim, True)
-    return of_product(_kept(grad, dim, input.shape), input, *totals)
+    return of_product("prod", _kept(grad, dim, input.shape), input, *totals)
 
 
 def _of_trace(grad: Tensor, input_shape: Shape) -> Tensor:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from tuned_kernels.elementwise import cast, div, eq, mul, where
 from tuned_kernels.layout import contiguous, full
+from tuned_kernels.reduce import any as any_true
 from tuned_kernels.reduce import sum
 from tuned_kernels.runtime.operands import Number
 
@@ -18,6 +19,12 @@ from tuned_kernels.runtime.operands import Number
 def is_empty(shape: Sequence[int]) -> bool:
     """A symbolic size is never asked, as it may depend on data."""
     return any(type(size) is int and not size for size in shape)
+
+
+def refuse_second_gradient(op: str, where: str = "") -> NoReturn:
+    raise RuntimeError(
+        f"{op}: its gradient has no backward{where}, so create_graph=True cannot be used"
+    )
 
 
 def zero(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -74,7 +81,9 @@ def without_zeros(factors: Tensor) -> tuple[Tensor, Tensor]:
     return where(is_zero, 1, factors), is_zero
 
 
-def of_product(grad: Tensor, factors: Tensor, product: Tensor, zero_count: Any) -> Tensor:
+def of_product(op: str, grad: Tensor, factors: Tensor, product: Tensor, zero_count: Any) -> Tensor:
     """Each factor's gradient, from the `product` of those that are not zero."""
     divisors, is_zero = without_zeros(factors)
+    if torch.is_grad_enabled() and factors.requires_grad and any_true(is_zero):
+        refuse_second_gradient(op, " where a factor is 0")
     return where(eq(is_zero, zero_count), mul(grad, div(product, divisors).conj()), 0)
