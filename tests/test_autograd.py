@@ -168,3 +168,10 @@ def test_a_second_gradient_that_would_lack_a_term_is_refused(device, function):
     x = _leaf(2, 2, device=device)
     with pytest.raises(RuntimeError, match="its gradient has no backward"):
         torch.autograd.grad(function(x).sum(), x, create_graph=True)
+
+
+def test_a_view_that_autograd_cannot_follow_is_refused_before_it_is_written(device):
+    x = _leaf(4, device=device).exp()
+    with pytest.raises(RuntimeError, match="silu: out is one of several views"):
+        kernels.silu(x.neg_().chunk(2)[0], inplace=True)
+    assert x._version == 1

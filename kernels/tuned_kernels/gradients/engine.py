@@ -25,6 +25,7 @@ from tuned_kernels.runtime.public import never_compiled, restated
 
 # Their `out` is no operand, and is overwritten.
 _OVERWRITING = ("copy_", "fill_")
+_made_by: Any = torch._C._autograd._get_creation_meta  # type: ignore[attr-defined]
 
 
 class _Tape(NamedTuple):
@@ -82,6 +83,12 @@ def _check_target(op: Op[Any], out: Any, *, is_allowed: bool) -> None:
         raise RuntimeError(
             f"{op.operation}: {op.out_name} is a leaf that requires grad, or a view of one, and "
             "cannot be written in place. Use torch.no_grad()."
+        )
+    # Autograd would refuse it too, but only after the write.
+    if base is not out and _made_by(out).name != "DEFAULT":
+        raise RuntimeError(
+            f"{op.operation}: {op.out_name} is one of several views that an op returned, or a view "
+            "made outside autograd, and cannot be written in place. Clone it."
         )
 
 
