@@ -210,3 +210,16 @@ def test_what_torch_calls_back_between_graphs_is_not_compiled(device):
         torch.testing.assert_close((got, leaf.grad), (x + 1, x))
         counts.append(counter.frame_count)
     assert counts[0] == counts[1]
+
+
+def test_an_exported_write_in_place_has_its_gradient(device):
+    class Module(torch.nn.Module):
+        def forward(self, x, silu=kernels.silu):
+            y = silu(x * 2, inplace=True)
+            silu(y[1:], inplace=True)
+            return y
+
+    x = torch.randn(4, device=device, requires_grad=True)
+    exported = torch.export.export(Module(), (x.detach(),)).module()
+    got, right = (torch.autograd.grad(y.sum(), x) for y in (exported(x), Module()(x, F.silu)))
+    torch.testing.assert_close(got, right)

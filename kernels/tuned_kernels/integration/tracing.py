@@ -103,8 +103,8 @@ def _run_plainly(op: str, *form: Any) -> list[Tensor]:
 
 def _run_into(op: str, text: str, tensors: Any, sizes: Any, outs: Sequence[Tensor]) -> None:
     operands, options = put_together(text, tensors, sizes)
-    with torch.no_grad():
-        OPS[op].run(operands, options, _unlisted(outs))
+    # Grad stays as it is: an exported graph may be run on tensors that require it.
+    OPS[op].run(operands, options, _unlisted(outs))
 
 
 def _fake(op: str, *form: Any) -> list[Tensor]:
