@@ -12,7 +12,7 @@ from calls import trials
 import tuned_kernels as kernels
 from tuned_kernels.integration import routing, verdicts
 from tuned_kernels.integration.routes import routes
-from tuned_kernels.runtime import dispatch
+from tuned_kernels.runtime import dispatch, recording
 from tuned_kernels.runtime.tracing import capture
 from tuned_kernels.runtime.variant import Choice
 
@@ -274,3 +274,19 @@ def test_every_op_that_is_given_a_number_can_be_declined(device, declining, dtyp
         got = steps(x)
     torch.testing.assert_close(got, steps(x), rtol=0, atol=0)
     assert routed.declined["remainder"].total() >= 6
+
+
+def _recorded(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_the_recorder_is_not_told_of_its_own_declined_calls(
+    device, declining, monkeypatch, tmp_path
+):
+    # With a lock that can be taken twice, a fault fails the test and does not hang it.
+    locks = SimpleNamespace(Lock=threading.RLock, get_ident=threading.get_ident)
+    monkeypatch.setattr(recording, "threading", locks)
+    matrix, x = torch.eye(3, device=device).to_sparse_csr(), torch.ones(3, device=device)
+    with kernels.record(path := tmp_path / "calls.jsonl"), declining():
+        kernels.sparse.spmv(matrix, x)
+    assert [each["op"] for each in _recorded(path)] == ["sparse.spmv"]

@@ -114,10 +114,18 @@ def announce(
     name: str, declared: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> None:
     # Under `enable`, an observer's own torch calls are operations too. It is not told of them.
+    if not _thread.is_inside:
+        with unobserved():
+            for observe in tuple(observers):
+                observe(name, declared, args, kwargs)
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """This thread's calls within the block are not the program's own."""
     was_inside, _thread.is_inside = _thread.is_inside, True
     try:
-        for observe in tuple(observers):
-            observe(name, declared, args, kwargs)
+        yield
     finally:
         _thread.is_inside = was_inside
 
