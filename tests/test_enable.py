@@ -13,6 +13,7 @@ import tuned_kernels as kernels
 from tuned_kernels.integration import routing, verdicts
 from tuned_kernels.integration.routes import routes
 from tuned_kernels.runtime import dispatch, recording
+from tuned_kernels.runtime.backend import backend_for
 from tuned_kernels.runtime.tracing import capture
 from tuned_kernels.runtime.variant import Choice
 
@@ -290,3 +291,32 @@ def test_the_recorder_is_not_told_of_its_own_declined_calls(
     with kernels.record(path := tmp_path / "calls.jsonl"), declining():
         kernels.sparse.spmv(matrix, x)
     assert [each["op"] for each in _recorded(path)] == ["sparse.spmv"]
+
+
+def _loss_under_autocast(x):
+    with torch.autocast(x.device.type, torch.bfloat16):
+        return kernels.cross_entropy(x.bfloat16(), x[:, 0].long())
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: [kernels.pow(x, exponent) for exponent in (2.0, 0.5, 0.3)],
+        lambda x: [kernels.addmm(x, x, x, beta=beta) for beta in (0.0, 0.5)],
+        lambda x: [kernels.mul(x.bool(), one) for one in (1, True)],
+        lambda x: kernels.silu(x.requires_grad_() * 2, inplace=True),
+        _loss_under_autocast,
+    ],
+)
+def test_preload_builds_every_kernel_that_the_step_does(device, monkeypatch, tmp_path, step):
+    backend, built, path = backend_for(device), [], tmp_path / "calls.jsonl"
+    build = backend.build
+    monkeypatch.setattr(backend, "build", lambda wanted: built.extend(wanted) or build(wanted))
+    with kernels.record(path):
+        step(torch.ones(4, 4, device=device))
+    needed = set(built)
+    built.clear()
+    with kernels.record(again := tmp_path / "again.jsonl"), torch.autocast(device.type):
+        kernels.preload(path, device)
+    assert needed <= set(built)
+    assert not _recorded(again)

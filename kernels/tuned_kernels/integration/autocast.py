@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map
 from tuned_kernels.elementwise import add, cast
 from tuned_kernels.products import linear
 from tuned_kernels.rows import layer_norm, rms_norm
-from tuned_kernels.runtime.op import Op
+from tuned_kernels.runtime.op import Call, Op
 from tuned_kernels.runtime.plan import Out
 from tuned_kernels.runtime.public import OPERATIONS, Arguments, restated
 
@@ -83,8 +83,7 @@ def autocast(op: Op[Any], operands: tuple[Any, ...], options: tuple[Any, ...], o
 
     def as_cast(call: Arguments) -> Arguments:
         args, kwargs = tree_map(lambda each: casts.get(id(each), each), (call[0], dict(call[1])))
-        takes_dtype = "dtype" in inspect.signature(OPERATIONS[op.operation]).parameters
-        return args, kwargs | (asked if takes_dtype else {})
+        return args, kwargs | (asked if _takes_dtype(op) else {})
 
     with restated(as_cast):
         if "dtype" not in op.options or twin in ("cdist", "pdist"):
@@ -98,6 +97,23 @@ def autocast(op: Op[Any], operands: tuple[Any, ...], options: tuple[Any, ...], o
             options = (*options[:place], dtype, *options[place + 1 :])
     with torch._C._DisableAutocast():
         return op.run(operands, options, out)
+
+
+def also_under_autocast(call: Call) -> list[Call]:
+    """With a recorded call, any other that it stands for: not every operation takes a `dtype`."""
+    op, first = call.op, next(iter(call.operands), None)
+    is_half = isinstance(first, Tensor) and first.dtype in (torch.float16, torch.bfloat16)
+    if not (is_half and call.out is None and op.is_built_in and "dtype" in op.options):
+        return [call]
+    place = op.options.index("dtype")
+    if not _twin(op.name, call.backend.device.type) or _takes_dtype(op) or call.options[place]:
+        return [call]
+    options = *call.options[:place], torch.float32, *call.options[place + 1 :]
+    return [call, Call(op, call.operands, options, None)]
+
+
+def _takes_dtype(op: Op[Any]) -> bool:
+    return "dtype" in inspect.signature(OPERATIONS[op.operation]).parameters
 
 
 def _is_cast(operand: object) -> bool:

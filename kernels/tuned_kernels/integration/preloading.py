@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+from itertools import chain
 
 import torch
 
+from tuned_kernels.integration.autocast import also_under_autocast
 from tuned_kernels.integration.rehearsal import rehearsed
 from tuned_kernels.runtime.backend import backend_for
 from tuned_kernels.runtime.parsing import Device, device_for
@@ -21,7 +23,7 @@ def preload(path: str | os.PathLike[str], device: Device | None = None) -> int:
     place = device_for("preload", usual if device is None else device, None)
     plans = []
     for _, calls in rehearsed("preload", path, place):
-        for call in calls:
+        for call in chain.from_iterable(map(also_under_autocast, calls)):
             call.op.forget_plans()  # They may be from before the tuning.
             plans.append(call.plan(call.choose()))
     kernels = {kernel for plan in plans for kernel in plan.kernels}

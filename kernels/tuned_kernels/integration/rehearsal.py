@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map
 
 from tuned_kernels.runtime import sparsity, workload_files
 from tuned_kernels.runtime.op import Call
-from tuned_kernels.runtime.public import HOME, OPERATIONS
+from tuned_kernels.runtime.public import HOME, OPERATIONS, unobserved
 from tuned_kernels.runtime.tracing import planned_by
 from tuned_kernels.runtime.workload import AnyDevice, Entry, SparseEntry, TensorEntry
 
@@ -32,7 +32,10 @@ def rehearsed(
         raise ValueError(f"{caller}: {error}") from None
     for entry in entries:
         if entry.module in (None, HOME):
-            yield entry, _calls(caller, entry, device)
+            # The entries hold the dtypes that autocast gave them.
+            with unobserved(), torch._C._DisableAutocast():
+                calls = _calls(caller, entry, device)
+            yield entry, calls
 
 
 def _check(entry: Entry) -> None:

@@ -10,6 +10,8 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import lru_cache
+from math import isinf
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,9 @@ import torch
 from tuned_kernels.runtime import public, sparsity
 from tuned_kernels.runtime.operands import WIDEST_ACCESS
 from tuned_kernels.runtime.workload import Entry, decode, encode
+
+# Round values of these have kernels of their own, as a square does. Others are counted as one.
+_FORMING = ("exponent", "p", "alpha", "beta")
 
 
 @contextmanager
@@ -74,7 +79,8 @@ class _Recorder:
         args: tuple[Any, ...],
         kwargs: Mapping[str, Any],
     ) -> None:
-        key = function, outline(args), outline(tuple(kwargs.items()))
+        key: tuple[Any, ...] = function, outline(args), outline(tuple(kwargs.items()))
+        key += tuple(_deciding(function, args, kwargs))
         with self._lock:
             if key not in self._entries:
                 try:
@@ -92,6 +98,22 @@ class _Recorder:
             replace(entry, count=count, module=entry.module or _ours_if(entry.op in launchers))
             for entry, count in counted
         ]
+
+
+def _deciding(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> Iterator[Hashable]:
+    """What an outline leaves out, and yet may choose another kernel."""
+    for name, value in (*zip(_parameters(function), args, strict=False), *kwargs.items()):
+        if isinstance(value, bool):  # It equals an integer, and promotes otherwise.
+            yield name, bool
+        elif isinstance(value, float) and name in _FORMING and (value % 0.5 == 0 or isinf(value)):
+            yield name, value
+
+
+@lru_cache(maxsize=1024)
+def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
+    return tuple(inspect.signature(function).parameters)
 
 
 def _ours_if(is_ambiguous: bool) -> str | None:
