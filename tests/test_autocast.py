@@ -7,6 +7,7 @@ from calls import DENSE_OPERATIONS, tensors_in, traced_on_fakes, trials
 
 import tuned_kernels as kernels
 from conformance.spec import find_spec
+from tuned_kernels.runtime.tracing import capture
 
 _TWINS = {
     name: twin
@@ -73,3 +74,12 @@ def test_the_workload_holds_the_dtypes_that_ran(device, tmp_path):
     assert '"cast"' in casts
     assert '"mm"' in product
     assert "float32" not in product
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_loss_has_the_key_that_its_recorded_call_is_tuned_under(device, reduction):
+    x = torch.ones(4, 8, device=device, dtype=torch.bfloat16)
+    call = kernels.cross_entropy, x, x[:, 0].long()
+    with torch.autocast(device.type, torch.bfloat16):
+        key = capture(*call, reduction=reduction).key
+    assert key == capture(*call, reduction=reduction).key

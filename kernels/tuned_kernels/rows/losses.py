@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tuned_kernels.reduce.skeleton import accumulator
@@ -29,12 +30,24 @@ from tuned_kernels.runtime.operands import (
 from tuned_kernels.runtime.parsing import integer
 from tuned_kernels.runtime.public import operation
 from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
+from tuned_kernels.runtime.variant import Features
 
 _REDUCTIONS = ("mean", "sum", "none")
 
 
 @dataclass(frozen=True, kw_only=True)
-class _TotalLoss(RowProblem):
+class _Losses(RowProblem):
+    def features(self) -> Features:
+        """A workload cannot say that autocast widened the loss, so that shares the plain key."""
+        return RowProblem.features(replace(self, formula=_loss_in(self.input.dtype)))
+
+
+def _loss_in(dtype: torch.dtype) -> str:
+    return instantiate("Loss", dtype.itemsize == 2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _TotalLoss(_Losses):
     """The rows' losses go to scratch memory. A mean has their count in `others`."""
 
     def scratch(self, geometry: Geometry) -> Sequence[int]:
@@ -113,10 +126,10 @@ class _CrossEntropy(_OnLogits):
         if reduction != "none":
             slot, strides = to.slot + 1 + len(others), dense_strides(target.shape)
             losses = TensorInfo("losses", slot, wide.to_complex(), device, target.shape, strides)
-        return (RowProblem if reduction == "none" else _TotalLoss)(
+        return (_Losses if reduction == "none" else _TotalLoss)(
             output=output,
             others=others,
-            formula=instantiate("Loss", (dtype or input.dtype).itemsize == 2),
+            formula=_loss_in(output.dtype),
             plain=(_per_row(target, input), None, None, _per_row(losses, input)),
             anchor=input,
             **fields,
