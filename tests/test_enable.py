@@ -320,3 +320,12 @@ def test_preload_builds_every_kernel_that_the_step_does(device, monkeypatch, tmp
         kernels.preload(path, device)
     assert needed <= set(built)
     assert not _recorded(again)
+
+
+def test_an_op_that_cannot_be_routed_takes_none_of_the_host_s_spare_time(tmp_path):
+    assert _gains(tmp_path, ("logsumexp", 4096, 4), ("softmax", 4096, 4)).keys() == {"softmax"}
+
+
+def test_a_large_result_of_small_arguments_is_not_counted_on():
+    call = capture(kernels.mul, torch.empty(1024, 1), torch.empty(1024))
+    assert verdicts.verdict_on(call).reason == verdicts.SMALL

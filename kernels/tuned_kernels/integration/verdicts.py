@@ -11,6 +11,7 @@ import torch
 
 from tuned_kernels.elementwise.problem import MapProblem
 from tuned_kernels.integration.rehearsal import rehearsed
+from tuned_kernels.integration.routes import routes
 from tuned_kernels.products.problem import Product
 from tuned_kernels.rows.problem import RowProblem
 from tuned_kernels.runtime import dispatch
@@ -18,7 +19,7 @@ from tuned_kernels.runtime.op import Call
 from tuned_kernels.runtime.operands import TensorInfo
 
 SMALL = "it is too small to repay a call through Python"
-# A call is small unless it writes, or reads, a tensor of so many bytes.
+# A call is small unless it is given a tensor of so many bytes, and writes or reads as many.
 LEAST_BYTES = 1 << 20
 # The host's time for a call in a model, and what a registered op adds to it, taken or declined.
 _CALL_US, _DETOUR_US = 40.0, 35.0
@@ -43,7 +44,12 @@ def verdict_on(call: Call) -> Verdict:
         sizes += [each.span_bytes for each in call.inputs if isinstance(each, TensorInfo)]
     products = math.prod(problem.sizes) if isinstance(problem, Product) else 0
     estimate = max(sum(sizes) / _BYTES_PER_US, products / _PRODUCTS_PER_US)
-    if problem.is_empty or max(sizes) < LEAST_BYTES:
+    # A detour looks no further than the arguments, however large the result would be.
+    given = [
+        each for each in (*call.inputs, *call.destination.outs) if isinstance(each, TensorInfo)
+    ]
+    largest = max((each.numel * each.dtype.itemsize for each in given), default=0)
+    if problem.is_empty or min(max(sizes), largest) < LEAST_BYTES:
         return Verdict(SMALL, estimate)
 
     choice, row = dispatch.chosen_row(call, call.backend.gpu)
@@ -82,13 +88,18 @@ def gains(path: str | os.PathLike[str], device: torch.device) -> dict[str, int]:
     """
     counts: Counter[str] = Counter()
     saved: defaultdict[str, float] = defaultdict(float)
-    gpu_us = 0.0
+    routable = {operation for route in routes() for operation in route.operations}
+    host_us = gpu_us = 0.0
     for entry, calls in rehearsed("enable", path, device):
         for verdict in map(verdict_on, calls[:1]):
-            counts[entry.op] += entry.count
-            saved[entry.op] += entry.count * verdict.saved_us
+            host_us += entry.count * _CALL_US
             gpu_us += entry.count * verdict.torch_us
-    now, found = (counts.total() * _CALL_US, gpu_us), {}
+            if entry.op in routable:
+                counts[entry.op] += entry.count
+                saved[entry.op] += entry.count * verdict.saved_us
+            else:  # The program calls it by our name, so it has the saving and needs no detour.
+                gpu_us -= entry.count * verdict.saved_us
+    now, found = (host_us, gpu_us), {}
     for op in sorted(counts, key=lambda op: saved[op] / counts[op], reverse=True):
         routed = now[0] + counts[op] * _DETOUR_US, now[1] - saved[op]
         found[op] = round(max(now) - max(routed))
