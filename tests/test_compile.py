@@ -223,3 +223,12 @@ def test_an_exported_write_in_place_has_its_gradient(device):
     exported = torch.export.export(Module(), (x.detach(),)).module()
     got, right = (torch.autograd.grad(y.sum(), x) for y in (exported(x), Module()(x, F.silu)))
     torch.testing.assert_close(got, right)
+
+
+def test_record_sees_calls_between_graphs_and_warns_of_those_within(device, tmp_path):
+    matrix, x = torch.eye(4, device=device).to_sparse_csr(), torch.ones(4, device=device)
+    step = torch.compile(lambda x: kernels.sparse.spmv(matrix, kernels.exp(x)), backend="aot_eager")
+    step(x)
+    with pytest.warns(UserWarning, match="compiled graph"), kernels.record(tmp_path / "calls"):
+        step(x)
+    assert "spmv" in (tmp_path / "calls").read_text()

@@ -6,6 +6,7 @@ never come this way, as the dispatcher would cost more than their launch.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from tuned_kernels.integration.forms import put_together, taken_apart
 from tuned_kernels.integration.shapes import outputs_of
 from tuned_kernels.runtime.op import OPS, Op
 from tuned_kernels.runtime.plan import Out
-from tuned_kernels.runtime.public import OPERATIONS
+from tuned_kernels.runtime.public import OPERATIONS, observers
 from tuned_kernels.runtime.tracing import is_tracing
 
 _CALL = "str op, str form, Tensor[] tensors, SymInt[] sizes"
@@ -87,7 +88,17 @@ def _unlisted(results: Sequence[Tensor]) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
 
 
+def _warn_of_recording() -> None:
+    """A node is a call of an op, and a workload holds calls of public operations."""
+    warnings.warn(
+        "record: calls in a compiled graph are left out. Record a step without torch.compile.",
+        stacklevel=1,
+    )
+
+
 def _run(op: str, *form: Any) -> list[Tensor]:
+    if observers:
+        _warn_of_recording()
     first, second = put_together(*form)
     if op.startswith(_WHOLE):
         function = OPERATIONS[op.removeprefix(_WHOLE)].__wrapped__  # type: ignore[attr-defined]
@@ -102,6 +113,8 @@ def _run_plainly(op: str, *form: Any) -> list[Tensor]:
 
 
 def _run_into(op: str, text: str, tensors: Any, sizes: Any, outs: Sequence[Tensor]) -> None:
+    if observers:
+        _warn_of_recording()
     operands, options = put_together(text, tensors, sizes)
     # Grad stays as it is: an exported graph may be run on tensors that require it.
     OPS[op].run(operands, options, _unlisted(outs))

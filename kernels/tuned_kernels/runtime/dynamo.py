@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tuned_kernels.runtime.public import OPERATIONS, STAND_INS, being_traced
+from tuned_kernels.runtime.public import OPERATIONS, STAND_INS, being_traced, observed, observers
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -23,4 +23,7 @@ def traced(name: str, /, *args: Any, **kwargs: Any) -> Any:
 @torch.compiler.disable(reason="a graph cannot hold a sparse tensor")  # type: ignore[untyped-decorator]
 def untraced(name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Runs between two graphs."""
-    return OPERATIONS[name].__wrapped__(*args, **kwargs)  # type: ignore[attr-defined]
+    function = OPERATIONS[name].__wrapped__  # type: ignore[attr-defined]
+    if observers:
+        return observed(name, function, function, args, kwargs)
+    return function(*args, **kwargs)
