@@ -329,3 +329,13 @@ def test_an_op_that_cannot_be_routed_takes_none_of_the_host_s_spare_time(tmp_pat
 def test_a_large_result_of_small_arguments_is_not_counted_on():
     call = capture(kernels.mul, torch.empty(1024, 1), torch.empty(1024))
     assert verdicts.verdict_on(call).reason == verdicts.SMALL
+
+
+def test_a_call_with_a_tangent_does_not_decide_for_later_ones(device, eager):
+    x = torch.ones(3, device=device)
+    with eager() as routed:
+        with torch.autograd.forward_ad.dual_level():
+            torch.autograd.forward_ad.make_dual(x, x).exp()
+        before = routed.calls["exp"]
+        x.exp()
+    assert routed.calls["exp"] == before + 1

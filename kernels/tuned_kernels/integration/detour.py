@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from tuned_kernels.integration.routes import Route, Unsupported, Use
 from tuned_kernels.integration.verdicts import LEAST_BYTES, SMALL, verdict_on
@@ -15,7 +16,7 @@ from tuned_kernels.runtime import public
 from tuned_kernels.runtime.errors import CompileError, IndexOutOfRange, KernelFault, SetupError
 from tuned_kernels.runtime.op import MAX_SHAPES
 from tuned_kernels.runtime.operands import WIDEST_ACCESS
-from tuned_kernels.runtime.tracing import first_call
+from tuned_kernels.runtime.tracing import first_call, is_tracing
 from tuned_kernels.runtime.vendor import delegating
 
 if TYPE_CHECKING:
@@ -152,7 +153,9 @@ class Detour:
             raise
         except _REFUSALS as error:
             verdict = _reason(error), False
-        self._reasons[key] = verdict
+        # The key does not show a tangent or a tracer, for which a call may have been refused.
+        if verdict[1] or not (forward_ad._current_level >= 0 or is_tracing()):
+            self._reasons[key] = verdict
         return verdict
 
 
