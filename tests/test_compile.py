@@ -232,3 +232,12 @@ def test_record_sees_calls_between_graphs_and_warns_of_those_within(device, tmp_
     with pytest.warns(UserWarning, match="compiled graph"), kernels.record(tmp_path / "calls"):
         step(x)
     assert "spmv" in (tmp_path / "calls").read_text()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_torchscript_s_tracer_is_refused(device):
+    x = torch.ones(3, device=device)
+    for _ in range(3):
+        kernels.exp(x)
+    with pytest.raises(RuntimeError, match=r"exp: torch\.jit\.trace cannot"):
+        torch.jit.trace(lambda x: kernels.exp(x), x)

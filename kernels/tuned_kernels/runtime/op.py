@@ -135,6 +135,10 @@ class Op(ABC, Generic[P]):
         self._hot = self._latest = None
 
     def _remember(self, call: Call) -> Runner:
+        if torch._C._is_tracing():  # type: ignore[attr-defined]
+            raise RuntimeError(
+                f"{self.operation}: torch.jit.trace cannot see a launch. Use torch.export."
+            )
         runner = call.plan(call.choose()).guarded(call)
         if len(self._plans) >= MAX_SHAPES:
             # Dropping the oldest half costs a hit nothing, which tracking recency would.
