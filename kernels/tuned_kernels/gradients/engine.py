@@ -25,7 +25,7 @@ from tuned_kernels.runtime.public import never_compiled, restated
 
 # Their `out` is no operand, and is overwritten.
 _OVERWRITING = ("copy_", "fill_")
-_made_by: Any = torch._C._autograd._get_creation_meta  # type: ignore[attr-defined]
+_made_by: Any = torch._C._autograd._get_creation_meta
 
 
 class _Tape(NamedTuple):

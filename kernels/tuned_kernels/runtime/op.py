@@ -135,7 +135,7 @@ class Op(ABC, Generic[P]):
         self._hot = self._latest = None
 
     def _remember(self, call: Call) -> Runner:
-        if torch._C._is_tracing():  # type: ignore[attr-defined]
+        if torch._C._is_tracing():
             raise RuntimeError(
                 f"{self.operation}: torch.jit.trace cannot see a launch. Use torch.export."
             )
