@@ -1,5 +1,7 @@
 """torch.compile and torch.export trace through our ops, with sizes that stay symbolic."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -191,3 +193,51 @@ def test_opcheck_passes(device, name):
     args = tuple(list(each) if isinstance(each, list) else each for each in args)
     assert tensors_in(args)
     torch.library.opcheck(node.target, args)
+
+
+def test_what_torch_calls_back_between_graphs_is_not_compiled(device):
+    def function(x, loss):
+        loss.backward()
+        return x + 1 if x.sum() > 0 else x - 1
+
+    counts = []
+    for module, routing in ((torch, nullcontext), (kernels, lambda: kernels.enable(device=device))):
+        torch._dynamo.reset()
+        x, counter = torch.ones(3, device=device), CompileCounterWithBackend("eager")
+        loss = module.sum(module.exp(leaf := torch.zeros_like(x, requires_grad=True)))
+        with routing():
+            got = torch.compile(function, backend=counter)(x, loss)
+        torch.testing.assert_close((got, leaf.grad), (x + 1, x))
+        counts.append(counter.frame_count)
+    assert counts[0] == counts[1]
+
+
+def test_an_exported_write_in_place_has_its_gradient(device):
+    class Module(torch.nn.Module):
+        def forward(self, x, silu=kernels.silu):
+            y = silu(x * 2, inplace=True)
+            silu(y[1:], inplace=True)
+            return y
+
+    x = torch.randn(4, device=device, requires_grad=True)
+    exported = torch.export.export(Module(), (x.detach(),)).module()
+    got, right = (torch.autograd.grad(y.sum(), x) for y in (exported(x), Module()(x, F.silu)))
+    torch.testing.assert_close(got, right)
+
+
+def test_record_sees_calls_between_graphs_and_warns_of_those_within(device, tmp_path):
+    matrix, x = torch.eye(4, device=device).to_sparse_csr(), torch.ones(4, device=device)
+    step = torch.compile(lambda x: kernels.sparse.spmv(matrix, kernels.exp(x)), backend="aot_eager")
+    step(x)
+    with pytest.warns(UserWarning, match="compiled graph"), kernels.record(tmp_path / "calls"):
+        step(x)
+    assert "spmv" in (tmp_path / "calls").read_text()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_torchscript_s_tracer_is_refused(device):
+    x = torch.ones(3, device=device)
+    for _ in range(3):
+        kernels.exp(x)
+    with pytest.raises(RuntimeError, match=r"exp: torch\.jit\.trace cannot"):
+        torch.jit.trace(lambda x: kernels.exp(x), x)

@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from calls import trials
 
 import tuned_kernels as kernels
-from tuned_kernels.integration import verdicts
+from tuned_kernels.integration import routing, verdicts
 from tuned_kernels.integration.routes import routes
-from tuned_kernels.runtime import dispatch
+from tuned_kernels.runtime import dispatch, recording
+from tuned_kernels.runtime.backend import backend_for
 from tuned_kernels.runtime.tracing import capture
 from tuned_kernels.runtime.variant import Choice
 
@@ -247,3 +248,94 @@ def test_a_vendor_variant_goes_to_pytorch_s_own_kernel(eager, monkeypatch):
         got = kernels.mm(x, x)
     assert not routed.calls
     assert torch.equal(got, x @ x)
+
+
+@pytest.fixture
+def declining(device):
+    """Declines every call as too small, as a GPU does most."""
+
+    def enable():
+        routed = kernels.enable(device=device)
+        for detour in routing._detours.values():
+            detour._takes_all = False
+        return routed
+
+    return enable
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64, torch.uint8, torch.int64])
+def test_every_op_that_is_given_a_number_can_be_declined(device, declining, dtype):
+    def steps(x):
+        remainders = x % 2, x % 2.1, 7 % x, x[0] % 2.1, x % -3, x.clone().remainder_(2)
+        copied = torch.zeros(2, dtype=torch.uint64).copy_(2**63 + 1)
+        return *remainders, x.long() * (2**63 + 1), copied, x.take_along_dim(x.long() - 1)
+
+    x = torch.arange(1, 4, device=device).to(dtype)
+    with declining() as routed:
+        got = steps(x)
+    torch.testing.assert_close(got, steps(x), rtol=0, atol=0)
+    assert routed.declined["remainder"].total() >= 6
+
+
+def _recorded(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_the_recorder_is_not_told_of_its_own_declined_calls(
+    device, declining, monkeypatch, tmp_path
+):
+    # With a lock that can be taken twice, a fault fails the test and does not hang it.
+    locks = SimpleNamespace(Lock=threading.RLock, get_ident=threading.get_ident)
+    monkeypatch.setattr(recording, "threading", locks)
+    matrix, x = torch.eye(3, device=device).to_sparse_csr(), torch.ones(3, device=device)
+    with kernels.record(path := tmp_path / "calls.jsonl"), declining():
+        kernels.sparse.spmv(matrix, x)
+    assert [each["op"] for each in _recorded(path)] == ["sparse.spmv"]
+
+
+def _loss_under_autocast(x):
+    with torch.autocast(x.device.type, torch.bfloat16):
+        return kernels.cross_entropy(x.bfloat16(), x[:, 0].long())
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: [kernels.pow(x, exponent) for exponent in (2.0, 0.5, 0.3)],
+        lambda x: [kernels.addmm(x, x, x, beta=beta) for beta in (0.0, 0.5)],
+        lambda x: [kernels.mul(x.bool(), one) for one in (1, True)],
+        lambda x: kernels.silu(x.requires_grad_() * 2, inplace=True),
+        _loss_under_autocast,
+    ],
+)
+def test_preload_builds_every_kernel_that_the_step_does(device, monkeypatch, tmp_path, step):
+    backend, built, path = backend_for(device), [], tmp_path / "calls.jsonl"
+    build = backend.build
+    monkeypatch.setattr(backend, "build", lambda wanted: built.extend(wanted) or build(wanted))
+    with kernels.record(path):
+        step(torch.ones(4, 4, device=device))
+    needed = set(built)
+    built.clear()
+    with kernels.record(again := tmp_path / "again.jsonl"), torch.autocast(device.type):
+        kernels.preload(path, device)
+    assert needed <= set(built)
+    assert not _recorded(again)
+
+
+def test_an_op_that_cannot_be_routed_takes_none_of_the_host_s_spare_time(tmp_path):
+    assert _gains(tmp_path, ("logsumexp", 4096, 4), ("softmax", 4096, 4)).keys() == {"softmax"}
+
+
+def test_a_large_result_of_small_arguments_is_not_counted_on():
+    call = capture(kernels.mul, torch.empty(1024, 1), torch.empty(1024))
+    assert verdicts.verdict_on(call).reason == verdicts.SMALL
+
+
+def test_a_call_with_a_tangent_does_not_decide_for_later_ones(device, eager):
+    x = torch.ones(3, device=device)
+    with eager() as routed:
+        with torch.autograd.forward_ad.dual_level():
+            torch.autograd.forward_ad.make_dual(x, x).exp()
+        before = routed.calls["exp"]
+        x.exp()
+    assert routed.calls["exp"] == before + 1

@@ -71,6 +71,14 @@ class Namespace:
         return operation(function, self.name, is_traceable=self.is_traceable)
 
 
+def never_compiled(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """For what torch calls back between graphs. `torch.compiler.disable` would cost each call."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 @contextmanager
 def being_traced() -> Iterator[None]:
     """The operations that a traced one calls are traced too."""
@@ -106,10 +114,18 @@ def announce(
     name: str, declared: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> None:
     # Under `enable`, an observer's own torch calls are operations too. It is not told of them.
+    if not _thread.is_inside:
+        with unobserved():
+            for observe in tuple(observers):
+                observe(name, declared, args, kwargs)
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """This thread's calls within the block are not the program's own."""
     was_inside, _thread.is_inside = _thread.is_inside, True
     try:
-        for observe in tuple(observers):
-            observe(name, declared, args, kwargs)
+        yield
     finally:
         _thread.is_inside = was_inside
 
