@@ -14,12 +14,15 @@ from stored import some_row
 from tuning import ON_TARGET, TUNER, searchers, start_and_stall, wait_for, write_target
 
 import tuned_kernels as kernels
+from conformance.steering import Forced
 from tuner import benchmark, machine, workloads
 from tuner.benchmarks import Tensors, all_benchmarks, all_host_costs
 from tuner.catalog import Catalog
 from tuner.cli import main
 from tuner.errors import UsageProblem
 from tuner.report import render
+from tuner.rig import Rig
+from tuner.usual_calls.writing import entry, single
 from tuning_db import store
 
 
@@ -44,6 +47,16 @@ def test_an_edge_that_is_no_valid_call_counts_against_no_candidate(python, tmp_p
         call[0](*call[1:])
     assert "0 wrong at an edge" in python(*TUNER, "--workload", "calls.jsonl").stdout
     assert kernels.explain(*call).source == "tuned"
+
+
+def test_a_call_in_place_keeps_its_out_at_each_edge_and_has_a_peer():
+    call, rig = entry("silu", single(16, 32), out=single(16, 32)), Rig(None, torch.device("cpu"))
+    torch.set_grad_enabled(True)  # A rig turns it off.
+    shapes = [[each.shape for each in edge.args.values()] for edge in rig.edges(call)[0]]
+    assert len(shapes) > 1
+    assert all(input == out for input, out in shapes)
+    default = rig.open(call)[0].first[0]
+    assert rig.race(call, [Forced("silu", default.variant, default.config)]).torch_us > 0
 
 
 def test_each_kind_of_fault_costs_one_trial(python, tmp_path, database):

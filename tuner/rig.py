@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -122,10 +122,7 @@ class Rig:
         trial, subject = self._trial(entry), self._catalog.find(entry)
         works = [self._checked(entry, trial, forced) for forced in finalists]
         size = traffic.least_bytes(subject.spec.name, trial.args, trial.kwargs, works[0]())
-        peer = partial(subject.spec.peer or subject.spec.reference, *trial.args, **trial.kwargs)
-        with suppress(RuntimeError, TypeError):  # We take some arguments that PyTorch does not.
-            peer()
-            works.append(peer)
+        works += islice(_peers(subject.spec.peer or subject.spec.reference, trial), 1)
         times = self._time(trial, works, _REPEATS[self._device.type][2])
         roof = size / timing.roof_bytes_per_us(self._device) if self._device.type == "cuda" else 0
         count = len(finalists)
@@ -140,7 +137,7 @@ class Rig:
         def key_of(other: Entry) -> Key | None:
             with suppress(Exception):
                 call = self._first_call(other)
-                return call.key if call else None
+                return call.key if call and (_out_fits(call) or other is entry) else None
             return None
 
         key, is_launcher = key_of(entry), hasattr(self._catalog.find(entry).function, "launcher")
@@ -263,6 +260,21 @@ def _look(call: Call) -> Look:
     variants = call.op.variants
     parts = (f"{call.op.source_hash(name)} {variants[name].space}" for name in variants)
     return Look(key, gpu, sources.digest(_toolchain(call), *parts), is_tuned)
+
+
+def _peers(function: Callable[..., Any], trial: Trial) -> Iterator[timing.Work]:
+    """PyTorch's forms of the call, closest first. We take some arguments that it does not."""
+    without_out = {name: value for name, value in trial.kwargs.items() if name != "out"}
+    for kwargs in (trial.kwargs, without_out):
+        peer = partial(function, *trial.args, **kwargs)
+        with suppress(RuntimeError, TypeError):
+            peer()
+            yield peer
+
+
+def _out_fits(call: Call) -> bool:
+    pairs = zip(call.destination.outs, call.problem.outputs, strict=False)
+    return all(out.shape == result.shape for out, result in pairs)
 
 
 def _toolchain(call: Call) -> str:
