@@ -157,6 +157,9 @@ def test_a_lookup_does_the_same_work_however_many_rows_there_are(database):
         steps = []
         lookup.lookups()[0]._connection.set_progress_handler(lambda: steps.append(1), 10)
         assert source() == "default"
+        assert not steps  # The same key again makes no query.
+        lookup.lookups()[0]._answers.clear()
+        assert source() == "default"
         return len(steps)
 
     few = steps_with(100)

@@ -7,6 +7,7 @@ import sqlite3
 import threading
 import warnings
 from pathlib import Path
+from typing import Any
 
 from tuning_db import exports, schema
 from tuning_db.rows import Gpu, Key, Row
@@ -14,6 +15,7 @@ from tuning_db.rows import Gpu, Key, Row
 SHIPPED = Path(__file__).parent / "shipped"
 # How many rows to fetch on each side of a key's magnitude. It bounds the cost of a lookup.
 _WINDOW = 24
+_MOST_ANSWERS = 4096
 
 
 class DatabaseWarning(UserWarning):
@@ -28,6 +30,8 @@ class Lookup:
         self._lock = threading.Lock()
         self._stamp: tuple[int, ...] | None = None
         self._connection: sqlite3.Connection | None = None
+        # Many shapes share a key, and each new one asks again.
+        self._answers: dict[tuple[Any, ...], list[Row]] = {}
 
     def exact(self, gpu: Gpu, key: Key) -> list[Row]:
         """This GPU's row for the key, if there is one."""
@@ -58,8 +62,13 @@ class Lookup:
     def _select(self, clauses: str, *values: object) -> list[Row]:
         with self._lock:
             try:
-                connection = self._current()
-                return schema.select(connection, self._path, clauses, *values) if connection else []
+                if not (connection := self._current()):
+                    return []
+                if (query := (clauses, *values)) not in self._answers:
+                    if len(self._answers) >= _MOST_ANSWERS:
+                        self._answers.clear()
+                    self._answers[query] = schema.select(connection, self._path, *query)
+                return list(self._answers[query])
             except schema.DatabaseError as error:
                 # Not asked again until the file changes, so this warns once.
                 self._close()
@@ -85,6 +94,7 @@ class Lookup:
         if self._connection:
             self._connection.close()
         self._connection = None
+        self._answers.clear()
 
 
 class _ShippedLookup(Lookup):

@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 Setting: TypeAlias = bool | int | float | str | None
@@ -37,9 +38,9 @@ class Key:
     traits: str
     sizes: str
 
-    def octaves(self) -> dict[str, float]:
+    def octaves(self) -> Mapping[str, float]:
         """The base-2 logarithm of each size."""
-        return {name: math.log2(size) for name, size in json.loads(self.sizes).items()}
+        return _octaves(self.sizes)
 
     def magnitude(self) -> int:
         """One number that is close for keys of close sizes, for an index to order them by."""
@@ -51,6 +52,11 @@ class Key:
         if mine.keys() != theirs.keys():
             return math.inf
         return sum(abs(mine[name] - theirs[name]) for name in mine)
+
+
+@lru_cache(maxsize=4096)
+def _octaves(sizes: str) -> Mapping[str, float]:
+    return {name: math.log2(size) for name, size in json.loads(sizes).items()}
 
 
 @dataclass(frozen=True)
