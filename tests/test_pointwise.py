@@ -101,3 +101,9 @@ def test_inplace(name: str) -> None:
 
 def test_declared_functions_pickle_by_name() -> None:
     assert pickle.loads(pickle.dumps(kernels.sin)) is kernels.sin
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_the_angle_of_a_transposed_tensor_has_pytorchs_strides(device, dtype):
+    x = torch.ones(3, 5, dtype=dtype, device=device).T
+    assert kernels.angle(x).stride() == torch.angle(x).stride()

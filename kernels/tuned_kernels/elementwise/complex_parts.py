@@ -7,12 +7,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tuned_kernels.elementwise.declare import unary
 from tuned_kernels.elementwise.rules import SAME_DTYPE, Role, Rules, at_least_float
 from tuned_kernels.elementwise.skeleton import Pointwise
-from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime import dtypes, layout
 from tuned_kernels.runtime.operands import Operand
 from tuned_kernels.runtime.public import operation
+
+
+class _Angle(Pointwise):
+    def strides(self, shape: Sequence[int], operands: Sequence[Operand]) -> tuple[int, ...]:
+        """PyTorch's result for a complex input is contiguous, whatever the input's layout."""
+        if operands[0].dtype.is_complex:
+            return layout.dense_strides(shape)
+        return super().strides(shape, operands)
 
 
 class _Complex(Pointwise):
@@ -41,13 +48,19 @@ _conj_physical = Pointwise(
     rules=SAME_DTYPE,
 )
 
-angle = unary(
+_angle = _Angle(
     "angle",
     "angle(input)",
-    "The phase in radians, as `torch.angle`. That of a negative real number is pi.",
-    dtypes.INEXACT,
-    Rules(lift=at_least_float, result=torch.dtype.to_real),
+    operands={"input": Role.TENSOR},
+    dtypes=dtypes.INEXACT,
+    rules=Rules(lift=at_least_float, result=torch.dtype.to_real),
 )
+
+
+@operation
+def angle(input: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """The phase in radians, as `torch.angle`. That of a negative real number is pi."""
+    return _angle.run((input,), (), out)
 
 
 @operation
