@@ -239,3 +239,11 @@ def test_the_reference_of_gammaincc_is_right_where_scipy_is_not():
     exact = torch.tensor([float(mp.erfc(mp.sqrt(each))) for each in x.tolist()], dtype=x.dtype)
     reference = find_spec("special.gammaincc").reference(torch.full_like(x, 0.5), x)
     torch.testing.assert_close(reference, exact, rtol=32 * 2.0**-52, atol=0)
+
+
+@pytest.mark.parametrize("order", [0, 1])
+def test_the_second_kind_and_its_reference_are_right_at_subnormal_arguments(order):
+    name, x = f"modified_bessel_k{order}", torch.tensor([5e-324, 1.5e-323, 1e-308], dtype=float)
+    exact = torch.tensor([float(mp.besselk(order, each)) for each in x.tolist()], dtype=float)
+    for function in (getattr(special, name), find_spec(f"special.{name}").reference):
+        torch.testing.assert_close(function(x), exact, rtol=1e-15, atol=0)

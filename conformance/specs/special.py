@@ -129,6 +129,16 @@ def _modified_first_kind(order: int) -> Callable[[Tensor], Tensor]:
     return lambda x: (x.abs() / 2).exp() * _scipy(f"i{order}e", x) * (x.abs() / 2).exp()
 
 
+def _modified_second_kind(order: int) -> Callable[[Tensor], Tensor]:
+    """SciPy halves a subnormal x, and so loses bits. The series has only one term there."""
+
+    def function(x: Tensor) -> Tensor:
+        first_term = 1 / x if order else math.log(2) - numpy.euler_gamma - x.log()
+        return torch.where((x > 0) & (x < 1e-300), first_term, _scipy(f"k{order}", x))
+
+    return function
+
+
 def _reflection(exact: Tensor, x: Tensor) -> Tensor:
     return 8 * (3 + x.abs()).log() * (x < 3)
 
@@ -159,7 +169,8 @@ for _name in ("j0", "j1", "y0", "y1"):
     _unary(f"bessel_{_name}", _name, _ZEROS, _waves, "(8 + |x|)/√|x|")
 for _order in (0, 1):
     _unary(f"i{_order}", _modified_first_kind(_order), (0, 8, -8, 91, 713), _growth, "4·|x·result|")
-    _unary(f"modified_bessel_k{_order}", f"k{_order}", (0, 1, 2, 80, 700), _growth, "4·|x·result|")
+    _second_kind = _modified_second_kind(_order)
+    _unary(f"modified_bessel_k{_order}", _second_kind, (0, 1, 2, 80, 700), _growth, "4·|x·result|")
 
 
 def _shapes(fill: values.Fill) -> Tensor:
