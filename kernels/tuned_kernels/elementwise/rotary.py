@@ -45,7 +45,7 @@ class _Rotation(Op[MapProblem]):
         for each in tensors:
             check_dtype(self.name, each, dtypes.FLOATS, NotImplementedError)
         self._check_shapes(x, tables)
-        strides = layout.pointwise_strides(x.shape, [x], beside_number=False)
+        strides = layout.preserved_strides(x)
         output = to.describe(x.shape, strides, x.dtype, common_device(self.name, tensors))
 
         half = x.shape[-1] // 2
@@ -61,12 +61,9 @@ class _Rotation(Op[MapProblem]):
                 f"{self.name}: {x.name} has shape {list(x.shape)}, whose last size must be even"
             )
         for each in tables:
-            pairs = zip(each.shape[-2::-1], x.shape[-2::-1], strict=False)
-            broadcasts = all(own == 1 or own == size for own, size in pairs)
+            broadcasts = layout.broadcasts_to(each.shape[:-1], x.shape[:-1])
             widths = x.shape[-1], x.shape[-1] // 2
-            if not (
-                0 < len(each.shape) <= len(x.shape) and broadcasts and each.shape[-1] in widths
-            ):
+            if not (each.shape and broadcasts and each.shape[-1] in widths):
                 raise RuntimeError(
                     f"{self.name}: {each.name} has shape {list(each.shape)}. It must broadcast to "
                     f"{x.name}, of shape {list(x.shape)}, or to half of its last dimension."

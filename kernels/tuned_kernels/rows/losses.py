@@ -13,7 +13,7 @@ from tuned_kernels.reduce.team import Team
 from tuned_kernels.rows.problem import CROSS_ENTROPY, Geometry, RowProblem
 from tuned_kernels.rows.variants import variants_in
 from tuned_kernels.runtime import dtypes, faults
-from tuned_kernels.runtime.arguments import Argument, bounds, compound, pointer, u64
+from tuned_kernels.runtime.arguments import bounds, compound, i64, pointer, u64
 from tuned_kernels.runtime.dtypes import accumulator
 from tuned_kernels.runtime.layout import dense_strides
 from tuned_kernels.runtime.op import Op
@@ -84,7 +84,7 @@ class _OnLogits(Op[RowProblem]):
             )
         if not -(2**63) <= ignored < 2**63:
             raise ValueError(f"{name}: ignore_index={ignored} does not fit in 64 bits")
-        classes = bounds(faults.op_id(name), input.shape[dim]), Argument("i64", (("q", ignored),))
+        classes = bounds(faults.op_id(name), input.shape[dim]), i64(ignored)
         settings = compound("Classes", *classes)
         return {"source": CROSS_ENTROPY, "dims": (dim,), "settings": settings, "read": (input,)}
 
