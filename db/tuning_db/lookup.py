@@ -7,7 +7,6 @@ import sqlite3
 import threading
 import warnings
 from pathlib import Path
-from typing import Any
 
 from tuning_db import exports, schema
 from tuning_db.rows import Gpu, Key, Row
@@ -31,7 +30,7 @@ class Lookup:
         self._stamp: tuple[int, ...] | None = None
         self._connection: sqlite3.Connection | None = None
         # Many shapes share a key, and each new one asks again.
-        self._answers: dict[tuple[Any, ...], list[Row]] = {}
+        self._answers: dict[tuple[object, ...], list[Row]] = {}
 
     def exact(self, gpu: Gpu, key: Key) -> list[Row]:
         """This GPU's row for the key, if there is one."""
@@ -67,7 +66,7 @@ class Lookup:
                 if (query := (clauses, *values)) not in self._answers:
                     if len(self._answers) >= _MOST_ANSWERS:
                         self._answers.clear()
-                    self._answers[query] = schema.select(connection, self._path, *query)
+                    self._answers[query] = schema.select(connection, self._path, clauses, *values)
                 return list(self._answers[query])
             except schema.DatabaseError as error:
                 # Not asked again until the file changes, so this warns once.
