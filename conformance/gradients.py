@@ -61,7 +61,7 @@ class Backward:
 
         def moderate(recipe: Recipe) -> Recipe:
             is_float = recipe.dtype.is_floating_point or recipe.dtype.is_complex
-            is_any = recipe.values.__name__ in (*vars(values), "scattered")
+            is_any = recipe.values.__name__ in (*vars(values), "scattered", "one_special_factor")
             return replace(recipe, values=kind) if is_float and is_any else recipe
 
         args, kwargs, mutates = tree_map_only(
