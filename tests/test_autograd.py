@@ -175,3 +175,12 @@ def test_a_view_that_autograd_cannot_follow_is_refused_before_it_is_written(devi
     with pytest.raises(RuntimeError, match="silu: out is one of several views"):
         kernels.silu(x.neg_().chunk(2)[0], inplace=True)
     assert x._version == 1
+
+
+@pytest.mark.filterwarnings("ignore:var")
+def test_a_variance_with_too_few_elements_has_pytorchs_gradient(device):
+    x = torch.tensor([[1.0, 2.0]], device=device, requires_grad=True)
+    ours, theirs = (
+        torch.autograd.grad(var(x, 1, correction=2.5), x) for var in (kernels.var, torch.var)
+    )
+    torch.testing.assert_close(ours, theirs)

@@ -195,8 +195,20 @@ _binary(
         ),
     },
 )
+
+
+def _atan2(input: Tensor, other: Tensor) -> Tensor:
+    """PyTorch's gradient squares an integer operand in its own dtype, where that wraps."""
+    if input.requires_grad or other.requires_grad:
+        dtype = torch.result_type(input, other)
+        input, other = input.to(dtype), other.to(dtype)
+    return torch.atan2(input, other)
+
+
 _binary(
     "atan2",
+    reference=_atan2,
+    peer=torch.atan2,
     cases=partial(_tensor_pair, kinds=(values.normal, values.special, scattered)),
     dtypes=_ORDERED,
     judge=promoted(within(lambda answer, *args: function_error(answer, 4), "4 ulp")),

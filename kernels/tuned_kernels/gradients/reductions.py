@@ -106,7 +106,7 @@ def _centred(input: Tensor, dim: Any) -> Tensor:
 def _per_freedom(grad: Tensor, input: Tensor, dim: Any, correction: float) -> Tensor:
     """`grad * (input - mean) / (count - correction)`."""
     freedom = _count(dim, input.shape) - (int(correction) if correction % 1 == 0 else correction)
-    share = div(_kept(grad, dim, input.shape), freedom if freedom > 0 else 0)
+    share = div(_kept(grad, dim, input.shape), freedom)
     return mul(_centred(input, dim), share)
 
 
