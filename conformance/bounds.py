@@ -182,12 +182,14 @@ def sum_error(
     of_terms: float | Tensor,
     accumulator: torch.finfo,
     of_result: float | Tensor = 0,
+    total: Tensor | None = None,
 ) -> Tensor:
     """The allowance for an op that only multiplies and adds its float inputs.
 
-    It is one ulp, and so many epsilons of Σ|terms| and of the result.
+    It is one ulp, and so many epsilons of Σ|terms| and of the result. An op whose terms are not
+    products gives their `total` itself.
     """
-    total = answer.rerun(_magnitudes).abs()
+    total = answer.rerun(_magnitudes).abs() if total is None else total
     floats = filter(is_inexact, answer.inputs.wide.tensors)
     epsilons = of_terms * total + of_result * answer.exact.abs()
     allowed = answer.ulp + (accumulator.eps * epsilons).nan_to_num(0.0, 0.0)

@@ -278,3 +278,15 @@ def test_addmm_ignores_a_product_that_counts_for_nothing(device):
     ones = torch.ones(2, 2, device=device)
     assert torch.equal(kernels.addmm(ones, ones * torch.nan, ones, alpha=0), ones)
     assert torch.equal(kernels.addmm(ones, ones[:, :0], ones[:0], alpha=torch.inf), ones)
+
+
+def test_a_sum_of_maxima_with_missing_edges_keeps_its_bound(device):
+    case = {"k": 3, "m": 1, "n": 2, "missing edges": True, "semiring": "plus_max", "seed": 178694}
+    conformance.check(kernels.semiring_matmul, device=device, case=case)
+    with pytest.raises(conformance.Failure):
+        conformance.check(
+            lambda a, b, semiring: kernels.semiring_matmul(a, b, semiring) * 1.0001,
+            like="semiring_matmul",
+            device=device,
+            case=case,
+        )

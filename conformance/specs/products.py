@@ -11,7 +11,18 @@ import torch
 from torch import Tensor
 
 from conformance import shapes, values
-from conformance.bounds import SUM_RULE, Answer, Inputs, Verify, summed, ulps, within
+from conformance.bounds import (
+    SUM_RULE,
+    Answer,
+    Inputs,
+    Verify,
+    drift,
+    growth,
+    sum_error,
+    summed,
+    ulps,
+    within,
+)
 from conformance.draw import Draw
 from conformance.recipes import Arguments, call
 from conformance.spec import Invalid, built_in
@@ -133,6 +144,7 @@ _INNER: dict[str, Any] = {
     "min": torch.minimum,
     "max": torch.maximum,
     "and": torch.logical_and,
+    "size": lambda a, b: torch.maximum(a, b).abs(),  # For the bound of "plus_max".
 }
 
 
@@ -166,10 +178,15 @@ def _semiring_cases(draw: Draw) -> Arguments:
     return call(a, b, "or_and" if is_logical else draw.choice("semiring", _SEMIRINGS))
 
 
+def _maxima_allowance(answer: Answer, a: Tensor, b: Tensor, semiring: str) -> Tensor:
+    count, total = a.shape[-1], _semiring_matmul(a, b, "plus_size")
+    return sum_error(answer, growth(count), answer.accumulator, drift(count), total)
+
+
 def _semiring_judge(inputs: Inputs) -> Verify:
     """The least or greatest of terms that are rounded once is itself rounded once."""
     is_sum = inputs.args[2] == "plus_max"
-    return (summed(lambda a, b, semiring: a.shape[-1]) if is_sum else ulps(0.5))(inputs)
+    return (within(_maxima_allowance, SUM_RULE) if is_sum else ulps(0.5))(inputs)
 
 
 built_in(
