@@ -10,10 +10,11 @@ import torch.nn.functional as F
 from calls import trials
 
 import tuned_kernels as kernels
-from tuned_kernels.integration import routing, verdicts
+from tuned_kernels.integration import routing, rulings, verdicts
 from tuned_kernels.integration.routes import routes
 from tuned_kernels.runtime import dispatch, recording
 from tuned_kernels.runtime.backend import backend_for
+from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.tracing import capture
 from tuned_kernels.runtime.variant import Choice
 
@@ -29,7 +30,7 @@ def eager(device, monkeypatch):
     """Takes every call that it can, on either device."""
     monkeypatch.setattr("tuned_kernels.integration.detour._has_large", lambda args: True)
     verdict = SimpleNamespace(reason=None)
-    monkeypatch.setattr("tuned_kernels.integration.detour.verdict_on", lambda call: verdict)
+    monkeypatch.setattr("tuned_kernels.integration.rulings.verdict_on", lambda call: verdict)
     return lambda **options: kernels.enable(device=device, **options)
 
 
@@ -98,7 +99,9 @@ def test_python_numbers_keep_their_promotion_when_declined(device, monkeypatch, 
     def steps(x):
         return x * 2, x + 1.5, 3 * x, x / 7, x.clone().mul_(True), torch.mul(x[0], 0.1)
 
-    monkeypatch.setattr("tuned_kernels.integration.detour.first_call", lambda *args, **kwargs: None)
+    monkeypatch.setattr(
+        "tuned_kernels.integration.rulings.first_call", lambda *args, **kwargs: None
+    )
     x = torch.arange(3, device=device).to(dtype)
     with kernels.enable(device=device) as routed:
         got = steps(x)
@@ -257,7 +260,7 @@ def declining(device):
     def enable():
         routed = kernels.enable(device=device)
         for detour in routing._detours.values():
-            detour._takes_all = False
+            detour.judge.takes_all = False
         return routed
 
     return enable
@@ -339,3 +342,75 @@ def test_a_call_with_a_tangent_does_not_decide_for_later_ones(device, eager):
         before = routed.calls["exp"]
         x.exp()
     assert routed.calls["exp"] == before + 1
+
+
+def _without_operations(monkeypatch):
+    """Only a replayed call can run now: any other goes through `run` of its op."""
+    monkeypatch.setattr(Op, "run", lambda *call: pytest.fail("it was not replayed"))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x, y: torch.add(x, y.T, alpha=2.5),
+        lambda x, y: torch.addmm(x[0], y, x.T),
+        lambda x, y: torch.cat([x, y], 1),
+        lambda x, y: torch.native_layer_norm(x, [4], y[0], None, 1e-5),
+        lambda x, y: F.conv2d(x[None, None], y[None, None], padding=1),
+        lambda x, y: tuple(x.max(1)),
+    ],
+)
+def test_a_repeated_call_is_replayed_on_its_own_tensors(device, eager, monkeypatch, step):
+    first, second = torch.randint(-9, 9, (2, 2, 4, 4), device=device).float()
+    with eager():
+        step(*first)
+        _without_operations(monkeypatch)
+        got = step(*second)
+    torch.testing.assert_close(got, step(*second))
+
+
+def test_a_replay_serves_no_call_that_differs(device, eager):
+    def steps(x, y):
+        results = [x * x, x * y, y * x, x * y.T, x * y.double(), x[:, 1:] * 2, x[:, :3] * 2]
+        results += [1 / (x * factor) for factor in (0.0, -0.0, 2.0, 2, True)]
+        results += [x**exponent for exponent in (2.0, 0.5, 0.3, torch.tensor(2.0))]
+        results += [torch.addmm(y / 0, x, y, beta=beta) for beta in (0.0, 0.5, 0.0)]
+        results += [x.sum(dims) for dims in ([0], [1], [0, 1])]
+        return results + [F.gelu(x, approximate=form) for form in ("none", "tanh", "none")]
+
+    x, y = 1 + torch.rand(2, 4, 4, device=device)
+    with eager():
+        got = steps(x, y), steps(y, x)
+    torch.testing.assert_close(got, (steps(x, y), steps(y, x)))
+
+
+def test_a_replay_follows_pytorch_s_flags(device, eager):
+    (x, y), counts = 1 + torch.rand(2, 64, 64, device=device), torch.arange(3, device=device)
+    settings = torch.backends.cuda.matmul
+    with eager():
+        exact, single = x @ y, counts.sqrt()
+        before, settings.fp32_precision = settings.fp32_precision, "tf32"
+        try:
+            assert torch.equal(x @ y, rounded := kernels.mm(x, y))
+            torch.set_default_dtype(torch.float64)
+            assert counts.sqrt().dtype == torch.float64 != single.dtype
+        finally:
+            settings.fp32_precision = before
+            torch.set_default_dtype(torch.float32)
+    assert not torch.equal(rounded, exact)
+
+
+def test_preload_makes_routed_calls_ask_the_database_again(device, eager, monkeypatch, tmp_path):
+    x = torch.ones(3, device=device)
+    with kernels.record(path := tmp_path / "calls.jsonl"):
+        kernels.exp(x)
+    with eager() as routed:
+        x.exp()
+        slower = SimpleNamespace(reason="it is slower")
+        monkeypatch.setattr(rulings, "verdict_on", lambda call: slower)
+        for detour in routing._detours.values():
+            detour.judge.takes_all = False
+        x.exp()
+        kernels.preload(path, device)
+        x.exp()
+    assert (routed.calls["exp"], routed.declined["exp"].total()) == (2, 1)

@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tuned_kernels.indexing.places import Places, with_a_dim
 from tuned_kernels.indexing.scatter_problem import Rule, ScatterProblem
 from tuned_kernels.indexing.scatter_variants import Rows, Sorted, Staged, Strided
 from tuned_kernels.runtime import dtypes, layout
+from tuned_kernels.runtime.flags import is_deterministic
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import (
     Destination,
@@ -23,8 +23,6 @@ from tuned_kernels.runtime.operands import (
     common_device,
 )
 from tuned_kernels.runtime.promotion import Encoder, scalar_encoder
-
-_is_deterministic = torch._C._get_deterministic_algorithms
 
 _DTYPES = {
     "sum": dtypes.NUMBERS,
@@ -73,7 +71,7 @@ class Scatter(Op[ScatterProblem]):
 
     def __call__(self, operands: tuple[Any, ...], *options: Any, out: Tensor | None) -> Tensor:
         """torch's flag is an option, so that no cached plan outlives a change of it."""
-        return self.run(operands, (*options, _is_deterministic(), out is operands[0]), out)
+        return self.run(operands, (*options, is_deterministic(), out is operands[0]), out)
 
     def prepare(
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination

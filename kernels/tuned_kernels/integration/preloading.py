@@ -9,6 +9,7 @@ import torch
 
 from tuned_kernels.integration.autocast import also_under_autocast
 from tuned_kernels.integration.rehearsal import rehearsed
+from tuned_kernels.integration.routing import forget_rulings
 from tuned_kernels.runtime.backend import backend_for
 from tuned_kernels.runtime.parsing import Device, device_for
 
@@ -22,6 +23,7 @@ def preload(path: str | os.PathLike[str], device: Device | None = None) -> int:
     usual = "cuda" if torch.cuda.is_available() else "cpu"
     place = device_for("preload", usual if device is None else device, None)
     plans = []
+    forget_rulings()
     for _, calls in rehearsed("preload", path, place):
         for call in chain.from_iterable(map(also_under_autocast, calls)):
             call.op.forget_plans()  # They may be from before the tuning.

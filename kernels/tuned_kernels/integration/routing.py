@@ -40,7 +40,7 @@ class Routing:
                     _detours[key, route.overload] = Detour(route, overload, key)
                 detour = _detours[key, route.overload]
                 detour.reports += (self,)
-                detour.forget()
+                detour.judge.forget()
 
     def note(self, op: str, reason: str | None) -> None:
         if reason is None:
@@ -105,6 +105,13 @@ def enable(*, device: Device = "cuda", workload: str | os.PathLike[str] | None =
         else:
             wanted = [each for each in wanted if gain.keys() & each.operations]
     return Routing(kind.upper(), wanted)
+
+
+def forget_rulings() -> None:
+    """Makes later calls ask the database again."""
+    with _changing:
+        for detour in _detours.values():
+            detour.judge.forget()
 
 
 def disable() -> None:

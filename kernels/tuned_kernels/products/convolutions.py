@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -18,6 +17,7 @@ from tuned_kernels.products.halo import WithHalo
 from tuned_kernels.products.skeleton import arithmetic, check_dtypes, refusal
 from tuned_kernels.products.variants import ARITHMETIC_VARIANTS
 from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.flags import conv_precision
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import (
     Destination,
@@ -32,14 +32,12 @@ from tuned_kernels.runtime.public import operation
 
 Sizes: TypeAlias = int | Sequence[int]
 
-_precision = partial(torch._C._get_fp32_precision_getter, "cuda", "conv")
-
 
 class _Convolve(Op[Convolution]):
     optional = ("bias",)
 
     def __init__(self, rank: int) -> None:
-        options = "stride", "padding", "dilation", "groups", "precision"
+        options = "stride", "padding", "dilation", "groups", "conv_precision"
         variants: Any = (
             Depthwise(),
             *ARITHMETIC_VARIANTS[:2],
@@ -58,7 +56,7 @@ class _Convolve(Op[Convolution]):
         padding = padding if isinstance(padding, str) else integers(name, "padding", padding)
         stride, dilation = integers(name, "stride", stride), integers(name, "dilation", dilation)
         groups = integer(name, "groups", groups)
-        return self.run(operands, (stride, padding, dilation, groups, _precision()))
+        return self.run(operands, (stride, padding, dilation, groups, conv_precision()))
 
     def prepare(
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination

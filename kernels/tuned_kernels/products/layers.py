@@ -17,12 +17,12 @@ from tuned_kernels.products.skeleton import (
     check_dtypes,
     check_ranks,
     contract,
-    matmul_precision,
     refusal,
     shown,
 )
 from tuned_kernels.products.variants import ARITHMETIC_VARIANTS, VENDOR
 from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.flags import matmul_precision
 from tuned_kernels.runtime.layout import dense_strides
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import (

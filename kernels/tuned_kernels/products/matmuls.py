@@ -17,7 +17,6 @@ from tuned_kernels.products.skeleton import (
     check_dtypes,
     check_ranks,
     contract,
-    matmul_precision,
     refusal,
 )
 from tuned_kernels.products.variants import (
@@ -28,6 +27,7 @@ from tuned_kernels.products.variants import (
     VENDOR,
 )
 from tuned_kernels.runtime import dtypes, sparsity
+from tuned_kernels.runtime.flags import matmul_precision
 from tuned_kernels.runtime.layout import lie_alike
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import Destination, Number, Operand, ScalarInfo, require_tensor

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -23,7 +22,6 @@ from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo, com
 MULTIPLIED = dtypes.NUMBERS_BUT_BOOL
 
 # torch's setting, which is "tf32" if that is allowed. It is an option of every call.
-matmul_precision = partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
 
 
 def shown(*tensors: TensorInfo) -> str:

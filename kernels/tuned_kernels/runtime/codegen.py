@@ -17,10 +17,10 @@ from tuned_kernels.runtime.arguments import Computed, Field, Variable
 
 
 class Function:
-    """The body of `run(operands, options, out)`, added a statement at a time."""
+    """The body of a function, by default a plan's, added a statement at a time."""
 
-    def __init__(self) -> None:
-        self._lines: list[str] = []
+    def __init__(self, parameters: str = "operands, options, out") -> None:
+        self._lines = [f"def run({parameters}):"]
         self._constants: dict[str, object] = {}
 
     def constant(self, value: object) -> str:
@@ -56,7 +56,7 @@ class Function:
 
     def build(self) -> Callable[..., Any]:
         scope: dict[str, Any] = dict(self._constants)
-        exec(_compile("\n    ".join(["def run(operands, options, out):", *self._lines])), scope)
+        exec(_compile("\n    ".join(self._lines)), scope)
         function: Callable[..., Any] = scope["run"]
         # The interpreter specialises code for one set of globals, so plans must not share it.
         function.__code__ = function.__code__.replace()

@@ -52,13 +52,18 @@ def add_guards(function: Function, call: Call) -> None:
         if not isinstance(value, torch.Tensor):
             function.add(f"if type({name}) is not {{kind}}: return None", kind=type(value))
             continue
-        guard = _TensorGuards(value, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        function.add(f"if not {{matches}}({name}): return None", matches=guard.check)
+        add_tensor_guard(function, name, value, f"slot{slot}")
         if value.requires_grad:
             function.add("if {grad_enabled}(): return None", grad_enabled=torch.is_grad_enabled)
-        function.add(f"slot{slot} = {name}.data_ptr()")
-        if value.numel():
-            function.add(
-                f"if slot{slot} % {WIDEST_ACCESS} != {{phase}} or not slot{slot}: return None",
-                phase=value.data_ptr() % WIDEST_ACCESS,
-            )
+
+
+def add_tensor_guard(function: Function, name: str, like: torch.Tensor, address: str) -> None:
+    """Makes `function` return None unless `name` is such a tensor. Its address is left behind."""
+    guard = _TensorGuards(like, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    function.add(f"if not {{matches}}({name}): return None", matches=guard.check)
+    function.add(f"{address} = {name}.data_ptr()")
+    if like.numel():
+        function.add(
+            f"if {address} % {WIDEST_ACCESS} != {{phase}} or not {address}: return None",
+            phase=like.data_ptr() % WIDEST_ACCESS,
+        )

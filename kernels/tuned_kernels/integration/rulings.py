@@ -1,0 +1,123 @@
+"""Deciding, once for all calls that are alike, whether a routed call is ours, and running it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from tuned_kernels.integration import shortcuts
+from tuned_kernels.integration.routes import Route, Unsupported
+from tuned_kernels.integration.verdicts import verdict_on
+from tuned_kernels.runtime import public
+from tuned_kernels.runtime.errors import CompileError, IndexOutOfRange, KernelFault, SetupError
+from tuned_kernels.runtime.op import MAX_PLANS_PER_SHAPES, MAX_SHAPES, planner
+from tuned_kernels.runtime.tracing import first_call, is_tracing
+
+# What our ops raise for a call that they do not take, before they have written anything.
+_REFUSALS = (Unsupported, RuntimeError, TypeError, ValueError, IndexError, OverflowError)
+_FAULTS = (IndexOutOfRange, KernelFault, CompileError, SetupError, torch.OutOfMemoryError)
+_grad_enabled, _set_grad_enabled = torch.is_grad_enabled, torch._C._set_grad_enabled
+
+
+@dataclass(slots=True)
+class _Ruling:
+    applies_to: shortcuts.Shortcut
+    reason: str | None = None  # For declining.
+    is_supported: bool = True
+    may_learn: bool = False  # Whether the next call that runs is to look for a `replay`.
+    replay: shortcuts.Shortcut | None = None
+
+
+class Judge:
+    """Holds the rulings of one route."""
+
+    def __init__(self, route: Route, *, takes_all: bool) -> None:
+        self._route, self.takes_all = route, takes_all
+        self.forget()
+
+    def forget(self) -> None:
+        self._rulings: dict[Any, list[_Ruling]] = {}  # By the first argument's shape.
+        self._count = 0
+
+    def attempt(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[str | None, Any]:
+        """The reason for declining, or else the result."""
+        shape = getattr(args[0], "shape", None)
+        for ruling in self._rulings.get(shape, ()):
+            if ruling.applies_to(args, kwargs):
+                break
+        else:
+            ruling = self._rule(shape, args, kwargs)
+        if not public.observers:
+            if ruling.reason:
+                return ruling.reason, None
+            if ruling.replay and (result := ruling.replay(args, kwargs)) is not None:
+                return None, result
+        if not ruling.is_supported:
+            return ruling.reason, None
+        try:
+            return ruling.reason, _below_autograd(self._carry_out, ruling, args, kwargs)
+        except _FAULTS:
+            raise
+        except _REFUSALS as error:
+            return _reason(error), None
+
+    def _rule(self, shape: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Ruling:
+        ruling = _Ruling(shortcuts.recogniser(args, kwargs))
+        try:
+            _below_autograd(self._weigh, ruling, args, kwargs)
+        except _FAULTS[1:]:
+            raise
+        except _REFUSALS as error:
+            ruling.reason, ruling.is_supported = _reason(error), False
+        # A recogniser does not see a tangent or a tracer, for which a call may have been refused.
+        if ruling.is_supported or not (forward_ad._current_level >= 0 or is_tracing()):
+            if self._count >= MAX_SHAPES:
+                self.forget()
+            self._count += 1
+            self._rulings[shape] = [ruling, *self._rulings.get(shape, ())][:MAX_PLANS_PER_SHAPES]
+        return ruling
+
+    def _weigh(self, ruling: _Ruling, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        use = self._route.translate(*args, **kwargs)
+        call = first_call(public.OPERATIONS[use.operation], *use.args, **use.kwargs)
+        if call is None:
+            raise Unsupported("it needs no kernel")
+        call.problem  # noqa: B018 (It raises if the call is not one that we take.)
+        ruling.reason = None if self.takes_all else verdict_on(call).reason
+        ruling.may_learn = shortcuts.may_be_replayed(call, args, kwargs)
+
+    def _carry_out(self, ruling: _Ruling, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        use = self._route.translate(*args, **kwargs)
+        function = public.OPERATIONS[use.operation]
+        if ruling.reason:  # It is recorded, as the tuner may find that we are faster after all.
+            public.announce(use.operation, function, tuple(use.args), use.kwargs)
+            return None
+
+        def run() -> Any:
+            result = function(*use.args, **use.kwargs)
+            return use.finish(result) if use.finish else result
+
+        if not ruling.may_learn or public.observers or planner.get() or is_tracing():
+            return run()
+        ruling.may_learn = False
+        result, ruling.replay = shortcuts.run_and_learn(run, args, kwargs)
+        return result
+
+
+def _below_autograd(step: Callable[..., Any], *args: Any) -> Any:
+    """Autograd and autocast lie above us in the dispatcher, and have done their part."""
+    was_recording = _grad_enabled()
+    _set_grad_enabled(False)
+    try:
+        with torch._C._DisableAutocast():
+            return step(*args)
+    finally:
+        _set_grad_enabled(was_recording)
+
+
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, Unsupported) else f"it is not supported: {error}"

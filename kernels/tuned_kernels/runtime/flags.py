@@ -1,0 +1,18 @@
+"""PyTorch's global settings, each of which reaches an op as an option of the same name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+matmul_precision = partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
+conv_precision = partial(torch._C._get_fp32_precision_getter, "cuda", "conv")
+is_deterministic = torch._C._get_deterministic_algorithms
+
+BY_OPTION: dict[str, Callable[[], object]] = {
+    "precision": matmul_precision,
+    "conv_precision": conv_precision,
+    "deterministic": is_deterministic,
+}
