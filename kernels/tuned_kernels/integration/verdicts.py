@@ -22,7 +22,8 @@ SMALL = "it is too small to repay a call through Python"
 # A call is small unless it is given a tensor of so many bytes, and writes or reads as many.
 LEAST_BYTES = 1 << 20
 # The host's time for a call in a model, and what a registered op adds to it, taken or declined.
-_CALL_US, _DETOUR_US = 40.0, 35.0
+# A product that we take adds nothing, as cuBLAS and cuDNN cost the host as much as the detour does.
+_CALL_US, _DETOUR_US = 26.0, 20.0
 # Without a measurement, our kernels are taken to move memory, and multiply, at these rates.
 _BYTES_PER_US, _PRODUCTS_PER_US = 2.6e6, 4e8
 _NOISE = 1.02
@@ -88,20 +89,24 @@ def gains(path: str | os.PathLike[str], device: torch.device) -> dict[str, int]:
     """
     counts: Counter[str] = Counter()
     saved: defaultdict[str, float] = defaultdict(float)
+    added: defaultdict[str, float] = defaultdict(float)
     routable = {operation for route in routes() for operation in route.operations}
     host_us = gpu_us = 0.0
     for entry, calls in rehearsed("enable", path, device):
-        for verdict in map(verdict_on, calls[:1]):
+        for call in calls[:1]:
+            verdict = verdict_on(call)
             host_us += entry.count * _CALL_US
             gpu_us += entry.count * verdict.torch_us
             if entry.op in routable:
                 counts[entry.op] += entry.count
                 saved[entry.op] += entry.count * verdict.saved_us
+                if verdict.reason or not isinstance(call.problem, Product):
+                    added[entry.op] += entry.count * _DETOUR_US
             else:  # The program calls it by our name, so it has the saving and needs no detour.
                 gpu_us -= entry.count * verdict.saved_us
     now, found = (host_us, gpu_us), {}
     for op in sorted(counts, key=lambda op: saved[op] / counts[op], reverse=True):
-        routed = now[0] + counts[op] * _DETOUR_US, now[1] - saved[op]
+        routed = now[0] + added[op], now[1] - saved[op]
         found[op] = round(max(now) - max(routed))
         now = routed if found[op] > 0 else now
     return found
