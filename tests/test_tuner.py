@@ -1,9 +1,12 @@
 """`python -m tuner`, from the command line to the database."""
 
+import math
 import os
 import re
 import signal
+import weakref
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import click
@@ -15,13 +18,14 @@ from tuning import ON_TARGET, TUNER, searchers, start_and_stall, wait_for, write
 
 import tuned_kernels as kernels
 from conformance.steering import Forced
-from tuner import benchmark, machine, workloads
+from tuner import benchmark, machine, rig, workloads
 from tuner.benchmarks import Tensors, all_benchmarks, all_host_costs
 from tuner.catalog import Catalog
 from tuner.cli import main
 from tuner.errors import UsageProblem
 from tuner.report import render
 from tuner.rig import Rig
+from tuner.usual_calls import usual_calls
 from tuner.usual_calls.writing import entry, single
 from tuning_db import store
 
@@ -275,3 +279,28 @@ def test_every_command_and_option_is_in_the_manual():
             yield from names(child)
 
     assert [name for name in names(main) if name not in manual] == []
+
+
+def test_an_edge_that_does_not_fit_beside_its_entry_is_checked_alone(monkeypatch):
+    alive = weakref.WeakSet()
+
+    class Crowded(rig.Trial):
+        def __init__(self, *args, **kwargs):
+            if alive:
+                raise torch.OutOfMemoryError
+            super().__init__(*args, **kwargs)
+            alive.add(self)
+
+    monkeypatch.setattr(rig, "Trial", Crowded)
+    serve = partial(rig.serve, None, torch.device("cpu"))
+    call, edge = entry("relu", single(64)), entry("relu", single(80))
+    with torch.enable_grad():  # A rig turns gradients off.
+        (space,) = serve("open", call)
+        forced = Forced("relu", space.incumbent.variant, space.incumbent.config)
+        assert serve("confirm", edge, forced).status == "timed"
+        assert serve("measure", call, forced, math.inf).status == "timed"
+
+
+def test_the_usual_calls_are_printed_as_a_workload(python, tmp_path):
+    (path := tmp_path / "usual.jsonl").write_text(python("-m", "tuner.usual_calls").stdout)
+    assert len(workloads.read(path, Catalog(None))) == len(usual_calls())

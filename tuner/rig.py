@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -34,6 +35,8 @@ Status = Literal["timed", "pruned", "declined", "wrong", "error", "crash", "ille
 
 _REPEATS = {"cuda": (3, 9, 25), "cpu": (1, 3, 7)}  # For a first look, a trial, and a final.
 _NEIGHBOURS = 3
+# No noise explains a run that is so far behind, and more runs of it would use up the search.
+_HOPELESS_US = 20_000
 
 
 class Look(NamedTuple):
@@ -110,7 +113,9 @@ class Rig:
 
         def check_and_time() -> Verdict:
             work = self._checked(entry, trial, forced)
-            (rough,) = self._time(trial, [work], glance)
+            (rough,) = self._time(trial, [work], 1, warm_up=False)
+            if rough < too_slow_us + _HOPELESS_US:
+                (rough,) = self._time(trial, [work], glance, warm_up=False)
             if rough > too_slow_us:
                 return Verdict("pruned", rough)
             return Verdict("timed", self._time(trial, [work], repeats)[0])
@@ -168,6 +173,11 @@ class Rig:
             return Verdict("timed")
 
         return self._unless_invalid(check_twice)
+
+    def release(self) -> None:
+        """Frees the tensors, which are built again when they are next needed."""
+        self._open = self._prepared = None
+        gc.collect()
 
     def _answered(self, entry: Entry) -> Trial:
         trial = self._open[1] if self._open and self._open[0] == entry else self._build(entry)
@@ -229,9 +239,11 @@ class Rig:
 
         return work
 
-    def _time(self, trial: Trial, works: Sequence[timing.Work], repeats: int) -> list[float]:
+    def _time(
+        self, trial: Trial, works: Sequence[timing.Work], repeats: int, *, warm_up: bool = True
+    ) -> list[float]:
         before = trial.restore if trial.writes_in_place else None
-        times = timing.median_us(works, self._device, repeats, before)
+        times = timing.median_us(works, self._device, repeats, before, warm_up=warm_up)
         trial.restore()
         return times
 
@@ -288,4 +300,8 @@ def _rig(target: str | None, device: torch.device) -> Rig:
 
 def serve(target: str | None, device: torch.device, method: str, *args: Any) -> Any:
     """The worker's entry point."""
-    return getattr(_rig(target, device), method)(*args)
+    rig = _rig(target, device)
+    with suppress(torch.OutOfMemoryError):
+        return getattr(rig, method)(*args)
+    rig.release()  # An entry and an edge of its bucket may fit only one at a time.
+    return getattr(rig, method)(*args)

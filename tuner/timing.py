@@ -18,13 +18,18 @@ _SPIN_CYCLES = 300_000
 
 
 def median_us(
-    works: Sequence[Work], device: torch.device, repeats: int, before: Work | None = None
+    works: Sequence[Work],
+    device: torch.device,
+    repeats: int,
+    before: Work | None = None,
+    *,
+    warm_up: bool = True,
 ) -> list[float]:
     """The median time of each work. They take turns, so that drift affects them alike.
 
     `before` runs ahead of each measurement, and is not timed.
     """
-    for work in works:
+    for work in works if warm_up else ():
         work()
     measure = _time_on_gpu if device.type == "cuda" else _time_on_host
     times = measure([*works] * repeats, device, before or (lambda: None))
