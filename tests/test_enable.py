@@ -223,6 +223,19 @@ def test_a_call_is_taken_only_where_we_are_not_slower(
     assert found is None if reason is None else reason in found
 
 
+@pytest.mark.parametrize(
+    ("source", "time_us", "is_taken"),
+    [("nearest", 9.0, True), ("nearest", 9.8, False), ("borrowed", 9.0, False)],
+)
+def test_an_untuned_product_is_taken_if_a_neighbour_won_clearly(
+    monkeypatch, source, time_us, is_taken
+):
+    lent = Choice("registers", {}, source), SimpleNamespace(time_us=time_us, torch_us=10.0)
+    monkeypatch.setattr(dispatch, "chosen_row", lambda *call: lent)
+    verdict = verdicts.verdict_on(capture(kernels.mm, *torch.empty(2, 1024, 1024)))
+    assert (verdict.reason is None) == is_taken
+
+
 def _gains(folder, *calls):
     def line(op, side, count):
         args = {"input": {"shape": [side, side], "dtype": "float32"}, "dim": 1}
@@ -367,6 +380,15 @@ def test_a_repeated_call_is_replayed_on_its_own_tensors(device, eager, monkeypat
         _without_operations(monkeypatch)
         got = step(*second)
     torch.testing.assert_close(got, step(*second))
+
+
+def test_a_call_is_replayed_under_autocast_and_autograd(device, eager, monkeypatch):
+    x = torch.ones(4, 4, device=device, requires_grad=True)
+    with eager(), torch.autocast(device.type, torch.bfloat16):
+        x.sin()
+        _without_operations(monkeypatch)
+        got = x.sin()
+    torch.testing.assert_close(torch.autograd.grad(got.sum(), x)[0], x.cos())
 
 
 def test_a_replay_serves_no_call_that_differs(device, eager):

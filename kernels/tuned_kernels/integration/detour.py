@@ -39,8 +39,10 @@ class Detour:
     def __init__(self, route: Route, overload: Any, key: str) -> None:
         self.reports: tuple[Routing, ...] = ()
         self.judge = Judge(route, takes_all=key == "CPU")
-        self._route, self._overload = route, overload
+        self._name, self._overload = route.name, overload
         self._saved = torch.library.get_kernel(overload, key)
+        # No key lies below a device's, so each call need not pay to be told its own set.
+        self._keyset = torch._C.DispatchKeySet(getattr(_Key, key))
         self._tensor_places = [
             place
             for place, argument in enumerate(overload._schema.arguments)
@@ -52,28 +54,34 @@ class Detour:
         self._library = torch.library.Library("aten", "IMPL")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            self._library.impl(overload, self.kernel, key, with_keyset=True, allow_override=True)
+            self._library.impl(overload, self.kernel, key, allow_override=True)
 
     def remove(self) -> None:
         self._library._destroy()
 
     @public.never_compiled
-    def kernel(self, keyset: Any, *args: Any, **kwargs: Any) -> Any:
+    def kernel(self, *args: Any, **kwargs: Any) -> Any:
         if not delegating.is_under_way:
+            if (replays := self.judge.replays) and not public.observers:
+                for replay in replays.get(getattr(args[0], "shape", None), ()):
+                    if (result := replay(args, kwargs)) is not None:
+                        for report in self.reports:
+                            report.calls[self._name] += 1
+                        return result
             if self.judge.takes_all or public.observers or _has_large(args):
                 reason, result = self.judge.attempt(args, kwargs)
             else:
                 reason = SMALL
             for report in self.reports:
-                report.note(self._route.name, reason)
+                report.note(self._name, reason)
             if reason is None:
                 return result
         for place in self._tensor_places:
             if place < len(args) and not isinstance(args[place], Tensor):
-                return self._with_numbers(keyset, args, kwargs)
-        return self._saved.call_boxed(keyset, *args, **kwargs)
+                return self._with_numbers(args, kwargs)
+        return self._saved.call_boxed(self._keyset, *args, **kwargs)
 
-    def _with_numbers(self, keyset: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _with_numbers(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The saved kernel takes no Python number for a tensor, as the 2 of `x * 2` arrives."""
         if self._takes_numbers:
             try:  # This kernel calls the op's `out=` form, which we leave alone.
@@ -82,13 +90,13 @@ class Detour:
                 pass
         places = [place for place in self._tensor_places if place < len(args)]
         # A tensor promotes otherwise than a number, so it gets the dtype that the op computes in.
-        is_promoted = len(places) > 1 and self._route.name != "copy_"
+        is_promoted = len(places) > 1 and self._name != "copy_"
         dtype = torch.result_type(args[places[-2]], args[places[-1]]) if is_promoted else None
         boxed = [
             _boxed(each, dtype) if place in places and not isinstance(each, Tensor) else each
             for place, each in enumerate(args)
         ]
-        return self._saved.call_boxed(keyset, *boxed, **kwargs)
+        return self._saved.call_boxed(self._keyset, *boxed, **kwargs)
 
 
 def _boxed(number: Any, dtype: torch.dtype | None) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,8 +29,7 @@ class _Ruling:
     applies_to: shortcuts.Shortcut
     reason: str | None = None  # For declining.
     is_supported: bool = True
-    may_learn: bool = False  # Whether the next call that runs is to look for a `replay`.
-    replay: shortcuts.Shortcut | None = None
+    may_learn: bool = False  # Whether the next call that runs is to look for a replay.
 
 
 class Judge:
@@ -40,32 +40,35 @@ class Judge:
         self.forget()
 
     def forget(self) -> None:
-        self._rulings: dict[Any, list[_Ruling]] = {}  # By the first argument's shape.
+        # Both are by the first argument's shape. A replay is tried before `attempt`.
+        self._rulings: dict[Any, list[_Ruling]] = {}
+        self.replays: dict[Any, list[shortcuts.Shortcut]] = {}
         self._count = 0
 
     def attempt(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[str | None, Any]:
         """The reason for declining, or else the result."""
-        shape = getattr(args[0], "shape", None)
-        for ruling in self._rulings.get(shape, ()):
+        for ruling in self._rulings.get(getattr(args[0], "shape", None), ()):
             if ruling.applies_to(args, kwargs):
                 break
         else:
-            ruling = self._rule(shape, args, kwargs)
-        if not public.observers:
-            if ruling.reason:
-                return ruling.reason, None
-            if ruling.replay and (result := ruling.replay(args, kwargs)) is not None:
-                return None, result
-        if not ruling.is_supported:
+            ruling = self._rule(args, kwargs)
+        if ruling.reason and not (ruling.is_supported and public.observers):
             return ruling.reason, None
+        run = partial(_below_autograd, self._carry_out, ruling, args, kwargs)
         try:
-            return ruling.reason, _below_autograd(self._carry_out, ruling, args, kwargs)
+            if not ruling.may_learn or public.observers or planner.get() or is_tracing():
+                return ruling.reason, run()
+            ruling.may_learn = False
+            result, replay = shortcuts.run_and_learn(run, args, kwargs)
         except _FAULTS:
             raise
         except _REFUSALS as error:
             return _reason(error), None
+        if replay:
+            _file(self.replays, args, replay)
+        return None, result
 
-    def _rule(self, shape: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Ruling:
+    def _rule(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Ruling:
         ruling = _Ruling(shortcuts.recogniser(args, kwargs))
         try:
             _below_autograd(self._weigh, ruling, args, kwargs)
@@ -78,7 +81,7 @@ class Judge:
             if self._count >= MAX_SHAPES:
                 self.forget()
             self._count += 1
-            self._rulings[shape] = [ruling, *self._rulings.get(shape, ())][:MAX_PLANS_PER_SHAPES]
+            _file(self._rulings, args, ruling)
         return ruling
 
     def _weigh(self, ruling: _Ruling, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
@@ -88,7 +91,7 @@ class Judge:
             raise Unsupported("it needs no kernel")
         call.problem  # noqa: B018 (It raises if the call is not one that we take.)
         ruling.reason = None if self.takes_all else verdict_on(call).reason
-        ruling.may_learn = shortcuts.may_be_replayed(call, args, kwargs)
+        ruling.may_learn = not ruling.reason and shortcuts.may_be_replayed(call, args, kwargs)
 
     def _carry_out(self, ruling: _Ruling, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         use = self._route.translate(*args, **kwargs)
@@ -96,16 +99,13 @@ class Judge:
         if ruling.reason:  # It is recorded, as the tuner may find that we are faster after all.
             public.announce(use.operation, function, tuple(use.args), use.kwargs)
             return None
+        result = function(*use.args, **use.kwargs)
+        return use.finish(result) if use.finish else result
 
-        def run() -> Any:
-            result = function(*use.args, **use.kwargs)
-            return use.finish(result) if use.finish else result
 
-        if not ruling.may_learn or public.observers or planner.get() or is_tracing():
-            return run()
-        ruling.may_learn = False
-        result, ruling.replay = shortcuts.run_and_learn(run, args, kwargs)
-        return result
+def _file(by_shape: dict[Any, list[Any]], args: Sequence[Any], entry: object) -> None:
+    shape = getattr(args[0], "shape", None)
+    by_shape[shape] = [entry, *by_shape.get(shape, ())][:MAX_PLANS_PER_SHAPES]
 
 
 def _below_autograd(step: Callable[..., Any], *args: Any) -> Any:

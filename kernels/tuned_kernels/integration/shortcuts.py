@@ -25,8 +25,17 @@ Shortcut = Callable[[Sequence[Any], Mapping[str, Any]], Any]
 
 def recogniser(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Shortcut:
     """Says whether one ruling does for this call and another. A float's value does not count."""
+    function = _guarded(args, kwargs)
+    function.add("return True")
+    return function.build()
+
+
+def _guarded(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Function:
     function = Function("args, kwargs")
-    function.add("if kwargs.keys() != {names}: return None", names=set(kwargs))
+    if kwargs:
+        function.add("if kwargs.keys() != {names}: return None", names=set(kwargs))
+    else:
+        function.add("if kwargs: return None")
     for name, value in _parts(function, args, kwargs):
         if isinstance(value, Tensor):
             add_tensor_guard(function, name, value, "address")
@@ -36,8 +45,7 @@ def recogniser(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Shortcut:
             function.add(f"if len({name}) != {len(value)}: return None")
         elif not isinstance(value, float | complex | None):
             function.add(f"if {name} != {{value}}: return None", value=value)
-    function.add("return True")
-    return function.build()
+    return function
 
 
 def may_be_replayed(call: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -58,8 +66,8 @@ def run_and_learn(
 ) -> tuple[Any, Shortcut | None]:
     """The result of `run`, and if all that it did was to run one plan, a shortcut to that plan.
 
-    The shortcut is for calls that are recognised as like this one. It returns None for one that
-    may need another plan: its floats differ, or PyTorch's flags do.
+    The shortcut returns None for a call that may need another plan: it is not recognised as like
+    this one, or its floats differ, or PyTorch's flags do.
     """
     steps: list[tuple[Call, Plan, Any]] = []
 
@@ -91,7 +99,7 @@ def _is_untouched(result: Any, made: Any, call: Call) -> bool:
 
 
 def _replayer(call: Call, plan: Plan, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Shortcut:
-    function, names = Function("args, kwargs"), {}
+    function, names = _guarded(args, kwargs), {}
     settings = [flags.BY_OPTION[name] for name in call.op.options if name in flags.BY_OPTION]
     for read in (*settings, torch.get_default_dtype, planner.get):
         function.add("if {read}() != {value}: return None", read=read, value=read())
@@ -103,10 +111,8 @@ def _replayer(call: Call, plan: Plan, args: Sequence[Any], kwargs: Mapping[str, 
     operands = "".join(
         f"{names.get(id(each)) or function.constant(each)}, " for each in call.operands
     )
-    function.add(
-        f"return {{run}}(({operands}), {{options}}, None)", run=plan.run, options=call.options
-    )
-    return function.build()
+    function.add(f"operands, options, out = ({operands}), {{options}}, None", options=call.options)
+    return plan.appended_to(function)
 
 
 def _parts(

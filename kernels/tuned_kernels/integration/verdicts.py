@@ -27,6 +27,8 @@ _CALL_US, _DETOUR_US = 26.0, 20.0
 # Without a measurement, our kernels are taken to move memory, and multiply, at these rates.
 _BYTES_PER_US, _PRODUCTS_PER_US = 2.6e6, 4e8
 _NOISE = 1.02
+# A winner loses a little at the sizes that it is lent to, so it must have led PyTorch by this much.
+_LENT_LEAD = 1.05
 
 
 class Verdict(NamedTuple):
@@ -60,10 +62,12 @@ def verdict_on(call: Call) -> Verdict:
         if row.time_us > row.torch_us * _NOISE:
             return Verdict("PyTorch's kernel measured faster", row.torch_us)
         return Verdict(None, row.torch_us, max(row.torch_us - row.time_us, 0))
+    lead = _usual_lead(call)
     # Only depthwise convolutions are sure to beat NVIDIA's libraries without tuning.
     if isinstance(problem, Product) and "depthwise" not in call.variants:
-        return Verdict("it is a product that has not been tuned", estimate)
-    lead = _usual_lead(call)
+        lead = row.torch_us / row.time_us if row and row.torch_us else 0
+        if lead < _LENT_LEAD or choice.source != "nearest":
+            return Verdict("it is a product that has not been tuned", estimate)
     return Verdict(None, estimate * lead, estimate * (lead - 1))
 
 

@@ -58,7 +58,11 @@ class Plan:
     @cached_property
     def run(self) -> Runner:
         """Runs any call like the one that was planned, and trusts that it is one."""
-        function = self._start()
+        return self.appended_to(Function())
+
+    def appended_to(self, function: Function) -> Callable[..., Any]:
+        """`function`, ending in `run`'s statements. It must have `run`'s three variables."""
+        self._start(function)
         for each in self._inputs:
             function.add(f"slot{each.slot} = operand{each.slot}.data_ptr()")
         for number, each in enumerate(self._given_outs):
@@ -68,17 +72,16 @@ class Plan:
 
     def guarded(self, call: Call) -> Runner:
         """A runner for the cache: it returns None unless its call is like `call`."""
-        function = self._start()
+        function = Function()
+        self._start(function)
         add_guards(function, call)
         return self._finish(function)
 
-    def _start(self) -> Function:
-        function = Function()
+    def _start(self, function: Function) -> None:
         count = self._problem.output.slot
         function.add(f"if len(operands) != {count}: return None")
         names = "".join(f"operand{slot}, " for slot in range(count))
         function.add(f"({names}) = operands")
-        return function
 
     def _finish(self, function: Function) -> Runner:
         backend, outputs = self.backend, self._problem.outputs
