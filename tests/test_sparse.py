@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from calls import trials
 from torch.utils._python_dispatch import TorchDispatchMode
 from variants import under_every_variant
 
@@ -15,6 +16,7 @@ import conformance
 import tuned_kernels as kernels
 from conformance.devices import indexed
 from conformance.spec import find_spec
+from conformance.specs import sparse_products
 from conformance.steering import Forced, Steered
 from conformance.trial import Trial
 from tuned_kernels import sparse
@@ -344,3 +346,13 @@ def test_a_tunable_launcher_may_take_a_sparse_matrix(device):
     matrix, x = torch.eye(3, device=device).to_sparse_csr(), torch.ones(3, device=device)
     assert product(matrix, x).tolist() == [1, 1, 1]
     assert json.loads(capture(product, matrix, x).key.sizes)["input.entries"] == 4
+
+
+@pytest.mark.parametrize("name", ["sparse.spmv", "sparse.spmm", "sparse.spgemm"])
+def test_the_reference_for_large_matrices_agrees_with_scipy(name, monkeypatch):
+    spec = find_spec(name)
+    for trial in trials(name, torch.device("cpu"), 60):
+        trial.expect()
+        with monkeypatch.context() as patch:
+            patch.setattr(sparse_products, "_stays_on_device", lambda tensor: True)
+            trial.run(spec.reference, poison=None)

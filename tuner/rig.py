@@ -35,7 +35,7 @@ Status = Literal["timed", "pruned", "declined", "wrong", "error", "crash", "ille
 
 _REPEATS = {"cuda": (3, 9, 25), "cpu": (1, 3, 7)}  # For a first look, a trial, and a final.
 _NEIGHBOURS = 3
-# No noise explains a run that is so far behind, and more runs of it would use up the search.
+# Noise is nothing to a run that is so slow, and more runs of it would use up the budget.
 _HOPELESS_US = 20_000
 
 
@@ -127,8 +127,12 @@ class Rig:
         trial, subject = self._trial(entry), self._catalog.find(entry)
         works = [self._checked(entry, trial, forced) for forced in finalists]
         size = traffic.least_bytes(subject.spec.name, trial.args, trial.kwargs, works[0]())
-        works += islice(_peers(subject.spec.peer or subject.spec.reference, trial), 1)
-        times = self._time(trial, works, _REPEATS[self._device.type][2])
+        peers = list(islice(_peers(subject.spec.peer or subject.spec.reference, trial), 1))
+        glance, repeats = self._time(trial, peers, 1, warm_up=False), _REPEATS[self._device.type][2]
+        if glance and glance[0] > _HOPELESS_US:
+            times = self._time(trial, works, repeats) + glance
+        else:
+            times = self._time(trial, works + peers, repeats)
         roof = size / timing.roof_bytes_per_us(self._device) if self._device.type == "cuda" else 0
         count = len(finalists)
         return Final(times[:count], next(iter(times[count:]), None), roof or None)

@@ -15,6 +15,7 @@ from conformance.draw import Draw
 from conformance.recipes import Arguments, Assembled, Recipe, call
 from conformance.spec import Invalid, built_in
 from conformance.specs import sparse_cases as cases
+from conformance.specs import sparse_triples
 from conformance.specs.sparse_reference import (
     added,
     array,
@@ -35,7 +36,15 @@ _SOME = (torch.float32, torch.bfloat16, torch.int32, torch.complex128)
 _FINITE = (values.normal, values.small_integers, values.ones)
 
 
+def _stays_on_device(tensor: Tensor) -> bool:
+    return tensor.is_cuda
+
+
 def _times_dense(input: Tensor, other: Tensor) -> Tensor:
+    if _stays_on_device(input):
+        if sparsity.is_sparse(input):
+            return sparse_triples.times_dense(input, other, transposed=False)
+        return sparse_triples.times_dense(other, input.t(), transposed=True).t()
     if sparsity.is_sparse(input):
         return dense(to_scipy(input).tocsr() @ array(other), input.dtype, input.device)
     return dense(to_scipy(other).T.tocsr() @ array(input).T, input.dtype, input.device).t()
@@ -45,7 +54,7 @@ def _line_lengths(answer: Answer, input: Tensor, other: Tensor) -> Tensor:
     """Of the row or column that gives each element of the result."""
     is_left = sparsity.is_sparse(input)
     matrix, partner = (input, other) if is_left else (other, input)
-    counts = dense(ones_at(to_scipy(matrix)).sum(int(is_left)), torch.float64, matrix.device)
+    counts = sparse_triples.line_lengths(matrix, of_rows=is_left)
     return counts[:, None] if is_left and partner.ndim == 2 else counts
 
 
@@ -103,6 +112,8 @@ for _name, _widths, _dtypes in (
 
 
 def _spgemm(input: Tensor, other: Tensor) -> Tensor:
+    if _stays_on_device(input):
+        return sparse_triples.times_sparse(input, other)
     left, right = (to_scipy(each).tocsr() for each in (input, other))
     product, pattern = left @ right, ones_at(left) @ ones_at(right)
     if product.nnz < pattern.nnz:
