@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from calls import trials
+from torch.utils.flop_counter import FlopCounterMode
 
 import tuned_kernels as kernels
 from tuned_kernels.integration import routing, rulings, verdicts
@@ -404,6 +405,28 @@ def test_a_replay_serves_no_call_that_differs(device, eager):
     with eager():
         got = steps(x, y), steps(y, x)
     torch.testing.assert_close(got, (steps(x, y), steps(y, x)))
+
+
+def test_lazy_views_are_told_apart_under_a_dispatch_mode(device, eager):
+    def steps(x, y):
+        return x.T @ y, x.mH @ y, x.real.clone(), torch._neg_view(x.real).clone()
+
+    x, y = torch.randn(2, 4, 4, dtype=torch.complex64, device=device)
+    with eager(), FlopCounterMode(display=False):
+        got = steps(x, y)
+    torch.testing.assert_close(got, steps(x, y))
+
+
+def test_many_shapes_are_replayed_and_a_changing_integer_is_not(device, eager, monkeypatch):
+    x = torch.ones(80, device=device)
+    with eager():
+        assert [(x + number)[0] for number in range(20)] == list(range(1, 21))
+        (replays,) = routing._detours[device.type.upper(), "add.Tensor"].judge.replays.values()
+        assert len(replays) < 10
+        joins = [(x[:length], x) for length in range(1, 80)]
+        list(map(torch.cat, joins))
+        _without_operations(monkeypatch)
+        assert [len(torch.cat(each)) for each in joins] == list(range(81, 160))
 
 
 def test_a_replay_follows_pytorch_s_flags(device, eager):

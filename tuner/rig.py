@@ -157,6 +157,7 @@ class Rig:
         """Finds the right answer ahead of `confirm`."""
 
         def build() -> Verdict:
+            self._prepared = None
             self._prepared = entry, self._answered(entry)
             return Verdict("timed")
 
@@ -164,7 +165,7 @@ class Rig:
 
     def confirm(self, entry: Entry, forced: Forced) -> Verdict:
         """The full check, without timing: two runs under different poison and thread order."""
-        subject, prepared, self._prepared = self._catalog.find(entry), self._prepared, None
+        subject, prepared = self._catalog.find(entry), self._prepared
 
         def check_twice() -> Verdict:
             trial = prepared[1] if prepared and prepared[0] == entry else self._answered(entry)
@@ -176,12 +177,8 @@ class Rig:
                 check_repeat(first, second, "two runs on the same input differ")
             return Verdict("timed")
 
-        return self._unless_invalid(check_twice)
-
-    def release(self) -> None:
-        """Frees the tensors, which are built again when they are next needed."""
-        self._open = self._prepared = None
-        gc.collect()
+        verdict, self._prepared = self._unless_invalid(check_twice), None
+        return verdict
 
     def _answered(self, entry: Entry) -> Trial:
         trial = self._open[1] if self._open and self._open[0] == entry else self._build(entry)
@@ -190,6 +187,10 @@ class Rig:
 
     def _unless_invalid(self, attempt: Callable[[], Verdict]) -> Verdict:
         try:
+            with suppress(torch.OutOfMemoryError):
+                return self._guarded(attempt)
+            self._open = None  # An entry and an edge of its bucket may fit only one at a time.
+            gc.collect()
             return self._guarded(attempt)
         except BadSpec as error:  # Sizes that depend on each other: this is no valid call.
             return Verdict("declined", detail=str(error))
@@ -220,7 +221,7 @@ class Rig:
 
     def _trial(self, entry: Entry) -> Trial:
         if self._open is None or self._open[0] != entry:
-            self._open = None  # Its memory is free before the next one's is taken.
+            self._open = self._prepared = None  # Their memory is free before more is taken.
             self._open = entry, self._build(entry)
         return self._open[1]
 
@@ -304,8 +305,8 @@ def _rig(target: str | None, device: torch.device) -> Rig:
 
 def serve(target: str | None, device: torch.device, method: str, *args: Any) -> Any:
     """The worker's entry point."""
-    rig = _rig(target, device)
+    step = partial(getattr(_rig(target, device), method), *args)
     with suppress(torch.OutOfMemoryError):
-        return getattr(rig, method)(*args)
-    rig.release()  # An entry and an edge of its bucket may fit only one at a time.
-    return getattr(rig, method)(*args)
+        return step()
+    gc.collect()  # torch's pytrees leave cycles, which hold the tensors of earlier trials.
+    return step()

@@ -90,6 +90,7 @@ class Station:
 
     def confirm(self, entry: Entry, forced: Forced) -> Verdict:
         """A large entry's reference may take long, which is no hang of the candidate's."""
+        self._opened = None  # The worker may give up its entry's tensors to make room.
         ready = self._risk("prepare", entry, timeout=math.inf)
         return self._risk("confirm", entry, forced) if ready.status == "timed" else ready
 

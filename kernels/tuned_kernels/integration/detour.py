@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.integration.routes import Route
-from tuned_kernels.integration.rulings import Judge
+from tuned_kernels.integration.rulings import Judge, leading_shape
 from tuned_kernels.integration.verdicts import LEAST_BYTES, SMALL
 from tuned_kernels.runtime import public
 from tuned_kernels.runtime.vendor import delegating
@@ -63,7 +63,7 @@ class Detour:
     def kernel(self, *args: Any, **kwargs: Any) -> Any:
         if not delegating.is_under_way:
             if (replays := self.judge.replays) and not public.observers:
-                for replay in replays.get(getattr(args[0], "shape", None), ()):
+                for replay in replays.get(leading_shape(args), ()):
                     if (result := replay(args, kwargs)) is not None:
                         for report in self.reports:
                             report.calls[self._name] += 1

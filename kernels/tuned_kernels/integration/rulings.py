@@ -21,6 +21,8 @@ from tuned_kernels.runtime.tracing import first_call, is_tracing
 # What our ops raise for a call that they do not take, before they have written anything.
 _REFUSALS = (Unsupported, RuntimeError, TypeError, ValueError, IndexError, OverflowError)
 _FAULTS = (IndexOutOfRange, KernelFault, CompileError, SetupError, torch.OutOfMemoryError)
+# For one shape. Past so many, some argument changes at each call, and a replay would not repay.
+_MOST_REPLAYS = 8
 _grad_enabled, _set_grad_enabled = torch.is_grad_enabled, torch._C._set_grad_enabled
 
 
@@ -40,14 +42,14 @@ class Judge:
         self.forget()
 
     def forget(self) -> None:
-        # Both are by the first argument's shape. A replay is tried before `attempt`.
+        # Both are by `leading_shape`. A replay is tried before `attempt`.
         self._rulings: dict[Any, list[_Ruling]] = {}
         self.replays: dict[Any, list[shortcuts.Shortcut]] = {}
         self._count = 0
 
     def attempt(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[str | None, Any]:
         """The reason for declining, or else the result."""
-        for ruling in self._rulings.get(getattr(args[0], "shape", None), ()):
+        for ruling in self._rulings.get(leading_shape(args), ()):
             if ruling.applies_to(args, kwargs):
                 break
         else:
@@ -91,7 +93,8 @@ class Judge:
             raise Unsupported("it needs no kernel")
         call.problem  # noqa: B018 (It raises if the call is not one that we take.)
         ruling.reason = None if self.takes_all else verdict_on(call).reason
-        ruling.may_learn = not ruling.reason and shortcuts.may_be_replayed(call, args, kwargs)
+        if not ruling.reason and len(self.replays.get(leading_shape(args), ())) < _MOST_REPLAYS:
+            ruling.may_learn = shortcuts.may_be_replayed(call, args, kwargs)
 
     def _carry_out(self, ruling: _Ruling, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         use = self._route.translate(*args, **kwargs)
@@ -103,8 +106,14 @@ class Judge:
         return use.finish(result) if use.finish else result
 
 
+def leading_shape(args: Sequence[Any]) -> Any:
+    """That of the first argument, or of its first item. None for a number."""
+    first = args[0]
+    return getattr(first[0] if type(first) is list and first else first, "shape", None)
+
+
 def _file(by_shape: dict[Any, list[Any]], args: Sequence[Any], entry: object) -> None:
-    shape = getattr(args[0], "shape", None)
+    shape = leading_shape(args)
     by_shape[shape] = [entry, *by_shape.get(shape, ())][:MAX_PLANS_PER_SHAPES]
 
 

@@ -21,8 +21,6 @@ from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo, com
 
 MULTIPLIED = dtypes.NUMBERS_BUT_BOOL
 
-# torch's setting, which is "tf32" if that is allowed. It is an option of every call.
-
 
 def shown(*tensors: TensorInfo) -> str:
     return " and ".join(

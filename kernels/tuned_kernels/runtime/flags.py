@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+# "tf32" once the user has allowed that in any of several ways.
 matmul_precision = partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
 conv_precision = partial(torch._C._get_fp32_precision_getter, "cuda", "conv")
 is_deterministic = torch._C._get_deterministic_algorithms

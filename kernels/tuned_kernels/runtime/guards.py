@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from tuned_kernels.runtime.op import Call
 
 # torch.compile's own guard. One call compares class, dtype, device, shape, strides, requires_grad
-# and the dispatch keys, which hold the layout and the lazy flags.
+# and the dispatch keys, which hold the layout.
 _TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
 
 
@@ -61,6 +61,9 @@ def add_tensor_guard(function: Function, name: str, like: torch.Tensor, address:
     """Makes `function` return None unless `name` is such a tensor. Its address is left behind."""
     guard = _TensorGuards(like, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     function.add(f"if not {{matches}}({name}): return None", matches=guard.check)
+    # The lazy flags are keys too, but not ones that it sees under a dispatch mode.
+    for flag in ("is_neg", "is_conj")[: 1 + like.is_complex()]:
+        function.add(f"if {name}.{flag}() is not {getattr(like, flag)()}: return None")
     function.add(f"{address} = {name}.data_ptr()")
     if like.numel():
         function.add(
