@@ -25,7 +25,8 @@ in_both_formats = pytest.mark.parametrize(
 def check_exactly(choices, device, dtype, memory_format, image, weight, *options):
     image = counts("cpu", torch.float32, *image).contiguous(memory_format=memory_format)
     tensors = image, counts("cpu", torch.float32, *weight), counts("cpu", torch.float32, weight[0])
-    expected = F.conv2d(*tensors, *options).to(dtype)
+    # In float32, PyTorch may convolve by an FFT, which is not exact.
+    expected = F.conv2d(*(each.double() for each in tensors), *options).to(dtype)
     moved = (each.to(device, dtype) for each in tensors)
     for label, got in results_under(choices, kernels.conv2d, *moved, *options).items():
         assert torch.equal(got.cpu(), expected), label
