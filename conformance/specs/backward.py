@@ -33,7 +33,8 @@ _MODERATE = (values.normal, values.small_integers)
 def _by_autograd(function: Callable[..., Tensor], grad: Tensor, *inputs: Tensor) -> list[Tensor]:
     with torch.enable_grad():
         leaves = [widened(each).detach().requires_grad_() for each in inputs]
-        return list(torch.autograd.grad(function(*leaves), leaves, widened(grad)))
+        # A copy, as autograd may hand back `grad` itself, which would count as a view.
+        return list(torch.autograd.grad(function(*leaves), leaves, widened(grad).clone()))
 
 
 def _by_rounding(inputs: Inputs) -> Verify:
