@@ -21,11 +21,13 @@ def scipy_sparse() -> Any:
     return scipy.sparse
 
 
-def array(tensor: Tensor) -> Any:
+def widest(tensor: Tensor) -> Tensor:
     """In double precision, or as int64."""
-    is_inexact = tensor.is_floating_point() or tensor.is_complex()
-    wide = widened(tensor) if is_inexact else tensor.long()
-    return numpy.ascontiguousarray(wide.numpy(force=True)).reshape(tensor.shape)
+    return widened(tensor) if tensor.is_floating_point() or tensor.is_complex() else tensor.long()
+
+
+def array(tensor: Tensor) -> Any:
+    return numpy.ascontiguousarray(widest(tensor).numpy(force=True)).reshape(tensor.shape)
 
 
 def dense(result: Any, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -8,25 +8,20 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from conformance.comparison import widened
-from conformance.specs.sparse_reference import index_dtype_of
+from conformance.specs.sparse_reference import index_dtype_of, widest
 from tuned_kernels.runtime import sparsity
 
 _MOST_TERMS_AT_ONCE = 1 << 26
-
-
-def _wide(tensor: Tensor) -> Tensor:
-    return widened(tensor) if tensor.is_floating_point() or tensor.is_complex() else tensor.long()
 
 
 def _triples(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The row, column and value of each stored entry."""
     *indices, values = sparsity.parts(matrix)
     if matrix.is_sparse:
-        return indices[0][0], indices[0][1], _wide(values)
+        return indices[0][0], indices[0][1], widest(values)
     lines, places = torch.repeat_interleave(indices[0].diff().long()), indices[1].long()
     rows, columns = (lines, places) if matrix.layout == torch.sparse_csr else (places, lines)
-    return rows, columns, _wide(values)
+    return rows, columns, widest(values)
 
 
 def line_lengths(matrix: Tensor, *, of_rows: bool) -> Tensor:
@@ -37,7 +32,7 @@ def line_lengths(matrix: Tensor, *, of_rows: bool) -> Tensor:
 def times_dense(matrix: Tensor, other: Tensor, *, transposed: bool) -> Tensor:
     rows, columns, values = _triples(matrix)
     rows, columns = (columns, rows) if transposed else (rows, columns)
-    wide, values = _wide(other), values.reshape(-1, *[1] * (other.ndim - 1))
+    wide, values = widest(other), values.reshape(-1, *[1] * (other.ndim - 1))
     sums = wide.new_zeros(matrix.shape[transposed], *other.shape[1:])
     step = _MOST_TERMS_AT_ONCE // max(other.shape[1:].numel(), 1)
     for row, column, value in zip(*(x.split(step) for x in (rows, columns, values)), strict=True):
