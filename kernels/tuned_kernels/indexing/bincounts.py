@@ -18,6 +18,7 @@ from tuned_kernels.indexing.bincount_variants import (
     SurveyProblem,
 )
 from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.flags import is_deterministic
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import (
     Destination,
@@ -117,5 +118,4 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
         raise RuntimeError(f"bincount: input holds {highest}, and {reason}")
     if weights is None:
         return _count.run((survey, input), (highest + 1, minlength, False))
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    return _weigh.run((survey, input, weights), (highest + 1, minlength, deterministic))
+    return _weigh.run((survey, input, weights), (highest + 1, minlength, is_deterministic()))

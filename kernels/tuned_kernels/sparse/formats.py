@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.runtime import dtypes, sparsity
+from tuned_kernels.runtime.flags import is_deterministic
 from tuned_kernels.runtime.layout import round_up
 from tuned_kernels.sparse.entries import Entries, entries_for, take
 from tuned_kernels.sparse.matrix import (
@@ -35,7 +36,7 @@ def scattered(step: Step, matrix: Matrix, parameter: int, size: int) -> Tensor:
     """The `size` elements that a kernel of `scatter.cu` makes."""
     dtype = matrix.values.dtype
     # An atomic rounds to the result's dtype, and in whatever order the threads arrive.
-    if torch.are_deterministic_algorithms_enabled():
+    if is_deterministic():
         matrix = Entries.of(matrix).as_rows(matrix.form, torch.int32)
     padded = New(dtype, (round_up(size or 1, 8),), is_cleared=True)
     return step(matrix.pattern.threads, (matrix.pattern, matrix.values, parameter), padded)[:size]
