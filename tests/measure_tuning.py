@@ -5,7 +5,6 @@ it also tunes 20 sizes that have no row, and races each winner against what disp
 """
 
 import itertools
-import json
 import os
 import subprocess
 import sys
@@ -18,6 +17,7 @@ from unittest import mock
 import torch
 
 from conformance.steering import Forced
+from tuned_kernels.runtime.workload import file_text
 from tuner import entries
 from tuner.rig import Rig
 from tuner.usual_calls.writing import entry, half, indices, single
@@ -75,7 +75,7 @@ def disagreement(ours, theirs):
 def races(calls, device, folder):
     """For each call: what dispatch lends it, its default, and its own winner, timed by turns."""
     workload, tuned = folder / "untuned.jsonl", folder / "tuned.db"
-    workload.write_text("".join(json.dumps(each.to_json()) + "\n" for each in calls))
+    workload.write_text(file_text(calls))
     gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else "emulated"
     options = ["--gpu", gpu, "--workload", workload, "--db", tuned, "--budget", "600"]
     subprocess.run([sys.executable, "-m", "tuner", *options], check=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -24,6 +23,7 @@ from tuned_kernels.runtime.public import OPERATIONS
 from tuned_kernels.runtime.tracing import planned_by
 from tuned_kernels.runtime.variant import Choice
 from tuned_kernels.runtime.vendor import Vendor
+from tuned_kernels.runtime.workload import file_text
 from tuner import machine, terminal, timing, traffic
 from tuner.benchmarks import Benchmark, HostCost, Tensors, all_benchmarks, all_host_costs
 from tuner.errors import UsageProblem
@@ -186,7 +186,7 @@ def new_shape_us(device: torch.device) -> float:
 
 
 def as_workload(ops: Sequence[str]) -> str:
-    return "".join(json.dumps(row.entry().to_json()) + "\n" for row in _chosen(ops)[0])
+    return file_text(row.entry() for row in _chosen(ops)[0])
 
 
 def profile(ops: Sequence[str], device: torch.device) -> None:

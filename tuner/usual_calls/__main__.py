@@ -1,8 +1,6 @@
 """Prints the usual calls as a workload file."""
 
-import json
-
+from tuned_kernels.runtime.workload import file_text
 from tuner.usual_calls import usual_calls
 
-for entry in usual_calls():
-    print(json.dumps(entry.to_json()))
+print(file_text(usual_calls()), end="")

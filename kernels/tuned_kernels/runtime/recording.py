@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import json
 import os
 import threading
 import warnings
@@ -19,7 +18,7 @@ import torch
 
 from tuned_kernels.runtime import public, sparsity
 from tuned_kernels.runtime.operands import WIDEST_ACCESS
-from tuned_kernels.runtime.workload import Entry, decode, encode
+from tuned_kernels.runtime.workload import Entry, decode, encode, file_text
 
 # Round values of these have kernels of their own, as a square does. Others are counted as one.
 _FORMING = ("exponent", "p", "alpha", "beta")
@@ -46,8 +45,7 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
         yield
     finally:
         public.observers.remove(recorder)
-        lines = (json.dumps(entry.to_json()) + "\n" for entry in recorder.entries())
-        draft.write_text("".join(lines), encoding="utf-8")
+        draft.write_text(file_text(recorder.entries()), encoding="utf-8")
         draft.replace(target)
         for reason in recorder.left_out:
             warnings.warn(f"record: {reason}, so those calls are left out", stacklevel=3)

@@ -9,7 +9,7 @@ import difflib
 import json
 import math
 import numbers
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -128,6 +128,10 @@ class Entry:
                 raise ValueError(f"argument {name!r}: {error}") from None
         op = op.strip().removeprefix("kernels.").removeprefix("torch.")
         return cls(op, decoded, _whole(count, '"count"', least=1), record.get("module"), origin)
+
+
+def file_text(entries: Iterable[Entry]) -> str:
+    return "".join(json.dumps(entry.to_json()) + "\n" for entry in entries)
 
 
 def encode(value: object) -> Any:
