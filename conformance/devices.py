@@ -1,21 +1,13 @@
-"""Choosing where cases run, and sharing a GPU's memory between processes."""
+"""Choosing where cases run."""
 
 from __future__ import annotations
 
-import gc
-import os
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
-from filelock import FileLock
 
 from tuned_kernels.runtime.cuda import nvrtc
 from tuned_kernels.runtime.emulator import compiler
-
-_LARGE_BYTES = 1 << 30
 
 
 class WrongMachine(RuntimeError):
@@ -85,24 +77,3 @@ def is_usable(device: torch.device) -> bool:
     except RuntimeError:
         return False
     return True
-
-
-def has_siblings() -> bool:
-    return "PYTEST_XDIST_WORKER" in os.environ
-
-
-@contextmanager
-def room_for(size: int, device: torch.device) -> Iterator[None]:
-    """Among parallel workers, cases of many gigabytes take turns and give their memory back."""
-    if device.type != "cuda" or size < _LARGE_BYTES or not has_siblings():
-        yield
-        return
-    with FileLock(Path(tempfile.gettempdir(), f"tuned-kernels-{os.getuid()}-{device.index}.lock")):
-        try:
-            yield
-        finally:
-            with suppress(RuntimeError):
-                torch.cuda.empty_cache()
-                if torch.cuda.memory_allocated(device) >= _LARGE_BYTES:
-                    gc.collect()  # A traceback still holds the tensors.
-                    torch.cuda.empty_cache()

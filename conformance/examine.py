@@ -23,6 +23,7 @@ from conformance.draw import Case
 from conformance.gradients import GradientTrial
 from conformance.groups import variants_of
 from conformance.memory import POISONS, footprint, resolved, shares_storage
+from conformance.room import GIBIBYTE, room_for
 from conformance.spec import Invalid
 from conformance.steering import Declined, Forced, Steered, alternatives
 from conformance.subject import Drawn, Subject
@@ -101,7 +102,7 @@ class Examiner:
 
     def _first_call(self, case: Case) -> Call:
         drawn, device = self._subject.draw(case), devices.indexed(self._device)
-        if device.type == "cuda" and sum(map(footprint, drawn.arguments.recipes)) > 1 << 30:
+        if device.type == "cuda" and sum(map(footprint, drawn.arguments.recipes)) >= GIBIBYTE:
             raise Declined("it is too large to build twice")
         with self._setting(drawn):
             trial = self._trial(drawn, device)
@@ -121,8 +122,7 @@ class Examiner:
     @contextmanager
     def _setting(self, drawn: Drawn) -> Iterator[torch.device]:
         device = devices.indexed(self._device, other=drawn.stream == "another GPU's")
-        size = sum(map(footprint, drawn.arguments.recipes))
-        with devices.room_for(size, device), warnings.catch_warnings(), torch.no_grad():
+        with room_for(drawn.arguments.recipes, device), warnings.catch_warnings(), torch.no_grad():
             warnings.simplefilter("ignore")
             if not drawn.deterministic or torch.are_deterministic_algorithms_enabled():
                 yield device

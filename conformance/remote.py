@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from conformance.devices import has_siblings
 from conformance.draw import Case
 from conformance.examine import Examiner, Outcome
 from conformance.isolation import Crashed, Hung, Worker, WorkerLost
+from conformance.room import has_siblings
 from conformance.subject import Subject
 
 # Building a huge case, waiting for one in another process, or compiling a batch, takes a while.
