@@ -180,6 +180,11 @@ class Rig:
         verdict, self._prepared = self._unless_invalid(check_twice), None
         return verdict
 
+    def make_room(self) -> None:
+        """An entry and an edge of its bucket may fit only one at a time."""
+        self._open = None
+        gc.collect()  # torch's pytrees leave cycles, which hold the tensors of earlier trials.
+
     def _answered(self, entry: Entry) -> Trial:
         trial = self._open[1] if self._open and self._open[0] == entry else self._build(entry)
         trial.expect()  # Or the kernel would be blamed for refusing an invalid call.
@@ -187,10 +192,6 @@ class Rig:
 
     def _unless_invalid(self, attempt: Callable[[], Verdict]) -> Verdict:
         try:
-            with suppress(torch.OutOfMemoryError):
-                return self._guarded(attempt)
-            self._open = None  # An entry and an edge of its bucket may fit only one at a time.
-            gc.collect()
             return self._guarded(attempt)
         except BadSpec as error:  # Sizes that depend on each other: this is no valid call.
             return Verdict("declined", detail=str(error))
@@ -305,8 +306,9 @@ def _rig(target: str | None, device: torch.device) -> Rig:
 
 def serve(target: str | None, device: torch.device, method: str, *args: Any) -> Any:
     """The worker's entry point."""
-    step = partial(getattr(_rig(target, device), method), *args)
+    rig = _rig(target, device)
+    step = partial(getattr(rig, method), *args)
     with suppress(torch.OutOfMemoryError):
         return step()
-    gc.collect()  # torch's pytrees leave cycles, which hold the tensors of earlier trials.
+    rig.make_room()
     return step()
