@@ -76,8 +76,10 @@ def launch_every_variant(name, device):
 
 
 if __name__ == "__main__":
+    missed = []
     for name in sys.argv[1:] or OPERATIONS:
         runs = launch_every_variant(name, choose_device(None))
         print(f"{name}: {len(runs)} variants", flush=True)
-        if missed := [each for each, count in runs.items() if not count]:
-            sys.exit(f"{name}: no case ran {missed}")
+        missed += [each for each, count in runs.items() if not count]
+    if missed:
+        sys.exit(f"No case ran {missed}")

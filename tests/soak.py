@@ -3,8 +3,10 @@
 python tests/soak.py 1000000
 """
 
+import os
 import random
 import resource
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -41,13 +43,20 @@ def work(seed, count, source, stream):
 
 
 def mebibytes():
-    """The host's resident memory, torch's on the GPU, and all that is in use there."""
+    """The host's resident memory, torch's tensors, and all that we hold on the GPU."""
     host = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
     if not ON_GPU:
         return [host / 2**20]
     torch.cuda.synchronize()
+    return [host / 2**20, torch.cuda.memory_allocated() / 2**20, gpu_mebibytes()]
+
+
+def gpu_mebibytes():
+    """This process's, or everyone's in a container, where the driver knows it by another id."""
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    used = dict(line.split(", ") for line in subprocess.check_output(query, text=True).splitlines())
     free, total = torch.cuda.mem_get_info()
-    return [size / 2**20 for size in (host, torch.cuda.memory_allocated(), total - free)]
+    return float(used.get(str(os.getpid()), (total - free) / 2**20))
 
 
 if __name__ == "__main__":
