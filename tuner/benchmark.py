@@ -93,11 +93,8 @@ def measure(row: Benchmark, device: torch.device, *, with_compile: bool) -> Reco
     size = traffic.least_bytes(row.op, call.args, call.kwargs, result)
     del verify, result
 
-    if with_compile:
-        torch.compiler.reset()
-        others["compile"] = torch.compile(
-            lambda *args, **kwargs: peer(*args, **kwargs), dynamic=False
-        )
+    if with_compile and (compiled := _compiled(row, call)):
+        others["compile"] = compiled
     works = [partial(each, *call.args, **call.kwargs) for each in (ours, peer, *others.values())]
     ours_us, eager_us, *rest = timing.median_us(works, device, _REPEATS)
     others_us = {name: round(time_us, 1) for name, time_us in zip(others, rest, strict=True)}
@@ -119,6 +116,20 @@ def measure(row: Benchmark, device: torch.device, *, with_compile: bool) -> Reco
         "choice": str(choice),
         "dispatched_choice": str(kernels.explain(dispatched, *call.args, **call.kwargs)),
     }
+
+
+def _compiled(row: Benchmark, call: Arguments) -> Callable[..., Any] | None:
+    """The peer under `torch.compile`, whose failure costs a cell and not the run."""
+    torch.compiler.reset()
+    peer = _peer(row)
+    compiled = torch.compile(lambda *args, **kwargs: peer(*args, **kwargs), dynamic=False)
+    try:
+        compiled(*call.args, **call.kwargs)
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        terminal.console().print(f"{row.name}: torch.compile failed: {reason}")
+        return None
+    return compiled
 
 
 def _without_vendor(
