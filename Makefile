@@ -8,7 +8,9 @@ BIN := $(VENV)/bin
 run: $(VENV)/.runs
 	$(BIN)/python examples/the_loop.py
 
+# The tests start hundreds of interpreters, which may be forbidden to cache bytecode themselves.
 test: $(VENV)/.tests
+	$(BIN)/python -m compileall -q kernels db conformance tuner
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 lint: $(VENV)/.tests

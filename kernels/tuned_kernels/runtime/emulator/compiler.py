@@ -36,6 +36,13 @@ _KERNEL_FLAGS = (
 )
 # Makes each access a call to the scheduler's hooks, with no shadow memory.
 _ADDRESS_SETTINGS = ("asan-instrumentation-with-call-threshold=0", "asan-stack=0", "asan-globals=0")
+# Building a kernel takes longer than running it, and these passes are g++'s slowest.
+_GCC_FLAGS = (
+    *("--param=max-inline-insns-single=8", "-fno-tree-pta", "-fno-tree-loop-optimize"),
+    *("-fno-tree-dominator-opts", "-fno-tree-bit-ccp"),
+)
+# No kernel uses the C++ library, and reading its symbols is most of the linker's time.
+_LIBRARIES = ("-nodefaultlibs", "-lm", "-lc", "-lgcc")
 # Starting the compiler costs as much as a few kernels, so they are built together.
 _SMALLEST_BATCH, _LARGEST_BATCH = 4, 48
 
@@ -64,7 +71,7 @@ def _environment() -> str:
     """A digest of everything besides its own source that a kernel's library depends on."""
     texts = ((_HERE / name).read_text(encoding="utf-8") for name in ("cuda.h", "scheduler.cpp"))
     flags = (*_COMMON_FLAGS, *_SCHEDULER_FLAGS, *_KERNEL_FLAGS, *_ADDRESS_SETTINGS)
-    return digest(toolchain(), os.uname().machine, *texts, *flags)
+    return digest(toolchain(), os.uname().machine, *texts, *flags, *_GCC_FLAGS, *_LIBRARIES)
 
 
 def scheduler_library() -> Path:
@@ -97,11 +104,13 @@ def build(kernels: Iterable[Kernel]) -> None:
 
 
 def _build_batch(kernels: Sequence[Kernel], scheduler: Path) -> None:
-    option = "-mllvm=-" if "clang" in toolchain() else "--param="
-    settings = [option + setting for setting in _ADDRESS_SETTINGS]
+    if "clang" in toolchain():
+        settings = [f"-mllvm=-{each}" for each in _ADDRESS_SETTINGS]
+    else:
+        settings = [*(f"--param={each}" for each in _ADDRESS_SETTINGS), *_GCC_FLAGS]
     inputs = ["-include", str(_HERE / "cuda.h"), "-x", "c++", "-", "-x", "none", str(scheduler)]
     names = [f"{symbol(kernel)}.so" for kernel in kernels]
-    _compile([*_KERNEL_FLAGS, *settings, *inputs], names, _batch_source(kernels))
+    _compile([*_KERNEL_FLAGS, *settings, *inputs, *_LIBRARIES], names, _batch_source(kernels))
 
 
 def _batch_source(kernels: Sequence[Kernel]) -> str:
