@@ -1,5 +1,7 @@
 """The emulator stops a kernel at what a GPU would let pass."""
 
+import shutil
+
 import pytest
 import torch
 
@@ -84,3 +86,13 @@ def test_the_source_hash_covers_includes_but_not_comments(tmp_path):
 
     assert hash_of("int a = 1;") == hash_of("// Why.\nint a =  1; /* More. */")
     assert hash_of("int a = 1;") != hash_of("int a = 2;")
+
+
+@pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang++")
+def test_clang_builds_the_same_kernels(python):
+    script = """
+import torch, tuned_kernels as kernels
+torch.manual_seed(0)
+print(kernels.softmax(kernels.randn(4, dtype=torch.float64, device="cpu"), 0))
+"""
+    assert python("-c", script, CXX="clang++").stdout == python("-c", script, CXX="g++").stdout

@@ -56,7 +56,8 @@ INLINE Complex<double> normal_pair(u64 first, u64 second) {
 #ifdef __CUDA_ARCH__
   sincospi(half_turns, &sine, &cosine);
 #else
-  __builtin_sincos(Math<>::PI * half_turns, &sine, &cosine);
+  sine = __builtin_sin(Math<>::PI * half_turns);
+  cosine = __builtin_cos(Math<>::PI * half_turns);
 #endif
   return {radius * cosine, radius * sine};
 }

@@ -105,7 +105,7 @@ def build(kernels: Iterable[Kernel]) -> None:
 
 def _build_batch(kernels: Sequence[Kernel], scheduler: Path) -> None:
     if "clang" in toolchain():
-        settings = [f"-mllvm=-{each}" for each in _ADDRESS_SETTINGS]
+        settings = [word for each in _ADDRESS_SETTINGS for word in ("-mllvm", f"-{each}")]
     else:
         settings = [*(f"--param={each}" for each in _ADDRESS_SETTINGS), *_GCC_FLAGS]
     inputs = ["-include", str(_HERE / "cuda.h"), "-x", "c++", "-", "-x", "none", str(scheduler)]
