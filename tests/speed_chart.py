@@ -1,40 +1,17 @@
 """Draws the README's chart from the results files: `python tests/speed_chart.py`."""
 
-import json
-from pathlib import Path
-
 import matplotlib
 from matplotlib.figure import Figure
+from speed_results import RESULTS, by_family
 
-RESULTS = Path(__file__).parents[1] / "docs/results"
 CHART = RESULTS / "speedups.svg"
-
-_FILES = ("h100.json", "h100-reductions.json", "h100-others.json")
-_FAMILIES = {
-    "Reductions and scans": ("sum", "argmax", "var", "dot", "cumsum"),
-    "Softmax and norms": ("softmax", "layer_norm", "rms_norm", "add_rms_norm"),
-    "Sorting and selection": ("sort", "topk", "median"),
-    "Products": ("matmul", "linear", "linear_act", "bmm", "conv2d", "cdist"),
-    "Training ops": ("cross_entropy", "rope", "backward"),
-    "Random numbers": ("randn", "dropout", "randperm", "multinomial"),
-    "FFT": ("fft",),
-    "Linear algebra": ("linalg",),
-    "Sparse": ("sparse",),
-}
-_OTHERS = "Pointwise, layout, indexing"
-
-
-def _family(op):
-    word = "backward" if op.endswith("_backward") else op.partition(".")[0]
-    return next((name for name, words in _FAMILIES.items() if word in words), _OTHERS)
 
 
 def speedups():
-    found = {name: [] for name in (_OTHERS, *_FAMILIES)}
-    for name in _FILES:
-        for row in json.loads((RESULTS / name).read_text(encoding="utf-8"))["rows"]:
-            found[_family(row["op"])].append(row["eager_us"] / row["ours_us"])
-    return found
+    return {
+        name: [row["eager_us"] / row["ours_us"] for row in rows]
+        for name, rows in by_family("h100").items()
+    }
 
 
 def description():

@@ -6,6 +6,7 @@ from pathlib import Path
 import dtype_table
 import pytest
 import speed_chart
+import speed_tables
 
 from tuned_kernels.runtime.public import OPERATIONS
 
@@ -36,6 +37,13 @@ def test_the_other_pages_examples_run(python):
     pages = [page for page in PAGES if page.name != "adding-an-operation.md"]
     blocks = sum(page.read_text().count("```python") for page in pages)
     assert python(ROOT / "tests/manual_examples.py", *pages).stdout.split()[-1] == str(blocks)
+
+
+@pytest.mark.parametrize("page", speed_tables.PAGES, ids=lambda page: page.name)
+def test_the_tables_of_figures_are_those_of_the_results_files(page):
+    text = page.read_text(encoding="utf-8")
+    assert speed_tables.filled(text) == text
+    assert speed_tables.filled(text.replace(".", ",")) != text.replace(".", ",")
 
 
 def test_the_chart_is_current():

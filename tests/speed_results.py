@@ -1,0 +1,38 @@
+"""The benchmark's results files, from which the manual's tables and chart are made."""
+
+import json
+from pathlib import Path
+
+RESULTS = Path(__file__).parents[1] / "docs/results"
+
+_FILES = {
+    "h100": ("h100.json", "h100-reductions.json", "h100-others.json"),
+    "h200": ("h200-products.json", "h200-sparse.json"),
+}
+FAMILIES = {
+    "Pointwise, layout, indexing": (),  # Whatever the others do not name.
+    "Reductions and scans": ("sum", "argmax", "var", "dot", "cumsum"),
+    "Softmax and norms": ("softmax", "layer_norm", "rms_norm", "add_rms_norm"),
+    "Sorting and selection": ("sort", "topk", "median"),
+    "Products": ("matmul", "linear", "linear_act", "bmm", "conv2d", "cdist"),
+    "Training ops": ("cross_entropy", "rope", "backward"),
+    "Random numbers": ("randn", "dropout", "randperm", "multinomial"),
+    "FFT": ("fft",),
+    "Linear algebra": ("linalg",),
+    "Sparse": ("sparse",),
+}
+
+
+def records(card, part="rows"):
+    """The times on the GPU, or with "host", the costs to the host."""
+    texts = ((RESULTS / name).read_text(encoding="utf-8") for name in _FILES[card])
+    return [record for text in texts for record in json.loads(text)[part]]
+
+
+def by_family(card):
+    found = {name: [] for name in FAMILIES}
+    for row in records(card):
+        word = "backward" if row["op"].endswith("_backward") else row["op"].partition(".")[0]
+        named = (name for name, words in FAMILIES.items() if word in words)
+        found[next(named, next(iter(FAMILIES)))].append(row)
+    return found
