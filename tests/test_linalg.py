@@ -11,6 +11,7 @@ from variants import results_under, under_every_variant
 import conformance
 import tuned_kernels as kernels
 from conformance.bounds import Inputs, as_outputs
+from conformance.comparison import Wrong
 from conformance.spec import find_spec
 from conformance.specs.matrices import DTYPES
 from tuned_kernels import linalg
@@ -90,6 +91,24 @@ def test_a_band_is_laid_out_as_scipys(device):
     expected = torch.from_numpy(scipy.linalg.solve_banded((1, 2), band.numpy(), b.numpy()))
     got = linalg.solve_banded((1, 2), band.to(device), b.to(device))
     torch.testing.assert_close(got.cpu(), expected)
+
+
+@pytest.mark.parametrize("widths", [(1, 2), (0, 3), (11, 1)])
+def test_the_reference_for_a_band_agrees_with_a_dense_solve(widths):
+    spec, dtype = find_spec("linalg.solve_banded"), torch.complex128
+    band = random(3, sum(widths) + 1, 9, dtype=dtype)
+    for b in (random(9, dtype=dtype), random(3, 9, dtype=dtype), random(2, 1, 9, 4, dtype=dtype)):
+        torch.testing.assert_close(spec.reference(widths, band, b), spec.peer(widths, band, b))
+
+
+def test_a_band_too_long_to_make_dense_is_judged():
+    spec, n = find_spec("linalg.solve_banded"), 1_000_000
+    call = (2, 1), random(4, n) + torch.tensor([[0], [9], [0], [0]]), random(n)
+    verify, x = spec.judge(Inputs(spec.reference, call, {})), spec.reference(*call)
+    verify([x])
+    x[-1] += 1
+    with pytest.raises(Wrong, match="product A·X"):
+        verify([x])
 
 
 FAILURES = {

@@ -13,11 +13,9 @@ from conformance.bounds import Answer, within
 from conformance.comparison import compare, require
 from conformance.draw import Draw
 from conformance.recipes import Arguments, Recipe, call
-from conformance.spec import Invalid, built_in
+from conformance.spec import Invalid
 from conformance.specs.matrices import (
     ANY_MATRIX,
-    DTYPES,
-    LinAlgError,
     as_columns,
     check_orthogonal,
     check_solution,
@@ -27,14 +25,12 @@ from conformance.specs.matrices import (
     identity,
     ill_conditioned,
     in_triangle,
-    is_vector,
     largest,
     lengths,
     linalg_spec,
     matrices,
     mostly_zeros,
     needing_pivots,
-    on_plain_copies,
     rank_deficient,
     rectangle,
     rounding,
@@ -145,10 +141,8 @@ def _solve_cases(draw: Draw) -> Arguments:
 
 def _solves(got: Sequence[Tensor], slack: float, a: Tensor, b: Tensor, left: bool = True) -> None:
     (x,) = got
-    if left:
-        check_solution(a, as_columns(a, b, x), as_columns(a, b, b), slack)
-    else:
-        check_solution(a.mT, x.mT, b.mT, slack)
+    a, x, b = (a, as_columns(a, b, x), as_columns(a, b, b)) if left else (a.mT, x.mT, b.mT)
+    check_solution(x, a @ x, b, row_sum_norm(a), slack)
 
 
 def _misfit(draw: Draw) -> tuple[Recipe, Recipe]:
@@ -207,87 +201,6 @@ linalg_spec(
             lambda draw: call(*_misfit(draw), upper=True), RuntimeError, names="B"
         )
     },
-)
-
-
-def _unbanded(widths: Sequence[int], band: Tensor) -> Tensor:
-    places = torch.arange(band.shape[-1], device=band.device)
-    diagonal = widths[1] + places[:, None] - places
-    held = diagonal.clamp(0, sum(widths))
-    return band[..., held, places].masked_fill(diagonal != held, 0)
-
-
-def _band(upper: int, *, dominant: bool) -> Values:
-    """NaN stands in the corners that are no part of the matrix."""
-
-    def band(fill: Fill) -> Tensor:
-        values = fill.gaussian()
-        diagonals, n = fill.shape[-2:]
-        if dominant:
-            values[..., upper, :] += 2 * diagonals + 4
-        rows = fill.columns() + torch.arange(diagonals, device=values.device)[:, None] - upper
-        return values.masked_fill((rows < 0) | (rows >= n), math.nan)
-
-    band.__name__ = "a dominant band" if dominant else "a band needing pivots"
-    return band
-
-
-def _second_band_is_zero(fill: Fill) -> Tensor:
-    band = _band(1, dominant=True)(fill)
-    band[1] = 0
-    return band
-
-
-def _banded_cases(draw: Draw) -> Arguments:
-    widths = (1,) if draw.flag("tridiagonal", one_in=3) else (1, 0, 2, 5, 40)
-    lower, upper = (side(draw, name, widths) for name in ("lower", "upper"))
-    n = side(draw, "n")
-    # A lopsided random band is nearly singular.
-    kind = _band(upper, dominant=lower != upper or not draw.flag("needing pivots"))
-    band = matrices(draw, (lower + upper + 1, n), kind, name="ab")
-    return call((lower, upper), band, sides(draw, band, n))
-
-
-def _banded_call(draw: Draw, batch: int, n: int, width: int, kind: Values) -> Arguments:
-    band = draw.tensor("ab", (batch, 2 * width + 1, n), values=kind, layout="contiguous")
-    return call((width, width), band, draw.tensor("b", (batch, n, 4), layout="contiguous"))
-
-
-def _solve_banded(l_and_u: Sequence[int], ab: Tensor, b: Tensor) -> Tensor:
-    a = _unbanded(l_and_u, ab)
-    x: Tensor = on_plain_copies(torch.linalg.solve)(a, b)
-    return x.contiguous() if is_vector(a, b) else x
-
-
-def _solves_band(
-    got: Sequence[Tensor], slack: float, widths: Sequence[int], band: Tensor, b: Tensor
-) -> None:
-    _solves(got, slack, _unbanded(widths, band), b)
-
-
-built_in(
-    "linalg.solve_banded",
-    reference=_solve_banded,
-    cases=_banded_cases,
-    dtypes=DTYPES,
-    judge=having(_solves_band),
-    out=True,
-    light=True,
-    errors={
-        "too few diagonals": Invalid(
-            lambda draw: call((2, 1), draw.tensor("ab", (3, 5)), draw.tensor("b", (5,))),
-            ValueError,
-            names="l_and_u",
-        ),
-        "one bad matrix": Invalid(
-            lambda draw: _banded_call(draw, 2, 3, 1, _second_band_is_zero),
-            LinAlgError,
-            names="ab",
-            mentions=r"(element|matrix) 1\b",
-        ),
-    },
-    huge={"a wide band": lambda draw: _banded_call(draw, 2, 1500, 90, _band(90, dominant=False))},
-    typical=lambda draw, rows, width: _banded_call(draw, rows // 8, width // 16, 1, normal),
 )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from conformance import shapes
 from conformance.bounds import Inputs, Judge, Verify, drift, growth
@@ -218,19 +218,23 @@ def check_triangle(x: Tensor, name: str, *, upper: bool) -> None:
     require(x == (x.triu() if upper else x.tril()), x, "a number, or 0 off the triangle", name=name)
 
 
-def check_solution(a: Tensor, x: Tensor, b: Tensor, slack: float) -> None:
-    """Each column solves a system within rounding of the given one."""
+def check_solution(x: Tensor, product: Tensor, b: Tensor, norm: Tensor, slack: float) -> None:
+    """Each column solves a system within rounding of one whose matrix has that `row_sum_norm`."""
     require(x.isfinite(), x, "a finite number")
-    product, allowed = a @ x, 2 * slack * row_sum_norm(a) * largest(x.abs(), -2)
+    allowed = 2 * slack * norm * largest(x.abs(), -2)
     compare(product, b.expand(product.shape), allowed, name="product A·X", rule="2·slack·‖A‖·‖x‖")
 
 
 def on_plain_copies(function: Callable[..., Any]) -> Callable[..., Any]:
-    """PyTorch hands some layouts straight to LAPACK, whose strides have 32 bits."""
+    """LAPACK's answer on any device: cuSOLVER's has other strides, and is slow on large batches.
+
+    PyTorch hands some layouts straight to LAPACK, whose strides have 32 bits.
+    """
 
     def reference(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = tree_map_only(Tensor, lambda x: resolved(x).contiguous(), (args, kwargs))
-        return function(*args, **kwargs)
+        device = next(x.device for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor))
+        plain = tree_map_only(Tensor, lambda x: resolved(x).contiguous().cpu(), (args, kwargs))
+        return tree_map_only(Tensor, lambda x: x.to(device), function(*plain[0], **plain[1]))
 
     return reference
 
