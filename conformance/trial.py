@@ -50,7 +50,7 @@ class Trial:
         out: str | Recipe | Sequence[Recipe] | None = None,
     ) -> None:
         self._spec, self._arguments, self._device, self._strict = spec, arguments, device, strict
-        is_large = max((each.numel for each in arguments.recipes), default=0) > _LARGE_ELEMENTS
+        is_large = sum(each.numel for each in arguments.recipes) > _LARGE_ELEMENTS
         self._home = device if is_large else torch.device("cpu")
         self._placed = {each: Placed(each, device, POISONS[seed % 2]) for each in arguments.recipes}
         self.refill(seed)
