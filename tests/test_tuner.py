@@ -44,6 +44,16 @@ def test_what_was_recorded_and_tuned_is_a_tuned_hit(python, tmp_path, database):
     assert "0 tuned, 1 tuned already" in python(*TUNER, "--workload", "calls.jsonl").stdout
 
 
+def test_a_later_step_is_tuned_only_if_it_has_a_choice(python, tmp_path, database):
+    with kernels.record(tmp_path / "calls.jsonl"):
+        kernels.sparse.spgemm(*[torch.eye(6).to_sparse_csr()] * 2)
+    result = python(*TUNER, "--workload", "calls.jsonl")
+    steps = {row.key.op.partition("/")[2] for row in store.read(database)}
+    assert steps >= {"count_products", "rows"}
+    assert not steps & {"find_longest", "close_gaps"}
+    assert "Warning" not in result.stderr
+
+
 def test_an_edge_that_is_no_valid_call_counts_against_no_candidate(python, tmp_path):
     # The key stays the same down to one column, where there is no column 2.
     call = (kernels.index, torch.ones(128, 4), (torch.zeros(128, dtype=torch.int64), 2))

@@ -123,7 +123,8 @@ class Contest:
             self.result.faults.setdefault(verdict.status, f"{choice.label}: {verdict.detail}")
         return verdict
 
-    def _is_right_at(self, others: Sequence[Entry], choice: Choice, *, counts: bool) -> bool:
+    def _is_right_at(self, others: list[Entry], choice: Choice, *, counts: bool) -> bool:
+        """An entry at which it is wrong moves to the front, for the next choice to meet first."""
         for other in others:
             verdict = self._station.confirm(other, self._forced(choice))
             if verdict.status not in ("timed", "declined"):
@@ -131,6 +132,7 @@ class Contest:
                     fault = f"{choice.label} at {entries.summary(other)}: {verdict.detail}"
                     self.result.trials["wrong at an edge"] += 1
                     self.result.faults.setdefault("wrong at an edge", fault)
+                others.insert(0, others.pop(others.index(other)))
                 return False
         return True
 

@@ -80,6 +80,7 @@ class Rig:
         self._open: tuple[Entry, Trial] | None = None
         self._prepared: tuple[Entry, Trial] | None = None
         warnings.simplefilter("ignore", EmulationWarning)
+        warnings.filterwarnings("ignore", "Sparse (invariant checks|CS. tensor support)")
         torch.set_grad_enabled(False)
         if device.type == "cuda":
             torch.cuda.set_device(device)

@@ -163,7 +163,9 @@ class Run:
         """False if another worker holds one of the task's keys."""
         spaces = None if task.is_only_call else self._station.open(task.entry)
         is_complete, was_tuned_here = True, False
-        for look in [task.look] if spaces is None else [space.look for space in spaces]:
+        # A later step with one way to run has nothing to tune, and its check costs the whole op's.
+        steps = [s.look for n, s in enumerate(spaces or ()) if n == 0 or len(s.kernels) > 1]
+        for look in [task.look] if spaces is None else steps:
             self.untuned += [] if look.is_tuned else [look]
             lease = "done" if look.is_tuned else self._claims.take(look)
             if isinstance(lease, str):
