@@ -7,7 +7,7 @@ RESULTS = Path(__file__).parents[1] / "docs/results"
 
 _FILES = {
     "h100": ("h100.json", "h100-reductions.json", "h100-others.json"),
-    "h200": ("h200-products.json", "h200-sparse.json"),
+    "h200": ("h200.json",),
 }
 FAMILIES = {
     "Pointwise, layout, indexing": (),  # Whatever the others do not name.
