@@ -120,3 +120,7 @@ def _show(element: Tensor) -> str:
     value = element.item()
     digits = 17 if element.dtype.itemsize >= 8 else 9
     return f"{value:.{digits}g}" if isinstance(value, float | complex) else str(value)
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

@@ -18,12 +18,12 @@ from torch import Tensor
 
 from conformance import devices
 from conformance.bounds import as_outputs
-from conformance.comparison import Wrong
+from conformance.comparison import Wrong, first_line
 from conformance.draw import Case
 from conformance.gradients import GradientTrial
 from conformance.groups import variants_of
-from conformance.memory import POISONS, footprint, resolved, shares_storage
-from conformance.room import GIBIBYTE, room_for
+from conformance.memory import POISONS, resolved, shares_storage
+from conformance.room import gibibytes, room_for
 from conformance.spec import Invalid
 from conformance.steering import Declined, Forced, Steered, alternatives
 from conformance.subject import Drawn, Subject
@@ -102,7 +102,7 @@ class Examiner:
 
     def _first_call(self, case: Case) -> Call:
         drawn, device = self._subject.draw(case), devices.indexed(self._device)
-        if device.type == "cuda" and sum(map(footprint, drawn.arguments.recipes)) >= GIBIBYTE:
+        if device.type == "cuda" and gibibytes(drawn.arguments.recipes):
             raise Declined("it is too large to build twice")
         with self._setting(drawn):
             trial = self._trial(drawn, device)
@@ -186,11 +186,11 @@ class Examiner:
         if isinstance(error, Declined):
             return Outcome("declined", str(error))
         if isinstance(error, NotImplementedError) and not self._subject.is_ours:
-            return Outcome("declined", f"NotImplementedError: {_first_line(error)}".rstrip(": "))
+            return Outcome("declined", f"NotImplementedError: {first_line(error)}".rstrip(": "))
         if isinstance(error, Wrong):
             return Outcome("failed", error.message, error.kind, forced=forced)
         kind, fatal = type(error).__name__, not devices.is_usable(device)
-        detail = f"it raised {kind}: {_first_line(error)}{_origin(error)}"
+        detail = f"it raised {kind}: {first_line(error)}{_origin(error)}"
         return Outcome("failed", detail, kind, forced=forced, fatal=fatal)
 
     def _agrees(self, trial: Trial, function: Steered, drawn: Drawn) -> None:
@@ -269,10 +269,6 @@ def _run(trial: Trial, function: Callable[..., Any], **how: Any) -> Sequence[Ten
         if trial.may_refuse and re.search("overlap|alias|memory location", str(error)):
             return None
         raise
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
 
 
 def _origin(error: Exception) -> str:

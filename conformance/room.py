@@ -7,7 +7,7 @@ import gc
 import os
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -16,7 +16,7 @@ import torch
 from conformance.memory import footprint, is_far
 from conformance.recipes import Recipe
 
-GIBIBYTE = 1 << 30
+_GIBIBYTE = 1 << 30
 # The rest is for each process's context, and for the small cases, which reserve nothing.
 _SHARED_PART = 0.7
 _POLL_SECONDS = 0.005
@@ -26,24 +26,29 @@ def has_siblings() -> bool:
     return "PYTEST_XDIST_WORKER" in os.environ
 
 
+def gibibytes(recipes: Iterable[Recipe]) -> int:
+    """Rounded down, so that it is 0 for a case that is not large."""
+    return sum(map(footprint, recipes)) // _GIBIBYTE
+
+
 @contextmanager
 def room_for(recipes: Sequence[Recipe], device: torch.device) -> Iterator[None]:
     """Among parallel workers, a large case waits until it fits, and gives its memory back."""
-    size = sum(map(footprint, recipes))
-    if device.type != "cuda" or size < GIBIBYTE or not has_siblings():
+    size = gibibytes(recipes)
+    if device.type != "cuda" or not size or not has_siblings():
         yield
         return
-    capacity = int(_SHARED_PART * torch.cuda.get_device_properties(device).total_memory / GIBIBYTE)
+    capacity = int(_SHARED_PART * torch.cuda.get_device_properties(device).total_memory / _GIBIBYTE)
     # A far tensor has few elements. A dense one's results and references take an unknown amount.
-    is_dense = sum(footprint(each) for each in recipes if not is_far(each)) >= GIBIBYTE
+    is_dense = gibibytes(each for each in recipes if not is_far(each)) > 0
     ledger = Path(tempfile.gettempdir(), f"tuned-kernels-{os.getuid()}-{device.index}.lock")
-    with reserved(ledger, capacity if is_dense else size // GIBIBYTE, capacity):
+    with reserved(ledger, capacity if is_dense else size, capacity):
         try:
             yield
         finally:
             with suppress(RuntimeError):
                 torch.cuda.empty_cache()
-                if torch.cuda.memory_allocated(device) >= GIBIBYTE:
+                if torch.cuda.memory_allocated(device) >= _GIBIBYTE:
                     gc.collect()  # A traceback still holds the tensors.
                     torch.cuda.empty_cache()
 

@@ -13,7 +13,7 @@ import torch
 
 import tuned_kernels as kernels
 from conformance.bounds import Inputs, as_outputs
-from conformance.comparison import Wrong
+from conformance.comparison import Wrong, first_line
 from conformance.devices import toolchain
 from conformance.recipes import Arguments
 from conformance.spec import find_spec, suggest
@@ -126,8 +126,7 @@ def _compiled(row: Benchmark, call: Arguments) -> Callable[..., Any] | None:
     try:
         compiled(*call.args, **call.kwargs)
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        terminal.console().print(f"{row.name}: torch.compile failed: {reason}")
+        terminal.console().print(f"{row.name}: torch.compile failed: {first_line(error)}")
         return None
     return compiled
 

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from conformance.comparison import Wrong
+from conformance.comparison import Wrong, first_line
 from conformance.devices import is_usable, toolchain
 from conformance.memory import POISONS, resolved
 from conformance.steering import Declined, Forced, Steered
@@ -264,9 +264,8 @@ class Rig:
         except (BadSpec, SetupError, torch.OutOfMemoryError):
             raise
         except Exception as error:
-            first_line = str(error).strip().partition("\n")[0]
             status: Status = "error" if is_usable(self._device) else "illegal access"
-            return Verdict(status, detail=f"{type(error).__name__}: {first_line}")
+            return Verdict(status, detail=f"{type(error).__name__}: {first_line(error)}")
 
 
 def _look(call: Call) -> Look:
