@@ -103,6 +103,15 @@ def test_a_nan_fills_its_own_row_and_no_other(n, device):
     assert not is_nan[::2].any()
 
 
+@pytest.mark.parametrize(
+    ("n", "dtype", "is_taken"),
+    [(57, torch.float32, False), (58, torch.float32, True), (57, torch.complex64, True)],
+)
+def test_cufft_gets_no_real_rows_that_it_would_pair(n, dtype, is_taken, device):
+    call = capture(kernels.fft.fft, randn(device, 2, 60, dtype=dtype), n)
+    assert call.op.variants["vendor"].takes(call.problem) == is_taken
+
+
 def test_irfft_ignores_the_parts_that_a_real_signal_cannot_have(device):
     spectrum = randn(device, 9)
     expected = kernels.fft.irfft(spectrum)

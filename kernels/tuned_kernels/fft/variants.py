@@ -154,7 +154,10 @@ class Staged(_InSteps):
 
 class ByCufft(Vendor[FourierProblem]):
     def takes(self, problem: FourierProblem) -> bool:
-        return 0 < problem.input.span < 2**31 and problem.points < 2**31
+        """cuFFT pairs real rows of an odd length, so that a NaN in one would spoil the other."""
+        *_, length = problem.lengths.values()
+        is_paired = length % 2 and not problem.input.dtype.is_complex
+        return not is_paired and 0 < problem.input.span < 2**31 and problem.points < 2**31
 
     def delegate(self, problem: FourierProblem) -> Delegate:
         by_torch, output = problem.by_torch, problem.output
