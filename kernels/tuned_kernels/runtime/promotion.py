@@ -70,7 +70,7 @@ def scalar_encoder(op: str, scalar: ScalarInfo, dtype: torch.dtype, *, must_fit:
 
     def checked(value: Any) -> object:
         if scalar.is_tensor:
-            value = value.item()
+            value = _number_in(value)
         if is_integer and not -(2**63) <= value < 2**64:
             raise OverflowError(f"{op}: {scalar.name}={value} does not fit in 64 bits")
         if is_narrowed and (scalar.is_tensor or not value.imag):
@@ -83,6 +83,13 @@ def scalar_encoder(op: str, scalar: ScalarInfo, dtype: torch.dtype, *, must_fit:
         return encode(value)
 
     return checked
+
+
+def _number_in(tensor: torch.Tensor) -> Any:
+    """As `item`, which would have torch copy a conjugated or negated view."""
+    if tensor.is_conj():
+        return _number_in(tensor.conj()).conjugate()
+    return -torch._neg_view(tensor).item() if tensor.is_neg() else tensor.item()
 
 
 def _range(dtype: torch.dtype) -> tuple[float, float]:
