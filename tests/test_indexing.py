@@ -13,9 +13,11 @@ from torch import Tensor
 
 import tuned_kernels as kernels
 from conformance.draw import Pairwise
+from conformance.memory import POISONS
 from conformance.spec import find_spec
 from conformance.subject import Subject
 from conformance.trial import Trial
+from conformance.watch import Watch
 from tuned_kernels.indexing import keys
 from tuned_kernels.runtime.plan import Plan
 from tuned_kernels.runtime.tracing import capture
@@ -193,6 +195,25 @@ def test_a_staged_row_with_more_picks_than_one_block_serves(offset: int) -> None
     assert torch.equal(kernels.gather(x, 1, index), x.gather(1, index))
 
 
+@pytest.mark.parametrize(("start", "end"), [(0, 31), (0, 32), (1, 31), (1, 32)])
+def test_no_atomic_reaches_past_the_last_byte(start: int, end: int) -> None:
+    x = torch.zeros(32, dtype=torch.uint8, device=DEVICE)[start:end]
+    index, source = tensor([len(x) - 1] * 2), tensor([3, 4]).byte()
+    call = capture(kernels.index_add, x, 0, index, source, out=x)
+    assert (list(call.variants) == ["sorted"]) == (end == 31)
+    assert kernels.index_add(x, 0, index, source, out=x)[-1] == 7
+
+
 def test_embedding_refuses_to_rewrite_its_weight() -> None:
     with pytest.raises(NotImplementedError, match="embedding: max_norm"):
         kernels.embedding(tensor([0]), randn(2, 3), max_norm=1.0)
+
+
+@pytest.mark.parametrize("lazy", [Tensor.conj, lambda z: z.conj().imag], ids=["conj", "neg"])
+def test_a_lazy_number_on_the_host_is_read_where_it_lies(lazy: Callable[[Tensor], Tensor]) -> None:
+    x, alpha = torch.ones(2, dtype=torch.complex64, device=DEVICE), lazy(torch.tensor(1 + 2j))
+    index = tensor([0, 1])
+    with Watch(POISONS[0]) as watch:
+        result = kernels.index_add(x, 0, index, x, alpha=alpha)
+    assert result.tolist() == [1 + alpha.item()] * 2
+    assert not watch.work

@@ -43,12 +43,14 @@ class ScatterProblem(Problem):
 
     @property
     def needs_order(self) -> bool:
-        """Whether atomics will not do: timing would show where it must not, or none is so wide."""
+        """Whether atomics will not do: timing would show where it must not, or none fits."""
         dtype = self.output.dtype
         if self.rule == "assign":
             return self.deterministic and self.source_tensor is not None
         is_too_wide = (self.rule, dtype) == ("prod", torch.complex128)
-        return is_too_wide or (self.deterministic and kind(dtype) >= 2)
+        # Bytes are swapped in aligned pairs, and the last one's partner may be nobody's memory.
+        is_unpaired = (self.output.phase + self.output.span_bytes) % 2 == 1
+        return is_too_wide or is_unpaired or (self.deterministic and kind(dtype) >= 2)
 
     @cached_property
     def order(self) -> tuple[int, ...]:

@@ -4,6 +4,19 @@
 #include "scatter_values.cuh"
 #include "shared.cuh"
 
+// Plain stores to one place would do no harm, but would hide real races from a race checker.
+template <typename Combiner, typename T>
+INLINE void combine_staged(T* target, T value) {
+  if constexpr (Combiner::RULE != Rule::assign) {
+    Combiner::update(target, value);
+  } else if constexpr (sizeof(T) >= 4) {
+    using Bits = BitsOfSize<sizeof(T)>;
+    atomicExch(reinterpret_cast<Bits*>(target), bit_cast<Bits>(value));
+  } else {
+    atomic_update(target, [&](T) { return value; });
+  }
+}
+
 // `rows` has size 1 in dimension 0.
 template <int THREADS, int UNROLL, typename Combiner, typename Dims, typename Target,
           typename Source, typename Index>
@@ -35,7 +48,7 @@ __global__ void __launch_bounds__(THREADS)
     for (int u = 0; u < UNROLL; ++u) {
       if (first + u * THREADS >= picks) break;
       if (lookup.bounds.contain(choices[u])) {
-        Combiner::update(staged + u32(choices[u]), bit_cast<T>(items[u]));
+        combine_staged<Combiner>(staged + u32(choices[u]), bit_cast<T>(items[u]));
       } else {
         lookup.report_if_bad(at(first + u * THREADS));
       }
