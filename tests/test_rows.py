@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from variants import default_kernels, under_every_configuration, under_every_variant
 
 import tuned_kernels as kernels
+from tuned_kernels.rows.backward import group_norm_backward
 from tuned_kernels.runtime.tracing import capture
 
 # A part of a warp, a warp, a block and a cluster.
@@ -141,3 +142,10 @@ def test_ragged_rows_at_every_alignment(offset, device):
             assert torch.equal(sums, 2 * x)
             expected = F.layer_norm(2 * x.float(), (width,), x[0].float(), x[1].float())
             torch.testing.assert_close(normed, expected.half())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_group_of_one_has_no_gradient(dtype, device):
+    grad, x, weight = noise(device, 3, 5, 64).to(dtype)
+    for result in under_every_variant(group_norm_backward, grad, x, 64, weight[0]):
+        assert not result.any()

@@ -68,6 +68,16 @@ struct SoftmaxGradient {
   }
 };
 
+// A product that is not fused into the next addition.
+template <typename T>
+INLINE T rounded_product(T a, T b) {
+#ifdef __CUDA_ARCH__
+  if constexpr (same_type<T, float>) return __fmul_rn(a, b);
+  if constexpr (same_type<T, double>) return __dmul_rn(a, b);
+#endif
+  return a * b;
+}
+
 // The row's statistics are found again, which costs no memory traffic.
 template <bool CENTRED>
 struct NormGradient {
@@ -84,7 +94,9 @@ struct NormGradient {
         window.write_each(row.tensors.out, column, [&](int i) {
           const T z = frame.normalised(x[i]);
           totals.add(column + i, g[i] * z, g[i]);
-          return (g[i] * weights[i] - shift - z * tilt) * frame.inverse_deviation() + added[i];
+          // `shift` is a mean of rounded products. In a row of one, it must cancel this exactly.
+          const T weighted = CENTRED ? rounded_product(g[i], weights[i]) : g[i] * weights[i];
+          return (weighted - shift - z * tilt) * frame.inverse_deviation() + added[i];
         });
       });
     });
