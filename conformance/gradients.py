@@ -87,12 +87,15 @@ class GradientTrial:
         self._arguments = arguments
         self._recipes = [r for r, each in self._by_recipe.items() if _has_gradient(each)]
         self._recipes = self._recipes[backward.arguments]
-        self._inputs = Inputs(spec.reference, *self._made(lambda _, x: resolved(x).cpu()))
+        # Copies are made here, as the bound would count them among the reference's steps.
+        self._on_cpu = {recipe: resolved(each).cpu() for recipe, each in self._by_recipe.items()}
+        self._inputs = Inputs(spec.reference, *self._made(lambda recipe, _: self._on_cpu[recipe]))
         results = list(filter(is_inexact, self._inputs.native))[backward.results]
         if not (self._recipes and results):
             raise Declined("it has no float argument, or no float result")
         device = max(trial.tensors, key=lambda each: each.is_cuda).device
         self._incoming = [self._place(each, device, seed + n) for n, each in enumerate(results)]
+        self._incoming_on_cpu = [each.tensor.cpu() for each in self._incoming]
         self._watch = Watch(POISONS[seed % 2])
         self._indices: Sequence[Tensor] = ()
 
@@ -145,13 +148,13 @@ class GradientTrial:
     def _reference(self, change: Callable[[Tensor], Tensor]) -> list[Tensor]:
         """The gradients, for inputs and incoming gradients that went through `change`."""
 
-        def made(recipe: Recipe, tensor: Tensor) -> Tensor:
-            wide = widened(resolved(tensor).cpu())
+        def made(recipe: Recipe, _: Tensor) -> Tensor:
+            wide = widened(self._on_cpu[recipe])
             wide = change(wide).detach() if is_inexact(wide) else wide
             return leaves.setdefault(recipe, wide.requires_grad_(recipe in self._recipes))
 
         leaves: dict[Recipe, Tensor] = {}
-        incoming = [change(widened(each.tensor.cpu())) for each in self._incoming]
+        incoming = [change(widened(each)) for each in self._incoming_on_cpu]
         reference = self._subject.spec.reference
         if (picked := self._subject.spec.picked) and self._indices:
             reference = partial(picked, self._indices[0].cpu())
