@@ -75,9 +75,17 @@ def _mode(input: Tensor, dim: int) -> Tensor:
     return ordered.gather(-1, lengths.argmax(-1, keepdim=True)).movedim(-1, dim)
 
 
-def _mode_without_nan(input: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """For the results' form. PyTorch sorts with `<`, which a NaN makes unsafe."""
-    return torch.mode(input.nan_to_num() if input.is_floating_point() else input, *args, **kwargs)
+def _mode_without_nan(input: Tensor, dim: int = -1, keepdim: bool = False) -> Any:
+    """For the results' form. PyTorch sorts with `<`, which a NaN makes unsafe.
+
+    On a GPU it would also take long rows one at a time, which for a huge case is many minutes.
+    """
+    input = input.nan_to_num() if input.is_floating_point() else input
+    if not (input.is_cuda and input.ndim):
+        return torch.mode(input, dim, keepdim)
+    commonest = _mode(input, dim)
+    found = commonest, (input == commonest).byte().argmax(dim, keepdim=True)
+    return tuple((each if keepdim else each.squeeze(dim)).contiguous() for each in found)
 
 
 _ERRORS = {
