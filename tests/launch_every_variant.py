@@ -24,6 +24,7 @@ from tuned_kernels.runtime.public import OPERATIONS
 from tuned_kernels.runtime.tracing import first_call
 
 CASES_PER_VARIANT, MOST_DRAWS = 2, 400
+HOST = torch.device("cpu")
 NEAR_LAYOUTS = [layout for layout in LAYOUTS if layout != "far"]
 
 
@@ -45,7 +46,7 @@ def calls_of(name, device):
     subject, pick = make_subject(OPERATIONS[name]), Pairwise(name)
     for seed in range(MOST_DRAWS):
         drawn = subject.draw({"seed": seed, "layout": NEAR_LAYOUTS[seed % len(NEAR_LAYOUTS)]}, pick)
-        trial = Trial(subject.spec, drawn.arguments, torch.device("cpu"), seed=seed, strict=True)
+        trial = Trial(subject.spec, drawn.arguments, HOST, seed=seed, strict=True, out=drawn.out)
         torch._C._set_deterministic_algorithms(drawn.deterministic, warn_only=True)
         call = tree_map_only(torch.device, lambda _: device, (trial.args, trial.kwargs))
         yield seed, *tree_map_only(torch.Tensor, lambda each: moved(each, device), call)
