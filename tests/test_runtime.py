@@ -1,5 +1,6 @@
 """Plans, caches and the promises of a call that a spec cannot make."""
 
+import itertools
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import tuned_kernels as kernels
 from tuned_kernels.runtime import op as op_module
@@ -91,6 +93,31 @@ def test_a_cached_plan_serves_only_calls_like_its_own(device):
             assert torch.equal(kernels.index_select(x, dim, index), x.index_select(dim, index))
     with pytest.raises(TypeError, match="dim must be an integer"):
         kernels.index_select(views[-1], True, index)
+
+
+@pytest.mark.parametrize("planned_in", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("lazy", [torch.conj, torch._neg_view])
+def test_a_plan_from_outside_a_dispatch_mode_takes_no_lazy_view_in_one(planned_in, lazy, device):
+    class Doubling(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            return kernels.mul(view, 2)
+
+    with planned_in():
+        x = torch.randn(5, dtype=torch.complex64, device=device)
+        view = lazy(x)
+        for _ in range(3):
+            kernels.mul(x, 2)
+        with Doubling():
+            result = torch.ones(1)
+        assert torch.equal(result, view * 2)
+
+
+def test_tensors_that_repeat_in_any_pattern_need_one_more_plan(device):
+    parts = list(torch.randn(3, 16, device=device))
+    OPS["stack"].forget_plans()
+    for picked in [parts, *itertools.product(parts, repeat=3)]:
+        assert torch.equal(kernels.stack(picked), torch.stack(picked))
+    assert [len(runners) for runners in OPS["stack"]._plans.values()] == [2]
 
 
 def test_a_warm_call_plans_nothing(device, monkeypatch):

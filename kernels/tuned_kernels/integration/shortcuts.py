@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tuned_kernels.runtime import flags
 from tuned_kernels.runtime.codegen import Function
-from tuned_kernels.runtime.guards import add_tensor_guard
+from tuned_kernels.runtime.guards import Guarded, add_tensor_guard
 from tuned_kernels.runtime.op import Call, planner
 from tuned_kernels.runtime.plan import Plan
 from tuned_kernels.runtime.tracing import planned_by
@@ -38,7 +38,7 @@ def _guarded(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Function:
         function.add("if kwargs: return None")
     for name, value in _parts(function, args, kwargs):
         if isinstance(value, Tensor):
-            add_tensor_guard(function, name, value, "address")
+            add_tensor_guard(function, Guarded(name, value, "address"))
             continue
         function.add(f"if type({name}) is not {{kind}}: return None", kind=type(value))
         if _is_opened(value):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -15,6 +15,15 @@ if TYPE_CHECKING:
 # torch.compile's own guard. One call compares class, dtype, device, shape, strides, requires_grad
 # and the dispatch keys, which hold the layout.
 _TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
+_is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
+
+
+class Guarded(NamedTuple):
+    """A variable, the tensor that it must be like, and the variable that gets its address."""
+
+    name: str
+    like: torch.Tensor
+    address: str
 
 
 def add_guards(function: Function, call: Call) -> None:
@@ -44,29 +53,45 @@ def add_guards(function: Function, call: Call) -> None:
             kind=type(option),
             value=option,
         )
-    if not any(isinstance(value, torch.Tensor) for _, value in call.variables()):
+    tensors = []
+    for slot, (name, value) in enumerate(call.variables()):
+        if isinstance(value, torch.Tensor):
+            tensors.append(Guarded(name, value, f"slot{slot}"))
+        else:
+            function.add(f"if type({name}) is not {{kind}}: return None", kind=type(value))
+    if not tensors:
         # A tensor's guard would notice a tracer.
         modes = torch._C._len_torch_dispatch_stack
         function.add("if {modes}() != {count}: return None", modes=modes, count=modes())
-    for slot, (name, value) in enumerate(call.variables()):
-        if not isinstance(value, torch.Tensor):
-            function.add(f"if type({name}) is not {{kind}}: return None", kind=type(value))
-            continue
-        add_tensor_guard(function, name, value, f"slot{slot}")
-        if value.requires_grad:
-            function.add("if {grad_enabled}(): return None", grad_enabled=torch.is_grad_enabled)
+    elif len({id(each.like) for each in tensors}) == len(tensors):
+        add_tensor_guard(function, *tensors)
+    else:
+        for each in tensors:
+            add_tensor_guard(function, each)
+    if any(each.like.requires_grad for each in tensors):
+        function.add("if {grad_enabled}(): return None", grad_enabled=torch.is_grad_enabled)
 
 
-def add_tensor_guard(function: Function, name: str, like: torch.Tensor, address: str) -> None:
-    """Makes `function` return None unless `name` is such a tensor. Its address is left behind."""
-    guard = _TensorGuards(like, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    function.add(f"if not {{matches}}({name}): return None", matches=guard.check)
-    # The lazy flags are keys too, but not ones that it sees under a dispatch mode.
-    for flag in ("is_neg", "is_conj")[: 1 + like.is_complex()]:
-        function.add(f"if {name}.{flag}() is not {getattr(like, flag)()}: return None")
-    function.add(f"{address} = {name}.data_ptr()")
-    if like.numel():
-        function.add(
-            f"if {address} % {WIDEST_ACCESS} != {{phase}} or not {address}: return None",
-            phase=like.data_ptr() % WIDEST_ACCESS,
-        )
+def add_tensor_guard(function: Function, *tensors: Guarded) -> None:
+    """Makes `function` return None unless it has such tensors, and none of them twice."""
+    names, likes, _ = zip(*tensors, strict=True)
+    guard = _TensorGuards(*likes, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    function.add(f"if not {{matches}}({', '.join(names)}): return None", matches=guard.check)
+    for name, like, address in tensors:
+        if _may_hide_flags(like):
+            for flag in ("is_neg", "is_conj")[: 1 + like.is_complex()]:
+                function.add(f"if {name}.{flag}() is not {getattr(like, flag)()}: return None")
+        function.add(f"{address} = {name}.data_ptr()")
+        if like.numel():
+            function.add(
+                f"if {address} % {WIDEST_ACCESS} != {{phase}} or not {address}: return None",
+                phase=like.data_ptr() % WIDEST_ACCESS,
+            )
+
+
+def _may_hide_flags(like: torch.Tensor) -> bool:
+    """Whether a guard made now could pass under a dispatch mode, which hides the lazy flags' keys.
+
+    The mode hides autograd's key too, so a guard that expects that one cannot.
+    """
+    return like.is_inference() or _is_excluded(torch._C.DispatchKey.AutogradFunctionality)

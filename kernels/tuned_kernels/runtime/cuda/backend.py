@@ -75,7 +75,7 @@ class CudaBackend(Backend):
         function.add(
             "if {launch}(config, {kernel}, None, extra): {retry}(config, {kernel}, extra)",
             launch=driver.library().cuLaunchKernelEx,
-            kernel=kernel,
+            kernel=ctypes.c_void_p.from_param(kernel.value),  # Or each call would convert it.
             retry=self._context.launch_as_current,
         )
 

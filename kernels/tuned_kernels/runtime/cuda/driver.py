@@ -51,7 +51,7 @@ class Context:
         call("cuDeviceGet", byref(device), index)
         call("cuDevicePrimaryCtxRetain", byref(self._handle), device)
 
-    def launch_as_current(self, config: object, kernel: c_void_p, extra: object) -> None:
+    def launch_as_current(self, config: object, kernel: object, extra: object) -> None:
         """The second try at a launch: a thread that has not yet used CUDA has no context."""
         call("cuCtxSetCurrent", self._handle)
         call("cuLaunchKernelEx", config, kernel, None, extra)
