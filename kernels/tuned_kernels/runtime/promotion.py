@@ -82,7 +82,10 @@ def scalar_encoder(op: str, scalar: ScalarInfo, dtype: torch.dtype, *, must_fit:
             raise RuntimeError(f"{op}: {scalar.name}={value} overflows {dtypes.name(dtype)}")
         return encode(value)
 
-    return checked
+    if scalar.is_tensor or not is_integer:
+        return checked
+    least, most = max(low, -(2**63)), min(high, 2**64 - 1)
+    return lambda value: encode(value) if least <= value <= most else checked(value)
 
 
 def _number_in(tensor: torch.Tensor) -> Any:
