@@ -5,10 +5,6 @@ from pathlib import Path
 
 RESULTS = Path(__file__).parents[1] / "docs/results"
 
-_FILES = {
-    "h100": ("h100.json", "h100-reductions.json", "h100-others.json"),
-    "h200": ("h200.json",),
-}
 FAMILIES = {
     "Pointwise, layout, indexing": (),  # Whatever the others do not name.
     "Reductions and scans": ("sum", "argmax", "var", "dot", "cumsum"),
@@ -25,8 +21,7 @@ FAMILIES = {
 
 def records(card, part="rows"):
     """The times on the GPU, or with "host", the costs to the host."""
-    texts = ((RESULTS / name).read_text(encoding="utf-8") for name in _FILES[card])
-    return [record for text in texts for record in json.loads(text)[part]]
+    return json.loads((RESULTS / f"{card}.json").read_text(encoding="utf-8"))[part]
 
 
 def by_family(card):
