@@ -4,7 +4,7 @@
 #include "noise.cuh"
 
 // From 0 to `most`. Each has its fair chance to within most / 2^64 of that chance.
-INLINE u64 up_to(u64 bits, u64 most) { return high_product(bits, most + 1); }
+INLINE u64 up_to(u64 bits, u64 most) { return wide_product(bits, most + 1)[1]; }
 
 // The same to within most / 2^128, for ranges of up to 2^64 values.
 INLINE u64 up_to(Stream stream, u64 most) {
@@ -55,7 +55,7 @@ INLINE u64 permuted(Stream stream, u64 index, u64 count) {
 #pragma unroll
     for (int pair = 0; pair < ROUND_PAIRS; ++pair) {
       column = (column + (hash(row, 2 * pair) >> (32 - bits))) & mask;
-      row += high_product(hash(column, 2 * pair + 1), rows);
+      row += wide_product(hash(column, 2 * pair + 1), rows)[1];
       row -= row < rows ? 0 : rows;
     }
     index = u64(row) << bits | column;

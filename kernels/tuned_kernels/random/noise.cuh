@@ -30,7 +30,9 @@ INLINE double uniform(u64 bits) { return (bits >> 11) * 0x1p-53; }
 
 // True with probability `chance`, rounded down to a multiple of 2^-32 or 2^-53.
 INLINE bool happens(u32 bits, float chance) {
-  return chance > 0 && (chance >= 1 || bits < u32(chance * 0x1p32f));
+  // `bits` is used outside any branch, or the compiler would draw its block again in each.
+  const u32 limit = (chance > 0 && chance < 1 ? chance : 0) * 0x1p32f;
+  return (bits < limit) | (chance >= 1);
 }
 INLINE bool happens(u64 bits, double chance) { return uniform(bits) + 0x1p-53 <= chance; }
 

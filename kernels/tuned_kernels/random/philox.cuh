@@ -3,8 +3,16 @@
 
 #include "base.cuh"
 
-INLINE u32 high_product(u32 a, u32 b) { return u64(a) * b >> 32; }
-INLINE u64 high_product(u64 a, u64 b) { return __umul64hi(a, b); }
+// The low and the high word.
+INLINE Array<u32, 2> wide_product(u32 a, u32 b) {
+  u64 product = u64(a) * b;
+#ifdef __CUDA_ARCH__
+  // The compiler would find the low word by a multiplication of its own.
+  asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+#endif
+  return {{u32(product), u32(product >> 32)}};
+}
+INLINE Array<u64, 2> wide_product(u64 a, u64 b) { return {{a * b, __umul64hi(a, b)}}; }
 
 // Philox4x32-10 or Philox4x64-10: four random words for each counter.
 template <typename Bits>
@@ -18,8 +26,8 @@ struct Philox {
     constexpr Bits SECOND = IS_WIDE ? 0xCA5A826395121157 : 0xCD9E8D57;
 #pragma unroll
     for (int round = 0; round < 10; ++round) {
-      x = {{high_product(SECOND, x[2]) ^ x[1] ^ key[0], SECOND * x[2],
-            high_product(FIRST, x[0]) ^ x[3] ^ key[1], FIRST * x[0]}};
+      const auto first = wide_product(x[0], FIRST), second = wide_product(x[2], SECOND);
+      x = {{second[1] ^ x[1] ^ key[0], second[0], first[1] ^ x[3] ^ key[1], first[0]}};
       key[0] += Bits(0x9E3779B97F4A7C15 >> (IS_WIDE ? 0 : 32));
       key[1] += Bits(0xBB67AE8584CAA73B >> (IS_WIDE ? 0 : 32));
     }
