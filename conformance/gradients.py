@@ -89,7 +89,7 @@ class GradientTrial:
         self._recipes = self._recipes[backward.arguments]
         # Copies are made here, as the bound would count them among the reference's steps.
         self._on_cpu = {recipe: resolved(each).cpu() for recipe, each in self._by_recipe.items()}
-        self._inputs = Inputs(spec.reference, *self._made(lambda recipe, _: self._on_cpu[recipe]))
+        self._inputs = Inputs(spec.reference, *self._made(self._on_cpu.__getitem__))
         results = list(filter(is_inexact, self._inputs.native))[backward.results]
         if not (self._recipes and results):
             raise Declined("it has no float argument, or no float result")
@@ -105,7 +105,7 @@ class GradientTrial:
             given = {**self._by_recipe, **leaves}
             if written := self._arguments.mutates:
                 given[written] = given[written].clone()  # A leaf may not be written.
-            args, kwargs = self._made(lambda recipe, _: given[recipe], in_place=True)
+            args, kwargs = self._made(given.__getitem__, in_place=True)
             with self._watch:
                 results = as_outputs(self._subject.function(*args, **kwargs))
                 self._indices = [each for each in results if not is_inexact(each)]
@@ -148,7 +148,7 @@ class GradientTrial:
     def _reference(self, change: Callable[[Tensor], Tensor]) -> list[Tensor]:
         """The gradients, for inputs and incoming gradients that went through `change`."""
 
-        def made(recipe: Recipe, _: Tensor) -> Tensor:
+        def made(recipe: Recipe) -> Tensor:
             wide = widened(self._on_cpu[recipe])
             wide = change(wide).detach() if is_inexact(wide) else wide
             return leaves.setdefault(recipe, wide.requires_grad_(recipe in self._recipes))
@@ -165,8 +165,8 @@ class GradientTrial:
             found = _gradients(results, wanted, incoming)
         return [torch.zeros_like(x) if g is None else g for g, x in zip(found, wanted, strict=True)]
 
-    def _made(self, make: Callable[[Recipe, Tensor], Tensor], *, in_place: bool = False) -> Any:
-        args, kwargs = self._arguments.made_with(lambda each: make(each, self._by_recipe[each]))
+    def _made(self, make: Callable[[Recipe], Tensor], *, in_place: bool = False) -> Any:
+        args, kwargs = self._arguments.made_with(make)
         if not in_place:
             kwargs.pop("inplace", None)
         return args, kwargs
