@@ -12,7 +12,7 @@ import torch
 
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.operands import Number, ScalarInfo
-from tuned_kernels.runtime.promotion import Encoder, scalar_encoder
+from tuned_kernels.runtime.promotion import Encoder, number_in, scalar_encoder
 
 Device: TypeAlias = torch.device | str | int
 
@@ -60,7 +60,7 @@ def number(op: str, name: str, value: Any) -> Number:
     if isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled():
         raise RuntimeError(f"{op}: {name} requires grad, and this op has no backward")
     if isinstance(value, torch.Tensor | numpy.generic) and not value.shape:
-        value = value.item()
+        value = number_in(value) if isinstance(value, torch.Tensor) else value.item()
     if not isinstance(value, _PLAIN_NUMBERS):
         raise TypeError(f"{op}: {name} must be a number, not {type(value).__name__}")
     return value

@@ -70,7 +70,7 @@ def scalar_encoder(op: str, scalar: ScalarInfo, dtype: torch.dtype, *, must_fit:
 
     def checked(value: Any) -> object:
         if scalar.is_tensor:
-            value = _number_in(value)
+            value = number_in(value)
         if is_integer and not -(2**63) <= value < 2**64:
             raise OverflowError(f"{op}: {scalar.name}={value} does not fit in 64 bits")
         if is_narrowed and (scalar.is_tensor or not value.imag):
@@ -88,10 +88,10 @@ def scalar_encoder(op: str, scalar: ScalarInfo, dtype: torch.dtype, *, must_fit:
     return lambda value: encode(value) if least <= value <= most else checked(value)
 
 
-def _number_in(tensor: torch.Tensor) -> Any:
+def number_in(tensor: torch.Tensor) -> Any:
     """As `item`, which would have torch copy a conjugated or negated view."""
     if tensor.is_conj():
-        return _number_in(tensor.conj()).conjugate()
+        return number_in(tensor.conj()).conjugate()
     return -torch._neg_view(tensor).item() if tensor.is_neg() else tensor.item()
 
 
