@@ -5,10 +5,12 @@
 
 // The low and the high word.
 INLINE Array<u32, 2> wide_product(u32 a, u32 b) {
-  u64 product = u64(a) * b;
+  u64 product;
 #ifdef __CUDA_ARCH__
   // The compiler would find the low word by a multiplication of its own.
   asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+#else
+  product = u64(a) * b;
 #endif
   return {{u32(product), u32(product >> 32)}};
 }
