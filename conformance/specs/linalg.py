@@ -31,6 +31,7 @@ from conformance.specs.matrices import (
     matrices,
     mostly_zeros,
     needing_pivots,
+    on_plain_copies,
     rank_deficient,
     rectangle,
     rounding,
@@ -211,7 +212,7 @@ def _determinant_cases(draw: Draw) -> Arguments:
 
 def _moved_singular_values(answer: Answer, a: Tensor) -> tuple[Tensor, Tensor]:
     """Their product is the determinant's size. Beside them is how far rounding may move each."""
-    values = torch.linalg.svdvals(a)
+    values = on_plain_copies(torch.linalg.svdvals)(a)
     return values, rounding(a.shape[-1], answer.dtype) * largest(values)
 
 

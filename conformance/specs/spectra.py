@@ -12,7 +12,6 @@ from torch import Tensor
 from conformance.bounds import Answer, Inputs, Verify, within
 from conformance.comparison import compare, require, widened
 from conformance.draw import Draw
-from conformance.memory import resolved
 from conformance.recipes import Arguments, Recipe, call
 from conformance.spec import Invalid
 from conformance.specs.matrices import (
@@ -118,7 +117,7 @@ class _Truncated(NamedTuple):
 
 
 def _truncate(a: Tensor, atol: float | Tensor, rtol: float | Tensor) -> _Truncated:
-    u, values, vh = torch.linalg.svd(widened(resolved(a)), full_matrices=False)
+    u, values, vh = on_plain_copies(torch.linalg.svd)(widened(a), full_matrices=False)
     top = largest(values)
     atol, rtol = (torch.as_tensor(each).to(top)[..., None] for each in (atol, rtol))
     cutoff = torch.maximum(atol, rtol * top)
@@ -313,8 +312,8 @@ def _exponential_allowance(answer: Answer, a: Tensor) -> Tensor:
     """The derivative of exp is at most e^μ, for the largest eigenvalue μ of the Hermitian part."""
     if not a.numel():
         return answer.ulp
-    rate = torch.linalg.eigvalsh((a + a.mH) / 2)[..., -1, None, None]
-    norm = torch.linalg.matrix_norm(a, 2, keepdim=True)
+    rate = on_plain_copies(torch.linalg.eigvalsh)((a + a.mH) / 2)[..., -1, None, None]
+    norm = on_plain_copies(torch.linalg.matrix_norm)(a, 2, keepdim=True)
     slack = rounding(a.shape[-1], torch.promote_types(answer.dtype, torch.float32))
     return answer.ulp + 2 * slack * (1 + norm) * rate.exp()
 
