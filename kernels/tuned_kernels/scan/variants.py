@@ -100,7 +100,7 @@ class WalkedRows(_Along):
 class ChainedRows(_Along):
     name = "chained_rows"
     is_chained = True
-    space = {"threads": (128, 256), "rounds": (9, 11, 13), "ahead_mib": (0, 4, 6, 9)}
+    space = {"threads": (128, 256), "rounds": (7, 9, 11, 13), "ahead_mib": (0, 4, 6, 9)}
 
     def takes(self, problem: ScanProblem) -> bool:
         tiles = self._tiles(problem, self.default(problem)).tiling.tiles
