@@ -2,6 +2,7 @@
 
 import json
 import math
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -155,3 +156,11 @@ def test_resizing_keeps_the_kind_of_layout():
     assert resized(torch.ones(4, 16)[:, ::2]) == torch.ones(4, 20)[:, ::2].stride()
     assert resized(torch.ones(4, 11)[:, :8]) == torch.ones(4, 13)[:, :10].stride()
     assert resized(torch.ones(8).expand(4, 8)) == (0, 1)
+
+
+@pytest.mark.parametrize("value", [{"device": "any"}, {"float": "nan"}], ids=str)
+def test_an_entry_equals_the_copy_that_a_worker_receives(value):
+    # Or the worker would build its tensors and run its reference again for each candidate.
+    entry = Entry("full", {"value": decode(value)})
+    assert pickle.loads(pickle.dumps(entry)) == entry
+    assert entry != Entry("full", {"value": 1})

@@ -10,7 +10,7 @@ import json
 import math
 import numbers
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -100,7 +100,11 @@ class Entry:
     args: Mapping[str, Any]
     count: int = 1
     module: str | None = None
-    origin: str = field(default="", compare=False)
+    origin: str = ""
+
+    def __eq__(self, other: object) -> bool:
+        """By their records, so that an entry with a device or a NaN equals its own copy."""
+        return isinstance(other, Entry) and self.to_json() == other.to_json()
 
     def to_json(self) -> dict[str, Any]:
         module = {"module": self.module} if self.module else {}
