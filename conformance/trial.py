@@ -37,7 +37,10 @@ class BadSpec(Exception):
 
 
 class Trial:
-    """`strict` adds the promises that only our own ops make: PyTorch's strides, and no torch."""
+    """`strict` adds the promises that only our own ops make: PyTorch's strides, and no torch.
+
+    `result_elements` tells of a case that is large though its inputs are small, as distances are.
+    """
 
     def __init__(
         self,
@@ -48,9 +51,11 @@ class Trial:
         seed: int,
         strict: bool,
         out: str | Recipe | Sequence[Recipe] | None = None,
+        result_elements: int = 0,
     ) -> None:
         self._spec, self._arguments, self._device, self._strict = spec, arguments, device, strict
-        is_large = sum(each.numel for each in arguments.recipes) > _LARGE_ELEMENTS
+        elements = sum(each.numel for each in arguments.recipes)
+        is_large = elements and max(elements, result_elements) > _LARGE_ELEMENTS
         self._home = device if is_large else torch.device("cpu")
         self._placed = {each: Placed(each, device, POISONS[seed % 2]) for each in arguments.recipes}
         self.refill(seed)

@@ -325,3 +325,11 @@ def test_an_edge_that_does_not_fit_beside_its_entry_is_checked_alone(monkeypatch
 def test_the_usual_calls_are_printed_as_a_workload(python, tmp_path):
     (path := tmp_path / "usual.jsonl").write_text(python("-m", "tuner.usual_calls").stdout)
     assert len(workloads.read(path, Catalog(None))) == len(usual_calls())
+
+
+@pytest.mark.gpu
+def test_a_large_result_of_small_inputs_is_judged_on_the_gpu():
+    tuning = Rig(None, torch.device("cuda", 0))
+    torch.set_grad_enabled(True)  # A rig turns it off.
+    trials = [tuning._build(entry("pdist", single(count, 4))) for count in (32, 4096)]
+    assert [trial._inputs.args[0].device.type for trial in trials] == ["cpu", "cuda"]

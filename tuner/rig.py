@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -230,7 +231,21 @@ class Rig:
     def _build(self, entry: Entry) -> Trial:
         subject = self._catalog.find(entry)
         arguments, out = entries.to_arguments(entry, subject)
-        return Trial(subject.spec, arguments, self._device, seed=0, strict=subject.is_ours, out=out)
+        return Trial(
+            subject.spec,
+            arguments,
+            self._device,
+            seed=0,
+            strict=subject.is_ours,
+            out=out,
+            result_elements=self._result_elements(entry),
+        )
+
+    def _result_elements(self, entry: Entry) -> int:
+        with suppress(Exception):  # The trial says better what is wrong with a call.
+            if call := self._first_call(entry):
+                return math.prod(call.problem.output.shape)
+        return 0
 
     def _checked(self, entry: Entry, trial: Trial, forced: Forced) -> timing.Work:
         """Checks a candidate, and returns a function that runs the very plans that passed."""
