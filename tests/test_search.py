@@ -72,7 +72,7 @@ class ScriptedStation:
         time_us = self.trial[forced.config["block"]]
         return Verdict("pruned" if time_us > too_slow_us else "timed", time_us)
 
-    def race(self, entry, finalists):
+    def race(self, entry, finalists, with_peer):
         return Final([self.final[each.config["block"]] for each in finalists], 20.0, None)
 
     def edges(self, entry):

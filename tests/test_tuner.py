@@ -70,7 +70,9 @@ def test_a_call_in_place_keeps_its_out_at_each_edge_and_has_a_peer():
     assert len(shapes) > 1
     assert all(input == out for input, out in shapes)
     default = rig.open(call)[0].first[0]
-    assert rig.race(call, [Forced("silu", default.variant, default.config)]).torch_us > 0
+    finalists = [Forced("silu", default.variant, default.config)]
+    assert rig.race(call, finalists).torch_us > 0
+    assert rig.race(call, finalists, with_peer=False).torch_us is None
 
 
 def test_each_kind_of_fault_costs_one_trial(python, tmp_path, database):

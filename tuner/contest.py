@@ -51,7 +51,7 @@ class Contest:
         self._try_next()
         if not self._times:
             return 1.0
-        (time_us,), _, roof_us = self._race(list(self._times))
+        (time_us,), _, roof_us = self._race(list(self._times), with_peer=False)
         return 1.0 - (roof_us or 0.0) / time_us
 
     def search_until(self, deadline: float, on_trial: Callable[[int, int], None]) -> None:
@@ -136,8 +136,8 @@ class Contest:
                 return False
         return True
 
-    def _race(self, finalists: Sequence[Choice]) -> Final:
-        return self._station.race(self._entry, list(map(self._forced, finalists)))
+    def _race(self, finalists: Sequence[Choice], *, with_peer: bool = True) -> Final:
+        return self._station.race(self._entry, list(map(self._forced, finalists)), with_peer)
 
     def _forced(self, choice: Choice) -> Forced:
         return Forced(self._space.look.key.op, choice.variant, choice.config)

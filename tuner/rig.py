@@ -124,12 +124,12 @@ class Rig:
 
         return self._guarded(check_and_time)
 
-    def race(self, entry: Entry, finalists: Sequence[Forced]) -> Final:
+    def race(self, entry: Entry, finalists: Sequence[Forced], with_peer: bool = True) -> Final:
         """Times candidates that passed, and PyTorch, by turns."""
         trial, subject = self._trial(entry), self._catalog.find(entry)
         works = [self._checked(entry, trial, forced) for forced in finalists]
         size = traffic.least_bytes(subject.spec.name, trial.args, trial.kwargs, works[0]())
-        peers = list(islice(_peers(subject.spec.peer or subject.spec.reference, trial), 1))
+        peers = list(islice(_peers(subject.spec.peer or subject.spec.reference, trial), with_peer))
         glance, repeats = self._time(trial, peers, 1, warm_up=False), _REPEATS[self._device.type][2]
         if glance and glance[0] > _HOPELESS_US:
             times = self._time(trial, works, repeats) + glance

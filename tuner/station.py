@@ -94,9 +94,10 @@ class Station:
         ready = self._risk("prepare", entry, timeout=math.inf)
         return self._risk("confirm", entry, forced) if ready.status == "timed" else ready
 
-    def race(self, entry: Entry, finalists: Sequence[Forced]) -> Final:
+    def race(self, entry: Entry, finalists: Sequence[Forced], with_peer: bool = True) -> Final:
         self._reopen(entry)
-        return self._call("race", entry, finalists, timeout=self._timeout * (len(finalists) + 1))
+        timeout = self._timeout * (len(finalists) + 1)
+        return self._call("race", entry, finalists, with_peer, timeout=timeout)
 
     def _reopen(self, entry: Entry) -> None:
         """A new worker builds its tensors again, which is not a candidate's time."""
