@@ -265,3 +265,13 @@ def test_gels_takes_equations_of_any_scale(shape, device):
         given, expected = (a * scales, b * scales), torch.linalg.pinv(a) @ b
     for fit, *_ in under_every_variant(linalg.lstsq, *given, driver="gels"):
         torch.testing.assert_close(fit, expected, rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("name", ["eigh", "svd"])
+@pytest.mark.gpu
+def test_the_vendors_vectors_are_held_to_our_bound(name):
+    matrices, spec = random(2, 384, 384), find_spec(f"linalg.{name}")
+    op = getattr(linalg, name)
+    found = results_under(lambda call: [call.default("vendor")], op, matrices.cuda())
+    verify = spec.judge(Inputs(spec.reference, (matrices,), {}))
+    verify([each.cpu() for each in as_outputs(*found.values())])

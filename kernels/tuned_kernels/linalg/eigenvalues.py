@@ -31,6 +31,17 @@ from tuned_kernels.runtime.operands import (
     Operand,
 )
 
+# Up to this side torch gives float32 to cuSOLVER's Jacobi solver, whose vectors drift in length
+# past our bound. It gives float64 to another solver.
+_LARGEST_BY_JACOBI = 512
+
+
+def _by_vendor(matrices: Tensor, *, triangle: str) -> tuple[Tensor, Tensor]:
+    dtype = matrices.dtype
+    drifts = dtype == torch.float32 and matrices.shape[-1] <= _LARGEST_BY_JACOBI
+    values, vectors = torch.linalg.eigh(matrices.double() if drifts else matrices, triangle)
+    return values.to(dtype.to_real()), vectors.to(dtype)
+
 
 class _Eigh(LinalgOp):
     def prepare(
@@ -56,7 +67,7 @@ class _Eigh(LinalgOp):
             kernel=self.kernel,
             task=Task(dtype, a.batch, batched, pieces),
             matrix=a,
-            vendor=vendor(partial(torch.linalg.eigh, UPLO=triangle), to, tensor),
+            vendor=vendor(partial(_by_vendor, triangle=triangle), to, tensor),
         )
 
 
