@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -129,7 +128,8 @@ class Rig:
         trial, subject = self._trial(entry), self._catalog.find(entry)
         works = [self._checked(entry, trial, forced) for forced in finalists]
         size = traffic.least_bytes(subject.spec.name, trial.args, trial.kwargs, works[0]())
-        peers = list(islice(_peers(subject.spec.peer or subject.spec.reference, trial), with_peer))
+        peer = subject.spec.peer or subject.spec.reference
+        peers = list(islice(_peers(peer, trial), 1)) if with_peer else []
         glance, repeats = self._time(trial, peers, 1, warm_up=False), _REPEATS[self._device.type][2]
         if glance and glance[0] > _HOPELESS_US:
             times = self._time(trial, works, repeats) + glance
@@ -244,7 +244,7 @@ class Rig:
     def _result_elements(self, entry: Entry) -> int:
         with suppress(Exception):  # The trial says better what is wrong with a call.
             if call := self._first_call(entry):
-                return math.prod(call.problem.output.shape)
+                return call.problem.output.numel
         return 0
 
     def _checked(self, entry: Entry, trial: Trial, forced: Forced) -> timing.Work:
