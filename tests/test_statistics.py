@@ -79,6 +79,11 @@ def test_unique_integers_are_sorted_without_their_places(device: torch.device) -
     assert all(map(torch.equal, got, expected))
 
 
+def test_unique_columns_are_contiguous(device: torch.device) -> None:
+    got = kernels.unique(torch.tensor([[3, 1, 3, 2], [4, 5, 4, 6]], device=device), dim=1)
+    assert got.view(-1).tolist() == [1, 2, 3, 5, 6, 4]
+
+
 def test_unique_of_no_slices(device: torch.device) -> None:
     got = kernels.unique(torch.empty(0, 3, device=device), True, True, True, dim=0)
     assert [tuple(each.shape) for each in got] == [(0, 3), (0,), (0,)]

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from conformance import shapes, values
 from conformance.bounds import as_outputs, satisfies
@@ -187,6 +188,11 @@ def _unique_cases(draw: Draw) -> Arguments:
     return call(draw.tensor("input", shape, values=kind, lead=True), **options)
 
 
+def _unique(*args: Any, **kwargs: Any) -> Any:
+    """PyTorch's slices are contiguous on CUDA, and on the CPU have `dim` outermost."""
+    return tree_map(Tensor.contiguous, torch.unique(*args, **kwargs))
+
+
 def _alike(first: Tensor, second: Tensor) -> Tensor:
     return (first == second) | first.isnan() & second.isnan()
 
@@ -215,7 +221,8 @@ def _are_the_distinct_values(
 
 built_in(
     "unique",
-    reference=torch.unique,
+    reference=_unique,
+    peer=torch.unique,
     cases=_unique_cases,
     dtypes=(*REALS, torch.bool),
     judge=satisfies(_are_the_distinct_values),

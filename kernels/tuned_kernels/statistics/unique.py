@@ -100,8 +100,8 @@ def unique(
         slices = input.movedim(dim, 0)
         order = order_slices.run((slices,))
         marks = mark_runs.run((slices, order))
-        distinct = index_select(slices, 0, masked_select(order, marks[:-1]))
-        results, shape = [distinct.movedim(0, dim)], order.shape
+        distinct = index_select(input, dim, masked_select(order, marks[:-1]))
+        results, shape = [distinct], order.shape
     if wants_inverse and order is not None:
         results.append(_inverse(marks, order).view(shape))
     if wants_counts:
