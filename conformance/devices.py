@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import torch
 
+from tuned_kernels.runtime.backends.cuda import nvrtc, requirements
+from tuned_kernels.runtime.backends.emulator import compiler
 from tuned_kernels.runtime.cards import requested_card
-from tuned_kernels.runtime.cuda import nvrtc, requirements
-from tuned_kernels.runtime.emulator import compiler
 
 
 class WrongMachine(RuntimeError):

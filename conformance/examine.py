@@ -32,11 +32,11 @@ from conformance.trial import BadSpec, Trial, check_repeat, same_bits
 from tuned_kernels import SetupError
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels.runtime import faults
-from tuned_kernels.runtime.backend import backend_for
-from tuned_kernels.runtime.emulator.backend import thread_order
+from tuned_kernels.runtime.backends.base import backend_for
+from tuned_kernels.runtime.backends.emulator.backend import thread_order
 from tuned_kernels.runtime.op import Call
+from tuned_kernels.runtime.planning.introspection import capture
 from tuned_kernels.runtime.sources import Kernel
-from tuned_kernels.runtime.tracing import capture
 
 _STALE = "on a second call, it returned its last result"
 _NEXT_SEED = "on a second call, with new values in the same tensors"

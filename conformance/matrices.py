@@ -20,7 +20,7 @@ from conformance.layouts import LAYOUTS
 from conformance.recipes import Assembled, Recipe
 from conformance.values import Fill, Values, normal
 from tuned_kernels.runtime import sparsity
-from tuned_kernels.runtime.workload import SparseEntry
+from tuned_kernels.tuning.workload import SparseEntry
 
 
 class Places(NamedTuple):

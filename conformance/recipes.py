@@ -12,7 +12,7 @@ import torch
 from conformance.values import Values
 from tuned_kernels._torch_compat import tree_leaves, tree_map
 from tuned_kernels.runtime import dtypes
-from tuned_kernels.runtime.workload import SparseEntry
+from tuned_kernels.tuning.workload import SparseEntry
 
 
 @dataclass(frozen=True)

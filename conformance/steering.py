@@ -12,8 +12,8 @@ import torch
 from conformance.comparison import Wrong
 from conformance.isolation import untimed
 from tuned_kernels.runtime.op import Call
-from tuned_kernels.runtime.plan import Plan
-from tuned_kernels.runtime.tracing import planned_by
+from tuned_kernels.runtime.planning.introspection import planned_by
+from tuned_kernels.runtime.planning.plan import Plan
 from tuned_kernels.runtime.variant import Choice
 
 

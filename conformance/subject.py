@@ -16,8 +16,8 @@ from conformance.spec import Invalid, Spec, suggest
 from conformance.spelling import Spelling
 from conformance.steering import Forced
 from conformance.trial import OUT_KINDS
-from tuned_kernels.runtime.claims import Only, signature_of
 from tuned_kernels.runtime.public import is_operation
+from tuned_kernels.tuning.only import Only, signature_of
 
 # Parts of a case that are not drawn: which values, which sort of case, and which variant.
 CARRIED = ("seed", "invalid", "huge", "grad", "forced", "dispatched")

@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from conformance.checking import make_subject
 from conformance.draw import Pairwise
 from conformance.trial import Trial
+from tuned_kernels.runtime.planning.introspection import first_call
 from tuned_kernels.runtime.public import OPERATIONS
-from tuned_kernels.runtime.tracing import first_call
 from tuner import entries, workloads
 from tuner.catalog import Catalog
 

@@ -20,12 +20,12 @@ from conformance.groups import variants_of
 from conformance.layouts import LAYOUTS
 from conformance.steering import Steered
 from conformance.trial import Trial
+from tuned_kernels.runtime.backends.cuda.nvrtc_library import Library
 from tuned_kernels.runtime.cards import CARDS
-from tuned_kernels.runtime.cuda.nvrtc_library import Library
 from tuned_kernels.runtime.op import OPS
+from tuned_kernels.runtime.planning.introspection import first_call
 from tuned_kernels.runtime.public import OPERATIONS
 from tuned_kernels.runtime.sources import Kernel
-from tuned_kernels.runtime.tracing import first_call
 
 CPU = torch.device("cpu")
 TARGETS = {

@@ -13,9 +13,9 @@ import binaries
 import torch
 
 from tuned_kernels import _torch_compat as compat
-from tuned_kernels.runtime import backend
-from tuned_kernels.runtime.cuda import backend as cuda_backend
-from tuned_kernels.runtime.cuda import driver, nvrtc, requirements
+from tuned_kernels.runtime.backends import base
+from tuned_kernels.runtime.backends.cuda import backend as cuda_backend
+from tuned_kernels.runtime.backends.cuda import driver, nvrtc, requirements
 
 CLUSTER_DIMENSION, PROGRAMMATIC_SERIALIZATION = 4, 6
 _INVALID_VALUE, _INVALID_CONTEXT = 1, 201
@@ -166,6 +166,6 @@ def install(monkeypatch, capability=(9, 0), version=None, name="a test card"):
         lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype),
     )
     gpu = torch.device("cuda", 0)
-    monkeypatch.setattr(backend, "_backends", {gpu: (made := cuda_backend.CudaBackend(gpu))})
-    backend._backends[torch.device("cpu")] = made
+    monkeypatch.setattr(base, "_backends", {gpu: (made := cuda_backend.CudaBackend(gpu))})
+    base._backends[torch.device("cpu")] = made
     return fake

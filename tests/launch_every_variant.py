@@ -20,8 +20,8 @@ from conformance.layouts import LAYOUTS
 from conformance.steering import Steered, alternatives
 from conformance.trial import Trial
 from tuned_kernels.runtime import sparsity
+from tuned_kernels.runtime.planning.introspection import first_call
 from tuned_kernels.runtime.public import OPERATIONS
-from tuned_kernels.runtime.tracing import first_call
 
 CASES_PER_VARIANT, MOST_DRAWS = 2, 400
 HOST = torch.device("cpu")

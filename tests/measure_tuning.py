@@ -17,7 +17,7 @@ from unittest import mock
 import torch
 
 from conformance.steering import Forced
-from tuned_kernels.runtime.workload import file_text
+from tuned_kernels.tuning.workload import file_text
 from tuner import entries
 from tuner.rig import Rig
 from tuner.usual_calls.writing import entry, half, indices, single

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tuned_kernels.runtime.tracing import capture
+from tuned_kernels.runtime.planning.introspection import capture
 from tuning_db.rows import Gpu, Key, Row, canonical_json
 
 H100 = Gpu("NVIDIA H100 80GB HBM3", "sm_90", 132)

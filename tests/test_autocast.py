@@ -7,7 +7,7 @@ from calls import DENSE_OPERATIONS, tensors_in, traced_on_fakes, trials
 
 import tuned_kernels as kernels
 from conformance.spec import find_spec
-from tuned_kernels.runtime.tracing import capture
+from tuned_kernels.runtime.planning.introspection import capture
 
 _TWINS = {
     name: twin

@@ -17,14 +17,14 @@ from calls import call_of, trials, usual_calls
 import tuned_kernels as kernels
 from conformance.steering import Steered
 from tuned_kernels.products import convolutions
-from tuned_kernels.products.skeleton import arithmetic
+from tuned_kernels.products.template import arithmetic
+from tuned_kernels.runtime.backends.cuda import nvrtc, nvrtc_library
 from tuned_kernels.runtime.cards import CARDS, Card
-from tuned_kernels.runtime.cuda import nvrtc, nvrtc_library
+from tuned_kernels.runtime.planning.introspection import capture, planned_by
 from tuned_kernels.runtime.public import OPERATIONS
 from tuned_kernels.runtime.sources import flatten
-from tuned_kernels.runtime.tracing import capture, planned_by
 from tuned_kernels.runtime.variant import Choice
-from tuned_kernels.runtime.workload import Entry
+from tuned_kernels.tuning.workload import Entry
 from tuning_db.lookup import shipped_rows
 
 CPU = torch.device("cpu")

@@ -14,11 +14,11 @@ from stored import H100, winner_for
 import tuned_kernels as kernels
 from conformance.groups import variants_of
 from conformance.steering import Steered
-from tuned_kernels.runtime import dispatch
+from tuned_kernels.runtime.backends.emulator.backend import EmulatorBackend
 from tuned_kernels.runtime.cards import CARDS, Card, requested_card
-from tuned_kernels.runtime.emulator.backend import EmulatorBackend
+from tuned_kernels.runtime.planning import dispatch
+from tuned_kernels.runtime.planning.introspection import capture
 from tuned_kernels.runtime.sources import Kernel, Launch
-from tuned_kernels.runtime.tracing import capture
 from tuner import machine
 from tuner.errors import UsageProblem
 from tuner.tune import tune
@@ -219,7 +219,7 @@ def test_the_manuals_table_is_that_of_the_code():
 def test_a_gpu_runs_an_older_cards_code(python, name):
     script = """
 import torch, tuned_kernels as kernels
-from tuned_kernels.runtime.backend import backend_for
+from tuned_kernels.runtime.backends.base import backend_for
 x = torch.randn(64, 200_000, device="cuda")
 torch.testing.assert_close(kernels.softmax(x, 1), x.softmax(1))
 a = torch.randint(-4, 5, (512, 512), device="cuda").half()

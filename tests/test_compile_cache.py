@@ -9,9 +9,9 @@ import pytest
 from processes import ALICE, BOB, in_child, names_in, needs_root
 
 import tuned_kernels as kernels
-from tuned_kernels.runtime import cache
-from tuned_kernels.runtime.cuda import nvrtc
-from tuned_kernels.runtime.emulator import compiler
+from tuned_kernels.runtime.backends import cache
+from tuned_kernels.runtime.backends.cuda import nvrtc
+from tuned_kernels.runtime.backends.emulator import compiler
 from tuned_kernels.runtime.sources import Kernel
 
 DAMAGE = {

@@ -12,8 +12,8 @@ import torch
 from fake_driver import CLUSTER_DIMENSION, PROGRAMMATIC_SERIALIZATION, tensor_map_of
 
 import tuned_kernels as kernels
-from tuned_kernels.runtime.cuda import driver, requirements
-from tuned_kernels.runtime.tracing import capture
+from tuned_kernels.runtime.backends.cuda import driver, requirements
+from tuned_kernels.runtime.planning.introspection import capture
 
 
 def test_every_call_in_the_source_is_one_of_cuda_12_0():

@@ -11,13 +11,14 @@ from calls import trials
 from torch.utils.flop_counter import FlopCounterMode
 
 import tuned_kernels as kernels
-from tuned_kernels.integration import routing, rulings, verdicts
-from tuned_kernels.integration.routes import routes
-from tuned_kernels.runtime import dispatch, recording
-from tuned_kernels.runtime.backend import backend_for
+from tuned_kernels.integration.override import cost_model, decisions, routing
+from tuned_kernels.integration.override.routes import routes
+from tuned_kernels.runtime.backends.base import backend_for
 from tuned_kernels.runtime.op import Op
-from tuned_kernels.runtime.tracing import capture
+from tuned_kernels.runtime.planning import dispatch
+from tuned_kernels.runtime.planning.introspection import capture
 from tuned_kernels.runtime.variant import Choice
+from tuned_kernels.tuning import recording
 
 
 @pytest.fixture(autouse=True)
@@ -29,9 +30,11 @@ def _left_off():
 @pytest.fixture
 def eager(device, monkeypatch):
     """Takes every call that it can, on either device."""
-    monkeypatch.setattr("tuned_kernels.integration.detour._has_large", lambda args: True)
+    monkeypatch.setattr("tuned_kernels.integration.override.kernel._has_large", lambda args: True)
     verdict = SimpleNamespace(reason=None)
-    monkeypatch.setattr("tuned_kernels.integration.rulings.verdict_on", lambda call: verdict)
+    monkeypatch.setattr(
+        "tuned_kernels.integration.override.decisions.verdict_on", lambda call: verdict
+    )
     return lambda **options: kernels.enable(device=device, **options)
 
 
@@ -101,7 +104,7 @@ def test_python_numbers_keep_their_promotion_when_declined(device, monkeypatch, 
         return x * 2, x + 1.5, 3 * x, x / 7, x.clone().mul_(True), torch.mul(x[0], 0.1)
 
     monkeypatch.setattr(
-        "tuned_kernels.integration.rulings.first_call", lambda *args, **kwargs: None
+        "tuned_kernels.integration.override.decisions.first_call", lambda *args, **kwargs: None
     )
     x = torch.arange(3, device=device).to(dtype)
     with kernels.enable(device=device) as routed:
@@ -220,7 +223,7 @@ def test_a_call_is_taken_only_where_we_are_not_slower(
         monkeypatch.setattr(
             dispatch, "chosen_row", lambda *call: (Choice(variant, {}, "tuned"), row)
         )
-    found = verdicts.verdict_on(capture(getattr(kernels, op), *torch.empty(2, side, side))).reason
+    found = cost_model.verdict_on(capture(getattr(kernels, op), *torch.empty(2, side, side))).reason
     assert found is None if reason is None else reason in found
 
 
@@ -233,7 +236,7 @@ def test_an_untuned_product_is_taken_if_a_neighbour_won_clearly(
 ):
     lent = Choice("registers", {}, source), SimpleNamespace(time_us=time_us, torch_us=10.0)
     monkeypatch.setattr(dispatch, "chosen_row", lambda *call: lent)
-    verdict = verdicts.verdict_on(capture(kernels.mm, *torch.empty(2, 1024, 1024)))
+    verdict = cost_model.verdict_on(capture(kernels.mm, *torch.empty(2, 1024, 1024)))
     assert (verdict.reason is None) == is_taken
 
 
@@ -243,7 +246,7 @@ def _gains(folder, *calls):
         return json.dumps({"op": op, "args": args, "count": count}) + "\n"
 
     (path := folder / "calls.jsonl").write_text("".join(line(*each) for each in calls))
-    return verdicts.gains(path, torch.device("cpu"))
+    return cost_model.gains(path, torch.device("cpu"))
 
 
 def test_many_small_calls_outweigh_one_large(tmp_path):
@@ -345,7 +348,7 @@ def test_an_op_that_cannot_be_routed_takes_none_of_the_host_s_spare_time(tmp_pat
 
 def test_a_large_result_of_small_arguments_is_not_counted_on():
     call = capture(kernels.mul, torch.empty(1024, 1), torch.empty(1024))
-    assert verdicts.verdict_on(call).reason == verdicts.SMALL
+    assert cost_model.verdict_on(call).reason == cost_model.SMALL
 
 
 def test_a_call_with_a_tangent_does_not_decide_for_later_ones(device, eager):
@@ -452,7 +455,7 @@ def test_preload_makes_routed_calls_ask_the_database_again(device, eager, monkey
     with eager() as routed:
         x.exp()
         slower = SimpleNamespace(reason="it is slower")
-        monkeypatch.setattr(rulings, "verdict_on", lambda call: slower)
+        monkeypatch.setattr(decisions, "verdict_on", lambda call: slower)
         for detour in routing._detours.values():
             detour.judge.takes_all = False
         x.exp()

@@ -10,8 +10,8 @@ from conformance.checking import make_subject
 from conformance.steering import Forced
 from tuned_kernels.elementwise.backward import pointwise_backward
 from tuned_kernels.runtime.op import OPS
-from tuned_kernels.runtime.tracing import capture
-from tuned_kernels.runtime.workload import Entry
+from tuned_kernels.runtime.planning.introspection import capture
+from tuned_kernels.tuning.workload import Entry
 from tuner.catalog import Catalog
 from tuner.scopes import EVERY_CALL, Candidate
 

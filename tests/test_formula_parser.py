@@ -15,7 +15,7 @@ from conformance.bounds import Inputs
 from conformance.formulas import formula_spec
 from tuned_kernels.elementwise import expression
 from tuned_kernels.elementwise.backward import pointwise_backward
-from tuned_kernels.runtime.tracing import capture
+from tuned_kernels.runtime.planning.introspection import capture
 
 seeded = settings(max_examples=200, derandomize=True, database=None, deadline=None)
 

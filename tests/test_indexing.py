@@ -20,8 +20,8 @@ from conformance.subject import Subject
 from conformance.trial import Trial
 from conformance.watch import Watch
 from tuned_kernels.indexing import keys
-from tuned_kernels.runtime.plan import Plan
-from tuned_kernels.runtime.tracing import capture
+from tuned_kernels.runtime.planning.introspection import capture
+from tuned_kernels.runtime.planning.plan import Plan
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 WHOLE = slice(None)

@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from stored import H100, some_row
 
-from tuned_kernels.runtime import workload_files
-from tuned_kernels.runtime.workload import Entry
+from tuned_kernels.tuning import workload_files
+from tuned_kernels.tuning.workload import Entry
 from tuner import terminal
 from tuner.cli import main
 from tuning_db import exports, json_records, schema, store

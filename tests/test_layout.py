@@ -14,9 +14,9 @@ from torch import Tensor
 
 import tuned_kernels as kernels
 from tuned_kernels.runtime.arguments import lay_out
-from tuned_kernels.runtime.cuda import nvrtc
-from tuned_kernels.runtime.plan import Plan
-from tuned_kernels.runtime.tracing import capture
+from tuned_kernels.runtime.backends.cuda import nvrtc
+from tuned_kernels.runtime.planning.introspection import capture
+from tuned_kernels.runtime.planning.plan import Plan
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

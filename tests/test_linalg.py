@@ -15,7 +15,7 @@ from conformance.comparison import Wrong
 from conformance.spec import find_spec
 from conformance.specs.matrices import DTYPES
 from tuned_kernels import linalg
-from tuned_kernels.runtime.tracing import planned_by
+from tuned_kernels.runtime.planning.introspection import planned_by
 
 LinAlgError = torch.linalg.LinAlgError
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tuned_kernels as kernels
-from tuned_kernels.runtime.plan import Plan
+from tuned_kernels.runtime.planning.plan import Plan
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

@@ -11,8 +11,8 @@ from compile_matrix import TARGETS, compilers, every_job, families, spread
 from spills import ALLOWED_BYTES
 
 from conformance.suites import Settings
-from tuned_kernels.runtime.backend import core_count
-from tuned_kernels.runtime.cuda import nvrtc, nvrtc_library
+from tuned_kernels.runtime.backends.base import core_count
+from tuned_kernels.runtime.backends.cuda import nvrtc, nvrtc_library
 
 _USUAL_LINE = re.compile(
     r"ptxas info\s*: (\d+ bytes gmem|Compiling entry|Function properties|Used \d+|Compile time)"

@@ -21,8 +21,8 @@ from conformance.isolation import Worker
 from conformance.report import Report
 from conformance.steering import Forced
 from conformance.suites import Settings
-from tuned_kernels.runtime.recording import entry_for
-from tuned_kernels.runtime.tracing import capture
+from tuned_kernels.runtime.planning.introspection import capture
+from tuned_kernels.tuning.recording import entry_for
 from tuner import selection, workloads
 from tuner.catalog import Catalog
 from tuner.check_queue import Check

@@ -13,9 +13,9 @@ import conformance
 import tuned_kernels as kernels
 from conformance.formulas import formula_spec
 from tuned_kernels.elementwise import expression
+from tuned_kernels.runtime.planning.introspection import capture
 from tuned_kernels.runtime.public import OPERATIONS
-from tuned_kernels.runtime.tracing import capture
-from tuned_kernels.runtime.workload import Entry
+from tuned_kernels.tuning.workload import Entry
 from tuner.catalog import Catalog
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

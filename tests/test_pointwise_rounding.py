@@ -16,7 +16,7 @@ from conformance.spec import find_spec
 from conformance.specs.common import EVERY_DTYPE
 from conformance.specs.pointwise_unary import ELEMENTARY
 from tuned_kernels.runtime import dtypes
-from tuned_kernels.runtime.tracing import capture
+from tuned_kernels.runtime.planning.introspection import capture
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 HALVES = (torch.float16, torch.bfloat16)

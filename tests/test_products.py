@@ -13,7 +13,7 @@ from variants import default_kernels, results_under, under_every_variant
 import conformance
 import tuned_kernels as kernels
 from tuned_kernels.products.variants import VENDOR
-from tuned_kernels.runtime.tracing import capture
+from tuned_kernels.runtime.planning.introspection import capture
 from tuned_kernels.runtime.variant import Choice
 from tuned_kernels.runtime.vendor import vendors_are_allowed
 

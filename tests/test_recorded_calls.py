@@ -10,8 +10,8 @@ from conformance.draw import Pairwise
 from conformance.steering import Steered
 from conformance.trial import Trial
 from tuned_kernels.runtime.public import OPERATIONS
-from tuned_kernels.runtime.recording import entry_for
-from tuned_kernels.runtime.workload import Entry
+from tuned_kernels.tuning.recording import entry_for
+from tuned_kernels.tuning.workload import Entry
 from tuner import entries
 from tuner.usual_calls.writing import entry, half, indices, single
 

@@ -10,7 +10,7 @@ from variants import default_kernels, under_every_configuration, under_every_var
 
 import tuned_kernels as kernels
 from tuned_kernels.rows.backward import group_norm_backward
-from tuned_kernels.runtime.tracing import capture
+from tuned_kernels.runtime.planning.introspection import capture
 
 # A part of a warp, a warp, a block and a cluster.
 WIDTHS = (24, 500, 3000, 20_001)

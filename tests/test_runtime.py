@@ -14,7 +14,7 @@ import tuned_kernels as kernels
 from tuned_kernels.runtime import op as op_module
 from tuned_kernels.runtime.dtypes import NUMBERS
 from tuned_kernels.runtime.op import OPS
-from tuned_kernels.runtime.tracing import capture
+from tuned_kernels.runtime.planning.introspection import capture
 
 RELU = "import torch, tuned_kernels as k; assert k.relu(torch.tensor([-1., 2])).tolist() == [0, 2]"
 
@@ -35,7 +35,9 @@ def test_a_warm_disk_cache_compiles_nothing(python, tmp_path):
     first = python("-c", RELU, KERNELS_CACHE=str(cache))
     assert first.stderr.count("EmulationWarning") == 1
     assert "<string>:1: EmulationWarning" in first.stderr
-    forbid = "from tuned_kernels.runtime.emulator import compiler; compiler._compile = None\n"
+    forbid = (
+        "from tuned_kernels.runtime.backends.emulator import compiler; compiler._compile = None\n"
+    )
     python("-c", forbid + RELU, KERNELS_CACHE=str(cache))
 
 

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.runtime.arguments import pointer, u32
-from tuned_kernels.runtime.emulator.backend import thread_order
+from tuned_kernels.runtime.backends.emulator.backend import thread_order
 from tuned_kernels.runtime.errors import KernelFault
 from tuned_kernels.runtime.op import OPS, Op
+from tuned_kernels.runtime.planning.introspection import capture
 from tuned_kernels.runtime.sources import Kernel, Launch
-from tuned_kernels.runtime.tracing import capture
 from tuned_kernels.runtime.variant import Config, Features, Problem, Variant
 from tuned_kernels.scan import Offsets
 from tuned_kernels.scan.clear import CLEAR, clear
 from tuned_kernels.scan.tiling import ROWS_SOURCE
-from tuned_kernels.sort import SortKeys
+from tuned_kernels.sorting import SortKeys
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # Only a GPU runs tiles at the same time, and it needs many of them to make one wait for another.

@@ -8,7 +8,7 @@ from torch import Tensor
 from variants import default_kernels
 
 import tuned_kernels as kernels
-from tuned_kernels.runtime.tracing import capture
+from tuned_kernels.runtime.planning.introspection import capture
 
 
 def counts(device: torch.device, *shape: int) -> Tensor:

@@ -10,7 +10,7 @@ import pytest
 from stored import H100, some_row
 
 from tuned_kernels.runtime.variant import Choice
-from tuned_kernels.runtime.workload import Entry
+from tuned_kernels.tuning.workload import Entry
 from tuner import replay
 from tuner.clock import Budget, Clock
 from tuner.contest import Contest

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import tuned_kernels as kernels
-from tuned_kernels.runtime.tracing import capture
+from tuned_kernels.runtime.planning.introspection import capture
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

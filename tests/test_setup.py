@@ -13,8 +13,8 @@ from cupy_backends.cuda.libs import nvrtc as cupys_nvrtc
 
 import conformance
 import tuned_kernels as kernels
-from tuned_kernels.runtime.cuda import driver, nvrtc, nvrtc_library, requirements
-from tuned_kernels.runtime.cuda.requirements import nearest_target
+from tuned_kernels.runtime.backends.cuda import driver, nvrtc, nvrtc_library, requirements
+from tuned_kernels.runtime.backends.cuda.requirements import nearest_target
 from tuner import cli
 
 KNOWN_TO_12_6 = (50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90)

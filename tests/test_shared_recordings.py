@@ -11,7 +11,7 @@ import torch
 from processes import in_child, names_in, start, status_of
 
 import tuned_kernels as kernels
-from tuned_kernels.runtime import runs
+from tuned_kernels.tuning import runs
 from tuning_db import json_records
 
 FORK = multiprocessing.get_context("fork")

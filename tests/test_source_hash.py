@@ -6,8 +6,8 @@ import torch
 import tuned_kernels as kernels
 from tuned_kernels.runtime import sources
 from tuned_kernels.runtime.op import OPS
+from tuned_kernels.runtime.planning.introspection import capture
 from tuned_kernels.runtime.sources import source_hash
-from tuned_kernels.runtime.tracing import capture
 
 
 def test_the_source_hash_covers_includes_but_not_comments_or_names(tmp_path):

@@ -21,8 +21,8 @@ from conformance.steering import Forced, Steered
 from conformance.trial import Trial
 from tuned_kernels import sparse
 from tuned_kernels.runtime import sparsity
-from tuned_kernels.runtime.tracing import capture
-from tuned_kernels.runtime.workload import Entry, decode, encode
+from tuned_kernels.runtime.planning.introspection import capture
+from tuned_kernels.tuning.workload import Entry, decode, encode
 from tuner import entries, workloads
 from tuner.benchmarks import Tensors
 from tuner.benchmarks.sparse import csr, even, skewed

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tuned_kernels as kernels
-from tuned_kernels.runtime.tracing import capture
+from tuned_kernels.runtime.planning.introspection import capture
 
 
 @pytest.fixture(autouse=True)

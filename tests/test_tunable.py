@@ -6,7 +6,7 @@ from stored import winner_for
 
 import conformance
 import tuned_kernels as kernels
-from tuned_kernels.runtime.tracing import capture
+from tuned_kernels.runtime.planning.introspection import capture
 from tuning_db import store
 from tuning_db.lookup import DatabaseWarning
 

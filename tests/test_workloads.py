@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import tuned_kernels as kernels
-from tuned_kernels.runtime.tracing import capture
-from tuned_kernels.runtime.workload import Entry, decode, encode
+from tuned_kernels.runtime.planning.introspection import capture
+from tuned_kernels.tuning.workload import Entry, decode, encode
 from tuner import edges, entries, workloads
 from tuner.catalog import Catalog
 from tuner.errors import UsageProblem

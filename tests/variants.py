@@ -1,6 +1,6 @@
 """Running a call in each of the ways that dispatch could."""
 
-from tuned_kernels.runtime.tracing import capture
+from tuned_kernels.runtime.planning.introspection import capture
 
 
 def results_under(choices, op, *args, **kwargs):

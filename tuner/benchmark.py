@@ -17,14 +17,14 @@ from conformance.comparison import Wrong, first_line
 from conformance.devices import toolchain
 from conformance.recipes import Arguments
 from conformance.spec import find_spec, suggest
-from tuned_kernels.runtime.backend import backend_for
+from tuned_kernels.runtime.backends.base import backend_for
 from tuned_kernels.runtime.op import Call
-from tuned_kernels.runtime.plan import Plan
+from tuned_kernels.runtime.planning.introspection import planned_by
+from tuned_kernels.runtime.planning.plan import Plan
 from tuned_kernels.runtime.public import OPERATIONS
-from tuned_kernels.runtime.tracing import planned_by
 from tuned_kernels.runtime.variant import Choice
 from tuned_kernels.runtime.vendor import Vendor
-from tuned_kernels.runtime.workload import file_text
+from tuned_kernels.tuning.workload import file_text
 from tuner import machine, terminal, timing, traffic
 from tuner.benchmarks import Benchmark, HostCost, Tensors, all_benchmarks, all_host_costs
 from tuner.errors import UsageProblem

@@ -10,7 +10,7 @@ from conformance.spec import suggest
 from conformance.subject import Subject
 from conformance.targets import load_target
 from tuned_kernels.runtime.public import HOME, OPERATIONS
-from tuned_kernels.runtime.workload import Entry
+from tuned_kernels.tuning.workload import Entry
 from tuner.errors import UsageProblem
 
 

@@ -104,7 +104,7 @@ def bench(
     python -m tuner bench --op where
     ncu --profile-from-start off --nvtx python -m tuner bench --op add --profile
     """
-    from tuned_kernels.runtime import workload_files
+    from tuned_kernels.tuning import workload_files
     from tuner import benchmark
 
     with refusals():

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from conformance.steering import Forced
 from tuned_kernels.runtime.variant import Choice
-from tuned_kernels.runtime.workload import Entry
+from tuned_kernels.tuning.workload import Entry
 from tuner import entries
 from tuner.check_queue import Check, Urgency
 from tuner.checker import summary

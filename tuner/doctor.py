@@ -13,10 +13,10 @@ import torch
 
 import tuned_kernels as kernels
 from conformance.devices import choose_device
-from tuned_kernels.runtime import cache, cache_folders
+from tuned_kernels.runtime.backends import cache, cache_folders
+from tuned_kernels.runtime.backends.cuda import driver, nvrtc_library, requirements
+from tuned_kernels.runtime.backends.emulator import compiler
 from tuned_kernels.runtime.cards import Card
-from tuned_kernels.runtime.cuda import driver, nvrtc_library, requirements
-from tuned_kernels.runtime.emulator import compiler
 from tuner import terminal
 from tuning_db import schema, store
 

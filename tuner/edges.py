@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 
-from tuned_kernels.runtime.dispatch import MAX_DISTANCE
-from tuned_kernels.runtime.workload import Entry
+from tuned_kernels.runtime.planning.dispatch import MAX_DISTANCE
+from tuned_kernels.tuning.workload import Entry
 from tuner.entries import Axis, axes_of, distinct_sizes, resized, stored_elements, tensors_of
 
 _MOST_ELEMENTS_BEYOND = 1 << 25

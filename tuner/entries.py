@@ -25,7 +25,7 @@ from tuned_kernels._torch_compat import (
 )
 from tuned_kernels.runtime import dtypes, layout, sparsity
 from tuned_kernels.runtime.public import HOME, OPERATIONS
-from tuned_kernels.runtime.workload import AnyDevice, Entry, SparseEntry, TensorEntry
+from tuned_kernels.tuning.workload import AnyDevice, Entry, SparseEntry, TensorEntry
 
 # What a launch costs, as the bytes that a GPU moves in that time.
 _LAUNCH_BYTES = 6e6

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from tuned_kernels.runtime.cuda import requirements
+from tuned_kernels.runtime.backends.cuda import requirements
 from tuner.errors import UsageProblem
 from tuner.gpu_names import answers_to
 

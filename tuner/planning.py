@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 from tuned_kernels import SetupError
-from tuned_kernels.runtime.workload import Entry, SparseEntry, TensorEntry
+from tuned_kernels.tuning.workload import Entry, SparseEntry, TensorEntry
 from tuner import entries, workloads
 from tuner.clock import OutOfTime
 from tuner.rig import Look

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import torch
 
+from tuned_kernels.runtime.planning.introspection import capture
 from tuned_kernels.runtime.public import OPERATIONS
-from tuned_kernels.runtime.tracing import capture
 from tuned_kernels.runtime.variant import Choice
 from tuner import benchmark, terminal, timing
 from tuner.benchmarks import Tensors, all_benchmarks

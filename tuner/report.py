@@ -19,7 +19,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from conformance.spec import known_specs
 from tuned_kernels.runtime.public import HOME
 from tuned_kernels.runtime.variant import Choice
-from tuned_kernels.runtime.workload import Entry
+from tuned_kernels.tuning.workload import Entry
 from tuner import entries, terminal
 from tuning_db.rows import Row, canonical_json
 

@@ -22,12 +22,13 @@ from conformance.room import release_memory
 from conformance.steering import Declined, Forced, Steered
 from conformance.trial import BadSpec, Trial
 from tuned_kernels import EmulationWarning, SetupError
-from tuned_kernels.runtime import dispatch, sources
+from tuned_kernels.runtime import sources
 from tuned_kernels.runtime.op import OPS, Call
+from tuned_kernels.runtime.planning import dispatch
+from tuned_kernels.runtime.planning.introspection import capture, first_call, planned_by
 from tuned_kernels.runtime.sources import Kernel
-from tuned_kernels.runtime.tracing import capture, first_call, planned_by
 from tuned_kernels.runtime.variant import Choice
-from tuned_kernels.runtime.workload import Entry
+from tuned_kernels.tuning.workload import Entry
 from tuner import edges, entries, hard_values, timing, traffic
 from tuner.catalog import catalog_of
 from tuning_db.lookup import DatabaseWarning, lookups

@@ -16,7 +16,7 @@ import torch
 from conformance.comparison import Wrong
 from conformance.isolation import WorkerLost
 from conformance.trial import BadSpec
-from tuned_kernels.runtime.workload import Entry
+from tuned_kernels.tuning.workload import Entry
 from tuner.checker import summary
 from tuner.claims import Claims, Lease
 from tuner.clock import Budget, Clock, OutOfTime

@@ -14,9 +14,9 @@ from conformance.steering import Forced
 from conformance.subject import Subject
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.op import OPS
+from tuned_kernels.runtime.planning.introspection import first_call
 from tuned_kernels.runtime.public import HOME
-from tuned_kernels.runtime.tracing import first_call
-from tuned_kernels.runtime.workload import Entry
+from tuned_kernels.tuning.workload import Entry
 from tuner.catalog import catalog_of
 from tuner.entries import tensors_of
 from tuning_db.rows import Key, canonical_json

@@ -12,11 +12,11 @@ import torch
 
 from conformance.isolation import Crashed, Hung, Worker
 from conformance.steering import Forced
-from tuned_kernels.runtime.backend import core_count
-from tuned_kernels.runtime.cuda import nvrtc, requirements
-from tuned_kernels.runtime.emulator import compiler
+from tuned_kernels.runtime.backends.base import core_count
+from tuned_kernels.runtime.backends.cuda import nvrtc, requirements
+from tuned_kernels.runtime.backends.emulator import compiler
 from tuned_kernels.runtime.sources import Kernel
-from tuned_kernels.runtime.workload import Entry
+from tuned_kernels.tuning.workload import Entry
 from tuner import rig
 from tuner.checker import Checker
 from tuner.clock import Clock

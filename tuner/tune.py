@@ -16,7 +16,7 @@ from conformance.devices import toolchain
 from conformance.isolation import Worker
 from conformance.spec import suggest
 from tuned_kernels.runtime.cards import requested_card
-from tuned_kernels.runtime.workload import Entry
+from tuned_kernels.tuning.workload import Entry
 from tuner import machine, terminal, workloads
 from tuner.catalog import Catalog, catalog_of
 from tuner.claims import Claims, LocalClaims

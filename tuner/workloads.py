@@ -12,10 +12,11 @@ import torch
 from conformance.recipes import Arguments, Assembled
 from conformance.subject import Subject
 from tuned_kernels._torch_compat import tree_map_only
-from tuned_kernels.runtime import dtypes, workload_files
+from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.public import HOME, OPERATIONS
-from tuned_kernels.runtime.recording import entry_for
-from tuned_kernels.runtime.workload import Entry, TensorEntry
+from tuned_kernels.tuning import workload_files
+from tuned_kernels.tuning.recording import entry_for
+from tuned_kernels.tuning.workload import Entry, TensorEntry
 from tuner import entries
 from tuner.catalog import Catalog
 from tuner.errors import UsageProblem

@@ -16,7 +16,7 @@ from conformance.recipes import Arguments, Assembled
 from conformance.spec import Invalid
 from conformance.values import Values
 from tuned_kernels.runtime.sparsity import INDEX_DTYPES, LAYOUTS
-from tuned_kernels.runtime.workload import SparseEntry
+from tuned_kernels.tuning.workload import SparseEntry
 
 Shape = tuple[int, int]
 

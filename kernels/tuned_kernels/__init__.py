@@ -175,14 +175,14 @@ from tuned_kernels.rows import (
     rms_norm,
     softmax,
 )
-from tuned_kernels.runtime.backend import synchronize
+from tuned_kernels.runtime.backends.base import synchronize
 from tuned_kernels.runtime.errors import EmulationWarning, IndexOutOfRange, SetupError
-from tuned_kernels.runtime.recording import record
-from tuned_kernels.runtime.tracing import explain
-from tuned_kernels.runtime.tunable import tunable
+from tuned_kernels.runtime.planning.introspection import explain
 from tuned_kernels.scan import cumprod, cumsum, exclusive_cumsum
-from tuned_kernels.sort import argsort, median, mode, quantile, sort, topk
+from tuned_kernels.sorting import argsort, median, mode, quantile, sort, topk
 from tuned_kernels.statistics import corrcoef, cov, histc, searchsorted, unique
+from tuned_kernels.tuning.recording import record
+from tuned_kernels.tuning.tunable import tunable
 
 __all__ = [
     "EmulationWarning",

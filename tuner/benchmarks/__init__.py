@@ -13,8 +13,8 @@ from torch import Tensor
 
 from conformance.recipes import Arguments
 from tuned_kernels.runtime.public import OPERATIONS
-from tuned_kernels.runtime.recording import entry_for
-from tuned_kernels.runtime.workload import Entry
+from tuned_kernels.tuning.recording import entry_for
+from tuned_kernels.tuning.workload import Entry
 
 N = 8192
 

@@ -11,8 +11,8 @@ from torch import Tensor
 import tuned_kernels as kernels
 from conformance.recipes import Arguments, call
 from tuned_kernels.runtime import sparsity
-from tuned_kernels.runtime.workload import SparseEntry
 from tuned_kernels.sparse.pruned import positions_shape
+from tuned_kernels.tuning.workload import SparseEntry
 from tuner.benchmarks import Benchmark, HostCost, N, Tensors
 
 _F32 = torch.float32

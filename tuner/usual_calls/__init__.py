@@ -5,7 +5,7 @@ Dispatch lends a winner over four doublings of its sizes, so those here are abou
 
 from __future__ import annotations
 
-from tuned_kernels.runtime.workload import Entry
+from tuned_kernels.tuning.workload import Entry
 from tuner.benchmarks import all_benchmarks
 from tuner.usual_calls import language, others, vision
 

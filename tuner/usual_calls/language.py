@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from tuned_kernels.runtime.workload import Entry
+from tuned_kernels.tuning.workload import Entry
 from tuner.usual_calls.writing import entry, half, indices, single, tensor
 
 # One sequence's decode step, a batch's, a prompt, and a training batch.

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from tuned_kernels.runtime.workload import Entry, SparseEntry
+from tuned_kernels.tuning.workload import Entry, SparseEntry
 from tuner.usual_calls.writing import ANY_DEVICE, entry, half, indices, single, tensor
 
 _MANY = 1 << 24

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from tuned_kernels.runtime.workload import Entry
+from tuned_kernels.tuning.workload import Entry
 from tuner.usual_calls.writing import entry, half, indices, single
 
 _BATCH = 64

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.runtime.public import OPERATIONS
-from tuned_kernels.runtime.recording import entry_for
-from tuned_kernels.runtime.workload import Entry
+from tuned_kernels.tuning.recording import entry_for
+from tuned_kernels.tuning.workload import Entry
 
 ANY_DEVICE = torch.device("meta")
 

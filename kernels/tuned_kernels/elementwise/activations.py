@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tuned_kernels.elementwise.declare import unary
 from tuned_kernels.elementwise.rules import SAME_DTYPE, Role
-from tuned_kernels.elementwise.skeleton import Pointwise
+from tuned_kernels.elementwise.template import Pointwise
 from tuned_kernels.runtime.dtypes import FLOATS, REALS
 from tuned_kernels.runtime.public import operation
 

@@ -13,7 +13,7 @@ from tuned_kernels.elementwise.declare import binary
 from tuned_kernels.elementwise.headers import with_headers
 from tuned_kernels.elementwise.problem import Input
 from tuned_kernels.elementwise.rules import FLOATING, Role, Rules
-from tuned_kernels.elementwise.skeleton import Definition, Form, Pointwise
+from tuned_kernels.elementwise.template import Definition, Form, Pointwise
 from tuned_kernels.runtime import layout
 from tuned_kernels.runtime.dtypes import COMPLEX, FLOATS, INEXACT, NUMBERS, REALS
 from tuned_kernels.runtime.operands import Number, Operand, ScalarInfo

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tuned_kernels.elementwise.derivatives import SLOPES, Slope
 from tuned_kernels.elementwise.headers import with_headers
 from tuned_kernels.elementwise.problem import Input, MapProblem, Twin, map_problem
-from tuned_kernels.elementwise.skeleton import Pointwise
-from tuned_kernels.elementwise.slopes import SLOPES, Slope
+from tuned_kernels.elementwise.template import Pointwise
 from tuned_kernels.elementwise.variants import VARIANTS
 from tuned_kernels.runtime import dtypes, layout
 from tuned_kernels.runtime.op import OPS, Op

@@ -11,7 +11,7 @@ from torch import Tensor
 from tuned_kernels.elementwise.declare import binary
 from tuned_kernels.elementwise.problem import MapProblem
 from tuned_kernels.elementwise.rules import Role, Rules
-from tuned_kernels.elementwise.skeleton import Pointwise
+from tuned_kernels.elementwise.template import Pointwise
 from tuned_kernels.runtime import dtypes, layout
 from tuned_kernels.runtime.operands import (
     Destination,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.elementwise.rules import SAME_DTYPE, Role, Rules, at_least_float
-from tuned_kernels.elementwise.skeleton import Pointwise
+from tuned_kernels.elementwise.template import Pointwise
 from tuned_kernels.runtime import dtypes, layout
 from tuned_kernels.runtime.operands import Operand
 from tuned_kernels.runtime.public import operation

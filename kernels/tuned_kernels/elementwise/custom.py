@@ -13,13 +13,13 @@ from torch import Tensor
 
 from tuned_kernels.elementwise import expression
 from tuned_kernels.elementwise.declare import named
+from tuned_kernels.elementwise.derivatives import Slope
 from tuned_kernels.elementwise.expression import Formula, Leaf, Node, Step
 from tuned_kernels.elementwise.headers import every_header
 from tuned_kernels.elementwise.node_types import double
 from tuned_kernels.elementwise.problem import INT128, Input
 from tuned_kernels.elementwise.rules import FLOATING, Role, to_bool
-from tuned_kernels.elementwise.skeleton import Definition, Derivative, Form, Pointwise
-from tuned_kernels.elementwise.slopes import Slope
+from tuned_kernels.elementwise.template import Definition, Derivative, Form, Pointwise
 from tuned_kernels.elementwise.translation import Translation
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.op import OPS

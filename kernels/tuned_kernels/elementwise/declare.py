@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.elementwise.rules import ARITHMETIC, FLOATING, Role, Rules
-from tuned_kernels.elementwise.skeleton import Pointwise
+from tuned_kernels.elementwise.template import Pointwise
 from tuned_kernels.runtime.dtypes import FLOATS
 from tuned_kernels.runtime.operands import Number
 from tuned_kernels.runtime.public import operation

@@ -15,7 +15,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from tuned_kernels.elementwise.rules import Role
-from tuned_kernels.elementwise.skeleton import Pointwise
+from tuned_kernels.elementwise.template import Pointwise
 from tuned_kernels.runtime.op import OPS
 from tuned_kernels.runtime.public import OPERATIONS
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tuned_kernels.elementwise.declare import Unary, unary
 from tuned_kernels.elementwise.rules import SAME_DTYPE, Role, Rules
-from tuned_kernels.elementwise.skeleton import Form, Pointwise
+from tuned_kernels.elementwise.template import Form, Pointwise
 from tuned_kernels.runtime.dtypes import (
     FLOATS,
     INEXACT,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tuned_kernels.elementwise.activations import tanh_form
 from tuned_kernels.elementwise.rules import Role
-from tuned_kernels.elementwise.skeleton import Pointwise
+from tuned_kernels.elementwise.template import Pointwise
 from tuned_kernels.runtime.dtypes import FLOATS, NUMBERS, REALS
 from tuned_kernels.runtime.operands import Number
 from tuned_kernels.runtime.public import operation

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from typing import NamedTuple
 
 from tuned_kernels.elementwise import expression
+from tuned_kernels.elementwise.derivatives import SAME, SLOPES, ZERO, Slope
 from tuned_kernels.elementwise.expression import (
     INTEGER_FUNCTIONS,
     PREDICATES,
@@ -17,7 +18,6 @@ from tuned_kernels.elementwise.expression import (
 from tuned_kernels.elementwise.node_types import Value, of_literal, of_operand, of_step, spelled
 from tuned_kernels.elementwise.problem import Input
 from tuned_kernels.elementwise.rules import Role
-from tuned_kernels.elementwise.slopes import SAME, SLOPES, ZERO, Slope
 
 # By an argument's position: when the step uses it, given the truth of the first argument.
 _GUARDS = {"where": {1: "{}", 2: "!{}"}, "logical_and": {1: "{}"}, "logical_or": {1: "!{}"}}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from tuned_kernels.fft.skeleton import Fourier
+from tuned_kernels.fft.template import Fourier
 from tuned_kernels.runtime.public import Namespace
 
 operation = Namespace("fft").operation

@@ -21,7 +21,7 @@ from tuned_kernels.gradients.rules import (
 )
 from tuned_kernels.gradients.tensors import fitted, is_empty, refuse_second_gradient, zero
 from tuned_kernels.runtime.op import Op
-from tuned_kernels.runtime.plan import Out
+from tuned_kernels.runtime.planning.plan import Out
 from tuned_kernels.runtime.public import never_compiled, restated
 
 # Their `out` is no operand, and is overwritten.

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from tuned_kernels.elementwise import add, masked_fill, mul, neg, where
 from tuned_kernels.elementwise.backward import pointwise_backward, slopes_of
+from tuned_kernels.elementwise.derivatives import SAME, SLOPES, ZERO
 from tuned_kernels.elementwise.rotary import rope_backward
 from tuned_kernels.elementwise.rules import to_bool
-from tuned_kernels.elementwise.skeleton import Pointwise
-from tuned_kernels.elementwise.slopes import SAME, SLOPES, ZERO
+from tuned_kernels.elementwise.template import Pointwise
 from tuned_kernels.gradients.rules import (
     RULES,
     USERS_FORMULA,

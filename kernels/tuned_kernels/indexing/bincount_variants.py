@@ -13,7 +13,7 @@ from tuned_kernels.runtime.operands import WIDEST_ACCESS, TensorInfo
 from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Features, Problem, Variant
 from tuned_kernels.scan.clear import CLEAR, clear
-from tuned_kernels.sort import RADIX_SOURCES, RadixSort, narrowest_positions
+from tuned_kernels.sorting import RADIX_SOURCES, RadixSort, narrowest_positions
 
 _ATOMIC = Path(__file__).with_name("bincount_atomic.cu")
 _SORTED = Path(__file__).with_name("bincount_sorted.cu")

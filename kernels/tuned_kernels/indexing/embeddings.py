@@ -9,7 +9,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from tuned_kernels.indexing import select_variants
-from tuned_kernels.indexing.gather_skeleton import Gather, GatherProblem, Read
+from tuned_kernels.indexing.gather_template import Gather, GatherProblem, Read
 from tuned_kernels.indexing.gather_variants import Rows, Strided
 from tuned_kernels.indexing.places import slices_along
 from tuned_kernels.indexing.select_problem import SelectProblem

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from tuned_kernels.indexing.gather_skeleton import GatherProblem
+from tuned_kernels.indexing.gather_template import GatherProblem
 from tuned_kernels.indexing.walk import INDEXED, Walk
 from tuned_kernels.runtime.arguments import u32
 from tuned_kernels.runtime.layout import ceil_div, round_up

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tuned_kernels.indexing.gather_skeleton import Gather, Read
+from tuned_kernels.indexing.gather_template import Gather, Read
 from tuned_kernels.indexing.gather_variants import Rows, Staged, Strided, Swept
 from tuned_kernels.indexing.key_reader import KeyReader
 from tuned_kernels.indexing.keys import Pattern, split_key

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels.indexing.masks import nonzero
-from tuned_kernels.runtime.tracing import is_tracing
+from tuned_kernels.runtime.planning.introspection import is_tracing
 
 # All of a key that shapes a plan. An entry is None, `...`, a bool, a slice's three bounds, or one
 # of the kinds below, each of which has an operand: a new integer needs no new plan.

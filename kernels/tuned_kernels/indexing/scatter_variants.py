@@ -27,7 +27,7 @@ from tuned_kernels.runtime.operands import TensorInfo
 from tuned_kernels.runtime.promotion import kind
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Variant
-from tuned_kernels.sort import RADIX_SOURCES, RadixSort
+from tuned_kernels.sorting import RADIX_SOURCES, RadixSort
 
 _HERE = Path(__file__).parent
 _HELPER_THREADS = 256

@@ -16,7 +16,7 @@ from tuned_kernels.indexing.key_reader import KeyReader
 from tuned_kernels.indexing.keys import Pattern, split_key
 from tuned_kernels.indexing.places import check_covers, elements_along, slices_along, with_a_dim
 from tuned_kernels.indexing.scatter_problem import Rule
-from tuned_kernels.indexing.scatter_skeleton import Scatter, Update
+from tuned_kernels.indexing.scatter_template import Scatter, Update
 from tuned_kernels.runtime import layout
 from tuned_kernels.runtime.operands import (
     Number,

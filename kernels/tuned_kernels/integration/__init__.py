@@ -2,14 +2,14 @@
 
 from tuned_kernels.gradients import differentiate
 from tuned_kernels.integration.autocast import autocast
+from tuned_kernels.integration.compile.custom_op import trace
+from tuned_kernels.integration.override.routing import disable, enable
 from tuned_kernels.integration.preloading import preload
-from tuned_kernels.integration.routing import disable, enable
-from tuned_kernels.integration.tracing import trace
 from tuned_kernels.runtime.op import interposers
 
 # In the order of PyTorch's own dispatcher.
 interposers += [autocast, differentiate, trace]
 
-from tuned_kernels.integration import stand_ins as stand_ins  # noqa: E402
+from tuned_kernels.integration.compile import fakes as fakes  # noqa: E402
 
 __all__ = ["disable", "enable", "preload"]

@@ -16,7 +16,7 @@ from tuned_kernels.elementwise import add, cast
 from tuned_kernels.products import linear
 from tuned_kernels.rows import layer_norm, rms_norm
 from tuned_kernels.runtime.op import Call, Op
-from tuned_kernels.runtime.plan import Out
+from tuned_kernels.runtime.planning.plan import Out
 from tuned_kernels.runtime.public import OPERATIONS, Arguments, restated
 
 # Of the ops that autocast has a rule for, these run in its dtype, and these in their widest

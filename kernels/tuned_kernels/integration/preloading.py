@@ -8,9 +8,9 @@ from itertools import chain
 import torch
 
 from tuned_kernels.integration.autocast import also_under_autocast
-from tuned_kernels.integration.rehearsal import rehearsed
-from tuned_kernels.integration.routing import forget_rulings
-from tuned_kernels.runtime.backend import backend_for
+from tuned_kernels.integration.dry_run import rehearsed
+from tuned_kernels.integration.override.routing import forget_rulings
+from tuned_kernels.runtime.backends.base import backend_for
 from tuned_kernels.runtime.parsing import Device, device_for
 
 

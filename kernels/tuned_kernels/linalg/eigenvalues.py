@@ -18,7 +18,7 @@ from tuned_kernels.linalg.matrices import (
     result,
 )
 from tuned_kernels.linalg.problem import LinalgProblem, Piece, Role, Task
-from tuned_kernels.linalg.skeleton import (
+from tuned_kernels.linalg.template import (
     CELL,
     LinalgOp,
     jacobi_pieces,

@@ -15,7 +15,7 @@ from tuned_kernels.linalg.failures import Report, singular
 from tuned_kernels.linalg.matrices import NONE, Matrices, require_matrices, result
 from tuned_kernels.linalg.problem import LinalgProblem, Piece, Role, Stages, Task, result_if
 from tuned_kernels.linalg.sides import system
-from tuned_kernels.linalg.skeleton import LinalgOp, operation, returns, vendor
+from tuned_kernels.linalg.template import LinalgOp, operation, returns, vendor
 from tuned_kernels.runtime.arguments import u32
 from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo
 from tuned_kernels.runtime.parsing import flag

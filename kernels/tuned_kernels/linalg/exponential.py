@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tuned_kernels.linalg.matrices import Matrices, require_matrices, result
 from tuned_kernels.linalg.problem import LinalgProblem, Piece, Task
-from tuned_kernels.linalg.skeleton import CELL, LinalgOp, operation
+from tuned_kernels.linalg.template import CELL, LinalgOp, operation
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.operands import Destination, Operand
 

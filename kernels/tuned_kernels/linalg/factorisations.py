@@ -12,7 +12,7 @@ from torch import Tensor
 from tuned_kernels.linalg.failures import Report, indefinite
 from tuned_kernels.linalg.matrices import NONE, Matrices, one_of, require_matrices, result
 from tuned_kernels.linalg.problem import LinalgProblem, Piece, Role, Task, result_if
-from tuned_kernels.linalg.skeleton import (
+from tuned_kernels.linalg.template import (
     LinalgOp,
     householder_pieces,
     operation,

@@ -21,7 +21,7 @@ from tuned_kernels.linalg.matrices import (
 from tuned_kernels.linalg.problem import LinalgProblem
 from tuned_kernels.linalg.sides import system
 from tuned_kernels.linalg.singular_values import Decomposition, Goal, Tolerance, is_wide
-from tuned_kernels.linalg.skeleton import (
+from tuned_kernels.linalg.template import (
     LinalgOp,
     operation,
     returns,

@@ -20,7 +20,7 @@ from tuned_kernels.linalg.matrices import (
     result,
 )
 from tuned_kernels.linalg.problem import LinalgProblem, Piece, Role, Task, result_if
-from tuned_kernels.linalg.skeleton import (
+from tuned_kernels.linalg.template import (
     CELL,
     LinalgOp,
     householder_pieces,

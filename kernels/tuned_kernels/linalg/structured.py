@@ -11,7 +11,7 @@ from tuned_kernels.linalg.failures import Report, singular, zero_on_diagonal
 from tuned_kernels.linalg.matrices import require_matrices
 from tuned_kernels.linalg.problem import LinalgProblem, Piece, Role, Task
 from tuned_kernels.linalg.sides import system
-from tuned_kernels.linalg.skeleton import LinalgOp, operation
+from tuned_kernels.linalg.template import LinalgOp, operation
 from tuned_kernels.linalg.variants import Tridiagonal
 from tuned_kernels.runtime.arguments import u32
 from tuned_kernels.runtime.operands import Destination, Operand

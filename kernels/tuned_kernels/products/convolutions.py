@@ -15,7 +15,7 @@ from tuned_kernels.products.cublas import with_float_sums
 from tuned_kernels.products.depthwise import Depthwise
 from tuned_kernels.products.filtering import Convolution, Sweep, as_product
 from tuned_kernels.products.halo import WithHalo
-from tuned_kernels.products.skeleton import arithmetic, check_dtypes, refusal
+from tuned_kernels.products.template import arithmetic, check_dtypes, refusal
 from tuned_kernels.products.variants import ARITHMETIC_VARIANTS
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.flags import conv_precision

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tuned_kernels.elementwise import cast
 from tuned_kernels.products.problem import ARITHMETIC, Product, Ring
-from tuned_kernels.products.skeleton import check_dtypes, contract, refusal
+from tuned_kernels.products.template import check_dtypes, contract, refusal
 from tuned_kernels.products.variants import DIRECTLY, GEMV, REGISTERS, built_from
 from tuned_kernels.rows import layer_norm, rms_norm
 from tuned_kernels.runtime import dtypes

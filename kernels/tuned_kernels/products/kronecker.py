@@ -12,8 +12,8 @@ from torch import Tensor
 
 from tuned_kernels.elementwise.problem import MapProblem
 from tuned_kernels.elementwise.rules import Role
-from tuned_kernels.elementwise.skeleton import Pointwise
-from tuned_kernels.products.skeleton import check_ranks, refusal
+from tuned_kernels.elementwise.template import Pointwise
+from tuned_kernels.products.template import check_ranks, refusal
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.layout import dense_strides
 from tuned_kernels.runtime.operands import (

@@ -12,7 +12,7 @@ from torch import Tensor
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels.products.cublas import by_cublas
 from tuned_kernels.products.problem import Product
-from tuned_kernels.products.skeleton import (
+from tuned_kernels.products.template import (
     MULTIPLIED,
     arithmetic,
     check_dtypes,

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tuned_kernels.products.cublas import by_cublas
 from tuned_kernels.products.problem import Product, Ring
-from tuned_kernels.products.skeleton import (
+from tuned_kernels.products.template import (
     MULTIPLIED,
     arithmetic,
     check_dtypes,

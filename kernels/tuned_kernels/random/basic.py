@@ -12,7 +12,7 @@ from torch import Generator, Tensor
 from tuned_kernels.random.domains import Domain
 from tuned_kernels.random.problem import SampleProblem
 from tuned_kernels.random.seeds import next_seed
-from tuned_kernels.random.skeleton import OWN_STREAM, Sample, Sampler, device_of
+from tuned_kernels.random.template import OWN_STREAM, Sample, Sampler, device_of
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.dtypes import FLOATS, INEXACT, ORDERED, REALS, WIDE_UNSIGNED
 from tuned_kernels.runtime.operands import Destination, Operand

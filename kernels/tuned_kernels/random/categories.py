@@ -12,11 +12,11 @@ import torch
 from torch import Generator, Tensor
 
 from tuned_kernels.elementwise.rules import Role
-from tuned_kernels.elementwise.skeleton import Pointwise
+from tuned_kernels.elementwise.template import Pointwise
 from tuned_kernels.random import seeds
 from tuned_kernels.random.domains import Domain, fault_for
 from tuned_kernels.random.problem import THREADS
-from tuned_kernels.random.skeleton import OWN_STREAM, Sample, Sampler, device_of
+from tuned_kernels.random.template import OWN_STREAM, Sample, Sampler, device_of
 from tuned_kernels.reduce import amax
 from tuned_kernels.runtime.arguments import Argument, Indexer, compound, pointer, u64
 from tuned_kernels.runtime.dtypes import FLOATS
@@ -28,7 +28,7 @@ from tuned_kernels.runtime.public import operation
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Features, Problem, Variant
 from tuned_kernels.scan.tiling import ROW_TILES_SOURCES, RowTiles, Terms
-from tuned_kernels.sort import topk
+from tuned_kernels.sorting import topk
 
 _OP = "multinomial"
 _LARGEST_LEAF = 32

@@ -15,7 +15,7 @@ from torch import Generator, Tensor
 from tuned_kernels.elementwise import cast
 from tuned_kernels.random.domains import Domain
 from tuned_kernels.random.seeds import next_seed
-from tuned_kernels.random.skeleton import OWN_STREAM, Sample, Sampler, device_of
+from tuned_kernels.random.template import OWN_STREAM, Sample, Sampler, device_of
 from tuned_kernels.rows import softmax
 from tuned_kernels.runtime.dtypes import FLOATS
 from tuned_kernels.runtime.operands import check_result_dtype

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tuned_kernels.random.domains import ValueOutOfRange
 from tuned_kernels.random.seeds import next_seed
-from tuned_kernels.random.skeleton import Sample, Sampler, device_of
+from tuned_kernels.random.template import Sample, Sampler, device_of
 from tuned_kernels.runtime import layout
 from tuned_kernels.runtime.dtypes import FLOATS
 from tuned_kernels.runtime.operands import TensorInfo

@@ -12,8 +12,8 @@ from torch import Generator, Tensor
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels.runtime.arguments import Argument, slot_value
 from tuned_kernels.runtime.operands import Operand, TensorInfo
+from tuned_kernels.runtime.planning.introspection import is_tracing
 from tuned_kernels.runtime.promotion import Encoder
-from tuned_kernels.runtime.tracing import is_tracing
 
 # Philox's key, and the call's number. They are the first two operands of every random op.
 Seed: TypeAlias = tuple[int | Tensor, int]

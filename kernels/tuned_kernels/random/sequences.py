@@ -11,7 +11,7 @@ from torch import Generator, Tensor
 from tuned_kernels.random import tables
 from tuned_kernels.random.listing import Lister, Listing, ListingProblem
 from tuned_kernels.random.seeds import next_seed
-from tuned_kernels.random.skeleton import OWN_STREAM, Sample, Sampler
+from tuned_kernels.random.template import OWN_STREAM, Sample, Sampler
 from tuned_kernels.runtime.arguments import Argument, Indexer, pointer, u32
 from tuned_kernels.runtime.layout import ceil_div, power_of_two
 from tuned_kernels.runtime.operands import require_tensor

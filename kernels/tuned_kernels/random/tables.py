@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from tuned_kernels import _torch_compat as compat
-from tuned_kernels.runtime.tracing import is_tracing
+from tuned_kernels.runtime.planning.introspection import is_tracing
 
 Table = NDArray[numpy.uint32]
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tuned_kernels.elementwise import maximum, minimum
 from tuned_kernels.reduce.problem import Reducer
-from tuned_kernels.reduce.skeleton import Dims, Reduce, folded, frozen
+from tuned_kernels.reduce.template import Dims, Reduce, folded, frozen
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.operands import Destination, TensorInfo, check_dtype, wrap_dim
 from tuned_kernels.runtime.parsing import detached

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.reduce.problem import Reducer
-from tuned_kernels.reduce.skeleton import Dims, Reduce, folded, frozen
+from tuned_kernels.reduce.template import Dims, Reduce, folded, frozen
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.operands import Destination, TensorInfo, check_dtype, check_same_dtype
 from tuned_kernels.runtime.parsing import detached, dtype_for

@@ -14,8 +14,8 @@ import torch
 from torch.autograd import forward_ad
 
 from tuned_kernels import _torch_compat as compat
-from tuned_kernels.runtime import dispatch, sources
-from tuned_kernels.runtime.backend import Backend, backend_for
+from tuned_kernels.runtime import sources
+from tuned_kernels.runtime.backends.base import Backend, backend_for
 from tuned_kernels.runtime.operands import (
     Destination,
     Operand,
@@ -23,7 +23,8 @@ from tuned_kernels.runtime.operands import (
     describe,
     require_tensor,
 )
-from tuned_kernels.runtime.plan import Out, Plan, Runner
+from tuned_kernels.runtime.planning import dispatch
+from tuned_kernels.runtime.planning.plan import Out, Plan, Runner
 from tuned_kernels.runtime.sources import Launch
 from tuned_kernels.runtime.variant import Choice, P, Problem, Variant
 from tuning_db.rows import Key

@@ -11,7 +11,8 @@ from typing import TypeAlias
 import numpy
 import torch
 
-from tuned_kernels.runtime import dtypes, overlap
+from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.planning import aliasing
 
 Number: TypeAlias = bool | int | float | complex
 
@@ -104,7 +105,7 @@ class Destination:
             return TensorInfo("out", self.slot, dtype, device, tuple(shape), tuple(strides))
         if self.out.device != device:
             raise RuntimeError(f"{self.op}: out is on {self.out.device}, the inputs on {device}")
-        if overlap.overlaps_itself(self.out):
+        if aliasing.overlaps_itself(self.out):
             raise RuntimeError(
                 f"{self.op}: several elements of {self.out.name} (shape {list(self.out.shape)}, "
                 f"strides {list(self.out.strides)}) share one memory location. Clone it first."

@@ -57,7 +57,7 @@ def operation(
     def public(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         if (is_traced := is_compiling() or _thread.is_traced) or _compiles_frames():
             # Importing it loads torch's compiler, which takes seconds.
-            from tuned_kernels.runtime.dynamo import traced, untraced
+            from tuned_kernels.runtime.planning.dynamo import traced, untraced
 
             return (traced if is_traced and is_traceable else untraced)(name, *args, **kwargs)
         if observers:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import threading
 from typing import Any
 
-from tuned_kernels.runtime.backend import Backend
+from tuned_kernels.runtime.backends.base import Backend
 from tuned_kernels.runtime.parsing import is_switched_on
 from tuned_kernels.runtime.sources import Launch
 from tuned_kernels.runtime.variant import Config, Delegate, P, Variant

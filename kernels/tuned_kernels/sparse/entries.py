@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tuned_kernels.indexing import nonzero
 from tuned_kernels.runtime import sparsity
-from tuned_kernels.sort import SortKeys
+from tuned_kernels.sorting import SortKeys
 from tuned_kernels.sparse.matrix import COO, CSC, CSR, Form, Matrix, Pattern
 from tuned_kernels.sparse.steps import TALLY, New, Step, summed_as
 

@@ -13,7 +13,7 @@ from tuned_kernels import _torch_compat as compat
 from tuned_kernels.runtime import faults
 from tuned_kernels.runtime.arguments import bounds
 from tuned_kernels.runtime.op import planner
-from tuned_kernels.runtime.tracing import is_tracing
+from tuned_kernels.runtime.planning.introspection import is_tracing
 from tuned_kernels.sparse.steps import New, Step
 
 _MOST_VIEWS_PER_STORAGE = 1024

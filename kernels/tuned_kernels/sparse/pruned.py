@@ -21,7 +21,7 @@ from tuned_kernels.runtime.operands import (
     describe,
     require_tensor,
 )
-from tuned_kernels.runtime.plan import Out
+from tuned_kernels.runtime.planning.plan import Out
 from tuned_kernels.runtime.public import Namespace
 from tuned_kernels.sparse.matrix import check_dense, check_takes
 from tuned_kernels.sparse.positions import check, check_once, trust

@@ -3,7 +3,7 @@
 // A team of 2^`lane_bits` threads makes a row's products, ITEMS each, and sorts their columns in
 // registers. Equal columns then stand together, and are added in the order in which they were made,
 // so the bits never vary as they would with a hash table. No product goes through global memory.
-#include "../sort/network.cuh"
+#include "../sorting/network.cuh"
 #include "expansion.cuh"
 #include "shared.cuh"
 

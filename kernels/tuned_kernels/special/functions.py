@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from tuned_kernels.elementwise.declare import Unary
-from tuned_kernels.special.skeleton import Special, operation, unary
+from tuned_kernels.special.template import Special, operation, unary
 
 
 def _fitted(name: str, function: str, meaning: str) -> Unary:

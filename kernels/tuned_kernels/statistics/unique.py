@@ -21,8 +21,8 @@ from tuned_kernels.runtime.operands import (
 from tuned_kernels.runtime.parsing import flag
 from tuned_kernels.runtime.public import operation
 from tuned_kernels.scan import exclusive_cumsum
-from tuned_kernels.sort import sort
-from tuned_kernels.sort.listings import Sort
+from tuned_kernels.sorting import sort
+from tuned_kernels.sorting.listings import Sort
 from tuned_kernels.statistics.slices import list_distinct, mark_runs, order_slices
 
 _DTYPES = (*dtypes.REALS, *dtypes.WIDE_UNSIGNED, torch.bool)

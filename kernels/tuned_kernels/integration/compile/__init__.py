@@ -1,0 +1,1 @@
+"""Our ops in a graph, for torch.compile and torch.export."""

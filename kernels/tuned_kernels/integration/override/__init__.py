@@ -1,0 +1,1 @@
+"""`enable`: running our kernels in place of PyTorch's own."""

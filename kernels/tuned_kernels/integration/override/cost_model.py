@@ -1,0 +1,116 @@
+"""Whether a call on a GPU is worth taking from PyTorch, and what a workload would gain."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+import torch
+
+from tuned_kernels.elementwise.problem import MapProblem
+from tuned_kernels.integration.dry_run import rehearsed
+from tuned_kernels.integration.override.routes import routes
+from tuned_kernels.products.problem import Product
+from tuned_kernels.rows.problem import RowProblem
+from tuned_kernels.runtime.op import Call
+from tuned_kernels.runtime.operands import TensorInfo
+from tuned_kernels.runtime.planning import dispatch
+
+SMALL = "it is too small to repay a call through Python"
+# A call is small unless it is given a tensor of so many bytes, and writes or reads as many.
+LEAST_BYTES = 1 << 20
+# The host's time for a call in a model, and what a registered op adds to it, taken or declined.
+# A product that we take adds nothing, as cuBLAS and cuDNN cost the host as much as the detour does.
+_CALL_US, _DETOUR_US = 26.0, 20.0
+# Without a measurement, our kernels are taken to move memory, and multiply, at these rates.
+_BYTES_PER_US, _PRODUCTS_PER_US = 2.6e6, 4e8
+_NOISE = 1.02
+# A winner loses a little at the sizes that it is lent to, so it must have led PyTorch by this much.
+_LENT_LEAD = 1.05
+
+
+class Verdict(NamedTuple):
+    """A `reason` is one to decline. The times are estimates."""
+
+    reason: str | None
+    torch_us: float
+    saved_us: float = 0.0
+
+
+def verdict_on(call: Call) -> Verdict:
+    problem = call.problem
+    sizes = [each.span_bytes for each in problem.outputs]
+    # A gather reads no more than it writes, however large its source.
+    if not any(word in call.op.operation for word in ("index", "gather", "embedding")):
+        sizes += [each.span_bytes for each in call.inputs if isinstance(each, TensorInfo)]
+    products = math.prod(problem.sizes) if isinstance(problem, Product) else 0
+    estimate = max(sum(sizes) / _BYTES_PER_US, products / _PRODUCTS_PER_US)
+    # A detour looks no further than the arguments, however large the result would be.
+    given = [
+        each for each in (*call.inputs, *call.destination.outs) if isinstance(each, TensorInfo)
+    ]
+    largest = max((each.numel * each.dtype.itemsize for each in given), default=0)
+    if problem.is_empty or min(max(sizes), largest) < LEAST_BYTES:
+        return Verdict(SMALL, estimate)
+
+    choice, row = dispatch.chosen_row(call, call.backend.gpu)
+    if choice.variant == "vendor":
+        return Verdict("tuning chose PyTorch's kernel", estimate)
+    if row and row.torch_us and choice.source == "tuned":
+        if row.time_us > row.torch_us * _NOISE:
+            return Verdict("PyTorch's kernel measured faster", row.torch_us)
+        return Verdict(None, row.torch_us, max(row.torch_us - row.time_us, 0))
+    lead = _usual_lead(call)
+    # Only depthwise convolutions are sure to beat NVIDIA's libraries without tuning.
+    if isinstance(problem, Product) and "depthwise" not in call.variants:
+        lead = row.torch_us / row.time_us if row and row.torch_us else 0
+        if lead < _LENT_LEAD or choice.source != "nearest":
+            return Verdict("it is a product that has not been tuned", estimate)
+    return Verdict(None, estimate * lead, estimate * (lead - 1))
+
+
+def _usual_lead(call: Call) -> float:
+    """PyTorch's time over ours, as the benchmark finds it for calls of this kind."""
+    problem, output = call.problem, call.problem.output
+    if isinstance(problem, Product):
+        return 4.0
+    if isinstance(problem, RowProblem):
+        return 2.5
+    if isinstance(problem, MapProblem):
+        tensors = [each for each in call.inputs if isinstance(each, TensorInfo)]
+        kinds = {(each.shape, each.strides, each.dtype) for each in (output, *tensors)}
+        return 1.05 if len(kinds) == 1 else 2.0  # PyTorch vectorises only the first.
+    return 1.25
+
+
+def gains(path: str | os.PathLike[str], device: torch.device) -> dict[str, int]:
+    """By operation, the microseconds that routing it would save over a workload, or else cost.
+
+    The host and the GPU work at once, so a step takes as long as the slower. Operations get the
+    host's spare time in the order of what they save for each call.
+    """
+    counts: Counter[str] = Counter()
+    saved: defaultdict[str, float] = defaultdict(float)
+    added: defaultdict[str, float] = defaultdict(float)
+    routable = {operation for route in routes() for operation in route.operations}
+    host_us = gpu_us = 0.0
+    for entry, calls in rehearsed("enable", path, device):
+        for call in calls[:1]:
+            verdict = verdict_on(call)
+            host_us += entry.count * _CALL_US
+            gpu_us += entry.count * verdict.torch_us
+            if entry.op in routable:
+                counts[entry.op] += entry.count
+                saved[entry.op] += entry.count * verdict.saved_us
+                if verdict.reason or not isinstance(call.problem, Product):
+                    added[entry.op] += entry.count * _DETOUR_US
+            else:  # The program calls it by our name, so it has the saving and needs no detour.
+                gpu_us -= entry.count * verdict.saved_us
+    now, found = (host_us, gpu_us), {}
+    for op in sorted(counts, key=lambda op: saved[op] / counts[op], reverse=True):
+        routed = now[0] + added[op], now[1] - saved[op]
+        found[op] = round(max(now) - max(routed))
+        now = routed if found[op] > 0 else now
+    return found

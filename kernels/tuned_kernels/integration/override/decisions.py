@@ -1,0 +1,134 @@
+"""Deciding, once for all calls that are alike, whether a routed call is ours, and running it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from tuned_kernels import _torch_compat as compat
+from tuned_kernels.integration.override import fast_paths
+from tuned_kernels.integration.override.cost_model import verdict_on
+from tuned_kernels.integration.override.routes import Route, Unsupported
+from tuned_kernels.runtime import faults, public
+from tuned_kernels.runtime.errors import CompileError, IndexOutOfRange, KernelFault, SetupError
+from tuned_kernels.runtime.op import MAX_PLANS_PER_SHAPES, MAX_SHAPES, planner
+from tuned_kernels.runtime.planning.introspection import first_call, is_tracing
+
+# What our ops raise for a call that they do not take, before they have written anything.
+_REFUSALS = (Unsupported, RuntimeError, TypeError, ValueError, IndexError, OverflowError)
+_FAULTS = (IndexOutOfRange, KernelFault, CompileError, SetupError, torch.OutOfMemoryError)
+# For one shape. Past so many, some argument changes at each call, and a replay would not repay.
+_MOST_REPLAYS = 8
+_grad_enabled, _set_grad_enabled = torch.is_grad_enabled, compat.set_grad_enabled
+
+
+@dataclass(slots=True)
+class _Ruling:
+    applies_to: fast_paths.Shortcut
+    reason: str | None = None  # For declining.
+    is_supported: bool = True
+    may_learn: bool = False  # Whether the next call that runs is to look for a replay.
+
+
+class Judge:
+    """Holds the rulings of one route."""
+
+    def __init__(self, route: Route, *, takes_all: bool) -> None:
+        self._route, self.takes_all = route, takes_all
+        self.forget()
+
+    def forget(self) -> None:
+        # Both are by `leading_shape`. A replay is tried before `attempt`.
+        self._rulings: dict[Any, list[_Ruling]] = {}
+        self.replays: dict[Any, list[fast_paths.Shortcut]] = {}
+        self._count = 0
+
+    def attempt(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[str | None, Any]:
+        """The reason for declining, or else the result."""
+        for ruling in self._rulings.get(leading_shape(args), ()):
+            if ruling.applies_to(args, kwargs):
+                break
+        else:
+            ruling = self._rule(args, kwargs)
+        if ruling.reason and not (ruling.is_supported and public.observers):
+            return ruling.reason, None
+        run = partial(_below_autograd, self._carry_out, ruling, args, kwargs)
+        try:
+            if not ruling.may_learn or public.observers or planner.get() or is_tracing():
+                return ruling.reason, run()
+            ruling.may_learn = False
+            result, replay = fast_paths.run_and_learn(run, args, kwargs)
+        except _FAULTS:
+            raise
+        except _REFUSALS as error:
+            if faults.is_fault(error):  # It may be an earlier call's, which PyTorch cannot see.
+                raise
+            return _reason(error), None
+        if replay:
+            _file(self.replays, args, replay)
+        return None, result
+
+    def _rule(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Ruling:
+        ruling = _Ruling(fast_paths.recogniser(args, kwargs))
+        try:
+            _below_autograd(self._weigh, ruling, args, kwargs)
+        except _FAULTS[1:]:
+            raise
+        except _REFUSALS as error:
+            ruling.reason, ruling.is_supported = _reason(error), False
+        # A recogniser does not see a tangent or a tracer, for which a call may have been refused.
+        if ruling.is_supported or not (compat.forward_ad_level() >= 0 or is_tracing()):
+            if self._count >= MAX_SHAPES:
+                self.forget()
+            self._count += 1
+            _file(self._rulings, args, ruling)
+        return ruling
+
+    def _weigh(self, ruling: _Ruling, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        use = self._route.translate(*args, **kwargs)
+        call = first_call(public.OPERATIONS[use.operation], *use.args, **use.kwargs)
+        if call is None:
+            raise Unsupported("it needs no kernel")
+        call.problem  # noqa: B018 (It raises if the call is not one that we take.)
+        ruling.reason = None if self.takes_all else verdict_on(call).reason
+        if not ruling.reason and len(self.replays.get(leading_shape(args), ())) < _MOST_REPLAYS:
+            ruling.may_learn = fast_paths.may_be_replayed(call, args, kwargs)
+
+    def _carry_out(self, ruling: _Ruling, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        use = self._route.translate(*args, **kwargs)
+        function = public.OPERATIONS[use.operation]
+        if ruling.reason:  # It is recorded, as the tuner may find that we are faster after all.
+            public.announce(use.operation, function, tuple(use.args), use.kwargs)
+            return None
+        result = function(*use.args, **use.kwargs)
+        return use.finish(result) if use.finish else result
+
+
+def leading_shape(args: Sequence[Any]) -> Any:
+    """That of the first argument, or of its first item. None for a number."""
+    first = args[0]
+    return getattr(first[0] if type(first) is list and first else first, "shape", None)
+
+
+def _file(by_shape: dict[Any, list[Any]], args: Sequence[Any], entry: object) -> None:
+    shape = leading_shape(args)
+    by_shape[shape] = [entry, *by_shape.get(shape, ())][:MAX_PLANS_PER_SHAPES]
+
+
+def _below_autograd(step: Callable[..., Any], *args: Any) -> Any:
+    """Autograd and autocast lie above us in the dispatcher, and have done their part."""
+    was_recording = _grad_enabled()
+    _set_grad_enabled(False)
+    try:
+        with compat.DisableAutocast():
+            return step(*args)
+    finally:
+        _set_grad_enabled(was_recording)
+
+
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, Unsupported) else f"it is not supported: {error}"

@@ -1,0 +1,123 @@
+"""`enable` and `disable`: sending a program's plain torch calls to our kernels."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+import torch
+
+from tuned_kernels.integration.override.cost_model import gains
+from tuned_kernels.integration.override.kernel import Detour, find_overload
+from tuned_kernels.integration.override.routes import Route, routes
+from tuned_kernels.runtime.backends.base import backend_for
+from tuned_kernels.runtime.backends.cuda import requirements
+from tuned_kernels.runtime.parsing import Device
+
+# By dispatch key and overload. Routings that are on at the same time share them.
+_detours: dict[tuple[str, str], Detour] = {}
+_changing = threading.RLock()
+
+
+class Routing:
+    """What `enable` returns. It is on until `disable`, or until the end of its `with` block.
+
+    calls: by op, how many calls our kernels ran.
+    declined: by op and then by reason, how many were left to PyTorch.
+    ops: the ops that are registered. Others cost nothing, and are not counted.
+    """
+
+    def __init__(self, key: str, wanted: Iterable[Route]) -> None:
+        self.calls: Counter[str] = Counter()
+        self.declined: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        found = [(route, each) for route in wanted if (each := find_overload(route, key))]
+        self.ops = frozenset(route.name for route, _ in found)
+        with _changing:
+            for route, overload in found:
+                if (key, route.overload) not in _detours:
+                    _detours[key, route.overload] = Detour(route, overload, key)
+                detour = _detours[key, route.overload]
+                detour.reports += (self,)
+                detour.judge.forget()
+
+    def note(self, op: str, reason: str | None) -> None:
+        if reason is None:
+            self.calls[op] += 1
+        else:
+            self.declined[op][reason] += 1
+
+    def disable(self) -> None:
+        """Gives the ops back to PyTorch. The counts stay."""
+        with _changing:
+            for place, detour in list(_detours.items()):
+                detour.reports = tuple(each for each in detour.reports if each is not self)
+                if not detour.reports:
+                    _detours.pop(place).remove()
+
+    def __enter__(self) -> Routing:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.disable()
+
+    def __str__(self) -> str:
+        lines = [f"{'op':<24}{'routed':>8}{'declined':>10}"]
+        for op in sorted({*self.calls, *self.declined}):
+            reasons = self.declined.get(op, Counter())
+            why = "; ".join(reason for reason, _ in reasons.most_common(2))
+            lines.append(f"{op:<24}{self.calls[op]:>8}{reasons.total():>10}  {why}".rstrip())
+        return "\n".join(lines)
+
+
+def enable(*, device: Device = "cuda", workload: str | os.PathLike[str] | None = None) -> Routing:
+    """Runs plain torch calls on our kernels, in every thread, where those are no slower.
+
+        with kernels.enable() as routed:
+            model(x)
+        print(routed)
+
+    Without `with`, it lasts until `disable`. Turn it on and off while no other thread is in torch.
+
+    device: "cpu" sends every CPU call that we support through the emulator, however slow that is.
+    workload: a file that `record` wrote under `enable`. Only the ops that gain on it are
+        registered, so that a program of many small calls pays for no detours.
+    """
+    try:
+        kind = torch.device(device).type
+    except (RuntimeError, TypeError):
+        kind = None
+    if kind not in ("cuda", "cpu"):
+        raise ValueError(f'enable: device must be "cuda" or "cpu", not {device!r}')
+    if kind == "cuda" and not torch.cuda.is_available():
+        requirements.check_driver_serves_torch()
+        warnings.warn(
+            'enable: there is no GPU, so nothing is routed. See device="cpu".', stacklevel=2
+        )
+        return Routing("CUDA", ())
+
+    place, wanted = torch.device(kind), list(routes())
+    backend_for(place).check_setup()
+    if workload is not None:
+        gain = gains(workload, place)
+        if kind == "cuda":
+            wanted = [each for each in wanted if any(gain.get(op, 0) > 0 for op in each.operations)]
+        else:
+            wanted = [each for each in wanted if gain.keys() & each.operations]
+    return Routing(kind.upper(), wanted)
+
+
+def forget_rulings() -> None:
+    """Makes later calls ask the database again."""
+    with _changing:
+        for detour in _detours.values():
+            detour.judge.forget()
+
+
+def disable() -> None:
+    """Undoes every `enable` that is still on."""
+    with _changing:
+        for routing in {each for detour in _detours.values() for each in detour.reports}:
+            routing.disable()

@@ -1,0 +1,1 @@
+"""Compiling and launching kernels: on a GPU, or on the emulator."""

@@ -1,0 +1,120 @@
+"""What the runtime asks of a back end, and which one serves a device."""
+
+from __future__ import annotations
+
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from tuned_kernels.runtime.arguments import Variable
+from tuned_kernels.runtime.backends.codegen import Function
+from tuned_kernels.runtime.cards import Card
+from tuned_kernels.runtime.faults import FaultRecord
+from tuned_kernels.runtime.sources import Kernel, Launch
+from tuning_db.rows import Gpu
+
+Wrapped = TypeVar("Wrapped", bound=Callable[..., Any])
+
+
+class Extent(NamedTuple):
+    """The memory that a kernel may touch behind the address in one slot."""
+
+    size_bytes: int | Variable
+    writable: bool
+
+
+class Backend(ABC):
+    device: torch.device
+    gpu: Gpu  # Whose tuned rows it reads.
+    card: Card  # What its launches must keep within.
+    faults: FaultRecord
+    runs_ptx = False  # The emulator needs a form of each kernel in plain C++.
+
+    @property
+    @abstractmethod
+    def toolchain(self) -> str:
+        """The compiler and its version."""
+
+    @abstractmethod
+    def check_setup(self) -> None:
+        """Raises `SetupError` if our kernels cannot run here. A user's own launcher still may."""
+
+    @abstractmethod
+    def build(self, kernels: Iterable[Kernel]) -> None:
+        """Compiles into the disk cache, in parallel, those kernels that it lacks."""
+
+    @abstractmethod
+    def add_launch(self, function: Function, launch: Launch, extents: Mapping[int, Extent]) -> None:
+        """Loads a kernel that has been built, and makes `function` launch it."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Waits for all launches, and raises any fault that they recorded."""
+
+    def add_allocation(
+        self,
+        function: Function,
+        name: str,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        dtype: torch.dtype,
+    ) -> None:
+        """Makes `function` put a new tensor in the variable `name`."""
+        empty = partial(torch.empty_strided, shape, strides, dtype=dtype, device=self.device)
+        function.add(f"{name} = {{empty}}()", empty=empty)
+
+    def encode_tensor_map(
+        self,
+        address: int,
+        itemsize: int,
+        sizes: Sequence[int],
+        strides: Sequence[int],
+        box: Sequence[int],
+    ) -> bytes:
+        """See `tensor_maps.py`."""
+        raise NotImplementedError(f"{self.gpu.name} has no copy engine")
+
+    def on_device(self, function: Wrapped) -> Wrapped:
+        """`function`, made to run with this back end's device as the current one."""
+        return function
+
+
+_backends: dict[torch.device, Backend] = {}
+_creating = threading.Lock()
+
+
+def backend_for(device: torch.device) -> Backend:
+    """The CUDA back end for a GPU, and the emulator for the CPU."""
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    if device not in _backends:
+        with _creating:
+            if device not in _backends:
+                _backends[device] = _create(device)
+    return _backends[device]
+
+
+def _create(device: torch.device) -> Backend:
+    if device.type == "cuda":
+        from tuned_kernels.runtime.backends.cuda.backend import CudaBackend
+
+        return CudaBackend(device)
+    from tuned_kernels.runtime.backends.emulator.backend import EmulatorBackend
+
+    return EmulatorBackend()
+
+
+def synchronize() -> None:
+    """Waits for every kernel launched so far, and raises the error of a bad index that one met."""
+    for backend in list(_backends.values()):
+        backend.synchronize()
+
+
+def core_count() -> int:
+    """The number of cores that this process may use."""
+    return len(os.sched_getaffinity(0))

@@ -1,0 +1,1 @@
+"""How a call becomes a plan: dispatch, guards, and looking at a call without running it."""

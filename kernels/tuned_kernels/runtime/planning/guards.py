@@ -1,0 +1,96 @@
+"""The test that a cached plan applies to a call. It covers all that the plan was made from."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+from tuned_kernels import _torch_compat as compat
+from tuned_kernels.runtime.backends.codegen import Function
+from tuned_kernels.runtime.operands import WIDEST_ACCESS
+
+if TYPE_CHECKING:
+    from tuned_kernels.runtime.op import Call
+
+# torch.compile's own guard. One call compares class, dtype, device, shape, strides, requires_grad
+# and the dispatch keys, which hold the layout.
+
+
+class Guarded(NamedTuple):
+    """A variable, the tensor that it must be like, and the variable that gets its address."""
+
+    name: str
+    like: torch.Tensor
+    address: str
+
+
+def add_guards(function: Function, call: Call) -> None:
+    """Makes `function` return None for any call that needs another plan than `call` does.
+
+    Each tensor's address is left in its slot.
+    """
+    if call.out is None:
+        function.add("if out is not None: return None")
+    elif isinstance(call.out, tuple | list):
+        function.add(
+            f"if type(out) is not {{kind}} or len(out) != {len(call.out)}: return None",
+            kind=type(call.out),
+        )
+    # It is the dtype of a Python float, and of a float function of integers.
+    function.add(
+        "if {default_dtype}() is not {dtype}: return None",
+        default_dtype=torch.get_default_dtype,
+        dtype=torch.get_default_dtype(),
+    )
+    function.add(f"if len(options) != {len(call.options)}: return None")
+    for number, option in enumerate(call.options):
+        given = f"options[{number}]"
+        differs = f"{given} != {{value}}" if option == option else f"{given} == {given}"  # NaN.
+        function.add(
+            f"if type({given}) is not {{kind}} or {differs}: return None",
+            kind=type(option),
+            value=option,
+        )
+    tensors = []
+    for slot, (name, value) in enumerate(call.variables()):
+        if isinstance(value, torch.Tensor):
+            tensors.append(Guarded(name, value, f"slot{slot}"))
+        else:
+            function.add(f"if type({name}) is not {{kind}}: return None", kind=type(value))
+    if not tensors:
+        # A tensor's guard would notice a tracer.
+        modes = compat.len_dispatch_stack
+        function.add("if {modes}() != {count}: return None", modes=modes, count=modes())
+    elif len({id(each.like) for each in tensors}) == len(tensors):
+        add_tensor_guard(function, *tensors)
+    else:
+        for each in tensors:
+            add_tensor_guard(function, each)
+    if any(each.like.requires_grad for each in tensors):
+        function.add("if {grad_enabled}(): return None", grad_enabled=torch.is_grad_enabled)
+
+
+def add_tensor_guard(function: Function, *tensors: Guarded) -> None:
+    """Makes `function` return None unless it has such tensors, and none of them twice."""
+    names, likes, _ = zip(*tensors, strict=True)
+    guard = compat.TensorGuards(*likes, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    function.add(f"if not {{matches}}({', '.join(names)}): return None", matches=guard.check)
+    for name, like, address in tensors:
+        if _may_hide_flags(like):
+            for flag in ("is_neg", "is_conj")[: 1 + like.is_complex()]:
+                function.add(f"if {name}.{flag}() is not {getattr(like, flag)()}: return None")
+        function.add(f"{address} = {name}.data_ptr()")
+        if like.numel():
+            function.add(
+                f"if {address} % {WIDEST_ACCESS} != {{phase}} or not {address}: return None",
+                phase=like.data_ptr() % WIDEST_ACCESS,
+            )
+
+
+def _may_hide_flags(like: torch.Tensor) -> bool:
+    """Whether a guard made now could pass under a dispatch mode, which hides the lazy flags' keys.
+
+    The mode hides autograd's key too, so a guard that expects that one cannot.
+    """
+    return like.is_inference() or compat.is_key_excluded(compat.DispatchKey.AutogradFunctionality)

@@ -1,0 +1,69 @@
+"""Looking into calls, and steering them: for `explain`, the checker and the tuner."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+from tuned_kernels import _torch_compat as compat
+from tuned_kernels.runtime.op import Call, planner
+from tuned_kernels.runtime.planning.plan import Plan
+from tuned_kernels.runtime.variant import Choice
+
+_Mode = compat.DispatchModeKey
+
+
+def is_tracing() -> bool:
+    """Whether calls go into a graph, in which whatever the host has read stays fixed."""
+    return bool(compat.len_dispatch_stack()) and any(
+        map(compat.get_dispatch_mode, (_Mode.FAKE, _Mode.PROXY, _Mode.FUNCTIONAL))
+    )
+
+
+class _Captured(BaseException):
+    """Unwinds from an op before it runs."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+
+
+@contextmanager
+def planned_by(make_plan: Callable[[Call], Plan]) -> Iterator[None]:
+    """Within the block, and in this thread only, `make_plan` decides what each call runs."""
+    token = planner.set(make_plan)
+    try:
+        yield
+    finally:
+        planner.reset(token)
+
+
+def first_call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Call | None:
+    """The first op call that `function(*args, **kwargs)` makes, if any. It is not run."""
+
+    def stop(call: Call) -> NoReturn:
+        raise _Captured(call)
+
+    try:
+        with planned_by(stop):
+            function(*args, **kwargs)
+    except _Captured as captured:
+        return captured.call
+    return None
+
+
+def capture(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Call:
+    """`first_call`, where there must be one."""
+    if call := first_call(function, *args, **kwargs):
+        return call
+    name = getattr(function, "__name__", function)
+    raise TypeError(f"explain: {name} is not one of this package's operations, and calls none")
+
+
+def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Choice:
+    """What `function(*args, **kwargs)` would run, without running or compiling it.
+
+    The result has `.variant`, `.config` (a dict) and `.source`, which is one of "tuned",
+    "nearest", "borrowed" and "default".
+    """
+    return capture(function, *args, **kwargs).choose()

@@ -1,0 +1,188 @@
+"""A plan: everything about a call that its metadata fixes, bound so that a launch is quick."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from tuned_kernels import _torch_compat as compat
+from tuned_kernels.runtime.arguments import Variable
+from tuned_kernels.runtime.backends.base import Extent
+from tuned_kernels.runtime.backends.codegen import Function
+from tuned_kernels.runtime.faults import is_synchronous
+from tuned_kernels.runtime.operands import TensorInfo
+from tuned_kernels.runtime.planning.aliasing import overlap
+from tuned_kernels.runtime.planning.guards import add_guards
+from tuned_kernels.runtime.promotion import drops_imaginary, warn_of_imaginary
+from tuned_kernels.runtime.sources import Kernel, Launch
+from tuned_kernels.runtime.variant import Choice, Delegate
+from tuned_kernels.runtime.vendor import delegating
+
+if TYPE_CHECKING:
+    from tuned_kernels.runtime.op import Call
+
+Out = torch.Tensor | Sequence[torch.Tensor] | None
+# Takes a call's operands, options and `out`, and returns its result.
+Runner = Callable[[tuple[Any, ...], tuple[Any, ...], Out], Any]
+
+
+class Plan:
+    """Holds no tensor. Nothing is compiled or loaded until a runner is asked for."""
+
+    delegate: Delegate | None = None  # What a vendor variant runs in place of launches.
+
+    def __init__(self, call: Call, choice: Choice) -> None:
+        self.choice = choice
+        self.backend = call.backend
+        self._op, self._problem = call.op, call.problem
+        self._given_outs = call.destination.outs
+        self._warns = call.op.casts and drops_imaginary(call.inputs, call.problem.output.dtype)
+        self._inputs = [
+            each
+            for each in call.inputs
+            if isinstance(each, TensorInfo) and each.slot not in self._problem.encoders
+        ]
+        self.launches: Sequence[Launch] = ()
+        self._scratch: Sequence[int] = ()
+        if not self._problem.is_empty:
+            variant = call.variants[choice.variant]
+            if excess := call.excess(choice):
+                raise RuntimeError(f"{call.op.operation}: under {choice.label}, {excess}")
+            self.launches = call.launches(choice)
+            self._scratch = variant.scratch(self._problem, choice.config)
+            self.delegate = variant.delegate(self._problem)
+            for each in self.launches:  # Or an edit to that file would retire no tuned row.
+                assert each.kernel.source in variant.sources, f"undeclared: {each.kernel.source}"
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [launch.kernel for launch in self.launches]
+
+    @cached_property
+    def run(self) -> Runner:
+        """Runs any call like the one that was planned, and trusts that it is one."""
+        return self.appended_to(Function())
+
+    def appended_to(self, function: Function) -> Callable[..., Any]:
+        """`function`, ending in `run`'s statements. It must have `run`'s three variables."""
+        self._start(function)
+        for each in self._inputs:
+            function.add(f"slot{each.slot} = operand{each.slot}.data_ptr()")
+        for number, each in enumerate(self._given_outs):
+            tensor = f"out[{number}]" if self._problem.others else "out"
+            function.add(f"slot{each.slot} = {tensor}.data_ptr()")
+        return self._finish(function)
+
+    def guarded(self, call: Call) -> Runner:
+        """A runner for the cache: it returns None unless its call is like `call`."""
+        function = Function()
+        self._start(function)
+        add_guards(function, call)
+        return self._finish(function)
+
+    def _start(self, function: Function) -> None:
+        count = self._problem.output.slot
+        function.add(f"if len(operands) != {count}: return None")
+        names = "".join(f"operand{slot}, " for slot in range(count))
+        function.add(f"({names}) = operands")
+
+    def _finish(self, function: Function) -> Runner:
+        backend, outputs = self.backend, self._problem.outputs
+        function.add("if {faults}.ready: {wait}()", faults=backend.faults, wait=backend.synchronize)
+        if self.delegate and not self._given_outs:
+            function.add(
+                "return {by}({delegate}, operands, None)", by=delegating, delegate=self.delegate
+            )
+            return function.build()
+        for slot, encode in self._problem.encoders.items():
+            function.add(f"slot{slot} = {{encode}}(operand{slot})", encode=encode)
+
+        names = [f"result{number}" for number in range(len(outputs))]
+        results = ", ".join(names)
+        if not self._given_outs:
+            for name, each in zip(names, outputs, strict=True):
+                if allocate := self._problem.allocate:
+                    function.add(f"{name} = {{allocate}}(operands)", allocate=allocate)
+                else:
+                    backend.add_allocation(function, name, each.shape, each.strides, each.dtype)
+                function.add(f"slot{each.slot} = {name}.data_ptr()")
+        elif [each.shape for each in self._given_outs] != [each.shape for each in outputs]:
+            function.add("return {rerun}(operands, options, out)", rerun=self._resize_and_rerun)
+            return function.build()
+        else:
+            function.add(f"{results} = out")
+            for number, each in enumerate(outputs):
+                self._add_overlap_checks(function, each, [*self._inputs, *outputs[:number]])
+            function.add(f"{{bump}}(({results},))", bump=compat.increment_version)
+
+        extents = {each.slot: Extent(each.span_bytes, writable=False) for each in self._inputs}
+        for name, each in zip(names, outputs, strict=True):
+            written = Variable(f"{name}.nbytes") if self._problem.allocate else each.span_bytes
+            extents[each.slot] = Extent(written, writable=True)
+        for number, size in enumerate(self._scratch):
+            # Freed on return, which is safe: torch reuses memory in stream order.
+            slot = self._problem.scratch_slot(number)
+            backend.add_allocation(function, f"scratch{number}", (size,), (1,), torch.uint8)
+            function.add(f"slot{slot} = scratch{number}.data_ptr()")
+            extents[slot] = Extent(size, writable=True)
+
+        if self.delegate:
+            function.add("{by}({delegate}, operands, out)", by=delegating, delegate=self.delegate)
+        if self._warns:
+            function.add("{warn}()", warn=warn_of_imaginary)
+        backend.build(self.kernels)
+        for launch in self.launches:
+            backend.add_launch(function, launch, extents)
+        if is_synchronous():
+            function.add("{wait}()", wait=backend.synchronize)
+        function.add(f"return {results}")
+        return backend.on_device(function.build())
+
+    def _add_overlap_checks(
+        self, function: Function, output: TensorInfo, others: Sequence[TensorInfo]
+    ) -> None:
+        """Overlap depends on addresses, so it is the one check that each `out=` call repeats."""
+        name, inputs = self._op.operation, {each.slot: each for each in others}
+        in_place = self._problem.in_place if output is self._problem.output else frozenset()
+
+        @lru_cache(maxsize=16)
+        def check(slot: int, distance: int) -> None:
+            if not (distance == 0 and slot in in_place) and overlap(output, inputs[slot], distance):
+                raise RuntimeError(
+                    f"{name}: {output.name} overlaps {inputs[slot].name} in memory, so the result "
+                    "would depend on the order of writes. Clone one of them."
+                )
+
+        for slot, tensor in inputs.items():
+            distance = f"slot{slot} - slot{output.slot}"
+            function.add(
+                f"if {{before}} < {distance} < {{after}}: {{check}}({slot}, {distance})",
+                before=-tensor.span_bytes,
+                after=output.span_bytes,
+                check=check,
+            )
+
+    def _resize_and_rerun(
+        self, operands: tuple[Any, ...], options: tuple[Any, ...], out: Any
+    ) -> Any:
+        given = out if self._problem.others else (out,)
+        for tensor, output in zip(given, self._problem.outputs, strict=True):
+            if tensor.shape != output.shape:
+                self._resize(tensor, output, operands)
+        return self._op.run(operands, options, out)
+
+    def _resize(self, out: torch.Tensor, output: TensorInfo, operands: tuple[Any, ...]) -> None:
+        name = self._op.operation
+        mismatch = f"{name}: out has shape {list(out.shape)} and the result {list(output.shape)}"
+        for each in self._inputs:
+            if operands[each.slot].untyped_storage() is out.untyped_storage():
+                raise RuntimeError(
+                    f"{mismatch}, and out cannot be resized: it shares memory with {each.name}"
+                )
+        if out.numel():
+            warnings.warn(f"{mismatch}, so out is resized", UserWarning, stacklevel=6)
+        out.resize_(output.shape).as_strided_(output.shape, output.strides)

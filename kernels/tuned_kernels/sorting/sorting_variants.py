@@ -1,0 +1,117 @@
+"""The variants that sort whole rows. Every order op has them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from tuned_kernels.runtime.arguments import Argument, pointer, u32
+from tuned_kernels.runtime.layout import ceil_div
+from tuned_kernels.runtime.operands import TensorInfo
+from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
+from tuned_kernels.runtime.variant import Config, Variant
+from tuned_kernels.scan.clear import CLEAR
+from tuned_kernels.sorting.network import NETWORK_ITEMS, SORT, Network
+from tuned_kernels.sorting.passes import RadixPasses
+from tuned_kernels.sorting.problem import ListingProblem, OrderProblem
+from tuned_kernels.sorting.views import Source
+
+_FINISHING_THREADS = 256
+
+
+class ByNetwork(Variant[OrderProblem]):
+    name = "network"
+    source = SORT
+    space = {"items": NETWORK_ITEMS, "threads": (64, 128, 256)}
+
+    def takes(self, problem: OrderProblem) -> bool:
+        return Network.usual(problem.source).fits
+
+    def allows(self, problem: OrderProblem, config: Config) -> bool:
+        return Network(problem.source, **config).fits
+
+    def default(self, problem: OrderProblem) -> Config:
+        network = Network.usual(problem.source)
+        return {"items": network.items, "threads": network.threads}
+
+    def launches(self, problem: OrderProblem, config: Config) -> list[Launch]:
+        return [Network(problem.source, **config).launch(problem.results)]
+
+
+class ByRadix(Variant[OrderProblem]):
+    """It leaves rows that would fill less than half of its smallest tile to the network."""
+
+    name = "radix"
+    source, other_sources = SORT, (CLEAR,)
+    space = {"threads": (256, 384, 512), "items": (4, 8, 12, 16, 20)}
+
+    def allows(self, problem: OrderProblem, config: Config) -> bool:
+        if self._is_short(problem.source):
+            return config == self.default(problem)
+        return self._passes(problem, config).is_legal
+
+    def default(self, problem: OrderProblem) -> Config:
+        threads, items = RadixPasses.usual_tile(problem.source)
+        return {"threads": threads, "items": items}
+
+    def scratch(self, problem: OrderProblem, config: Config) -> list[int]:
+        size = self._passes(problem, config).workspace_bytes
+        return [size] if size else []
+
+    def launches(self, problem: OrderProblem, config: Config) -> list[Launch]:
+        if self._is_short(problem.source):
+            return [Network.usual(problem.source).launch(problem.results)]
+        finish = None if isinstance(problem, ListingProblem) else partial(self._finish, problem)
+        passes = self._passes(problem, config)
+        return passes.launches(problem.results, problem.scratch_slot(0), finish)
+
+    def _finish(self, problem: OrderProblem, sorted: Argument) -> Sequence[Launch]:
+        return [_finishing("finish_sorted", problem, sorted, problem.rows.count)]
+
+    def _is_short(self, source: Source) -> bool:
+        return source.width <= 512
+
+    def _passes(self, problem: OrderProblem, config: Config) -> RadixPasses:
+        source, is_listing = problem.source, isinstance(problem, ListingProblem)
+        values, indices = (
+            _as_buffer(lines.tensor, problem) if is_listing and lines else None
+            for lines in (problem.values, problem.indices)
+        )
+        bits, tile = 8 * source.dtype.itemsize, (config["threads"], config["items"])
+        # The bits of a zero or a NaN are read again from its place.
+        has_places = not is_listing or bool(problem.indices) or source.dtype.is_floating_point
+        return RadixPasses(source, bits, *tile, (values, indices), is_listing, has_places)
+
+
+class RunsByRadix(ByRadix):
+    """For `mode`, where many blocks search a long row once it is sorted."""
+
+    def scratch(self, problem: OrderProblem, config: Config) -> list[int]:
+        runs = problem.rows.count * self._shares(problem) * 2 * problem.source.place_bytes
+        workspace = super().scratch(problem, config)
+        return [*workspace, runs] if workspace else []
+
+    def _finish(self, problem: OrderProblem, sorted: Argument) -> Sequence[Launch]:
+        rows, shares = problem.rows.count, self._shares(problem)
+        runs = u32(shares), pointer("void", problem.scratch_slot(1))
+        return [
+            _finishing("find_runs", problem, sorted, rows * shares, *runs),
+            _finishing("finish_runs", problem, sorted, rows, *runs),
+        ]
+
+    def _shares(self, problem: OrderProblem) -> int:
+        return min(ceil_div(problem.rows.width, 8 * _FINISHING_THREADS), 2048)
+
+
+def _as_buffer(result: TensorInfo, problem: OrderProblem) -> Argument | None:
+    """A result's memory, if it has no gaps and room for an element of every row."""
+    is_whole = result.span == result.numel == problem.input.numel
+    return pointer("void", result.slot) if is_whole else None
+
+
+def _finishing(
+    name: str, problem: OrderProblem, sorted: Argument, blocks: int, *others: Argument
+) -> Launch:
+    arguments = [problem.source.argument, problem.results, sorted]
+    kernel = Kernel(SORT, instantiate(name, _FINISHING_THREADS, *arguments))
+    return Launch(kernel, blocks, _FINISHING_THREADS, [*arguments, *others])

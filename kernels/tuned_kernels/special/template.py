@@ -1,0 +1,60 @@
+"""A pointwise op whose formula calls the functions of one of this folder's headers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from tuned_kernels.elementwise.declare import Unary, named
+from tuned_kernels.elementwise.headers import beyond_math
+from tuned_kernels.elementwise.problem import Input
+from tuned_kernels.elementwise.rules import FLOATING, Role
+from tuned_kernels.elementwise.template import Definition, Form, Pointwise
+from tuned_kernels.runtime.dtypes import FLOATS, computed_ctype
+from tuned_kernels.runtime.public import Namespace
+
+operation = Namespace("special").operation
+_HERE = Path(__file__).parent
+
+
+class Special(Pointwise):
+    """Integers are taken as floats. Of several operands, any may be a number."""
+
+    is_elementwise = False  # A user's formula is built without the header.
+
+    def __init__(self, name: str, formula: str, header: str | None, *operands: str) -> None:
+        roles = dict.fromkeys(operands, Role.VALUE if len(operands) > 1 else Role.TENSOR)
+        super().__init__(f"special.{name}", formula, operands=roles, dtypes=FLOATS, rules=FLOATING)
+        self._header = header and _HERE / header
+
+    @property
+    def generated_source(self) -> str:
+        return self._included + self.usual.code
+
+    @property
+    def _included(self) -> str:
+        return beyond_math(self._header) if self._header else ""
+
+    def definition(self, form: Form, inputs: Sequence[Input], dtype: torch.dtype) -> Definition:
+        parameters = ", ".join(f"T {each.operand.name}" for each in inputs)
+        return Definition(
+            "special_formula",
+            f"\n{self._included}\n"
+            f"struct special_formula : Math<> {{ using T = {computed_ctype(dtype)}; "
+            f"static INLINE T apply({parameters}) {{ return {form.code}; }} }};",
+        )
+
+
+def unary(name: str, function: str, doc: str, header: str | None = None) -> Unary:
+    """The operation `name(input, *, out=None)`."""
+    op = Special(name, f"{function}(input)", header, "input")
+
+    def run(input: Tensor, *, out: Tensor | None = None) -> Tensor:
+        return op.run((input,), (), out)
+
+    public = operation(named(run, name, doc))
+    public.__module__ = __package__
+    return public
