@@ -1,1 +1,1 @@
-pytest_plugins = ["pytest_tuned_kernels", "conformance.options", "pytester"]
+pytest_plugins = ["pytest_tuned_kernels", "conformance.pytest_support.options", "pytester"]

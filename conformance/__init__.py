@@ -20,22 +20,22 @@ if TYPE_CHECKING:
     from conformance.comparison import compare as compare
     from conformance.comparison import require as require
     from conformance.draw import Draw as Draw
+    from conformance.engine.report import Failure as Failure
+    from conformance.engine.report import Report as Report
+    from conformance.pytest_support.suites import suite as suite
     from conformance.recipes import call as call
-    from conformance.report import Failure as Failure
-    from conformance.report import Report as Report
     from conformance.spec import Invalid as Invalid
     from conformance.spec import Spec as Spec
     from conformance.spec import register as register
-    from conformance.suites import suite as suite
 
 # Names load on first use: only `suite` needs pytest, and a worker can start before torch is in.
 _HOMES = {
     **dict.fromkeys(("exact", "satisfies", "summed", "ulps", "within"), "bounds"),
     **dict.fromkeys(("arguments", "check"), "checking"),
     **dict.fromkeys(("compare", "require"), "comparison"),
-    **dict.fromkeys(("Failure", "Report"), "report"),
+    **dict.fromkeys(("Failure", "Report"), "engine.report"),
     **dict.fromkeys(("Invalid", "Spec", "register"), "spec"),
-    **{"Draw": "draw", "call": "recipes", "suite": "suites"},
+    **{"Draw": "draw", "call": "recipes", "suite": "pytest_support.suites"},
     **{"shapes": "shapes", "values": "values"},
 }
 __all__ = sorted(_HOMES)

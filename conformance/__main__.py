@@ -24,7 +24,7 @@ def main(arguments: Sequence[str]) -> int:
             *("-o", f"cache_dir={Path.cwd() / '.pytest_cache'}"),
             # pytest would warn that this package was imported before it started.
             *("-W", "ignore::pytest.PytestAssertRewriteWarning"),
-            *("-p", "pytest_tuned_kernels", "-p", "conformance.options"),
+            *("-p", "pytest_tuned_kernels", "-p", "conformance.pytest_support.options"),
             str(here / "test_kernels.py"),
             *arguments,
         ]

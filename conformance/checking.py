@@ -9,19 +9,19 @@ from typing import Any
 import torch
 
 from conformance.bounds import Judge
-from conformance.campaign import Campaign
-from conformance.devices import choose_device, indexed, is_usable
 from conformance.draw import Case
-from conformance.examine import Examiner
-from conformance.formulas import formula_spec
-from conformance.groups import DEPTHS, runs_at
-from conformance.patterns import pattern_spec
-from conformance.report import Failure, Report
-from conformance.room import release_memory
+from conformance.engine.campaign import Campaign
+from conformance.engine.devices import choose_device, indexed, is_usable
+from conformance.engine.groups import DEPTHS, runs_at
+from conformance.engine.memory_budget import release_memory
+from conformance.engine.report import Failure, Report
+from conformance.engine.reproducer import Speller, Spelling
+from conformance.engine.runner import Examiner
+from conformance.engine.subject import Subject
+from conformance.engine.trial import Trial
 from conformance.spec import Spec, find_spec, suggest
-from conformance.spelling import Speller, Spelling
-from conformance.subject import Subject
-from conformance.trial import Trial
+from conformance.specs.elementwise.formulas import formula_spec
+from conformance.specs.patterns import pattern_spec
 from tuned_kernels.elementwise.expression import Formula
 from tuned_kernels.gradients import is_differentiable
 from tuned_kernels.runtime import dtypes as types

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from conformance.memory import POISONS, bits, resolved
+from conformance.engine.guarded_memory import POISONS, bits, resolved
 from tuned_kernels.runtime import sparsity
 
 # Large results are compared a piece at a time, to bound the temporaries.

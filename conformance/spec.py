@@ -113,8 +113,8 @@ def built_in(name: str, **fields: Any) -> None:
 @cache
 def _built_in_names() -> frozenset[str]:
     package = importlib.import_module("conformance.specs")
-    for module in pkgutil.iter_modules(package.__path__):
-        importlib.import_module(f"{package.__name__}.{module.name}")
+    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        importlib.import_module(module.name)
     return frozenset(_specs)
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import pytest
 
-from conformance.groups import groups, runs_at
-from conformance.remote import Locator
-from conformance.selection import selected_kernels, subject_of
+from conformance.engine.groups import groups, runs_at
+from conformance.engine.remote import Locator
+from conformance.pytest_support.selection import selected_kernels, subject_of
+from conformance.pytest_support.suites import Settings, option, run_group
 from conformance.spec import known_specs
-from conformance.suites import Settings, option, run_group
 from tuned_kernels.runtime.op import OPS
 from tuned_kernels.runtime.public import OPERATIONS
 

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from conformance.checking import make_subject
 from conformance.draw import Pairwise
-from conformance.trial import Trial
+from conformance.engine.trial import Trial
 from tuned_kernels.runtime.planning.introspection import first_call
 from tuned_kernels.runtime.public import OPERATIONS
 from tuner import entries, workloads

@@ -16,10 +16,10 @@ from calls import usual_calls
 
 from conformance.checking import make_subject
 from conformance.draw import Pairwise
-from conformance.groups import variants_of
+from conformance.engine.forcing import Steered
+from conformance.engine.groups import variants_of
+from conformance.engine.trial import Trial
 from conformance.layouts import LAYOUTS
-from conformance.steering import Steered
-from conformance.trial import Trial
 from tuned_kernels.runtime.backends.cuda.nvrtc_library import Library
 from tuned_kernels.runtime.cards import CARDS
 from tuned_kernels.runtime.op import OPS

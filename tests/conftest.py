@@ -7,8 +7,8 @@ import pytest
 import torch
 from hypothesis import settings
 
-from conformance import shrink
-from conformance.suites import Settings
+from conformance.engine import shrink
+from conformance.pytest_support.suites import Settings
 from tuned_kernels.runtime.op import OPS
 from tuned_kernels.runtime.public import OPERATIONS, _namesakes
 

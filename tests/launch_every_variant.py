@@ -13,12 +13,12 @@ from torch.utils._pytree import tree_map_only
 
 import tuned_kernels as kernels
 from conformance.checking import make_subject
-from conformance.devices import choose_device
 from conformance.draw import Pairwise
-from conformance.groups import variants_of
+from conformance.engine.devices import choose_device
+from conformance.engine.forcing import Steered, alternatives
+from conformance.engine.groups import variants_of
+from conformance.engine.trial import Trial
 from conformance.layouts import LAYOUTS
-from conformance.steering import Steered, alternatives
-from conformance.trial import Trial
 from tuned_kernels.runtime import sparsity
 from tuned_kernels.runtime.planning.introspection import first_call
 from tuned_kernels.runtime.public import OPERATIONS

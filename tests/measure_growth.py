@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from calls import tensors_in
 
-from conformance.devices import choose_device
+from conformance.engine.devices import choose_device
 from tuned_kernels.runtime.public import OPERATIONS
 from tuner import timing
 from tuner.benchmarks import Tensors, all_benchmarks

@@ -16,7 +16,7 @@ from unittest import mock
 
 import torch
 
-from conformance.steering import Forced
+from conformance.engine.forcing import Forced
 from tuned_kernels.tuning.workload import file_text
 from tuner import entries
 from tuner.rig import Rig

@@ -15,7 +15,7 @@ from as_card import as_card
 from calls import call_of, trials, usual_calls
 
 import tuned_kernels as kernels
-from conformance.steering import Steered
+from conformance.engine.forcing import Steered
 from tuned_kernels.products import convolutions
 from tuned_kernels.products.template import arithmetic
 from tuned_kernels.runtime.backends.cuda import nvrtc, nvrtc_library

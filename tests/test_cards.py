@@ -12,8 +12,8 @@ from as_card import as_card
 from stored import H100, winner_for
 
 import tuned_kernels as kernels
-from conformance.groups import variants_of
-from conformance.steering import Steered
+from conformance.engine.forcing import Steered
+from conformance.engine.groups import variants_of
 from tuned_kernels.runtime.backends.emulator.backend import EmulatorBackend
 from tuned_kernels.runtime.cards import CARDS, Card, requested_card
 from tuned_kernels.runtime.planning import dispatch
@@ -196,7 +196,9 @@ def test_the_suite_runs_as_a_card_in_its_workers_and_says_what_that_lacks(python
     ],
 )
 def test_wrong_use_of_the_option_ends_the_run(pytester, options, message):
-    result = pytester.runpytest("-p", "pytest_tuned_kernels", "-p", "conformance.options", *options)
+    result = pytester.runpytest(
+        "-p", "pytest_tuned_kernels", "-p", "conformance.pytest_support.options", *options
+    )
     assert result.ret == 2
     assert message in result.stdout.str() + result.stderr.str()
 

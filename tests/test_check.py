@@ -7,7 +7,7 @@ from zoo.layouts import one_block_of_1024_for_a_row, row_stride_taken_as_width
 
 import conformance
 import tuned_kernels as kernels
-from conformance.trial import BadSpec
+from conformance.engine.trial import BadSpec
 
 F32 = {"dtypes": [torch.float32], "device": "cpu"}
 

@@ -8,7 +8,7 @@ import torch
 
 import conformance
 import tuned_kernels as kernels
-from conformance.formulas import formula_spec
+from conformance.specs.elementwise.formulas import formula_spec
 from tuned_kernels.runtime.faults import synchronous
 
 INTEGERS = (1 - 2**63, -(2**53) - 1, -7, -1, 1, 2, 3, 2**24, 2**24 + 1, 2**53, 2**53 + 1, 2**63 - 1)

@@ -7,7 +7,7 @@ import torch
 
 import tuned_kernels as kernels
 from conformance.checking import make_subject
-from conformance.steering import Forced
+from conformance.engine.forcing import Forced
 from tuned_kernels.elementwise.backward import pointwise_backward
 from tuned_kernels.runtime.op import OPS
 from tuned_kernels.runtime.planning.introspection import capture

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 import conformance
 import tuned_kernels as kernels
-from conformance import formula_values
 from conformance.bounds import Inputs
-from conformance.formulas import formula_spec
+from conformance.oracles import formula_bounds
+from conformance.specs.elementwise.formulas import formula_spec
 from tuned_kernels.elementwise import expression
 from tuned_kernels.elementwise.backward import pointwise_backward
 from tuned_kernels.runtime.planning.introspection import capture
@@ -106,7 +106,7 @@ def test_the_work_grows_in_line_with_the_formula(shape, monkeypatch):
         function, x, steps = kernels.pointwise(shape(size), "large"), torch.rand(3), []
         calls = capture(function, x), capture(pointwise_backward, "large", (0,), x, (x,))
         with monkeypatch.context() as patch:
-            patch.setattr(formula_values, "_run", lambda step, *each: steps.append(step) or each[0])
+            patch.setattr(formula_bounds, "_run", lambda step, *each: steps.append(step) or each[0])
             spec = formula_spec(function.like)
             spec.judge(Inputs(spec.reference, (x,), {}))
             spec.reference(x.clone().requires_grad_())

@@ -14,11 +14,11 @@ from variants import under_every_variant
 
 import tuned_kernels as kernels
 from conformance.draw import Pairwise
-from conformance.memory import POISONS
+from conformance.engine.allocation_tracker import Watch
+from conformance.engine.guarded_memory import POISONS
+from conformance.engine.subject import Subject
+from conformance.engine.trial import Trial
 from conformance.spec import find_spec
-from conformance.subject import Subject
-from conformance.trial import Trial
-from conformance.watch import Watch
 from tuned_kernels.indexing import keys
 from tuned_kernels.runtime.planning.introspection import capture
 from tuned_kernels.runtime.planning.plan import Plan

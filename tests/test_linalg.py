@@ -13,7 +13,7 @@ import tuned_kernels as kernels
 from conformance.bounds import Inputs, as_outputs
 from conformance.comparison import Wrong
 from conformance.spec import find_spec
-from conformance.specs.matrices import DTYPES
+from conformance.specs.linalg.matrices import DTYPES
 from tuned_kernels import linalg
 from tuned_kernels.runtime.planning.introspection import planned_by
 

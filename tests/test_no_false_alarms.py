@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 
 import conformance
+from conformance.pytest_support.suites import Settings
 from conformance.spec import find_spec
-from conformance.suites import Settings
 from tuned_kernels.runtime.dtypes import FLOATS, REALS
 
 HALVES = (torch.float16, torch.bfloat16)

@@ -10,7 +10,7 @@ import pytest
 from compile_matrix import TARGETS, compilers, every_job, families, spread
 from spills import ALLOWED_BYTES
 
-from conformance.suites import Settings
+from conformance.pytest_support.suites import Settings
 from tuned_kernels.runtime.backends.base import core_count
 from tuned_kernels.runtime.backends.cuda import nvrtc, nvrtc_library
 

@@ -15,12 +15,12 @@ from zoo.usual import usual_call
 
 import tuned_kernels as kernels
 from conformance.checking import make_subject
-from conformance.examine import Examiner
-from conformance.groups import Group
-from conformance.isolation import Worker
-from conformance.report import Report
-from conformance.steering import Forced
-from conformance.suites import Settings
+from conformance.engine.forcing import Forced
+from conformance.engine.groups import Group
+from conformance.engine.report import Report
+from conformance.engine.runner import Examiner
+from conformance.engine.worker import Worker
+from conformance.pytest_support.suites import Settings
 from tuned_kernels.runtime.planning.introspection import capture
 from tuned_kernels.tuning.recording import entry_for
 from tuner import selection, workloads

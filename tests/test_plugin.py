@@ -5,11 +5,11 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from conformance import devices
-from conformance.campaign import Campaign
 from conformance.checking import make_subject
-from conformance.examine import Examiner
-from conformance.report import Failure, Report
+from conformance.engine import devices
+from conformance.engine.campaign import Campaign
+from conformance.engine.report import Failure, Report
+from conformance.engine.runner import Examiner
 from tuned_kernels import relu
 from tuned_kernels.runtime.op import OPS
 

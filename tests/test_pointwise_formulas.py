@@ -11,7 +11,7 @@ import torch
 
 import conformance
 import tuned_kernels as kernels
-from conformance.formulas import formula_spec
+from conformance.specs.elementwise.formulas import formula_spec
 from tuned_kernels.elementwise import expression
 from tuned_kernels.runtime.planning.introspection import capture
 from tuned_kernels.runtime.public import OPERATIONS

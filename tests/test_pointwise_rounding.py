@@ -14,7 +14,7 @@ from conformance.bounds import Answer, Inputs
 from conformance.comparison import compare
 from conformance.spec import find_spec
 from conformance.specs.common import EVERY_DTYPE
-from conformance.specs.pointwise_unary import ELEMENTARY
+from conformance.specs.elementwise.unary import ELEMENTARY
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.planning.introspection import capture
 

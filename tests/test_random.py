@@ -13,10 +13,10 @@ from variants import under_every_configuration
 
 import tuned_kernels as kernels
 from conformance.comparison import Wrong
-from conformance.fitness import require_distribution
+from conformance.oracles.goodness_of_fit import require_distribution
 from conformance.spec import find_spec
-from conformance.specs.distributions import LAWS, require_dirichlet
-from conformance.specs.streams import xoshiro_states
+from conformance.specs.random.distributions import LAWS, require_dirichlet
+from conformance.specs.random.streams import xoshiro_states
 from tuned_kernels import random
 
 RARE = 1e-6  # The seeds are fixed, so a p-value below this is a fault and not bad luck.

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from conformance.checking import make_subject
 from conformance.comparison import Wrong
 from conformance.draw import Pairwise
-from conformance.steering import Steered
-from conformance.trial import Trial
+from conformance.engine.forcing import Steered
+from conformance.engine.trial import Trial
 from tuned_kernels.runtime.public import OPERATIONS
 from tuned_kernels.tuning.recording import entry_for
 from tuned_kernels.tuning.workload import Entry

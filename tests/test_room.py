@@ -8,9 +8,9 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import tuned_kernels as kernels
-from conformance import examine
 from conformance.checking import make_subject
-from conformance.room import release_memory, reserved
+from conformance.engine import runner
+from conformance.engine.memory_budget import release_memory, reserved
 
 CAPACITY = 10
 FORK = multiprocessing.get_context("fork")
@@ -68,7 +68,7 @@ def test_a_case_holds_no_memory_once_its_room_is_given_back(monkeypatch, takes_i
         release_memory()
         were_freed.extend(each.expired() for each in storages)
 
-    monkeypatch.setattr(examine, "room_for", room_for)
+    monkeypatch.setattr(runner, "room_for", room_for)
     subject = make_subject(kernels.relu, only=only)
-    examine.Examiner(subject, torch.device("cpu"), every_variant=False).examine({})
+    runner.Examiner(subject, torch.device("cpu"), every_variant=False).examine({})
     assert were_freed == [True]

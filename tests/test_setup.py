@@ -139,7 +139,7 @@ def assert_all_give(advice, *ways):
 @pytest.fixture(autouse=True)
 def _no_worker(monkeypatch):
     """The tuner starts one ahead of its checks, and it would import torch for nothing."""
-    monkeypatch.setattr("conformance.isolation.Worker", lambda _: SimpleNamespace(close=list))
+    monkeypatch.setattr("conformance.engine.worker.Worker", lambda _: SimpleNamespace(close=list))
 
 
 @pytest.mark.parametrize(("make", "advice"), MACHINES.values(), ids=MACHINES)

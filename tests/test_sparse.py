@@ -14,11 +14,11 @@ from variants import under_every_variant
 
 import conformance
 import tuned_kernels as kernels
-from conformance.devices import indexed
+from conformance.engine.devices import indexed
+from conformance.engine.forcing import Forced, Steered
+from conformance.engine.trial import Trial
 from conformance.spec import find_spec
-from conformance.specs import sparse_products
-from conformance.steering import Forced, Steered
-from conformance.trial import Trial
+from conformance.specs.sparse import products
 from tuned_kernels import sparse
 from tuned_kernels.runtime import sparsity
 from tuned_kernels.runtime.planning.introspection import capture
@@ -391,5 +391,5 @@ def test_the_reference_for_large_matrices_agrees_with_scipy(name, monkeypatch):
     for trial in trials(name, torch.device("cpu"), 60):
         trial.expect()
         with monkeypatch.context() as patch:
-            patch.setattr(sparse_products, "_stays_on_device", lambda tensor: True)
+            patch.setattr(products, "_stays_on_device", lambda tensor: True)
             trial.run(spec.reference, poison=None)

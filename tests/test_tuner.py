@@ -26,8 +26,8 @@ from tuning import (
 )
 
 import tuned_kernels as kernels
+from conformance.engine.forcing import Forced
 from conformance.spec import find_spec
-from conformance.steering import Forced
 from tuner import benchmark, machine, rig, workloads
 from tuner.benchmarks import Tensors, all_benchmarks, all_host_costs
 from tuner.catalog import Catalog

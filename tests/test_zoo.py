@@ -11,10 +11,10 @@ from zoo.mutants import MUTANTS
 from zoo.usual import usual_call
 
 import conformance
-from conformance.campaign import Campaign
 from conformance.checking import make_subject
-from conformance.examine import Examiner
-from conformance.report import Report
+from conformance.engine.campaign import Campaign
+from conformance.engine.report import Report
+from conformance.engine.runner import Examiner
 from tuned_kernels.runtime.op import OPS
 from tuned_kernels.runtime.public import OPERATIONS
 from tuned_kernels.runtime.sources import flatten

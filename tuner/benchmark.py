@@ -14,7 +14,7 @@ import torch
 import tuned_kernels as kernels
 from conformance.bounds import Inputs, as_outputs
 from conformance.comparison import Wrong, first_line
-from conformance.devices import toolchain
+from conformance.engine.devices import toolchain
 from conformance.recipes import Arguments
 from conformance.spec import find_spec, suggest
 from tuned_kernels.runtime.backends.base import backend_for

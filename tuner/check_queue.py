@@ -9,7 +9,7 @@ from enum import IntEnum
 from functools import partial
 
 from conformance.draw import Case
-from conformance.report import Failure
+from conformance.engine.report import Failure
 from tuner.clock import Clock
 
 Job = Callable[[], object]

@@ -13,14 +13,14 @@ from operator import methodcaller
 
 import torch
 
-from conformance.campaign import Campaign
 from conformance.draw import Case
-from conformance.examine import Outcome
-from conformance.groups import runs_at
-from conformance.isolation import Worker, WorkerLost
-from conformance.remote import RemoteExaminer
-from conformance.report import Failure, Report
-from conformance.room import release_memory
+from conformance.engine.campaign import Campaign
+from conformance.engine.groups import runs_at
+from conformance.engine.memory_budget import release_memory
+from conformance.engine.remote import RemoteExaminer
+from conformance.engine.report import Failure, Report
+from conformance.engine.runner import Outcome
+from conformance.engine.worker import Worker, WorkerLost
 from tuned_kernels.runtime.sources import Kernel
 from tuner import scopes, selection
 from tuner.check_queue import Abandoned, Check, CheckQueue, Job, Urgency

@@ -69,7 +69,7 @@ def main(context: click.Context, /, **given: Any) -> None:
     if given["refresh"] and given["workload"]:
         raise click.UsageError("--refresh works on the stored rows, and takes no --workload")
     started = time.monotonic()
-    from conformance.isolation import Worker
+    from conformance.engine.worker import Worker
 
     # The worker imports torch while this process does.
     with refusals(), closing(Worker("tuner.preload")) as worker:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 
-from conformance.steering import Forced
+from conformance.engine.forcing import Forced
 from tuned_kernels.runtime.variant import Choice
 from tuned_kernels.tuning.workload import Entry
 from tuner import entries

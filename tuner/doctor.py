@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 import tuned_kernels as kernels
-from conformance.devices import choose_device
+from conformance.engine.devices import choose_device
 from tuned_kernels.runtime.backends import cache, cache_folders
 from tuned_kernels.runtime.backends.cuda import driver, nvrtc_library, requirements
 from tuned_kernels.runtime.backends.emulator import compiler

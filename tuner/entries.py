@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from conformance import matrices
-from conformance.memory import unfilled
+from conformance.engine.guarded_memory import unfilled
+from conformance.engine.subject import Subject
 from conformance.recipes import DEVICE, Arguments, Assembled, Recipe
-from conformance.subject import Subject
 from conformance.values import Values, normal
 from tuned_kernels._torch_compat import (
     keystr,

@@ -13,8 +13,8 @@ from functools import cache
 from typing import Any
 
 from conformance.draw import Pairwise
+from conformance.engine.subject import Subject
 from conformance.recipes import Arguments, Recipe
-from conformance.subject import Subject
 from conformance.values import Values, normal
 from tuned_kernels._torch_compat import keystr, tree_leaves_with_path, tree_map_only
 from tuned_kernels.runtime import dtypes

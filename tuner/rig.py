@@ -14,13 +14,13 @@ import torch
 
 from conformance.checking import make_subject
 from conformance.comparison import Wrong, first_line
-from conformance.devices import is_usable, toolchain
-from conformance.examine import Examiner
-from conformance.memory import POISONS
+from conformance.engine.devices import is_usable, toolchain
+from conformance.engine.forcing import Declined, Forced, Steered
+from conformance.engine.guarded_memory import POISONS
+from conformance.engine.memory_budget import release_memory
+from conformance.engine.runner import Examiner
+from conformance.engine.trial import BadSpec, Trial
 from conformance.recipes import Arguments
-from conformance.room import release_memory
-from conformance.steering import Declined, Forced, Steered
-from conformance.trial import BadSpec, Trial
 from tuned_kernels import EmulationWarning, SetupError
 from tuned_kernels.runtime import sources
 from tuned_kernels.runtime.op import OPS, Call

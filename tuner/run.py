@@ -14,8 +14,8 @@ from typing import NamedTuple, Protocol
 import torch
 
 from conformance.comparison import Wrong
-from conformance.isolation import WorkerLost
-from conformance.trial import BadSpec
+from conformance.engine.trial import BadSpec
+from conformance.engine.worker import WorkerLost
 from tuned_kernels.tuning.workload import Entry
 from tuner.checker import summary
 from tuner.claims import Claims, Lease

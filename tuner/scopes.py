@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from conformance.draw import Case, Pairwise
-from conformance.remote import Locator
-from conformance.steering import Forced
-from conformance.subject import Subject
+from conformance.engine.forcing import Forced
+from conformance.engine.remote import Locator
+from conformance.engine.subject import Subject
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.op import OPS
 from tuned_kernels.runtime.planning.introspection import first_call

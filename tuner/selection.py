@@ -15,10 +15,10 @@ from typing import cast
 
 import torch
 
-from conformance.campaign import Campaign, Examines
 from conformance.draw import Case
-from conformance.examine import Examiner, Outcome
-from conformance.report import Report
+from conformance.engine.campaign import Campaign, Examines
+from conformance.engine.report import Report
+from conformance.engine.runner import Examiner, Outcome
 from tuned_kernels.runtime.sources import Kernel
 from tuner import scopes
 from tuner.scopes import Candidate, Scope

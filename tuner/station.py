@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from conformance.isolation import Crashed, Hung, Worker
-from conformance.steering import Forced
+from conformance.engine.forcing import Forced
+from conformance.engine.worker import Crashed, Hung, Worker
 from tuned_kernels.runtime.backends.base import core_count
 from tuned_kernels.runtime.backends.cuda import nvrtc, requirements
 from tuned_kernels.runtime.backends.emulator import compiler

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import torch
 
-from conformance.devices import toolchain
-from conformance.isolation import Worker
+from conformance.engine.devices import toolchain
+from conformance.engine.worker import Worker
 from conformance.spec import suggest
 from tuned_kernels.runtime.cards import requested_card
 from tuned_kernels.tuning.workload import Entry

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from conformance.engine.subject import Subject
 from conformance.recipes import Arguments, Assembled
-from conformance.subject import Subject
 from tuned_kernels._torch_compat import tree_map_only
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.public import HOME, OPERATIONS

@@ -1,1 +1,1 @@
-"""The built-in specs, one module for each family. Every module here is imported by itself."""
+"""The built-in specs, one folder for each family. Every module here is imported by itself."""

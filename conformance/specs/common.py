@@ -12,7 +12,7 @@ from torch import Tensor
 from conformance import values
 from conformance.bounds import Inputs, Judge, Verify
 from conformance.draw import Draw
-from conformance.memory import bits
+from conformance.engine.guarded_memory import bits
 from conformance.recipes import Arguments, Recipe, call
 from conformance.spec import Cases, Invalid
 from conformance.values import Values

@@ -1,0 +1,1 @@
+"""The checker's machinery: drawing groups of cases, running each, and shrinking a failure."""

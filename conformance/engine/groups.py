@@ -1,0 +1,122 @@
+"""How a subject's cases are divided into groups, each of which is one test, and how many it has."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from conformance.draw import Case
+from conformance.engine.subject import Subject
+from conformance.layouts import LAYOUTS
+from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.backends.base import backend_for
+from tuned_kernels.runtime.op import OPS
+
+DEPTHS = ("quick", "full")
+
+# Every kernel takes contiguous tensors, and a far one costs gigabytes of a GPU.
+_SHARES = {"contiguous": 4.0, "far": 0.25}
+_CASES_PER_CHECK = 360
+# In our own suite, a case runs under several variants, and each is a new kernel to compile.
+_OUR_CASES_PER_SHARE = 1
+_FULL_DEPTH_FACTOR = 3
+_GRADIENT_CASES_PER_CHECK = 120
+
+
+@dataclass(frozen=True)
+class Group:
+    """`count` cases that have the features in `pins`.
+
+    An "accepted" group pins nothing and goes wherever the kernel lets it. A "variants" group draws
+    until each variant has run.
+    """
+
+    id: str
+    sort: Literal["layout", "invalid", "huge", "accepted", "variants", "gradient"]
+    pins: Case
+    count: int
+
+
+def groups(subject: Subject, depth: str, *, every_variant: bool) -> list[Group]:
+    name, found = subject.spec.name, []
+    is_our_suite = subject.is_ours and every_variant
+    for pins, count in _layouts(subject, depth, is_our_suite):
+        found.append(Group(f"{name}-{pins['dtype']}-{pins['layout']}", "layout", pins, count))
+    for sort, labels in (
+        ("invalid", subject.spec.errors if subject.invalid else ()),
+        ("huge", subject.spec.huge),
+    ):
+        for label in labels:
+            pins = {sort: label, "layout": "contiguous"}
+            group_id = f"{name}-{sort}-{label.replace(' ', '_')}"
+            found.append(Group(group_id, "huge" if sort == "huge" else "invalid", pins, 1))
+    if not is_our_suite:
+        found.append(Group(f"{name}-accepted", "accepted", {}, 100))
+    elif variants_of(name):
+        found.append(Group(f"{name}-variants", "variants", {}, 400))
+    return [*found, *_gradients(subject, depth, is_our_suite)]
+
+
+def runs_at(group: Group, depth: str, device: torch.device) -> bool:
+    return group.sort != "huge" or (depth, device.type) == ("full", "cuda")
+
+
+def variants_of(name: str, device: torch.device | None = None) -> set[tuple[str, str]]:
+    """The variants that a spec answers for: its op's, and those of helper ops named `name/...`.
+
+    With a `device`, only those that can run there.
+    """
+    ops = (op for op in OPS.values() if op.name.partition("/")[0] == name)
+    return {
+        (op.name, variant.name)
+        for op in ops
+        for variant in op.variants.values()
+        if device is None or variant.runs_on(backend_for(device))
+    }
+
+
+def _layouts(subject: Subject, depth: str, is_our_suite: bool) -> Iterator[tuple[Case, int]]:
+    shares = {layout: _SHARES.get(layout, 1.0) for layout in LAYOUTS}
+    unit = _CASES_PER_CHECK / len(subject.dtypes) / sum(shares.values())
+    unit = _OUR_CASES_PER_SHARE if is_our_suite else unit
+    ordered = sorted(subject.dtypes, key=lambda dtype: dtype is not torch.float32)
+    for number, dtype in enumerate(ordered):
+        counts = {
+            layout: math.ceil(unit * share * (_FULL_DEPTH_FACTOR if depth == "full" else 1))
+            for layout, share in shares.items()
+        }
+        is_light = is_our_suite and subject.spec.light
+        if is_light:
+            # Sibling ops take the other layouts between them, each with every other dtype.
+            others = list(LAYOUTS)[1:]
+            turn = zlib.crc32(subject.spec.name.encode()) + number
+            light = {"contiguous": 1}
+            if number == 0 or turn % 2:
+                light[others[turn % len(others)]] = 1
+            counts = {**dict.fromkeys(LAYOUTS, 1), "contiguous": 4} if depth == "full" else light
+        for layout, count in counts.items():
+            pins: Case = {"dtype": dtypes.name(dtype), "layout": layout}
+            if is_light and (depth, layout) == ("quick", "contiguous"):
+                pins["dispatched"] = True  # The other layouts meet the other variants.
+            yield pins, count
+
+
+def _gradients(subject: Subject, depth: str, is_our_suite: bool) -> Iterator[Group]:
+    """Our own suite takes float32 and one other dtype, unless it is at full depth."""
+    inexact = [each for each in (*dtypes.FLOATS, *dtypes.COMPLEX) if each in subject.dtypes]
+    inexact.sort(key=lambda dtype: dtype is not torch.float32)
+    name, pins = subject.spec.name, {"grad": True}
+    count = _GRADIENT_CASES_PER_CHECK // max(len(inexact), 1)
+    count *= _FULL_DEPTH_FACTOR if depth == "full" else 1
+    if is_our_suite:
+        # Each of the kernels that it runs meets every variant under its own name.
+        count, pins = 6 if depth == "full" else 1, {**pins, "dispatched": True}
+        if depth != "full" and inexact[1:]:
+            inexact = [inexact[0], inexact[1 + zlib.crc32(name.encode()) % len(inexact[1:])]]
+    for dtype in map(dtypes.name, inexact if subject.grad else ()):
+        yield Group(f"{name}-{dtype}-gradient", "gradient", {"dtype": dtype, **pins}, count)

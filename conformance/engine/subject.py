@@ -1,0 +1,129 @@
+"""A kernel under test, with the spec that it is held to and the cases that it claims."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from conformance.draw import Case, Draw, Picker, first_option
+from conformance.engine.forcing import Forced
+from conformance.engine.gradient_trial import Backward
+from conformance.engine.reproducer import Spelling
+from conformance.engine.trial import OUT_KINDS
+from conformance.recipes import Arguments
+from conformance.spec import Invalid, Spec, suggest
+from tuned_kernels.runtime.public import is_operation
+from tuned_kernels.tuning.only import Only, signature_of
+
+# Parts of a case that are not drawn: which values, which sort of case, and which variant.
+CARRIED = ("seed", "invalid", "huge", "grad", "forced", "dispatched")
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """A case with every feature settled."""
+
+    draw: Draw
+    case: Case
+    arguments: Arguments
+    out: str | None = None
+    stream: str = "default"
+    deterministic: bool = False
+    invalid: Invalid | None = None
+    backward: Backward | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    """`spelling` holds the source text of whatever `check` needs to find this subject again.
+
+    With `forced`, every case runs under that one configuration.
+    """
+
+    function: Callable[..., Any]
+    spec: Spec
+    dtypes: Sequence[torch.dtype]
+    only: Callable[..., object] | None = None
+    invalid: bool = False
+    spelling: Spelling | None = None
+    grad: bool = False
+    forced: Forced | None = None
+
+    @cached_property
+    def is_ours(self) -> bool:
+        return is_operation(self.function, self.spec.name)
+
+    @property
+    def name(self) -> str:
+        """That of an op of ours includes its namespace."""
+        own = getattr(self.function, "__name__", self.spec.name)
+        return self.spec.name if self.is_ours else str(own)
+
+    def draw(self, given: Case, pick: Picker = first_option) -> Drawn:
+        # float32 is the simplest: a fault that survives shrinking to it is not about precision.
+        dtypes = sorted(self.dtypes, key=lambda dtype: dtype is not torch.float32)
+        draw = Draw(given, dtypes, extended=self.is_ours, pick=pick)
+        carried = {name: given[name] for name in CARRIED if name in given}
+        if self.forced:
+            carried["forced"] = tuple(self.forced)
+        if "invalid" in given:
+            invalid = self.spec.errors[given["invalid"]]
+            arguments = invalid.arguments(draw)
+            return Drawn(draw, {**draw.case, **carried}, arguments, invalid=invalid)
+        if "huge" in given:
+            arguments = self.spec.huge[given["huge"]](draw)
+            return Drawn(draw, {**draw.case, **carried}, arguments)
+
+        arguments = self.spec.cases(draw)
+        if given.get("grad"):
+            backward, arguments = Backward.drawn(draw, arguments, self.spec.strict_gradient)
+            return Drawn(draw, {**draw.case, **carried}, arguments, backward=backward)
+        takes_out = self.spec.out and not arguments.mutates and self._takes_out
+        takes_out &= arguments.takes_out
+        out = draw.choice("out", (*[None] * 14, *OUT_KINDS)) if takes_out else None
+        stream = draw.choice("stream", (*["default"] * 10, "side", "another GPU's"))
+        deterministic = self.is_ours and not self.spec.repeats and draw.flag("deterministic")
+        return Drawn(draw, {**draw.case, **carried}, arguments, out, stream, deterministic)
+
+    def replay(self, case: Case) -> Drawn:
+        """A case from the user. With a slip in it, another case would pass in its place."""
+        if not isinstance(case, dict):
+            raise TypeError(f"case must be a dict, as a failure prints it, not {case!r}")
+        drawn = self.draw(case)
+        for name, label in case.items():
+            if name not in drawn.case:
+                hint = suggest(str(name), drawn.case)
+                raise ValueError(f"case: this case has no feature {name!r}. {hint}")
+            if repr(label) != repr(drawn.case[name]):
+                is_size = name in drawn.draw.least_sizes
+                options = [drawn.case[name]] if is_size else drawn.draw.options[name]
+                hint = suggest(repr(label), set(map(repr, options)))
+                raise ValueError(f"case: {name!r} cannot be {label!r} here. {hint}")
+        return drawn
+
+    def why_uncallable(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+        """A kernel declines the arguments that it has no parameters for."""
+        if signature := signature_of(self.function):
+            try:
+                signature.bind(*args, **kwargs)
+            except TypeError as error:
+                return f"its signature: {error}"
+        return None
+
+    def claims(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        return self._only is None or self._only(args, kwargs)
+
+    @cached_property
+    def _only(self) -> Only | None:
+        return None if self.only is None else Only(self.only)
+
+    @cached_property
+    def _takes_out(self) -> bool:
+        signature = signature_of(self.function)
+        if signature is None:
+            return False
+        return "out" in signature.parameters

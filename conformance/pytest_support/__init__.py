@@ -1,0 +1,1 @@
+"""The checker under pytest: its options, the kernels that they select, and their tests."""

@@ -1,0 +1,1 @@
+"""Specs for the ops of `tuned_kernels.layout`."""

@@ -1,0 +1,279 @@
+"""Specs for products with a sparse matrix, and for 2:4 sparsity."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from conformance import values
+from conformance.bounds import Answer, summed
+from conformance.draw import Draw
+from conformance.recipes import Arguments, Assembled, Recipe, call
+from conformance.spec import Invalid, built_in
+from conformance.specs.sparse import cases as cases
+from conformance.specs.sparse import triples
+from conformance.specs.sparse.reference import (
+    added,
+    array,
+    dense,
+    index_dtype_of,
+    ones_at,
+    summed_up,
+    to_scipy,
+    to_torch,
+    values_at,
+)
+from conformance.values import Fill, Values
+from tuned_kernels.runtime import sparsity
+from tuned_kernels.runtime.dtypes import COMPLEX, FLOATS, REALS
+from tuned_kernels.runtime.layout import ceil_div
+
+_SOME = (torch.float32, torch.bfloat16, torch.int32, torch.complex128)
+_FINITE = (values.normal, values.small_integers, values.ones)
+
+
+def _stays_on_device(tensor: Tensor) -> bool:
+    return tensor.is_cuda
+
+
+def _times_dense(input: Tensor, other: Tensor) -> Tensor:
+    if _stays_on_device(input):
+        if sparsity.is_sparse(input):
+            return triples.times_dense(input, other, transposed=False)
+        return triples.times_dense(other, input.t(), transposed=True).t()
+    if sparsity.is_sparse(input):
+        return dense(to_scipy(input).tocsr() @ array(other), input.dtype, input.device)
+    return dense(to_scipy(other).T.tocsr() @ array(input).T, input.dtype, input.device).t()
+
+
+def _line_lengths(answer: Answer, input: Tensor, other: Tensor) -> Tensor:
+    """Of the row or column that gives each element of the result."""
+    is_left = sparsity.is_sparse(input)
+    matrix, partner = (input, other) if is_left else (other, input)
+    counts = triples.line_lengths(matrix, of_rows=is_left)
+    return counts[:, None] if is_left and partner.ndim == 2 else counts
+
+
+def _dense_cases(widths: Sequence[int], draw: Draw) -> Arguments:
+    rows, inner = cases.shape(draw)
+    width = [draw.size("width", widths, least=0, most=max(widths))] if widths else []
+    is_flipped = draw.flag("dense first", one_in=4)
+    size = (inner, rows) if is_flipped else (rows, inner)
+    names = ("other", "input") if is_flipped else ("input", "other")
+    sparse = cases.matrix(draw, names[0], size, cases.SUMMED, repeated=_FINITE)
+    shape, kind = (
+        (inner, *width)[:: -1 if is_flipped else 1],
+        draw.choice("values", (*_FINITE, values.spike)),
+    )
+    other = draw.tensor(names[1], shape, values=kind, along=-is_flipped, lead=draw.layout != "far")
+    return call(other, sparse) if is_flipped else call(sparse, other)
+
+
+def _dense_typical(widths: Sequence[int], draw: Draw, rows: int, width: int) -> Arguments:
+    side = rows * width // 128
+    other = draw.tensor("other", (side, *widths[:1]), layout="contiguous")
+    return call(cases.typical(draw, "input", side, side, 16), other)
+
+
+def _dense_errors(widths: Sequence[int]) -> dict[str, Invalid]:
+    def using(draw: Draw, input: Assembled, inner: int = 3, dtype: Any = None) -> Arguments:
+        return call(input, draw.tensor("other", (inner, *widths[:1]), dtype))
+
+    def mismatched(**change: Any) -> Invalid:
+        return Invalid(
+            lambda draw: using(draw, cases.valid(draw, "input"), **change),
+            RuntimeError,
+            names="other",
+        )
+
+    sizes, dtypes = mismatched(inner=4), mismatched(dtype=torch.int16 if widths else torch.bool)
+    return {**cases.bad_matrices("input", using), "inner sizes": sizes, "dtypes": dtypes}
+
+
+for _name, _widths, _dtypes in (
+    ("spmv", (), (*REALS, *COMPLEX)),
+    ("spmm", (16, 1, 2, 3, 8, 33, 64, 136, 0), _SOME),
+):
+    built_in(
+        f"sparse.{_name}",
+        reference=_times_dense,
+        peer=torch.matmul,
+        cases=partial(_dense_cases, _widths),
+        dtypes=_dtypes,
+        judge=added(_line_lengths),
+        errors=_dense_errors(_widths),
+        typical=partial(_dense_typical, _widths),
+        light=True,
+    )
+
+
+def _spgemm(input: Tensor, other: Tensor) -> Tensor:
+    if _stays_on_device(input):
+        return triples.times_sparse(input, other)
+    left, right = (to_scipy(each).tocsr() for each in (input, other))
+    product, pattern = left @ right, ones_at(left) @ ones_at(right)
+    if product.nnz < pattern.nnz:
+        pattern = summed_up(pattern)
+        product = pattern._with_data(values_at(product, pattern))
+    return to_torch(product, input.layout, input.dtype, index_dtype_of(input, other), input.device)
+
+
+def _spgemm_cases(draw: Draw) -> Arguments:
+    """In a lopsided one, a row has far more products than the others, or than a block holds."""
+    is_lopsided = draw.flag("lopsided", one_in=3)
+    rows, columns = cases.shape(
+        draw, (300, 70) if is_lopsided else (7, 1, 2, 33, 70, 0), (9, 1, 3, 32, 100, 0)
+    )
+    inner = cases.side(draw, "inner", (1500, 5000) if is_lopsided else (8, 1, 5, 40, 130, 0))
+    patterns = ("huge row",) if is_lopsided else cases.PATTERNS
+    return call(
+        cases.matrix(draw, "input", (rows, inner), _FINITE, repeated=_FINITE, patterns=patterns),
+        cases.matrix(draw, "other", (inner, columns), _FINITE, repeated=_FINITE),
+    )
+
+
+def _spgemm_typical(draw: Draw, rows: int, width: int) -> Arguments:
+    side = rows * width // 256
+    return call(*(cases.typical(draw, name, side, side) for name in ("input", "other")))
+
+
+built_in(
+    "sparse.spgemm",
+    reference=_spgemm,
+    peer=torch.matmul,
+    cases=_spgemm_cases,
+    dtypes=_SOME,
+    judge=added(),
+    errors={
+        **cases.bad_matrices("input", lambda draw, bad: call(bad, cases.valid(draw, "other"))),
+        **cases.bad_matrices("other", lambda draw, bad: call(cases.valid(draw, "input"), bad)),
+        "inner sizes": Invalid(
+            lambda draw: call(cases.valid(draw, "input"), cases.matrix(draw, "other", (4, 3))),
+            RuntimeError,
+            names="other",
+        ),
+    },
+    typical=_spgemm_typical,
+    light=True,
+)
+
+# From (band, half, row, patch, sixteenth, group) to the order of the bits: see `pruned.cuh`.
+_PATCHES = (0, 3, 2, 4, 1, 5)
+_FIRST_TWO = 0b0100
+
+
+def _prune(input: Tensor) -> tuple[Tensor, Tensor]:
+    rows, depth = input.shape
+    groups = input.reshape(rows, depth // 4, 4)
+    kept = groups.abs().argsort(dim=-1, descending=True, stable=True)[..., :2].sort().values
+    bands, patches = ceil_div(rows, 16), ceil_div(depth, 64)
+    pairs = kept.new_full((16 * bands, 16 * patches), _FIRST_TWO)
+    pairs[:rows, : depth // 4] = kept[..., 0] + 4 * kept[..., 1]
+    nibbles = (
+        pairs.view(bands, 2, 8, patches, 4, 4).permute(_PATCHES).reshape(bands, 32 * patches, 8)
+    )
+    positions = (nibbles << 4 * torch.arange(8, device=input.device)).sum(-1).int()
+    return groups.gather(-1, kept).reshape(rows, depth // 2).contiguous(), positions
+
+
+def _spread(input: Sequence[Tensor]) -> Tensor:
+    kept, positions = input
+    rows, groups, (bands, words) = len(kept), kept.shape[1] // 2, positions.shape
+    nibbles = positions[..., None] >> 4 * torch.arange(8, device=kept.device) & 15
+    order = [_PATCHES.index(dim) for dim in range(6)]
+    pairs = (
+        nibbles.reshape(bands, words // 32, 8, 4, 2, 4)
+        .permute(order)
+        .reshape(16 * bands, words // 2)
+    )
+    places = torch.stack((pairs & 3, pairs >> 2), -1)[:rows, :groups]
+    whole = kept.new_zeros(rows, groups, 4).scatter(-1, places, kept.reshape(rows, groups, 2))
+    return whole.view(rows, 4 * groups)
+
+
+def rising_pairs(fill: Fill) -> Tensor:
+    pairs = torch.tensor([low + 4 * high for high in range(4) for low in range(high)])
+    return sum((fill.among(pairs) << 4 * n for n in range(1, 8)), fill.among(pairs))
+
+
+def _pruned(
+    draw: Draw, rows: int, depth: int, kind: Values = values.normal
+) -> tuple[Recipe, Recipe]:
+    shape = ceil_div(rows, 16), 32 * ceil_div(depth, 64)
+    return (
+        draw.tensor("input[0]", (rows, depth // 2), values=kind, lead=True),
+        draw.tensor("input[1]", shape, torch.int32, rising_pairs),
+    )
+
+
+def _pruned_shape(draw: Draw) -> tuple[int, int]:
+    rows = cases.side(draw, "rows", (16, 1, 7, 17, 64, 130, 264, 0))
+    return rows, 4 * cases.side(draw, "groups", (16, 4, 1, 3, 12, 17, 36, 100, 0))
+
+
+def _matmul_cases(draw: Draw) -> Arguments:
+    (rows, depth), columns = _pruned_shape(draw), cases.side(draw, "columns", (8, 1, 5, 40, 136, 0))
+    input = _pruned(draw, rows, depth, draw.choice("values", (*_FINITE, values.spike)))
+    layout = "transposed" if draw.flag("other is transposed", one_in=3) else None
+    kind = draw.choice("other values", _FINITE)
+    return call(input, draw.tensor("other", (depth, columns), values=kind, layout=layout))
+
+
+def _mismatched(draw: Draw) -> tuple[Recipe, Recipe]:
+    return _pruned(draw, 17, 64)[0], _pruned(draw, 16, 64)[1]
+
+
+built_in(
+    "sparse.prune_24",
+    reference=_prune,
+    cases=lambda draw: call(
+        draw.tensor(
+            "input", _pruned_shape(draw), values=draw.choice("values", cases.VALUES), lead=True
+        )
+    ),
+    errors={
+        "columns": Invalid(
+            lambda draw: call(draw.tensor("input", (3, 6))), RuntimeError, names="input"
+        )
+    },
+    light=True,
+)
+built_in(
+    "sparse.to_dense_24",
+    reference=_spread,
+    cases=lambda draw: call(
+        _pruned(draw, *_pruned_shape(draw), draw.choice("values", cases.VALUES))
+    ),
+    errors={"shapes": Invalid(lambda draw: call(_mismatched(draw)), RuntimeError, names="input")},
+    fill=lambda input: {"input[1]": rising_pairs},
+    typical=lambda draw, rows, width: call(_pruned(draw, rows, width)),
+    light=True,
+)
+built_in(
+    "sparse.matmul_24",
+    reference=lambda input, other: _spread(input) @ other.contiguous(),
+    cases=_matmul_cases,
+    dtypes=FLOATS,
+    judge=summed(lambda input, other: len(other) // 2),
+    errors={
+        "shapes": Invalid(
+            lambda draw: call(_mismatched(draw), draw.tensor("other", (64, 8))),
+            RuntimeError,
+            names="input",
+        ),
+        "inner sizes": Invalid(
+            lambda draw: call(_pruned(draw, 16, 64), draw.tensor("other", (32, 8))),
+            RuntimeError,
+            names="other",
+        ),
+    },
+    fill=lambda input, other: {"input[1]": rising_pairs},
+    typical=lambda draw, rows, width: call(
+        _pruned(draw, width, width), draw.tensor("other", (width, rows))
+    ),
+    light=True,
+)

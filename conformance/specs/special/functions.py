@@ -1,0 +1,285 @@
+"""Specs for `kernels.special`. The references are SciPy's, and the bounds leave room for its error.
+
+`tests/test_special.py` holds our own kernels to tighter ones, against mpmath.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from conformance import shapes, values
+from conformance.bounds import Answer, within
+from conformance.draw import Draw
+from conformance.recipes import Arguments, call
+from conformance.spec import built_in
+from conformance.specs.elementwise.cases import (
+    NOT_A_TENSOR,
+    function_error,
+    lead,
+    mismatched,
+    operand,
+    promoted,
+    scattered,
+    unsupported,
+)
+from tuned_kernels.runtime.dtypes import FLOATS
+
+_NUMBERS = {"3": 3, "0.5": 0.5, "1": 1}
+# SciPy gives 0 for some results below this, as a factor of them has underflowed.
+_SCIPY_UNDERFLOW = 1e-290
+Slack = Callable[..., Tensor | float]
+
+
+def _scipy(name: str, *arguments: Tensor) -> Tensor:
+    import scipy.special  # It takes a while, and most checks do not need it.
+
+    with numpy.errstate(all="ignore"):
+        result = getattr(scipy.special, name)(*(each.numpy(force=True) for each in arguments))
+    return torch.as_tensor(result, device=arguments[0].device)
+
+
+def _in_double(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """`function` on double-precision tensors, with the dtype and strides of a pointwise result."""
+    operation = (torch.sqrt, torch.div, torch.addcmul)[len(arguments) - 1]
+    like = operation(*arguments)
+    if any(each.dtype != like.dtype for each in arguments if isinstance(each, Tensor)):
+        # On the CPU, PyTorch converts an operand by a copy, which may have other strides.
+        like = operation(*(_stand_in(each, like.dtype) for each in arguments))
+    wide = (torch.as_tensor(each, dtype=torch.float64, device=like.device) for each in arguments)
+    return like.copy_(function(*torch.broadcast_tensors(*wide)))
+
+
+def _stand_in(value: Any, dtype: torch.dtype) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return torch.empty_strided(value.shape, value.stride(), dtype=dtype, device=value.device)
+
+
+def _landmarks(*points: float) -> values.Values:
+    def landmarks(fill: values.Fill) -> Tensor:
+        """On and beside the poles, zeros and seams."""
+        if not fill.is_inexact:
+            return values.small_integers(fill)
+        offsets = fill.gaussian() * 2.0 ** fill.integers(-30, -3).float() * fill.one_in(2)
+        return fill.among(torch.tensor(points, dtype=torch.float64)) + offsets
+
+    return landmarks
+
+
+def _declare(
+    name: str, reference: Callable[..., Tensor], slack: Slack, rule: str, **fields: Any
+) -> None:
+    """`slack(exact, *arguments)` is the error allowed beyond 10 ulp, in epsilons."""
+
+    def allowance(answer: Answer, *arguments: Any) -> Tensor:
+        exact = answer.exact
+        wide = (torch.as_tensor(each, dtype=exact.dtype, device=exact.device) for each in arguments)
+        extra = torch.as_tensor(slack(exact, *wide)).nan_to_num(0.0)
+        return function_error(answer, 10) + answer.accumulator.eps * extra + _SCIPY_UNDERFLOW
+
+    fields.setdefault("dtypes", FLOATS)
+    built_in(
+        f"special.{name}",
+        reference=reference,
+        peer=getattr(torch.special, name, None),
+        judge=promoted(within(allowance, f"10 ulp, or 1 for halves{rule}")),
+        out=True,
+        light=True,
+        **fields,
+    )
+
+
+def _unary(
+    name: str,
+    function: str | Callable[[Tensor], Tensor],
+    points: tuple[float, ...],
+    slack: Slack = lambda exact, x: 0.0,
+    rule: str = "",
+    **fields: Any,
+) -> None:
+    def reference(input: Tensor) -> Tensor:
+        return _in_double(
+            lambda x: function(x) if callable(function) else _scipy(function, x), input
+        )
+
+    def cases(draw: Draw) -> Arguments:
+        kind = draw.choice("values", (scattered, _landmarks(*points), values.special))
+        return call(draw.tensor("input", shapes.shape(draw), values=kind, lead=True))
+
+    errors = {"number": NOT_A_TENSOR, "complex": unsupported(torch.complex64, "input")}
+    _declare(
+        name, reference, slack, rule and f", + eps·{rule}", cases=cases, errors=errors, **fields
+    )
+
+
+def _gamma(x: Tensor) -> Tensor:
+    """SciPy's answer at a pole depends on its version."""
+    result = torch.where(x == 0, 1 / x, _scipy("gamma", x))
+    return result.masked_fill((x < 0) & (x == x.floor()), math.nan)
+
+
+def _modified_first_kind(order: int) -> Callable[[Tensor], Tensor]:
+    """SciPy's own overflows before the result does."""
+    return lambda x: (x.abs() / 2).exp() * _scipy(f"i{order}e", x) * (x.abs() / 2).exp()
+
+
+def _modified_second_kind(order: int) -> Callable[[Tensor], Tensor]:
+    """SciPy halves a subnormal x, and so loses bits. The series has only one term there."""
+
+    def function(x: Tensor) -> Tensor:
+        first_term = 1 / x if order else math.log(2) - numpy.euler_gamma - x.log()
+        return torch.where((x > 0) & (x < 1e-300), first_term, _scipy(f"k{order}", x))
+
+    return function
+
+
+def _reflection(exact: Tensor, x: Tensor) -> Tensor:
+    return 8 * (3 + x.abs()).log() * (x < 3)
+
+
+def _cotangent(exact: Tensor, x: Tensor) -> Tensor:
+    """Beside a pole, this is what comes of rounding pi times the fraction of x."""
+    return _reflection(exact, x) + 4 * exact.square() * (x < -0.5)
+
+
+def _growth(exact: Tensor, x: Tensor) -> Tensor:
+    return 4 * (exact * x).abs()
+
+
+def _waves(exact: Tensor, x: Tensor) -> Tensor:
+    """A wave's height, times the error in a phase that is rounded."""
+    return (8 + x.abs()) / x.abs().sqrt() * (x.abs() > 0.5)
+
+
+_POLES = (0, -1, -2, -7, 1, 2, 1.4616321449683622, -0.5040830082644554, 35.0, 171.5)
+_unary("erf", torch.erf, (0, 1, 4, -6), dtypes=(*FLOATS, torch.int32))
+_unary("erfc", torch.erfc, (0, -4, 4, 9, 26))
+_unary("erfinv", "erfinv", (0, 1, -1, 0.5, 0.99903))
+_unary("gamma", _gamma, _POLES, _growth, "4·|x·result|")
+_unary("gammaln", torch.lgamma, _POLES, _reflection, "8·log(3 + |x|) below 3")
+_unary("digamma", "psi", _POLES, _cotangent, "(8·log(3 + |x|) below 3, + 4·result² below -1/2)")
+_ZEROS = (0, 4, 0.8935769662791675, 2.197141326031017, 2.404825557695773, 3.831705970207512, 1e4)
+for _name in ("j0", "j1", "y0", "y1"):
+    _unary(f"bessel_{_name}", _name, _ZEROS, _waves, "(8 + |x|)/√|x|")
+for _order in (0, 1):
+    _unary(f"i{_order}", _modified_first_kind(_order), (0, 8, -8, 91, 713), _growth, "4·|x·result|")
+    _second_kind = _modified_second_kind(_order)
+    _unary(f"modified_bessel_k{_order}", _second_kind, (0, 1, 2, 80, 700), _growth, "4·|x·result|")
+
+
+def _shapes(fill: values.Fill) -> Tensor:
+    """From a thousandth to a thousand, evenly in their logarithm."""
+    return 2.0 ** (fill.integers(-1000, 1000) / 100)
+
+
+def _alike(fill: values.Fill) -> Tensor:
+    """Near one another, where a large shape's distribution has its weight."""
+    return 150 + 20 * fill.gaussian().clamp(-7, 7)
+
+
+def _ends(fill: values.Fill) -> Tensor:
+    return fill.among(torch.tensor([0, 1, 0.5, 2, 200, -1, math.inf, math.nan]))
+
+
+def _shares(fill: values.Fill) -> Tensor:
+    return torch.sigmoid(fill.gaussian() * 2.0 ** fill.integers(-4, 4).float())
+
+
+def _pair(first: str, second: str, *kinds: values.Values) -> Callable[[Draw], Arguments]:
+    def cases(draw: Draw) -> Arguments:
+        shape, kind = shapes.shape(draw), draw.choice("values", (_shapes, _alike, *kinds))
+        one = lead(draw, shape, kind, first)
+        return call(one, operand(draw, second, shape, kind, draw.dtypes, _NUMBERS))
+
+    return cases
+
+
+def _betainc_cases(draw: Draw) -> Arguments:
+    shape, kind = shapes.shape(draw), draw.choice("values", (_shapes, _alike, _ends))
+    a = draw.tensor("a", shape, values=kind, lead=True)
+    b = draw.tensor("b", shape[-1:] if draw.flag("b is a row") else shape, values=kind)
+    return call(a, b, draw.tensor("x", shape, values=_ends if kind is _ends else _shares))
+
+
+def _beta(a: Tensor, b: Tensor) -> Tensor:
+    return _scipy("beta", a, b)
+
+
+def _beta_share(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
+    """SciPy loses digits, or gives 0, where x^a underflows and the result does not."""
+    import mpmath
+
+    result = _scipy("betainc", a, b, x)
+    power = a * x.log()
+    first_term = power + b * (-x).log1p() - a.log() - _scipy("betaln", a, b)  # Its logarithm.
+    is_doubtful = (power < -700) & (first_term > -750) & (result < 1e-200)
+    given = torch.stack([each[is_doubtful] for each in (a, b, x)], 1).tolist()
+    with mpmath.workdps(30):
+        exact = [float(mpmath.betainc(p, q, 0, end, regularized=True)) for p, q, end in given]
+    result[is_doubtful] = result.new_tensor(exact)
+    return result
+
+
+def _betainc(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
+    """With the limits for a shape of 0 or infinity, which older versions of SciPy lack."""
+    at_0, at_1 = (a == 0) | b.isinf(), (b == 0) | a.isinf()
+    result = torch.where(at_0 | at_1, at_0.double(), _beta_share(a, b, x))
+    result = torch.where((x == 0) | (x == 1), x, result)
+    is_defined = (a >= 0) & (b >= 0) & (x >= 0) & (x <= 1) & ~(at_0 & (a == b))
+    return result.masked_fill(~is_defined, math.nan)
+
+
+def _exponent(exact: Tensor, a: Tensor, b: Tensor, *x: Tensor) -> Tensor:
+    """The result is the exponential of a sum of terms such as a log(b)."""
+    terms = (a.abs() + b.abs()) * (1 + a.abs().log().abs() + b.abs().log().abs())
+    return exact.abs() * (64 + 4 * (terms + exact.abs().log().abs()))
+
+
+_RULE = ", + eps·|result|·(64 + 4·the size of its exponent's terms)"
+_declare(
+    "beta",
+    lambda a, b: _in_double(_beta, a, b),
+    _exponent,
+    _RULE,
+    cases=_pair("a", "b"),
+    fill=lambda a, b: {"a": _shapes, "b": _shapes},
+    errors={"shapes": mismatched("a", "b")},
+)
+_declare(
+    "betainc",
+    lambda a, b, x: _in_double(_betainc, a, b, x),
+    _exponent,
+    _RULE,
+    cases=_betainc_cases,
+    fill=lambda a, b, x: {"a": _shapes, "b": _shapes, "x": _shares},
+    errors={"shapes": mismatched("a", "b", "x")},
+)
+
+
+def _upper_gamma(a: Tensor, x: Tensor) -> Tensor:
+    """Near a shape of 1/2 and an x of 1 SciPy is off by up to 260 ulp, so a + 1 stands in."""
+    stepped_down = _scipy("gammaincc", a + 1, x) - x**a * (-x).exp() / _scipy("gamma", a + 1)
+    is_doubtful = ((a - 0.5).abs() < 0.1) & (x <= 1.1)
+    return torch.where(is_doubtful & (x > 0), stepped_down, _scipy("gammaincc", a, x))
+
+
+def _incomplete_gamma(name: str, function: Callable[[Tensor, Tensor], Tensor]) -> None:
+    _declare(
+        name,
+        lambda input, other: _in_double(function, input, other),
+        _exponent,
+        _RULE,
+        cases=_pair("input", "other", _ends),
+        fill=lambda input, other: {"input": _shapes, "other": _shapes},
+        errors={"shapes": mismatched("input", "other")},
+    )
+
+
+_incomplete_gamma("gammainc", lambda a, x: _scipy("gammainc", a, x))
+_incomplete_gamma("gammaincc", _upper_gamma)
