@@ -12,8 +12,8 @@ from conformance.draw import Pairwise
 from conformance.engine.trial import Trial
 from tuned_kernels.runtime.planning.introspection import first_call
 from tuned_kernels.runtime.public import OPERATIONS
-from tuner import entries, workloads
-from tuner.catalog import Catalog
+from tuner.workloads import entries, sources
+from tuner.workloads.catalog import Catalog
 
 _CATALOG = Catalog(None)
 DENSE_OPERATIONS = [n for n in OPERATIONS if n.endswith("_24") or not n.startswith("sparse.")]
@@ -40,7 +40,7 @@ def call_of(entry):
 
 def usual_calls(names=OPERATIONS):
     """The tuner's built-in workload for a GPU, at its real sizes."""
-    workload = workloads.built_in(_CATALOG, torch.device("cuda"))
+    workload = sources.built_in(_CATALOG, torch.device("cuda"))
     return list(filter(None, (call_of(entry) for entry in workload if entry.op in names)))
 
 

@@ -11,8 +11,8 @@ from calls import tensors_in
 
 from conformance.engine.devices import choose_device
 from tuned_kernels.runtime.public import OPERATIONS
-from tuner import timing
 from tuner.benchmarks import Tensors, all_benchmarks
+from tuner.measure import timing
 
 FACTOR, LARGEST_PARAMETER = 10, 2**20
 

@@ -18,9 +18,9 @@ import torch
 
 from conformance.engine.forcing import Forced
 from tuned_kernels.tuning.workload import file_text
-from tuner import entries
-from tuner.rig import Rig
+from tuner.measure.worker import Rig
 from tuner.usual_calls.writing import entry, half, indices, single
+from tuner.workloads import entries
 from tuning_db import lookup, store
 
 # The sizes of models that the built-in workload does not have.

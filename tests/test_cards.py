@@ -21,7 +21,7 @@ from tuned_kernels.runtime.planning.introspection import capture
 from tuned_kernels.runtime.sources import Kernel, Launch
 from tuner import machine
 from tuner.errors import UsageProblem
-from tuner.tune import tune
+from tuner.search.tune import tune
 from tuning_db import store
 
 CPU = torch.device("cpu")

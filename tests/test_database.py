@@ -16,9 +16,9 @@ from stored import H100, some_row, winner_for
 from tuning import write_target
 
 import tuned_kernels as kernels
-from tuner import workloads
-from tuner.catalog import Catalog
-from tuner.cli import main
+from tuner.cli.main import main
+from tuner.workloads import sources
+from tuner.workloads.catalog import Catalog
 from tuning_db import exports, migrations, schema, store
 from tuning_db.rows import now
 
@@ -222,7 +222,7 @@ def test_a_stored_database_of_each_version_opens_whole(database, version):
 
 
 def test_a_stored_workload_opens_whole():
-    entries = workloads.read(FORMATS / "workload-1.jsonl", Catalog(None))
+    entries = sources.read(FORMATS / "workload-1.jsonl", Catalog(None))
     lines = (FORMATS / "workload-1.jsonl").read_text().splitlines()
     assert [entry.to_json() for entry in entries] == list(map(json.loads, lines))
 

@@ -12,8 +12,8 @@ from tuned_kernels.elementwise.backward import pointwise_backward
 from tuned_kernels.runtime.op import OPS
 from tuned_kernels.runtime.planning.introspection import capture
 from tuned_kernels.tuning.workload import Entry
-from tuner.catalog import Catalog
-from tuner.scopes import EVERY_CALL, Candidate
+from tuner.measure.scopes import EVERY_CALL, Candidate
+from tuner.workloads.catalog import Catalog
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from stored import H100, some_row
 from tuned_kernels.tuning import workload_files
 from tuned_kernels.tuning.workload import Entry
 from tuner import terminal
-from tuner.cli import main
+from tuner.cli.main import main
 from tuning_db import exports, json_records, schema, store
 
 FORMATS = Path(__file__).parent / "formats"

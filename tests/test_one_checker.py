@@ -23,16 +23,17 @@ from conformance.engine.worker import Worker
 from conformance.pytest_support.suites import Settings
 from tuned_kernels.runtime.planning.introspection import capture
 from tuned_kernels.tuning.recording import entry_for
-from tuner import selection, workloads
-from tuner.catalog import Catalog
-from tuner.check_queue import Check
-from tuner.claims import LocalClaims
-from tuner.clock import Clock
-from tuner.progress import Display
-from tuner.rig import Final, Verdict
-from tuner.run import Run
-from tuner.scopes import Candidate, Scope
-from tuner.station import Station
+from tuner.measure import selection
+from tuner.measure.check_queue import Check
+from tuner.measure.client import Station
+from tuner.measure.clock import Clock
+from tuner.measure.scopes import Candidate, Scope
+from tuner.measure.worker import Final, Verdict
+from tuner.search.leases import LocalClaims
+from tuner.search.progress import Display
+from tuner.search.run import Run
+from tuner.workloads import sources
+from tuner.workloads.catalog import Catalog
 from tuning_db import store
 
 
@@ -183,7 +184,7 @@ def test_a_key_that_few_drawn_cases_share_still_gets_many(tmp_path):
     arguments = torch.ones(64, 64, dtype=torch.bool), torch.ones(64, 64).bfloat16().T, 0.5
     with kernels.record(path := tmp_path / "calls.jsonl"):
         kernels.where(*arguments)
-    (entry,), call = workloads.read(path, Catalog(None)), capture(kernels.where, *arguments)
+    (entry,), call = sources.read(path, Catalog(None)), capture(kernels.where, *arguments)
     scope, cpu = Scope.lent_from(call.key, entry), torch.device("cpu")
     forced = Forced("where", "tiled", dict(call.default("tiled").config))
     candidate = Candidate.of(None, entry, forced, scope)

@@ -16,7 +16,7 @@ from tuned_kernels.elementwise import expression
 from tuned_kernels.runtime.planning.introspection import capture
 from tuned_kernels.runtime.public import OPERATIONS
 from tuned_kernels.tuning.workload import Entry
-from tuner.catalog import Catalog
+from tuner.workloads.catalog import Catalog
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

@@ -12,8 +12,8 @@ from conformance.engine.trial import Trial
 from tuned_kernels.runtime.public import OPERATIONS
 from tuned_kernels.tuning.recording import entry_for
 from tuned_kernels.tuning.workload import Entry
-from tuner import entries
 from tuner.usual_calls.writing import entry, half, indices, single
+from tuner.workloads import entries
 
 CPU = torch.device("cpu")
 

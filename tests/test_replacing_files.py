@@ -20,9 +20,10 @@ from processes import ALICE, BOB, STAFF, in_child, names_in, needs_root
 from stored import some_row
 
 import tuned_kernels as kernels
-from tuner import benchmark, replay
-from tuner.claims import LocalClaims
-from tuner.cli import main
+from tuner.cli.main import main
+from tuner.measure import benchmark
+from tuner.search import replay
+from tuner.search.leases import LocalClaims
 from tuning_db import exports, files, locks, schema, store
 
 RESULTS = Path(__file__).parents[1] / "docs/results"

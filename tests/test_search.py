@@ -11,12 +11,12 @@ from stored import H100, some_row
 
 from tuned_kernels.runtime.variant import Choice
 from tuned_kernels.tuning.workload import Entry
-from tuner import replay
-from tuner.clock import Budget, Clock
-from tuner.contest import Contest
 from tuner.gpu_names import answers_to
-from tuner.rig import Final, Look, Nearby, Space, Verdict
-from tuner.search import Search
+from tuner.measure.clock import Budget, Clock
+from tuner.measure.worker import Final, Look, Nearby, Space, Verdict
+from tuner.search import replay
+from tuner.search.key_tuning import Contest
+from tuner.search.sampler import Search
 
 TABLES = replay.read_tables(Path(__file__).parents[1] / "docs/results/search-tables.jsonl")
 

@@ -15,7 +15,7 @@ import conformance
 import tuned_kernels as kernels
 from tuned_kernels.runtime.backends.cuda import driver, nvrtc, nvrtc_library, requirements
 from tuned_kernels.runtime.backends.cuda.requirements import nearest_target
-from tuner import cli
+from tuner.cli.main import main
 
 KNOWN_TO_12_6 = (50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90)
 KNOWN_TO_12_8 = (*KNOWN_TO_12_6, 100, 101, 120)
@@ -132,7 +132,7 @@ def assert_all_give(advice, *ways):
         texts.add(str(caught.value))
     (text,) = texts
     for command, status in ((["--op", "relu"], 2), (["bench"], 2), (["doctor"], 1)):
-        result = CliRunner().invoke(cli.main, command)
+        result = CliRunner().invoke(main, command)
         assert (result.exit_code, result.output.count(text)) == (status, 1), result
 
 

@@ -19,8 +19,8 @@ from stored import some_row
 from tuning import QUICK_ON_TARGET, searchers, start_and_stall, write_target
 
 from tuner.errors import UsageProblem
-from tuner.shared import SharedClaims
-from tuner.storage_urls import hide_passwords
+from tuner.search.shared_leases import SharedClaims
+from tuner.search.storage_urls import hide_passwords
 from tuning_db import store
 
 PASSWORD = "correct-horse"

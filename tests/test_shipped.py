@@ -13,7 +13,7 @@ from stored import some_row, winner_for
 
 import tuned_kernels as kernels
 from tuned_kernels.runtime.op import OPS
-from tuner.staleness import staleness
+from tuner.cli.staleness import staleness
 from tuner.usual_calls.writing import entry, single
 from tuning_db import exports, lookup
 from tuning_db.rows import Gpu

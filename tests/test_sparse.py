@@ -23,11 +23,11 @@ from tuned_kernels import sparse
 from tuned_kernels.runtime import sparsity
 from tuned_kernels.runtime.planning.introspection import capture
 from tuned_kernels.tuning.workload import Entry, decode, encode
-from tuner import entries, workloads
 from tuner.benchmarks import Tensors
 from tuner.benchmarks.sparse import csr, even, skewed
-from tuner.catalog import Catalog
-from tuner.rig import Rig
+from tuner.measure.worker import Rig
+from tuner.workloads import entries, sources
+from tuner.workloads.catalog import Catalog
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse (CSR|CSC|invariant)")
 
@@ -319,7 +319,7 @@ def test_a_recorded_product_is_rebuilt_with_the_key_that_dispatch_gave_it(tmp_pa
         return steered.planned[-1][0].key
 
     catalog = Catalog(None)
-    for entry, call in zip(workloads.read(path, catalog), calls, strict=True):
+    for entry, call in zip(sources.read(path, catalog), calls, strict=True):
         subject = catalog.find(entry)
         trial = Trial(
             subject.spec, entries.to_arguments(entry, subject)[0], device, seed=0, strict=True

@@ -28,16 +28,18 @@ from tuning import (
 import tuned_kernels as kernels
 from conformance.engine.forcing import Forced
 from conformance.spec import find_spec
-from tuner import benchmark, machine, rig, workloads
+from tuner import machine
 from tuner.benchmarks import Tensors, all_benchmarks, all_host_costs
-from tuner.catalog import Catalog
-from tuner.cli import main
+from tuner.cli.main import main
+from tuner.cli.report import render
 from tuner.errors import UsageProblem
-from tuner.planning import Planner
-from tuner.report import render
-from tuner.rig import Look, Nearby, Rig
+from tuner.measure import benchmark, worker
+from tuner.measure.worker import Look, Nearby, Rig
+from tuner.search.planning import Planner
 from tuner.usual_calls import usual_calls
 from tuner.usual_calls.writing import entry, single
+from tuner.workloads import sources
+from tuner.workloads.catalog import Catalog
 from tuning_db import store
 
 
@@ -291,7 +293,7 @@ def test_every_benchmark_row_can_be_built():
 def test_the_benchmark_can_be_written_as_a_workload(tmp_path):
     path = tmp_path / "calls.jsonl"
     assert CliRunner().invoke(main, ["bench", "--record", str(path)]).exit_code == 0
-    found = workloads.read(path, Catalog(None))
+    found = sources.read(path, Catalog(None))
     assert [entry.op for entry in found] == [row.op for row in all_benchmarks()]
 
 
@@ -331,15 +333,15 @@ def test_every_command_and_option_is_in_the_manual():
 def test_an_edge_that_does_not_fit_beside_its_entry_is_checked_alone(monkeypatch):
     alive = weakref.WeakSet()
 
-    class Crowded(rig.Trial):
+    class Crowded(worker.Trial):
         def __init__(self, *args, **kwargs):
             if alive:
                 raise torch.OutOfMemoryError
             super().__init__(*args, **kwargs)
             alive.add(self)
 
-    monkeypatch.setattr(rig, "Trial", Crowded)
-    serve = partial(rig.serve, None, torch.device("cpu"))
+    monkeypatch.setattr(worker, "Trial", Crowded)
+    serve = partial(worker.serve, None, torch.device("cpu"))
     call, edge = entry("relu", single(64)), entry("relu", single(80))
     with torch.enable_grad():  # A rig turns gradients off.
         (space,) = serve("open", call)
@@ -351,7 +353,7 @@ def test_an_edge_that_does_not_fit_beside_its_entry_is_checked_alone(monkeypatch
 
 def test_the_usual_calls_are_printed_as_a_workload(python, tmp_path):
     (path := tmp_path / "usual.jsonl").write_text(python("-m", "tuner.usual_calls").stdout)
-    assert len(workloads.read(path, Catalog(None))) == len(usual_calls())
+    assert len(sources.read(path, Catalog(None))) == len(usual_calls())
 
 
 @pytest.mark.gpu

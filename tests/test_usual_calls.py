@@ -11,9 +11,9 @@ from measure_tuning import UNTUNED
 
 from tuned_kernels.runtime.cards import CARDS
 from tuned_kernels.runtime.op import OPS
-from tuner import entries, workloads
-from tuner.catalog import Catalog
 from tuner.usual_calls import usual_calls
+from tuner.workloads import entries, sources
+from tuner.workloads.catalog import Catalog
 
 CATALOG = Catalog(None)
 
@@ -27,7 +27,7 @@ def _like_an_h100():
 @cache
 def built_in():
     """Each entry, with its first call's key, its variants, and the size of its result in bytes."""
-    calls = ((each, call_of(each)) for each in workloads.built_in(CATALOG, torch.device("cuda")))
+    calls = ((each, call_of(each)) for each in sources.built_in(CATALOG, torch.device("cuda")))
     return [
         (entry, call.key, list(call.variants.values()), call.problem.output.span_bytes)
         for entry, call in calls

@@ -11,16 +11,16 @@ import torch
 import tuned_kernels as kernels
 from tuned_kernels.runtime.planning.introspection import capture
 from tuned_kernels.tuning.workload import Entry, decode, encode
-from tuner import edges, entries, workloads
-from tuner.catalog import Catalog
 from tuner.errors import UsageProblem
+from tuner.workloads import edges, entries, sources
+from tuner.workloads.catalog import Catalog
 
 CPU = torch.device("cpu")
 LINE = '{"op": "relu", "args": {"input": {"shape": [8, 4], "dtype": "float16"}}}'
 
 
 def read(path):
-    return workloads.read(path, Catalog(None))
+    return sources.read(path, Catalog(None))
 
 
 def key_of(entry):

@@ -20,7 +20,7 @@ def main() -> int:
 
         return check(arguments)
     if command == "tuner":
-        from tuner.cli import main as tune
+        from tuner.cli.main import main as tune
 
         return int(tune(arguments, prog_name="tuned-kernels tuner") or 0)
     wants_help = command in ("-h", "--help")

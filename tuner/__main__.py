@@ -1,4 +1,4 @@
-from tuner.cli import main
+from tuner.cli.main import main
 
 if __name__ == "__main__":
     main(prog_name="python -m tuner")

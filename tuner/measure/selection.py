@@ -20,8 +20,8 @@ from conformance.engine.campaign import Campaign, Examines
 from conformance.engine.report import Report
 from conformance.engine.runner import Examiner, Outcome
 from tuned_kernels.runtime.sources import Kernel
-from tuner import scopes
-from tuner.scopes import Candidate, Scope
+from tuner.measure import scopes
+from tuner.measure.scopes import Candidate, Scope
 
 _MOST_CHANGES = 1500
 

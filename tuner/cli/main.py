@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from tuner import terminal
-from tuner.commands import (
+from tuner.cli.common import (
     Output,
     database_option,
     op_option,
@@ -20,8 +20,8 @@ from tuner.commands import (
     refusals,
     seconds_option,
 )
-from tuner.db_commands import db
-from tuner.options import Options
+from tuner.cli.db import db
+from tuner.search.options import Options
 from tuning_db import files, json_records
 
 _RESULTS = json_records.kind("a benchmark's results", "gpu", "torch", "roof_tb_per_s")
@@ -72,8 +72,8 @@ def main(context: click.Context, /, **given: Any) -> None:
     from conformance.engine.worker import Worker
 
     # The worker imports torch while this process does.
-    with refusals(), closing(Worker("tuner.preload")) as worker:
-        from tuner.tune import tune
+    with refusals(), closing(Worker("tuner.measure.preload")) as worker:
+        from tuner.search.tune import tune
 
         status = tune(Options(**given), worker, started)
     sys.exit(status)
@@ -105,7 +105,7 @@ def bench(
     ncu --profile-from-start off --nvtx python -m tuner bench --op add --profile
     """
     from tuned_kernels.tuning import workload_files
-    from tuner import benchmark
+    from tuner.measure import benchmark
 
     with refusals():
         if record:
@@ -127,7 +127,7 @@ def bench(
 @click.option("-o", "--output", type=_FILE, default="tuning-report.html", show_default=True)
 def report(database: Path, output: Path) -> None:
     """Write the database as one self-contained HTML page."""
-    from tuner.report import render
+    from tuner.cli.report import render
 
     with refusals():
         rows, page = read_existing(database), Output(output, _REPORT, database)
@@ -140,7 +140,7 @@ def report(database: Path, output: Path) -> None:
 @click.option("--seeds", type=click.IntRange(min=1), default=20, show_default=True)
 def replay(tables: Path, measure: bool, seeds: int) -> None:
     """Replay the search, and random search, on tables of every configuration's time."""
-    from tuner import replay
+    from tuner.search import replay
 
     with refusals():
         if measure:
@@ -155,7 +155,7 @@ def doctor(database: Path) -> None:
 
     Exit status: 0 kernels run here, 1 they do not, and the last lines say what to do.
     """
-    from tuner.doctor import examine
+    from tuner.cli.doctor import examine
 
     sys.exit(examine(database))
 

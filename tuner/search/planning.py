@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 from tuned_kernels import SetupError
 from tuned_kernels.tuning.workload import Entry, SparseEntry, TensorEntry
-from tuner import entries, workloads
-from tuner.clock import OutOfTime
-from tuner.rig import Look
+from tuner.measure.clock import OutOfTime
+from tuner.measure.worker import Look
+from tuner.workloads import entries, sources
 from tuning_db.rows import Key
 
 # However short the budget, a workload of this many calls is validated whole before any tuning.
@@ -83,7 +83,7 @@ class Planner:
             if look:
                 task = self._task(entry, weight, look, is_only_call)
                 group.task = group.task or task
-        workloads.refuse([problems[origin] for origin in self._origins if origin in problems])
+        sources.refuse([problems[origin] for origin in self._origins if origin in problems])
         tasks = list(self._tasks.values())[known:]
         for group in self._groups:
             if group.task:

@@ -16,10 +16,11 @@ import torch
 from tuned_kernels.runtime.planning.introspection import capture
 from tuned_kernels.runtime.public import OPERATIONS
 from tuned_kernels.runtime.variant import Choice
-from tuner import benchmark, terminal, timing
+from tuner import terminal
 from tuner.benchmarks import Tensors, all_benchmarks
 from tuner.errors import UsageProblem
-from tuner.search import LOOKAHEAD, Search
+from tuner.measure import benchmark, timing
+from tuner.search.sampler import LOOKAHEAD, Search
 from tuning_db import json_records
 
 _LEAST_CONFIGS, _REPEATS = 200, 15

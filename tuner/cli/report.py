@@ -20,7 +20,8 @@ from conformance.spec import known_specs
 from tuned_kernels.runtime.public import HOME
 from tuned_kernels.runtime.variant import Choice
 from tuned_kernels.tuning.workload import Entry
-from tuner import entries, terminal
+from tuner import terminal
+from tuner.workloads import entries
 from tuning_db.rows import Row, canonical_json
 
 _MOST_IN_CHART = 40

@@ -17,10 +17,10 @@ from tuned_kernels.runtime.public import HOME, OPERATIONS
 from tuned_kernels.tuning import workload_files
 from tuned_kernels.tuning.recording import entry_for
 from tuned_kernels.tuning.workload import Entry, TensorEntry
-from tuner import entries
-from tuner.catalog import Catalog
 from tuner.errors import UsageProblem
 from tuner.usual_calls import usual_calls
+from tuner.workloads import entries
+from tuner.workloads.catalog import Catalog
 
 # The widths of the typical calls, and the size of their other dimensions.
 _TYPICAL_SIZES = {"cuda": ((1024, 4096), 3072), "cpu": ((256,), 48)}

@@ -17,13 +17,13 @@ from conformance.comparison import Wrong
 from conformance.engine.trial import BadSpec
 from conformance.engine.worker import WorkerLost
 from tuned_kernels.tuning.workload import Entry
-from tuner.checker import summary
-from tuner.claims import Claims, Lease
-from tuner.clock import Budget, Clock, OutOfTime
-from tuner.contest import Contest, Result
-from tuner.planning import Planner, Task
-from tuner.rig import Look, Space, Unclaimed
-from tuner.station import Station
+from tuner.measure.checker import summary
+from tuner.measure.client import Station
+from tuner.measure.clock import Budget, Clock, OutOfTime
+from tuner.measure.worker import Look, Space, Unclaimed
+from tuner.search.key_tuning import Contest, Result
+from tuner.search.leases import Claims, Lease
+from tuner.search.planning import Planner, Task
 from tuning_db import store
 from tuning_db.rows import Gpu, Row
 

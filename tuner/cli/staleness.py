@@ -8,7 +8,7 @@ from typing import Any
 from tuned_kernels.runtime.op import OPS
 from tuned_kernels.runtime.variant import in_space
 from tuned_kernels.tuning.tunable import CHECKED, Launcher
-from tuner.catalog import Catalog
+from tuner.workloads.catalog import Catalog
 from tuning_db.rows import Row
 
 

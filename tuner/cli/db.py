@@ -12,7 +12,7 @@ from pathlib import Path
 import click
 
 from tuner import terminal
-from tuner.commands import Output, database_option, op_option, read_existing, refusals
+from tuner.cli.common import Output, database_option, op_option, read_existing, refusals
 from tuner.errors import UsageProblem
 from tuner.gpu_names import answers_to
 from tuning_db import exports, store
@@ -165,7 +165,7 @@ def prune(
 
 
 def _staleness(target: str | None, *, keep_unchecked: bool = False) -> Callable[[Row], bool]:
-    from tuner.staleness import staleness  # It imports torch.
+    from tuner.cli.staleness import staleness  # It imports torch.
 
     return staleness(target, keep_unchecked=keep_unchecked)
 

@@ -17,16 +17,17 @@ from conformance.engine.worker import Worker
 from conformance.spec import suggest
 from tuned_kernels.runtime.cards import requested_card
 from tuned_kernels.tuning.workload import Entry
-from tuner import machine, terminal, workloads
-from tuner.catalog import Catalog, catalog_of
-from tuner.claims import Claims, LocalClaims
-from tuner.clock import Clock, OutOfTime
+from tuner import machine, terminal
 from tuner.errors import UsageProblem
-from tuner.options import Options
-from tuner.progress import Display, is_failure
-from tuner.rig import Look
-from tuner.run import Run
-from tuner.station import Station
+from tuner.measure.client import Station
+from tuner.measure.clock import Clock, OutOfTime
+from tuner.measure.worker import Look
+from tuner.search.leases import Claims, LocalClaims
+from tuner.search.options import Options
+from tuner.search.progress import Display, is_failure
+from tuner.search.run import Run
+from tuner.workloads import sources
+from tuner.workloads.catalog import Catalog, catalog_of
 from tuning_db import store
 from tuning_db.rows import Row
 
@@ -91,9 +92,9 @@ def tune(options: Options, worker: Worker, started: float) -> int:
 
 def _workload(options: Options, catalog: Catalog, device: torch.device) -> list[Entry]:
     if options.workload:
-        found = workloads.read(options.workload, catalog)
+        found = sources.read(options.workload, catalog)
     else:
-        found = workloads.built_in(catalog, device)
+        found = sources.built_in(catalog, device)
     chosen = [entry for entry in found if not options.ops or entry.op in options.ops]
     if not chosen:
         source = options.workload or "the built-in workload"
@@ -131,7 +132,7 @@ def _claims(options: Options) -> Claims:
         raise UsageProblem(
             f"--storage: {file} is the tuning database. Give the studies another file."
         )
-    from tuner.shared import SharedClaims
+    from tuner.search.shared_leases import SharedClaims
 
     return SharedClaims(options.storage, options.lease)
 

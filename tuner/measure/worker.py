@@ -29,8 +29,9 @@ from tuned_kernels.runtime.planning.introspection import capture, first_call, pl
 from tuned_kernels.runtime.sources import Kernel
 from tuned_kernels.runtime.variant import Choice
 from tuned_kernels.tuning.workload import Entry
-from tuner import edges, entries, hard_values, timing, traffic
-from tuner.catalog import catalog_of
+from tuner.measure import timing, traffic
+from tuner.workloads import edges, entries, hard_values
+from tuner.workloads.catalog import catalog_of
 from tuning_db.lookup import DatabaseWarning, lookups
 from tuning_db.rows import Gpu, Key
 

@@ -25,9 +25,10 @@ from tuned_kernels.runtime.public import OPERATIONS
 from tuned_kernels.runtime.variant import Choice
 from tuned_kernels.runtime.vendor import Vendor
 from tuned_kernels.tuning.workload import file_text
-from tuner import machine, terminal, timing, traffic
+from tuner import machine, terminal
 from tuner.benchmarks import Benchmark, HostCost, Tensors, all_benchmarks, all_host_costs
 from tuner.errors import UsageProblem
+from tuner.measure import timing, traffic
 
 Record = dict[str, Any]
 RowType = TypeVar("RowType", Benchmark, HostCost)

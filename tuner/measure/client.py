@@ -17,11 +17,11 @@ from tuned_kernels.runtime.backends.cuda import nvrtc, requirements
 from tuned_kernels.runtime.backends.emulator import compiler
 from tuned_kernels.runtime.sources import Kernel
 from tuned_kernels.tuning.workload import Entry
-from tuner import rig
-from tuner.checker import Checker
-from tuner.clock import Clock
-from tuner.gpu_lock import GpuLock
-from tuner.rig import Final, Look, Nearby, Space, Verdict
+from tuner.measure import worker
+from tuner.measure.checker import Checker
+from tuner.measure.clock import Clock
+from tuner.measure.gpu_lock import GpuLock
+from tuner.measure.worker import Final, Look, Nearby, Space, Verdict
 
 _MOST_CHECKERS = 8
 # Each has a CUDA context of its own, which should take a small part of the GPU.
@@ -118,7 +118,7 @@ class Station:
         try:
             with self._gpu.shared():
                 return self._worker.call(
-                    rig.serve, *question, timeout=timeout, deadline=self._clock.cutoff
+                    worker.serve, *question, timeout=timeout, deadline=self._clock.cutoff
                 )
         except (Crashed, Hung):
             self._opened = None

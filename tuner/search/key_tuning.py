@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 from conformance.engine.forcing import Forced
 from tuned_kernels.runtime.variant import Choice
 from tuned_kernels.tuning.workload import Entry
-from tuner import entries
-from tuner.check_queue import Check, Urgency
-from tuner.checker import summary
-from tuner.rig import Final, Nearby, Space, Verdict
-from tuner.scopes import EVERY_CALL, Candidate, Scope
-from tuner.search import LOOKAHEAD, Search
-from tuner.station import Station
+from tuner.measure.check_queue import Check, Urgency
+from tuner.measure.checker import summary
+from tuner.measure.client import Station
+from tuner.measure.scopes import EVERY_CALL, Candidate, Scope
+from tuner.measure.worker import Final, Nearby, Space, Verdict
+from tuner.search.sampler import LOOKAHEAD, Search
+from tuner.workloads import entries
 from tuning_db import rows
 from tuning_db.rows import Row
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from tuned_kernels.runtime.sources import digest
-from tuner.rig import Look
+from tuner.measure.worker import Look
 from tuning_db import locks
 from tuning_db.rows import Row
 

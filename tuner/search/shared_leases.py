@@ -19,10 +19,10 @@ from typing import Any, Literal
 import optuna
 import sqlalchemy
 
-from tuner.claims import Lease, identity
 from tuner.errors import UsageProblem
-from tuner.rig import Look
-from tuner.storage_urls import hide_passwords, shown_url
+from tuner.measure.worker import Look
+from tuner.search.leases import Lease, identity
+from tuner.search.storage_urls import hide_passwords, shown_url
 from tuning_db import schema
 from tuning_db.rows import Row
 

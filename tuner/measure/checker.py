@@ -22,12 +22,12 @@ from conformance.engine.report import Failure, Report
 from conformance.engine.runner import Outcome
 from conformance.engine.worker import Worker, WorkerLost
 from tuned_kernels.runtime.sources import Kernel
-from tuner import scopes, selection
-from tuner.check_queue import Abandoned, Check, CheckQueue, Job, Urgency
-from tuner.clock import Clock
-from tuner.gpu_lock import GpuLock
-from tuner.scopes import EVERY_CALL, Candidate, Scope
-from tuner.selection import Selection, Step
+from tuner.measure import scopes, selection
+from tuner.measure.check_queue import Abandoned, Check, CheckQueue, Job, Urgency
+from tuner.measure.clock import Clock
+from tuner.measure.gpu_lock import GpuLock
+from tuner.measure.scopes import EVERY_CALL, Candidate, Scope
+from tuner.measure.selection import Selection, Step
 
 _SHARES = 8
 # A step takes a few seconds. One that hangs would keep every timing off the GPU.

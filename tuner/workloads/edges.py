@@ -7,7 +7,14 @@ from collections.abc import Callable, Iterator
 
 from tuned_kernels.runtime.planning.dispatch import MAX_DISTANCE
 from tuned_kernels.tuning.workload import Entry
-from tuner.entries import Axis, axes_of, distinct_sizes, resized, stored_elements, tensors_of
+from tuner.workloads.entries import (
+    Axis,
+    axes_of,
+    distinct_sizes,
+    resized,
+    stored_elements,
+    tensors_of,
+)
 
 _MOST_ELEMENTS_BEYOND = 1 << 25
 

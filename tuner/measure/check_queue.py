@@ -10,7 +10,7 @@ from functools import partial
 
 from conformance.draw import Case
 from conformance.engine.report import Failure
-from tuner.clock import Clock
+from tuner.measure.clock import Clock
 
 Job = Callable[[], object]
 

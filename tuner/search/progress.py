@@ -12,9 +12,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextC
 
 from tuned_kernels.runtime.variant import Choice
 from tuned_kernels.tuning.workload import Entry
-from tuner import entries, terminal
-from tuner.checker import Statistics
-from tuner.contest import WRONG_AT_AN_EDGE, Result
+from tuner import terminal
+from tuner.measure.checker import Statistics
+from tuner.search.key_tuning import WRONG_AT_AN_EDGE, Result
+from tuner.workloads import entries
 from tuning_db.rows import Gpu
 
 _FAULTS = ("wrong", WRONG_AT_AN_EDGE, "error", "crash", "illegal access", "hang")

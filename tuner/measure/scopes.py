@@ -17,8 +17,8 @@ from tuned_kernels.runtime.op import OPS
 from tuned_kernels.runtime.planning.introspection import first_call
 from tuned_kernels.runtime.public import HOME
 from tuned_kernels.tuning.workload import Entry
-from tuner.catalog import catalog_of
-from tuner.entries import tensors_of
+from tuner.workloads.catalog import catalog_of
+from tuner.workloads.entries import tensors_of
 from tuning_db.rows import Key, canonical_json
 
 _CASES_PER_SIBLING = 8

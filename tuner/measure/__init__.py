@@ -1,0 +1,1 @@
+"""Timing and checking candidates in worker processes, and running the benchmark."""

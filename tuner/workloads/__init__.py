@@ -1,0 +1,1 @@
+"""The calls to tune: where they come from, and how they become tensors."""
