@@ -13,7 +13,7 @@ from zoo import ZOO, invalid, layouts, numerics  # noqa: F401 (Importing them fi
 from zoo.usual import usual_call
 
 # On some CPUs oneDNN is wrong, and so is a sum of halves on several threads: see docs/bounds.md.
-torch.backends.mkldnn.enabled = False
+torch._C._set_mkldnn_enabled(False)  # Once OpInfo is imported, the public flag refuses.
 torch.set_num_threads(1)
 
 

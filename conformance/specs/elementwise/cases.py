@@ -132,7 +132,7 @@ def rounding_error(answer: Answer, count: float = 1) -> Tensor:
 
 def must_stay_in_range(answer: Answer) -> bool:
     """Our ops' steps never leave the range. A reference in double precision cannot show that of
-    double precision, so `tests/test_pointwise_ranges.py` does."""
+    double precision, so `tests/ops/elementwise/test_elementwise_ranges.py` does."""
     return answer.inputs.strict and answer.dtype.to_real() is not torch.float64
 
 

@@ -1,7 +1,7 @@
 """Specs for the generators and sequences of `kernels.random`.
 
 NumPy and SciPy are the references where they have one. The others are written out here, a step
-after another, and `tests/test_random.py` holds them to their published vectors.
+after another, and `tests/ops/random/test_random.py` holds them to their published vectors.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """Specs for `kernels.special`. The references are SciPy's, and the bounds leave room for its error.
 
-`tests/test_special.py` holds our own kernels to tighter ones, against mpmath.
+`tests/ops/special/test_special.py` holds our own kernels to tighter ones, against mpmath.
 """
 
 from __future__ import annotations

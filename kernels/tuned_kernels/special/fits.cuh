@@ -1,4 +1,4 @@
-// Written by `tests/fit_special_functions.py`. Each series takes t from -1 to 1.
+// Written by `tools/fit_special_functions.py`. Each series takes t from -1 to 1.
 #pragma once
 
 #include "math.cuh"

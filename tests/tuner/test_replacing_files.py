@@ -26,7 +26,7 @@ from tuner.search import replay
 from tuner.search.leases import LocalClaims
 from tuning_db import exports, files, locks, schema, store
 
-RESULTS = Path(__file__).parents[1] / "docs/results"
+RESULTS = Path(__file__).parents[2] / "docs/results"
 
 
 def command(*arguments):

@@ -1,6 +1,6 @@
 """Launches every variant of the named ops, or of all, and no kernel of torch's. It is for
 
-    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer python tests/launch_every_variant.py sum
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer python -m tools.launch_every_variant sum
 
 Each tensor has an allocation of exactly its own size, where the checker's guards would hide a read.
 """

@@ -18,7 +18,7 @@ from tuner import terminal
 from tuner.cli.main import main
 from tuning_db import exports, json_records, schema, store
 
-FORMATS = Path(__file__).parent / "formats"
+FORMATS = Path(__file__).parents[1] / "formats"
 LINE = '{"op": "relu", "args": {"input": {"shape": [8, 4], "dtype": "float16"}}}'
 ENCODINGS = ["utf-8", "utf-8-sig", *(f"utf-{n}{e}" for n in (16, 32) for e in ("", "-le", "-be"))]
 LAYOUTS = {

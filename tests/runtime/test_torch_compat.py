@@ -10,7 +10,7 @@ import torch
 
 from tuned_kernels import _torch_compat as compat
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 SOURCES = [
     path for top in ("kernels", "conformance", "tuner") for path in ROOT.glob(f"{top}/**/*.py")
 ]

@@ -18,7 +18,7 @@ from tuner.search import replay
 from tuner.search.key_tuning import Contest
 from tuner.search.sampler import Search
 
-TABLES = replay.read_tables(Path(__file__).parents[1] / "docs/results/search-tables.jsonl")
+TABLES = replay.read_tables(Path(__file__).parents[2] / "docs/results/search-tables.jsonl")
 
 
 def blocks(count):

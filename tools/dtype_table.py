@@ -1,4 +1,4 @@
-"""Writes `docs/dtypes.md` from the specs: `python tests/dtype_table.py`."""
+"""Writes `docs/dtypes.md` from the specs: `python -m tools.dtype_table`."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -28,7 +28,7 @@ _INTRODUCTION = """\
 A mark means that `pytest conformance` checks the op in that dtype: that of its main argument, or of
 its result if it takes no tensor. *Complex* is complex64 and complex128, and *integers* are uint8
 and int8 to int64. *Float8* is e4m3fn and e5m2. An op may take more than are checked, as its own
-page says. `python tests/dtype_table.py` writes this page from the specs.
+page says. `python -m tools.dtype_table` writes this page from the specs.
 
 """
 

@@ -3,14 +3,12 @@
 import re
 from pathlib import Path
 
-import dtype_table
 import pytest
-import speed_chart
-import speed_tables
 
+from tools import dtype_table, speed_chart, speed_tables
 from tuned_kernels.runtime.public import OPERATIONS
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -36,7 +34,7 @@ for op in (kernels_activations.softsign, kernels_diff.diff):
 def test_the_other_pages_examples_run(python):
     pages = [page for page in PAGES if page.name != "adding-an-operation.md"]
     blocks = sum(page.read_text().count("```python") for page in pages)
-    assert python(ROOT / "tests/manual_examples.py", *pages).stdout.split()[-1] == str(blocks)
+    assert python(ROOT / "tests/docs/manual_examples.py", *pages).stdout.split()[-1] == str(blocks)
 
 
 @pytest.mark.parametrize("page", speed_tables.PAGES, ids=lambda page: page.name)

@@ -1,8 +1,9 @@
-"""Draws the README's chart from the results files: `python tests/speed_chart.py`."""
+"""Draws the README's chart from the results files: `python -m tools.speed_chart`."""
 
 import matplotlib
 from matplotlib.figure import Figure
-from speed_results import RESULTS, by_family
+
+from tools.speed_results import RESULTS, by_family
 
 CHART = RESULTS / "speedups.svg"
 

@@ -244,7 +244,7 @@ def test_a_preconditioner_may_be_a_function(device):
 
 def test_the_poisson_example_converges(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["poisson.py"])
-    runpy.run_path(str(Path(__file__).parents[1] / "examples/poisson.py"))
+    runpy.run_path(str(Path(__file__).parents[3] / "examples/poisson.py"))
     plain, preconditioned = (int(line.split()[3]) for line in capsys.readouterr().out.splitlines())
     assert preconditioned < plain / 2
 

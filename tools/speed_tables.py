@@ -1,4 +1,4 @@
-"""Writes the benchmark's tables from the results files: `python tests/speed_tables.py`.
+"""Writes the benchmark's tables from the results files: `python -m tools.speed_tables`.
 
 A page asks for one by a comment such as `<!-- h100: FFT; Sparse -->` on the line above it.
 """
@@ -6,7 +6,7 @@ A page asks for one by a comment such as `<!-- h100: FFT; Sparse -->` on the lin
 import re
 from pathlib import Path
 
-from speed_results import by_family, records
+from tools.speed_results import by_family, records
 
 PAGES = [Path(__file__).parents[1] / name for name in ("README.md", "docs/benchmarks.md")]
 

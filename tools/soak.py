@@ -1,6 +1,6 @@
 """Mixed calls at changing shapes, from threads on their own streams. Memory must stay flat.
 
-python tests/soak.py 1000000
+python -m tools.soak 1000000
 """
 
 import os

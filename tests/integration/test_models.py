@@ -10,7 +10,7 @@ import transformers
 
 import tuned_kernels as kernels
 
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
+sys.path.append(str(Path(__file__).parents[2] / "examples"))
 import fused_models
 
 _PROMPT = "The kernel was wrong on"

@@ -6,12 +6,12 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-import measure_tuning
 import pytest
 import torch
 from stored import some_row, winner_for
 
 import tuned_kernels as kernels
+from tools import measure_tuning
 from tuned_kernels.runtime.op import OPS
 from tuner.cli.staleness import staleness
 from tuner.usual_calls.writing import entry, single

@@ -1,4 +1,4 @@
-"""What the shipped winners are worth: `python tests/measure_tuning.py`.
+"""What the shipped winners are worth: `python -m tools.measure_tuning`.
 
 Their gain over the defaults, and how often two GPUs disagree, come from the rows alone. With a GPU
 it also tunes 20 sizes that have no row, and races each winner against what dispatch lends.

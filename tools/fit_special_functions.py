@@ -1,6 +1,6 @@
 """Writes the Chebyshev series and the quadrature rule that `kernels.special` evaluates:
 
-python tests/fit_special_functions.py | clang-format > kernels/tuned_kernels/special/fits.cuh
+python -m tools.fit_special_functions | clang-format > kernels/tuned_kernels/special/fits.cuh
 """
 
 import mpmath as mp
@@ -9,7 +9,7 @@ mp.mp.dps = 60
 NODES, QUADRATURE_POINTS = 56, 24
 DIGAMMA_ROOT = mp.findroot(mp.digamma, 1.46)
 
-HEAD = """// Written by `tests/fit_special_functions.py`. Each series takes t from -1 to 1.
+HEAD = """// Written by `tools/fit_special_functions.py`. Each series takes t from -1 to 1.
 #pragma once
 
 #include "math.cuh"

@@ -7,8 +7,8 @@ import pytest
 import torch
 from as_card import as_card
 from calls import call_of
-from measure_tuning import UNTUNED
 
+from tools.measure_tuning import UNTUNED
 from tuned_kernels.runtime.cards import CARDS
 from tuned_kernels.runtime.op import OPS
 from tuner.usual_calls import usual_calls

@@ -22,7 +22,7 @@ from tuner.workloads.catalog import Catalog
 from tuning_db import exports, migrations, schema, store
 from tuning_db.rows import now
 
-FORMATS = Path(__file__).parent / "formats"
+FORMATS = Path(__file__).parents[1] / "formats"
 LATER = "2026-06-01T00:00:00.000Z"
 
 

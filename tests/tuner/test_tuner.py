@@ -318,7 +318,7 @@ def test_the_benchmark_checks_a_result_before_it_times_it(monkeypatch):
 
 
 def test_every_command_and_option_is_in_the_manual():
-    manual = "".join(path.read_text() for path in (Path(__file__).parents[1] / "docs").glob("*.md"))
+    manual = "".join(path.read_text() for path in (Path(__file__).parents[2] / "docs").glob("*.md"))
 
     def names(command):
         for parameter in command.params:

@@ -1,13 +1,12 @@
 """Time and scratch memory of benchmark rows, at their own size and at ten times it. It needs a GPU.
 
-python tests/measure_growth.py sum sort
+python -m tools.measure_growth sum sort
 """
 
 import sys
 from functools import partial
 
 import torch
-from calls import tensors_in
 
 from conformance.engine.devices import choose_device
 from tuned_kernels.runtime.public import OPERATIONS
@@ -29,7 +28,7 @@ def cost(row, tensors):
     work = partial(OPERATIONS[row.op], *call.args, **call.kwargs)
     (time_us,) = timing.median_us([work], tensors.device, 9)
     torch.cuda.reset_peak_memory_stats()
-    results = tensors_in(work())
+    results = work()
     scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
     del results
     return time_us, scratch / 2**20

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 _PROGRAM = """
 import subprocess, sys, torch, conformance, db, tuned_kernels as kernels
 assert db.IS_MINE and sys.prefix in kernels.__file__ and sys.prefix in conformance.__file__
