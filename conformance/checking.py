@@ -25,7 +25,7 @@ from conformance.specs.patterns import pattern_spec
 from tuned_kernels.elementwise.expression import Formula
 from tuned_kernels.gradients import is_differentiable
 from tuned_kernels.runtime import dtypes as types
-from tuned_kernels.runtime.public import OPERATIONS, is_operation
+from tuned_kernels.runtime.registry import OPERATIONS, is_operation
 
 
 def check(

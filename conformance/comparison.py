@@ -5,11 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from conformance.engine.guarded_memory import POISONS, bits, resolved
 from tuned_kernels.runtime import sparsity
 
 # Large results are compared a piece at a time, to bound the temporaries.
 _PIECE = 1 << 25
+# As floats, the first reads as NaN and the second as a huge finite number.
+POISONS = (0xFF, 0x7B)
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Wrong(Exception):
@@ -124,3 +126,13 @@ def _show(element: Tensor) -> str:
 
 def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
+
+
+def bits(tensor: Tensor) -> Tensor:
+    """The same memory as integers. A complex tensor gains a last dimension of two."""
+    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return real.view(_INTEGERS[real.dtype.itemsize])
+
+
+def resolved(tensor: Tensor) -> Tensor:
+    return tensor.detach().resolve_conj().resolve_neg()

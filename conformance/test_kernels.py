@@ -10,7 +10,7 @@ from conformance.pytest_support.selection import selected_kernels, subject_of
 from conformance.pytest_support.suites import Settings, option, run_group
 from conformance.spec import known_specs
 from tuned_kernels.runtime.op import OPS
-from tuned_kernels.runtime.public import OPERATIONS
+from tuned_kernels.runtime.registry import OPERATIONS
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

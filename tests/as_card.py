@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from tuned_kernels.runtime.backends.base import backend_for
+from tuned_kernels.runtime.backends.devices import backend_for
 from tuned_kernels.runtime.op import OPS
 
 

@@ -11,7 +11,7 @@ from conformance.checking import make_subject
 from conformance.draw import Pairwise
 from conformance.engine.trial import Trial
 from tuned_kernels.runtime.planning.introspection import first_call
-from tuned_kernels.runtime.public import OPERATIONS
+from tuned_kernels.runtime.registry import OPERATIONS
 from tuner.workloads import entries, sources
 from tuner.workloads.catalog import Catalog
 

@@ -10,7 +10,7 @@ from hypothesis import settings
 from conformance.engine import shrink
 from conformance.pytest_support.suites import Settings
 from tuned_kernels.runtime.op import OPS
-from tuned_kernels.runtime.public import OPERATIONS, _namesakes
+from tuned_kernels.runtime.registry import OPERATIONS, _namesakes
 
 ROOT = Path(__file__).parents[1]
 

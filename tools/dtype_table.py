@@ -7,7 +7,7 @@ import torch
 
 from conformance.spec import find_spec
 from tuned_kernels.runtime import dtypes
-from tuned_kernels.runtime.public import OPERATIONS
+from tuned_kernels.runtime.registry import OPERATIONS
 
 PAGE = Path(__file__).parents[1] / "docs/dtypes.md"
 

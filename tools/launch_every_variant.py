@@ -21,7 +21,7 @@ from conformance.engine.trial import Trial
 from conformance.layouts import LAYOUTS
 from tuned_kernels.runtime import sparsity
 from tuned_kernels.runtime.planning.introspection import first_call
-from tuned_kernels.runtime.public import OPERATIONS
+from tuned_kernels.runtime.registry import OPERATIONS
 
 CASES_PER_VARIANT, MOST_DRAWS = 2, 400
 HOST = torch.device("cpu")

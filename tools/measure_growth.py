@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from conformance.engine.devices import choose_device
-from tuned_kernels.runtime.public import OPERATIONS
+from tuned_kernels.runtime.registry import OPERATIONS
 from tuner.benchmarks import Tensors, all_benchmarks
 from tuner.measure import timing
 

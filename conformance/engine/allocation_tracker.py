@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conformance.engine.guarded_memory import Guarded, bits
+from conformance.comparison import bits
+from conformance.engine.guarded_memory import Guarded
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels._torch_compat import tree_leaves
 

@@ -11,7 +11,7 @@ import torch
 
 from conformance.comparison import Wrong
 from conformance.engine.worker import untimed
-from tuned_kernels.runtime.op import Call
+from tuned_kernels.runtime.planning.call import Call
 from tuned_kernels.runtime.planning.introspection import planned_by
 from tuned_kernels.runtime.planning.plan import Plan
 from tuned_kernels.runtime.variant import Choice

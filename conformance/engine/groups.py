@@ -14,7 +14,7 @@ from conformance.draw import Case
 from conformance.engine.subject import Subject
 from conformance.layouts import LAYOUTS
 from tuned_kernels.runtime import dtypes
-from tuned_kernels.runtime.backends.base import backend_for
+from tuned_kernels.runtime.backends.devices import backend_for
 from tuned_kernels.runtime.op import OPS
 
 DEPTHS = ("quick", "full")

@@ -9,27 +9,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from conformance.comparison import POISONS, bits, resolved
 from conformance.recipes import Recipe
 from conformance.values import Fill
 from tuned_kernels import _torch_compat as compat
 
 # Wide enough to absorb a whole unmasked block, which would otherwise crash the process.
 GUARD_BYTES = 16 << 10
-# As floats, the first reads as NaN and the second as a huge finite number.
-POISONS = (0xFF, 0x7B)
 
 _MAP_NORESERVE = 0x4000
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def bits(tensor: Tensor) -> Tensor:
-    """The same memory as integers. A complex tensor gains a last dimension of two."""
-    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-    return real.view(_INTEGERS[real.dtype.itemsize])
-
-
-def resolved(tensor: Tensor) -> Tensor:
-    return tensor.detach().resolve_conj().resolve_neg()
 
 
 def shares_storage(first: Tensor, second: Tensor) -> bool:

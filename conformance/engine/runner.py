@@ -17,13 +17,13 @@ import torch
 from torch import Tensor
 
 from conformance.bounds import as_outputs
-from conformance.comparison import Wrong, first_line
+from conformance.comparison import POISONS, Wrong, first_line, resolved
 from conformance.draw import Case
 from conformance.engine import devices
 from conformance.engine.forcing import Declined, Forced, Steered, alternatives
 from conformance.engine.gradient_trial import GradientTrial
 from conformance.engine.groups import variants_of
-from conformance.engine.guarded_memory import POISONS, resolved, shares_storage, unfilled
+from conformance.engine.guarded_memory import shares_storage, unfilled
 from conformance.engine.memory_budget import gibibytes, room_for
 from conformance.engine.subject import Drawn, Subject
 from conformance.engine.trial import BadSpec, Trial, check_repeat, same_bits
@@ -32,9 +32,9 @@ from conformance.spec import Invalid
 from tuned_kernels import SetupError
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels.runtime import faults
-from tuned_kernels.runtime.backends.base import backend_for
+from tuned_kernels.runtime.backends.devices import backend_for
 from tuned_kernels.runtime.backends.emulator.backend import thread_order
-from tuned_kernels.runtime.op import Call
+from tuned_kernels.runtime.planning.call import Call
 from tuned_kernels.runtime.planning.introspection import capture
 from tuned_kernels.runtime.sources import Kernel
 

@@ -11,12 +11,12 @@ import torch
 
 from conformance.draw import Case, Draw, Picker, first_option
 from conformance.engine.forcing import Forced
-from conformance.engine.gradient_trial import Backward
+from conformance.engine.gradient_cases import Backward
 from conformance.engine.reproducer import Spelling
 from conformance.engine.trial import OUT_KINDS
 from conformance.recipes import Arguments
 from conformance.spec import Invalid, Spec, suggest
-from tuned_kernels.runtime.public import is_operation
+from tuned_kernels.runtime.registry import is_operation
 from tuned_kernels.tuning.only import Only, signature_of
 
 # Parts of a case that are not drawn: which values, which sort of case, and which variant.

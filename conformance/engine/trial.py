@@ -14,17 +14,10 @@ from torch import Tensor
 import tuned_kernels
 from conformance import layouts
 from conformance.bounds import Inputs, Verify, as_outputs, as_results, output_name
-from conformance.comparison import Wrong, compare
+from conformance.comparison import POISONS, Wrong, bits, compare, resolved
 from conformance.engine.allocation_tracker import Watch
 from conformance.engine.devices import is_usable
-from conformance.engine.guarded_memory import (
-    POISONS,
-    Placed,
-    bits,
-    is_far,
-    resolved,
-    shares_storage,
-)
+from conformance.engine.guarded_memory import Placed, is_far, shares_storage
 from conformance.engine.worker import untimed
 from conformance.recipes import Arguments, Recipe
 from conformance.spec import Spec

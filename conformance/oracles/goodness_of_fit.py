@@ -14,8 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from conformance.comparison import Wrong
-from conformance.engine.guarded_memory import resolved
+from conformance.comparison import Wrong, resolved
 
 Array: TypeAlias = NDArray[numpy.float64]
 

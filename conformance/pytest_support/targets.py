@@ -15,7 +15,7 @@ from conformance.engine.remote import Locator
 from conformance.engine.reproducer import Spelling
 from conformance.engine.subject import Subject
 from conformance.spec import known_specs
-from tuned_kernels.runtime.public import OPERATIONS
+from tuned_kernels.runtime.registry import OPERATIONS
 
 
 def our_kernels() -> dict[str, Locator]:

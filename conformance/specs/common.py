@@ -11,8 +11,8 @@ from torch import Tensor
 
 from conformance import values
 from conformance.bounds import Inputs, Judge, Verify
+from conformance.comparison import bits
 from conformance.draw import Draw
-from conformance.engine.guarded_memory import bits
 from conformance.recipes import Arguments, Recipe, call
 from conformance.spec import Cases, Invalid
 from conformance.values import Values

@@ -175,7 +175,7 @@ from tuned_kernels.rows import (
     rms_norm,
     softmax,
 )
-from tuned_kernels.runtime.backends.base import synchronize
+from tuned_kernels.runtime.backends.devices import synchronize
 from tuned_kernels.runtime.errors import EmulationWarning, IndexOutOfRange, SetupError
 from tuned_kernels.runtime.planning.introspection import explain
 from tuned_kernels.scan import cumprod, cumsum, exclusive_cumsum

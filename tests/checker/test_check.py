@@ -249,7 +249,7 @@ def test_one_of_our_ops_needs_no_like():
 
 
 def test_an_op_of_ours_that_hands_its_work_to_torch_fails(monkeypatch):
-    from tuned_kernels.runtime.public import OPERATIONS
+    from tuned_kernels.runtime.registry import OPERATIONS
 
     monkeypatch.setitem(OPERATIONS, "relu", lambda input: torch.relu(input))
     assert "torch did some of the work: aten.relu" in str(failure_of(OPERATIONS["relu"], **F32))

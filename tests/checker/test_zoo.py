@@ -16,7 +16,7 @@ from conformance.engine.campaign import Campaign
 from conformance.engine.report import Report
 from conformance.engine.runner import Examiner
 from tuned_kernels.runtime.op import OPS
-from tuned_kernels.runtime.public import OPERATIONS
+from tuned_kernels.runtime.registry import OPERATIONS
 from tuned_kernels.runtime.sources import flatten
 
 CPU = torch.device("cpu")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tools import dtype_table, speed_chart, speed_tables
-from tuned_kernels.runtime.public import OPERATIONS
+from tuned_kernels.runtime.registry import OPERATIONS
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

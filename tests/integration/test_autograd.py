@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import conformance
 import tuned_kernels as kernels
 from tuned_kernels.gradients import is_differentiable
-from tuned_kernels.runtime.public import OPERATIONS
+from tuned_kernels.runtime.registry import OPERATIONS
 
 
 def _leaf(*shape, device="cpu"):

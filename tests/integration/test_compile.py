@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import tuned_kernels as kernels
 from conformance.bounds import as_outputs
 from tuned_kernels.runtime.planning.dynamo import traced
-from tuned_kernels.runtime.public import OPERATIONS
+from tuned_kernels.runtime.registry import OPERATIONS
 
 # An argument of theirs states a size, or the result's rank or side depends on one.
 _GIVEN_SIZES = ("_norm", "_norm_backward", "conv1d", "conv2d", "gather_nd", "squareform", "_banded")

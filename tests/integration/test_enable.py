@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import tuned_kernels as kernels
 from tuned_kernels.integration.override import cost_model, decisions, routing
 from tuned_kernels.integration.override.routes import routes
-from tuned_kernels.runtime.backends.base import backend_for
+from tuned_kernels.runtime.backends.devices import backend_for
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.planning import dispatch
 from tuned_kernels.runtime.planning.introspection import capture

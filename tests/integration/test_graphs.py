@@ -8,7 +8,7 @@ from calls import DENSE_OPERATIONS, trials
 
 import tuned_kernels as kernels
 from conformance.bounds import as_outputs
-from tuned_kernels.runtime.public import OPERATIONS
+from tuned_kernels.runtime.registry import OPERATIONS
 
 # Data decides the size of their results, or for `histc` its range.
 _WAITING = {"nonzero", "masked_select", "unique", "bincount", "histc"}

@@ -8,7 +8,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 import tuned_kernels as kernels
 from conformance.bounds import Inputs, as_outputs
 from conformance.spec import find_spec
-from tuned_kernels.runtime.public import OPERATIONS
+from tuned_kernels.runtime.registry import OPERATIONS
 
 # Where we differ on purpose, and why. `docs/operations.md` gives the same list to users.
 ENTRIES_LEFT_OUT = {"nn.functional.silu.complex": "transcendental functions take real numbers"}

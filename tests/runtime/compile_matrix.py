@@ -24,7 +24,7 @@ from tuned_kernels.runtime.backends.cuda.nvrtc_library import Library
 from tuned_kernels.runtime.cards import CARDS
 from tuned_kernels.runtime.op import OPS
 from tuned_kernels.runtime.planning.introspection import first_call
-from tuned_kernels.runtime.public import OPERATIONS
+from tuned_kernels.runtime.registry import OPERATIONS
 from tuned_kernels.runtime.sources import Kernel
 
 CPU = torch.device("cpu")

@@ -13,7 +13,7 @@ import binaries
 import torch
 
 from tuned_kernels import _torch_compat as compat
-from tuned_kernels.runtime.backends import base
+from tuned_kernels.runtime.backends import devices
 from tuned_kernels.runtime.backends.cuda import backend as cuda_backend
 from tuned_kernels.runtime.backends.cuda import driver, nvrtc, requirements
 
@@ -166,6 +166,6 @@ def install(monkeypatch, capability=(9, 0), version=None, name="a test card"):
         lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype),
     )
     gpu = torch.device("cuda", 0)
-    monkeypatch.setattr(base, "_backends", {gpu: (made := cuda_backend.CudaBackend(gpu))})
-    base._backends[torch.device("cpu")] = made
+    monkeypatch.setattr(devices, "_backends", {gpu: (made := cuda_backend.CudaBackend(gpu))})
+    devices._backends[torch.device("cpu")] = made
     return fake

@@ -21,7 +21,7 @@ from tuned_kernels.products.template import arithmetic
 from tuned_kernels.runtime.backends.cuda import nvrtc, nvrtc_library
 from tuned_kernels.runtime.cards import CARDS, Card
 from tuned_kernels.runtime.planning.introspection import capture, planned_by
-from tuned_kernels.runtime.public import OPERATIONS
+from tuned_kernels.runtime.registry import OPERATIONS
 from tuned_kernels.runtime.sources import flatten
 from tuned_kernels.runtime.variant import Choice
 from tuned_kernels.tuning.workload import Entry

@@ -12,7 +12,7 @@ from filelock import FileLock
 from stored import some_row, winner_for
 
 import tuned_kernels as kernels
-from tuned_kernels.runtime.op import Call
+from tuned_kernels.runtime.planning.call import Call
 from tuning_db import exports, lookup, store
 from tuning_db.rows import Gpu
 

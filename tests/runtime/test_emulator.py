@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from tuned_kernels.runtime.arguments import pointer
-from tuned_kernels.runtime.backends.base import Extent, backend_for
+from tuned_kernels.runtime.backends.base import Extent
 from tuned_kernels.runtime.backends.codegen import Function
+from tuned_kernels.runtime.backends.devices import backend_for
 from tuned_kernels.runtime.backends.emulator.backend import thread_order
 from tuned_kernels.runtime.errors import CompileError, KernelFault
 from tuned_kernels.runtime.sources import Kernel, Launch

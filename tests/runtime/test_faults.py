@@ -10,8 +10,8 @@ import torch.nn.functional as F
 
 import tuned_kernels as kernels
 from tuned_kernels.runtime import faults
-from tuned_kernels.runtime.backends.base import backend_for
 from tuned_kernels.runtime.backends.cuda.faults import StoppingFault
+from tuned_kernels.runtime.backends.devices import backend_for
 from tuned_kernels.runtime.faults import FaultRecord
 
 NAMED = "embedding: index 1000 is out of range for a dimension of size 1000"

@@ -9,7 +9,7 @@ from conformance.comparison import Wrong
 from conformance.draw import Pairwise
 from conformance.engine.forcing import Steered
 from conformance.engine.trial import Trial
-from tuned_kernels.runtime.public import OPERATIONS
+from tuned_kernels.runtime.registry import OPERATIONS
 from tuned_kernels.tuning.recording import entry_for
 from tuned_kernels.tuning.workload import Entry
 from tuner.usual_calls.writing import entry, half, indices, single

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from conformance.recipes import Arguments
-from tuned_kernels.runtime.public import OPERATIONS
+from tuned_kernels.runtime.registry import OPERATIONS
 from tuned_kernels.tuning.recording import entry_for
 from tuned_kernels.tuning.workload import Entry
 

@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from conformance.spec import known_specs
-from tuned_kernels.runtime.public import HOME
+from tuned_kernels.runtime.registry import HOME
 from tuned_kernels.runtime.variant import Choice
 from tuned_kernels.tuning.workload import Entry
 from tuner import terminal

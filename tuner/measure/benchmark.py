@@ -17,11 +17,11 @@ from conformance.comparison import Wrong, first_line
 from conformance.engine.devices import toolchain
 from conformance.recipes import Arguments
 from conformance.spec import find_spec, suggest
-from tuned_kernels.runtime.backends.base import backend_for
-from tuned_kernels.runtime.op import Call
+from tuned_kernels.runtime.backends.devices import backend_for
+from tuned_kernels.runtime.planning.call import Call
 from tuned_kernels.runtime.planning.introspection import planned_by
 from tuned_kernels.runtime.planning.plan import Plan
-from tuned_kernels.runtime.public import OPERATIONS
+from tuned_kernels.runtime.registry import OPERATIONS
 from tuned_kernels.runtime.variant import Choice
 from tuned_kernels.runtime.vendor import Vendor
 from tuned_kernels.tuning.workload import file_text

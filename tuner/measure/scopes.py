@@ -15,7 +15,7 @@ from conformance.engine.subject import Subject
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.op import OPS
 from tuned_kernels.runtime.planning.introspection import first_call
-from tuned_kernels.runtime.public import HOME
+from tuned_kernels.runtime.registry import HOME
 from tuned_kernels.tuning.workload import Entry
 from tuner.workloads.catalog import catalog_of
 from tuner.workloads.entries import tensors_of

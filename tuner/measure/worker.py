@@ -13,18 +13,18 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from conformance.checking import make_subject
-from conformance.comparison import Wrong, first_line
+from conformance.comparison import POISONS, Wrong, first_line
 from conformance.engine.devices import is_usable, toolchain
 from conformance.engine.forcing import Declined, Forced, Steered
-from conformance.engine.guarded_memory import POISONS
 from conformance.engine.memory_budget import release_memory
 from conformance.engine.runner import Examiner
 from conformance.engine.trial import BadSpec, Trial
 from conformance.recipes import Arguments
 from tuned_kernels import EmulationWarning, SetupError
 from tuned_kernels.runtime import sources
-from tuned_kernels.runtime.op import OPS, Call
+from tuned_kernels.runtime.op import OPS
 from tuned_kernels.runtime.planning import dispatch
+from tuned_kernels.runtime.planning.call import Call
 from tuned_kernels.runtime.planning.introspection import capture, first_call, planned_by
 from tuned_kernels.runtime.sources import Kernel
 from tuned_kernels.runtime.variant import Choice

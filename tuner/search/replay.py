@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from tuned_kernels.runtime.planning.introspection import capture
-from tuned_kernels.runtime.public import OPERATIONS
+from tuned_kernels.runtime.registry import OPERATIONS
 from tuned_kernels.runtime.variant import Choice
 from tuner import terminal
 from tuner.benchmarks import Tensors, all_benchmarks

@@ -9,7 +9,7 @@ from conformance.checking import make_subject
 from conformance.engine.subject import Subject
 from conformance.pytest_support.targets import load_target
 from conformance.spec import suggest
-from tuned_kernels.runtime.public import HOME, OPERATIONS
+from tuned_kernels.runtime.registry import HOME, OPERATIONS
 from tuned_kernels.tuning.workload import Entry
 from tuner.errors import UsageProblem
 

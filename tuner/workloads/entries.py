@@ -24,7 +24,7 @@ from tuned_kernels._torch_compat import (
     tree_map_with_path,
 )
 from tuned_kernels.runtime import dtypes, layout, sparsity
-from tuned_kernels.runtime.public import HOME, OPERATIONS
+from tuned_kernels.runtime.registry import HOME, OPERATIONS
 from tuned_kernels.tuning.workload import AnyDevice, Entry, SparseEntry, TensorEntry
 
 # What a launch costs, as the bytes that a GPU moves in that time.

@@ -13,7 +13,7 @@ from conformance.engine.subject import Subject
 from conformance.recipes import Arguments, Assembled
 from tuned_kernels._torch_compat import tree_map_only
 from tuned_kernels.runtime import dtypes
-from tuned_kernels.runtime.public import HOME, OPERATIONS
+from tuned_kernels.runtime.registry import HOME, OPERATIONS
 from tuned_kernels.tuning import workload_files
 from tuned_kernels.tuning.recording import entry_for
 from tuned_kernels.tuning.workload import Entry, TensorEntry

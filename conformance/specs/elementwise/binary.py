@@ -12,16 +12,16 @@ from torch import Tensor
 
 from conformance import shapes, values
 from conformance.bounds import Answer, ulps, within
+from conformance.comparison import bits
 from conformance.draw import Draw
-from conformance.engine.guarded_memory import bits
 from conformance.recipes import Arguments, Recipe, call
 from conformance.spec import Invalid, built_in
 from conformance.specs.common import EVERY_DTYPE
+from conformance.specs.elementwise.add_and_where import SUM_RULE, sum_allowance
 from conformance.specs.elementwise.cases import (
     ANY_NUMBER,
     FORMS,
     NO_KERNEL,
-    SUM_RULE,
     binary_cases,
     function_error,
     is_extreme,
@@ -31,7 +31,6 @@ from conformance.specs.elementwise.cases import (
     promoted,
     rounding_error,
     scattered,
-    sum_allowance,
     unsupported,
     vectors,
 )

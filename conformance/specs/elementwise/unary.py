@@ -20,9 +20,8 @@ from conformance.bounds import (
     ulps,
     within,
 )
-from conformance.comparison import compare
+from conformance.comparison import bits, compare
 from conformance.draw import Draw
-from conformance.engine.guarded_memory import bits
 from conformance.recipes import Arguments, call
 from conformance.spec import Invalid, built_in
 from conformance.specs.common import EVERY_DTYPE, some_values

@@ -21,9 +21,8 @@ from conformance.bounds import (
     sum_error,
     within,
 )
-from conformance.comparison import require, widened
+from conformance.comparison import bits, require, resolved, widened
 from conformance.draw import Draw
-from conformance.engine.guarded_memory import bits, resolved
 from conformance.specs.common import RANGE_VALUES, by_bits, some_values
 
 

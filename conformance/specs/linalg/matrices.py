@@ -12,9 +12,8 @@ from torch import Tensor
 
 from conformance import shapes
 from conformance.bounds import Inputs, Judge, Verify, drift, growth
-from conformance.comparison import compare, require, widened
+from conformance.comparison import compare, require, resolved, widened
 from conformance.draw import Draw
-from conformance.engine.guarded_memory import resolved
 from conformance.recipes import Arguments, Recipe, call
 from conformance.spec import Cases, Invalid, built_in
 from conformance.values import Fill, Values, normal

@@ -15,50 +15,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from conformance import shapes, values
-from conformance.bounds import Answer, Inputs, Verify, as_outputs, drift, growth, open_on_overflow
-from conformance.checking import make_subject
-from conformance.comparison import compare, widened
+from conformance.bounds import Answer, drift, growth
 from conformance.draw import Draw
-from conformance.oracles.gradient_bounds import GRADIENT_RULE, gradient_allowances
 from conformance.recipes import Arguments, call
 from conformance.spec import Invalid, built_in
 from conformance.specs.common import dense, some_values
-from conformance.specs.elementwise.activations import result_like
-from conformance.specs.elementwise.cases import FORMS
+from conformance.specs.fused_gradients import by_autograd, by_rounding
 from conformance.specs.ranges import linear_in_first
 from conformance.specs.rows.softmaxes import softmax_error
-from tuned_kernels.runtime.public import OPERATIONS
 
 _MODERATE = (values.normal, values.small_integers)
-
-
-def _by_autograd(function: Callable[..., Tensor], grad: Tensor, *inputs: Tensor) -> list[Tensor]:
-    with torch.enable_grad():
-        leaves = [widened(each).detach().requires_grad_() for each in inputs]
-        # A copy, as autograd may hand back `grad` itself, which would count as a view.
-        return list(torch.autograd.grad(function(*leaves), leaves, widened(grad).clone()))
-
-
-def _by_rounding(inputs: Inputs, totals: Sequence[Tensor] = ()) -> Verify:
-    """The bound of any gradient: see `rounding.py`.
-
-    The results after the first may be sums over the rows, whose `totals` are Σ|terms|.
-    """
-
-    def reference(change: Callable[[Tensor], Tensor]) -> Sequence[Tensor]:
-        return inputs.wide.with_floats(change).native
-
-    exact, dtypes = inputs.wide.native, [each.dtype for each in inputs.native]
-    allowances = gradient_allowances(reference, exact, dtypes, [*inputs.tensors, *inputs.native])
-    accumulator = torch.finfo(torch.promote_types(dtypes[0], torch.float32))
-    for number, total in enumerate(totals[: len(allowances) - 1], start=1):
-        allowances[number] = open_on_overflow(allowances[number], total, accumulator)
-
-    def verify(got: Sequence[Tensor]) -> None:
-        for number, compared in enumerate(zip(got, exact, allowances, strict=True)):
-            compare(*compared, name=f"result {number}", rule=GRADIENT_RULE)
-
-    return verify
 
 
 def _mismatch(saved: str, *rest: Any) -> dict[str, Invalid]:
@@ -157,7 +123,7 @@ def _norm_backward(name: str, *, is_centred: bool) -> None:
             return normalised(x, len(normalized_shape), eps) * weight + bias
 
         scale = input.new_ones(normalized_shape) if weight is None else weight
-        first, *others = _by_autograd(norm, grad, input, scale, *[scale * 0] * is_centred)
+        first, *others = by_autograd(norm, grad, input, scale, *[scale * 0] * is_centred)
         first = (first if added is None else first + added).to(input.dtype).contiguous()
         return first, *(each.to(scale.dtype).contiguous() for each in others if parameters)
 
@@ -177,7 +143,7 @@ def _norm_backward(name: str, *, is_centred: bool) -> None:
         name,
         reference=reference,
         cases=_norm_cases,
-        judge=lambda x: _by_rounding(x, totals(*x.wide.args, **x.wide.kwargs)),
+        judge=lambda x: by_rounding(x, totals(*x.wide.args, **x.wide.kwargs)),
         errors=_mismatch("input", (4,)),
         light=True,
     )
@@ -204,14 +170,14 @@ def _group_norm_backward(
         z = (rows * (rows.square().mean(-1, keepdim=True) + eps).rsqrt()).view(x.shape)
         return z if weight is None else z * weight.view(-1, *[1] * (x.ndim - 2))
 
-    return _by_autograd(norm, grad, input)[0].to(input.dtype).contiguous()
+    return by_autograd(norm, grad, input)[0].to(input.dtype).contiguous()
 
 
 built_in(
     "group_norm_backward",
     reference=_group_norm_backward,
     cases=_group_cases,
-    judge=_by_rounding,
+    judge=by_rounding,
     typical=lambda draw, rows, width: call(
         *dense(draw, **dict.fromkeys(("grad", "input"), (rows // 192 or 1, 128, width))), 32
     ),
@@ -219,8 +185,8 @@ built_in(
 )
 
 _THROUGH: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "gelu": lambda grad, x: _by_autograd(F.gelu, grad, x)[0],
-    "silu": lambda grad, x: _by_autograd(F.silu, grad, x)[0],
+    "gelu": lambda grad, x: by_autograd(F.gelu, grad, x)[0],
+    "silu": lambda grad, x: by_autograd(F.silu, grad, x)[0],
     "relu": lambda grad, y: grad.masked_fill(y <= 0, 0),
     "sigmoid": lambda grad, y: grad * y * (1 - y),
     "tanh": lambda grad, y: grad * (1 - y * y),
@@ -243,62 +209,7 @@ built_in(
     "activation_backward",
     reference=_activation_backward,
     cases=_activation_cases,
-    judge=_by_rounding,
+    judge=by_rounding,
     errors=_mismatch("saved", "relu"),
-    light=True,
-)
-
-
-def _far_apart(fill: values.Fill) -> Tensor:
-    """Across the dtype's range, or that of float32, in whose slopes a double does not overflow."""
-    reach = 14 if fill.dtype is torch.float16 else 126
-    return (1 + fill.gaussian().tanh() / 2) * fill.integers(-reach, reach).float().exp2()
-
-
-def _pointwise_cases(draw: Draw) -> Arguments:
-    """Two gradients at once, since the skeleton's other ops have one result."""
-    shape = shapes.shape(draw)
-    op = draw.choice("op", ("silu_mul", "mul", "maximum", *("div", "atan2") * draw.extended))
-    kind = _far_apart if op in ("div", "atan2") else values.normal
-    second = FORMS[draw.choice("second form", (*["full"] * 3, "row", "column"))](shape)
-    first = draw.tensor("first", shape, values=kind, lead=True)
-    operands = first, draw.tensor("second", second, values=kind)
-    of = draw.choice("of", ((0, 1), (0, 1), *[(0,)] * (op not in ("mul", "div"))))
-    return call(op, of, draw.tensor("grad", shape, values=kind), operands)
-
-
-def _pointwise_backward(
-    op: str,
-    of: Sequence[int],
-    grad: Tensor,
-    operands: Sequence[Any],
-    form: str | None = None,
-    dtype: torch.dtype | None = None,
-) -> tuple[Tensor, ...]:
-    forward, like = make_subject(OPERATIONS[op]).spec.reference, result_like(grad, *operands)
-
-    def function(*leaves: Tensor) -> Tensor:
-        given = [widened(each) if isinstance(each, Tensor) else each for each in operands]
-        for place, leaf in zip(of, leaves, strict=True):
-            given[place] = leaf
-        if form == "max":
-            given[1] = None
-        return as_outputs(forward(*given, **{"approximate": form} if form == "tanh" else {}))[0]
-
-    wanted = (torch.as_tensor(operands[place]).to(like).expand_as(like) for place in of)
-    found = _by_autograd(function, grad.expand_as(like), *wanted)
-    return tuple(torch.empty_like(like, dtype=dtype).copy_(each) for each in found)
-
-
-built_in(
-    "pointwise_backward",
-    reference=_pointwise_backward,
-    cases=_pointwise_cases,
-    judge=_by_rounding,
-    errors={
-        "unknown op": Invalid(
-            lambda draw: call("sort", (0,), *dense(draw, grad=(2,)), ()), ValueError, names="op"
-        )
-    },
     light=True,
 )

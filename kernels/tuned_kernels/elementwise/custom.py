@@ -25,7 +25,8 @@ from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.op import OPS
 from tuned_kernels.runtime.operands import Operand, ScalarInfo
 from tuned_kernels.runtime.promotion import kind
-from tuned_kernels.runtime.public import OPERATIONS, operation
+from tuned_kernels.runtime.public import operation
+from tuned_kernels.runtime.registry import OPERATIONS
 from tuned_kernels.runtime.sources import digest
 
 # So many views of the highest rank that is common still fit in a kernel's 4 KiB of parameters.

@@ -17,7 +17,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 from tuned_kernels.elementwise.rules import Role
 from tuned_kernels.elementwise.template import Pointwise
 from tuned_kernels.runtime.op import OPS
-from tuned_kernels.runtime.public import OPERATIONS
+from tuned_kernels.runtime.registry import OPERATIONS
 
 MAX_LENGTH = 10_000  # In characters.
 MAX_DEPTH = 500  # In operations.

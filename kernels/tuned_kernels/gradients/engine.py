@@ -20,9 +20,10 @@ from tuned_kernels.gradients.rules import (
     Step,
 )
 from tuned_kernels.gradients.tensors import fitted, is_empty, refuse_second_gradient, zero
+from tuned_kernels.runtime.observing import restated
 from tuned_kernels.runtime.op import Op
-from tuned_kernels.runtime.planning.plan import Out
-from tuned_kernels.runtime.public import never_compiled, restated
+from tuned_kernels.runtime.operands import Out
+from tuned_kernels.runtime.public import never_compiled
 
 # Their `out` is no operand, and is overwritten.
 _OVERWRITING = ("copy_", "fill_")

@@ -26,7 +26,7 @@ from tuned_kernels.gradients.rules import (
 from tuned_kernels.gradients.tensors import scaled, summed_dims, wide
 from tuned_kernels.layout import cat
 from tuned_kernels.runtime.op import OPS
-from tuned_kernels.runtime.public import short_name
+from tuned_kernels.runtime.registry import short_name
 
 
 def _from_slopes(

@@ -18,9 +18,9 @@ from tuned_kernels.layout import contiguous, copy_, flip, pad
 from tuned_kernels.products import addmm, conv1d, conv2d, linear, matmul
 from tuned_kernels.reduce import sum
 from tuned_kernels.rows.backward import activation_backward
+from tuned_kernels.runtime.observing import restated
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import Number
-from tuned_kernels.runtime.public import restated
 
 Shape = Sequence[int]
 

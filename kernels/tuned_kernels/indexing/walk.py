@@ -10,7 +10,7 @@ from functools import cached_property
 from tuned_kernels.indexing.places import Places
 from tuned_kernels.runtime import arguments, dtypes, faults, layout
 from tuned_kernels.runtime.arguments import Argument, Indexer, Variable, slot_value
-from tuned_kernels.runtime.backends.base import backend_for
+from tuned_kernels.runtime.backends.devices import backend_for
 from tuned_kernels.runtime.layout import Dim
 from tuned_kernels.runtime.operands import WIDEST_ACCESS, TensorInfo
 from tuned_kernels.runtime.sources import instantiate

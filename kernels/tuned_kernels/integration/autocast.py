@@ -15,9 +15,11 @@ from tuned_kernels._torch_compat import tree_map
 from tuned_kernels.elementwise import add, cast
 from tuned_kernels.products import linear
 from tuned_kernels.rows import layer_norm, rms_norm
-from tuned_kernels.runtime.op import Call, Op
-from tuned_kernels.runtime.planning.plan import Out
-from tuned_kernels.runtime.public import OPERATIONS, Arguments, restated
+from tuned_kernels.runtime.observing import Arguments, restated
+from tuned_kernels.runtime.op import Op
+from tuned_kernels.runtime.operands import Out
+from tuned_kernels.runtime.planning.call import Call
+from tuned_kernels.runtime.registry import OPERATIONS
 
 # Of the ops that autocast has a rule for, these run in its dtype, and these in their widest
 # operand's. All others run in float32.
@@ -113,7 +115,7 @@ def also_under_autocast(call: Call) -> list[Call]:
     return [call, Call(op, call.operands, options, None)]
 
 
-def _takes_dtype(op: Op[Any]) -> bool:
+def _takes_dtype(op: Declaration[Any]) -> bool:
     return "dtype" in inspect.signature(OPERATIONS[op.operation]).parameters
 
 

@@ -15,9 +15,10 @@ import torch
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels._torch_compat import tree_map
 from tuned_kernels.runtime import sparsity
-from tuned_kernels.runtime.op import Call
+from tuned_kernels.runtime.observing import unobserved
+from tuned_kernels.runtime.planning.call import Call
 from tuned_kernels.runtime.planning.introspection import planned_by
-from tuned_kernels.runtime.public import HOME, OPERATIONS, unobserved
+from tuned_kernels.runtime.registry import HOME, OPERATIONS
 from tuned_kernels.tuning import workload_files
 from tuned_kernels.tuning.workload import AnyDevice, Entry, SparseEntry, TensorEntry
 

@@ -10,7 +10,7 @@ import torch
 from tuned_kernels.integration.autocast import also_under_autocast
 from tuned_kernels.integration.dry_run import rehearsed
 from tuned_kernels.integration.override.routing import forget_rulings
-from tuned_kernels.runtime.backends.base import backend_for
+from tuned_kernels.runtime.backends.devices import backend_for
 from tuned_kernels.runtime.parsing import Device, device_for
 
 

@@ -13,8 +13,7 @@ from tuned_kernels.linalg.widening import WideningBlocked, WideningShared
 from tuned_kernels.runtime import layout
 from tuned_kernels.runtime.backends.cuda.faults import awaited_fault
 from tuned_kernels.runtime.op import Op
-from tuned_kernels.runtime.operands import Destination, TensorInfo
-from tuned_kernels.runtime.planning.plan import Out
+from tuned_kernels.runtime.operands import Destination, Out, TensorInfo
 from tuned_kernels.runtime.public import Namespace
 from tuned_kernels.runtime.variant import Variant
 

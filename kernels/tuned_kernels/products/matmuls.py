@@ -34,7 +34,8 @@ from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import Destination, Number, Operand, ScalarInfo, require_tensor
 from tuned_kernels.runtime.parsing import number, number_encoder
 from tuned_kernels.runtime.promotion import kind
-from tuned_kernels.runtime.public import OPERATIONS, operation
+from tuned_kernels.runtime.public import operation
+from tuned_kernels.runtime.registry import OPERATIONS
 
 _DENSE = torch.strided
 _SEMIRINGS = {

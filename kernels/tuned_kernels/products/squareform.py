@@ -16,9 +16,8 @@ from tuned_kernels.runtime.arguments import ABSENT, Argument, Indexer, bounds, c
 from tuned_kernels.runtime.backends.cuda.faults import awaited_fault
 from tuned_kernels.runtime.layout import ceil_div, dense_strides
 from tuned_kernels.runtime.op import Op
-from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo, require_tensor
+from tuned_kernels.runtime.operands import Destination, Operand, Out, TensorInfo, require_tensor
 from tuned_kernels.runtime.parsing import flag
-from tuned_kernels.runtime.planning.plan import Out
 from tuned_kernels.runtime.public import operation
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Features, Problem, Variant

@@ -6,12 +6,10 @@ import math
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tuned_kernels.runtime import dtypes
-
-if TYPE_CHECKING:
-    from tuned_kernels.runtime.operands import TensorInfo
+from tuned_kernels.runtime.operands import TensorInfo
 
 # All the parameters of one kernel must fit in this.
 MAX_PARAMETER_BYTES = 4096

@@ -11,10 +11,10 @@ from typing import TypeAlias
 import numpy
 import torch
 
-from tuned_kernels.runtime import dtypes
-from tuned_kernels.runtime.planning import aliasing
+from tuned_kernels.runtime import aliasing, dtypes
 
 Number: TypeAlias = bool | int | float | complex
+Out: TypeAlias = torch.Tensor | Sequence[torch.Tensor] | None
 
 # The widest memory access, in bytes.
 WIDEST_ACCESS = 16

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 
 from tuned_kernels.runtime.arguments import Argument, Computed, slot_value
-from tuned_kernels.runtime.backends.base import backend_for
+from tuned_kernels.runtime.backends.devices import backend_for
 from tuned_kernels.runtime.operands import TensorInfo
 
 LINE_BYTES = 128

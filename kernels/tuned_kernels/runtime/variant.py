@@ -13,7 +13,8 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 import torch
 
 from tuned_kernels.runtime import dtypes
-from tuned_kernels.runtime.backends.base import Backend, backend_for
+from tuned_kernels.runtime.backends.base import Backend
+from tuned_kernels.runtime.backends.devices import backend_for
 from tuned_kernels.runtime.cards import Card
 from tuned_kernels.runtime.operands import TensorInfo
 from tuned_kernels.runtime.promotion import Encoder

@@ -12,7 +12,7 @@ from torch import Tensor
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels.runtime import faults
 from tuned_kernels.runtime.arguments import bounds
-from tuned_kernels.runtime.op import planner
+from tuned_kernels.runtime.planning.call import planner
 from tuned_kernels.runtime.planning.introspection import is_tracing
 from tuned_kernels.sparse.steps import New, Step
 

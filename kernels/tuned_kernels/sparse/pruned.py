@@ -14,6 +14,7 @@ from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import (
     Destination,
     Operand,
+    Out,
     TensorInfo,
     check_dtype,
     check_same_dtype,
@@ -21,7 +22,6 @@ from tuned_kernels.runtime.operands import (
     describe,
     require_tensor,
 )
-from tuned_kernels.runtime.planning.plan import Out
 from tuned_kernels.runtime.public import Namespace
 from tuned_kernels.sparse.matrix import check_dense, check_takes
 from tuned_kernels.sparse.positions import check, check_once, trust

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from tuned_kernels.runtime.op import planner
+from tuned_kernels.runtime.planning.call import planner
 from tuned_kernels.sparse.matrix import CSC, Matrix, Pattern
 from tuned_kernels.sparse.steps import TALLY, Step
 

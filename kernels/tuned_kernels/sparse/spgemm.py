@@ -16,7 +16,7 @@ from torch import Tensor
 from tuned_kernels.elementwise import cast
 from tuned_kernels.runtime import dtypes, sparsity
 from tuned_kernels.runtime.arguments import pointer, u32
-from tuned_kernels.runtime.backends.base import backend_for
+from tuned_kernels.runtime.backends.devices import backend_for
 from tuned_kernels.runtime.layout import ceil_div, power_of_two
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo, require_tensor

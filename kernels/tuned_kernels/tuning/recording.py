@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from tuned_kernels.runtime import public, sparsity
+from tuned_kernels.runtime import observing, sparsity
 from tuned_kernels.runtime.operands import WIDEST_ACCESS
 from tuned_kernels.tuning.recording_files import Call, Calls, Recording, Spool, call_of
 from tuned_kernels.tuning.workload import Entry, decode, encode
@@ -38,14 +38,14 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
     with _naming(path):
         recording, spool = Recording(target), Spool()
     recorder, error = _Recorder(spool), None
-    public.observers.append(recorder)
+    observing.observers.append(recorder)
     try:
         yield
     except BaseException as raised:
         error = type(raised).__name__
         raise
     finally:
-        public.observers.remove(recorder)
+        observing.observers.remove(recorder)
         with _naming(path), closing(spool):
             calls = recorder.take()
             is_in_vain = not (calls or recorder.is_forked or recording.has_changed())
@@ -132,7 +132,7 @@ class _Recorder:
 
 
 def _after_fork() -> None:
-    for observer in public.observers:
+    for observer in observing.observers:
         if isinstance(observer, _Recorder):
             observer.forked()
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeAlias
 
-from tuned_kernels.runtime.public import HOME
+from tuned_kernels.runtime.registry import HOME
 from tuned_kernels.tuning import workload_files
 from tuned_kernels.tuning.runs import Writers
 from tuned_kernels.tuning.workload import Entry

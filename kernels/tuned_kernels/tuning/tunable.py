@@ -17,9 +17,10 @@ from typing import Any
 import torch
 
 from tuned_kernels._torch_compat import keystr, tree_leaves_with_path
-from tuned_kernels.runtime import dtypes, layout, public, sparsity
-from tuned_kernels.runtime.op import MAX_SHAPES, Call, Op, planner
+from tuned_kernels.runtime import dtypes, layout, observing, sparsity
+from tuned_kernels.runtime.op import MAX_SHAPES, Op
 from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo
+from tuned_kernels.runtime.planning.call import Call, planner
 from tuned_kernels.runtime.planning.plan import Plan, Runner
 from tuned_kernels.runtime.variant import Choice, Config, Features, Problem, Variant
 from tuned_kernels.tuning.fingerprint import fingerprint
@@ -70,8 +71,8 @@ def tunable(
         def tuned(*args: Any, **kwargs: Any) -> Any:
             if not settings.keys().isdisjoint(kwargs):
                 return launcher.run_with_settings(args, kwargs)
-            if public.observers:
-                return public.observed(launcher.name, tuned, launcher.launch, args, kwargs)
+            if observing.observers:
+                return observing.observed(launcher.name, tuned, launcher.launch, args, kwargs)
             return launcher.launch(*args, **kwargs)
 
         attributes = {"like": like, "claims": claims, "launcher": launcher, "home": launcher.home}
@@ -243,7 +244,12 @@ class Launcher(Op[_Arguments]):
         """Outside `only`, no winner has been checked."""
         return self._only is None or self._only.of_bound(self._bound(args, options))
 
-    def warn_of_unchecked_rows(self) -> None:
+    def is_current(self, op: str, variant: str, source_hash: str) -> bool:
+        if not source_hash.startswith(CHECKED):
+            self._warn_of_unchecked_rows()
+        return source_hash == self.source_hash(variant)
+
+    def _warn_of_unchecked_rows(self) -> None:
         if not self._has_warned:
             self._has_warned = True
             warnings.warn(
@@ -302,11 +308,6 @@ class _LauncherCall(Call):
     @cached_property
     def inputs(self) -> list[Operand]:
         return list(self.operands)  # A launcher has its own rules, so nothing is refused here.
-
-    def is_current(self, op: str, variant: str, source_hash: str) -> bool:
-        if not source_hash.startswith(CHECKED):
-            self.op.warn_of_unchecked_rows()
-        return source_hash == self.op.source_hash(variant)
 
     def choose(self) -> Choice:
         return super().choose() if self.op.takes(self.operands, self.options) else self.default()

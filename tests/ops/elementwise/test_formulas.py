@@ -14,7 +14,7 @@ import tuned_kernels as kernels
 from conformance.specs.elementwise.formulas import formula_spec
 from tuned_kernels.elementwise import expression
 from tuned_kernels.runtime.planning.introspection import capture
-from tuned_kernels.runtime.public import OPERATIONS
+from tuned_kernels.runtime.registry import OPERATIONS
 from tuned_kernels.tuning.workload import Entry
 from tuner.workloads.catalog import Catalog
 

@@ -14,7 +14,7 @@ from conformance.bounds import Inputs
 from conformance.spec import find_spec
 from tuned_kernels.fft import factors
 from tuned_kernels.fft.variants import ByCufft
-from tuned_kernels.runtime.backends.base import backend_for
+from tuned_kernels.runtime.backends.devices import backend_for
 from tuned_kernels.runtime.planning.introspection import capture
 
 

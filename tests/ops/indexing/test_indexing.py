@@ -13,9 +13,9 @@ from torch import Tensor
 from variants import under_every_variant
 
 import tuned_kernels as kernels
+from conformance.comparison import POISONS
 from conformance.draw import Pairwise
 from conformance.engine.allocation_tracker import Watch
-from conformance.engine.guarded_memory import POISONS
 from conformance.engine.subject import Subject
 from conformance.engine.trial import Trial
 from conformance.spec import find_spec

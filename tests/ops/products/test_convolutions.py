@@ -13,8 +13,8 @@ from variants import results_under, under_every_variant
 import tuned_kernels as kernels
 from tuned_kernels.products.filtering import Sweep
 from tuned_kernels.products.raster import Raster
-from tuned_kernels.runtime.backends.base import backend_for
 from tuned_kernels.runtime.backends.cuda import nvrtc
+from tuned_kernels.runtime.backends.devices import backend_for
 from tuned_kernels.runtime.planning.introspection import capture
 
 in_both_formats = pytest.mark.parametrize(

@@ -16,10 +16,11 @@ from torch import Tensor
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels.integration.compile.call_encoding import put_together, taken_apart
 from tuned_kernels.integration.compile.fake_shapes import outputs_of
+from tuned_kernels.runtime.observing import observers
 from tuned_kernels.runtime.op import OPS, Op
+from tuned_kernels.runtime.operands import Out
 from tuned_kernels.runtime.planning.introspection import is_tracing
-from tuned_kernels.runtime.planning.plan import Out
-from tuned_kernels.runtime.public import OPERATIONS, observers
+from tuned_kernels.runtime.registry import OPERATIONS
 
 _CALL = "str op, str form, Tensor[] tensors, SymInt[] sizes"
 # Marks the name of a whole operation, in place of an op's.

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from tuned_kernels._torch_compat import tree_leaves, tree_map_only
-from tuned_kernels.runtime.op import Call, Op
-from tuned_kernels.runtime.operands import Operand, ScalarInfo, TensorInfo
-from tuned_kernels.runtime.planning.plan import Out
+from tuned_kernels.runtime.op import Op
+from tuned_kernels.runtime.operands import Operand, Out, ScalarInfo, TensorInfo
+from tuned_kernels.runtime.planning.call import Call
 
 # Stands for a size that data decides: large, and unlike any other.
 _SOME_SIZE = 1_000_003

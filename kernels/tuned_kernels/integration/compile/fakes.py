@@ -12,7 +12,7 @@ from tuned_kernels.indexing import index
 from tuned_kernels.integration.compile.custom_op import FAKES, traced_whole
 from tuned_kernels.runtime.parsing import detached
 from tuned_kernels.runtime.planning.introspection import is_tracing
-from tuned_kernels.runtime.public import STAND_INS
+from tuned_kernels.runtime.registry import STAND_INS
 from tuned_kernels.sparse.pruned import Pruned, positions_shape
 
 

@@ -14,9 +14,9 @@ from tuned_kernels.integration.dry_run import rehearsed
 from tuned_kernels.integration.override.routes import routes
 from tuned_kernels.products.problem import Product
 from tuned_kernels.rows.problem import RowProblem
-from tuned_kernels.runtime.op import Call
 from tuned_kernels.runtime.operands import TensorInfo
 from tuned_kernels.runtime.planning import dispatch
+from tuned_kernels.runtime.planning.call import Call
 
 SMALL = "it is too small to repay a call through Python"
 # A call is small unless it is given a tensor of so many bytes, and writes or reads as many.

@@ -13,9 +13,10 @@ from tuned_kernels import _torch_compat as compat
 from tuned_kernels.integration.override import fast_paths
 from tuned_kernels.integration.override.cost_model import verdict_on
 from tuned_kernels.integration.override.routes import Route, Unsupported
-from tuned_kernels.runtime import faults, public
+from tuned_kernels.runtime import faults, observing, registry
 from tuned_kernels.runtime.errors import CompileError, IndexOutOfRange, KernelFault, SetupError
-from tuned_kernels.runtime.op import MAX_PLANS_PER_SHAPES, MAX_SHAPES, planner
+from tuned_kernels.runtime.op import MAX_PLANS_PER_SHAPES, MAX_SHAPES
+from tuned_kernels.runtime.planning.call import planner
 from tuned_kernels.runtime.planning.introspection import first_call, is_tracing
 
 # What our ops raise for a call that they do not take, before they have written anything.
@@ -54,11 +55,11 @@ class Judge:
                 break
         else:
             ruling = self._rule(args, kwargs)
-        if ruling.reason and not (ruling.is_supported and public.observers):
+        if ruling.reason and not (ruling.is_supported and observing.observers):
             return ruling.reason, None
         run = partial(_below_autograd, self._carry_out, ruling, args, kwargs)
         try:
-            if not ruling.may_learn or public.observers or planner.get() or is_tracing():
+            if not ruling.may_learn or observing.observers or planner.get() or is_tracing():
                 return ruling.reason, run()
             ruling.may_learn = False
             result, replay = fast_paths.run_and_learn(run, args, kwargs)
@@ -90,7 +91,7 @@ class Judge:
 
     def _weigh(self, ruling: _Ruling, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         use = self._route.translate(*args, **kwargs)
-        call = first_call(public.OPERATIONS[use.operation], *use.args, **use.kwargs)
+        call = first_call(registry.OPERATIONS[use.operation], *use.args, **use.kwargs)
         if call is None:
             raise Unsupported("it needs no kernel")
         call.problem  # noqa: B018 (It raises if the call is not one that we take.)
@@ -100,9 +101,9 @@ class Judge:
 
     def _carry_out(self, ruling: _Ruling, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         use = self._route.translate(*args, **kwargs)
-        function = public.OPERATIONS[use.operation]
+        function = registry.OPERATIONS[use.operation]
         if ruling.reason:  # It is recorded, as the tuner may find that we are faster after all.
-            public.announce(use.operation, function, tuple(use.args), use.kwargs)
+            observing.announce(use.operation, function, tuple(use.args), use.kwargs)
             return None
         result = function(*use.args, **use.kwargs)
         return use.finish(result) if use.finish else result

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tuned_kernels.runtime import flags
 from tuned_kernels.runtime.backends.codegen import Function
-from tuned_kernels.runtime.op import Call, planner
+from tuned_kernels.runtime.planning.call import Call, planner
 from tuned_kernels.runtime.planning.guards import Guarded, add_tensor_guard
 from tuned_kernels.runtime.planning.introspection import planned_by
 from tuned_kernels.runtime.planning.plan import Plan

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from typing import TYPE_CHECKING, Any
+from collections import Counter
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -12,11 +13,8 @@ from tuned_kernels import _torch_compat as compat
 from tuned_kernels.integration.override.cost_model import LEAST_BYTES, SMALL
 from tuned_kernels.integration.override.decisions import Judge, leading_shape
 from tuned_kernels.integration.override.routes import Route
-from tuned_kernels.runtime import public
+from tuned_kernels.runtime import observing, public
 from tuned_kernels.runtime.vendor import delegating
-
-if TYPE_CHECKING:
-    from tuned_kernels.integration.override.routing import Routing
 
 _Key = compat.DispatchKey
 _BY_OUT = _Key.CompositeExplicitAutogradNonFunctional
@@ -34,11 +32,21 @@ def find_overload(route: Route, key: str) -> Any:
     return overload if overload and any(has_kernel(overload.name(), k) for k in keys) else None
 
 
+class Report(Protocol):
+    """Where calls are counted."""
+
+    calls: Counter[str]
+
+    def note(self, op: str, reason: str | None) -> None: ...
+
+    def disable(self) -> None: ...
+
+
 class Detour:
     """It is registered until `remove`. Each of `reports` is told of every call."""
 
     def __init__(self, route: Route, overload: Any, key: str) -> None:
-        self.reports: tuple[Routing, ...] = ()
+        self.reports: tuple[Report, ...] = ()
         self.judge = Judge(route, takes_all=key == "CPU")
         self._name, self._overload = route.name, overload
         self._saved = torch.library.get_kernel(overload, key)
@@ -63,13 +71,13 @@ class Detour:
     @public.never_compiled
     def kernel(self, *args: Any, **kwargs: Any) -> Any:
         if not delegating.is_under_way:
-            if (replays := self.judge.replays) and not public.observers:
+            if (replays := self.judge.replays) and not observing.observers:
                 for replay in replays.get(leading_shape(args), ()):
                     if (result := replay(args, kwargs)) is not None:
                         for report in self.reports:
                             report.calls[self._name] += 1
                         return result
-            if self.judge.takes_all or public.observers or _has_large(args):
+            if self.judge.takes_all or observing.observers or _has_large(args):
                 reason, result = self.judge.attempt(args, kwargs)
             else:
                 reason = SMALL

@@ -13,8 +13,8 @@ import torch
 from tuned_kernels.integration.override.cost_model import gains
 from tuned_kernels.integration.override.kernel import Detour, find_overload
 from tuned_kernels.integration.override.routes import Route, routes
-from tuned_kernels.runtime.backends.base import backend_for
 from tuned_kernels.runtime.backends.cuda import requirements
+from tuned_kernels.runtime.backends.devices import backend_for
 from tuned_kernels.runtime.parsing import Device
 
 # By dispatch key and overload. Routings that are on at the same time share them.

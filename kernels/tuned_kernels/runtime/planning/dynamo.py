@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from tuned_kernels.runtime.public import OPERATIONS, STAND_INS, being_traced, observed, observers
+from tuned_kernels.runtime.observing import being_traced, observed, observers
+from tuned_kernels.runtime.registry import OPERATIONS, STAND_INS
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]

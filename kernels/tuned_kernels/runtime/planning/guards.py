@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels.runtime.backends.codegen import Function
-from tuned_kernels.runtime.operands import WIDEST_ACCESS
-
-if TYPE_CHECKING:
-    from tuned_kernels.runtime.op import Call
-
-# torch.compile's own guard. One call compares class, dtype, device, shape, strides, requires_grad
-# and the dispatch keys, which hold the layout.
+from tuned_kernels.runtime.operands import WIDEST_ACCESS, Out
 
 
 class Guarded(NamedTuple):
@@ -25,17 +19,19 @@ class Guarded(NamedTuple):
     address: str
 
 
-def add_guards(function: Function, call: Call) -> None:
-    """Makes `function` return None for any call that needs another plan than `call` does.
+def add_guards(
+    function: Function, operands: tuple[Any, ...], options: tuple[Any, ...], out: Out
+) -> None:
+    """Makes `function` return None for any call that needs another plan than this one does.
 
     Each tensor's address is left in its slot.
     """
-    if call.out is None:
+    if out is None:
         function.add("if out is not None: return None")
-    elif isinstance(call.out, tuple | list):
+    elif isinstance(out, tuple | list):
         function.add(
-            f"if type(out) is not {{kind}} or len(out) != {len(call.out)}: return None",
-            kind=type(call.out),
+            f"if type(out) is not {{kind}} or len(out) != {len(out)}: return None",
+            kind=type(out),
         )
     # It is the dtype of a Python float, and of a float function of integers.
     function.add(
@@ -43,8 +39,8 @@ def add_guards(function: Function, call: Call) -> None:
         default_dtype=torch.get_default_dtype,
         dtype=torch.get_default_dtype(),
     )
-    function.add(f"if len(options) != {len(call.options)}: return None")
-    for number, option in enumerate(call.options):
+    function.add(f"if len(options) != {len(options)}: return None")
+    for number, option in enumerate(options):
         given = f"options[{number}]"
         differs = f"{given} != {{value}}" if option == option else f"{given} == {given}"  # NaN.
         function.add(
@@ -53,7 +49,7 @@ def add_guards(function: Function, call: Call) -> None:
             value=option,
         )
     tensors = []
-    for slot, (name, value) in enumerate(call.variables()):
+    for slot, (name, value) in enumerate(_variables(operands, out)):
         if isinstance(value, torch.Tensor):
             tensors.append(Guarded(name, value, f"slot{slot}"))
         else:
@@ -71,9 +67,19 @@ def add_guards(function: Function, call: Call) -> None:
         function.add("if {grad_enabled}(): return None", grad_enabled=torch.is_grad_enabled)
 
 
+def _variables(operands: tuple[Any, ...], out: Out) -> list[tuple[str, Any]]:
+    """The operands and any `out`, by slot, each with its name in a plan's function."""
+    named = [(f"operand{slot}", operand) for slot, operand in enumerate(operands)]
+    if isinstance(out, tuple | list):
+        return [*named, *((f"out[{number}]", each) for number, each in enumerate(out))]
+    return named if out is None else [*named, ("out", out)]
+
+
 def add_tensor_guard(function: Function, *tensors: Guarded) -> None:
     """Makes `function` return None unless it has such tensors, and none of them twice."""
     names, likes, _ = zip(*tensors, strict=True)
+    # torch.compile's own guard. One call compares class, dtype, device, shape, strides,
+    # requires_grad and the dispatch keys, which hold the layout.
     guard = compat.TensorGuards(*likes, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     function.add(f"if not {{matches}}({', '.join(names)}): return None", matches=guard.check)
     for name, like, address in tensors:

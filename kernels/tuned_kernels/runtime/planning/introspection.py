@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from tuned_kernels import _torch_compat as compat
-from tuned_kernels.runtime.op import Call, planner
+from tuned_kernels.runtime.planning.call import Call, planner
 from tuned_kernels.runtime.planning.plan import Plan
 from tuned_kernels.runtime.variant import Choice
 

@@ -5,27 +5,24 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from tuned_kernels import _torch_compat as compat
+from tuned_kernels.runtime.aliasing import overlap
 from tuned_kernels.runtime.arguments import Variable
 from tuned_kernels.runtime.backends.base import Extent
 from tuned_kernels.runtime.backends.codegen import Function
+from tuned_kernels.runtime.declaration import Declaration
 from tuned_kernels.runtime.faults import is_synchronous
-from tuned_kernels.runtime.operands import TensorInfo
-from tuned_kernels.runtime.planning.aliasing import overlap
+from tuned_kernels.runtime.operands import Operand, Out, TensorInfo
 from tuned_kernels.runtime.planning.guards import add_guards
 from tuned_kernels.runtime.promotion import drops_imaginary, warn_of_imaginary
 from tuned_kernels.runtime.sources import Kernel, Launch
-from tuned_kernels.runtime.variant import Choice, Delegate
+from tuned_kernels.runtime.variant import Choice, Delegate, Problem
 from tuned_kernels.runtime.vendor import delegating
 
-if TYPE_CHECKING:
-    from tuned_kernels.runtime.op import Call
-
-Out = torch.Tensor | Sequence[torch.Tensor] | None
 # Takes a call's operands, options and `out`, and returns its result.
 Runner = Callable[[tuple[Any, ...], tuple[Any, ...], Out], Any]
 
@@ -35,27 +32,26 @@ class Plan:
 
     delegate: Delegate | None = None  # What a vendor variant runs in place of launches.
 
-    def __init__(self, call: Call, choice: Choice) -> None:
-        self.choice = choice
-        self.backend = call.backend
-        self._op, self._problem = call.op, call.problem
-        self._given_outs = call.destination.outs
-        self._warns = call.op.casts and drops_imaginary(call.inputs, call.problem.output.dtype)
-        self._inputs = [
-            each
-            for each in call.inputs
-            if isinstance(each, TensorInfo) and each.slot not in self._problem.encoders
-        ]
-        self.launches: Sequence[Launch] = ()
+    def __init__(
+        self,
+        op: Declaration[Any],
+        problem: Problem,
+        inputs: Sequence[Operand],
+        given_outs: Sequence[TensorInfo],
+        choice: Choice,
+        launches: Sequence[Launch],
+    ) -> None:
+        self.choice, self.launches, self.backend = choice, launches, problem.backend
+        self._op, self._problem, self._given_outs = op, problem, given_outs
+        self._warns = op.casts and drops_imaginary(inputs, problem.output.dtype)
+        tensors = (each for each in inputs if isinstance(each, TensorInfo))
+        self._inputs = [each for each in tensors if each.slot not in problem.encoders]
         self._scratch: Sequence[int] = ()
-        if not self._problem.is_empty:
-            variant = call.variants[choice.variant]
-            if excess := call.excess(choice):
-                raise RuntimeError(f"{call.op.operation}: under {choice.label}, {excess}")
-            self.launches = call.launches(choice)
-            self._scratch = variant.scratch(self._problem, choice.config)
-            self.delegate = variant.delegate(self._problem)
-            for each in self.launches:  # Or an edit to that file would retire no tuned row.
+        if not problem.is_empty:
+            variant = op.variants[choice.variant]
+            self._scratch = variant.scratch(problem, choice.config)
+            self.delegate = variant.delegate(problem)
+            for each in launches:  # Or an edit to that file would retire no tuned row.
                 assert each.kernel.source in variant.sources, f"undeclared: {each.kernel.source}"
 
     @property
@@ -77,11 +73,11 @@ class Plan:
             function.add(f"slot{each.slot} = {tensor}.data_ptr()")
         return self._finish(function)
 
-    def guarded(self, call: Call) -> Runner:
-        """A runner for the cache: it returns None unless its call is like `call`."""
+    def guarded(self, operands: tuple[Any, ...], options: tuple[Any, ...], out: Out) -> Runner:
+        """A runner for the cache: it returns None unless its call is like this one."""
         function = Function()
         self._start(function)
-        add_guards(function, call)
+        add_guards(function, operands, options, out)
         return self._finish(function)
 
     def _start(self, function: Function) -> None:
