@@ -183,7 +183,7 @@ def unit_of(tensor: Tensor, dim: int | tuple[int, ...] | None = None) -> Tensor:
 def ulps(count: float) -> Judge:
     """Within `count` units in the last place of the result. Half a unit is correctly rounded."""
     judge = within(lambda answer, *args, **kwargs: count * answer.ulp, f"{count:g} ulp")
-    vars(judge)["spelling"] = f"conformance.ulps({count!r})"
+    vars(judge)["source_text"] = f"conformance.ulps({count!r})"
     return judge
 
 

@@ -15,8 +15,8 @@ from conformance.engine.devices import choose_device, indexed, is_usable
 from conformance.engine.groups import DEPTHS, runs_at
 from conformance.engine.memory_budget import release_memory
 from conformance.engine.report import Failure, Report
-from conformance.engine.reproducer import Speller, Spelling
-from conformance.engine.runner import Examiner
+from conformance.engine.reproducer import Reproducer, ReproducerWriter
+from conformance.engine.runner import CaseRunner
 from conformance.engine.subject import Subject
 from conformance.engine.trial import Trial
 from conformance.spec import Spec, find_spec, suggest
@@ -66,9 +66,9 @@ def check(
     subject = make_subject(fn, like, reference, shapes, dtypes, only, bound, repeats, invalid, grad)
     check_settings(depth, seed)
     place = choose_device(device)
-    examiner = Examiner(subject, place, every_variant=False)
-    campaign = Campaign(subject, examiner, place, depth=depth, seed=seed, every_variant=False)
-    report = Report(subject.name, examiner.back_end())
+    runner = CaseRunner(subject, place, every_variant=False)
+    campaign = Campaign(subject, runner, place, depth=depth, seed=seed, every_variant=False)
+    report = Report(subject.name, runner.back_end())
     try:
         if case is None:
             for group in campaign.groups:
@@ -76,7 +76,7 @@ def check(
                     campaign.run(group, report)
             if grad and not report.gradients:
                 raise Failure(f"the gradients of {subject.name} were not checked: {report}")
-        elif not campaign.try_case(subject.replay(case).case, report, shrink=False):
+        elif not campaign.try_case(subject.parse_case(case).case, report, shrink=False):
             raise Failure(f"{subject.name} was not checked: {report}")
     except Failure as failure:
         raise failure.with_traceback(None) from None
@@ -91,7 +91,7 @@ def arguments(
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The `args` and `kwargs` of a case, for a debugger. `claims` are as `check` takes them."""
     subject = make_subject(fn, **claims)
-    drawn, place = subject.replay(case), indexed(choose_device(device))
+    drawn, place = subject.parse_case(case), indexed(choose_device(device))
     seed = case.get("seed", 0)
     trial = Trial(subject.spec, drawn.arguments, place, seed=seed, strict=False, out=drawn.out)
     return trial.args, trial.kwargs
@@ -137,26 +137,26 @@ def make_subject(
     only, invalid = only or stated.get("only"), invalid or stated.get("invalid", False)
     grad = stated.get("grad") if grad is None else grad
 
-    speller = Speller()
-    spelled = [speller.name(fn, "fn")]
+    writer = ReproducerWriter()
+    written = [writer.name(fn, "fn")]
     if like is None and not is_self_described:
-        spelled += [f"reference={speller.name(reference, 'reference')}", f"shapes={shapes!r}"]
+        written += [f"reference={writer.name(reference, 'reference')}", f"shapes={shapes!r}"]
     elif isinstance(like, str) or not is_self_described:
-        spelled.append(
-            f'like="{like}"' if isinstance(like, str) else f"like={speller.name(like, 'spec')}"
+        written.append(
+            f'like="{like}"' if isinstance(like, str) else f"like={writer.name(like, 'spec')}"
         )
     if dtypes is not None:
-        speller.imports.append("import torch")
-        spelled.append(f"dtypes={list(chosen)}")
-    spelled += [] if bound is None else [f"bound={speller.name(bound, 'bound')}"]
-    spelled += [] if repeats is None else [f"repeats={repeats}"]
-    spelling = Spelling(tuple(speller.imports), tuple(spelled))
+        writer.imports.append("import torch")
+        written.append(f"dtypes={list(chosen)}")
+    written += [] if bound is None else [f"bound={writer.name(bound, 'bound')}"]
+    written += [] if repeats is None else [f"repeats={repeats}"]
+    reproducer = Reproducer(tuple(writer.imports), tuple(written))
     is_ours = is_operation(fn, spec.name)
     if grad is None:
         grad = is_ours and is_differentiable(spec.name)
     elif grad and not any(each.is_floating_point or each.is_complex for each in chosen):
         raise ValueError(f"grad=True needs a float dtype, and dtypes has {types.names(chosen)}")
-    return Subject(fn, spec, chosen, only, invalid or is_ours, spelling, grad)
+    return Subject(fn, spec, chosen, only, invalid or is_ours, reproducer, grad)
 
 
 def _own_spec(fn: Callable[..., Any]) -> str | Spec | None:

@@ -1,4 +1,4 @@
-"""Drawing a case. Every decision has a name, so a case can be replayed, changed and explained."""
+"""Drawing a case. Every decision has a name, so a case can be rerun, changed and explained."""
 
 from __future__ import annotations
 

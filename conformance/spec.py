@@ -59,15 +59,15 @@ class Spec:
     repeats: whether two runs must agree bit for bit. If not, only deterministic algorithms must.
     errors: the calls that must be refused, by name.
     huge: cases past 2^31 elements, by name, for a GPU at full depth.
-    peer: what a PyTorch user would call, for timing, if the reference does more than that.
-    has_peer: false if PyTorch has no such op, so that nothing is timed in its name.
+    baseline: what a PyTorch user would call, for timing, if the reference does more than that.
+    has_baseline: false if PyTorch has no such op, so that nothing is timed in its name.
     fill: given a workload's arguments by name, the values for tensors that cannot hold just any.
     typical: given a count of rows and a width, a call for the built-in workload. By default that
         is the simplest case with its sizes raised to those, which for some ops would be vast.
     picked: for an op that may pick any of several equal elements, and returns their indices. Given
         those and then the call's arguments, it returns the elements, whose gradient is the op's.
-    light: the op shares its skeleton with one that is checked in full, so our own suite draws
-        fewer cases for it at the default depth.
+    light: the op shares its kernel template with one that is checked in full, so our own suite
+        draws fewer cases for it at the default depth.
     strict_gradient: what our own op's gradient is held to, beyond another kernel's.
     """
 
@@ -81,12 +81,12 @@ class Spec:
     repeats: bool = True
     errors: Mapping[str, Invalid] = field(default_factory=dict)
     huge: Mapping[str, Cases] = field(default_factory=dict)
-    peer: Callable[..., Any] | None = None
+    baseline: Callable[..., Any] | None = None
     fill: Callable[..., Mapping[str, Values]] | None = None
     light: bool = False
     typical: Callable[[Draw, int, int], Arguments] | None = None
     picked: Callable[..., Any] | None = None
-    has_peer: bool = True
+    has_baseline: bool = True
     strict_gradient: StrictGradient | None = None
 
 
@@ -104,9 +104,9 @@ def register(spec: Spec) -> Spec:
 
 
 def built_in(name: str, **fields: Any) -> None:
-    """Declares one of the specs under `specs/`. A reference of our own making is no peer."""
+    """Declares one of the specs under `specs/`. A reference of our own making is no baseline."""
     is_pytorchs = str(getattr(fields["reference"], "__module__", "")).startswith("torch")
-    fields.setdefault("has_peer", is_pytorchs or fields.get("peer") is not None)
+    fields.setdefault("has_baseline", is_pytorchs or fields.get("baseline") is not None)
     _specs[name] = Spec(name, **fields)
 
 

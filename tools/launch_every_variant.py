@@ -15,7 +15,7 @@ import tuned_kernels as kernels
 from conformance.checking import make_subject
 from conformance.draw import Pairwise
 from conformance.engine.devices import choose_device
-from conformance.engine.forcing import Steered, alternatives
+from conformance.engine.forcing import ForcedFunction, alternatives
 from conformance.engine.groups import variants_of
 from conformance.engine.trial import Trial
 from conformance.layouts import LAYOUTS
@@ -64,13 +64,13 @@ def launch_every_variant(name, device):
         offered = {(call.op.name, variant) for variant in call.variants} if call else set()
         if all(op == name for op, _ in wanted) and not wanted & offered:
             continue
-        dispatched = Steered(function)
+        dispatched = ForcedFunction(function)
         dispatched(*args, **kwargs)
         ran = dispatched.variants
         for forced in alternatives((each for each, _ in dispatched.planned), seed):
             if (forced.op, forced.variant) in wanted:
-                (steered := Steered(function, forced))(*args, **kwargs)
-                ran |= steered.variants
+                (forcing := ForcedFunction(function, forced))(*args, **kwargs)
+                ran |= forcing.variants
         runs.update(ran)
     kernels.synchronize()
     return runs

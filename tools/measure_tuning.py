@@ -16,9 +16,9 @@ from unittest import mock
 
 import torch
 
-from conformance.engine.forcing import Forced
+from conformance.engine.forcing import ForcedConfig
 from tuned_kernels.tuning.workload import file_text
-from tuner.measure.worker import Rig
+from tuner.measure.worker import TimingWorker
 from tuner.usual_calls.writing import entry, half, indices, single
 from tuner.workloads import entries
 from tuning_db import lookup, store
@@ -79,13 +79,15 @@ def races(calls, device, folder):
     gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else "emulated"
     options = ["--gpu", gpu, "--workload", workload, "--db", tuned, "--budget", "600"]
     subprocess.run([sys.executable, "-m", "tuner", *options], check=True)
-    winners, rig = {row.key: row for row in store.read(tuned)}, Rig(None, device)
+    winners, timer = {row.key: row for row in store.read(tuned)}, TimingWorker(None, device)
     for call in calls:
         with mock.patch.dict(os.environ, KERNELS_DB=str(folder / "none.db")):
-            (space,) = rig.open(call)
-        key = space.look.key
+            (space,) = timer.open(call)
+        key = space.info.key
         rivals = space.incumbent, space.first[0], winners[key]
-        final = rig.race(call, [Forced(key.op, each.variant, each.config) for each in rivals])
+        final = timer.race(
+            call, [ForcedConfig(key.op, each.variant, each.config) for each in rivals]
+        )
         yield Race(space.incumbent.source, *final.times_us)
 
 

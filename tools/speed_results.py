@@ -6,7 +6,7 @@ from pathlib import Path
 RESULTS = Path(__file__).parents[1] / "docs/results"
 
 FAMILIES = {
-    "Pointwise, layout, indexing": (),  # Whatever the others do not name.
+    "Elementwise, layout, indexing": (),  # Whatever the others do not name.
     "Reductions and scans": ("sum", "argmax", "var", "dot", "cumsum"),
     "Softmax and norms": ("softmax", "layer_norm", "rms_norm", "add_rms_norm"),
     "Sorting and selection": ("sort", "topk", "median"),

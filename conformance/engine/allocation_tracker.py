@@ -1,4 +1,4 @@
-"""Watching what a kernel asks of torch: its allocations get poison and guards."""
+"""Tracking a kernel's calls to torch, so that its allocations get poison and guards."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _NO_WORK |= {"_sparse_coo_tensor_with_dims_and_tensors", "sparse_compressed_tens
 _BELOW_MODES = compat.keyset_full_after(compat.DispatchKey.Python)
 
 
-class Watch(compat.ModeWithoutDynamo):
+class AllocationTracker(compat.ModeWithoutDynamo):
     """Afterwards, `allocations` holds the guarded memory, and `work` the ops that computed."""
 
     def __init__(self, poison: int) -> None:

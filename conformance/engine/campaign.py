@@ -24,12 +24,12 @@ _GUESSES_PER_GROUP, _GUESSES_IN_ALL = 20, 1500
 _CASES_PER_BATCH = 40
 
 
-class Examines(Protocol):
-    """An `Examiner`, here or in a worker."""
+class RunsCases(Protocol):
+    """A `CaseRunner`, here or in a worker."""
 
     def back_end(self) -> str: ...
 
-    def examine(self, case: Case) -> Outcome: ...
+    def run_case(self, case: Case) -> Outcome: ...
 
     def prepare(self, cases: Sequence[Case]) -> None: ...
 
@@ -44,7 +44,7 @@ class Campaign:
     def __init__(
         self,
         subject: Subject,
-        examiner: Examines,
+        runner: RunsCases,
         device: torch.device,
         *,
         depth: str,
@@ -53,7 +53,7 @@ class Campaign:
         shrink: bool = True,
     ) -> None:
         self._shrinks = shrink
-        self.subject, self.examiner, self._device, self._seed = subject, examiner, device, seed
+        self.subject, self.runner, self._device, self._seed = subject, runner, device, seed
         self.groups = groups(subject, depth, every_variant=every_variant)
         self._prepared: set[str] = set()
 
@@ -90,14 +90,14 @@ class Campaign:
         """
         count = -(-max(group.count, _ENOUGH_CASES - report.checked) // shares)
         cases = self._draw(group, count, Pairwise(f"{self._seed} {group.id}"))
-        self.examiner.prepare(cases)
+        self.runner.prepare(cases)
         self._run_cases(group, cases, report, _GUESSES_IN_ALL // shares, accepted)
 
     def try_case(self, case: Case, report: Report, *, shrink: bool = True) -> bool:
         """Whether the kernel took the case."""
-        outcome = self.examiner.examine(case)
+        outcome = self.runner.run_case(case)
         if outcome.status == "failed":
-            shrinker = Shrinker(self.subject, self.examiner.examine, case, outcome)
+            shrinker = Shrinker(self.subject, self.runner.run_case, case, outcome)
             finding = shrinker.shrunk() if shrink and self._shrinks else shrinker.as_it_is()
             raise explain_failure(self.subject, finding, self._device)
         report.count(case, outcome)
@@ -112,7 +112,7 @@ class Campaign:
             if group.sort == "layout" and len(batch) < _CASES_PER_BATCH:
                 batch += self.cases[group.id]
                 self._prepared.add(group.id)
-        self.examiner.prepare(batch)
+        self.runner.prepare(batch)
 
     def _draw(self, group: Group, count: int, pick: Pairwise, start: int = 0) -> list[Case]:
         near = [layout for layout in LAYOUTS if layout != "far"]
@@ -162,7 +162,7 @@ class Campaign:
                 accepted.append(repaired)
 
     def _run_each_variant(self, group: Group, pick: Pairwise, report: Report) -> None:
-        name, runnable = self.subject.spec.name, self.examiner.runnable_variants()
+        name, runnable = self.subject.spec.name, self.runner.runnable_variants()
         report.unrunnable = variants_of(name) - runnable
         for number in range(group.count):
             missing = runnable - report.variants
@@ -170,7 +170,7 @@ class Campaign:
                 return
             (case,) = self._draw(group, 1, pick, start=number)
             # A helper op that is called second can only be found by running the first.
-            if any(op != name for op, _ in missing) or missing & self.examiner.first_variants(case):
+            if any(op != name for op, _ in missing) or missing & self.runner.first_variants(case):
                 self.try_case(case, report)
         if missing := runnable - report.variants:
             listed = ", ".join(f"{variant} of {op}" for op, variant in sorted(missing))

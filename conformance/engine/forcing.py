@@ -21,7 +21,7 @@ class Declined(Exception):
     """The case is not one that the kernel claims."""
 
 
-class Forced(NamedTuple):
+class ForcedConfig(NamedTuple):
     """A choice for the calls of one op, in the literals that a case can hold."""
 
     op: str
@@ -36,13 +36,13 @@ class Forced(NamedTuple):
         return call.op.name == self.op and call.accepts(self.choice)
 
 
-class Steered:
+class ForcedFunction:
     """`function`, with `forced` in place of dispatch wherever that applies.
 
     Each run finds torch's generators in the same state, so a random op must repeat like any other.
     """
 
-    def __init__(self, function: Callable[..., Any], forced: Forced | None = None) -> None:
+    def __init__(self, function: Callable[..., Any], forced: ForcedConfig | None = None) -> None:
         self._function, self._forced = function, forced
         self.planned: list[tuple[Call, Plan]] = []
 
@@ -102,9 +102,9 @@ def _seeded() -> Iterator[None]:
             generator.set_state(state)
 
 
-def alternatives(calls: Iterable[Call], seed: int) -> list[Forced]:
+def alternatives(calls: Iterable[Call], seed: int) -> list[ForcedConfig]:
     """What dispatch passed over: every other variant's default, and a sample of the space."""
-    found: list[Forced] = []
+    found: list[ForcedConfig] = []
     for call in calls:
         if call.problem.is_empty:
             continue
@@ -112,7 +112,7 @@ def alternatives(calls: Iterable[Call], seed: int) -> list[Forced]:
         variant = sampler.choice(list(call.variants))
         sample = sampler.choice([each for each in call.choices() if each.variant == variant])
         for choice in (*map(call.default, call.variants), sample):
-            forced = Forced(call.op.name, choice.variant, choice.config)
+            forced = ForcedConfig(call.op.name, choice.variant, choice.config)
             if choice != call.choose() and forced not in found:
                 found.append(forced)
     return found

@@ -13,8 +13,8 @@ from torch import Tensor
 from conformance import layouts, values
 from conformance.bounds import Inputs, as_outputs, is_inexact
 from conformance.comparison import POISONS, Wrong, compare, resolved, widened
-from conformance.engine.allocation_tracker import Watch
-from conformance.engine.forcing import Declined, Steered
+from conformance.engine.allocation_tracker import AllocationTracker
+from conformance.engine.forcing import Declined, ForcedFunction
 from conformance.engine.guarded_memory import Placed
 from conformance.engine.subject import Drawn, Subject
 from conformance.engine.trial import Trial
@@ -26,7 +26,7 @@ _NO_WORK = ("aten.detach", "aten.zeros.", "aten._to_copy")
 
 
 class GradientTrial:
-    """`run` is the forward and the backward pass, for `Steered` to wrap. `verify` judges them."""
+    """`run` is both passes, for `ForcedFunction` to wrap. `verify` judges them."""
 
     def __init__(self, subject: Subject, drawn: Drawn, trial: Trial) -> None:
         assert drawn.backward
@@ -45,7 +45,7 @@ class GradientTrial:
         device = max(trial.tensors, key=lambda each: each.is_cuda).device
         self._incoming = [self._place(each, device, seed + n) for n, each in enumerate(results)]
         self._incoming_on_cpu = [each.tensor.cpu() for each in self._incoming]
-        self._watch = Watch(POISONS[seed % 2])
+        self._tracker = AllocationTracker(POISONS[seed % 2])
         self._indices: Sequence[Tensor] = ()
 
     def run(self) -> Sequence[Tensor | None]:
@@ -55,7 +55,7 @@ class GradientTrial:
             if written := self._arguments.mutates:
                 given[written] = given[written].clone()  # A leaf may not be written.
             args, kwargs = self._made(given.__getitem__, in_place=True)
-            with self._watch:
+            with self._tracker:
                 results = as_outputs(self._subject.function(*args, **kwargs))
                 self._indices = [each for each in results if not is_inexact(each)]
                 results = tuple(filter(is_inexact, results))
@@ -64,25 +64,25 @@ class GradientTrial:
         self._trial.wait()
         return found
 
-    def verify(self, steered: Steered) -> None:
+    def verify(self, forcing: ForcedFunction) -> None:
         try:
             exact = self._reference(lambda tensor: tensor)
         except (RuntimeError, NotImplementedError) as error:
             raise Declined(f"its reference has no gradient: {error}") from None
         try:
-            got = steered()
+            got = forcing()
         except RuntimeError as error:
             if self._subject.is_ours and "has no backward" in str(error):
                 raise Declined("this form of the op has no backward, and says so") from None
             raise
         if self._subject.spec.picked:
             exact = self._reference(lambda tensor: tensor)  # Now that the indices are known.
-        self._trial.check_memory(self._watch)
+        self._trial.check_memory(self._tracker)
         for placed in self._incoming:
             if change := placed.change(apart_from=None):
                 raise Wrong("memory", change)
-        work = [each for each in self._watch.work if not each.startswith(_NO_WORK)]
-        if self._subject.is_ours and work and steered.variants and not steered.used_vendor:
+        work = [each for each in self._tracker.work if not each.startswith(_NO_WORK)]
+        if self._subject.is_ours and work and forcing.variants and not forcing.used_vendor:
             raise Wrong("torch", f"torch did some of the work: {', '.join(work)}")
 
         involved = [*self._inputs.tensors, *self._inputs.native]
@@ -148,7 +148,7 @@ def _gradients(
 
 @contextmanager
 def _in_this_thread_and_exactly() -> Iterator[None]:
-    """Autograd's own threads would escape steering, and by default convolutions use TF32."""
+    """Autograd's threads would miss a forced configuration, and convolutions default to TF32."""
     settings: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
     before, settings.fp32_precision = settings.fp32_precision, "ieee"
     try:

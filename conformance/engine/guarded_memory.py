@@ -75,16 +75,16 @@ class Placed:
         self._poison = poison if recipe.dtype.is_floating_point else POISONS[0]
         if is_far(recipe):
             plain = _far_tensor(recipe, device)
-            self._watched = bits(plain)
+            self._memory = bits(plain)
         else:
             memory = Guarded(recipe.extent * recipe.dtype.itemsize, device, self._poison)
             plain = memory.view(recipe.dtype, *geometry)
-            self._watched = memory.buffer
+            self._memory = memory.buffer
         repeats = zip(recipe.shape, recipe.strides, strict=True)
         distinct = [size if stride else min(size, 1) for size, stride in repeats]
         self._distinct = plain.as_strided(distinct, recipe.strides)
         self.tensor = _transformed(plain, recipe)
-        self._saved = self._watched.clone()
+        self._saved = self._memory.clone()
 
     def fill(self, seed: int, generate_on: torch.device) -> None:
         """Gives the tensor new values, and saves them as the ones that must not change."""
@@ -94,7 +94,7 @@ class Placed:
         if rows.numel():
             values = recipe.values(Fill(tuple(rows.shape), recipe.dtype, generator))
             bits(rows).copy_(bits(resolved(_transformed(values.to(recipe.dtype), recipe))))
-        self._saved.copy_(self._watched)
+        self._saved.copy_(self._memory)
         torch.autograd.graph.increment_version(self.tensor)
 
     def on(self, device: torch.device) -> Tensor:
@@ -102,25 +102,25 @@ class Placed:
         if self.tensor.device == device or self.recipe.on_host:
             return self.tensor
         twin = Placed(self.recipe, device, self._poison)
-        twin._watched.copy_(self._saved)
+        twin._memory.copy_(self._saved)
         return twin.tensor
 
     def blank(self) -> None:
         bits(self._distinct).zero_()
 
     def restore(self) -> None:
-        self._watched.copy_(self._saved)
+        self._memory.copy_(self._saved)
 
     def change(self, *, apart_from: Tensor | None = None) -> str | None:
         """What has changed since `fill`, leaving aside the elements of one view of the memory."""
-        if torch.equal(self._watched, self._saved):
+        if torch.equal(self._memory, self._saved):
             return None
         name, is_target = self.recipe.name, False
         if apart_from is not None:
             is_target = shares_storage(self.tensor, apart_from)
         if is_far(self.recipe):
             return None if is_target else f"it changed {name}"
-        changed = self._watched != self._saved
+        changed = self._memory != self._saved
         if apart_from is not None and is_target:
             self._bytes_of(apart_from, changed).fill_(False)
         if self._bytes_of(self.tensor, changed).any():

@@ -38,7 +38,7 @@ def release_memory() -> None:
 
 
 @contextmanager
-def room_for(recipes: Sequence[Recipe], device: torch.device) -> Iterator[None]:
+def within_memory_budget(recipes: Sequence[Recipe], device: torch.device) -> Iterator[None]:
     """Among parallel workers, a large case waits until it fits, and gives its memory back."""
     size = gibibytes(recipes)
     if device.type != "cuda" or not size or not has_siblings():

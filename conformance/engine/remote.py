@@ -1,4 +1,4 @@
-"""An examiner in a worker process, where a crash or a hang is one more way for a case to fail."""
+"""A case runner in a worker process, where a crash or a hang is one more way for a case to fail."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import torch
 
 from conformance.draw import Case
 from conformance.engine.memory_budget import has_siblings
-from conformance.engine.runner import Examiner, Outcome
+from conformance.engine.runner import CaseRunner, Outcome
 from conformance.engine.subject import Subject
 from conformance.engine.worker import Crashed, Hung, Worker, WorkerLost
 
@@ -28,7 +28,7 @@ class Locator(NamedTuple):
     names: tuple[Hashable, ...]
 
 
-class RemoteExaminer:
+class RemoteRunner:
     def __init__(
         self,
         worker: Worker,
@@ -45,12 +45,12 @@ class RemoteExaminer:
     def back_end(self) -> str:
         return str(self._ask("back_end", timeout=None))
 
-    def examine(self, case: Case) -> Outcome:
+    def run_case(self, case: Case) -> Outcome:
         is_large = "huge" in case or (case.get("layout"), self._identity[1].type) == ("far", "cuda")
         try:
             self._worker.call(_load, *self._identity, deadline=self._deadline)
             timeout = self._timeout + _PATIENCE * is_large * ("huge" in case or has_siblings())
-            outcome: Outcome = self._ask("examine", case, timeout=timeout)
+            outcome: Outcome = self._ask("run_case", case, timeout=timeout)
         except Crashed as crash:
             return Outcome("failed", f"it crashed its process: {crash}", "crash")
         except Hung as hang:
@@ -78,16 +78,16 @@ class RemoteExaminer:
 
 
 @cache
-def _examiner(locator: Locator, device: torch.device, every_variant: bool) -> Examiner:
+def _runner(locator: Locator, device: torch.device, every_variant: bool) -> CaseRunner:
     if has_siblings():
         torch.set_num_threads(1)  # The other workers have the other cores.
-    return Examiner(locator.find(*locator.names), device, every_variant=every_variant)
+    return CaseRunner(locator.find(*locator.names), device, every_variant=every_variant)
 
 
 def _load(locator: Locator, device: torch.device, every_variant: bool) -> None:
     """Importing the kernel's module is not the kernel's time."""
-    _examiner(locator, device, every_variant)
+    _runner(locator, device, every_variant)
 
 
 def _answer(identity: tuple[Locator, torch.device, bool], method: str, args: Sequence[Any]) -> Any:
-    return getattr(_examiner(*identity), method)(*args)
+    return getattr(_runner(*identity), method)(*args)

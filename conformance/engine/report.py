@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from conformance.draw import Case
-from conformance.engine.reproducer import Spelling
+from conformance.engine.reproducer import Reproducer
 from conformance.engine.runner import Outcome
 from conformance.engine.shrink import Finding
 from conformance.engine.subject import CARRIED, Subject
@@ -71,8 +71,8 @@ def explain_failure(subject: Subject, finding: Finding, device: torch.device) ->
 
     case = _essentials(subject, drawn.case)
     width = max(len(label) for label, _ in facts)
-    spelling = subject.spelling or Spelling((), (subject.name, f'like="{subject.spec.name}"'))
-    arguments = (*spelling.arguments, f'device="{device}"')
+    reproducer = subject.reproducer or Reproducer((), (subject.name, f'like="{subject.spec.name}"'))
+    arguments = (*reproducer.arguments, f'device="{device}"')
     lines = [
         f"{subject.name} fails: {headline}",
         *details,
@@ -81,7 +81,7 @@ def explain_failure(subject: Subject, finding: Finding, device: torch.device) ->
         "",
         "To reproduce it:",
         "",
-        *dict.fromkeys(("import conformance", *spelling.imports, *_imports_for(case))),
+        *dict.fromkeys(("import conformance", *reproducer.imports, *_imports_for(case))),
         *_card_lines(),
         f"case = {case!r}",
         f"conformance.check({', '.join(arguments)}, case=case)",
@@ -101,7 +101,7 @@ def _imports_for(case: Case) -> list[str]:
 
 
 def _essentials(subject: Subject, case: Case) -> Case:
-    """The case without the features that replaying it would choose anyway."""
+    """The case without the features that drawing it again would choose anyway."""
     short = dict(case)
     for name in case:
         without = {feature: label for feature, label in short.items() if feature != name}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from dataclasses import dataclass
 
-# These are spelt in full, as a user's kernel often has the name of its reference.
+# These are written in full, as a user's kernel often has the name of its reference.
 _LIBRARIES = {
     "conformance": ("import conformance", "conformance"),
     "tuned_kernels": ("import tuned_kernels as kernels", "kernels"),
@@ -15,14 +15,14 @@ _LIBRARIES = {
 
 
 @dataclass(frozen=True)
-class Spelling:
+class Reproducer:
     """Lines that make some names known, and the arguments of `check` in terms of those names."""
 
     imports: tuple[str, ...]
     arguments: tuple[str, ...]
 
 
-class Speller:
+class ReproducerWriter:
     """Writes objects as the names that a pasted snippet can use."""
 
     def __init__(self) -> None:
@@ -30,8 +30,8 @@ class Speller:
         self._taken: dict[str, object] = {}
 
     def name(self, value: object, fallback: str) -> str:
-        if isinstance(spelt := getattr(value, "spelling", None), str):
-            return spelt
+        if isinstance(text := getattr(value, "source_text", None), str):
+            return text
         name, module = getattr(value, "__name__", ""), getattr(value, "__module__", None) or ""
         for home, (statement, prefix) in _LIBRARIES.items():
             if getattr(sys.modules.get(home), name, None) is value:

@@ -20,11 +20,11 @@ from conformance.bounds import as_outputs
 from conformance.comparison import POISONS, Wrong, first_line, resolved
 from conformance.draw import Case
 from conformance.engine import devices
-from conformance.engine.forcing import Declined, Forced, Steered, alternatives
+from conformance.engine.forcing import Declined, ForcedConfig, ForcedFunction, alternatives
 from conformance.engine.gradient_trial import GradientTrial
 from conformance.engine.groups import variants_of
 from conformance.engine.guarded_memory import shares_storage, unfilled
-from conformance.engine.memory_budget import gibibytes, room_for
+from conformance.engine.memory_budget import gibibytes, within_memory_budget
 from conformance.engine.subject import Drawn, Subject
 from conformance.engine.trial import BadSpec, Trial, check_repeat, same_bits
 from conformance.recipes import Assembled
@@ -50,7 +50,7 @@ class Outcome:
     detail: str = ""
     kind: str = ""
     variants: frozenset[tuple[str, str]] = frozenset()
-    forced: Forced | None = None
+    forced: ForcedConfig | None = None
     fatal: bool = False
 
     @property
@@ -59,7 +59,7 @@ class Outcome:
         return self.detail.startswith(_NEXT_SEED)
 
 
-class Examiner:
+class CaseRunner:
     """With `every_variant`, a case also runs under the choices that dispatch passed over."""
 
     def __init__(self, subject: Subject, device: torch.device, *, every_variant: bool) -> None:
@@ -69,7 +69,7 @@ class Examiner:
     def back_end(self) -> str:
         return devices.describe(devices.indexed(self._device), ours=self._subject.is_ours)
 
-    def examine(self, case: Case) -> Outcome:
+    def run_case(self, case: Case) -> Outcome:
         drawn = self._subject.draw(case)
         reason = self._subject.why_uncallable(drawn.arguments.args, drawn.arguments.kwargs)
         if reason and not self._subject.is_ours:
@@ -78,14 +78,14 @@ class Examiner:
             return self._build_and_judge(drawn, device)
 
     def _build_and_judge(self, drawn: Drawn, device: torch.device) -> Outcome:
-        """The tensors end with this frame, in time for `room_for` to give their memory back."""
+        """The tensors end with this frame, before `within_memory_budget` gives memory back."""
         try:
             trial = self._trial(drawn, device)
         except torch.OutOfMemoryError:
             if self._subject.is_ours and drawn.draw.layout != "far":
                 raise
             return Outcome("declined", "this GPU has too little free memory")
-        return self.judge(drawn, trial, device)
+        return self.run_trial(drawn, trial, device)
 
     def prepare(self, cases: Sequence[Case]) -> None:
         """Compiles in one batch the kernels of ours that the cases will need."""
@@ -98,7 +98,7 @@ class Examiner:
         """Those of the case's first op call, or None if the subject declines the case."""
         try:
             call = self.first_call(case)
-            forced = Forced(*case["forced"]) if "forced" in case else None
+            forced = ForcedConfig(*case["forced"]) if "forced" in case else None
             choices = [forced.choice if forced and forced.takes(call) else call.choose()]
             if self._varies(case):
                 choices += [each.choice for each in alternatives([call], case["seed"])]
@@ -106,7 +106,7 @@ class Examiner:
         except Declined:
             return None
         except Exception:
-            return []  # Examining the case will say what is wrong with it.
+            return []  # Running the case will say what is wrong with it.
 
     def runnable_variants(self) -> set[tuple[str, str]]:
         return variants_of(self._subject.spec.name, devices.indexed(self._device))
@@ -150,7 +150,11 @@ class Examiner:
     @contextmanager
     def _setting(self, drawn: Drawn) -> Iterator[torch.device]:
         device = devices.indexed(self._device, other=drawn.stream == "another GPU's")
-        with room_for(drawn.arguments.recipes, device), warnings.catch_warnings(), torch.no_grad():
+        with (
+            within_memory_budget(drawn.arguments.recipes, device),
+            warnings.catch_warnings(),
+            torch.no_grad(),
+        ):
             warnings.simplefilter("ignore")
             if not drawn.deterministic or torch.are_deterministic_algorithms_enabled():
                 yield device
@@ -161,7 +165,7 @@ class Examiner:
             finally:
                 compat.set_deterministic_algorithms(False)
 
-    def judge(self, drawn: Drawn, trial: Trial, device: torch.device) -> Outcome:
+    def run_trial(self, drawn: Drawn, trial: Trial, device: torch.device) -> Outcome:
         """Every run of a case, on tensors that are built already."""
         try:
             if not self._subject.claims(trial.args, trial.kwargs):
@@ -171,8 +175,8 @@ class Examiner:
             error.add_note(f"only= raised this for the arguments ({drawn.arguments}). {tensors}")
             raise
 
-        pinned = Forced(*drawn.case["forced"]) if "forced" in drawn.case else None
-        run: Callable[[Trial, Steered, Drawn], None]
+        pinned = ForcedConfig(*drawn.case["forced"]) if "forced" in drawn.case else None
+        run: Callable[[Trial, ForcedFunction, Drawn], None]
         run = partial(self._refuses, drawn.invalid) if drawn.invalid else self._agrees
         function = self._subject.function
         ran: set[tuple[str, str]] = set()
@@ -180,32 +184,36 @@ class Examiner:
         try:
             if drawn.backward:
                 both_passes = GradientTrial(self._subject, drawn, trial)
-                function, run = both_passes.run, lambda _, steered, __: both_passes.verify(steered)
+                function, run = both_passes.run, lambda _, forcing, __: both_passes.verify(forcing)
             for forced in queue:
-                steered = Steered(function, forced)
+                forcing = ForcedFunction(function, forced)
                 try:
-                    run(trial, steered, drawn)
+                    run(trial, forcing, drawn)
                 except NotImplementedError:
                     if self._subject.is_ours or forced == pinned:
                         raise
                     continue  # A launcher may decline some of its configurations.
-                ran |= steered.variants
-                self._calls_our_ops |= bool(steered.variants)
+                ran |= forcing.variants
+                self._calls_our_ops |= bool(forcing.variants)
                 if self._varies(drawn.case) and forced is None:
-                    calls = (call for call, _ in steered.planned)
+                    calls = (call for call, _ in forcing.planned)
                     queue += alternatives(calls, drawn.case.get("seed", 0))
             forced = pinned
             if drawn.invalid:
                 self._recovers(device)
             elif not (drawn.arguments.split or drawn.backward):
-                self._forgets(trial, Steered(function, pinned) if pinned else function, drawn)
+                self._forgets(
+                    trial, ForcedFunction(function, pinned) if pinned else function, drawn
+                )
         except (BadSpec, SetupError):
             raise
         except Exception as error:
             return self._outcome_of(error, forced, device)
         return Outcome("passed", variants=frozenset(ran))
 
-    def _outcome_of(self, error: Exception, forced: Forced | None, device: torch.device) -> Outcome:
+    def _outcome_of(
+        self, error: Exception, forced: ForcedConfig | None, device: torch.device
+    ) -> Outcome:
         if isinstance(error, Declined):
             return Outcome("declined", str(error))
         if isinstance(error, NotImplementedError) and not self._subject.is_ours:
@@ -216,7 +224,7 @@ class Examiner:
         detail = f"it raised {kind}: {first_line(error)}{_origin(error)}"
         return Outcome("failed", detail, kind, forced=forced, fatal=fatal)
 
-    def _agrees(self, trial: Trial, function: Steered, drawn: Drawn) -> None:
+    def _agrees(self, trial: Trial, function: ForcedFunction, drawn: Drawn) -> None:
         """Two runs that differ in every way that must not matter."""
         side_stream = drawn.stream == "side" and self._device.type == "cuda"
         first = _run(trial, function, poison=POISONS[0])
@@ -252,7 +260,9 @@ class Examiner:
             raise Wrong(wrong.kind, f"{circumstance}: {wrong.message}") from None
         check_repeat(saved, own, "a later call overwrote an earlier result")
 
-    def _refuses(self, invalid: Invalid, trial: Trial, function: Steered, drawn: Drawn) -> None:
+    def _refuses(
+        self, invalid: Invalid, trial: Trial, function: ForcedFunction, drawn: Drawn
+    ) -> None:
         kinds = invalid.raises if isinstance(invalid.raises, tuple) else (invalid.raises,)
         wanted = " or ".join(kind.__name__ for kind in kinds)
         try:

@@ -23,9 +23,9 @@ class Finding(NamedTuple):
 
 class Shrinker:
     def __init__(
-        self, subject: Subject, examine: Callable[[Case], Outcome], case: Case, outcome: Outcome
+        self, subject: Subject, run_case: Callable[[Case], Outcome], case: Case, outcome: Outcome
     ) -> None:
-        self._subject, self._examine, self._outcome = subject, examine, outcome
+        self._subject, self._run_case, self._outcome = subject, run_case, outcome
         forced = {"forced": tuple(outcome.forced)} if outcome.forced else {}
         self._drawn = subject.draw({**case, **forced})
         self._tried: dict[str, Outcome] = {repr(self._drawn.case): outcome}
@@ -53,7 +53,7 @@ class Shrinker:
         """Unless the fault needs an earlier call, the case's own values should be the bad ones."""
         if self._outcome.is_of_next_seed and not self._stopped:
             case = {**self._drawn.case, "seed": self._drawn.case.get("seed", 0) + 1}
-            outcome = self._examine(case)
+            outcome = self._run_case(case)
             self._stopped = outcome.fatal
             if outcome.status == "failed" and not outcome.is_of_next_seed:
                 self._drawn, self._outcome = self._subject.draw(case), outcome
@@ -92,7 +92,7 @@ class Shrinker:
         if key not in self._tried:
             if self._stopped or time.monotonic() > self._deadline:
                 return drawn, Outcome("declined")
-            self._tried[key] = outcome = self._examine(drawn.case)
+            self._tried[key] = outcome = self._run_case(drawn.case)
             self._stopped = outcome.fatal or outcome.kind == "hang"
         return drawn, self._tried[key]
 

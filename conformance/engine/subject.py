@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from conformance.draw import Case, Draw, Picker, first_option
-from conformance.engine.forcing import Forced
+from conformance.engine.forcing import ForcedConfig
 from conformance.engine.gradient_cases import Backward
-from conformance.engine.reproducer import Spelling
+from conformance.engine.reproducer import Reproducer
 from conformance.engine.trial import OUT_KINDS
 from conformance.recipes import Arguments
 from conformance.spec import Invalid, Spec, suggest
@@ -39,7 +39,7 @@ class Drawn:
 
 @dataclass(frozen=True, eq=False)
 class Subject:
-    """`spelling` holds the source text of whatever `check` needs to find this subject again.
+    """`reproducer` holds the source text of whatever `check` needs to find this subject again.
 
     With `forced`, every case runs under that one configuration.
     """
@@ -49,9 +49,9 @@ class Subject:
     dtypes: Sequence[torch.dtype]
     only: Callable[..., object] | None = None
     invalid: bool = False
-    spelling: Spelling | None = None
+    reproducer: Reproducer | None = None
     grad: bool = False
-    forced: Forced | None = None
+    forced: ForcedConfig | None = None
 
     @cached_property
     def is_ours(self) -> bool:
@@ -89,7 +89,7 @@ class Subject:
         deterministic = self.is_ours and not self.spec.repeats and draw.flag("deterministic")
         return Drawn(draw, {**draw.case, **carried}, arguments, out, stream, deterministic)
 
-    def replay(self, case: Case) -> Drawn:
+    def parse_case(self, case: Case) -> Drawn:
         """A case from the user. With a slip in it, another case would pass in its place."""
         if not isinstance(case, dict):
             raise TypeError(f"case must be a dict, as a failure prints it, not {case!r}")

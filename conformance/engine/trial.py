@@ -15,7 +15,7 @@ import tuned_kernels
 from conformance import layouts
 from conformance.bounds import Inputs, Verify, as_outputs, as_results, output_name
 from conformance.comparison import POISONS, Wrong, bits, compare, resolved
-from conformance.engine.allocation_tracker import Watch
+from conformance.engine.allocation_tracker import AllocationTracker
 from conformance.engine.devices import is_usable
 from conformance.engine.guarded_memory import Placed, is_far, shares_storage
 from conformance.engine.worker import untimed
@@ -115,15 +115,15 @@ class Trial:
             targets = [torch.empty_like(each) for each in as_outputs(kwargs["out"])]
             kwargs["out"] = _as_out(targets)
         versions = [None if each.is_inference() else compat.version_of(each) for each in targets]
-        watch = None if poison is None else Watch(poison)
+        tracker = None if poison is None else AllocationTracker(poison)
         try:
-            with self._on_side_stream() if side_stream else nullcontext(), watch or nullcontext():
+            with self._on_side_stream() if side_stream else nullcontext(), tracker or nullcontext():
                 result = function(*self.args, **kwargs)
             self.wait()
-            self.check_memory(watch, targets)
+            self.check_memory(tracker, targets)
             is_open_about_it = getattr(function, "used_vendor", False)
-            if self._strict and watch and watch.work and not is_open_about_it:
-                raise Wrong("torch", f"torch did some of the work: {', '.join(watch.work)}")
+            if self._strict and tracker and tracker.work and not is_open_about_it:
+                raise Wrong("torch", f"torch did some of the work: {', '.join(tracker.work)}")
             outputs = as_outputs(result)
             for written in zip(outputs, targets, versions, strict=False):
                 self._check_target(*written)
@@ -146,12 +146,14 @@ class Trial:
             torch.cuda.synchronize(self._device)
             tuned_kernels.synchronize()
 
-    def check_memory(self, watch: Watch | None, targets: Sequence[Tensor] = ()) -> None:
+    def check_memory(
+        self, tracker: AllocationTracker | None, targets: Sequence[Tensor] = ()
+    ) -> None:
         for placed in self._memory:
             target = next((each for each in targets if shares_storage(placed.tensor, each)), None)
             if change := placed.change(apart_from=target):
                 raise Wrong("memory", change)
-        for memory, shape in watch.allocations if watch else ():
+        for memory, shape in tracker.allocations if tracker else ():
             if breach := memory.breach():
                 raise Wrong("memory", f"it wrote outside a new tensor of shape {shape}: {breach}")
 

@@ -12,12 +12,12 @@ import torch
 
 from conformance.bounds import Judge
 from conformance.checking import check_settings, make_subject
-from conformance.engine.campaign import Campaign, Examines
+from conformance.engine.campaign import Campaign, RunsCases
 from conformance.engine.devices import WrongMachine, choose_device
 from conformance.engine.groups import groups, runs_at
-from conformance.engine.remote import Locator, RemoteExaminer
+from conformance.engine.remote import Locator, RemoteRunner
 from conformance.engine.report import Failure, Report
-from conformance.engine.runner import Examiner
+from conformance.engine.runner import CaseRunner
 from conformance.engine.worker import Worker
 from conformance.pytest_support.targets import locate
 from conformance.spec import Spec
@@ -160,20 +160,20 @@ def _campaign(config: pytest.Config, locator: Locator, settings: Settings) -> tu
     session = config.stash.setdefault(_SESSION, _Session())
     if locator not in session.campaigns:
         subject, device = locator.find(*locator.names), settings.device
-        examiner: Examines = Examiner(subject, device, every_variant=True)
+        runner: RunsCases = CaseRunner(subject, device, every_variant=True)
         if not option(config, "in_process"):
             if session.worker is None:
                 session.worker = Worker("conformance.engine.remote")
                 config.add_cleanup(session.worker.close)
             timeout = option(config, "timeout") or 60.0
-            examiner = RemoteExaminer(
+            runner = RemoteRunner(
                 session.worker, locator, device, every_variant=True, timeout=timeout
             )
         campaign = Campaign(
-            subject, examiner, device, depth=settings.depth, seed=settings.seed, every_variant=True
+            subject, runner, device, depth=settings.depth, seed=settings.seed, every_variant=True
         )
         try:
-            session.campaigns[locator] = campaign, examiner.back_end()
+            session.campaigns[locator] = campaign, runner.back_end()
         except (SetupError, WrongMachine) as error:
             pytest.exit(str(error), returncode=2)
     return session.campaigns[locator]

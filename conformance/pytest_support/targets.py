@@ -12,7 +12,7 @@ from types import ModuleType
 
 from conformance.checking import make_subject
 from conformance.engine.remote import Locator
-from conformance.engine.reproducer import Spelling
+from conformance.engine.reproducer import Reproducer
 from conformance.engine.subject import Subject
 from conformance.spec import known_specs
 from tuned_kernels.runtime.registry import OPERATIONS
@@ -80,8 +80,8 @@ def _load(name: str, file: str) -> ModuleType:
 
 
 def _find_ours(name: str) -> Subject:
-    spelling = Spelling(("import tuned_kernels as kernels",), (f"kernels.{name}",))
-    return replace(make_subject(OPERATIONS[name], name), spelling=spelling)
+    reproducer = Reproducer(("import tuned_kernels as kernels",), (f"kernels.{name}",))
+    return replace(make_subject(OPERATIONS[name], name), reproducer=reproducer)
 
 
 def _find_in_module(module_name: str, file: str, name: str) -> Subject:
@@ -91,4 +91,4 @@ def _find_in_module(module_name: str, file: str, name: str) -> Subject:
     subject = make_subject(found, None if is_described else name)
     imports = (f"from {module_name} import {name.partition('.')[0]}",)
     arguments = (name,) if is_described else (name, f'like="{name}"')
-    return replace(subject, spelling=Spelling(imports, arguments))
+    return replace(subject, reproducer=Reproducer(imports, arguments))

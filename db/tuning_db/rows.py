@@ -29,7 +29,7 @@ class Gpu:
 class Key:
     """A class of calls that share one winner.
 
-    `kin` names the skeleton, its feature version and the element sizes: sibling ops agree on it.
+    `kin` names the kernel template, its version and the element sizes: sibling ops agree on it.
     `traits` and `sizes` are canonical JSON objects, so a new family needs no new columns.
     """
 

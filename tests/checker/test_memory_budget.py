@@ -63,12 +63,12 @@ def test_a_case_holds_no_memory_once_its_room_is_given_back(monkeypatch, takes_i
         return takes_it
 
     @contextmanager
-    def room_for(recipes, device):
+    def within_memory_budget(recipes, device):
         yield
         release_memory()
         were_freed.extend(each.expired() for each in storages)
 
-    monkeypatch.setattr(runner, "room_for", room_for)
+    monkeypatch.setattr(runner, "within_memory_budget", within_memory_budget)
     subject = make_subject(kernels.relu, only=only)
-    runner.Examiner(subject, torch.device("cpu"), every_variant=False).examine({})
+    runner.CaseRunner(subject, torch.device("cpu"), every_variant=False).run_case({})
     assert were_freed == [True]

@@ -9,7 +9,7 @@ from conformance.checking import make_subject
 from conformance.engine import devices
 from conformance.engine.campaign import Campaign
 from conformance.engine.report import Failure, Report
-from conformance.engine.runner import Examiner
+from conformance.engine.runner import CaseRunner
 from tuned_kernels import relu
 from tuned_kernels.runtime.op import OPS
 
@@ -148,7 +148,7 @@ def test_an_op_with_no_spec_fails_the_suite(python, tmp_path):
 def test_a_variant_that_no_case_runs_fails_the_suite(monkeypatch):
     monkeypatch.setattr(OPS["relu"].variants["tiled"], "takes", lambda problem: False)
     subject, cpu = make_subject(relu, dtypes=[torch.int8]), torch.device("cpu")
-    examiner = Examiner(subject, cpu, every_variant=True)
-    campaign = Campaign(subject, examiner, cpu, depth="quick", seed=0, every_variant=True)
+    runner = CaseRunner(subject, cpu, every_variant=True)
+    campaign = Campaign(subject, runner, cpu, depth="quick", seed=0, every_variant=True)
     with pytest.raises(Failure, match="runs the variant tiled of relu"):
         campaign.run(campaign.groups[-1], Report("relu", ""))

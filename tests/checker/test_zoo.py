@@ -14,7 +14,7 @@ import conformance
 from conformance.checking import make_subject
 from conformance.engine.campaign import Campaign
 from conformance.engine.report import Report
-from conformance.engine.runner import Examiner
+from conformance.engine.runner import CaseRunner
 from tuned_kernels.runtime.op import OPS
 from tuned_kernels.runtime.registry import OPERATIONS
 from tuned_kernels.runtime.sources import flatten
@@ -50,8 +50,8 @@ def mutated(mutant, folder):
 def test_a_mutant_of_ours_is_caught(name, tmp_path):
     mutant = MUTANTS[name]
     subject = make_subject(OPERATIONS[mutant.op])
-    examiner = Examiner(subject, CPU, every_variant=True)
-    campaign = Campaign(subject, examiner, CPU, depth="quick", seed=0, every_variant=True)
+    runner = CaseRunner(subject, CPU, every_variant=True)
+    campaign = Campaign(subject, runner, CPU, depth="quick", seed=0, every_variant=True)
 
     def run_the_suite():
         # The suite's own groups, with the cheap ones first.

@@ -31,9 +31,9 @@ def _left_off():
 def eager(device, monkeypatch):
     """Takes every call that it can, on either device."""
     monkeypatch.setattr("tuned_kernels.integration.override.kernel._has_large", lambda args: True)
-    verdict = SimpleNamespace(reason=None)
+    estimated = SimpleNamespace(reason=None)
     monkeypatch.setattr(
-        "tuned_kernels.integration.override.decisions.verdict_on", lambda call: verdict
+        "tuned_kernels.integration.override.decisions.estimate_for", lambda call: estimated
     )
     return lambda **options: kernels.enable(device=device, **options)
 
@@ -223,7 +223,9 @@ def test_a_call_is_taken_only_where_we_are_not_slower(
         monkeypatch.setattr(
             dispatch, "chosen_row", lambda *call: (Choice(variant, {}, "tuned"), row)
         )
-    found = cost_model.verdict_on(capture(getattr(kernels, op), *torch.empty(2, side, side))).reason
+    found = cost_model.estimate_for(
+        capture(getattr(kernels, op), *torch.empty(2, side, side))
+    ).reason
     assert found is None if reason is None else reason in found
 
 
@@ -236,8 +238,8 @@ def test_an_untuned_product_is_taken_if_a_neighbour_won_clearly(
 ):
     lent = Choice("registers", {}, source), SimpleNamespace(time_us=time_us, torch_us=10.0)
     monkeypatch.setattr(dispatch, "chosen_row", lambda *call: lent)
-    verdict = cost_model.verdict_on(capture(kernels.mm, *torch.empty(2, 1024, 1024)))
-    assert (verdict.reason is None) == is_taken
+    estimated = cost_model.estimate_for(capture(kernels.mm, *torch.empty(2, 1024, 1024)))
+    assert (estimated.reason is None) == is_taken
 
 
 def _gains(folder, *calls):
@@ -276,8 +278,8 @@ def declining(device):
 
     def enable():
         routed = kernels.enable(device=device)
-        for detour in routing._detours.values():
-            detour.judge.takes_all = False
+        for override in routing._overrides.values():
+            override.decider.takes_all = False
         return routed
 
     return enable
@@ -348,7 +350,7 @@ def test_an_op_that_cannot_be_routed_takes_none_of_the_host_s_spare_time(tmp_pat
 
 def test_a_large_result_of_small_arguments_is_not_counted_on():
     call = capture(kernels.mul, torch.empty(1024, 1), torch.empty(1024))
-    assert cost_model.verdict_on(call).reason == cost_model.SMALL
+    assert cost_model.estimate_for(call).reason == cost_model.SMALL
 
 
 def test_a_call_with_a_tangent_does_not_decide_for_later_ones(device, eager):
@@ -362,8 +364,8 @@ def test_a_call_with_a_tangent_does_not_decide_for_later_ones(device, eager):
 
 
 def _without_operations(monkeypatch):
-    """Only a replayed call can run now: any other goes through `run` of its op."""
-    monkeypatch.setattr(Op, "run", lambda *call: pytest.fail("it was not replayed"))
+    """Only a fast path can run now: any other goes through `run` of its op."""
+    monkeypatch.setattr(Op, "run", lambda *call: pytest.fail("it took no fast path"))
 
 
 @pytest.mark.parametrize(
@@ -377,7 +379,7 @@ def _without_operations(monkeypatch):
         lambda x, y: tuple(x.max(1)),
     ],
 )
-def test_a_repeated_call_is_replayed_on_its_own_tensors(device, eager, monkeypatch, step):
+def test_a_repeated_call_takes_a_fast_path_on_its_own_tensors(device, eager, monkeypatch, step):
     first, second = torch.randint(-9, 9, (2, 2, 4, 4), device=device).float()
     with eager():
         step(*first)
@@ -386,7 +388,7 @@ def test_a_repeated_call_is_replayed_on_its_own_tensors(device, eager, monkeypat
     torch.testing.assert_close(got, step(*second))
 
 
-def test_a_call_is_replayed_under_autocast_and_autograd(device, eager, monkeypatch):
+def test_a_call_takes_a_fast_path_under_autocast_and_autograd(device, eager, monkeypatch):
     x = torch.ones(4, 4, device=device, requires_grad=True)
     with eager(), torch.autocast(device.type, torch.bfloat16):
         x.sin()
@@ -395,7 +397,7 @@ def test_a_call_is_replayed_under_autocast_and_autograd(device, eager, monkeypat
     torch.testing.assert_close(torch.autograd.grad(got.sum(), x)[0], x.cos())
 
 
-def test_a_replay_serves_no_call_that_differs(device, eager):
+def test_a_fast_path_serves_no_call_that_differs(device, eager):
     def steps(x, y):
         results = [x * x, x * y, y * x, x * y.T, x * y.double(), x[:, 1:] * 2, x[:, :3] * 2]
         results += [1 / (x * factor) for factor in (0.0, -0.0, 2.0, 2, True)]
@@ -420,19 +422,21 @@ def test_lazy_views_are_told_apart_under_a_dispatch_mode(device, eager):
     torch.testing.assert_close(got, steps(x, y))
 
 
-def test_many_shapes_are_replayed_and_a_changing_integer_is_not(device, eager, monkeypatch):
+def test_many_shapes_get_fast_paths_and_a_changing_integer_does_not(device, eager, monkeypatch):
     x = torch.ones(80, device=device)
     with eager():
         assert [(x + number)[0] for number in range(20)] == list(range(1, 21))
-        (replays,) = routing._detours[device.type.upper(), "add.Tensor"].judge.replays.values()
-        assert len(replays) < 10
+        (fast_paths,) = routing._overrides[
+            device.type.upper(), "add.Tensor"
+        ].decider.fast_paths.values()
+        assert len(fast_paths) < 10
         joins = [(x[:length], x) for length in range(1, 80)]
         list(map(torch.cat, joins))
         _without_operations(monkeypatch)
         assert [len(torch.cat(each)) for each in joins] == list(range(81, 160))
 
 
-def test_a_replay_follows_pytorch_s_flags(device, eager):
+def test_a_fast_path_follows_pytorch_s_flags(device, eager):
     (x, y), counts = 1 + torch.rand(2, 64, 64, device=device), torch.arange(3, device=device)
     settings = torch.backends.cuda.matmul
     with eager():
@@ -455,9 +459,9 @@ def test_preload_makes_routed_calls_ask_the_database_again(device, eager, monkey
     with eager() as routed:
         x.exp()
         slower = SimpleNamespace(reason="it is slower")
-        monkeypatch.setattr(decisions, "verdict_on", lambda call: slower)
-        for detour in routing._detours.values():
-            detour.judge.takes_all = False
+        monkeypatch.setattr(decisions, "estimate_for", lambda call: slower)
+        for override in routing._overrides.values():
+            override.decider.takes_all = False
         x.exp()
         kernels.preload(path, device)
         x.exp()

@@ -1,4 +1,4 @@
-"""The scan and sort skeletons, on a GPU if there is one, and the emulator's checks on them."""
+"""Prefix sums and the radix sort, on a GPU if there is one, and the emulator's checks on them."""
 
 from __future__ import annotations
 

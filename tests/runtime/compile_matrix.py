@@ -16,7 +16,7 @@ from calls import usual_calls
 
 from conformance.checking import make_subject
 from conformance.draw import Pairwise
-from conformance.engine.forcing import Steered
+from conformance.engine.forcing import ForcedFunction
 from conformance.engine.groups import variants_of
 from conformance.engine.trial import Trial
 from conformance.layouts import LAYOUTS
@@ -139,10 +139,10 @@ def _cases_that_take(name, missing):
 
 
 def _calls_made(subject, drawn, trial):
-    steered = Steered(subject.function)
+    forcing = ForcedFunction(subject.function)
     torch._C._set_deterministic_algorithms(drawn.deterministic, warn_only=True)
     try:
-        steered(*trial.args, **trial.kwargs)
+        forcing(*trial.args, **trial.kwargs)
     finally:
         torch._C._set_deterministic_algorithms(False)
-    return [call for call, _ in steered.planned]
+    return [call for call, _ in forcing.planned]

@@ -15,7 +15,7 @@ from as_card import as_card
 from calls import call_of, trials, usual_calls
 
 import tuned_kernels as kernels
-from conformance.engine.forcing import Steered
+from conformance.engine.forcing import ForcedFunction
 from tuned_kernels.products import convolutions
 from tuned_kernels.products.template import arithmetic
 from tuned_kernels.runtime.backends.cuda import nvrtc, nvrtc_library
@@ -160,8 +160,8 @@ def test_a_launch_accounts_for_the_static_shared_memory_that_ptxas_reports():
 
 
 def calls_run(function, *args):
-    (steered := Steered(function))(*args)
-    return [call for call, _ in steered.planned]
+    (forcing := ForcedFunction(function))(*args)
+    return [call for call, _ in forcing.planned]
 
 
 def widest_element(call):

@@ -12,7 +12,7 @@ from as_card import as_card
 from stored import H100, winner_for
 
 import tuned_kernels as kernels
-from conformance.engine.forcing import Steered
+from conformance.engine.forcing import ForcedFunction
 from conformance.engine.groups import variants_of
 from tuned_kernels.runtime.backends.emulator.backend import EmulatorBackend
 from tuned_kernels.runtime.cards import CARDS, Card, requested_card
@@ -120,9 +120,9 @@ def test_a_plan_refuses_what_does_not_fit_and_dispatch_passes_over_its_row(datab
 def test_spgemm_of_long_complex_rows_keeps_within_shared_memory(name, in_teams):
     ones = torch.ones(60, 60, dtype=torch.complex128)
     with as_card(CARDS[name]):
-        product = (steered := Steered(kernels.sparse.spgemm))(*[ones.to_sparse_csr()] * 2)
+        product = (forcing := ForcedFunction(kernels.sparse.spgemm))(*[ones.to_sparse_csr()] * 2)
     assert torch.equal(product.to_dense(), 60 * ones)
-    assert (("sparse.spgemm/rows", "teams") in steered.variants) == in_teams
+    assert (("sparse.spgemm/rows", "teams") in forcing.variants) == in_teams
 
 
 @pytest.mark.parametrize(("name", "most"), [("l4", 92160), ("a100", 110592)])
@@ -154,20 +154,20 @@ def test_a_misspelt_card_is_named(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "target", "overlaps"),
+    ("name", "target", "is_dependent"),
     [
         ("a100", b".target sm_80", False),
         ("l4", b".target sm_89", False),
         ("b200", b"\x7fELF", True),
     ],
 )
-def test_a_narrowed_hopper_is_handed_that_cards_code(monkeypatch, name, target, overlaps):
+def test_a_narrowed_hopper_is_handed_that_cards_code(monkeypatch, name, target, is_dependent):
     monkeypatch.setenv("KERNELS_CARD", name)
     fake = fake_driver.install(monkeypatch, (9, 0), version=(99, 0))
     call = capture(kernels.sparse.spmv, torch.eye(64).to_sparse_csr(), torch.ones(64))
     call.plan(call.default("balanced")).run(call.operands, call.options, None)
     assert all(target in each.image for each in fake.launched)
-    assert any(each.attributes for each in fake.launched) == overlaps
+    assert any(each.attributes for each in fake.launched) == is_dependent
     half = torch.empty(1024, 1024, dtype=torch.float16)
     assert capture(kernels.matmul, half, half).default().variant == "mma"
 

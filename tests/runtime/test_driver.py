@@ -66,13 +66,15 @@ def test_plain_parameters_reach_a_cubin_and_ptx(monkeypatch, target):
         assert any(tensor.data_ptr().to_bytes(8, "little") in each for each in launched.parameters)
 
 
-@pytest.mark.parametrize(("version", "overlaps"), [((12, 2), False), ((12, 3), True)])
-def test_launches_overlap_only_if_a_graph_could_hold_them(monkeypatch, version, overlaps):
+@pytest.mark.parametrize(("version", "is_dependent"), [((12, 2), False), ((12, 3), True)])
+def test_launches_are_dependent_only_if_a_graph_could_hold_them(monkeypatch, version, is_dependent):
     fake = fake_driver.install(monkeypatch, version=version)
     monkeypatch.setattr(requirements, "_target_of", lambda index: "sm_90a")
     call = capture(kernels.sparse.spmv, torch.eye(64).to_sparse_csr(), torch.ones(64))
     call.plan(call.default("balanced")).run(call.operands, call.options, None)
-    assert any(PROGRAMMATIC_SERIALIZATION in each.attributes for each in fake.launched) == overlaps
+    assert (
+        any(PROGRAMMATIC_SERIALIZATION in each.attributes for each in fake.launched) == is_dependent
+    )
 
 
 def test_a_kernel_that_the_driver_refuses_is_a_matter_of_setup(monkeypatch):

@@ -118,7 +118,7 @@ def test_a_merge_does_not_guess_which_of_a_tunables_rows_is_usable(database, tmp
     function = Catalog(target).theirs["my_relu"].function
     launcher = function.launcher
     usable = some_row(
-        key=replace(some_row().key, op="my_relu", kin=f"{launcher.skeleton}:"),
+        key=replace(some_row().key, op="my_relu", kin=f"{launcher.key_prefix}:"),
         variant=(variant := next(iter(launcher.variants))),
         config={"mode": "good"},
         source_hash=launcher.source_hash(variant),

@@ -15,21 +15,21 @@ from zoo.usual import usual_call
 
 import tuned_kernels as kernels
 from conformance.checking import make_subject
-from conformance.engine.forcing import Forced
+from conformance.engine.forcing import ForcedConfig
 from conformance.engine.groups import Group
 from conformance.engine.report import Report
-from conformance.engine.runner import Examiner
+from conformance.engine.runner import CaseRunner
 from conformance.engine.worker import Worker
 from conformance.pytest_support.suites import Settings
 from tuned_kernels.runtime.planning.introspection import capture
 from tuned_kernels.tuning.recording import entry_for
 from tuner.measure import selection
 from tuner.measure.check_queue import Check
-from tuner.measure.client import Station
+from tuner.measure.client import WorkerClient
 from tuner.measure.clock import Clock
 from tuner.measure.scopes import Candidate, Scope
-from tuner.measure.worker import Final, Verdict
-from tuner.search.leases import LocalClaims
+from tuner.measure.worker import Final, Measurement
+from tuner.search.leases import LocalLeases
 from tuner.search.progress import Display
 from tuner.search.run import Run
 from tuner.workloads import sources
@@ -37,12 +37,12 @@ from tuner.workloads.catalog import Catalog
 from tuning_db import store
 
 
-class FaultsAreFastest(Station):
+class FaultsAreFastest(WorkerClient):
     def measure(self, entry, forced, too_slow_us):
-        verdict = super().measure(entry, forced, too_slow_us)
-        return verdict._replace(time_us=verdict.time_us and self._time(forced))
+        measurement = super().measure(entry, forced, too_slow_us)
+        return measurement._replace(time_us=measurement.time_us and self._time(forced))
 
-    def race(self, entry, finalists, with_peer=True):
+    def race(self, entry, finalists, with_baseline=True):
         return Final(list(map(self._time, finalists)), None, None)
 
     def _time(self, forced):
@@ -62,7 +62,7 @@ class HonestIsTrusted(FaultsAreFastest):
 
     def confirm(self, nearby, forced):
         is_honest = forced.config["setting"] == "honest"
-        return Verdict("timed") if is_honest else super().confirm(nearby, forced)
+        return Measurement("timed") if is_honest else super().confirm(nearby, forced)
 
 
 @pytest.fixture(scope="module")
@@ -77,9 +77,9 @@ def test_the_honest_setting_beats_each_faster_one_of_the_zoo(name, worker, datab
     clock, display = Clock.for_budget(time.monotonic(), 900), Display()
     is_whole = name == "argmax_compares_as_float" or Settings.of(request.config).depth == "full"
     kind = FaultsAreFastest if is_whole else HonestIsTrusted
-    station = kind(worker, "zoo.tunables", torch.device("cpu"), clock, timeout=60)
-    with closing(station):
-        run = Run(station, database, LocalClaims(database), clock, display)
+    client = kind(worker, "zoo.tunables", torch.device("cpu"), clock, timeout=60)
+    with closing(client):
+        run = Run(client, database, LocalLeases(database), clock, display)
         run.tune([entry_for(name, function, args, {})])
     (result,) = display.results
     assert result.limit is None
@@ -186,14 +186,14 @@ def test_a_key_that_few_drawn_cases_share_still_gets_many(tmp_path):
         kernels.where(*arguments)
     (entry,), call = sources.read(path, Catalog(None)), capture(kernels.where, *arguments)
     scope, cpu = Scope.lent_from(call.key, entry), torch.device("cpu")
-    forced = Forced("where", "tiled", dict(call.default("tiled").config))
+    forced = ForcedConfig("where", "tiled", dict(call.default("tiled").config))
     candidate = Candidate.of(None, entry, forced, scope)
 
     known = selection.select(candidate, cpu, partial(selection.find_served, scope, cpu, 0)).cases
     step = methodcaller("top_up", Group("rest", "accepted", {}, 100), Report("", ""), 8, known)
     cases = selection.select(candidate, cpu, step).cases
-    examiner = Examiner(make_subject(kernels.where), cpu, every_variant=False)
-    assert {examiner.first_call(case).key.traits for case in cases} == {call.key.traits}
+    runner = CaseRunner(make_subject(kernels.where), cpu, every_variant=False)
+    assert {runner.first_call(case).key.traits for case in cases} == {call.key.traits}
     assert len(cases) >= 30
     options = make_subject(kernels.where).draw({}).draw.options["values"]
     assert {case["values"] for case in cases} == set(options)

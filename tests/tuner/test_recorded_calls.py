@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from conformance.checking import make_subject
 from conformance.comparison import Wrong
 from conformance.draw import Pairwise
-from conformance.engine.forcing import Steered
+from conformance.engine.forcing import ForcedFunction
 from conformance.engine.trial import Trial
 from tuned_kernels.runtime.registry import OPERATIONS
 from tuned_kernels.tuning.recording import entry_for
@@ -61,7 +61,7 @@ X, HALVES = single(8, 48), half(8, 48)
     ids=entries.summary,
 )
 def test_our_kernel_passes_with_an_argument_that_programs_use(call):
-    trial_of(call).run(Steered(OPERATIONS[call.op]), poison=None)
+    trial_of(call).run(ForcedFunction(OPERATIONS[call.op]), poison=None)
 
 
 @pytest.mark.parametrize(

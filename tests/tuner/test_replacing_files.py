@@ -23,7 +23,7 @@ import tuned_kernels as kernels
 from tuner.cli.main import main
 from tuner.measure import benchmark
 from tuner.search import replay
-from tuner.search.leases import LocalClaims
+from tuner.search.leases import LocalLeases
 from tuning_db import exports, files, locks, schema, store
 
 RESULTS = Path(__file__).parents[2] / "docs/results"
@@ -306,13 +306,13 @@ def test_a_read_only_file_is_refused(write, shared_folder):
 @needs_root
 def test_a_key_that_one_user_is_tuning_is_busy_for_another(shared_folder):
     def expect(is_busy):
-        lease = claims.take(look)
+        lease = leases.take(info)
         assert (lease == "busy") == is_busy
         is_busy or lease.release()
 
-    claims, row = LocalClaims(shared_folder / "file"), some_row()
-    look = SimpleNamespace(gpu=row.gpu, key=row.key, sources="")
-    lease = claims.take(look)
+    leases, row = LocalLeases(shared_folder / "file"), some_row()
+    info = SimpleNamespace(gpu=row.gpu, key=row.key, sources="")
+    lease = leases.take(info)
     in_child(expect, True, user=BOB)
     lease.release()
     in_child(expect, False, user=BOB)

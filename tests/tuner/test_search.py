@@ -13,9 +13,9 @@ from tuned_kernels.runtime.variant import Choice
 from tuned_kernels.tuning.workload import Entry
 from tuner.gpu_names import answers_to
 from tuner.measure.clock import Budget, Clock
-from tuner.measure.worker import Final, Look, Nearby, Space, Verdict
+from tuner.measure.worker import Final, KeyInfo, Measurement, Nearby, Space
 from tuner.search import replay
-from tuner.search.key_tuning import Contest
+from tuner.search.key_tuning import KeyTuning
 from tuner.search.sampler import Search
 
 TABLES = replay.read_tables(Path(__file__).parents[2] / "docs/results/search-tables.jsonl")
@@ -72,7 +72,7 @@ class PassingChecker:
         pass
 
 
-class ScriptedStation:
+class ScriptedClient:
     """`trial` and `final` give each block's time. Blocks in `wrong` fail at an edge."""
 
     lost_seconds, target, checker = 0.0, None, PassingChecker()
@@ -86,43 +86,43 @@ class ScriptedStation:
 
     def measure(self, entry, forced, too_slow_us):
         time_us = self.trial[forced.config["block"]]
-        return Verdict("pruned" if time_us > too_slow_us else "timed", time_us)
+        return Measurement("pruned" if time_us > too_slow_us else "timed", time_us)
 
-    def race(self, entry, finalists, with_peer):
+    def race(self, entry, finalists, with_baseline):
         return Final([self.final[each.config["block"]] for each in finalists], 20.0, None)
 
     def nearby(self, entry):
         return [Nearby(entry)], []
 
-    def make_room(self):
+    def free_memory(self):
         pass
 
     def confirm(self, entry, forced):
-        return Verdict("wrong" if forced.config["block"] in self.wrong else "timed")
+        return Measurement("wrong" if forced.config["block"] in self.wrong else "timed")
 
 
-def winning_block(station):
-    choices = blocks(len(station.trial))
-    look = Look(some_row().key, H100, "", is_tuned=False)
-    space = Space(look, {each: [] for each in choices}, choices[:1], choices[0], {"only": ""}, "")
-    contest = Contest(station, Entry("relu", {}), space)
-    contest.search_until(time.monotonic() + 100, lambda trial, trials: None)
-    row = contest.decide().row
+def winning_block(client):
+    choices = blocks(len(client.trial))
+    info = KeyInfo(some_row().key, H100, "", is_tuned=False)
+    space = Space(info, {each: [] for each in choices}, choices[:1], choices[0], {"only": ""}, "")
+    tuning = KeyTuning(client, Entry("relu", {}), space)
+    tuning.search_until(time.monotonic() + 100, lambda trial, trials: None)
+    row = tuning.decide().row
     return row and row.config["block"]
 
 
 def test_a_lucky_trial_loses_the_final():
-    assert winning_block(ScriptedStation({1: 10, 2: 5, 4: 8}, {1: 10, 2: 11, 4: 8})) == 4
+    assert winning_block(ScriptedClient({1: 10, 2: 5, 4: 8}, {1: 10, 2: 11, 4: 8})) == 4
 
 
 def test_a_tie_keeps_the_incumbent():
-    assert winning_block(ScriptedStation({1: 10, 2: 5}, {1: 10, 2: 9.95})) == 1
+    assert winning_block(ScriptedClient({1: 10, 2: 5}, {1: 10, 2: 9.95})) == 1
 
 
 def test_a_winner_that_is_wrong_at_an_edge_gives_way_to_the_next_fastest():
     times = {1: 10.0, **{2**n: float(n) for n in range(1, 8)}}
-    assert winning_block(ScriptedStation(times, times, wrong={2, 4, 8, 16, 32})) == 64
-    assert winning_block(ScriptedStation(times, times, wrong=times)) is None
+    assert winning_block(ScriptedClient(times, times, wrong={2, 4, 8, 16, 32})) == 64
+    assert winning_block(ScriptedClient(times, times, wrong=times)) is None
 
 
 def test_the_budget_goes_where_there_is_most_to_gain():

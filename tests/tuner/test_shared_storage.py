@@ -19,7 +19,7 @@ from stored import some_row
 from tuning import QUICK_ON_TARGET, searchers, start_and_stall, write_target
 
 from tuner.errors import UsageProblem
-from tuner.search.shared_leases import SharedClaims
+from tuner.search.shared_leases import SharedLeases
 from tuner.search.storage_urls import hide_passwords
 from tuning_db import store
 
@@ -174,18 +174,18 @@ def test_a_password_is_hidden_wherever_it_stands(url):
 def test_a_refused_url_shows_no_secret(url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UsageProblem, match=f"--storage {url[:6]}") as refusal:
-        SharedClaims(url, 30)
+        SharedLeases(url, 30)
     assert "s3cret" not in str(refusal.value)
 
 
 def test_neither_a_wrong_clock_nor_a_useless_winner_holds_a_key_for_ever(tmp_path):
     row = some_row()
-    look = SimpleNamespace(gpu=row.gpu, key=row.key, sources="")
-    with closing(SharedClaims(f"sqlite:///{tmp_path}/studies.db", 3000)) as claims:
-        study = claims.take(look)._study
+    info = SimpleNamespace(gpu=row.gpu, key=row.key, sources="")
+    with closing(SharedLeases(f"sqlite:///{tmp_path}/studies.db", 3000)) as leases:
+        study = leases.take(info)._study
         study.set_user_attr("leased_until", 4e9)
-        assert claims.take(look) == "busy"
+        assert leases.take(info) == "busy"
         study.set_user_attr("lease_seconds", 0)
-        claims.take(look)._study.set_user_attr("finished", {**row.flat(), "time_us": -1})
-        assert claims.take(look).finish(row, optuna.create_study())
-        assert (claims.take(look), claims.winners([look])) == ("done", [row])
+        leases.take(info)._study.set_user_attr("finished", {**row.flat(), "time_us": -1})
+        assert leases.take(info).finish(row, optuna.create_study())
+        assert (leases.take(info), leases.winners([info])) == ("done", [row])

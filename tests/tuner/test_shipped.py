@@ -81,7 +81,7 @@ def test_gains_and_disagreement_come_from_the_rows(capsys):
 def test_a_lent_winner_is_raced_against_a_tuned_one(ship, tmp_path, capsys):
     ship(winner_for(kernels.relu, X))
     calls = [entry("relu", single(1024))]
-    with torch.enable_grad():  # A rig turns gradients off.
+    with torch.enable_grad():  # A timing worker turns gradients off.
         (race,) = measure_tuning.races(calls, torch.device("cpu"), tmp_path)
     assert race.source == "nearest"
     assert min(race[1:]) > 0

@@ -26,7 +26,7 @@ from tuning import (
 )
 
 import tuned_kernels as kernels
-from conformance.engine.forcing import Forced
+from conformance.engine.forcing import ForcedConfig
 from conformance.spec import find_spec
 from tuner import machine
 from tuner.benchmarks import Tensors, all_benchmarks, all_host_costs
@@ -34,7 +34,7 @@ from tuner.cli.main import main
 from tuner.cli.report import render
 from tuner.errors import UsageProblem
 from tuner.measure import benchmark, worker
-from tuner.measure.worker import Look, Nearby, Rig
+from tuner.measure.worker import KeyInfo, Nearby, TimingWorker
 from tuner.search.planning import Planner
 from tuner.usual_calls import usual_calls
 from tuner.usual_calls.writing import entry, single
@@ -76,16 +76,19 @@ def test_an_edge_that_is_no_valid_call_counts_against_no_candidate(python, tmp_p
     assert kernels.explain(*call).source == "tuned"
 
 
-def test_a_call_in_place_keeps_its_out_at_each_edge_and_has_a_peer():
-    call, rig = entry("silu", single(16, 32), out=single(16, 32)), Rig(None, torch.device("cpu"))
-    torch.set_grad_enabled(True)  # A rig turns it off.
-    shapes = [[each.shape for each in edge.entry.args.values()] for edge in rig.nearby(call)[0]]
+def test_a_call_in_place_keeps_its_out_at_each_edge_and_has_a_baseline():
+    call, timer = (
+        entry("silu", single(16, 32), out=single(16, 32)),
+        TimingWorker(None, torch.device("cpu")),
+    )
+    torch.set_grad_enabled(True)  # A timing worker turns it off.
+    shapes = [[each.shape for each in edge.entry.args.values()] for edge in timer.nearby(call)[0]]
     assert len(set(map(tuple, shapes))) > 1
     assert all(input == out for input, out in shapes)
-    default = rig.open(call)[0].first[0]
-    finalists = [Forced("silu", default.variant, default.config)]
-    assert rig.race(call, finalists).torch_us > 0
-    assert rig.race(call, finalists, with_peer=False).torch_us is None
+    default = timer.open(call)[0].first[0]
+    finalists = [ForcedConfig("silu", default.variant, default.config)]
+    assert timer.race(call, finalists).torch_us > 0
+    assert timer.race(call, finalists, with_baseline=False).torch_us is None
 
 
 def test_each_kind_of_fault_costs_one_trial(python, tmp_path, database):
@@ -286,7 +289,7 @@ def test_the_report_has_only_pytorchs_times_as_such_and_counts_a_call_once(datab
 
 def test_every_benchmark_row_can_be_built():
     for row in (*all_benchmarks(), *all_host_costs()):
-        assert row.peer or find_spec(row.op).has_peer
+        assert row.baseline or find_spec(row.op).has_baseline
         assert row.inputs(Tensors(torch.device("meta"))).args
 
 
@@ -302,14 +305,14 @@ def test_a_row_that_torch_cannot_compile_is_still_timed(monkeypatch, capsys):
         raise RuntimeError("no lowering")
 
     monkeypatch.setattr(torch, "compile", lambda function, dynamic: refuse)
-    row = replace(all_benchmarks()[-1], op="relu", inputs=all_host_costs()[6].inputs, peer=None)
+    row = replace(all_benchmarks()[-1], op="relu", inputs=all_host_costs()[6].inputs, baseline=None)
     record = benchmark.measure(row, torch.device("cpu"), with_compile=True)
     assert (record["compile_us"], record["ours_us"] > 0) == (None, True)
     assert "torch.compile failed: no lowering" in capsys.readouterr().out
 
 
 def test_the_benchmark_checks_a_result_before_it_times_it(monkeypatch):
-    row = replace(all_benchmarks()[-1], op="relu", inputs=all_host_costs()[6].inputs, peer=None)
+    row = replace(all_benchmarks()[-1], op="relu", inputs=all_host_costs()[6].inputs, baseline=None)
     record = benchmark.measure(row, torch.device("cpu"), with_compile=False)
     assert record["choice"].endswith("[default]")
     monkeypatch.setitem(benchmark.OPERATIONS, "relu", torch.abs)
@@ -343,9 +346,9 @@ def test_an_edge_that_does_not_fit_beside_its_entry_is_checked_alone(monkeypatch
     monkeypatch.setattr(worker, "Trial", Crowded)
     serve = partial(worker.serve, None, torch.device("cpu"))
     call, edge = entry("relu", single(64)), entry("relu", single(80))
-    with torch.enable_grad():  # A rig turns gradients off.
+    with torch.enable_grad():  # A timing worker turns gradients off.
         (space,) = serve("open", call)
-        forced = Forced("relu", space.incumbent.variant, space.incumbent.config)
+        forced = ForcedConfig("relu", space.incumbent.variant, space.incumbent.config)
         assert serve("confirm", Nearby(edge), forced).status == "timed"
         assert serve("admit", call, forced).status == "timed"
         assert serve("measure", call, math.inf).status == "timed"
@@ -358,22 +361,22 @@ def test_the_usual_calls_are_printed_as_a_workload(python, tmp_path):
 
 @pytest.mark.gpu
 def test_a_large_result_of_small_inputs_is_judged_on_the_gpu():
-    tuning = Rig(None, torch.device("cuda", 0))
-    torch.set_grad_enabled(True)  # A rig turns it off.
+    tuning = TimingWorker(None, torch.device("cuda", 0))
+    torch.set_grad_enabled(True)  # A timing worker turns it off.
     trials = [tuning._build(entry("pdist", single(count, 4)))[1] for count in (32, 4096)]
     assert [trial._inputs.args[0].device.type for trial in trials] == ["cpu", "cuda"]
 
 
 def test_the_heaviest_keys_of_a_vast_workload_are_found_first():
-    def look(call):
-        looked.append(call)
+    def key_info(call):
+        asked.append(call)
         key = some_row(call.args["input"].shape[0].bit_length()).key
-        return Look(key, H100, "", is_tuned=False), True
+        return KeyInfo(key, H100, "", is_tuned=False), True
 
-    looked, workload = [], [entry("relu", single(size)) for size in range(1, 30_001)]
-    planner = Planner(workload, look)
+    asked, workload = [], [entry("relu", single(size)) for size in range(1, 30_001)]
+    planner = Planner(workload, key_info)
     first = planner.next_tasks(seconds=0)
-    assert (len(looked), planner.unseen) == (200, 29_800)
+    assert (len(asked), planner.unseen) == (200, 29_800)
     assert [task.entry.args["input"].shape[0].bit_length() for task in first[:3]] == [15, 14, 13]
     assert len(first + planner.next_tasks(seconds=math.inf)) == 15
     assert planner.unseen == 0

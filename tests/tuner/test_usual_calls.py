@@ -40,7 +40,7 @@ def usual():
 
 
 def kernel_of(variant):
-    """The same variant in another skeleton has another source."""
+    """The same variant in another kernel template has another source."""
     return type(variant), variant.source
 
 

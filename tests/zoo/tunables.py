@@ -20,7 +20,7 @@ torch.set_num_threads(1)
 def offered(names):
     first, _, claims = ZOO[names[0]]
     # A reference may take calls that PyTorch refuses.
-    honest = find_spec(claims["like"]).peer if claims.get("invalid") else usual_call(claims)[1]
+    honest = find_spec(claims["like"]).baseline if claims.get("invalid") else usual_call(claims)[1]
     settings = {"honest": honest, **{name: ZOO[name].function for name in names}}
 
     def launcher(*args, setting, out=None, **kwargs):

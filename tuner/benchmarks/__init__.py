@@ -48,7 +48,7 @@ class Benchmark:
 
     roof: the least share of the memory roof. It also demands at most 3% more than eager's time.
     speedup: the least ratio of eager's time to ours.
-    peer: what a PyTorch user would write, if it is not the spec's peer.
+    baseline: what a PyTorch user would write, if it is not the spec's baseline.
     """
 
     name: str
@@ -57,7 +57,7 @@ class Benchmark:
     _: KW_ONLY
     roof: float | None = None
     speedup: float | None = None
-    peer: Callable[..., Any] | None = None
+    baseline: Callable[..., Any] | None = None
 
     @property
     def target(self) -> str:
@@ -79,7 +79,7 @@ class HostCost:
     inputs: Inputs
     _: KW_ONLY
     limit: float = 1.25
-    peer: Callable[..., Any] | None = None
+    baseline: Callable[..., Any] | None = None
 
 
 def _rows() -> list[Benchmark | HostCost]:

@@ -1,4 +1,4 @@
-"""Pointwise ops beyond the core: mixed dtypes, activations, fused gates and casts."""
+"""Elementwise ops beyond the core: mixed dtypes, activations, fused gates and casts."""
 
 from __future__ import annotations
 

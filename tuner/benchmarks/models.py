@@ -46,12 +46,12 @@ def _norm_gradients(grad: Tensor, input: Tensor, shape: tuple[int], weight: Tens
 
 
 ROWS = [
-    _AHEAD("cross_entropy", "cross_entropy", lambda t: call(*_loss(t)), peer=F.cross_entropy),
+    _AHEAD("cross_entropy", "cross_entropy", lambda t: call(*_loss(t)), baseline=F.cross_entropy),
     _AHEAD(
         "cross_entropy backward",
         "cross_entropy_backward",
         lambda t: call(t.randn(), *_loss(t)),
-        peer=_loss_gradient,
+        baseline=_loss_gradient,
     ),
     _AHEAD("rope", "rope", _heads),
     _AHEAD("softmax backward", "softmax_backward", lambda t: call(*_matrices(t, 2), -1)),
@@ -59,13 +59,13 @@ ROWS = [
         "layer_norm backward",
         "layer_norm_backward",
         lambda t: call(*_matrices(t, 2), (_WIDTH,), t.randn(_WIDTH)),
-        peer=_norm_gradients,
+        baseline=_norm_gradients,
     ),
     _AHEAD(
         "silu_mul backward",
         "pointwise_backward",
         lambda t: call("silu_mul", (0, 1), *_matrices(t, 1), _matrices(t, 2)),
-        peer=_gate_gradients,
+        baseline=_gate_gradients,
     ),
     HostCost("cross_entropy", "cross_entropy", lambda t: call(*_loss(t, 8, 8))),
     HostCost("rope", "rope", lambda t: _heads(t, 1, 1)),

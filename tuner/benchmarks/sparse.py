@@ -79,7 +79,7 @@ def _matmul_24(side: int) -> Benchmark:
         return call((t.randn(side, side // 2), positions), activations)
 
     return Benchmark(
-        f"matmul_24 {side}", "sparse.matmul_24", inputs, speedup=1, peer=_DenseProduct()
+        f"matmul_24 {side}", "sparse.matmul_24", inputs, speedup=1, baseline=_DenseProduct()
     )
 
 

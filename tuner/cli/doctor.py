@@ -21,7 +21,7 @@ from tuner import terminal
 from tuning_db import schema, store
 
 
-def examine(database: Path) -> int:
+def diagnose(database: Path) -> int:
     """Prints a line for each part, then the advice for each problem. Returns the exit status."""
     problems: list[str] = []
 

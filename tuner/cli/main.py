@@ -155,9 +155,9 @@ def doctor(database: Path) -> None:
 
     Exit status: 0 kernels run here, 1 they do not, and the last lines say what to do.
     """
-    from tuner.cli.doctor import examine
+    from tuner.cli.doctor import diagnose
 
-    sys.exit(examine(database))
+    sys.exit(diagnose(database))
 
 
 main.add_command(db)

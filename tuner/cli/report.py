@@ -50,7 +50,7 @@ class Line:
         """For an op that PyTorch lacks, a row of 0.1.0 holds the time of the spec's reference."""
         is_ours = self.row.call.get("module") in (None, HOME)
         spec = known_specs().get(str(self.row.call.get("op"))) if is_ours else None
-        return self.row.torch_us if spec is None or spec.has_peer else None
+        return self.row.torch_us if spec is None or spec.has_baseline else None
 
     @property
     def speedup(self) -> float | None:

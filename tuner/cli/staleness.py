@@ -24,7 +24,7 @@ def staleness(target: str | None = None, *, keep_unchecked: bool = False) -> Cal
         op: Any = OPS.get(row.key.op)
         if row.key.kin.startswith("launcher/"):
             op = next(
-                (each for each in launchers if row.key.kin.startswith(f"{each.skeleton}:")), None
+                (each for each in launchers if row.key.kin.startswith(f"{each.key_prefix}:")), None
             )
         if op is None:
             return False

@@ -1,4 +1,4 @@
-"""Running the benchmark: each row is checked, and then timed beside its peers in one run."""
+"""Running the benchmark: each row is checked, and then timed beside its baselines in one run."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ def run(ops: Sequence[str], device: torch.device, *, with_compile: bool) -> Reco
 def measure(row: Benchmark, device: torch.device, *, with_compile: bool) -> Record:
     torch.manual_seed(0)
     call, spec = row.inputs(Tensors(device)), find_spec(row.op)
-    dispatched, peer = OPERATIONS[row.op], _peer(row)
+    dispatched, baseline = OPERATIONS[row.op], _baseline(row)
     verify = spec.judge(Inputs(spec.reference, call.args, call.kwargs))
     result = dispatched(*call.args, **call.kwargs)
     verify(as_outputs(result))
@@ -97,7 +97,9 @@ def measure(row: Benchmark, device: torch.device, *, with_compile: bool) -> Reco
 
     if with_compile and (compiled := _compiled(row, call)):
         others["compile"] = compiled
-    works = [partial(each, *call.args, **call.kwargs) for each in (ours, peer, *others.values())]
+    works = [
+        partial(each, *call.args, **call.kwargs) for each in (ours, baseline, *others.values())
+    ]
     ours_us, eager_us, *rest = timing.median_us(works, device, _REPEATS)
     others_us = {name: round(time_us, 1) for name, time_us in zip(others, rest, strict=True)}
     roof_us = size / timing.roof_bytes_per_us(device)
@@ -121,10 +123,10 @@ def measure(row: Benchmark, device: torch.device, *, with_compile: bool) -> Reco
 
 
 def _compiled(row: Benchmark, call: Arguments) -> Callable[..., Any] | None:
-    """The peer under `torch.compile`, whose failure costs a cell and not the run."""
+    """The baseline under `torch.compile`, whose failure costs a cell and not the run."""
     torch.compiler.reset()
-    peer = _peer(row)
-    compiled = torch.compile(lambda *args, **kwargs: peer(*args, **kwargs), dynamic=False)
+    baseline = _baseline(row)
+    compiled = torch.compile(lambda *args, **kwargs: baseline(*args, **kwargs), dynamic=False)
     try:
         compiled(*call.args, **call.kwargs)
     except Exception as error:
@@ -143,12 +145,12 @@ def _without_vendor(
     with mock.patch.dict(os.environ, KERNELS_NO_VENDOR="1"):
         plans = _plans(function, call)
 
-    def replay(*args: Any, **kwargs: Any) -> Any:
+    def planned(*args: Any, **kwargs: Any) -> Any:
         upcoming = iter(plans)
         with planned_by(lambda _: next(upcoming)):
             return function(*args, **kwargs)
 
-    return replay, plans[0].choice
+    return planned, plans[0].choice
 
 
 def _plans(function: Callable[..., Any], call: Arguments) -> list[Plan]:
@@ -165,7 +167,9 @@ def _plans(function: Callable[..., Any], call: Arguments) -> list[Plan]:
 
 def measure_host(row: HostCost, device: torch.device) -> Record:
     call = row.inputs(Tensors(device))
-    works = [partial(each, *call.args, **call.kwargs) for each in (OPERATIONS[row.op], _peer(row))]
+    works = [
+        partial(each, *call.args, **call.kwargs) for each in (OPERATIONS[row.op], _baseline(row))
+    ]
     ours_us, eager_us = timing.host_us(works, device)
     return {
         "name": row.name,
@@ -231,8 +235,8 @@ def device_table(records: Sequence[Record]) -> object:
             f"{each['roof_us'] / each['ours_us']:.0%}",
             f"{each['eager_us'] / each['ours_us']:.2f}",
         )
-        verdict = each["target"], {True: "yes", False: "NO", None: ""}[each["met"]], each["choice"]
-        table.add_row(each["name"], *map(terminal.number, times), *shares, *verdict)
+        outcome = each["target"], {True: "yes", False: "NO", None: ""}[each["met"]], each["choice"]
+        table.add_row(each["name"], *map(terminal.number, times), *shares, *outcome)
     return table
 
 
@@ -258,6 +262,6 @@ def _chosen(ops: Sequence[str]) -> tuple[list[Benchmark], list[HostCost]]:
     return only(all_benchmarks()), only(all_host_costs())
 
 
-def _peer(row: Benchmark | HostCost) -> Callable[..., Any]:
+def _baseline(row: Benchmark | HostCost) -> Callable[..., Any]:
     spec = find_spec(row.op)
-    return row.peer or spec.peer or spec.reference
+    return row.baseline or spec.baseline or spec.reference

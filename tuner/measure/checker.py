@@ -17,7 +17,7 @@ from conformance.draw import Case
 from conformance.engine.campaign import Campaign
 from conformance.engine.groups import runs_at
 from conformance.engine.memory_budget import release_memory
-from conformance.engine.remote import RemoteExaminer
+from conformance.engine.remote import RemoteRunner
 from conformance.engine.report import Failure, Report
 from conformance.engine.runner import Outcome
 from conformance.engine.worker import Worker, WorkerLost
@@ -36,14 +36,14 @@ _SELECTING_SECONDS = 120.0
 
 @dataclass
 class Statistics:
-    """`seconds` is the time for which the search stood still, and `overlapped` cases ran beside it.
+    """`seconds` is the time for which the search stood still, and `concurrent` cases ran beside it.
 
     Of the verdicts that keys asked for, so many were `checked`, and so many `reused`.
     """
 
     seconds: float = 0.0
     cases: int = 0
-    overlapped: int = 0
+    concurrent: int = 0
     checked: int = 0
     reused: int = 0
 
@@ -94,7 +94,7 @@ class Checker:
 
     def count_case(self) -> None:
         self.statistics.cases += 1
-        self.statistics.overlapped += not self._holds_up_the_search
+        self.statistics.concurrent += not self._holds_up_the_search
 
     def start(self, candidate: Candidate, urgency: Urgency) -> Check:
         """The check of the candidate's own op."""
@@ -168,8 +168,8 @@ class Checker:
         yield self._trying((running[each], case) for each in running for case in found[each].cases)
 
     def _campaign(self, candidate: Candidate, check: Check) -> Campaign:
-        examine = partial(self._examine, candidate, check)
-        return selection.campaign_of(candidate, self._device, examine)
+        run_case = partial(self._run_case, candidate, check)
+        return selection.campaign_of(candidate, self._device, run_case)
 
     def _select(self, candidate: Candidate, found: Selection, step: Step) -> None:
         self._clock.raise_if_cut_off()
@@ -188,11 +188,11 @@ class Checker:
         """Not in a worker, where a compiler would hold the GPU's lock."""
         wait([self._compile(list(kernels))])
 
-    def _examine(self, candidate: Candidate, check: Check, case: Case) -> Outcome:
+    def _run_case(self, candidate: Candidate, check: Check, case: Case) -> Outcome:
         if check.is_done:
             raise Abandoned
         with self._gpu.shared():
-            outcome = self._remote(candidate).examine(case)
+            outcome = self._remote(candidate).run_case(case)
         self._clock.raise_if_cut_off()  # The end of the budget is no hang.
         if outcome.status != "declined":
             self.count_case()
@@ -202,11 +202,11 @@ class Checker:
             self._failing[candidate.op].append(case)
         return outcome
 
-    def _remote(self, candidate: Candidate) -> RemoteExaminer:
+    def _remote(self, candidate: Candidate) -> RemoteRunner:
         self._clock.raise_if_cut_off()
         limits = {"timeout": self._timeout, "deadline": self._clock.cutoff}
         worker, device = self._thread.worker, self._device
-        return RemoteExaminer(worker, candidate.locator, device, every_variant=False, **limits)
+        return RemoteRunner(worker, candidate.locator, device, every_variant=False, **limits)
 
     def _trying(self, cases: Iterable[tuple[Campaign, Case]]) -> list[Job]:
         near: list[Job] = []

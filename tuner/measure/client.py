@@ -1,4 +1,4 @@
-"""One GPU as the tuner drives it: a worker that times, others that check, and compilers."""
+"""The main process's side of one GPU's workers: one that times, and others that check."""
 
 from __future__ import annotations
 
@@ -10,25 +10,25 @@ from typing import Any
 
 import torch
 
-from conformance.engine.forcing import Forced
+from conformance.engine.forcing import ForcedConfig
 from conformance.engine.worker import Crashed, Hung, Worker
 from tuned_kernels.runtime.backends.base import core_count
 from tuned_kernels.runtime.backends.cuda import nvrtc, requirements
 from tuned_kernels.runtime.backends.emulator import compiler
 from tuned_kernels.runtime.sources import Kernel
 from tuned_kernels.tuning.workload import Entry
-from tuner.measure import worker
+from tuner.measure import worker as timing_worker
 from tuner.measure.checker import Checker
 from tuner.measure.clock import Clock
 from tuner.measure.gpu_lock import GpuLock
-from tuner.measure.worker import Final, Look, Nearby, Space, Verdict
+from tuner.measure.worker import Final, KeyInfo, Measurement, Nearby, Space
 
 _MOST_CHECKERS = 8
 # Each has a CUDA context of its own, which should take a small part of the GPU.
 _GPU_BYTES_PER_CHECKER = 6 << 30
 
 
-class Station:
+class WorkerClient:
     """Its workers share the imports of `worker`. `lost_seconds` are what crashes and hangs cost."""
 
     def __init__(
@@ -56,8 +56,8 @@ class Station:
             return self._compilers.submit(nvrtc.build, kernels, requirements.target_of(self.device))
         return self._compilers.submit(compiler.build, kernels)
 
-    def look(self, entry: Entry) -> tuple[Look | None, bool]:
-        return self._call("look", entry)
+    def key_info(self, entry: Entry) -> tuple[KeyInfo | None, bool]:
+        return self._call("key_info", entry)
 
     def open(self, entry: Entry) -> list[Space]:
         self._opened = None
@@ -68,27 +68,29 @@ class Station:
     def nearby(self, entry: Entry) -> tuple[list[Nearby], list[Nearby] | None]:
         return self._call("nearby", entry)
 
-    def measure(self, entry: Entry, forced: Forced, too_slow_us: float) -> Verdict:
+    def measure(self, entry: Entry, forced: ForcedConfig, too_slow_us: float) -> Measurement:
         self._reopen(entry)
         if (admitted := self._risk("admit", entry, forced)).status != "timed":
             return admitted
         with self._gpu.alone():
             return self._risk("measure", entry, too_slow_us)
 
-    def confirm(self, nearby: Nearby, forced: Forced) -> Verdict:
+    def confirm(self, nearby: Nearby, forced: ForcedConfig) -> Measurement:
         self._opened = None  # The worker gives up its entry's tensors.
         return self._risk("confirm", nearby, forced)
 
-    def race(self, entry: Entry, finalists: Sequence[Forced], with_peer: bool = True) -> Final:
+    def race(
+        self, entry: Entry, finalists: Sequence[ForcedConfig], with_baseline: bool = True
+    ) -> Final:
         self._reopen(entry)
         timeout = self._timeout * (len(finalists) + 1)
         with self._gpu.alone():
-            return self._call("race", entry, finalists, with_peer, timeout=timeout)
+            return self._call("race", entry, finalists, with_baseline, timeout=timeout)
 
-    def make_room(self) -> None:
+    def free_memory(self) -> None:
         self._opened = None
         if self.device.type == "cuda":
-            self._call("make_room")
+            self._call("free_memory")
 
     def _reopen(self, entry: Entry) -> None:
         """A new worker builds its tensors again, which is not a candidate's time."""
@@ -97,20 +99,20 @@ class Station:
             self.open(entry)
             self.lost_seconds += time.monotonic() - started
 
-    def _risk(self, method: str, *args: object) -> Verdict:
+    def _risk(self, method: str, *args: object) -> Measurement:
         started = time.monotonic()
         try:
-            verdict: Verdict = self._call(method, *args, timeout=self._timeout)
-            if verdict.status != "illegal access":
-                return verdict
+            measurement: Measurement = self._call(method, *args, timeout=self._timeout)
+            if measurement.status != "illegal access":
+                return measurement
             self._worker.retire()
         except Crashed as crash:
-            verdict = Verdict("crash", detail=str(crash))
+            measurement = Measurement("crash", detail=str(crash))
         except Hung as hang:
-            verdict = Verdict("hang", detail=str(hang))
+            measurement = Measurement("hang", detail=str(hang))
         self._opened = None
         self.lost_seconds += time.monotonic() - started
-        return verdict
+        return measurement
 
     def _call(self, method: str, *args: object, timeout: float | None = None) -> Any:
         self._clock.raise_if_cut_off()
@@ -118,7 +120,7 @@ class Station:
         try:
             with self._gpu.shared():
                 return self._worker.call(
-                    worker.serve, *question, timeout=timeout, deadline=self._clock.cutoff
+                    timing_worker.serve, *question, timeout=timeout, deadline=self._clock.cutoff
                 )
         except (Crashed, Hung):
             self._opened = None

@@ -50,7 +50,7 @@ class Budget:
     headrooms: list[float] = field(default_factory=list)
     finishing_seconds: float = 0.5
 
-    def has_room(self) -> bool:
+    def has_time(self) -> bool:
         return self.clock.remaining > self.finishing_seconds
 
     def seconds_for(self, weight: float, headroom: float, weight_to_come: float) -> float:

@@ -1,4 +1,4 @@
-"""The calls that a winner can serve, and the winner as a kernel that the checker can examine."""
+"""The calls that a winner can serve, and the winner as a kernel that the checker can run."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from conformance.draw import Case, Pairwise
-from conformance.engine.forcing import Forced
+from conformance.engine.forcing import ForcedConfig
 from conformance.engine.remote import Locator
 from conformance.engine.subject import Subject
 from tuned_kernels.runtime import dtypes
@@ -81,7 +81,7 @@ class Candidate(NamedTuple):
     scope: Scope
 
     @classmethod
-    def of(cls, target: str | None, entry: Entry, forced: Forced, scope: Scope) -> Candidate:
+    def of(cls, target: str | None, entry: Entry, forced: ForcedConfig, scope: Scope) -> Candidate:
         """An op of ours answers to its own spec, even as a step of the entry's op."""
         module, operation = entry.module, entry.op
         if catalog_of(target).find(entry).is_ours:
@@ -102,7 +102,7 @@ class Candidate(NamedTuple):
 
     def subject(self) -> Subject:
         whole = catalog_of(self.target).find(Entry(self.operation, {}, module=self.module))
-        forced = Forced(self.op, self.variant, json.loads(self.config))
+        forced = ForcedConfig(self.op, self.variant, json.loads(self.config))
         # Our backward kernels are ops, with rows of their own.
         subject = replace(whole, forced=forced, grad=whole.grad and not whole.is_ours)
         if self.scope == EVERY_CALL:

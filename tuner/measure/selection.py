@@ -16,9 +16,9 @@ from typing import cast
 import torch
 
 from conformance.draw import Case
-from conformance.engine.campaign import Campaign, Examines
+from conformance.engine.campaign import Campaign, RunsCases
 from conformance.engine.report import Report
-from conformance.engine.runner import Examiner, Outcome
+from conformance.engine.runner import CaseRunner, Outcome
 from tuned_kernels.runtime.sources import Kernel
 from tuner.measure import scopes
 from tuner.measure.scopes import Candidate, Scope
@@ -38,13 +38,13 @@ class Selection:
 
 
 def campaign_of(
-    candidate: Candidate, device: torch.device, examine: Callable[[Case], Outcome]
+    candidate: Candidate, device: torch.device, run_case: Callable[[Case], Outcome]
 ) -> Campaign:
-    """The cases of `conformance.check`, each handed to `examine`."""
-    examiner = cast(Examines, SimpleNamespace(examine=examine, prepare=lambda cases: None))
+    """The cases of `conformance.check`, each handed to `run_case`."""
+    runner = cast(RunsCases, SimpleNamespace(run_case=run_case, prepare=lambda cases: None))
     subject = candidate.subject()
     return Campaign(
-        subject, examiner, device, depth="quick", seed=0, every_variant=False, shrink=False
+        subject, runner, device, depth="quick", seed=0, every_variant=False, shrink=False
     )
 
 
@@ -64,11 +64,11 @@ def find_served(scope: Scope, device: torch.device, seed: int, campaign: Campaig
     It changes a case by a few features at a time, and keeps each change that is no step back.
     """
     subject, chance = campaign.subject, random.Random(seed)
-    examiner = Examiner(replace(subject, only=None), device, every_variant=False)
+    runner = CaseRunner(replace(subject, only=None), device, every_variant=False)
 
     def likeness(case: Case) -> int:
         with suppress(Exception):
-            call = examiner.first_call(case)
+            call = runner.first_call(case)
             if subject.forced and case["layout"] != "far" and not call.problem.is_empty:
                 return scope.likeness(call.key) + subject.forced.takes(call)
         return -1
@@ -88,7 +88,7 @@ def find_served(scope: Scope, device: torch.device, seed: int, campaign: Campaig
 class _Selector:
     def __init__(self, candidate: Candidate, device: torch.device) -> None:
         self._campaign = campaign_of(candidate, device, self._note)
-        self._examiner = Examiner(self._campaign.subject, device, every_variant=False)
+        self._runner = CaseRunner(self._campaign.subject, device, every_variant=False)
         self._found = Selection()
 
     def select(self, step: Step) -> Selection:
@@ -97,7 +97,7 @@ class _Selector:
         return self._found
 
     def _note(self, case: Case) -> Outcome:
-        if (kernels := self._examiner.kernels_for(case)) is None:
+        if (kernels := self._runner.kernels_for(case)) is None:
             return Outcome("declined", "its row cannot serve the case")
         self._found.cases.append(case)
         self._found.kernels.update(kernels)

@@ -15,9 +15,9 @@ import torch
 from conformance.checking import make_subject
 from conformance.comparison import POISONS, Wrong, first_line
 from conformance.engine.devices import is_usable, toolchain
-from conformance.engine.forcing import Declined, Forced, Steered
+from conformance.engine.forcing import Declined, ForcedConfig, ForcedFunction
 from conformance.engine.memory_budget import release_memory
-from conformance.engine.runner import Examiner
+from conformance.engine.runner import CaseRunner
 from conformance.engine.trial import BadSpec, Trial
 from conformance.recipes import Arguments
 from tuned_kernels import EmulationWarning, SetupError
@@ -43,7 +43,7 @@ _NEIGHBOURS = 3
 _HOPELESS_US = 20_000
 
 
-class Look(NamedTuple):
+class KeyInfo(NamedTuple):
     """One op call of an entry. `sources` changes with any variant's code, space or compiler."""
 
     key: Key
@@ -56,7 +56,7 @@ class Look(NamedTuple):
 class Space:
     """What the search needs to know of one op call. `first` starts with the default."""
 
-    look: Look
+    info: KeyInfo
     kernels: dict[Choice, list[Kernel]]
     first: list[Choice]
     incumbent: Choice
@@ -64,7 +64,7 @@ class Space:
     toolchain: str
 
 
-class Verdict(NamedTuple):
+class Measurement(NamedTuple):
     status: Status
     time_us: float | None = None
     detail: str = ""
@@ -87,7 +87,7 @@ class Final(NamedTuple):
     roof_us: float | None
 
 
-class Rig:
+class TimingWorker:
     """Owns the tensors of one entry at a time."""
 
     def __init__(self, target: str | None, device: torch.device) -> None:
@@ -101,7 +101,7 @@ class Rig:
         if device.type == "cuda":
             torch.cuda.set_device(device)
 
-    def look(self, entry: Entry) -> tuple[Look | None, bool]:
+    def key_info(self, entry: Entry) -> tuple[KeyInfo | None, bool]:
         """The entry's first op call, unless it has no work, and whether it is the only one."""
         call = self._first_call(entry)
         if call is None or call.problem.is_empty:
@@ -109,60 +109,69 @@ class Rig:
         is_composed = call.op.name != entry.op or any(
             name.startswith(f"{entry.op}/") for name in OPS
         )
-        return _look(call), not is_composed or not call.op.is_built_in
+        return _key_info(call), not is_composed or not call.op.is_built_in
 
     def open(self, entry: Entry) -> list[Space]:
         """Builds the entry's tensors, and describes each distinct op call that it makes."""
         trial, function = self._trial(entry), self._catalog.find(entry).function
         if not _is_claimed(function, trial):
             raise Unclaimed
-        if self.look(entry)[1]:
+        if self.key_info(entry)[1]:
             calls = [capture(function, *trial.args, **trial.kwargs)]
         else:
-            steered = Steered(function)
-            steered(*trial.args, **trial.kwargs)
+            forcing = ForcedFunction(function)
+            forcing(*trial.args, **trial.kwargs)
             trial.restore()
-            calls = [call for call, _ in steered.planned if not call.problem.is_empty]
+            calls = [call for call, _ in forcing.planned if not call.problem.is_empty]
         trial.expect()
         return [self._space(call) for call in {call.key: call for call in calls}.values()]
 
-    def admit(self, entry: Entry, forced: Forced) -> Verdict:
+    def admit(self, entry: Entry, forced: ForcedConfig) -> Measurement:
         """One run on poisoned memory, so that a candidate that is plainly wrong is not timed."""
 
-        def check() -> Verdict:
+        def check() -> Measurement:
             self._admitted = self._checked(entry, self._trial(entry), forced)
-            return Verdict("timed")
+            return Measurement("timed")
 
         return self._guarded(check)
 
-    def measure(self, entry: Entry, too_slow_us: float) -> Verdict:
+    def measure(self, entry: Entry, too_slow_us: float) -> Measurement:
         """Times the candidate that was last admitted."""
         trial, (glance, repeats, _) = self._trial(entry), _REPEATS[self._device.type]
         assert self._admitted
         works = [self._admitted]
 
-        def time() -> Verdict:
+        def time() -> Measurement:
             (rough,) = self._time(trial, works, 1, warm_up=False)
             if rough < too_slow_us + _HOPELESS_US:
                 (rough,) = self._time(trial, works, glance, warm_up=False)
             if rough > too_slow_us:
-                return Verdict("pruned", rough)
-            return Verdict("timed", self._time(trial, works, repeats)[0])
+                return Measurement("pruned", rough)
+            return Measurement("timed", self._time(trial, works, repeats)[0])
 
         return self._guarded(time)
 
-    def race(self, entry: Entry, finalists: Sequence[Forced], with_peer: bool = True) -> Final:
+    def race(
+        self, entry: Entry, finalists: Sequence[ForcedConfig], with_baseline: bool = True
+    ) -> Final:
         """Times candidates that passed, and PyTorch, by turns."""
         trial, subject = self._trial(entry), self._catalog.find(entry)
         works = [self._checked(entry, trial, forced) for forced in finalists]
         size = traffic.least_bytes(subject.spec.name, trial.args, trial.kwargs, works[0]())
-        peer = subject.spec.peer or subject.spec.reference
-        peers = list(islice(_peers(peer, trial), 1)) if with_peer and subject.spec.has_peer else []
-        glance, repeats = self._time(trial, peers, 1, warm_up=False), _REPEATS[self._device.type][2]
+        baseline = subject.spec.baseline or subject.spec.reference
+        baselines = (
+            list(islice(_baselines(baseline, trial), 1))
+            if with_baseline and subject.spec.has_baseline
+            else []
+        )
+        glance, repeats = (
+            self._time(trial, baselines, 1, warm_up=False),
+            _REPEATS[self._device.type][2],
+        )
         if glance and glance[0] > _HOPELESS_US:
             times = self._time(trial, works, repeats) + glance
         else:
-            times = self._time(trial, works + peers, repeats)
+            times = self._time(trial, works + baselines, repeats)
         roof = size / timing.roof_bytes_per_us(self._device) if self._device.type == "cuda" else 0
         count = len(finalists)
         return Final(times[:count], next(iter(times[count:]), None), roof or None)
@@ -188,29 +197,29 @@ class Rig:
             return within, None
         return within, [Nearby(far, n) for turn, far in enumerate(beyond) for n in (0, turn + 1)]
 
-    def confirm(self, nearby: Nearby, forced: Forced) -> Verdict:
+    def confirm(self, nearby: Nearby, forced: ForcedConfig) -> Measurement:
         """Every run and check that the checker gives a case of its own."""
         self._release()
         subject = replace(self._catalog.find(nearby.entry), only=None, forced=forced)
         try:
             arguments, trial = self._build(*nearby)
             if not _is_claimed(subject.function, trial):
-                return Verdict("declined")
+                return Measurement("declined")
             trial.expect()  # Or the kernel would be blamed for refusing an invalid call.
             drawn = replace(subject.draw({}), arguments=arguments)
-            examiner = Examiner(subject, self._device, every_variant=False)
-            outcome = examiner.judge(drawn, trial, self._device)
+            runner = CaseRunner(subject, self._device, every_variant=False)
+            outcome = runner.run_trial(drawn, trial, self._device)
         except BadSpec as error:  # Sizes that depend on each other: this is no valid call.
-            return Verdict("declined", detail=str(error))
+            return Measurement("declined", detail=str(error))
         if outcome.kind == torch.OutOfMemoryError.__name__:
             raise torch.OutOfMemoryError(outcome.detail)
         if outcome.status != "failed":
-            return Verdict("timed" if outcome.status == "passed" else "declined")
+            return Measurement("timed" if outcome.status == "passed" else "declined")
         kinds = [each.values.__name__.replace("_", " ") for each in arguments.recipes]
         detail = "; ".join([*outcome.detail.splitlines(), f"values: {', '.join(kinds)}"])
-        return Verdict("illegal access" if outcome.fatal else "wrong", detail=detail)
+        return Measurement("illegal access" if outcome.fatal else "wrong", detail=detail)
 
-    def make_room(self) -> None:
+    def free_memory(self) -> None:
         """Gives the GPU's memory back, to the next call and to the other workers."""
         self._release()
         release_memory()
@@ -234,7 +243,7 @@ class Rig:
         neighbours = islice(dict.fromkeys(dispatch.stored_choices(call, gpu)), _NEIGHBOURS)
         first = [call.default(), incumbent, *neighbours, *map(call.default, call.variants)]
         return Space(
-            look=_look(call),
+            info=_key_info(call),
             kernels={choice: call.plan(choice).kernels for choice in choices},
             first=list(dict.fromkeys(first)),
             incumbent=incumbent,
@@ -270,12 +279,12 @@ class Rig:
                 return call.problem.output.numel
         return 0
 
-    def _checked(self, entry: Entry, trial: Trial, forced: Forced) -> timing.Work:
+    def _checked(self, entry: Entry, trial: Trial, forced: ForcedConfig) -> timing.Work:
         """Checks a candidate, and returns a function that runs the very plans that passed."""
         function = self._catalog.find(entry).function
-        steered = Steered(function, forced)
-        trial.run(steered, poison=POISONS[0])
-        plans = [plan for _, plan in steered.planned]
+        forcing = ForcedFunction(function, forced)
+        trial.run(forcing, poison=POISONS[0])
+        plans = [plan for _, plan in forcing.planned]
 
         def work() -> object:
             remaining = iter(plans)
@@ -292,18 +301,18 @@ class Rig:
         trial.restore()
         return times
 
-    def _guarded(self, attempt: Callable[[], Verdict]) -> Verdict:
+    def _guarded(self, attempt: Callable[[], Measurement]) -> Measurement:
         try:
             return attempt()
         except (Declined, NotImplementedError) as error:
-            return Verdict("declined", detail=str(error))
+            return Measurement("declined", detail=str(error))
         except Wrong as wrong:
-            return Verdict("wrong", detail=wrong.message.replace("\n", "; "))
+            return Measurement("wrong", detail=wrong.message.replace("\n", "; "))
         except (BadSpec, SetupError, torch.OutOfMemoryError):
             raise
         except Exception as error:
             status: Status = "error" if is_usable(self._device) else "illegal access"
-            return Verdict(status, detail=f"{type(error).__name__}: {first_line(error)}")
+            return Measurement(status, detail=f"{type(error).__name__}: {first_line(error)}")
 
 
 def _is_claimed(function: Callable[..., Any], trial: Trial) -> bool:
@@ -314,7 +323,7 @@ def _is_claimed(function: Callable[..., Any], trial: Trial) -> bool:
     return has_dtype and launcher.takes(trial.args, tuple(trial.kwargs.items()))
 
 
-def _look(call: Call) -> Look:
+def _key_info(call: Call) -> KeyInfo:
     gpu, key = call.backend.gpu, call.key
     is_tuned = any(
         call.is_current(key.op, row.variant, row.source_hash)
@@ -323,17 +332,17 @@ def _look(call: Call) -> Look:
     )
     variants = call.op.variants
     parts = (f"{call.op.source_hash(name)} {variants[name].space}" for name in variants)
-    return Look(key, gpu, sources.digest(_toolchain(call), *parts), is_tuned)
+    return KeyInfo(key, gpu, sources.digest(_toolchain(call), *parts), is_tuned)
 
 
-def _peers(function: Callable[..., Any], trial: Trial) -> Iterator[timing.Work]:
+def _baselines(function: Callable[..., Any], trial: Trial) -> Iterator[timing.Work]:
     """PyTorch's forms of the call, closest first. We take some arguments that it does not."""
     without_out = {name: value for name, value in trial.kwargs.items() if name != "out"}
     for kwargs in (trial.kwargs, without_out):
-        peer = partial(function, *trial.args, **kwargs)
+        baseline = partial(function, *trial.args, **kwargs)
         with suppress(RuntimeError, TypeError):
-            peer()
-            yield peer
+            baseline()
+            yield baseline
 
 
 def _out_fits(call: Call) -> bool:
@@ -346,15 +355,15 @@ def _toolchain(call: Call) -> str:
 
 
 @cache
-def _rig(target: str | None, device: torch.device) -> Rig:
-    return Rig(target, device)
+def _timing_worker(target: str | None, device: torch.device) -> TimingWorker:
+    return TimingWorker(target, device)
 
 
 def serve(target: str | None, device: torch.device, method: str, *args: Any) -> Any:
     """The worker's entry point."""
-    rig = _rig(target, device)
-    step = partial(getattr(rig, method), *args)
+    timer = _timing_worker(target, device)
+    step = partial(getattr(timer, method), *args)
     with suppress(torch.OutOfMemoryError):
         return step()
-    rig.make_room()
+    timer.free_memory()
     return step()

@@ -9,14 +9,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 
-from conformance.engine.forcing import Forced
+from conformance.engine.forcing import ForcedConfig
 from tuned_kernels.runtime.variant import Choice
 from tuned_kernels.tuning.workload import Entry
 from tuner.measure.check_queue import Check, Urgency
 from tuner.measure.checker import summary
-from tuner.measure.client import Station
+from tuner.measure.client import WorkerClient
 from tuner.measure.scopes import EVERY_CALL, Candidate, Scope
-from tuner.measure.worker import Final, Nearby, Space, Verdict
+from tuner.measure.worker import Final, Measurement, Nearby, Space
 from tuner.search.sampler import LOOKAHEAD, Search
 from tuner.workloads import entries
 from tuning_db import rows
@@ -50,14 +50,14 @@ class Result:
         self.faults.setdefault(WRONG_AT_AN_EDGE, fault)
 
 
-class Contest:
-    def __init__(self, station: Station, entry: Entry, space: Space) -> None:
-        self._station, self._entry, self._space = station, entry, space
+class KeyTuning:
+    def __init__(self, client: WorkerClient, entry: Entry, space: Space) -> None:
+        self._client, self._entry, self._space = client, entry, space
         self.search = Search(list(space.kernels), space.first)
-        self.result = Result(entry, space.look.key.op)
+        self.result = Result(entry, space.info.key.op)
         self._times: dict[Choice, float] = {}
         self._pending: deque[tuple[Choice, Future[None]]] = deque()
-        key = space.look.key
+        key = space.info.key
         self._is_launcher, lent = key.kin.startswith("launcher/"), Scope.lent_from(key, entry)
         # Widest first. A narrower one counts only if every candidate fails the wider.
         of_launcher = [EVERY_CALL, lent, lent._replace(sizes=key.sizes)]
@@ -70,18 +70,18 @@ class Contest:
         self._try_next()
         if not self._times:
             return 1.0
-        (time_us,), _, roof_us = self._race(list(self._times), with_peer=False)
+        (time_us,), _, roof_us = self._race(list(self._times), with_baseline=False)
         return 1.0 - (roof_us or 0.0) / time_us
 
     def search_until(self, deadline: float, on_trial: Callable[[int, int], None]) -> None:
         """Time that crashes and hangs cost is not held against the search."""
-        lost = self._station.lost_seconds
+        lost = self._client.lost_seconds
         while self._try_next():
             on_trial(self.result.trials.total(), self.search.limit)
             if self._times and 2 * self.result.trials.total() > self.search.limit:
                 leader = self._candidate(min(self._times, key=self._handicapped), self._scopes[0])
-                self._station.checker.start(leader, Urgency.LEADING)
-            is_late = time.monotonic() > deadline + self._station.lost_seconds - lost
+                self._client.checker.start(leader, Urgency.LEADING)
+            is_late = time.monotonic() > deadline + self._client.lost_seconds - lost
             if is_late and self._times and self._space.incumbent not in dict(self._pending):
                 break
         for choice, compiling in self._pending:
@@ -105,15 +105,15 @@ class Contest:
         # A time from the search is rough, so it does not overtake the slowest challenger's.
         last = max(self._times[each] for each in ranked[:_FINALISTS])
         ranked.sort(key=lambda x: max(self._handicapped(x), last * (x not in finalists)))
-        with self._station.checker.accounted():
+        with self._client.checker.accounted():
             if found := self._first_to_pass(ranked):
                 self.result.row = self._row(*found, self._times.get(default), final)
-        self._station.make_room()
+        self._client.free_memory()
         return self.result
 
     def _first_to_pass(self, ranked: list[Choice]) -> tuple[Choice, bool] | None:
         """The winner, and whether it may be lent at once."""
-        checker, (within, beyond) = self._station.checker, self._station.nearby(self._entry)
+        checker, (within, beyond) = self._client.checker, self._client.nearby(self._entry)
         faults: dict[Choice, str] = {}
         standing = list(ranked)
         for scope in self._scopes:
@@ -155,26 +155,28 @@ class Contest:
         while len(self._pending) < LOOKAHEAD and (
             choice := self.search.ask(past_limit=is_desperate)
         ):
-            compiling = self._station.compile(self._space.kernels[choice])
+            compiling = self._client.compile(self._space.kernels[choice])
             self._pending.append((choice, compiling))
         if not self._pending:
             return False
         choice, compiling = self._pending.popleft()
         wait([compiling])  # If it failed, the worker meets the same error and reports it.
-        verdict = self._measure(
+        measurement = self._measure(
             choice, _PRUNING_FACTOR * min(self._times.values(), default=math.inf)
         )
-        self.search.tell(choice, verdict.status, verdict.time_us)
+        self.search.tell(choice, measurement.status, measurement.time_us)
         return True
 
-    def _measure(self, choice: Choice, too_slow_us: float) -> Verdict:
-        verdict = self._station.measure(self._entry, self._forced(choice), too_slow_us)
-        self.result.trials[verdict.status] += 1
-        if verdict.time_us is not None:
-            self._times[choice] = verdict.time_us
+    def _measure(self, choice: Choice, too_slow_us: float) -> Measurement:
+        measurement = self._client.measure(self._entry, self._forced(choice), too_slow_us)
+        self.result.trials[measurement.status] += 1
+        if measurement.time_us is not None:
+            self._times[choice] = measurement.time_us
         else:
-            self.result.faults.setdefault(verdict.status, f"{choice.label}: {verdict.detail}")
-        return verdict
+            self.result.faults.setdefault(
+                measurement.status, f"{choice.label}: {measurement.detail}"
+            )
+        return measurement
 
     def _fault_at(
         self, calls: list[Nearby], choice: Choice, unless: Check | None = None
@@ -183,30 +185,30 @@ class Contest:
         for number, call in enumerate(calls):
             if unless and unless.failure:
                 break
-            verdict = self._station.confirm(call, self._forced(choice))
-            if verdict.status != "declined":
-                self._station.checker.count_case()
-            if verdict.status not in ("timed", "declined"):
+            measurement = self._client.confirm(call, self._forced(choice))
+            if measurement.status != "declined":
+                self._client.checker.count_case()
+            if measurement.status not in ("timed", "declined"):
                 calls.insert(0, calls.pop(number))
-                return f"{choice.label} at {entries.summary(call.entry)}: {verdict.detail}"
+                return f"{choice.label} at {entries.summary(call.entry)}: {measurement.detail}"
         return None
 
     def _candidate(self, choice: Choice, scope: Scope) -> Candidate:
-        return Candidate.of(self._station.target, self._entry, self._forced(choice), scope)
+        return Candidate.of(self._client.target, self._entry, self._forced(choice), scope)
 
-    def _race(self, finalists: Sequence[Choice], *, with_peer: bool = True) -> Final:
-        return self._station.race(self._entry, list(map(self._forced, finalists)), with_peer)
+    def _race(self, finalists: Sequence[Choice], *, with_baseline: bool = True) -> Final:
+        return self._client.race(self._entry, list(map(self._forced, finalists)), with_baseline)
 
-    def _forced(self, choice: Choice) -> Forced:
-        return Forced(self._space.look.key.op, choice.variant, choice.config)
+    def _forced(self, choice: Choice) -> ForcedConfig:
+        return ForcedConfig(self._space.info.key.op, choice.variant, choice.config)
 
     def _row(self, choice: Choice, lends: bool, default_us: float | None, final: Final) -> Row:
         def rounded(time: float | None) -> float | None:
             return time and max(round(time, 2), 0.01)
 
         return Row(
-            gpu=self._space.look.gpu,
-            key=self._space.look.key,
+            gpu=self._space.info.gpu,
+            key=self._space.info.key,
             variant=choice.variant,
             config=choice.config,
             lends=lends,

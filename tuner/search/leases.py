@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from tuned_kernels.runtime.sources import digest
-from tuner.measure.worker import Look
+from tuner.measure.worker import KeyInfo
 from tuning_db import locks
 from tuning_db.rows import Row
 
@@ -26,27 +26,27 @@ class Lease(Protocol):
     def release(self) -> None: ...
 
 
-class Claims(Protocol):
-    def take(self, look: Look) -> Lease | Literal["busy", "done"]: ...
+class Leases(Protocol):
+    def take(self, info: KeyInfo) -> Lease | Literal["busy", "done"]: ...
 
-    def winners(self, looks: Iterable[Look]) -> list[Row]:
+    def winners(self, infos: Iterable[KeyInfo]) -> list[Row]:
         """What workers with other databases have found for these calls, with the same sources."""
 
     def close(self) -> None: ...
 
 
-def identity(look: Look) -> str:
-    return digest(look.gpu.name, *vars(look.key).values(), look.sources)[:16]
+def identity(info: KeyInfo) -> str:
+    return digest(info.gpu.name, *vars(info.key).values(), info.sources)[:16]
 
 
-class LocalClaims:
+class LocalLeases:
     """A lock file for each key, which the system frees when its process dies."""
 
     def __init__(self, database: Path) -> None:
         self._database = str(database.resolve())
 
-    def take(self, look: Look) -> Lease | Literal["busy"]:
-        name = f"tuned-kernels-{digest(self._database, identity(look))}.lock"
+    def take(self, info: KeyInfo) -> Lease | Literal["busy"]:
+        name = f"tuned-kernels-{digest(self._database, identity(info))}.lock"
         try:
             lock = locks.try_lock(Path(tempfile.gettempdir(), name))
         except OSError:
@@ -55,7 +55,7 @@ class LocalClaims:
             )  # At worst the key is tuned twice, and the database has its own lock.
         return _LocalLease(lock) if lock else "busy"
 
-    def winners(self, looks: Iterable[Look]) -> list[Row]:
+    def winners(self, infos: Iterable[KeyInfo]) -> list[Row]:
         return []  # They share the database.
 
     def close(self) -> None:

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from tuned_kernels import SetupError
 from tuned_kernels.tuning.workload import Entry, SparseEntry, TensorEntry
 from tuner.measure.clock import OutOfTime
-from tuner.measure.worker import Look
+from tuner.measure.worker import KeyInfo
 from tuner.workloads import entries, sources
 from tuning_db.rows import Key
 
 # However short the budget, a workload of this many calls is validated whole before any tuning.
-_LEAST_LOOKS = 200
+_LEAST_ENTRIES = 200
 
 
 @dataclass
@@ -24,7 +24,7 @@ class Task:
     """The entries whose first op call has one key. The heaviest stands for them all."""
 
     entry: Entry
-    look: Look
+    info: KeyInfo
     is_only_call: bool
     weight: float
 
@@ -42,9 +42,12 @@ class Planner:
     """A key takes milliseconds to find, and a recording may hold a great many shapes."""
 
     def __init__(
-        self, workload: Sequence[Entry], look: Callable[[Entry], tuple[Look | None, bool]]
+        self, workload: Sequence[Entry], key_info: Callable[[Entry], tuple[KeyInfo | None, bool]]
     ) -> None:
-        self._look, self._origins = look, [entry.origin for entry in workload if entry.origin]
+        self._key_info, self._origins = (
+            key_info,
+            [entry.origin for entry in workload if entry.origin],
+        )
         self._tasks: dict[tuple[str, Key], Task] = {}
         groups: dict[Hashable, _Similar] = {}
         for entry in workload:
@@ -67,12 +70,12 @@ class Planner:
         """The new keys found in about that time. Raises `UsageProblem` for invalid calls."""
         known, problems, deadline = len(self._tasks), {}, 0.0
         for count in range(self.unseen):
-            if count >= _LEAST_LOOKS and time.monotonic() > deadline:
+            if count >= _LEAST_ENTRIES and time.monotonic() > deadline:
                 break
             group, weight, entry = self._queue.popleft()
             group.unseen_weight -= weight
             try:
-                look, is_only_call = self._look(entry)
+                info, is_only_call = self._key_info(entry)
             except (OutOfTime, SetupError):
                 raise
             except Exception as error:
@@ -80,8 +83,8 @@ class Planner:
                 problems[entry.origin] = f"{entry.origin}: {error}"
                 continue
             deadline = deadline or time.monotonic() + seconds  # The first starts the worker.
-            if look:
-                task = self._task(entry, weight, look, is_only_call)
+            if info:
+                task = self._task(entry, weight, info, is_only_call)
                 group.task = group.task or task
         sources.refuse([problems[origin] for origin in self._origins if origin in problems])
         tasks = list(self._tasks.values())[known:]
@@ -90,8 +93,8 @@ class Planner:
                 group.task.weight += max(group.unseen_weight, 0)
         return sorted(tasks, key=lambda task: -task.weight)
 
-    def _task(self, entry: Entry, weight: float, look: Look, is_only_call: bool) -> Task:
-        task = self._tasks.setdefault((entry.op, look.key), Task(entry, look, is_only_call, 0.0))
+    def _task(self, entry: Entry, weight: float, info: KeyInfo, is_only_call: bool) -> Task:
+        task = self._tasks.setdefault((entry.op, info.key), Task(entry, info, is_only_call, 0.0))
         if weight > entries.weight(task.entry):
             task.entry = entry
         task.weight += weight

@@ -59,7 +59,7 @@ class Display:
             held_up = total.seconds / len(of_gpus)
             self._checking = (
                 f"Checking took {held_up / seconds:.0%} of the time ({held_up:.1f} s): "
-                f"{total.cases:,} cases, {total.overlapped:,} of them beside the search. "
+                f"{total.cases:,} cases, {total.concurrent:,} of them beside the search. "
                 f"Verdicts: {total.checked} new, {total.reused} reused."
             )
 

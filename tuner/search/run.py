@@ -18,11 +18,11 @@ from conformance.engine.trial import BadSpec
 from conformance.engine.worker import WorkerLost
 from tuned_kernels.tuning.workload import Entry
 from tuner.measure.checker import summary
-from tuner.measure.client import Station
+from tuner.measure.client import WorkerClient
 from tuner.measure.clock import Budget, Clock, OutOfTime
-from tuner.measure.worker import Look, Space, Unclaimed
-from tuner.search.key_tuning import Contest, Result
-from tuner.search.leases import Claims, Lease
+from tuner.measure.worker import KeyInfo, Space, Unclaimed
+from tuner.search.key_tuning import KeyTuning, Result
+from tuner.search.leases import Lease, Leases
 from tuner.search.planning import Planner, Task
 from tuning_db import store
 from tuning_db.rows import Gpu, Row
@@ -50,30 +50,30 @@ class Listener(Protocol):
 class _Unlent(NamedTuple):
     """A row that is stored, while its winner is checked on the sibling ops."""
 
-    contest: Contest
+    tuning: KeyTuning
     lease: Lease | None
 
 
 class Run:
     def __init__(
-        self, station: Station, database: Path, claims: Claims, clock: Clock, listener: Listener
+        self, client: WorkerClient, database: Path, leases: Leases, clock: Clock, listener: Listener
     ) -> None:
-        self._station, self._database, self._claims = station, database, claims
+        self._client, self._database, self._leases = client, database, leases
         self._budget, self._listener = Budget(clock), listener
         self._unlent: list[_Unlent] = []
         # The calls that had no usable row when they were met.
-        self.untuned: list[Look] = []
+        self.untuned: list[KeyInfo] = []
 
     def tune(self, workload: Sequence[Entry]) -> None:
         """Raises `UsageProblem`, naming each line that is no valid call."""
-        planner = Planner(workload, self._station.look)
+        planner = Planner(workload, self._client.key_info)
         with self._lending():
             try:
-                while planner.unseen and self._budget.has_room():
+                while planner.unseen and self._budget.has_time():
                     tasks = planner.next_tasks(_PLANNING_SHARE * self._budget.clock.remaining)
-                    self.untuned += [task.look for task in tasks if not task.look.is_tuned]
+                    self.untuned += [task.info for task in tasks if not task.info.is_tuned]
                     self._listener.planned(
-                        {(t.look.gpu.name, t.entry.op, t.look.key) for t in tasks}
+                        {(t.info.gpu.name, t.entry.op, t.info.key) for t in tasks}
                     )
                     self._tune_all(tasks)
             finally:
@@ -83,18 +83,18 @@ class Run:
         """Keys that others hold are tried again at the end, in case their workers have died."""
         waiting = []
         for task in tasks:
-            if task.is_only_call and task.look.is_tuned:
-                self._listener.passed_over(task.look.gpu, task.entry, "tuned already")
+            if task.is_only_call and task.info.is_tuned:
+                self._listener.passed_over(task.info.gpu, task.entry, "tuned already")
             else:
                 waiting.append(task)
         while waiting:
             held_by_others, to_come = [], sum(each.weight for each in waiting)
             for task in waiting:
-                if not self._budget.has_room():
+                if not self._budget.has_time():
                     return
                 to_come = max(to_come - task.weight, 0)
                 if not self._surviving(
-                    task.look.gpu, task.entry, partial(self._tune, task, to_come)
+                    task.info.gpu, task.entry, partial(self._tune, task, to_come)
                 ):
                     held_by_others.append(task)
             if waiting := held_by_others:
@@ -105,18 +105,18 @@ class Run:
         """Checks and times stored winners again. One that is now wrong leaves the database."""
 
         def recheck(row: Row, entry: Entry) -> bool:
-            spaces = [each for each in self._station.open(entry) if each.look.key.op == row.key.op]
-            space = max(spaces, key=lambda each: each.look.key == row.key, default=None)
+            spaces = [each for each in self._client.open(entry) if each.info.key.op == row.key.op]
+            space = max(spaces, key=lambda each: each.info.key == row.key, default=None)
             if space is None:
                 self._listener.passed_over(row.gpu, entry, "no longer a call of that op")
                 return True
-            contest = Contest(self._station, entry, space)
-            contest.recheck()
-            result = contest.decide()
+            tuning = KeyTuning(self._client, entry, space)
+            tuning.recheck()
+            result = tuning.decide()
             if not result.row and result.faults.keys() - {"declined"}:
                 store.remove(self._database, lambda each: each.identity() == row.identity())
                 result.was_removed = True
-            self._conclude(row.gpu, contest, None)
+            self._conclude(row.gpu, tuning, None)
             return True
 
         self._listener.planned({row.identity() for row, _ in stored})
@@ -124,13 +124,13 @@ class Run:
             for row, entry in stored:
                 self._surviving(row.gpu, entry, partial(recheck, row, entry))
 
-    def _conclude(self, gpu: Gpu, contest: Contest, lease: Lease | None) -> None:
-        result = contest.result
+    def _conclude(self, gpu: Gpu, tuning: KeyTuning, lease: Lease | None) -> None:
+        result = tuning.result
         if result.row:
             store.save(self._database, [result.row])
         self._listener.finished(gpu, result)
-        if contest.lending:
-            self._unlent.append(_Unlent(contest, lease))
+        if tuning.lending:
+            self._unlent.append(_Unlent(tuning, lease))
         self._lend(wait=False)
 
     @contextmanager
@@ -143,13 +143,13 @@ class Run:
             with suppress(OutOfTime):
                 self._lend(wait=False)
             for each in self._unlent:
-                self._listener.not_lent(each.contest.result, None)
+                self._listener.not_lent(each.tuning.result, None)
                 _hand_in(*each)
 
     def _lend(self, *, wait: bool) -> None:
-        checker = self._station.checker
+        checker = self._client.checker
         for each in self._unlent[:]:
-            check, result = each.contest.lending, each.contest.result
+            check, result = each.tuning.lending, each.tuning.result
             assert check
             assert result.row
             if not (wait or check.is_done):
@@ -173,7 +173,7 @@ class Run:
         try:
             return step()
         except torch.OutOfMemoryError:
-            self._station.make_room()
+            self._client.free_memory()
             self._listener.passed_over(gpu, entry, "too large for this GPU")
         except Unclaimed:
             self._listener.passed_over(gpu, entry, "outside its only= or dtypes=")
@@ -190,53 +190,57 @@ class Run:
 
     def _tune(self, task: Task, weight_to_come: float) -> bool:
         """False if another worker holds one of the task's keys."""
-        spaces = None if task.is_only_call else self._station.open(task.entry)
+        spaces = None if task.is_only_call else self._client.open(task.entry)
         is_complete, was_tuned_here = True, False
         # A later step with one way to run has nothing to tune, and its check costs the whole op's.
-        steps = [s.look for n, s in enumerate(spaces or ()) if n == 0 or len(s.kernels) > 1]
-        for look in [task.look] if spaces is None else steps:
-            self.untuned += [] if look.is_tuned else [look]
-            lease = "done" if look.is_tuned else self._claims.take(look)
+        steps = [s.info for n, s in enumerate(spaces or ()) if n == 0 or len(s.kernels) > 1]
+        for info in [task.info] if spaces is None else steps:
+            self.untuned += [] if info.is_tuned else [info]
+            lease = "done" if info.is_tuned else self._leases.take(info)
             if isinstance(lease, str):
                 is_complete &= lease == "done"
                 continue
             with ExitStack() as held:
                 held.callback(lease.release)
                 # Another process may have finished the key since this one last looked.
-                if spaces is None and (now := self._station.look(task.entry)[0]) and now.is_tuned:
+                if (
+                    spaces is None
+                    and (now := self._client.key_info(task.entry)[0])
+                    and now.is_tuned
+                ):
                     continue
-                space = next(s for s in self._station.open(task.entry) if s.look.key == look.key)
-                if space.look.is_tuned:
+                space = next(s for s in self._client.open(task.entry) if s.info.key == info.key)
+                if space.info.is_tuned:
                     continue
-                contest = self._search(task, space, weight_to_come)
+                tuning = self._search(task, space, weight_to_come)
                 # Other machines get the row once it is known whether it may be lent.
-                if contest.lending or lease.finish(contest.result.row, contest.search.study):
-                    self._conclude(look.gpu, contest, lease)
+                if tuning.lending or lease.finish(tuning.result.row, tuning.search.study):
+                    self._conclude(info.gpu, tuning, lease)
                     was_tuned_here = True
-                    if contest.lending:
+                    if tuning.lending:
                         held.pop_all()
         if is_complete and not was_tuned_here:
-            self._listener.passed_over(task.look.gpu, task.entry, "tuned already")
+            self._listener.passed_over(task.info.gpu, task.entry, "tuned already")
         return is_complete
 
-    def _search(self, task: Task, space: Space, weight_to_come: float) -> Contest:
-        station, entry = self._station, task.entry
-        contest = Contest(station, entry, space)
-        seconds = self._budget.seconds_for(task.weight, contest.try_default(), weight_to_come)
-        contest.search_until(
+    def _search(self, task: Task, space: Space, weight_to_come: float) -> KeyTuning:
+        client, entry = self._client, task.entry
+        tuning = KeyTuning(client, entry, space)
+        seconds = self._budget.seconds_for(task.weight, tuning.try_default(), weight_to_come)
+        tuning.search_until(
             time.monotonic() + seconds,
-            lambda trial, trials: self._listener.trying(station.device, entry, trial, trials),
+            lambda trial, trials: self._listener.trying(client.device, entry, trial, trials),
         )
-        started, lost = time.monotonic(), station.lost_seconds
-        contest.decide()
-        spent = time.monotonic() - started - (station.lost_seconds - lost)
+        started, lost = time.monotonic(), client.lost_seconds
+        tuning.decide()
+        spent = time.monotonic() - started - (client.lost_seconds - lost)
         self._budget.finishing_seconds = (self._budget.finishing_seconds + spent) / 2
-        return contest
+        return tuning
 
 
-def _hand_in(contest: Contest, lease: Lease | None) -> None:
+def _hand_in(tuning: KeyTuning, lease: Lease | None) -> None:
     if lease:
         try:
-            lease.finish(contest.result.row, contest.search.study)
+            lease.finish(tuning.result.row, tuning.search.study)
         finally:
             lease.release()

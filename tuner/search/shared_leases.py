@@ -20,7 +20,7 @@ import optuna
 import sqlalchemy
 
 from tuner.errors import UsageProblem
-from tuner.measure.worker import Look
+from tuner.measure.worker import KeyInfo
 from tuner.search.leases import Lease, identity
 from tuner.search.storage_urls import hide_passwords, shown_url
 from tuning_db import schema
@@ -34,7 +34,7 @@ _STORAGE_ERRORS = (
 )
 
 
-class SharedClaims:
+class SharedLeases:
     def __init__(self, url: str, lease_seconds: float) -> None:
         self._url, self._lease_seconds = url, lease_seconds
         self._held: set[_SharedLease] = set()
@@ -44,11 +44,11 @@ class SharedClaims:
             self.storage = _connect(url)
         threading.Thread(target=self._keep_leases, daemon=True).start()
 
-    def take(self, look: Look) -> Lease | Literal["busy", "done"]:
-        title = f"{look.key.op} {look.key.dtypes} {look.key.sizes} on {look.gpu.name}"[:400]
+    def take(self, info: KeyInfo) -> Lease | Literal["busy", "done"]:
+        title = f"{info.key.op} {info.key.dtypes} {info.key.sizes} on {info.gpu.name}"[:400]
         with self.talking():
             for attempt in count(1):
-                name, successor = (f"{title} {identity(look)} #{n}" for n in (attempt, attempt + 1))
+                name, successor = (f"{title} {identity(info)} #{n}" for n in (attempt, attempt + 1))
                 state = self.attributes(name)
                 if state is None:
                     return self._claim(name, successor)
@@ -61,8 +61,8 @@ class SharedClaims:
                     return "busy"
         raise AssertionError
 
-    def winners(self, looks: Iterable[Look]) -> list[Row]:
-        wanted, found = set(map(identity, looks)), []
+    def winners(self, infos: Iterable[KeyInfo]) -> list[Row]:
+        wanted, found = set(map(identity, infos)), []
         with self.talking():
             studies = self.storage.get_all_studies()
         for study in studies:
@@ -124,20 +124,20 @@ class SharedClaims:
 
 class _SharedLease:
     def __init__(
-        self, claims: SharedClaims, study: optuna.Study, successor: str, held: set[_SharedLease]
+        self, leases: SharedLeases, study: optuna.Study, successor: str, held: set[_SharedLease]
     ) -> None:
-        self._claims, self._study, self._successor, self._held = claims, study, successor, held
+        self._leases, self._study, self._successor, self._held = leases, study, successor, held
         self._writing = threading.Lock()
         held.add(self)
 
     def renew(self, seconds: float) -> None:
-        with self._writing, self._claims.talking():
+        with self._writing, self._leases.talking():
             if self in self._held:
                 self._study.set_user_attr("leased_until", time.time() + seconds)
 
     def finish(self, winner: Row | None, study: optuna.Study) -> bool:
-        with self._claims.talking():
-            if self._claims.attributes(self._successor) is not None:
+        with self._leases.talking():
+            if self._leases.attributes(self._successor) is not None:
                 return False
             self._study.set_user_attr("finished", winner and winner.flat())
             # The search ran in memory, where a trial does not wait for the network.

@@ -19,10 +19,10 @@ from tuned_kernels.runtime.cards import requested_card
 from tuned_kernels.tuning.workload import Entry
 from tuner import machine, terminal
 from tuner.errors import UsageProblem
-from tuner.measure.client import Station
+from tuner.measure.client import WorkerClient
 from tuner.measure.clock import Clock, OutOfTime
-from tuner.measure.worker import Look
-from tuner.search.leases import Claims, LocalClaims
+from tuner.measure.worker import KeyInfo
+from tuner.search.leases import Leases, LocalLeases
 from tuner.search.options import Options
 from tuner.search.progress import Display, is_failure
 from tuner.search.run import Run
@@ -53,14 +53,14 @@ def tune(options: Options, worker: Worker, started: float) -> int:
     store.save(options.database, [])  # And so is one that cannot be written.
 
     clock, display = Clock.for_budget(started, options.budget), Display()
-    claims, is_interrupted = _claims(options), False
-    with closing(claims):
-        jobs, runs, stations = [], [], []
+    leases, is_interrupted = _leases(options), False
+    with closing(leases):
+        jobs, runs, clients = [], [], []
         for number, device in enumerate(devices):
-            station = Station(worker, options.target, device, clock, options.timeout)
-            run = Run(station, options.database, claims, clock, display)
+            client = WorkerClient(worker, options.target, device, clock, options.timeout)
+            run = Run(client, options.database, leases, clock, display)
             runs.append(run)
-            stations.append(station)
+            clients.append(client)
             name = _gpu_name(device)
             twins = [n for n, other in enumerate(devices) if _gpu_name(other) == name]
             if options.refresh:
@@ -76,13 +76,13 @@ def tune(options: Options, worker: Worker, started: float) -> int:
         except KeyboardInterrupt:
             is_interrupted = True
         finally:
-            for station in stations:
-                station.close()
+            for client in clients:
+                client.close()
         received = _receive(
-            claims, options.database, [look for run in runs for look in run.untuned]
+            leases, options.database, [info for run in runs for info in run.untuned]
         )
 
-    display.checked([each.checker.statistics for each in stations], time.monotonic() - started)
+    display.checked([each.checker.statistics for each in clients], time.monotonic() - started)
     display.close(options.database, received=received)
     if is_interrupted:
         return INTERRUPTED
@@ -124,17 +124,17 @@ def _gpu_name(device: torch.device) -> str:
     return machine.installed_gpus()[device.index] if device.type == "cuda" else "emulated"
 
 
-def _claims(options: Options) -> Claims:
+def _leases(options: Options) -> Leases:
     if options.storage is None:
-        return LocalClaims(options.database)
+        return LocalLeases(options.database)
     file = options.storage.partition("sqlite:///")[2].partition("?")[0]
     if file and Path(file).resolve() == options.database.resolve():
         raise UsageProblem(
             f"--storage: {file} is the tuning database. Give the studies another file."
         )
-    from tuner.search.shared_leases import SharedClaims
+    from tuner.search.shared_leases import SharedLeases
 
-    return SharedClaims(options.storage, options.lease)
+    return SharedLeases(options.storage, options.lease)
 
 
 def _until_out_of_time(job: Callable[[], None]) -> None:
@@ -165,9 +165,9 @@ def _side_by_side(jobs: Sequence[Callable[[], None]], clock: Clock) -> None:
         raise errors[0]
 
 
-def _receive(claims: Claims, database: Path, looks: Sequence[Look]) -> int:
+def _receive(leases: Leases, database: Path, infos: Sequence[KeyInfo]) -> int:
     """Stores what other machines found for calls that had no usable row here."""
-    winners = claims.winners(looks)
+    winners = leases.winners(infos)
     held = {row.identity(): row for row in store.read(database)} if winners else {}
     new = [row for row in winners if held.get(row.identity()) != row]
     if new:

@@ -1,4 +1,4 @@
-"""Calls for the skeletons and variants that neither the benchmark nor a model's layers reach."""
+"""Calls for the kernels that neither the benchmark nor a model's layers reach."""
 
 from __future__ import annotations
 

@@ -139,7 +139,7 @@ _activation(
     "underflow and the rounding of β·x",
     cases=_softplus_cases,
     reference=_softplus,
-    peer=F.softplus,
+    baseline=F.softplus,
 )
 
 
@@ -198,7 +198,9 @@ def _gated(name: str, gate: Callable[..., Tensor], slack: Slack, **fields: Any) 
     usual = {"cases": partial(operands_cases, "ab"), "errors": {"shapes": mismatched("a", "b")}}
     judge = promoted(within(allowance, "the gate's bound times |b|, and one more rounding"))
     fields = {**usual, **fields}
-    built_in(name, reference=fused(steps), peer=steps, judge=judge, out=True, light=True, **fields)
+    built_in(
+        name, reference=fused(steps), baseline=steps, judge=judge, out=True, light=True, **fields
+    )
 
 
 _gated("silu_mul", F.silu, _underflow)
@@ -232,7 +234,7 @@ def _two_steps(
     built_in(
         name,
         reference=fused(steps),
-        peer=steps,
+        baseline=steps,
         cases=partial(operands_cases, "abc"),
         dtypes=NUMBERS,
         judge=promoted(within(allowance, "1 ulp, plus the rounding of the first step")),

@@ -137,7 +137,7 @@ built_in(
 built_in(
     "where",
     reference=_where,
-    peer=torch.where,
+    baseline=torch.where,
     cases=_where_cases,
     dtypes=EVERY_DTYPE,
     out=True,

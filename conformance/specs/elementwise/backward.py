@@ -28,8 +28,8 @@ def _far_apart(fill: values.Fill) -> Tensor:
     return (1 + fill.gaussian().tanh() / 2) * fill.integers(-reach, reach).float().exp2()
 
 
-def _pointwise_cases(draw: Draw) -> Arguments:
-    """Two gradients at once, since the skeleton's other ops have one result."""
+def _cases(draw: Draw) -> Arguments:
+    """Two gradients at once, since the kernel template's other ops have one result."""
     shape = shapes.shape(draw)
     op = draw.choice("op", ("silu_mul", "mul", "maximum", *("div", "atan2") * draw.extended))
     kind = _far_apart if op in ("div", "atan2") else values.normal
@@ -71,7 +71,7 @@ def _pointwise_backward(
 built_in(
     "pointwise_backward",
     reference=_pointwise_backward,
-    cases=_pointwise_cases,
+    cases=_cases,
     judge=by_rounding,
     errors={
         "unknown op": Invalid(

@@ -228,7 +228,7 @@ def _atan2(input: Tensor, other: Tensor) -> Tensor:
 _binary(
     "atan2",
     reference=_atan2,
-    peer=torch.atan2,
+    baseline=torch.atan2,
     cases=partial(_tensor_pair, kinds=(values.normal, values.special, scattered)),
     dtypes=_ORDERED,
     judge=promoted(within(lambda answer, *args: function_error(answer, 4), "4 ulp")),
@@ -268,7 +268,7 @@ def _clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
 _binary(
     "clamp",
     reference=_clamp,
-    peer=torch.clamp,
+    baseline=torch.clamp,
     cases=_clamp_cases,
     dtypes=REALS,
     judge=promoted(ulps(0), numbers_too=True),
@@ -317,7 +317,7 @@ def _filling(
 _binary(
     "masked_fill",
     reference=_masked_fill,
-    peer=torch.masked_fill,
+    baseline=torch.masked_fill,
     cases=_masked_fill_cases,
     dtypes=EVERY_DTYPE,
     errors={

@@ -1,4 +1,4 @@
-"""What the specs of pointwise ops share."""
+"""What the specs of elementwise ops share."""
 
 from __future__ import annotations
 

@@ -27,7 +27,7 @@ def formula_spec(formula: Formula) -> Spec:
     return Spec(
         formula.name,
         reference=partial(_reference, formula),
-        peer=lambda *operands: as_torch_ops(formula, operands, *_working(operands)),
+        baseline=lambda *operands: as_torch_ops(formula, operands, *_working(operands)),
         cases=partial(_cases, names, divisors),
         judge=partial(_judge, formula),
         errors={"shapes": mismatched(*names)} if len(names) > 1 else {},

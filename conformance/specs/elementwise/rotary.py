@@ -41,11 +41,11 @@ def _terms(x: Tensor, cos: Tensor, sin: Tensor, *, inverse: bool) -> tuple[Tenso
 
 
 def _rotation(name: str, turned: str, *, inverse: bool) -> None:
-    def peer(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def baseline(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         return torch.add(*_terms(x, cos, sin, inverse=inverse))
 
     def reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        return torch.empty_like(-x).copy_(peer(x, cos, sin))
+        return torch.empty_like(-x).copy_(baseline(x, cos, sin))
 
     def allowance(answer: Answer, *operands: Tensor) -> Tensor:
         straight, crossed = _terms(*operands, inverse=inverse)
@@ -65,7 +65,7 @@ def _rotation(name: str, turned: str, *, inverse: bool) -> None:
             "odd width": Invalid(shaped((2, 5), (2, 5)), RuntimeError, names=turned, mentions="5"),
             "tables": Invalid(shaped((2, 8), (3, 8)), RuntimeError, names="cos", mentions="3"),
         },
-        peer=peer,
+        baseline=baseline,
         typical=lambda draw, rows, width: shaped((max(width // 128, 1), rows, 128), (rows, 128))(
             draw
         ),

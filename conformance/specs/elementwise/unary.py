@@ -100,7 +100,7 @@ for _name in ELEMENTARY:
     _unary(
         _name,
         reference=_REFERENCES.get(_name, _torchs),
-        peer=_torchs,
+        baseline=_torchs,
         dtypes=_ORDERED,
         judge=_library_function(_name),
     )
@@ -167,7 +167,7 @@ def _round(input: Tensor, decimals: int = 0) -> Tensor:
 _unary(
     "round",
     reference=_round,
-    peer=torch.round,
+    baseline=torch.round,
     cases=_round_cases,
     dtypes=REALS,
     judge=within(_round_allowance, "exact; with decimals, 2 ulp and either side of a near tie"),
@@ -246,7 +246,7 @@ def _judge_cast(inputs: Inputs) -> Verify:
 _unary(
     "cast",
     reference=_cast,
-    has_peer=True,
+    has_baseline=True,
     cases=_cast_cases,
     dtypes=EVERY_DTYPE,
     judge=_judge_cast,

@@ -201,7 +201,7 @@ for _name in ("fft", "ifft", "rfft", "irfft", "fft2", "ifft2", "rfft2", "irfft2"
     built_in(
         f"fft.{_name}",
         reference=_each.reference,
-        peer=_each.by_torch,
+        baseline=_each.by_torch,
         cases=_each.cases,
         dtypes=(*_complex, *_REALS, *[torch.int32] * (_name in ("fft", "irfft2"))),
         judge=within(_each.allowance, _RULE),
@@ -224,7 +224,7 @@ for _name in ("fftshift", "ifftshift"):
     built_in(
         f"fft.{_name}",
         reference=lambda input, dim=None, shift=_shift: shift(input.contiguous(), dim),
-        peer=_shift,
+        baseline=_shift,
         cases=_shift_cases,
         dtypes=(torch.float32, torch.bfloat16, torch.uint8, torch.complex64, torch.complex128),
         light=True,

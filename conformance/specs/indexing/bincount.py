@@ -74,7 +74,7 @@ def _fill(**arguments: Any) -> dict[str, values.Values]:
 built_in(
     "bincount",
     reference=_bincount,
-    peer=torch.bincount,
+    baseline=torch.bincount,
     cases=_cases,
     dtypes=INTEGERS,
     judge=within(_allowance, "1 ulp + n·eps·Σ|terms|, and exact on small integers"),

@@ -49,7 +49,7 @@ def _gather_with(shape: Shape) -> Invalid:
 built_in(
     "gather",
     reference=_gather,
-    peer=torch.gather,
+    baseline=torch.gather,
     cases=lambda draw: call(*along_dim(draw, draw.choice("values", MOVED_VALUES))),
     dtypes=EVERY_DTYPE,
     out=True,
@@ -109,7 +109,7 @@ def _gather_nd_with(shape: Shape, *numbers: int, **kwargs: Any) -> Any:
 built_in(
     "gather_nd",
     reference=_gather_nd,
-    peer=lambda input, index: input[index.unbind(-1)],
+    baseline=lambda input, index: input[index.unbind(-1)],
     cases=_gather_nd_cases,
     dtypes=EVERY_DTYPE,
     fill=_coordinates,
@@ -162,7 +162,7 @@ def _huge_embedding(draw: Draw) -> Arguments:
 built_in(
     "embedding",
     reference=_embedding,
-    peer=functional.embedding,
+    baseline=functional.embedding,
     cases=_embedding_cases,
     dtypes=EVERY_DTYPE,
     fill=lambda weight, **others: {"input": values.below(weight.shape[0])},

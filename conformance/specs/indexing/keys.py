@@ -191,7 +191,7 @@ def _huge_index(draw: Draw) -> Arguments:
 built_in(
     "index",
     reference=_index,
-    peer=lambda input, key: input[key],
+    baseline=lambda input, key: input[key],
     cases=_index_cases,
     dtypes=EVERY_DTYPE,
     fill=_indices_in_key,
@@ -202,9 +202,9 @@ built_in(
 
 
 def _selected_shape(shape: Shape, key: Sequence[Any]) -> Shape:
-    """The shape of `input[key]`, which PyTorch works out here on stand-ins."""
+    """The shape of `input[key]`, which PyTorch works out here on placeholders."""
 
-    def stand_in(entry: Any) -> Any:
+    def placeholder(entry: Any) -> Any:
         if not isinstance(entry, Recipe):
             return entry
         if entry.dtype in _MASKS:
@@ -212,7 +212,7 @@ def _selected_shape(shape: Shape, key: Sequence[Any]) -> Shape:
         return torch.zeros(entry.shape, dtype=torch.int64)
 
     nothing = torch.zeros((), dtype=torch.bool).expand(shape)
-    return tuple(nothing[tuple(map(stand_in, key))].shape)
+    return tuple(nothing[tuple(map(placeholder, key))].shape)
 
 
 def _index_put_cases(draw: Draw) -> Arguments:
@@ -276,7 +276,7 @@ def _put_values(shape: Shape, *, other_dtype: bool = False) -> Invalid:
 built_in(
     "index_put",
     reference=_index_put,
-    peer=_assigned,
+    baseline=_assigned,
     cases=_index_put_cases,
     dtypes=EVERY_DTYPE,
     judge=judge_update(_put_update),

@@ -59,7 +59,7 @@ def _with_float64_out(*arguments: object, draw: Draw) -> Arguments:
 built_in(
     "nonzero",
     reference=_nonzero,
-    peer=torch.nonzero,
+    baseline=torch.nonzero,
     cases=_nonzero_cases,
     dtypes=EVERY_DTYPE,
     out=True,
@@ -103,7 +103,7 @@ def _huge_selection(draw: Draw) -> Arguments:
 built_in(
     "masked_select",
     reference=lambda input, mask: by_bits(lambda source: source.masked_select(mask), input),
-    peer=torch.masked_select,
+    baseline=torch.masked_select,
     cases=_masked_select_cases,
     dtypes=EVERY_DTYPE,
     out=True,

@@ -39,7 +39,7 @@ def _written_out(index: Tensor) -> Tensor:
 def _scatter_spec(name: str, describe: Callable[..., Update], **fields: Any) -> None:
     built_in(
         name,
-        peer=getattr(torch, name),
+        baseline=getattr(torch, name),
         judge=judge_update(describe),
         out=True,
         repeats=False,

@@ -137,7 +137,7 @@ def huge_along_rows(draw: Draw, picks: int) -> tuple[Recipe, int, Recipe]:
 built_in(
     "index_select",
     reference=_index_select,
-    peer=torch.index_select,
+    baseline=torch.index_select,
     cases=_index_select_cases,
     dtypes=EVERY_DTYPE,
     out=True,

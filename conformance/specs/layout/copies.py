@@ -54,7 +54,7 @@ def _huge_transpose(draw: Draw) -> Arguments:
 built_in(
     "contiguous",
     reference=lambda input, **options: input.contiguous(**options),
-    has_peer=True,
+    has_baseline=True,
     cases=_contiguous_cases,
     dtypes=EVERY_DTYPE,
     light=True,
@@ -93,7 +93,7 @@ def _blank(like: Tensor) -> Tensor:
 built_in(
     "copy_",
     reference=lambda dst, src, non_blocking=False: _blank(dst).copy_(src),
-    peer=Tensor.copy_,
+    baseline=Tensor.copy_,
     cases=_copy_cases,
     dtypes=EVERY_DTYPE,
     light=True,
@@ -126,7 +126,7 @@ def _fill_cases(draw: Draw) -> Arguments:
 built_in(
     "fill_",
     reference=lambda input, value: _blank(input).fill_(value),
-    peer=Tensor.fill_,
+    baseline=Tensor.fill_,
     cases=_fill_cases,
     dtypes=EVERY_DTYPE,
     light=True,

@@ -110,7 +110,7 @@ def _arange(start: float = 0, end: float | None = None, step: float = 1, **optio
 built_in(
     "arange",
     reference=_arange,
-    peer=torch.arange,
+    baseline=torch.arange,
     cases=_arange_cases,
     dtypes=REALS,
     judge=within(_ramp_allowance, "1 ulp + eps·(|value| + 32·|step|) + 2·eps(accumulator)·max"),
@@ -170,7 +170,7 @@ def _linspace_allowance(
 built_in(
     "linspace",
     reference=_linspace,
-    peer=torch.linspace,
+    baseline=torch.linspace,
     cases=_linspace_cases,
     dtypes=(*REALS, *COMPLEX),
     judge=within(_linspace_allowance, "1 ulp + 3·eps·max(|start|, |end|)"),
@@ -212,7 +212,7 @@ def _huge_labels(draw: Draw) -> Arguments:
 built_in(
     "one_hot",
     reference=lambda tensor, num_classes=-1: F.one_hot(tensor.long(), num_classes),
-    peer=F.one_hot,
+    baseline=F.one_hot,
     cases=_one_hot_cases,
     dtypes=(torch.int64,),
     fill=lambda tensor, num_classes=-1: {"tensor": values.below(max(num_classes, 0) or 16)},

@@ -29,7 +29,7 @@ def _moves(name: str, move: Callable[..., Tensor], **fields: Any) -> None:
     def reference(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return by_bits(lambda source: move(source, *args, **kwargs), input)
 
-    defaults = {"reference": reference, "peer": move, "dtypes": EVERY_DTYPE, "light": True}
+    defaults = {"reference": reference, "baseline": move, "dtypes": EVERY_DTYPE, "light": True}
     built_in(name, **{**defaults, **fields})
 
 

@@ -123,7 +123,7 @@ def _solves_band(
 built_in(
     "linalg.solve_banded",
     reference=on_plain_copies(_solve_banded),
-    peer=_solve_densely,
+    baseline=_solve_densely,
     cases=_banded_cases,
     dtypes=DTYPES,
     judge=having(_solves_band),

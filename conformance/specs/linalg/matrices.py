@@ -280,7 +280,7 @@ def linalg_spec(
         )
     defaults = {
         "reference": on_plain_copies(getattr(torch.linalg, name)),
-        "peer": getattr(torch.linalg, name),
+        "baseline": getattr(torch.linalg, name),
         "dtypes": DTYPES,
         "out": True,
         "light": True,

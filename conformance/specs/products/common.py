@@ -82,7 +82,7 @@ def operands(
             0 if name == empty else size for name, size in zip("mkn", (m, k, n), strict=True)
         )
     if draw.extended and extent != "many batches" and draw.flag("aligned sizes"):
-        m, k, n = (-(-size // 16) * 16 for size in (m, k, n))  # As the copy engine needs them.
+        m, k, n = (-(-size // 16) * 16 for size in (m, k, n))  # As TMA needs them.
 
     kind = draw.choice("values", _VALUES)
     other_kind = {values.spike: values.small_integers, values.some_nan: values.normal}.get(

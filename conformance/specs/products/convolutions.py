@@ -117,7 +117,7 @@ for _rank in (1, 2):
         errors={
             "channels": mismatch(("input", "weight"), (1, 3, *[5] * _rank), (2, 4, *[1] * _rank))
         },
-        peer=getattr(F, f"conv{_rank}d"),
+        baseline=getattr(F, f"conv{_rank}d"),
         typical=partial(_typical, _rank),
         light=True,
     )

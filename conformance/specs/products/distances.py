@@ -142,7 +142,7 @@ built_in(
     dtypes=FLOATS,
     judge=within(_allowance, _RULE),
     errors={"widths": mismatch(("x1", "x2"), (2, 3), (2, 4))},
-    peer=torch.cdist,
+    baseline=torch.cdist,
     typical=lambda draw, rows, width: call(*dense(draw, x1=(rows, 64), x2=(width // 2, 64))),
     light=True,
 )
@@ -161,7 +161,7 @@ built_in(
     errors={
         "p": Invalid(lambda draw: call(draw.tensor("input", (3, 4)), -1), RuntimeError, names="p")
     },
-    peer=torch.pdist,
+    baseline=torch.pdist,
     typical=lambda draw, rows, width: call(*dense(draw, input=(width // 2, 64))),
     light=True,
 )

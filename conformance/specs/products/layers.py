@@ -49,7 +49,7 @@ built_in(
     dtypes=(*REALS, *COMPLEX),
     judge=_SUMMED,
     errors={"shapes": mismatch(("input", "weight"), (2, 3), (5, 4))},
-    peer=F.linear,
+    baseline=F.linear,
     light=True,
 )
 
@@ -85,7 +85,7 @@ built_in(
     reference=_linear_act,
     cases=_linear_act_cases,
     judge=within(_linear_act_allowance, "4 ulp + eps·|x| + 1.13 × the bound of the sum x"),
-    peer=lambda x, weight, bias=None, activation="gelu": getattr(F, activation)(
+    baseline=lambda x, weight, bias=None, activation="gelu": getattr(F, activation)(
         F.linear(x, weight, bias)
     ),
     errors={
@@ -114,7 +114,7 @@ built_in(
     ).contiguous(),
     cases=_linear_residual_cases,
     judge=_SUMMED,
-    peer=lambda x, weight, residual, bias=None: F.linear(x, weight, bias) + residual,
+    baseline=lambda x, weight, residual, bias=None: F.linear(x, weight, bias) + residual,
     errors={
         "residual": Invalid(
             lambda draw: call(
@@ -180,6 +180,6 @@ built_in(
             names="scale_a",
         )
     },
-    peer=partial(compat.scaled_mm, out_dtype=torch.bfloat16),
+    baseline=partial(compat.scaled_mm, out_dtype=torch.bfloat16),
     light=True,
 )

@@ -57,7 +57,7 @@ def _huge_product(draw: Draw) -> Arguments:
 built_in(
     "matmul",
     reference=on_dense(torch.matmul),
-    peer=torch.matmul,
+    baseline=torch.matmul,
     cases=lambda draw: call(*operands(draw)[:2]),
     dtypes=_MULTIPLIED,
     judge=_SUMMED,
@@ -75,7 +75,7 @@ def _special_case(
     built_in(
         name,
         reference=on_dense(getattr(torch, name)),
-        peer=getattr(torch, name),
+        baseline=getattr(torch, name),
         cases=lambda draw: call(*operands(draw, names, [form])[:2]),
         dtypes=_MULTIPLIED,
         judge=_SUMMED,
@@ -141,7 +141,7 @@ built_in(
             names="input",
         )
     },
-    peer=torch.addmm,
+    baseline=torch.addmm,
     light=True,
 )
 
@@ -254,7 +254,7 @@ built_in(
     dtypes=NUMBERS,
     judge=summed(lambda *operands: 1),
     out=True,
-    peer=torch.kron,
+    baseline=torch.kron,
     typical=lambda draw, rows, width: call(
         *dense(draw, input=(rows // 8, width // 16), other=(8, 16))
     ),

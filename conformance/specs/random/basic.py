@@ -1,4 +1,4 @@
-"""Specs for PyTorch's random ops. A reference gives the result's form, and `fitness` judges it."""
+"""Specs for PyTorch's random ops. A reference gives the result's form, and statistics judge it."""
 
 from __future__ import annotations
 
@@ -117,7 +117,7 @@ def _is_in_range(
 built_in(
     "randint",
     reference=_randint,
-    has_peer=True,
+    has_baseline=True,
     cases=_randint_cases,
     dtypes=(*REALS, torch.bool),
     judge=drawn_from(_is_in_range),
@@ -332,7 +332,7 @@ def _bad_weights(*numbers: float, samples: int = 1, names: str = "input") -> Inv
 built_in(
     "multinomial",
     reference=_multinomial,
-    peer=torch.multinomial,
+    baseline=torch.multinomial,
     cases=_multinomial_cases,
     judge=drawn_from(_is_multinomial),
     out=True,

@@ -82,7 +82,7 @@ for _name in ("max", "min", "amax", "amin"):
         _name,
         _EMPTY,
         reference=getattr(torch, _name) if _name[0] == "a" else _in_any_form(_name),
-        peer=getattr(torch, _name),
+        baseline=getattr(torch, _name),
         cases=over_dims(ORDER_VALUES, needs_elements=True) if _name[0] == "a" else _along_one_dim,
         dtypes=(*REALS, torch.bool),
         judge=ulps(0),

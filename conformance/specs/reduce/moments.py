@@ -116,7 +116,7 @@ reduction(
     strict_gradient=StrictGradient(
         (values.off_centre, values.large, values.near_top), _logsumexp_below_top
     ),
-    peer=torch.logsumexp,
+    baseline=torch.logsumexp,
 )
 
 

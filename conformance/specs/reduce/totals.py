@@ -141,7 +141,7 @@ reduction(
     dtypes=NUMBERS,
     judge=after_cast(ours_against(_prod_in_range, within(_prod_allowance, PRODUCT_RULE))),
     strict_gradient=StrictGradient((*FAR_PRODUCT_VALUES, one_special_factor), _prod_in_range),
-    peer=torch.prod,
+    baseline=torch.prod,
 )
 
 
@@ -184,7 +184,7 @@ built_in(
         ),
     },
     huge={"vectors": _huge_vectors},
-    peer=torch.dot,
+    baseline=torch.dot,
     light=True,
 )
 
@@ -208,7 +208,7 @@ built_in(
             lambda draw: call(draw.tensor("input", (3,), lead=True)), RuntimeError, names="input"
         )
     },
-    peer=torch.trace,
+    baseline=torch.trace,
     light=True,
 )
 

@@ -69,14 +69,14 @@ def _softmax_backward(name: str, terms: Callable[..., tuple[Tensor, Tensor, Tens
             allowed += (softmax_error(answer, output, dim) * sizes).nan_to_num(0.0, 0.0)
         return allowed
 
-    peer = getattr(torch, f"_{name}_data")
+    baseline = getattr(torch, f"_{name}_data")
     built_in(
         name,
         reference=reference,
         cases=_softmax_cases,
         judge=linear_in_first(allowance, "2 ulp + the bound of a sum"),
         errors=_mismatch("output", -1),
-        peer=lambda grad, output, dim: peer(grad, output, dim, output.dtype),
+        baseline=lambda grad, output, dim: baseline(grad, output, dim, output.dtype),
         light=True,
     )
 

@@ -116,7 +116,7 @@ built_in(
         "reduction": Invalid(_with_targets(0, reduction="max"), ValueError, names="reduction"),
     },
     huge={"rows": _huge_loss},
-    peer=F.cross_entropy,
+    baseline=F.cross_entropy,
     fill=_fill_targets,
     typical=lambda *sizes: call(*_typical_loss(*sizes)),
     light=True,

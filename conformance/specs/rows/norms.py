@@ -243,7 +243,7 @@ built_in(
     strict_gradient=StrictGradient(RANGE_VALUES, _rms_norm_in_range),
     errors=_errors(1),
     huge={"rows": _huge_rms_norm},
-    peer=F.rms_norm,
+    baseline=F.rms_norm,
     light=True,
 )
 built_in(
@@ -293,7 +293,7 @@ built_in(
             mentions="6",
         )
     },
-    peer=F.group_norm,
+    baseline=F.group_norm,
     typical=lambda draw, rows, width: call(*dense(draw, input=(rows // 192 or 1, 128, width)), 32),
     light=True,
 )
@@ -323,7 +323,7 @@ def _add_norm(name: str, norm: Callable[..., Tensor], judge: Judge, *parameters:
     )
     built_in(
         name,
-        has_peer=True,
+        has_baseline=True,
         reference=reference,
         cases=_cases(*parameters, adds=True),
         judge=judge_both,
@@ -386,9 +386,14 @@ def _with_statistics(
 
         return verify
 
-    peer = F.layer_norm if is_centred else F.rms_norm
+    baseline = F.layer_norm if is_centred else F.rms_norm
     built_in(
-        name, reference=reference, cases=_cases(*parameters), judge=judge_all, peer=peer, light=True
+        name,
+        reference=reference,
+        cases=_cases(*parameters),
+        judge=judge_all,
+        baseline=baseline,
+        light=True,
     )
 
 

@@ -114,7 +114,7 @@ _scan(
     _exclusive_cumsum,
     _SUMMED,
     cases=_cases(SUM_VALUES),
-    peer=lambda input, dim, **options: input.cumsum(dim, **options) - input,
+    baseline=lambda input, dim, **options: input.cumsum(dim, **options) - input,
     errors=_ERRORS,
     huge={"vector": _huge_vector(values.small_integers)},
 )

@@ -67,11 +67,11 @@ _sort_spec = partial(
     out=True,
     light=True,
 )
-_sort_spec("sort", reference=stably_sorted, peer=torch.sort, huge={"rows": huge_by_rows(-1)})
+_sort_spec("sort", reference=stably_sorted, baseline=torch.sort, huge={"rows": huge_by_rows(-1)})
 _sort_spec(
     "argsort",
     reference=lambda *args, **kwargs: stably_sorted(*args, **kwargs).indices,
-    peer=torch.argsort,
+    baseline=torch.argsort,
     out=True,
     huge={"rows": huge_by_rows(-1)},
 )

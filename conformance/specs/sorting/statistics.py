@@ -98,7 +98,7 @@ _ERRORS = {
 built_in(
     "median",
     reference=_contiguous_median,
-    peer=torch.median,
+    baseline=torch.median,
     picked=picked,
     cases=partial(_cases, may_be_whole=True),
     dtypes=REALS,
@@ -111,7 +111,7 @@ built_in(
 built_in(
     "mode",
     reference=_mode_without_nan,
-    peer=torch.mode,
+    baseline=torch.mode,
     picked=picked,
     cases=partial(_cases, may_be_whole=False),
     dtypes=(*REALS, torch.bool),

@@ -137,7 +137,7 @@ _BY_ATOMICS = within(_atomics_allowance, "1 ulp + n·eps·Σ|terms|, and exact o
 built_in(
     "sparse.to_dense",
     reference=_densified,
-    peer=torch.Tensor.to_dense,
+    baseline=torch.Tensor.to_dense,
     cases=_to_dense_cases,
     dtypes=(torch.float32, torch.float64, torch.int32, torch.int64),
     judge=_BY_ATOMICS,

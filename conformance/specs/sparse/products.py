@@ -101,7 +101,7 @@ for _name, _widths, _dtypes in (
     built_in(
         f"sparse.{_name}",
         reference=_times_dense,
-        peer=torch.matmul,
+        baseline=torch.matmul,
         cases=partial(_dense_cases, _widths),
         dtypes=_dtypes,
         judge=added(_line_lengths),
@@ -144,7 +144,7 @@ def _spgemm_typical(draw: Draw, rows: int, width: int) -> Arguments:
 built_in(
     "sparse.spgemm",
     reference=_spgemm,
-    peer=torch.matmul,
+    baseline=torch.matmul,
     cases=_spgemm_cases,
     dtypes=_SOME,
     judge=added(),

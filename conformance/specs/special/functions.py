@@ -45,17 +45,17 @@ def _scipy(name: str, *arguments: Tensor) -> Tensor:
 
 
 def _in_double(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    """`function` on double-precision tensors, with the dtype and strides of a pointwise result."""
+    """`function` in double precision, with the dtype and strides of an elementwise result."""
     operation = (torch.sqrt, torch.div, torch.addcmul)[len(arguments) - 1]
     like = operation(*arguments)
     if any(each.dtype != like.dtype for each in arguments if isinstance(each, Tensor)):
         # On the CPU, PyTorch converts an operand by a copy, which may have other strides.
-        like = operation(*(_stand_in(each, like.dtype) for each in arguments))
+        like = operation(*(_placeholder(each, like.dtype) for each in arguments))
     wide = (torch.as_tensor(each, dtype=torch.float64, device=like.device) for each in arguments)
     return like.copy_(function(*torch.broadcast_tensors(*wide)))
 
 
-def _stand_in(value: Any, dtype: torch.dtype) -> Any:
+def _placeholder(value: Any, dtype: torch.dtype) -> Any:
     if not isinstance(value, Tensor):
         return value
     return torch.empty_strided(value.shape, value.stride(), dtype=dtype, device=value.device)
@@ -87,7 +87,7 @@ def _declare(
     built_in(
         f"special.{name}",
         reference=reference,
-        peer=getattr(torch.special, name, None),
+        baseline=getattr(torch.special, name, None),
         judge=promoted(within(allowance, f"10 ulp, or 1 for halves{rule}")),
         out=True,
         light=True,

@@ -163,7 +163,7 @@ def _counting(*args: Any, of: Values = values.ones) -> Cases:
 built_in(
     "histc",
     reference=_histc,
-    peer=torch.histc,
+    baseline=torch.histc,
     cases=_histc_cases,
     judge=ours_against(_histc_untruncated, exact),
     dtypes=REALS,
@@ -242,7 +242,7 @@ def _are_the_distinct_values(
 built_in(
     "unique",
     reference=_unique,
-    peer=torch.unique,
+    baseline=torch.unique,
     cases=_unique_cases,
     dtypes=(*REALS, torch.bool),
     judge=satisfies(_are_the_distinct_values),

@@ -169,7 +169,7 @@ _ERRORS = {
 built_in(
     "cov",
     reference=_computed_in_double(_cov),
-    peer=torch.cov,
+    baseline=torch.cov,
     cases=_cov_cases,
     dtypes=(*REALS, *COMPLEX),
     judge=homogeneous(
@@ -190,7 +190,7 @@ built_in(
 built_in(
     "corrcoef",
     reference=_computed_in_double(torch.corrcoef),
-    peer=torch.corrcoef,
+    baseline=torch.corrcoef,
     cases=lambda draw: call(_observed(draw)),
     dtypes=(*REALS, *COMPLEX),
     judge=homogeneous(

@@ -6,17 +6,19 @@ from torch import Tensor
 
 from tuned_kernels.elementwise.declare import unary
 from tuned_kernels.elementwise.rules import SAME_DTYPE, Role
-from tuned_kernels.elementwise.template import Pointwise
+from tuned_kernels.elementwise.template import Elementwise
 from tuned_kernels.runtime.dtypes import FLOATS, REALS
 from tuned_kernels.runtime.public import operation
 
 
-def _activation(name: str, formula: str, *coefficients: str, **forms: str) -> Pointwise:
+def _activation(name: str, formula: str, *coefficients: str, **forms: str) -> Elementwise:
     operands = {"input": Role.TENSOR, **dict.fromkeys(coefficients, Role.COEFFICIENT)}
-    return Pointwise(name, formula, operands=operands, dtypes=FLOATS, rules=SAME_DTYPE, forms=forms)
+    return Elementwise(
+        name, formula, operands=operands, dtypes=FLOATS, rules=SAME_DTYPE, forms=forms
+    )
 
 
-_relu = Pointwise("relu", "input < 0 ? 0 : input", operands={"input": Role.TENSOR}, dtypes=REALS)
+_relu = Elementwise("relu", "input < 0 ? 0 : input", operands={"input": Role.TENSOR}, dtypes=REALS)
 _silu = _activation("silu", "silu(input)")
 _gelu = _activation("gelu", "gelu(input)", tanh="tanh_gelu(input)")
 _leaky_relu = _activation(

@@ -13,7 +13,7 @@ from tuned_kernels.elementwise.declare import binary
 from tuned_kernels.elementwise.headers import with_headers
 from tuned_kernels.elementwise.problem import Input
 from tuned_kernels.elementwise.rules import FLOATING, Role, Rules
-from tuned_kernels.elementwise.template import Definition, Form, Pointwise
+from tuned_kernels.elementwise.template import Definition, Elementwise, Form
 from tuned_kernels.runtime import layout
 from tuned_kernels.runtime.dtypes import COMPLEX, FLOATS, INEXACT, NUMBERS, REALS
 from tuned_kernels.runtime.operands import Number, Operand, ScalarInfo
@@ -25,7 +25,7 @@ _SCALED = {**_PAIR, "alpha": Role.COEFFICIENT}
 _DIFFERENCE = Rules(takes_bools=False)
 _CHECKED = "Divided<T>{{T({}), other == 0}}"
 
-_add = Pointwise(
+_add = Elementwise(
     "add",
     "input + other",
     forms={
@@ -38,7 +38,7 @@ _add = Pointwise(
     operands=_SCALED,
     dtypes=NUMBERS,
 )
-_sub = Pointwise(
+_sub = Elementwise(
     "sub",
     "input - other",
     forms={"scaled": "Ranged::mul_add(T(-alpha), other, input)"},
@@ -46,7 +46,7 @@ _sub = Pointwise(
     dtypes=NUMBERS,
     rules=_DIFFERENCE,
 )
-_rsub = Pointwise(
+_rsub = Elementwise(
     "rsub",
     "other - input",
     forms={"scaled": "Ranged::mul_add(T(-alpha), input, other)"},
@@ -54,7 +54,7 @@ _rsub = Pointwise(
     dtypes=NUMBERS,
     rules=_DIFFERENCE,
 )
-_mul = Pointwise(
+_mul = Elementwise(
     "mul",
     "input * other",
     by_dtype=dict.fromkeys(COMPLEX, "Ranged::mul(input, other)"),
@@ -64,7 +64,7 @@ _mul = Pointwise(
 )
 
 
-class _Division(Pointwise):
+class _Division(Elementwise):
     """An integer `other` must not be zero."""
 
     @property
@@ -98,7 +98,7 @@ _div = _Division(
 )
 
 
-class _Power(Pointwise):
+class _Power(Elementwise):
     def strides(self, shape: Sequence[int], operands: Sequence[Operand]) -> tuple[int, ...]:
         """PyTorch's powers of a number are contiguous, whatever the exponents' layout."""
         base = operands[0]

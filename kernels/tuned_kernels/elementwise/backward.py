@@ -1,4 +1,4 @@
-"""The gradients of any pointwise op, one or two in a kernel."""
+"""The gradients of any elementwise op, one or two in a kernel."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from tuned_kernels.elementwise.derivatives import SLOPES, Slope
 from tuned_kernels.elementwise.headers import with_headers
 from tuned_kernels.elementwise.problem import Input, MapProblem, Twin, map_problem
-from tuned_kernels.elementwise.template import Pointwise
+from tuned_kernels.elementwise.template import Elementwise
 from tuned_kernels.elementwise.variants import VARIANTS
 from tuned_kernels.runtime import dtypes, layout
 from tuned_kernels.runtime.op import OPS, Op
@@ -35,7 +35,7 @@ from tuned_kernels.runtime.sources import digest, instantiate
 
 
 @lru_cache(maxsize=1024)
-def slopes_of(op: Pointwise, form: str | None) -> dict[int, Slope]:
+def slopes_of(op: Elementwise, form: str | None) -> dict[int, Slope]:
     return op.slopes(form)
 
 
@@ -72,7 +72,7 @@ class _Backward(Op[MapProblem]):
             layout.broadcast_shape(self.name, tensors),
             common_device(self.name, tensors),
         )
-        strides = layout.pointwise_strides(shape, tensors, beside_number=False)
+        strides = layout.elementwise_strides(shape, tensors, beside_number=False)
         output, *others = (
             to.other(number).describe(shape, strides, result, device)
             for number in range(len(slots))
@@ -96,10 +96,12 @@ class _Backward(Op[MapProblem]):
             form=" ".join([label, *map(str, slots)]),
         )
 
-    def _find(self, name: Any, form: Any, slots: tuple[int, ...]) -> tuple[Pointwise, list[Slope]]:
+    def _find(
+        self, name: Any, form: Any, slots: tuple[int, ...]
+    ) -> tuple[Elementwise, list[Slope]]:
         forward = OPS.get(name)
-        known = slopes_of(forward, form) if isinstance(forward, Pointwise) else {}
-        if not isinstance(forward, Pointwise) or not known:
+        known = slopes_of(forward, form) if isinstance(forward, Elementwise) else {}
+        if not isinstance(forward, Elementwise) or not known:
             raise ValueError(f"{self.name}: op {name!r} in form {form!r} has no slopes")
         if len(slots) not in (1, 2) or not set(slots) <= known.keys():
             raise ValueError(

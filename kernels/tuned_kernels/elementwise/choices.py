@@ -11,7 +11,7 @@ from torch import Tensor
 from tuned_kernels.elementwise.declare import binary
 from tuned_kernels.elementwise.problem import MapProblem
 from tuned_kernels.elementwise.rules import Role, Rules
-from tuned_kernels.elementwise.template import Pointwise
+from tuned_kernels.elementwise.template import Elementwise
 from tuned_kernels.runtime import dtypes, layout
 from tuned_kernels.runtime.operands import (
     Destination,
@@ -23,7 +23,7 @@ from tuned_kernels.runtime.operands import (
 from tuned_kernels.runtime.public import operation
 
 
-class _MaskedFill(Pointwise):
+class _MaskedFill(Elementwise):
     """Unlike `where`, it keeps its input's dtype, and its result is contiguous."""
 
     def prepare(
@@ -51,7 +51,7 @@ class _MaskedFill(Pointwise):
         return layout.dense_strides(shape)
 
 
-_where = Pointwise(
+_where = Elementwise(
     "where",
     "condition ? input : other",
     operands={"condition": Role.CONDITION, "input": Role.LIMITED, "other": Role.LIMITED},
@@ -64,7 +64,7 @@ _masked_fill = _MaskedFill(
     dtypes=None,
     rules=Rules(rounds_numbers=True),
 )
-_clamp = Pointwise(
+_clamp = Elementwise(
     "clamp",
     "minimum(maximum(input, min), max)",
     forms={"min": "maximum(input, min)", "max": "minimum(input, max)"},

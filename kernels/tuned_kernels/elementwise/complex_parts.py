@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.elementwise.rules import SAME_DTYPE, Role, Rules, at_least_float
-from tuned_kernels.elementwise.template import Pointwise
+from tuned_kernels.elementwise.template import Elementwise
 from tuned_kernels.runtime import dtypes, layout
 from tuned_kernels.runtime.operands import Operand
 from tuned_kernels.runtime.public import operation
 
 
-class _Angle(Pointwise):
+class _Angle(Elementwise):
     def strides(self, shape: Sequence[int], operands: Sequence[Operand]) -> tuple[int, ...]:
         """PyTorch's result for a complex input is contiguous, whatever the input's layout."""
         if operands[0].dtype.is_complex:
@@ -22,7 +22,7 @@ class _Angle(Pointwise):
         return super().strides(shape, operands)
 
 
-class _Complex(Pointwise):
+class _Complex(Elementwise):
     def promoted(self, values: Sequence[Operand]) -> torch.dtype:
         real, imag = (each.dtype for each in values)
         if real != imag:
@@ -40,7 +40,7 @@ _complex = _Complex(
     dtypes=(torch.float16, torch.float32, torch.float64),
     rules=Rules(result=torch.dtype.to_complex, casts_out=False),
 )
-_conj_physical = Pointwise(
+_conj_physical = Elementwise(
     "conj_physical",
     "conjugate(input)",
     operands={"input": Role.TENSOR},

@@ -1,4 +1,4 @@
-"""Copying one operand into a tensor of any dtype and layout, on the pointwise kernels."""
+"""Copying one operand into a tensor of any dtype and layout, on the elementwise kernels."""
 
 from __future__ import annotations
 

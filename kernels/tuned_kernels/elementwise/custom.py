@@ -19,7 +19,7 @@ from tuned_kernels.elementwise.headers import every_header
 from tuned_kernels.elementwise.node_types import double
 from tuned_kernels.elementwise.problem import INT128, Input
 from tuned_kernels.elementwise.rules import FLOATING, Role, to_bool
-from tuned_kernels.elementwise.template import Definition, Derivative, Form, Pointwise
+from tuned_kernels.elementwise.template import Definition, Derivative, Elementwise, Form
 from tuned_kernels.elementwise.translation import Translation
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.op import OPS
@@ -43,7 +43,7 @@ def pointwise(
         gate = kernels.pointwise("a * sigmoid(b) + c", "gate")
         gate(x, y, c=0.5)
 
-    formula: a Python expression in operands, numbers, operators and our pointwise operations.
+    formula: a Python expression in operands, numbers, operators and our elementwise operations.
     name: what errors, workloads and the database call the op. The default is made from the formula.
     operands: the order of the op's parameters. The default is that of their first appearance.
 
@@ -85,7 +85,7 @@ def _declare(full_name: str, formula: Formula) -> Callable[..., Tensor]:
     return operation(named(function, name, doc), full_name=full_name)
 
 
-class _Custom(Pointwise):
+class _Custom(Elementwise):
     is_built_in = False
 
     def __init__(self, full_name: str, formula: Formula) -> None:

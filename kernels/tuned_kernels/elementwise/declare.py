@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.elementwise.rules import ARITHMETIC, FLOATING, Role, Rules
-from tuned_kernels.elementwise.template import Pointwise
+from tuned_kernels.elementwise.template import Elementwise
 from tuned_kernels.runtime.dtypes import FLOATS
 from tuned_kernels.runtime.operands import Number
 from tuned_kernels.runtime.public import operation
@@ -36,7 +36,7 @@ def unary(
     role: Role = Role.TENSOR,
 ) -> Unary:
     """The operation `name(input, *, out=None)`."""
-    op = Pointwise(name, formula, operands={"input": role}, dtypes=dtypes, rules=rules)
+    op = Elementwise(name, formula, operands={"input": role}, dtypes=dtypes, rules=rules)
 
     def function(input: Tensor, *, out: Tensor | None = None) -> Tensor:
         return op.run((input,), (), out)
@@ -54,7 +54,7 @@ def binary(
 ) -> Binary:
     """The operation `name(input, other, *, out=None)`."""
     operands = dict(zip(("input", "other"), roles, strict=True))
-    op = Pointwise(name, formula, operands=operands, dtypes=dtypes, rules=rules)
+    op = Elementwise(name, formula, operands=operands, dtypes=dtypes, rules=rules)
 
     def function(
         input: Tensor | Number, other: Tensor | Number, *, out: Tensor | None = None

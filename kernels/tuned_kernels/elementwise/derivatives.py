@@ -1,7 +1,7 @@
-"""The derivative of each pointwise formula, as C++: an operand's gradient, given the result's.
+"""The derivative of each elementwise formula, as C++: an operand's gradient, given the result's.
 
-A slope may call the functions of `slopes.cuh` and `ranged.cuh`. Its factors are in an order that
-overflows only if the gradient does. At a kink it takes the side that PyTorch takes.
+A slope may call the functions of `derivatives.cuh` and `ranged.cuh`. Its factors are in an order
+that overflows only if the gradient does. At a kink it takes the side that PyTorch takes.
 """
 
 from __future__ import annotations

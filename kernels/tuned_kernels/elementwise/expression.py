@@ -15,7 +15,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from tuned_kernels.elementwise.rules import Role
-from tuned_kernels.elementwise.template import Pointwise
+from tuned_kernels.elementwise.template import Elementwise
 from tuned_kernels.runtime.op import OPS
 from tuned_kernels.runtime.registry import OPERATIONS
 
@@ -86,19 +86,19 @@ _TOO_DEEP = (
 _MOST_QUOTED = 120
 
 
-def callable_ops() -> dict[str, Pointwise]:
+def callable_ops() -> dict[str, Elementwise]:
     """The ops that a formula may call."""
     return {
         name: op
         for name, op in OPS.items()
-        if isinstance(op, Pointwise)
+        if isinstance(op, Elementwise)
         and op.is_built_in
         and op.is_elementwise
         and name not in _UNCALLABLE
     }
 
 
-def parameters(op: Pointwise) -> list[str]:
+def parameters(op: Elementwise) -> list[str]:
     """The operands of an op's usual formula."""
     mentioned = re.findall(r"\w+", op.usual.code)
     return [name for name in op.roles if name in mentioned]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tuned_kernels.elementwise.declare import Unary, unary
 from tuned_kernels.elementwise.rules import SAME_DTYPE, Role, Rules
-from tuned_kernels.elementwise.template import Form, Pointwise
+from tuned_kernels.elementwise.template import Elementwise, Form
 from tuned_kernels.runtime.dtypes import (
     FLOATS,
     INEXACT,
@@ -80,7 +80,7 @@ floor = _rounding("floor", "down")
 ceil = _rounding("ceil", "up")
 trunc = _rounding("trunc", "towards zero")
 
-_round = Pointwise(
+_round = Elementwise(
     "round",
     "rint(input)",
     forms={

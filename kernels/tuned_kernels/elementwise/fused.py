@@ -1,4 +1,4 @@
-"""Two pointwise ops in one pass over memory. Halves are rounded once, at the end."""
+"""Two elementwise ops in one pass over memory. Halves are rounded once, at the end."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tuned_kernels.elementwise.activations import tanh_form
 from tuned_kernels.elementwise.rules import Role
-from tuned_kernels.elementwise.template import Pointwise
+from tuned_kernels.elementwise.template import Elementwise
 from tuned_kernels.runtime.dtypes import FLOATS, NUMBERS, REALS
 from tuned_kernels.runtime.operands import Number
 from tuned_kernels.runtime.public import operation
@@ -15,9 +15,9 @@ from tuned_kernels.runtime.public import operation
 
 def _gated(
     name: str, gate: str, dtypes: tuple[torch.dtype, ...] = FLOATS, **forms: str
-) -> Pointwise:
+) -> Elementwise:
     operands = {"a": Role.TENSOR, "b": Role.VALUE}
-    return Pointwise(name, gate, operands=operands, dtypes=dtypes, forms=forms)
+    return Elementwise(name, gate, operands=operands, dtypes=dtypes, forms=forms)
 
 
 _silu_mul = _gated("silu_mul", "silu(a) * b")
@@ -26,8 +26,8 @@ _relu_mul = _gated("relu_mul", "(a < 0 ? 0 : a) * b", REALS)
 _sigmoid_mul = _gated("sigmoid_mul", "sigmoid(a) * b")
 
 _THREE = dict.fromkeys("abc", Role.VALUE)
-_mul_add = Pointwise("mul_add", "Ranged::mul_add(a, b, c)", operands=_THREE, dtypes=NUMBERS)
-_add_mul = Pointwise("add_mul", "Ranged::add_mul(a, b, c)", operands=_THREE, dtypes=NUMBERS)
+_mul_add = Elementwise("mul_add", "Ranged::mul_add(a, b, c)", operands=_THREE, dtypes=NUMBERS)
+_add_mul = Elementwise("add_mul", "Ranged::add_mul(a, b, c)", operands=_THREE, dtypes=NUMBERS)
 
 
 @operation

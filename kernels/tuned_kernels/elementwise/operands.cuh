@@ -1,10 +1,11 @@
-// The operands of a pointwise kernel. Each can be read by the element or by the pack, a run of
+// The operands of an elementwise kernel. Each can be read by the element or by the pack, a run of
 // elements along dimension 0, and decodes what it read into the type that the formula takes.
 #pragma once
 
 #include "layout.cuh"
 #include "packs.cuh"
-#include "slopes.cuh"
+// For the formulas of gradients.
+#include "derivatives.cuh"
 
 // How a pack of an input lies in memory, given that the output's pack is aligned.
 enum class Access { aligned, shifted, broadcast, stepped, transposed };

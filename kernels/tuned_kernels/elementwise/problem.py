@@ -1,4 +1,4 @@
-"""A pointwise call in canonical form, and how its tensors lie in memory."""
+"""An elementwise call in canonical form, and how its tensors lie in memory."""
 
 from __future__ import annotations
 

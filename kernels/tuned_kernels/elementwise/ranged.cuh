@@ -121,7 +121,7 @@ struct Ranged {
     return x;
   }
 
-  // `grad` times a slope, which is `function` of the operands and may itself be out of range.
+  // `grad` times a derivative, which is `function` of the operands and may itself be out of range.
   template <typename T, typename Function, typename... Others>
   static INLINE T chain(T grad, Function function, T first, Others... others) {
     const T slope = function(first, others...);
@@ -132,7 +132,7 @@ struct Ranged {
     return rescaled(product, grad, first, others...);
   }
 
-  // The slopes for `chain`. Each serves plain and `Scaled` numbers.
+  // The derivatives for `chain`. Each serves plain and `Scaled` numbers.
   struct Exp {
     template <typename N>
     INLINE N operator()(N x) const {
@@ -147,7 +147,7 @@ struct Ranged {
     }
   };
 
-  // The slope of sinh, or of cosh if ODD.
+  // The derivative of sinh, or of cosh if ODD.
   template <bool ODD>
   struct Hyperbolic {
     template <typename T>

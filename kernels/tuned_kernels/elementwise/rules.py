@@ -1,4 +1,4 @@
-"""The ways in which PyTorch's pointwise ops get from their operands' dtypes to their result's."""
+"""The ways in which PyTorch's elementwise ops get from their operands' dtypes to their result's."""
 
 from __future__ import annotations
 

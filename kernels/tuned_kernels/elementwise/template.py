@@ -1,4 +1,4 @@
-"""The declaration of a pointwise op: PyTorch's rules for its arguments, and its formula as C++."""
+"""Declaring an elementwise op: PyTorch's rules for its arguments, and its formula as C++."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ class Derivative(NamedTuple):
     statements: str = ""
 
 
-class Pointwise(Op[MapProblem]):
+class Elementwise(Op[MapProblem]):
     """An op that is a C++ expression in the names of its `operands`, whose type is `T`.
 
     The formula may call the functions in `math.cuh` and `ranged.cuh`. `dtypes` are those that the
@@ -164,7 +164,7 @@ class Pointwise(Op[MapProblem]):
         tensors = [each for each in operands if isinstance(each, TensorInfo)]
         numbers = (each for each in operands if isinstance(each, ScalarInfo))
         has_number = any(self.roles[each.name].is_value for each in numbers)
-        return layout.pointwise_strides(shape, tensors, beside_number=has_number)
+        return layout.elementwise_strides(shape, tensors, beside_number=has_number)
 
     def definition(self, form: Form, inputs: Sequence[Input], dtype: torch.dtype) -> Definition:
         name, base = f"{self.operation}_formula", instantiate("Math", dtype in _HALVES)

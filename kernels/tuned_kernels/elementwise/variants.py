@@ -1,4 +1,4 @@
-"""The three pointwise kernels: their search spaces, defaults and launch geometry."""
+"""The three elementwise kernels: their search spaces, defaults and launch geometry."""
 
 from __future__ import annotations
 

@@ -42,7 +42,7 @@ class _Tape(NamedTuple):
 def differentiate(
     op: Op[Any], operands: tuple[Any, ...], options: tuple[Any, ...], out: Out
 ) -> Any:
-    """An interposer. What it passes on, planning refuses: nothing is detached in silence."""
+    """A dispatch layer. What it passes on, planning refuses: nothing is detached in silence."""
     if not (torch.is_grad_enabled() and compat.any_requires_grad(*operands, out)):
         return None
     if op.name in WITHOUT_GRADIENT:

@@ -1,4 +1,4 @@
-"""Gradients of the pointwise ops. Nearly all come from their slopes, two to a kernel."""
+"""Gradients of the elementwise ops. Nearly all come from their slopes, two to a kernel."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tuned_kernels.elementwise.backward import pointwise_backward, slopes_of
 from tuned_kernels.elementwise.derivatives import SAME, SLOPES, ZERO
 from tuned_kernels.elementwise.rotary import rope_backward
 from tuned_kernels.elementwise.rules import to_bool
-from tuned_kernels.elementwise.template import Pointwise
+from tuned_kernels.elementwise.template import Elementwise
 from tuned_kernels.gradients.rules import (
     RULES,
     USERS_FORMULA,
@@ -48,7 +48,7 @@ def _from_slopes(
 
 
 def _of_operands(
-    op: Pointwise, form: str | None, slots: tuple[int, ...], reads: frozenset[int], saved: Saved
+    op: Elementwise, form: str | None, slots: tuple[int, ...], reads: frozenset[int], saved: Saved
 ) -> Sequence[Tensor]:
     name, grad = op.name if op.is_built_in else short_name(op.name), saved.grads[0]
     operands = tuple([each if n in reads else False for n, each in enumerate(saved.operands)])
@@ -68,7 +68,7 @@ RULES[USERS_FORMULA] = [_from_slopes]
 WITHOUT_GRADIENT.update(
     name
     for name, op in OPS.items()
-    if isinstance(op, Pointwise) and op.usual.rules.result is to_bool
+    if isinstance(op, Elementwise) and op.usual.rules.result is to_bool
 )
 
 

@@ -83,7 +83,7 @@ class KeyReader:
         return Places(shape, runs, picks, wraps=True, starts=self._starts, fixed=self._fixed)
 
     def result_strides(self) -> tuple[int, ...]:
-        """PyTorch lays `tensor[key]` out as it would a pointwise op on views of these tensors.
+        """PyTorch lays `tensor[key]` out as it would an elementwise op on views of these tensors.
 
         Even their strides in dimensions of size 1 bear on that, so it makes the indices' views.
         """
@@ -92,10 +92,10 @@ class KeyReader:
         views = [replace(self._tensor, shape=shape, strides=strides)]
         padded = self._around([1] * len(self._sliced), self._block)
         for _, index, _ in self._indices:
-            stand_in = torch.empty_strided(index.shape, index.strides, device="meta")
-            view = stand_in.expand(self._block).view(padded)
+            placeholder = torch.empty_strided(index.shape, index.strides, device="meta")
+            view = placeholder.expand(self._block).view(padded)
             views.append(replace(index, shape=padded, strides=view.stride()))
-        return layout.pointwise_strides(shape, views, beside_number=False)
+        return layout.elementwise_strides(shape, views, beside_number=False)
 
     def _around(self, sliced: Sequence[T], block: Sequence[T]) -> tuple[T, ...]:
         """Something for each dimension of the places, given in two parts."""

@@ -77,7 +77,7 @@ class ScatterProblem(Problem):
         every = [places.strides_in(self.target), *([source.strides] if source else [])]
         every += [tuple(pick.strides) for pick in places.picks]
         views = [replace(self.target, shape=places.shape, strides=strides) for strides in every]
-        return layout.pointwise_strides(places.shape, views, beside_number=True)
+        return layout.elementwise_strides(places.shape, views, beside_number=True)
 
     @cached_property
     def walk(self) -> Walk:

@@ -144,13 +144,13 @@ class Walk:
             found.append(arguments.compound(ctype, bounds, step, view))
         return found
 
-    def features(self, skeleton: str, **traits: str) -> Features:
+    def features(self, key_prefix: str, **traits: str) -> Features:
         picks, row = self.places.picks, self.dims[0]
         moves_rows = row.strides[INDEXED] > 0 and not any(row.strides[FIRST_INDEX:])
         width = row.size if moves_rows else 1
         choices = math.prod(self.indexed.shape[pick.dim] for pick in picks)
         return Features(
-            skeleton,
+            key_prefix,
             [self.indexed.dtype, *(pick.indices.dtype for pick in picks)],
             {"word": self.packed.item_bytes, "inner": "row" if moves_rows else "index", **traits},
             {"width": width, "choices": choices, "picks": self.count // max(width, 1)},

@@ -5,10 +5,10 @@ from tuned_kernels.integration.autocast import autocast
 from tuned_kernels.integration.compile.custom_op import trace
 from tuned_kernels.integration.override.routing import disable, enable
 from tuned_kernels.integration.preloading import preload
-from tuned_kernels.runtime.op import interposers
+from tuned_kernels.runtime.op import dispatch_layers
 
 # In the order of PyTorch's own dispatcher.
-interposers += [autocast, differentiate, trace]
+dispatch_layers += [autocast, differentiate, trace]
 
 from tuned_kernels.integration.compile import fakes as fakes  # noqa: E402
 

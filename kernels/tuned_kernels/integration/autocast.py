@@ -15,6 +15,7 @@ from tuned_kernels._torch_compat import tree_map
 from tuned_kernels.elementwise import add, cast
 from tuned_kernels.products import linear
 from tuned_kernels.rows import layer_norm, rms_norm
+from tuned_kernels.runtime.declaration import Declaration
 from tuned_kernels.runtime.observing import Arguments, restated
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import Out
@@ -67,7 +68,7 @@ _UNFUSED: dict[str, Callable[..., Any]] = {
 
 
 def autocast(op: Op[Any], operands: tuple[Any, ...], options: tuple[Any, ...], out: Out) -> Any:
-    """An interposer. As in PyTorch, it leaves float64 alone, and any call with `out=`."""
+    """A dispatch layer. As in PyTorch, it leaves float64 alone, and any call with `out=`."""
     if out is not None or not op.is_built_in or not compat.is_any_autocast_enabled():
         return None
     floats = [each for each in operands if _is_cast(each)]

@@ -23,7 +23,7 @@ from tuned_kernels.tuning import workload_files
 from tuned_kernels.tuning.workload import AnyDevice, Entry, SparseEntry, TensorEntry
 
 
-def rehearsed(
+def dry_run(
     caller: str, path: str | os.PathLike[str], device: torch.device
 ) -> Iterator[tuple[Entry, list[Call]]]:
     """Each entry of ours, with its calls of ops. Those of users' launchers are left out."""

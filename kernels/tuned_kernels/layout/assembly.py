@@ -1,4 +1,4 @@
-"""The skeleton of ops that fill each position of their result by a rule. See `assemble.cu`."""
+"""The template of ops that fill each position of their result by a rule. See `assemble.cu`."""
 
 from __future__ import annotations
 
@@ -112,7 +112,7 @@ class _Assembled(Variant[AssemblyProblem]):
 
 
 class Assembly(Op[AssemblyProblem]):
-    """An op on this skeleton. Its `prepare` validates a call and gives the rules."""
+    """An op on this kernel template. Its `prepare` validates a call and gives the rules."""
 
     def __init__(self, name: str, *, operands: Sequence[str], options: Sequence[str] = ()) -> None:
         super().__init__(name, operands=operands, options=options, variants=(_Assembled(),))

@@ -1,4 +1,4 @@
-"""Copies between layouts and dtypes, and fills, on the pointwise kernels."""
+"""Copies between layouts and dtypes, and fills, on the elementwise kernels."""
 
 from __future__ import annotations
 

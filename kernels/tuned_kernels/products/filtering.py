@@ -59,7 +59,7 @@ class Convolution(Product):
         features, sweeps = super().features(), (self.y, self.x)
         filter = " ".join(f"{each.taps}/{each.stride}/{each.dilation}" for each in sweeps)
         traits = {**features.traits, "filter": filter, "depthwise": self.weight.shape[1] == 1}
-        return replace(features, skeleton="convolution/1", traits=traits)
+        return replace(features, key_prefix="convolution/1", traits=traits)
 
 
 def as_product(

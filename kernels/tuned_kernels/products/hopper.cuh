@@ -1,4 +1,4 @@
-// Hopper's asynchronous machinery: barriers in shared memory, the copy engine, and wgmma's fences.
+// Hopper's asynchronous machinery: barriers in shared memory, TMA, and wgmma's fences.
 // Shared memory is named by its 32-bit address.
 #pragma once
 
@@ -47,7 +47,7 @@ INLINE void await_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
 
-// Lets the copy engine and wgmma see the writes to shared memory that this thread has made or seen.
+// Lets TMA and wgmma see the writes to shared memory that this thread has made or seen.
 INLINE void show_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 struct Barrier {
@@ -113,7 +113,7 @@ struct Queue {
   }
 };
 
-// Has the copy engine bring consecutive bytes, and count them on `barrier`.
+// Has TMA bring consecutive bytes, and count them on `barrier`.
 INLINE void copy_in_bulk(u32 to, const void* from, u32 bytes, Barrier barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
@@ -135,7 +135,7 @@ INLINE void store_shared(u32 to, Word<16> word) {
                : "memory");
 }
 
-// A barrier for the whole cluster, which also shows new `Barrier`s to it and to the copy engine.
+// A barrier for the whole cluster, which also shows new `Barrier`s to it and to TMA.
 template <int BLOCKS>
 INLINE void meet() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");

@@ -1,4 +1,4 @@
-"""Products with no sum. Each is a pointwise one, over views that interleave its operands."""
+"""Products with no sum. Each is an elementwise one, over views that interleave its operands."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tuned_kernels.elementwise.problem import MapProblem
 from tuned_kernels.elementwise.rules import Role
-from tuned_kernels.elementwise.template import Pointwise
+from tuned_kernels.elementwise.template import Elementwise
 from tuned_kernels.products.template import check_ranks, refusal
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.layout import dense_strides
@@ -27,7 +27,7 @@ from tuned_kernels.runtime.operands import (
 from tuned_kernels.runtime.public import operation
 
 
-class _Kronecker(Pointwise):
+class _Kronecker(Elementwise):
     """If `by_column`, the last dimension is shared and not interleaved."""
 
     is_elementwise = False

@@ -1,6 +1,6 @@
 // How a warp finishes its parts of a tile, which are 16 × 64 results of two bytes each.
 //
-// Results leave through two buffers in shared memory, from which the copy engine writes whole lines
+// Results leave through two buffers in shared memory, from which TMA writes whole lines
 // while the warp goes on. Addends are read early, in few wide loads, and wait in registers.
 #pragma once
 
@@ -132,7 +132,7 @@ struct Staged {
       residual.arrange(staging);
     }
 
-    // A place beyond the edge reads as the last one inside, and the copy engine drops its result.
+    // A place beyond the edge reads as the last one inside, and TMA drops its result.
     template <typename Totals>
     INLINE Pairs results(const Sink& sink, const Sizes& sizes, Corner at, const Totals& totals,
                          int box) const {

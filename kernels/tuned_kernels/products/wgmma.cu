@@ -1,10 +1,10 @@
-// A product on Hopper's tensor cores, fed by its copy engine.
+// A product on Hopper's tensor cores, fed by TMA.
 //
 // The grid is persistent. In each block one thread keeps a ring of STAGES slices full, and runs on
 // into the next tile while two warpgroups multiply and finish the last. Those either share a tile,
 // which needs the fewest loads, or ALTERNATE between tiles, so that one's epilogue hides behind the
 // other's multiplies. The BLOCKS of a cluster lie one above another, and each loads a part of `b`
-// for all. The copy engine gives zeros beyond an operand's edge, and drops stores beyond the
+// for all. TMA gives zeros beyond an operand's edge, and drops stores beyond the
 // result's.
 #include "hopper.cuh"
 #include "order.cuh"

@@ -12,7 +12,7 @@ import torch
 from torch import Generator, Tensor
 
 from tuned_kernels.elementwise.rules import Role
-from tuned_kernels.elementwise.template import Pointwise
+from tuned_kernels.elementwise.template import Elementwise
 from tuned_kernels.random import seeds
 from tuned_kernels.random.domains import Domain, fault_for
 from tuned_kernels.random.problem import THREADS
@@ -149,7 +149,7 @@ _winners = _Winners(
 )
 
 
-class _Rescaled(Pointwise):
+class _Rescaled(Elementwise):
     """Each row times a power of two. A negative weight stays as it is, to be reported."""
 
     is_elementwise = False

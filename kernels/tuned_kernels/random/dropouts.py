@@ -22,7 +22,7 @@ class _Dropout(Sample):
     out_name = "input"
 
     def strides(self, shape: Sequence[int], tensors: Sequence[TensorInfo]) -> tuple[int, ...]:
-        return layout.pointwise_strides(shape, tensors, beside_number=False)
+        return layout.elementwise_strides(shape, tensors, beside_number=False)
 
 
 _dropout = _Dropout(

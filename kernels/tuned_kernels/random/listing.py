@@ -28,7 +28,7 @@ from tuned_kernels.runtime.variant import Config, Features, Problem, Variant
 
 @dataclass(frozen=True, kw_only=True)
 class ListingProblem(Problem):
-    skeleton: str
+    key_prefix: str
     operands: Sequence[Operand]
 
     @property
@@ -36,7 +36,7 @@ class ListingProblem(Problem):
         return stored_ctype(self.output.dtype)
 
     def features(self) -> Features:
-        return Features(self.skeleton, [self.output.dtype], {}, {"elements": self.output.numel})
+        return Features(self.key_prefix, [self.output.dtype], {}, {"elements": self.output.numel})
 
     def number(self, slot: int, size_bytes: int, alignment: int = 8) -> Argument:
         """An operand that is a number, as so many bytes, lowest first."""
@@ -93,7 +93,7 @@ class Listing(Op[ListingProblem]):
         return ListingProblem(
             output=to.describe(size, dense_strides(size), dtype, device),
             encoders={each.slot: _as_bytes for each in operands if isinstance(each, ScalarInfo)},
-            skeleton=f"{self.name}/1",
+            key_prefix=f"{self.name}/1",
             operands=operands,
         )
 

@@ -33,29 +33,29 @@ def rounds_for(
 
 @dataclass(frozen=True, kw_only=True)
 class SampleProblem(Problem):
-    """`pointwise` is the call without its noise. `checks` are for tensors, by their slots."""
+    """`elementwise` is the call without its noise. `checks` are for tensors, by their slots."""
 
-    pointwise: MapProblem
+    elementwise: MapProblem
     key: Operand
     checks: Mapping[int, tuple[Domain, Argument]]
 
     @cached_property
     def dims(self) -> list[Dim]:
         """In the output's memory order. The last strides are those of a contiguous result."""
-        shape, tensors = self.output.shape, self.pointwise.tensors
+        shape, tensors = self.output.shape, self.elementwise.tensors
         strides = [layout.broadcast_strides(each, shape) for each in tensors]
         dims = layout.merge_dims(layout.make_dims(shape, *strides, layout.dense_strides(shape)))
         return dims or [Dim(1, (1,) * (len(tensors) + 1))]
 
     @property
     def by_elements(self) -> Sweep:
-        return self.pointwise.by_elements
+        return self.elementwise.by_elements
 
     @cached_property
     def by_packs(self) -> Sweep | None:
         """Packs, if each is aligned both in memory and among the places of the elements."""
         inner, *outer = self.dims
-        rows = replace(self.pointwise, dims=[Dim(n, steps[:-1]) for n, steps in self.dims])
+        rows = replace(self.elementwise, dims=[Dim(n, steps[:-1]) for n, steps in self.dims])
         sweep = rows.by_rows
         if sweep is None or not rows.rows_start_aligned or inner.strides[-1] != 1:
             return None
@@ -67,14 +67,14 @@ class SampleProblem(Problem):
     def features(self) -> Features:
         sweep = self.by_packs or self.by_elements
         traits: dict[str, str | int] = {"inputs": ",".join(sweep.accesses), "pack": sweep.pack}
-        if self.pointwise.form:
-            traits["form"] = self.pointwise.form
-        dtypes = self.pointwise.features().dtypes
+        if self.elementwise.form:
+            traits["form"] = self.elementwise.form
+        dtypes = self.elementwise.features().dtypes
         return Features("sample/1", dtypes, traits, {"elements": self.output.numel})
 
     def operands(self, sweep: Sweep) -> list[Argument]:
-        output, *inputs = self.pointwise.arguments(sweep._replace(dims=self.dims))
-        for number, each in enumerate(self.pointwise.inputs):
+        output, *inputs = self.elementwise.arguments(sweep._replace(dims=self.dims))
+        for number, each in enumerate(self.elementwise.inputs):
             if check := self.checks.get(each.operand.slot):
                 domain, fault = check
                 ctype = instantiate("Checked", inputs[number], f"Domain::{domain.name}")
@@ -94,13 +94,13 @@ class _SampleVariant(Variant[SampleProblem]):
         return {"threads": 256, "rounds": rounds_for(problem, packs, (1, 2, 4))}
 
     def launches(self, problem: SampleProblem, config: Config) -> list[Launch]:
-        sweep, indexer = self.sweep(problem), problem.pointwise.indexer
+        sweep, indexer = self.sweep(problem), problem.elementwise.indexer
         width, *outer = (dim.size for dim in problem.dims)
         sizes = [ceil_div(width, sweep.pack), *outer]
         steps = [dim.strides[-1] for dim in problem.dims]
         steps += [0] * (padded_rank(len(steps)) - len(steps))
         packs, places = indexer.shape(sizes), compound("", *map(indexer.offset, steps))
-        operands, sampler = problem.operands(sweep), problem.pointwise
+        operands, sampler = problem.operands(sweep), problem.elementwise
         expression = instantiate("sample", sampler.formula, sweep.pack, packs, *operands)
         arguments = [seed_argument(problem.key), packs, places, indexer.offset(width)]
         arguments += [u32(config["rounds"]), *operands]

@@ -97,8 +97,8 @@ class Sample(Op[SampleProblem]):
         real = torch.float64 if is_double else torch.float32
         inputs = [self._input(each, real) for each in parameters]
         definition = self._header + with_headers(_definition(sampler, inputs, real, dtype))
-        pointwise = map_problem(self.operation, "sampler", definition, inputs, dtype, output)
-        encoders, checks = {**pointwise.encoders}, {}
+        elementwise = map_problem(self.operation, "sampler", definition, inputs, dtype, output)
+        encoders, checks = {**elementwise.encoders}, {}
         for each in parameters:
             if not isinstance(domain := self._domains[each.name], Domain):
                 continue
@@ -109,8 +109,8 @@ class Sample(Op[SampleProblem]):
         return SampleProblem(
             output=output,
             encoders=encoders | seeds.seed_encoders(operands[: len(seeds.OPERANDS)]),
-            in_place=pointwise.in_place,
-            pointwise=replace(pointwise, form=form),
+            in_place=elementwise.in_place,
+            elementwise=replace(elementwise, form=form),
             key=operands[0],
             checks=checks,
         )

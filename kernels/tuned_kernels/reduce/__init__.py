@@ -1,4 +1,4 @@
-"""Ops that reduce any set of dimensions to one value, all on one skeleton."""
+"""Ops that reduce any set of dimensions to one value, all on one kernel template."""
 
 from tuned_kernels.reduce.extremes import amax, amin, argmax, argmin, max, min
 from tuned_kernels.reduce.moments import kurtosis, logsumexp, skew, std, var

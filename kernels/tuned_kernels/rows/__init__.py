@@ -1,4 +1,4 @@
-"""Ops that rewrite each row by its own statistics, all on one skeleton."""
+"""Ops that rewrite each row by its own statistics, all on one kernel template."""
 
 from tuned_kernels.rows import backward as backward
 from tuned_kernels.rows.losses import cross_entropy

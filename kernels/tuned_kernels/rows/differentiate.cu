@@ -4,7 +4,7 @@
 // The gradients of a weight and a bias are totals down the columns. For those a team stays
 // resident and takes row after row, adding into totals of its own in shared memory. A second launch
 // adds those up. Who adds what is fixed by the geometry, so every run gives the same bits.
-#include "../elementwise/slopes.cuh"
+#include "../elementwise/derivatives.cuh"
 #include "statistics.cuh"
 
 // `saved` is the op's input or its result. `added` is a gradient that bypassed the norm.

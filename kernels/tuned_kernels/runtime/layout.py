@@ -80,7 +80,7 @@ def dense_strides(shape: Sequence[int], order: Iterable[int] | None = None) -> t
     return tuple(strides)
 
 
-def pointwise_strides(
+def elementwise_strides(
     shape: Sequence[int], tensors: Sequence[TensorInfo], *, beside_number: bool
 ) -> tuple[int, ...]:
     """The strides that PyTorch gives an elementwise result: dense, in the inputs' memory order."""
@@ -100,7 +100,7 @@ def pointwise_strides(
 
 def preserved_strides(tensor: TensorInfo) -> tuple[int, ...]:
     """Those of `tensor.clone()`: dense, in the tensor's own memory order."""
-    return pointwise_strides(tensor.shape, [tensor], beside_number=False)
+    return elementwise_strides(tensor.shape, [tensor], beside_number=False)
 
 
 def same_layout(shape: Sequence[int], first: Sequence[int], second: Sequence[int]) -> bool:

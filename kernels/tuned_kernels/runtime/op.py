@@ -15,7 +15,7 @@ from tuned_kernels.runtime.operands import (
     Out,
 )
 from tuned_kernels.runtime.planning.call import Call, planner
-from tuned_kernels.runtime.planning.plan import Runner
+from tuned_kernels.runtime.planning.plan import PlanFunction
 from tuned_kernels.runtime.variant import P, Variant
 
 OPS: dict[str, Op[Any]] = {}
@@ -25,8 +25,8 @@ MAX_SHAPES, MAX_PLANS_PER_SHAPES = 2048, 64
 
 # Under autocast, autograd or a tracer, each of these in turn may take a call over, and returns None
 # if it does not. One that takes it makes the call again, in a form that it will pass.
-Interposer = Callable[["Op[Any]", tuple[Any, ...], tuple[Any, ...], Out], Any]
-interposers: list[Interposer] = []
+DispatchLayer = Callable[["Op[Any]", tuple[Any, ...], tuple[Any, ...], Out], Any]
+dispatch_layers: list[DispatchLayer] = []
 
 _current_planner, _forward_ad_level = planner.get, compat.forward_ad_level
 _grad_enabled, _any_requires_grad = torch.is_grad_enabled, compat.any_requires_grad
@@ -49,10 +49,10 @@ class Op(Declaration[P]):
         variants: Sequence[Variant[P]],
     ) -> None:
         super().__init__(name, operands, options, variants)
-        self._plans: dict[tuple[Any, ...], list[Runner]] = {}
+        self._plans: dict[tuple[Any, ...], list[PlanFunction]] = {}
         # A plan that has served two calls in a row is tried before the lookup, which costs more.
-        self._hot: Runner | None = None
-        self._latest: Runner | None = None
+        self._hot: PlanFunction | None = None
+        self._latest: PlanFunction | None = None
         OPS[name] = self
 
     def is_current(self, op: str, variant: str, source_hash: str) -> bool:
@@ -71,23 +71,23 @@ class Op(Declaration[P]):
         if _forward_ad_level() >= 0:
             self._refuse_tangents(operands)
         custom, hot = _current_planner(), self._hot
-        # Its guards turn away any call that an interposer would take.
+        # Its guards turn away any call that a dispatch layer would take.
         if hot and not custom and (result := hot(operands, options, out)) is not None:
             return result
         if _modes() or _autocasts() or (_grad_enabled() and _any_requires_grad(*operands, out)):
-            for interpose in interposers:
-                if (result := interpose(self, operands, options, out)) is not None:
+            for layer in dispatch_layers:
+                if (result := layer(self, operands, options, out)) is not None:
                     return result
         if custom:
             return custom(Call(self, operands, options, out)).run(operands, options, out)
         try:
-            runners = self._plans[options, *map(getattr, operands, _SHAPE, _NONE)]
+            functions = self._plans[options, *map(getattr, operands, _SHAPE, _NONE)]
         except (KeyError, RuntimeError, TypeError):
-            runners = []  # A new shape, or an argument that planning will name as the bad one.
-        for runner in runners:
-            if (result := runner(operands, options, out)) is not None:
-                is_hot = runner is self._latest and not (_modes() or _autocasts())
-                self._hot, self._latest = runner if is_hot else None, runner
+            functions = []  # A new shape, or an argument that planning will name as the bad one.
+        for function in functions:
+            if (result := function(operands, options, out)) is not None:
+                is_hot = function is self._latest and not (_modes() or _autocasts())
+                self._hot, self._latest = function if is_hot else None, function
                 return result
         return self._remember(Call(self, operands, options, out))(operands, options, out)
 
@@ -95,20 +95,20 @@ class Op(Declaration[P]):
         self._plans.clear()
         self._hot = self._latest = None
 
-    def _remember(self, call: Call) -> Runner:
+    def _remember(self, call: Call) -> PlanFunction:
         if compat.is_jit_tracing():
             raise RuntimeError(
                 f"{self.operation}: torch.jit.trace cannot see a launch. Use torch.export."
             )
         call.backend.check_setup()
-        runner = call.plan(call.choose()).guarded(call.operands, call.options, call.out)
+        function = call.plan(call.choose()).guarded(call.operands, call.options, call.out)
         if len(self._plans) >= MAX_SHAPES:
             # Dropping the oldest half costs a hit nothing, which tracking recency would.
             for old in list(self._plans)[: MAX_SHAPES // 2]:
                 self._plans.pop(old, None)
         shapes = (call.options, *map(getattr, call.operands, _SHAPE, _NONE))
-        self._plans[shapes] = [runner, *self._plans.get(shapes, ())][:MAX_PLANS_PER_SHAPES]
-        return runner
+        self._plans[shapes] = [function, *self._plans.get(shapes, ())][:MAX_PLANS_PER_SHAPES]
+        return function
 
     def _refuse_tangents(self, operands: tuple[Any, ...]) -> None:
         for slot, operand in enumerate(operands):

@@ -43,7 +43,8 @@ class Launch(NamedTuple):
     arguments: Sequence[Argument]
     shared_bytes: int = 0  # The size of `dynamic_shared()` in `include/shared.cuh`.
     cluster: int = 1  # So many neighbouring blocks run at once, and can reach one another.
-    overlaps: bool = False  # It may start before the last launch ends: see `include/overlap.cuh`.
+    # It may start before the last launch ends: see `include/dependent_launch.cuh`.
+    is_dependent: bool = False
     # No less than the kernel declares `__shared__`. A launch with `shared_bytes` must give it.
     static_bytes: int = 0
 

@@ -1,4 +1,4 @@
-"""Kernel arguments that describe a tensor to Hopper's copy engine."""
+"""Kernel arguments that describe a tensor to TMA."""
 
 from __future__ import annotations
 

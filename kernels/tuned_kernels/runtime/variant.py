@@ -31,11 +31,12 @@ Source = Literal["tuned", "nearest", "borrowed", "default", "forced"]
 class Features:
     """What decides which configuration is fastest for a problem.
 
-    `skeleton` ends in a version, to be raised whenever a trait or size changes its meaning. In
-    `dtypes`, None is a Python number. `sizes` are exact here and bucketed in the key.
+    `key_prefix` names the kernel template. It ends in a version, to be raised whenever a trait or
+    size changes its meaning. In `dtypes`, None is a Python number. `sizes` are exact here and
+    bucketed in the key.
     """
 
-    skeleton: str
+    key_prefix: str
     dtypes: Sequence[torch.dtype | None]
     traits: Mapping[str, Setting]
     sizes: Mapping[str, int]
@@ -46,7 +47,7 @@ class Features:
         return Key(
             op=op,
             dtypes=",".join(dtypes.name(dtype) if dtype else "number" for dtype in self.dtypes),
-            kin=f"{self.skeleton}:{widths}",
+            kin=f"{self.key_prefix}:{widths}",
             traits=canonical_json(dict(self.traits)),
             sizes=canonical_json({name: _bucket(size) for name, size in self.sizes.items()}),
         )

@@ -38,7 +38,7 @@ class Lines:
 class OrderProblem(Problem):
     """Rows run along `dims` of `input`, and each has `count` results."""
 
-    skeleton: ClassVar[str]
+    key_prefix: ClassVar[str]
 
     input: TensorInfo
     dims: Collection[int]
@@ -55,7 +55,7 @@ class OrderProblem(Problem):
     def features(self) -> Features:
         traits = {"outer": self.rows.is_outer}
         sizes = {"rows": self.rows.count, "width": self.rows.width, "results": self.count}
-        return Features(self.skeleton, [self.input.dtype], traits, sizes)
+        return Features(self.key_prefix, [self.input.dtype], traits, sizes)
 
     @cached_property
     def rows(self) -> Rows:
@@ -95,7 +95,7 @@ class OrderProblem(Problem):
 class ListingProblem(OrderProblem):
     """The first `count` of each sorted row."""
 
-    skeleton = "listing/1"
+    key_prefix = "listing/1"
 
     @property
     def results(self) -> Argument:

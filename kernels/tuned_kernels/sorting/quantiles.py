@@ -37,7 +37,7 @@ _INTERPOLATIONS = ("linear", "lower", "higher", "midpoint", "nearest")
 
 @dataclass(frozen=True, kw_only=True)
 class _QuantileProblem(OrderProblem):
-    skeleton = "ranks/1"
+    key_prefix = "ranks/1"
 
     q: Operand
     interpolation: int

@@ -32,7 +32,7 @@ from tuned_kernels.sorting.sorting_variants import ByNetwork, ByRadix, RunsByRad
 
 @dataclass(frozen=True, kw_only=True)
 class _MedianProblem(OrderProblem):
-    skeleton = "ranks/1"
+    key_prefix = "ranks/1"
     template: ClassVar[str] = "Median"
 
     @property
@@ -43,7 +43,7 @@ class _MedianProblem(OrderProblem):
 
 @dataclass(frozen=True, kw_only=True)
 class _ModeProblem(_MedianProblem):
-    skeleton, template = "mode/1", "Mode"
+    key_prefix, template = "mode/1", "Mode"
 
 
 class _Median(Op[OrderProblem]):

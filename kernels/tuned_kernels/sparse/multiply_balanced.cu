@@ -3,7 +3,7 @@
 // Write the matrix as one sequence: each row's entries, and then a mark for its end. A tile is a
 // fixed length of that, so neither a huge row nor a million empty ones can hold a block up. A row
 // that crosses tiles leaves a part in each, and a last kernel adds those in a fixed order.
-#include "overlap.cuh"
+#include "dependent_launch.cuh"
 #include "terms.cuh"
 
 // Rows [first_row, end_row) end within the tile.

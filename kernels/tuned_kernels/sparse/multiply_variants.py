@@ -168,8 +168,8 @@ class _Balanced(Variant[Multiplication]):
         join = Kernel(self.source, instantiate("join_tiles", total, rows, out))
         return [
             Launch(cut, ceil_div(problem.form.rows, _THREADS), _THREADS, [rows, tiling]),
-            self.multiplying(problem, config, tiling)._replace(overlaps=True),
-            Launch(join, blocks, _THREADS, [rows, out, tiling, teams], overlaps=True),
+            self.multiplying(problem, config, tiling)._replace(is_dependent=True),
+            Launch(join, blocks, _THREADS, [rows, out, tiling, teams], is_dependent=True),
         ]
 
     def _part_bytes(self, problem: Multiplication, config: Config) -> int:

@@ -1,4 +1,4 @@
-// A 2:4 matrix times a dense one on Hopper's sparse tensor cores, fed by its copy engine.
+// A 2:4 matrix times a dense one on Hopper's sparse tensor cores, fed by TMA.
 //
 // The grid is persistent. One thread keeps a ring of STAGES slices full, and two warpgroups
 // multiply SLABS × 64 rows each. A slice is 128 deep, so a row's values in it fill one swizzled

@@ -1,4 +1,4 @@
-"""The skeleton of the kernels that give each item a thread, and have nothing to tune."""
+"""The kernel template of the kernels that give each item a thread, and have nothing to tune."""
 
 from __future__ import annotations
 

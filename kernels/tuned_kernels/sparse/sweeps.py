@@ -1,4 +1,4 @@
-"""The skeleton of the ops whose rows wait for one another. See `sweep.cuh`."""
+"""The kernel template of the ops whose rows wait for one another. See `sweep.cuh`."""
 
 from __future__ import annotations
 

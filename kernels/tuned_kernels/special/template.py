@@ -1,4 +1,4 @@
-"""A pointwise op whose formula calls the functions of one of this folder's headers."""
+"""An elementwise op whose formula calls the functions of one of this folder's headers."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tuned_kernels.elementwise.declare import Unary, named
 from tuned_kernels.elementwise.headers import beyond_math
 from tuned_kernels.elementwise.problem import Input
 from tuned_kernels.elementwise.rules import FLOATING, Role
-from tuned_kernels.elementwise.template import Definition, Form, Pointwise
+from tuned_kernels.elementwise.template import Definition, Elementwise, Form
 from tuned_kernels.runtime.dtypes import FLOATS, computed_ctype
 from tuned_kernels.runtime.public import Namespace
 
@@ -20,7 +20,7 @@ operation = Namespace("special").operation
 _HERE = Path(__file__).parent
 
 
-class Special(Pointwise):
+class Special(Elementwise):
     """Integers are taken as floats. Of several operands, any may be a number."""
 
     is_elementwise = False  # A user's formula is built without the header.

@@ -21,7 +21,7 @@ from tuned_kernels.runtime import dtypes, layout, observing, sparsity
 from tuned_kernels.runtime.op import MAX_SHAPES, Op
 from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo
 from tuned_kernels.runtime.planning.call import Call, planner
-from tuned_kernels.runtime.planning.plan import Plan, Runner
+from tuned_kernels.runtime.planning.plan import Plan, PlanFunction
 from tuned_kernels.runtime.variant import Choice, Config, Features, Problem, Variant
 from tuned_kernels.tuning.fingerprint import fingerprint
 from tuned_kernels.tuning.only import Only
@@ -123,7 +123,7 @@ def _checked_space(space: object) -> dict[str, tuple[Setting, ...]]:
 class _Arguments(Problem):
     """Nothing is known of what a launcher cares about, so the key holds all that it can see."""
 
-    skeleton: str
+    key_prefix: str
     named: Mapping[str, Any]
 
     def features(self) -> Features:
@@ -144,7 +144,7 @@ class _Arguments(Problem):
             else:
                 traits[name] = _arrangement(TensorEntry.of(tensor))
             sizes |= {f"{name}.{dim}": size for dim, size in enumerate(tensor.shape)}
-        return Features(self.skeleton, types, traits, sizes)
+        return Features(self.key_prefix, types, traits, sizes)
 
     def _is_a_size(self, value: object) -> bool:
         """As in `normalized_shape`, which must not make each width a key of its own."""
@@ -216,9 +216,9 @@ class Launcher(Op[_Arguments]):
         source = Path(function.__code__.co_filename)
         # The file's name is the same whether it is imported or run as a script.
         self.home = source.parent.name if source.stem == "__init__" else source.stem
-        self.skeleton = f"launcher/1 {self.home}.{self.name}"
+        self.key_prefix = f"launcher/1 {self.home}.{self.name}"
         self.variants = {_Settings.name: _Settings(space, source)}
-        self._runners: dict[Any, Runner] = {}
+        self._functions: dict[Any, PlanFunction] = {}
 
         signature = inspect.signature(function)
         parameters = signature.parameters.values()
@@ -274,10 +274,10 @@ class Launcher(Op[_Arguments]):
             raise TypeError(f"{self.name}: a tunable launcher needs a tensor among its arguments")
         first = max(tensors, key=lambda tensor: tensor.is_cuda)
         shape = tuple(first.shape)
-        stand_in = TensorInfo(
+        placeholder = TensorInfo(
             "out", 0, first.dtype, first.device, shape, layout.dense_strides(shape)
         )
-        return _Arguments(output=stand_in, skeleton=self.skeleton, named=bound.arguments)
+        return _Arguments(output=placeholder, key_prefix=self.key_prefix, named=bound.arguments)
 
     def launch(self, *args: Any, **kwargs: Any) -> Any:
         options = tuple(kwargs.items())
@@ -286,12 +286,12 @@ class Launcher(Op[_Arguments]):
         if self._only and not self.takes(args, options):  # It may look at what no key holds.
             return self.run_with_settings(args, kwargs)
         key = outline(args), outline(options)
-        if (runner := self._runners.get(key)) is None:
-            if len(self._runners) >= MAX_SHAPES:
-                self._runners.clear()
+        if (function := self._functions.get(key)) is None:
+            if len(self._functions) >= MAX_SHAPES:
+                self._functions.clear()
             call = _LauncherCall(self, args, options, None)
-            runner = self._runners[key] = call.plan(call.choose()).run
-        return runner(args, options, None)
+            function = self._functions[key] = call.plan(call.choose()).run
+        return function(args, options, None)
 
     def run_with_settings(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A call that gives some parameters itself. The rest take their first values."""
@@ -299,7 +299,7 @@ class Launcher(Op[_Arguments]):
         return self.function(*args, **{name: values[0] for name, values in space.items()} | kwargs)
 
     def forget_plans(self) -> None:
-        self._runners.clear()
+        self._functions.clear()
 
 
 class _LauncherCall(Call):
@@ -325,7 +325,7 @@ class _LauncherPlan(Plan):
         self._function, self._default = call.op.function, call.default()
 
     @cached_property
-    def run(self) -> Runner:
+    def run(self) -> PlanFunction:
         def run(args: tuple[Any, ...], options: tuple[Any, ...], out: object) -> Any:
             try:
                 return self._function(*args, **dict(options), **self.choice.config)

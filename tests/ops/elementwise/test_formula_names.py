@@ -7,7 +7,7 @@ import torch
 
 import tuned_kernels as kernels
 from conformance.checking import make_subject
-from conformance.engine.forcing import Forced
+from conformance.engine.forcing import ForcedConfig
 from tuned_kernels.elementwise.backward import pointwise_backward
 from tuned_kernels.runtime.op import OPS
 from tuned_kernels.runtime.planning.introspection import capture
@@ -85,7 +85,7 @@ def test_the_tuner_finds_each_from_a_recording(x, tmp_path):
     functions = [catalog.find(Entry(name, {})).function for name in names[::2]]
     assert [each(x)[0] for each in functions] == [2, 3]
     assert names[1] != names[3]
-    forced = Forced(capture(functions[0], x.detach()).op.name, "packed", {})
+    forced = ForcedConfig(capture(functions[0], x.detach()).op.name, "packed", {})
     candidate = Candidate.of(str(module), Entry(names[0], {}), forced, EVERY_CALL)
     assert candidate.subject().function is functions[0]
 

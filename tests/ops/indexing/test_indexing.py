@@ -15,7 +15,7 @@ from variants import under_every_variant
 import tuned_kernels as kernels
 from conformance.comparison import POISONS
 from conformance.draw import Pairwise
-from conformance.engine.allocation_tracker import Watch
+from conformance.engine.allocation_tracker import AllocationTracker
 from conformance.engine.subject import Subject
 from conformance.engine.trial import Trial
 from conformance.spec import find_spec
@@ -303,7 +303,7 @@ def test_embedding_refuses_to_rewrite_its_weight() -> None:
 def test_a_lazy_number_on_the_host_is_read_where_it_lies(lazy: Callable[[Tensor], Tensor]) -> None:
     x, alpha = torch.ones(2, dtype=torch.complex64, device=DEVICE), lazy(torch.tensor(1 + 2j))
     index = tensor([0, 1])
-    with Watch(POISONS[0]) as watch:
+    with AllocationTracker(POISONS[0]) as watch:
         result = kernels.index_add(x, 0, index, x, alpha=alpha)
     assert result.tolist() == [1 + alpha.item()] * 2
     assert not watch.work

@@ -98,7 +98,7 @@ def test_the_reference_for_a_band_agrees_with_a_dense_solve(widths):
     spec, dtype = find_spec("linalg.solve_banded"), torch.complex128
     band = random(3, sum(widths) + 1, 9, dtype=dtype)
     for b in (random(9, dtype=dtype), random(3, 9, dtype=dtype), random(2, 1, 9, 4, dtype=dtype)):
-        torch.testing.assert_close(spec.reference(widths, band, b), spec.peer(widths, band, b))
+        torch.testing.assert_close(spec.reference(widths, band, b), spec.baseline(widths, band, b))
 
 
 def test_a_band_too_long_to_make_dense_is_judged():

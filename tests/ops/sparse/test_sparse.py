@@ -15,7 +15,7 @@ from variants import under_every_variant
 import conformance
 import tuned_kernels as kernels
 from conformance.engine.devices import indexed
-from conformance.engine.forcing import Forced, Steered
+from conformance.engine.forcing import ForcedConfig, ForcedFunction
 from conformance.engine.trial import Trial
 from conformance.spec import find_spec
 from conformance.specs.sparse import products
@@ -25,7 +25,7 @@ from tuned_kernels.runtime.planning.introspection import capture
 from tuned_kernels.tuning.workload import Entry, decode, encode
 from tuner.benchmarks import Tensors
 from tuner.benchmarks.sparse import csr, even, skewed
-from tuner.measure.worker import Rig
+from tuner.measure.worker import TimingWorker
 from tuner.workloads import entries, sources
 from tuner.workloads.catalog import Catalog
 
@@ -141,7 +141,9 @@ def test_every_variant_reports_a_bad_matrix_and_the_next_call_works(
     with pytest.raises(IndexError, match="of input"):
         wait_for(lambda: op(bad, other))
     for variant in call.variants:
-        forced = Steered(op, Forced(call.op.name, variant, call.default(variant).config))
+        forced = ForcedFunction(
+            op, ForcedConfig(call.op.name, variant, call.default(variant).config)
+        )
         with pytest.raises(IndexError, match="of input"):
             wait_for(lambda forced=forced: forced(bad, other))
     assert torch.equal(op(good.to_sparse_csr(), other), other)
@@ -315,8 +317,8 @@ def test_a_recorded_product_is_rebuilt_with_the_key_that_dispatch_gave_it(tmp_pa
             kernels.matmul(*call)
 
     def key_of(*args):
-        (steered := Steered(sparse.spmv))(*args)
-        return steered.planned[-1][0].key
+        (forcing := ForcedFunction(sparse.spmv))(*args)
+        return forcing.planned[-1][0].key
 
     catalog = Catalog(None)
     for entry, call in zip(sources.read(path, catalog), calls, strict=True):
@@ -365,14 +367,14 @@ def test_a_bad_sparse_argument_is_named(change):
 )
 def test_the_tuner_checks_and_times_a_sparse_call(op, args, device):
     entry = Entry.from_json({"op": f"sparse.{op}", "args": args})
-    with torch.no_grad():  # A rig turns gradients off, and this turns them on again.
-        rig = Rig(None, indexed(device))
-        space = rig.open(entry)[-1]
-        forced = Forced(space.look.key.op, space.incumbent.variant, space.incumbent.config)
-        assert rig.admit(entry, forced).status == rig.measure(entry, math.inf).status == "timed"
-        assert (rig.race(entry, [forced]).torch_us is None) == (op in ("solve_triangular", "cg"))
-        verdicts = [rig.confirm(each, forced).status for each in rig.nearby(entry)[0][:3]]
-    assert verdicts == ["timed"] * len(verdicts)
+    with torch.no_grad():  # A timing worker turns gradients off, and this turns them on again.
+        timer = TimingWorker(None, indexed(device))
+        space = timer.open(entry)[-1]
+        forced = ForcedConfig(space.info.key.op, space.incumbent.variant, space.incumbent.config)
+        assert timer.admit(entry, forced).status == timer.measure(entry, math.inf).status == "timed"
+        assert (timer.race(entry, [forced]).torch_us is None) == (op in ("solve_triangular", "cg"))
+        measurements = [timer.confirm(each, forced).status for each in timer.nearby(entry)[0][:3]]
+    assert measurements == ["timed"] * len(measurements)
 
 
 def test_a_tunable_launcher_may_take_a_sparse_matrix(device):

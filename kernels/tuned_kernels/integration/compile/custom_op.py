@@ -41,7 +41,7 @@ _nodes = torch.ops.tuned_kernels
 
 
 def trace(op: Op[Any], operands: tuple[Any, ...], options: tuple[Any, ...], out: Out) -> Any:
-    """An interposer."""
+    """A dispatch layer."""
     if not is_tracing():
         return None
     _refuse_gradients(op.operation, (*operands, out))

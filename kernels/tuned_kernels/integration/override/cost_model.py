@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from tuned_kernels.elementwise.problem import MapProblem
-from tuned_kernels.integration.dry_run import rehearsed
+from tuned_kernels.integration.dry_run import dry_run
 from tuned_kernels.integration.override.routes import routes
 from tuned_kernels.products.problem import Product
 from tuned_kernels.rows.problem import RowProblem
@@ -22,8 +22,8 @@ SMALL = "it is too small to repay a call through Python"
 # A call is small unless it is given a tensor of so many bytes, and writes or reads as many.
 LEAST_BYTES = 1 << 20
 # The host's time for a call in a model, and what a registered op adds to it, taken or declined.
-# A product that we take adds nothing, as cuBLAS and cuDNN cost the host as much as the detour does.
-_CALL_US, _DETOUR_US = 26.0, 20.0
+# A product that we take adds nothing, as cuBLAS and cuDNN cost the host as much as an override.
+_CALL_US, _OVERRIDE_US = 26.0, 20.0
 # Without a measurement, our kernels are taken to move memory, and multiply, at these rates.
 _BYTES_PER_US, _PRODUCTS_PER_US = 2.6e6, 4e8
 _NOISE = 1.02
@@ -31,7 +31,7 @@ _NOISE = 1.02
 _LENT_LEAD = 1.05
 
 
-class Verdict(NamedTuple):
+class Estimate(NamedTuple):
     """A `reason` is one to decline. The times are estimates."""
 
     reason: str | None
@@ -39,7 +39,7 @@ class Verdict(NamedTuple):
     saved_us: float = 0.0
 
 
-def verdict_on(call: Call) -> Verdict:
+def estimate_for(call: Call) -> Estimate:
     problem = call.problem
     sizes = [each.span_bytes for each in problem.outputs]
     # A gather reads no more than it writes, however large its source.
@@ -47,28 +47,28 @@ def verdict_on(call: Call) -> Verdict:
         sizes += [each.span_bytes for each in call.inputs if isinstance(each, TensorInfo)]
     products = math.prod(problem.sizes) if isinstance(problem, Product) else 0
     estimate = max(sum(sizes) / _BYTES_PER_US, products / _PRODUCTS_PER_US)
-    # A detour looks no further than the arguments, however large the result would be.
+    # An override looks no further than the arguments, however large the result would be.
     given = [
         each for each in (*call.inputs, *call.destination.outs) if isinstance(each, TensorInfo)
     ]
     largest = max((each.numel * each.dtype.itemsize for each in given), default=0)
     if problem.is_empty or min(max(sizes), largest) < LEAST_BYTES:
-        return Verdict(SMALL, estimate)
+        return Estimate(SMALL, estimate)
 
     choice, row = dispatch.chosen_row(call, call.backend.gpu)
     if choice.variant == "vendor":
-        return Verdict("tuning chose PyTorch's kernel", estimate)
+        return Estimate("tuning chose PyTorch's kernel", estimate)
     if row and row.torch_us and choice.source == "tuned":
         if row.time_us > row.torch_us * _NOISE:
-            return Verdict("PyTorch's kernel measured faster", row.torch_us)
-        return Verdict(None, row.torch_us, max(row.torch_us - row.time_us, 0))
+            return Estimate("PyTorch's kernel measured faster", row.torch_us)
+        return Estimate(None, row.torch_us, max(row.torch_us - row.time_us, 0))
     lead = _usual_lead(call)
     # Only depthwise convolutions are sure to beat NVIDIA's libraries without tuning.
     if isinstance(problem, Product) and "depthwise" not in call.variants:
         lead = row.torch_us / row.time_us if row and row.torch_us else 0
         if lead < _LENT_LEAD or choice.source != "nearest":
-            return Verdict("it is a product that has not been tuned", estimate)
-    return Verdict(None, estimate * lead, estimate * (lead - 1))
+            return Estimate("it is a product that has not been tuned", estimate)
+    return Estimate(None, estimate * lead, estimate * (lead - 1))
 
 
 def _usual_lead(call: Call) -> float:
@@ -96,18 +96,18 @@ def gains(path: str | os.PathLike[str], device: torch.device) -> dict[str, int]:
     added: defaultdict[str, float] = defaultdict(float)
     routable = {operation for route in routes() for operation in route.operations}
     host_us = gpu_us = 0.0
-    for entry, calls in rehearsed("enable", path, device):
+    for entry, calls in dry_run("enable", path, device):
         for call in calls[:1]:
-            verdict = verdict_on(call)
+            estimated = estimate_for(call)
             host_us += entry.count * _CALL_US
-            gpu_us += entry.count * verdict.torch_us
+            gpu_us += entry.count * estimated.torch_us
             if entry.op in routable:
                 counts[entry.op] += entry.count
-                saved[entry.op] += entry.count * verdict.saved_us
-                if verdict.reason or not isinstance(call.problem, Product):
-                    added[entry.op] += entry.count * _DETOUR_US
-            else:  # The program calls it by our name, so it has the saving and needs no detour.
-                gpu_us -= entry.count * verdict.saved_us
+                saved[entry.op] += entry.count * estimated.saved_us
+                if estimated.reason or not isinstance(call.problem, Product):
+                    added[entry.op] += entry.count * _OVERRIDE_US
+            else:  # The program calls it by our name, so it has the saving and needs no override.
+                gpu_us -= entry.count * estimated.saved_us
     now, found = (host_us, gpu_us), {}
     for op in sorted(counts, key=lambda op: saved[op] / counts[op], reverse=True):
         routed = now[0] + added[op], now[1] - saved[op]

@@ -11,7 +11,7 @@ import torch
 
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels.integration.override import fast_paths
-from tuned_kernels.integration.override.cost_model import verdict_on
+from tuned_kernels.integration.override.cost_model import estimate_for
 from tuned_kernels.integration.override.routes import Route, Unsupported
 from tuned_kernels.runtime import faults, observing, registry
 from tuned_kernels.runtime.errors import CompileError, IndexOutOfRange, KernelFault, SetupError
@@ -22,87 +22,92 @@ from tuned_kernels.runtime.planning.introspection import first_call, is_tracing
 # What our ops raise for a call that they do not take, before they have written anything.
 _REFUSALS = (Unsupported, RuntimeError, TypeError, ValueError, IndexError, OverflowError)
 _FAULTS = (IndexOutOfRange, KernelFault, CompileError, SetupError, torch.OutOfMemoryError)
-# For one shape. Past so many, some argument changes at each call, and a replay would not repay.
-_MOST_REPLAYS = 8
+# For one shape. Past so many, some argument changes at each call, and a fast path would not repay.
+_MOST_FAST_PATHS = 8
 _grad_enabled, _set_grad_enabled = torch.is_grad_enabled, compat.set_grad_enabled
 
 
 @dataclass(slots=True)
-class _Ruling:
-    applies_to: fast_paths.Shortcut
+class _Decision:
+    applies_to: fast_paths.FastPath
     reason: str | None = None  # For declining.
     is_supported: bool = True
-    may_learn: bool = False  # Whether the next call that runs is to look for a replay.
+    may_learn: bool = False  # Whether the next call that runs is to look for a fast path.
 
 
-class Judge:
-    """Holds the rulings of one route."""
+class Decider:
+    """Holds the decisions of one route."""
 
     def __init__(self, route: Route, *, takes_all: bool) -> None:
         self._route, self.takes_all = route, takes_all
         self.forget()
 
     def forget(self) -> None:
-        # Both are by `leading_shape`. A replay is tried before `attempt`.
-        self._rulings: dict[Any, list[_Ruling]] = {}
-        self.replays: dict[Any, list[fast_paths.Shortcut]] = {}
+        # Both are by `leading_shape`. A fast path is tried before `attempt`.
+        self._decisions: dict[Any, list[_Decision]] = {}
+        self.fast_paths: dict[Any, list[fast_paths.FastPath]] = {}
         self._count = 0
 
     def attempt(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[str | None, Any]:
         """The reason for declining, or else the result."""
-        for ruling in self._rulings.get(leading_shape(args), ()):
-            if ruling.applies_to(args, kwargs):
+        for decision in self._decisions.get(leading_shape(args), ()):
+            if decision.applies_to(args, kwargs):
                 break
         else:
-            ruling = self._rule(args, kwargs)
-        if ruling.reason and not (ruling.is_supported and observing.observers):
-            return ruling.reason, None
-        run = partial(_below_autograd, self._carry_out, ruling, args, kwargs)
+            decision = self._decide(args, kwargs)
+        if decision.reason and not (decision.is_supported and observing.observers):
+            return decision.reason, None
+        run = partial(_below_autograd, self._carry_out, decision, args, kwargs)
         try:
-            if not ruling.may_learn or observing.observers or planner.get() or is_tracing():
-                return ruling.reason, run()
-            ruling.may_learn = False
-            result, replay = fast_paths.run_and_learn(run, args, kwargs)
+            if not decision.may_learn or observing.observers or planner.get() or is_tracing():
+                return decision.reason, run()
+            decision.may_learn = False
+            result, fast_path = fast_paths.run_and_learn(run, args, kwargs)
         except _FAULTS:
             raise
         except _REFUSALS as error:
             if faults.is_fault(error):  # It may be an earlier call's, which PyTorch cannot see.
                 raise
             return _reason(error), None
-        if replay:
-            _file(self.replays, args, replay)
+        if fast_path:
+            _file(self.fast_paths, args, fast_path)
         return None, result
 
-    def _rule(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Ruling:
-        ruling = _Ruling(fast_paths.recogniser(args, kwargs))
+    def _decide(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Decision:
+        decision = _Decision(fast_paths.guard_for(args, kwargs))
         try:
-            _below_autograd(self._weigh, ruling, args, kwargs)
+            _below_autograd(self._weigh, decision, args, kwargs)
         except _FAULTS[1:]:
             raise
         except _REFUSALS as error:
-            ruling.reason, ruling.is_supported = _reason(error), False
-        # A recogniser does not see a tangent or a tracer, for which a call may have been refused.
-        if ruling.is_supported or not (compat.forward_ad_level() >= 0 or is_tracing()):
+            decision.reason, decision.is_supported = _reason(error), False
+        # A guard does not see a tangent or a tracer, for which a call may have been refused.
+        if decision.is_supported or not (compat.forward_ad_level() >= 0 or is_tracing()):
             if self._count >= MAX_SHAPES:
                 self.forget()
             self._count += 1
-            _file(self._rulings, args, ruling)
-        return ruling
+            _file(self._decisions, args, decision)
+        return decision
 
-    def _weigh(self, ruling: _Ruling, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def _weigh(self, decision: _Decision, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         use = self._route.translate(*args, **kwargs)
         call = first_call(registry.OPERATIONS[use.operation], *use.args, **use.kwargs)
         if call is None:
             raise Unsupported("it needs no kernel")
         call.problem  # noqa: B018 (It raises if the call is not one that we take.)
-        ruling.reason = None if self.takes_all else verdict_on(call).reason
-        if not ruling.reason and len(self.replays.get(leading_shape(args), ())) < _MOST_REPLAYS:
-            ruling.may_learn = fast_paths.may_be_replayed(call, args, kwargs)
+        decision.reason = None if self.takes_all else estimate_for(call).reason
+        if (
+            not decision.reason
+            and len(self.fast_paths.get(leading_shape(args), ())) < _MOST_FAST_PATHS
+        ):
+            decision.may_learn = fast_paths.may_have_fast_path(call, args, kwargs)
 
-    def _carry_out(self, ruling: _Ruling, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _carry_out(
+        self, decision: _Decision, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
         use = self._route.translate(*args, **kwargs)
         function = registry.OPERATIONS[use.operation]
-        if ruling.reason:  # It is recorded, as the tuner may find that we are faster after all.
+        if decision.reason:  # It is recorded, as the tuner may find that we are faster after all.
             observing.announce(use.operation, function, tuple(use.args), use.kwargs)
             return None
         result = function(*use.args, **use.kwargs)

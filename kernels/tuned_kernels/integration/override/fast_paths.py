@@ -20,11 +20,11 @@ from tuned_kernels.runtime.planning.guards import Guarded, add_tensor_guard
 from tuned_kernels.runtime.planning.introspection import planned_by
 from tuned_kernels.runtime.planning.plan import Plan
 
-Shortcut = Callable[[Sequence[Any], Mapping[str, Any]], Any]
+FastPath = Callable[[Sequence[Any], Mapping[str, Any]], Any]
 
 
-def recogniser(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Shortcut:
-    """Says whether one ruling does for this call and another. A float's value does not count."""
+def guard_for(args: Sequence[Any], kwargs: Mapping[str, Any]) -> FastPath:
+    """Says whether one decision does for this call and another. A float's value does not count."""
     function = _guarded(args, kwargs)
     function.add("return True")
     return function.build()
@@ -48,7 +48,7 @@ def _guarded(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Function:
     return function
 
 
-def may_be_replayed(call: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+def may_have_fast_path(call: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """Whether an op's operands are the very tensors of the arguments, and it writes to none."""
     values = [value for _, value in _parts(Function(), args, kwargs)]
     given = [each for each in values if isinstance(each, Tensor)]
@@ -63,10 +63,10 @@ def may_be_replayed(call: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) 
 
 def run_and_learn(
     run: Callable[[], Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[Any, Shortcut | None]:
-    """The result of `run`, and if all that it did was to run one plan, a shortcut to that plan.
+) -> tuple[Any, FastPath | None]:
+    """The result of `run`, and if all that it did was to run one plan, a fast path to that plan.
 
-    The shortcut returns None for a call that may need another plan: it is not recognised as like
+    The fast path returns None for a call that may need another plan: it is not like
     this one, or its floats differ, or PyTorch's flags do.
     """
     steps: list[tuple[Call, Plan, Any]] = []
@@ -83,8 +83,8 @@ def run_and_learn(
         result = run()
     if len(steps) == 1:
         call, plan, made = steps[0]
-        if may_be_replayed(call, args, kwargs) and _is_untouched(result, made, call):
-            return result, _replayer(call, plan, args, kwargs)
+        if may_have_fast_path(call, args, kwargs) and _is_untouched(result, made, call):
+            return result, _fast_path(call, plan, args, kwargs)
     return result, None
 
 
@@ -98,7 +98,7 @@ def _is_untouched(result: Any, made: Any, call: Call) -> bool:
     ]
 
 
-def _replayer(call: Call, plan: Plan, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Shortcut:
+def _fast_path(call: Call, plan: Plan, args: Sequence[Any], kwargs: Mapping[str, Any]) -> FastPath:
     function, names = _guarded(args, kwargs), {}
     settings = [flags.BY_OPTION[name] for name in call.op.options if name in flags.BY_OPTION]
     for read in (*settings, torch.get_default_dtype, planner.get):

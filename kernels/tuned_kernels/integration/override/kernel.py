@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels.integration.override.cost_model import LEAST_BYTES, SMALL
-from tuned_kernels.integration.override.decisions import Judge, leading_shape
+from tuned_kernels.integration.override.decisions import Decider, leading_shape
 from tuned_kernels.integration.override.routes import Route
 from tuned_kernels.runtime import observing, public
 from tuned_kernels.runtime.vendor import delegating
@@ -42,12 +42,12 @@ class Report(Protocol):
     def disable(self) -> None: ...
 
 
-class Detour:
+class Override:
     """It is registered until `remove`. Each of `reports` is told of every call."""
 
     def __init__(self, route: Route, overload: Any, key: str) -> None:
         self.reports: tuple[Report, ...] = ()
-        self.judge = Judge(route, takes_all=key == "CPU")
+        self.decider = Decider(route, takes_all=key == "CPU")
         self._name, self._overload = route.name, overload
         self._saved = torch.library.get_kernel(overload, key)
         # No key lies below a device's, so each call need not pay to be told its own set.
@@ -71,14 +71,14 @@ class Detour:
     @public.never_compiled
     def kernel(self, *args: Any, **kwargs: Any) -> Any:
         if not delegating.is_under_way:
-            if (replays := self.judge.replays) and not observing.observers:
-                for replay in replays.get(leading_shape(args), ()):
-                    if (result := replay(args, kwargs)) is not None:
+            if (fast_paths := self.decider.fast_paths) and not observing.observers:
+                for fast_path in fast_paths.get(leading_shape(args), ()):
+                    if (result := fast_path(args, kwargs)) is not None:
                         for report in self.reports:
                             report.calls[self._name] += 1
                         return result
-            if self.judge.takes_all or observing.observers or _has_large(args):
-                reason, result = self.judge.attempt(args, kwargs)
+            if self.decider.takes_all or observing.observers or _has_large(args):
+                reason, result = self.decider.attempt(args, kwargs)
             else:
                 reason = SMALL
             for report in self.reports:

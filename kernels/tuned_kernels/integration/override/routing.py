@@ -11,14 +11,14 @@ from collections.abc import Iterable
 import torch
 
 from tuned_kernels.integration.override.cost_model import gains
-from tuned_kernels.integration.override.kernel import Detour, find_overload
+from tuned_kernels.integration.override.kernel import Override, find_overload
 from tuned_kernels.integration.override.routes import Route, routes
 from tuned_kernels.runtime.backends.cuda import requirements
 from tuned_kernels.runtime.backends.devices import backend_for
 from tuned_kernels.runtime.parsing import Device
 
 # By dispatch key and overload. Routings that are on at the same time share them.
-_detours: dict[tuple[str, str], Detour] = {}
+_overrides: dict[tuple[str, str], Override] = {}
 _changing = threading.RLock()
 
 
@@ -37,11 +37,11 @@ class Routing:
         self.ops = frozenset(route.name for route, _ in found)
         with _changing:
             for route, overload in found:
-                if (key, route.overload) not in _detours:
-                    _detours[key, route.overload] = Detour(route, overload, key)
-                detour = _detours[key, route.overload]
-                detour.reports += (self,)
-                detour.judge.forget()
+                if (key, route.overload) not in _overrides:
+                    _overrides[key, route.overload] = Override(route, overload, key)
+                override = _overrides[key, route.overload]
+                override.reports += (self,)
+                override.decider.forget()
 
     def note(self, op: str, reason: str | None) -> None:
         if reason is None:
@@ -52,10 +52,10 @@ class Routing:
     def disable(self) -> None:
         """Gives the ops back to PyTorch. The counts stay."""
         with _changing:
-            for place, detour in list(_detours.items()):
-                detour.reports = tuple(each for each in detour.reports if each is not self)
-                if not detour.reports:
-                    _detours.pop(place).remove()
+            for place, override in list(_overrides.items()):
+                override.reports = tuple(each for each in override.reports if each is not self)
+                if not override.reports:
+                    _overrides.pop(place).remove()
 
     def __enter__(self) -> Routing:
         return self
@@ -83,7 +83,7 @@ def enable(*, device: Device = "cuda", workload: str | os.PathLike[str] | None =
 
     device: "cpu" sends every CPU call that we support through the emulator, however slow that is.
     workload: a file that `record` wrote under `enable`. Only the ops that gain on it are
-        registered, so that a program of many small calls pays for no detours.
+        registered, so that a program of many small calls pays for no overrides.
     """
     try:
         kind = torch.device(device).type
@@ -109,15 +109,15 @@ def enable(*, device: Device = "cuda", workload: str | os.PathLike[str] | None =
     return Routing(kind.upper(), wanted)
 
 
-def forget_rulings() -> None:
+def forget_decisions() -> None:
     """Makes later calls ask the database again."""
     with _changing:
-        for detour in _detours.values():
-            detour.judge.forget()
+        for override in _overrides.values():
+            override.decider.forget()
 
 
 def disable() -> None:
     """Undoes every `enable` that is still on."""
     with _changing:
-        for routing in {each for detour in _detours.values() for each in detour.reports}:
+        for routing in {each for override in _overrides.values() for each in override.reports}:
             routing.disable()

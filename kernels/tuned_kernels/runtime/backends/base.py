@@ -76,7 +76,7 @@ class Backend(ABC):
         box: Sequence[int],
     ) -> bytes:
         """See `tensor_maps.py`."""
-        raise NotImplementedError(f"{self.gpu.name} has no copy engine")
+        raise NotImplementedError(f"{self.gpu.name} has no TMA")
 
     def on_device(self, function: Wrapped) -> Wrapped:
         """`function`, made to run with this back end's device as the current one."""

@@ -13,7 +13,7 @@ from tuning_db.rows import Gpu, Key, Row
 MAX_DISTANCE = 4
 
 
-class Tunable(Protocol):
+class Dispatchable(Protocol):
     """A call, as dispatch sees it."""
 
     @property
@@ -28,22 +28,22 @@ class Tunable(Protocol):
     def is_current(self, op: str, variant: str, source_hash: str) -> bool: ...
 
 
-def choose(call: Tunable, gpu: Gpu) -> Choice:
+def choose(call: Dispatchable, gpu: Gpu) -> Choice:
     """The best stored winner that is current, takes the call and fits the card, or the default."""
     return chosen_row(call, gpu)[0]
 
 
-def chosen_row(call: Tunable, gpu: Gpu) -> tuple[Choice, Row | None]:
+def chosen_row(call: Dispatchable, gpu: Gpu) -> tuple[Choice, Row | None]:
     """`choose`, with any row that the choice came from."""
     return next(_usable(call, gpu), None) or (call.default(), None)
 
 
-def stored_choices(call: Tunable, gpu: Gpu) -> Iterator[Choice]:
+def stored_choices(call: Dispatchable, gpu: Gpu) -> Iterator[Choice]:
     """Every usable winner, best first."""
     return (choice for choice, _ in _usable(call, gpu))
 
 
-def _usable(call: Tunable, gpu: Gpu) -> Iterator[tuple[Choice, Row]]:
+def _usable(call: Dispatchable, gpu: Gpu) -> Iterator[tuple[Choice, Row]]:
     for source, row in _rows(call.key, gpu):
         choice = Choice(row.variant, dict(row.config), source)
         is_current = call.is_current(row.key.op, row.variant, row.source_hash)

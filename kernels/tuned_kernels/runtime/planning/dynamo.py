@@ -1,6 +1,6 @@
 """How an operation looks to torch.compile's first stage: one call, whose Python it does not read.
 
-The next stage runs that call on tensors without data, and `integration/tracing.py` takes over.
+The next stage runs that call on tensors without data, and `integration/compile/` takes over.
 """
 
 from __future__ import annotations

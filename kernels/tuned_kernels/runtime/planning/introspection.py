@@ -1,4 +1,4 @@
-"""Looking into calls, and steering them: for `explain`, the checker and the tuner."""
+"""Inspecting calls, and forcing their configurations: for `explain`, the checker and the tuner."""
 
 from __future__ import annotations
 

@@ -24,11 +24,11 @@ from tuned_kernels.runtime.variant import Choice, Delegate, Problem
 from tuned_kernels.runtime.vendor import delegating
 
 # Takes a call's operands, options and `out`, and returns its result.
-Runner = Callable[[tuple[Any, ...], tuple[Any, ...], Out], Any]
+PlanFunction = Callable[[tuple[Any, ...], tuple[Any, ...], Out], Any]
 
 
 class Plan:
-    """Holds no tensor. Nothing is compiled or loaded until a runner is asked for."""
+    """Holds no tensor. Nothing is compiled or loaded until its function is asked for."""
 
     delegate: Delegate | None = None  # What a vendor variant runs in place of launches.
 
@@ -59,7 +59,7 @@ class Plan:
         return [launch.kernel for launch in self.launches]
 
     @cached_property
-    def run(self) -> Runner:
+    def run(self) -> PlanFunction:
         """Runs any call like the one that was planned, and trusts that it is one."""
         return self.appended_to(Function())
 
@@ -73,8 +73,10 @@ class Plan:
             function.add(f"slot{each.slot} = {tensor}.data_ptr()")
         return self._finish(function)
 
-    def guarded(self, operands: tuple[Any, ...], options: tuple[Any, ...], out: Out) -> Runner:
-        """A runner for the cache: it returns None unless its call is like this one."""
+    def guarded(
+        self, operands: tuple[Any, ...], options: tuple[Any, ...], out: Out
+    ) -> PlanFunction:
+        """A function for the cache: it returns None unless its call is like this one."""
         function = Function()
         self._start(function)
         add_guards(function, operands, options, out)
@@ -86,7 +88,7 @@ class Plan:
         names = "".join(f"operand{slot}, " for slot in range(count))
         function.add(f"({names}) = operands")
 
-    def _finish(self, function: Function) -> Runner:
+    def _finish(self, function: Function) -> PlanFunction:
         backend, outputs = self.backend, self._problem.outputs
         function.add("if {faults}.ready: {wait}()", faults=backend.faults, wait=backend.synchronize)
         if self.delegate and not self._given_outs:

@@ -63,7 +63,9 @@ class CudaBackend(Backend):
             size,
             launch.shared_bytes,
             launch.cluster,
-            launch.overlaps and self.card.has_dependent_launch and driver.captures_overlap(),
+            launch.is_dependent
+            and self.card.has_dependent_launch
+            and driver.captures_dependent_launches(),
         )
         layout, arguments = function.packing(header + fields)
         if launch.shared_bytes:

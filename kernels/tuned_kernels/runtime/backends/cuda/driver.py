@@ -56,7 +56,7 @@ def install_advice(needed: tuple[int, int] | None = None) -> str:
     return f"install {wanted} (on Ubuntu, `sudo ubuntu-drivers install`)"
 
 
-def captures_overlap() -> bool:
+def captures_dependent_launches() -> bool:
     """Whether a CUDA graph can hold a launch that may start before the last one ends."""
     return version() >= (12, 3)
 
@@ -162,7 +162,7 @@ def launch_header(
     parameter_bytes: int,
     shared_bytes: int = 0,
     cluster: int = 1,
-    overlaps: bool = False,
+    is_dependent: bool = False,
 ) -> list[Field]:
     """A `CUlaunchConfig` and the size of the parameters, which follow it in a `LaunchBuffer`."""
     if blocks >= 2**31 or parameter_bytes > MAX_PARAMETER_BYTES:
@@ -170,8 +170,8 @@ def launch_header(
             f"a launch of {blocks} blocks with {parameter_bytes} bytes of arguments is too large"
         )
     grid_block_and_shared = (blocks, 1, 1, threads, 1, 1, shared_bytes, 0)
-    count = (cluster > 1) + overlaps
-    attributes = ctypes.addressof(_attributes(cluster, overlaps)) if count else 0, count
+    count = (cluster > 1) + is_dependent
+    attributes = ctypes.addressof(_attributes(cluster, is_dependent)) if count else 0, count
     return [
         *(("I", number) for number in grid_block_and_shared),
         ("Q", stream),
@@ -181,11 +181,11 @@ def launch_header(
 
 
 @cache
-def _attributes(cluster: int, overlaps: bool) -> ctypes.Array[Any]:
+def _attributes(cluster: int, is_dependent: bool) -> ctypes.Array[Any]:
     """`CUlaunchAttribute`s: an id, padding, and 64 bytes of value. The cache keeps them alive."""
     wanted = [
         *[(_CLUSTER_DIMENSION, 0, cluster, 1, 1)] * (cluster > 1),
-        *[(_PROGRAMMATIC_SERIALIZATION, 0, 1)] * overlaps,
+        *[(_PROGRAMMATIC_SERIALIZATION, 0, 1)] * is_dependent,
     ]
     attribute = ctypes.c_uint32 * 18
     return (attribute * len(wanted))(*(attribute(*each) for each in wanted))

@@ -1,4 +1,4 @@
-// The derivatives that are too long to write in `slopes.py`, or that other kernels share.
+// The derivatives that are too long to write in an op's declaration, or that other kernels share.
 #pragma once
 
 #include "math.cuh"
