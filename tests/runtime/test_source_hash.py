@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tuned_kernels as kernels
+from tuned_kernels.elementwise import headers
 from tuned_kernels.runtime import sources
 from tuned_kernels.runtime.op import OPS
 from tuned_kernels.runtime.planning.introspection import capture
@@ -54,3 +55,13 @@ def test_a_variant_cannot_launch_from_a_file_that_its_hash_leaves_out(monkeypatc
 def test_code_that_is_as_it_was_released_keeps_its_released_hash():
     # A vendor variant has no code of ours, so no edit will ever change this one.
     assert OPS["linalg.qr"].source_hash("vendor") == "7a5f1a61c39686da"
+
+
+@pytest.mark.parametrize(("edit", "is_kept"), [("// Why.\n", True), ("int more;", False)])
+def test_only_code_counts_in_the_key_of_a_formula_for_some_dtypes(monkeypatch, edit, is_kept):
+    def key():
+        return capture(kernels.mul, *torch.ones(2, 8, dtype=torch.complex64)).key
+
+    before, text = key(), headers.beyond_math
+    monkeypatch.setattr(headers, "beyond_math", lambda header: text(header) + edit)
+    assert (key() == before) == is_kept

@@ -29,7 +29,7 @@ from tuned_kernels.runtime.operands import (
     require_tensor,
 )
 from tuned_kernels.runtime.promotion import kind, promote
-from tuned_kernels.runtime.sources import digest, instantiate
+from tuned_kernels.runtime.sources import instantiate, source_hash
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -125,7 +125,7 @@ class Elementwise(Op[MapProblem]):
         problem = map_problem(self.operation, formula, with_headers(code), inputs, result, output)
         if divisors is not None:
             problem = with_divisors_checked(self.operation, problem, divisors)
-        labels = [*options, digest(with_headers(own_code))[:8]] if own_code else options
+        labels = [*options, source_hash(with_headers(own_code))[:8]] if own_code else options
         return replace(problem, form=" ".join(labels)) if labels else problem
 
     def form(self, name: str | None = None) -> Form:

@@ -101,5 +101,5 @@ def source_hash(*parts: Path | str) -> str:
 
 @cache
 def _released_hashes() -> dict[str, str]:
-    """Code that has not changed since 0.1.0 keeps the hash that stored rows know it by."""
+    """Unchanged code keeps the hash that stored rows know it by, though the method has changed."""
     return json.loads(_RELEASED_HASHES.read_bytes())
