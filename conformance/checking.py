@@ -23,7 +23,7 @@ from conformance.spec import Spec, find_spec, suggest
 from conformance.specs.elementwise.formulas import formula_spec
 from conformance.specs.patterns import pattern_spec
 from tuned_kernels.elementwise.expression import Formula
-from tuned_kernels.gradients import is_differentiable
+from tuned_kernels.gradients import has_rules
 from tuned_kernels.runtime import dtypes as types
 from tuned_kernels.runtime.registry import OPERATIONS, is_operation
 
@@ -153,7 +153,7 @@ def make_subject(
     reproducer = Reproducer(tuple(writer.imports), tuple(written))
     is_ours = is_operation(fn, spec.name)
     if grad is None:
-        grad = is_ours and is_differentiable(spec.name)
+        grad = is_ours and has_rules(spec.name)
     elif grad and not any(each.is_floating_point or each.is_complex for each in chosen):
         raise ValueError(f"grad=True needs a float dtype, and dtypes has {types.names(chosen)}")
     return Subject(fn, spec, chosen, only, invalid or is_ours, reproducer, grad)

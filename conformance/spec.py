@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import importlib
 import pkgutil
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cache
@@ -91,6 +92,7 @@ class Spec:
 
 
 _specs: dict[str, Spec] = {}
+_families: dict[str, str] = {}
 
 
 def register(spec: Spec) -> Spec:
@@ -108,6 +110,8 @@ def built_in(name: str, **fields: Any) -> None:
     is_pytorchs = str(getattr(fields["reference"], "__module__", "")).startswith("torch")
     fields.setdefault("has_baseline", is_pytorchs or fields.get("baseline") is not None)
     _specs[name] = Spec(name, **fields)
+    caller = sys._getframe(1).f_globals["__name__"]
+    _families[name] = caller.removeprefix("conformance.specs.").partition(".")[0]
 
 
 @cache
@@ -116,6 +120,12 @@ def _built_in_names() -> frozenset[str]:
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
         importlib.import_module(module.name)
     return frozenset(_specs)
+
+
+def family_of(name: str) -> str | None:
+    """The folder under `specs/` that declares a built-in spec."""
+    _built_in_names()
+    return _families.get(name)
 
 
 def known_specs() -> Mapping[str, Spec]:

@@ -10,7 +10,7 @@ from hypothesis import settings
 from conformance.engine import shrink
 from conformance.pytest_support.suites import Settings
 from tuned_kernels.runtime.op import OPS
-from tuned_kernels.runtime.registry import OPERATIONS, _namesakes
+from tuned_kernels.runtime.registry import DECLARED, OPERATIONS, _namesakes
 
 ROOT = Path(__file__).parents[1]
 
@@ -62,6 +62,7 @@ def _no_formulas_left():
     for name in [name for name in OPS.keys() - known if not OPS[name].is_built_in]:
         del OPS[name]
         OPERATIONS.pop(name, None)
+        DECLARED.pop(name, None)
         _namesakes.pop(name, None)
 
 

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 
 import conformance
 import tuned_kernels as kernels
-from tuned_kernels.gradients import is_differentiable
-from tuned_kernels.runtime.registry import OPERATIONS
+from tuned_kernels.gradients import has_gradient
+from tuned_kernels.runtime.registry import DECLARED, OPERATIONS
 
 
 def _leaf(*shape, device="cpu"):
@@ -72,14 +72,14 @@ def test_the_families_that_models_use_all_have_gradients():
         name
         for module in modules
         for name in getattr(kernels, module).__all__
-        if name in OPERATIONS and not is_differentiable(name)
+        if name in OPERATIONS and not (has_gradient(name) or DECLARED[name].is_internal)
     }
     no_floats = {
         *("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "any", "all", "argmax", "argmin"),
         *("logical_and", "logical_or", "logical_xor", "logical_not", "nonzero"),
     }
-    views, none_in_pytorch = {"real", "imag"}, {"bincount", "scaled_mm"}
-    assert without == no_floats | views | none_in_pytorch
+    none_in_pytorch = {"bincount", "scaled_mm"}
+    assert without == no_floats | none_in_pytorch
 
 
 def test_a_formula_is_differentiated_by_the_chain_rule():

@@ -1,6 +1,6 @@
 """Ops whose every output element is a formula of the inputs at its position."""
 
-from tuned_kernels.elementwise import backward as backward
+# `make generate` adds and removes the imports of operations, and writes `__all__`.
 from tuned_kernels.elementwise.activations import (
     elu,
     gelu,
@@ -11,6 +11,7 @@ from tuned_kernels.elementwise.activations import (
     softplus,
 )
 from tuned_kernels.elementwise.arithmetic import add, atan2, div, mul, pow, remainder, rsub, sub
+from tuned_kernels.elementwise.backward import pointwise_backward
 from tuned_kernels.elementwise.casts import cast
 from tuned_kernels.elementwise.choices import clamp, masked_fill, maximum, minimum, where
 from tuned_kernels.elementwise.complex_parts import angle, complex, conj_physical, imag, real
@@ -70,7 +71,7 @@ from tuned_kernels.elementwise.logic import (
     lt,
     ne,
 )
-from tuned_kernels.elementwise.rotary import rope
+from tuned_kernels.elementwise.rotary import rope, rope_backward
 
 __all__ = [
     "abs",
@@ -125,6 +126,7 @@ __all__ = [
     "ne",
     "neg",
     "pointwise",
+    "pointwise_backward",
     "pow",
     "real",
     "reciprocal",
@@ -132,6 +134,7 @@ __all__ = [
     "relu_mul",
     "remainder",
     "rope",
+    "rope_backward",
     "round",
     "rsqrt",
     "rsub",

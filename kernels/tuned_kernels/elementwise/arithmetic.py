@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from tuned_kernels.elementwise.declare import binary
+from tuned_kernels.elementwise.derivatives import SAME, ZERO, chained, times
 from tuned_kernels.elementwise.headers import with_headers
 from tuned_kernels.elementwise.problem import Input
 from tuned_kernels.elementwise.rules import FLOATING, Role, Rules
@@ -19,6 +20,7 @@ from tuned_kernels.runtime.dtypes import COMPLEX, FLOATS, INEXACT, NUMBERS, REAL
 from tuned_kernels.runtime.operands import Number, Operand, ScalarInfo
 from tuned_kernels.runtime.promotion import kind
 from tuned_kernels.runtime.public import operation
+from tuned_kernels.runtime.route import Aten, Unsupported, Use
 
 _PAIR = {"input": Role.VALUE, "other": Role.VALUE}
 _SCALED = {**_PAIR, "alpha": Role.COEFFICIENT}
@@ -37,6 +39,7 @@ _add = Elementwise(
     },
     operands=_SCALED,
     dtypes=NUMBERS,
+    derivatives={"input": SAME, "other": SAME},
 )
 _sub = Elementwise(
     "sub",
@@ -45,6 +48,7 @@ _sub = Elementwise(
     operands=_SCALED,
     dtypes=NUMBERS,
     rules=_DIFFERENCE,
+    derivatives={"input": SAME, "other": "-grad"},
 )
 _rsub = Elementwise(
     "rsub",
@@ -61,6 +65,7 @@ _mul = Elementwise(
     operands=_PAIR,
     dtypes=NUMBERS,
     rules=Rules(scales=True),
+    derivatives={"input": times("other"), "other": times("input")},
 )
 
 
@@ -84,6 +89,7 @@ _remainder = _Division(
     operands=_PAIR,
     dtypes=REALS,
     rules=Rules(rounds_numbers=True),
+    derivatives={"input": SAME, "other": "-grad * floor_divide(input, other)"},
 )
 _div = _Division(
     "div",
@@ -95,6 +101,14 @@ _div = _Division(
     operands=_PAIR,
     dtypes=INEXACT,
     rules=replace(FLOATING, scales=True),
+    derivatives={
+        "input": "Ranged::div(grad, conjugate(other))",
+        "other": chained("Divisor", "conjugate(input), conjugate(other)"),
+    },
+    form_derivatives={
+        "floor": {"input": ZERO, "other": ZERO},
+        "trunc": {"input": ZERO, "other": ZERO},
+    },
 )
 
 
@@ -121,10 +135,21 @@ _pow = _Power(
     },
     operands={"input": Role.VALUE, "exponent": Role.LIMITED},
     dtypes=REALS,
+    derivatives={
+        "input": "exponent == 0 ? 0 : " + chained("Base", "input, exponent"),
+        "exponent": "input == 0 && exponent >= 0 ? 0 : " + chained("Exponent", "input, exponent"),
+    },
+    form_derivatives={
+        "sqrt": {"input": "grad * (rsqrt(input) / 2)"},
+        "rsqrt": {"input": "grad * (rsqrt(input) / -2) / input"},
+        "square": {"input": "grad * input * 2"},
+        "cube": {"input": "grad * input * input * 3"},
+        "inverse": {"input": "-grad / input / input"},
+    },
 )
 
 
-@operation
+@operation(gradient="elementwise.ADD", aten=Aten("add.Tensor", in_place=True))
 def add(
     input: Tensor | Number, other: Tensor | Number, *, alpha: Number = 1, out: Tensor | None = None
 ) -> Tensor:
@@ -134,7 +159,7 @@ def add(
     return _add.run((input, other, alpha), ("scaled",), out)
 
 
-@operation
+@operation(gradient="elementwise.SUB", aten=Aten("sub.Tensor", in_place=True))
 def sub(
     input: Tensor | Number, other: Tensor | Number, *, alpha: Number = 1, out: Tensor | None = None
 ) -> Tensor:
@@ -144,7 +169,7 @@ def sub(
     return _sub.run((input, other, alpha), ("scaled",), out)
 
 
-@operation
+@operation(gradient="elementwise.RSUB")
 def rsub(
     input: Tensor, other: Tensor | Number, *, alpha: Number = 1, out: Tensor | None = None
 ) -> Tensor:
@@ -154,7 +179,27 @@ def rsub(
     return _rsub.run((other, input, alpha), ("scaled",), out)
 
 
-@operation
+def _as_div(input: Any, other: Any, **options: Any) -> Use:
+    if options.get("rounding_mode"):
+        _leave_integer_divisors(input, other)
+    return Use("div", (input, other), options)
+
+
+def _as_remainder(input: Any, other: Any, **options: Any) -> Use:
+    _leave_integer_divisors(input, other)
+    return Use("remainder", (input, other), options)
+
+
+def _leave_integer_divisors(input: Any, other: Any) -> None:
+    """On a GPU, PyTorch lets `where(b != 0, a % b, 0)` pass, where our kernel stops at a zero."""
+    is_on_gpu = isinstance(other, Tensor) and other.is_cuda
+    if is_on_gpu and not torch.result_type(input, other).is_floating_point:
+        raise Unsupported("its divisor is a tensor of integers")
+
+
+@operation(
+    aten=[Aten("div.Tensor", in_place=True), Aten("div.Tensor_mode", _as_div, in_place=True)]
+)
 def div(
     input: Tensor | Number,
     other: Tensor | Number,
@@ -172,7 +217,7 @@ def div(
     return _div.run((input, other), (rounding_mode,), out)
 
 
-@operation
+@operation(aten=["pow.Tensor_Scalar", "pow.Tensor_Tensor"])
 def pow(input: Tensor | Number, exponent: Tensor | Number, *, out: Tensor | None = None) -> Tensor:
     """`input ** exponent`, as `torch.pow`, for real numbers."""
     if isinstance(exponent, int | float) and isinstance(input, Tensor):
@@ -186,13 +231,13 @@ def pow(input: Tensor | Number, exponent: Tensor | Number, *, out: Tensor | None
     return _pow.run((input, exponent), (), out)
 
 
-@operation
+@operation(aten=Aten("mul.Tensor", in_place=True))
 def mul(input: Tensor | Number, other: Tensor | Number, *, out: Tensor | None = None) -> Tensor:
     """`input * other`, as `torch.mul`."""
     return _mul.run((input, other), (), out)
 
 
-@operation
+@operation(aten=Aten("remainder.Tensor", _as_remainder, in_place=True))
 def remainder(
     input: Tensor | Number, other: Tensor | Number, *, out: Tensor | None = None
 ) -> Tensor:
@@ -210,4 +255,9 @@ atan2 = binary(
     FLOATS,
     FLOATING,
     (Role.TENSOR, Role.TENSOR),
+    derivatives={
+        "input": "other == 0 ? 0 : " + chained("Angle", "other, input"),
+        "other": "input == 0 ? 0 : -" + chained("Angle", "input, other"),
+    },
+    aten=Aten("atan2", in_place=True),
 )

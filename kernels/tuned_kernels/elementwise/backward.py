@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuned_kernels.elementwise.derivatives import SLOPES, Slope
+from tuned_kernels.elementwise.derivatives import Derivative
 from tuned_kernels.elementwise.headers import with_headers
 from tuned_kernels.elementwise.problem import Input, MapProblem, Twin, map_problem
 from tuned_kernels.elementwise.template import Elementwise
@@ -31,27 +31,30 @@ from tuned_kernels.runtime.operands import (
 )
 from tuned_kernels.runtime.promotion import promote
 from tuned_kernels.runtime.public import operation
+from tuned_kernels.runtime.route import Aten, Use
 from tuned_kernels.runtime.sources import digest, instantiate
 
 
 @lru_cache(maxsize=1024)
-def slopes_of(op: Elementwise, form: str | None) -> dict[int, Slope]:
-    return op.slopes(form)
+def derivatives_of(op: Elementwise, form: str | None) -> dict[int, Derivative]:
+    return op.derivatives(form)
 
 
 class _Backward(Op[MapProblem]):
     @property
     def generated_source(self) -> str:
-        return with_headers(repr(SLOPES))
+        ops = (op for op in OPS.values() if isinstance(op, Elementwise) and op.is_built_in)
+        forms = (form for op in ops for form in (op.usual, *op.forms.values()))
+        return with_headers("; ".join(sorted(c for f in forms for c in f.derivatives.values())))
 
     def prepare(
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
     ) -> MapProblem:
         name, form, slots, asked = options
-        forward, slopes = self._find(name, form, slots)
+        forward, derivatives = self._find(name, form, slots)
         grad, saved = require_tensor(self.name, operands[0]), operands[1:]
         check_dtype(self.name, grad, dtypes.INEXACT, NotImplementedError)
-        reads = sorted(frozenset().union(*(each.reads for each in slopes)))
+        reads = sorted(frozenset().union(*(each.reads for each in derivatives)))
         if reads and reads[-1] >= len(saved):
             raise TypeError(f"{self.name}: operands has {len(saved)} items, and {name} takes more")
 
@@ -79,7 +82,7 @@ class _Backward(Op[MapProblem]):
         )
 
         parameters = [f"{each.computed} operand{each.operand.slot}" for each in saved_inputs]
-        gradients, functions, statements = forward.derivative(form, slots, saved_inputs)
+        gradients, functions, statements = forward.gradient_code(form, slots, saved_inputs)
         code = f"{statements} return {{{', '.join(f'T({each})' for each in gradients)}}};"
         base = instantiate("Slopes", forward.is_built_in and dtype.itemsize == 2)
         preamble = with_headers(
@@ -98,11 +101,11 @@ class _Backward(Op[MapProblem]):
 
     def _find(
         self, name: Any, form: Any, slots: tuple[int, ...]
-    ) -> tuple[Elementwise, list[Slope]]:
+    ) -> tuple[Elementwise, list[Derivative]]:
         forward = OPS.get(name)
-        known = slopes_of(forward, form) if isinstance(forward, Elementwise) else {}
+        known = derivatives_of(forward, form) if isinstance(forward, Elementwise) else {}
         if not isinstance(forward, Elementwise) or not known:
-            raise ValueError(f"{self.name}: op {name!r} in form {form!r} has no slopes")
+            raise ValueError(f"{self.name}: op {name!r} in form {form!r} has no derivatives")
         if len(slots) not in (1, 2) or not set(slots) <= known.keys():
             raise ValueError(
                 f"{self.name}: of is {list(slots)}, and must be one or two of {list(known)}"
@@ -118,7 +121,15 @@ _backward = _Backward(
 )
 
 
-@operation
+def _route(activation: str) -> Aten:
+    def translate(grad: Tensor, input: Tensor, approximate: str = "none") -> Use:
+        form = None if approximate == "none" else approximate
+        return Use("pointwise_backward", (activation, (0,), grad, (input,), form))
+
+    return Aten(f"{activation}_backward", translate, name=f"{activation}_backward")
+
+
+@operation(aten=[_route("silu"), _route("gelu")], is_internal=True)
 def pointwise_backward(
     op: str,
     of: Sequence[int],

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tuned_kernels.elementwise.copy import Copy
 from tuned_kernels.runtime import layout
+from tuned_kernels.runtime.gradient import by_operand
 from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo, require_tensor
 from tuned_kernels.runtime.public import operation
 
@@ -26,7 +27,7 @@ class _Cast(Copy):
 _cast = _Cast("cast", operand="x", options=["dtype"])
 
 
-@operation
+@operation(gradient=by_operand(x=lambda grad: grad))
 def cast(x: Tensor, dtype: torch.dtype, *, out: Tensor | None = None) -> Tensor:
     """A copy of `x` in `dtype`, as `x.to(dtype, copy=True)`.
 

@@ -13,6 +13,7 @@ from tuned_kernels.elementwise.problem import MapProblem
 from tuned_kernels.elementwise.rules import Role, Rules
 from tuned_kernels.elementwise.template import Elementwise
 from tuned_kernels.runtime import dtypes, layout
+from tuned_kernels.runtime.gradient import by_operand
 from tuned_kernels.runtime.operands import (
     Destination,
     Number,
@@ -21,6 +22,7 @@ from tuned_kernels.runtime.operands import (
     require_tensor,
 )
 from tuned_kernels.runtime.public import operation
+from tuned_kernels.runtime.route import Aten
 
 
 class _MaskedFill(Elementwise):
@@ -56,6 +58,7 @@ _where = Elementwise(
     "condition ? input : other",
     operands={"condition": Role.CONDITION, "input": Role.LIMITED, "other": Role.LIMITED},
     dtypes=None,
+    derivatives={"input": "condition ? grad : T{}", "other": "condition ? T{} : grad"},
 )
 _masked_fill = _MaskedFill(
     "masked_fill",
@@ -70,10 +73,19 @@ _clamp = Elementwise(
     forms={"min": "maximum(input, min)", "max": "minimum(input, max)"},
     operands={"input": Role.TENSOR, "min": Role.LIMITED, "max": Role.LIMITED},
     dtypes=dtypes.ORDERED,
+    derivatives={
+        "input": "input >= min && input <= max ? grad : 0",
+        "min": "input < min && min < max ? grad : 0",
+        "max": "input > max || max < min ? grad : 0",
+    },
+    form_derivatives={
+        "min": {"input": "input >= min ? grad : 0", "min": "input < min ? grad : 0"},
+        "max": {"input": "input <= max ? grad : 0", "max": "input > max ? grad : 0"},
+    },
 )
 
 
-@operation
+@operation(aten="where.self")
 def where(
     condition: Tensor, input: Tensor | Number, other: Tensor | Number, *, out: Tensor | None = None
 ) -> Tensor:
@@ -84,7 +96,14 @@ def where(
     return _where.run((condition, input, other), (), out)
 
 
-@operation
+def _of_unmasked(grad: Tensor, mask: Tensor) -> Tensor:
+    return masked_fill(grad, mask, 0)
+
+
+@operation(
+    gradient=by_operand(input=_of_unmasked, value=lambda grad, mask: where(mask, grad, 0)),
+    aten=Aten("masked_fill.Scalar", in_place=True),
+)
 def masked_fill(
     input: Tensor, mask: Tensor, value: Tensor | Number, *, out: Tensor | None = None
 ) -> Tensor:
@@ -92,7 +111,7 @@ def masked_fill(
     return _masked_fill.run((input, mask, value), (), out)
 
 
-@operation
+@operation(aten=[Aten("clamp", in_place=True), Aten("clamp.Tensor", in_place=True)])
 def clamp(
     input: Tensor,
     min: Tensor | Number | None = None,
@@ -117,6 +136,11 @@ maximum = binary(
     "The larger operand, or NaN if either is, as `torch.maximum`.",
     dtypes.ORDERED,
     roles=(Role.TENSOR, Role.TENSOR),
+    derivatives={
+        "input": "if_larger(input, other, grad)",
+        "other": "if_larger(other, input, grad)",
+    },
+    aten=Aten("maximum", in_place=True),
 )
 minimum = binary(
     "minimum",
@@ -124,4 +148,9 @@ minimum = binary(
     "The smaller operand, or NaN if either is, as `torch.minimum`.",
     dtypes.ORDERED,
     roles=(Role.TENSOR, Role.TENSOR),
+    derivatives={
+        "input": "if_larger(other, input, grad)",
+        "other": "if_larger(input, other, grad)",
+    },
+    aten=Aten("minimum", in_place=True),
 )

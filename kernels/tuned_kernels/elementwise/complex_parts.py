@@ -10,6 +10,7 @@ from torch import Tensor
 from tuned_kernels.elementwise.rules import SAME_DTYPE, Role, Rules, at_least_float
 from tuned_kernels.elementwise.template import Elementwise
 from tuned_kernels.runtime import dtypes, layout
+from tuned_kernels.runtime.gradient import NoRules, by_operand
 from tuned_kernels.runtime.operands import Operand
 from tuned_kernels.runtime.public import operation
 
@@ -46,6 +47,7 @@ _conj_physical = Elementwise(
     operands={"input": Role.TENSOR},
     dtypes=dtypes.NUMBERS,
     rules=SAME_DTYPE,
+    derivatives={"input": "conjugate(grad)"},
 )
 
 _angle = _Angle(
@@ -54,6 +56,9 @@ _angle = _Angle(
     operands={"input": Role.TENSOR},
     dtypes=dtypes.INEXACT,
     rules=Rules(lift=at_least_float, result=torch.dtype.to_real),
+    derivatives={
+        "input": "Ranged::div(grad * turning(Ranged::moderated(input)), Ranged::unit(input))"
+    },
 )
 
 
@@ -63,7 +68,7 @@ def angle(input: Tensor, *, out: Tensor | None = None) -> Tensor:
     return _angle.run((input,), (), out)
 
 
-@operation
+@operation(gradient=by_operand(real=lambda grad: grad.real, imag=lambda grad: grad.imag))
 def complex(real: Tensor, imag: Tensor, *, out: Tensor | None = None) -> Tensor:
     """`real + 1j * imag`, as `torch.complex`."""
     return _complex.run((real, imag), (), out)
@@ -77,13 +82,13 @@ def conj_physical(input: Tensor, *, out: Tensor | None = None) -> Tensor:
     return _conj_physical.run((input,), (), out)
 
 
-@operation
+@operation(gradient=NoRules.BY_TORCH)
 def real(input: Tensor) -> Tensor:
     """A view of the real parts, as `torch.real`."""
     return _tensor("real", input).real
 
 
-@operation
+@operation(gradient=NoRules.BY_TORCH)
 def imag(input: Tensor) -> Tensor:
     """A view of the imaginary parts, as `torch.imag`."""
     if not _tensor("imag", input).is_complex():

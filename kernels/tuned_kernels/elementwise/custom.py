@@ -13,13 +13,13 @@ from torch import Tensor
 
 from tuned_kernels.elementwise import expression
 from tuned_kernels.elementwise.declare import named
-from tuned_kernels.elementwise.derivatives import Slope
+from tuned_kernels.elementwise.derivatives import FROM_DERIVATIVES, Derivative
 from tuned_kernels.elementwise.expression import Formula, Leaf, Node, Step
 from tuned_kernels.elementwise.headers import every_header
 from tuned_kernels.elementwise.node_types import double
 from tuned_kernels.elementwise.problem import INT128, Input
 from tuned_kernels.elementwise.rules import FLOATING, Role, to_bool
-from tuned_kernels.elementwise.template import Definition, Derivative, Elementwise, Form
+from tuned_kernels.elementwise.template import Definition, Elementwise, Form, GradientCode
 from tuned_kernels.elementwise.translation import Translation
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.op import OPS
@@ -96,6 +96,7 @@ class _Custom(Elementwise):
             dtypes=dtypes.FLOATS,
             rules=replace(FLOATING, result=to_bool) if formula.is_predicate else FLOATING,
         )
+        self.gradient = FROM_DERIVATIVES
         self._translation = Translation(formula)
         self.inlining = self._translation.inlining
 
@@ -125,17 +126,19 @@ class _Custom(Elementwise):
             divisors,
         )
 
-    def slopes(self, form: str | None) -> dict[int, Slope]:
-        return self._translation.slopes()
+    def derivatives(self, form: str | None) -> dict[int, Derivative]:
+        return self._translation.derivatives()
 
     def saved_input(self, form: Form, operand: Operand, dtype: torch.dtype) -> Input:
         return self.input(form, operand, dtype)
 
-    def derivative(
+    def gradient_code(
         self, form: str | None, slots: Sequence[int], saved: Sequence[Input]
-    ) -> Derivative:
+    ) -> GradientCode:
         statements, gradients, _ = self._translation.backward(saved, slots)
-        return Derivative(gradients, self._translation.functions(with_slopes=True), statements)
+        return GradientCode(
+            gradients, self._translation.functions(with_derivatives=True), statements
+        )
 
 
 def _default_name(nodes: Sequence[Node], operands: Sequence[str]) -> str:

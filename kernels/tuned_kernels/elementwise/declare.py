@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, TypeVar, Unpack
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from tuned_kernels.elementwise.rules import ARITHMETIC, FLOATING, Role, Rules
 from tuned_kernels.elementwise.template import Elementwise
 from tuned_kernels.runtime.dtypes import FLOATS
 from tuned_kernels.runtime.operands import Number
-from tuned_kernels.runtime.public import operation
+from tuned_kernels.runtime.public import Options, operation
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -34,14 +34,20 @@ def unary(
     dtypes: tuple[torch.dtype, ...] = FLOATS,
     rules: Rules = FLOATING,
     role: Role = Role.TENSOR,
+    *,
+    derivative: str | None = None,
+    **options: Unpack[Options],
 ) -> Unary:
-    """The operation `name(input, *, out=None)`."""
-    op = Elementwise(name, formula, operands={"input": role}, dtypes=dtypes, rules=rules)
+    """The operation `name(input, *, out=None)`. `options` are those of `operation`."""
+    derivatives = {"input": derivative} if derivative else None
+    op = Elementwise(
+        name, formula, operands={"input": role}, dtypes=dtypes, rules=rules, derivatives=derivatives
+    )
 
     def function(input: Tensor, *, out: Tensor | None = None) -> Tensor:
         return op.run((input,), (), out)
 
-    return operation(named(function, name, doc))
+    return operation(named(function, name, doc), **options)
 
 
 def binary(
@@ -51,17 +57,22 @@ def binary(
     dtypes: tuple[torch.dtype, ...],
     rules: Rules = ARITHMETIC,
     roles: tuple[Role, Role] = (Role.VALUE, Role.VALUE),
+    *,
+    derivatives: Mapping[str, str] | None = None,
+    **options: Unpack[Options],
 ) -> Binary:
     """The operation `name(input, other, *, out=None)`."""
     operands = dict(zip(("input", "other"), roles, strict=True))
-    op = Elementwise(name, formula, operands=operands, dtypes=dtypes, rules=rules)
+    op = Elementwise(
+        name, formula, operands=operands, dtypes=dtypes, rules=rules, derivatives=derivatives
+    )
 
     def function(
         input: Tensor | Number, other: Tensor | Number, *, out: Tensor | None = None
     ) -> Tensor:
         return op.run((input, other), (), out)
 
-    return operation(named(function, name, doc))
+    return operation(named(function, name, doc), **options)
 
 
 def named(function: Function, name: str, doc: str) -> Function:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.elementwise.declare import Unary, unary
+from tuned_kernels.elementwise.derivatives import ZERO, chained
 from tuned_kernels.elementwise.rules import SAME_DTYPE, Role, Rules
 from tuned_kernels.elementwise.template import Elementwise, Form
 from tuned_kernels.runtime.dtypes import (
@@ -17,25 +18,38 @@ from tuned_kernels.runtime.dtypes import (
     REALS,
 )
 from tuned_kernels.runtime.public import operation
+from tuned_kernels.runtime.route import Aten
 
 
-def _elementary(name: str, meaning: str) -> Unary:
+def _elementary(name: str, meaning: str, derivative: str) -> Unary:
     """The function of this name in `math.cuh`. Integers are taken as floats."""
-    return unary(name, f"{name}(input)", f"{meaning}, as `torch.{name}`.")
+    doc, aten = f"{meaning}, as `torch.{name}`.", Aten(name, in_place=True)
+    return unary(name, f"{name}(input)", doc, derivative=derivative, aten=aten)
 
 
 def _rounding(name: str, direction: str) -> Unary:
     doc = f"`input` rounded {direction} to an integer, as `torch.{name}`."
-    return unary(name, f"{name}(input)", doc, REALS, SAME_DTYPE)
+    aten = Aten(name, in_place=True)
+    return unary(name, f"{name}(input)", doc, REALS, SAME_DTYPE, derivative=ZERO, aten=aten)
 
 
-neg = unary("neg", "-input", "`-input`, as `torch.neg`.", NUMBERS_BUT_BOOL, SAME_DTYPE)
+neg = unary(
+    "neg",
+    "-input",
+    "`-input`, as `torch.neg`.",
+    NUMBERS_BUT_BOOL,
+    SAME_DTYPE,
+    derivative="-grad",
+    aten=Aten("neg", in_place=True),
+)
 abs = unary(
     "abs",
     "abs(input)",
     "The magnitude of `input`, as `torch.abs`.",
     NUMBERS_BUT_BOOL,
     Rules(result=torch.dtype.to_real, casts_out=False),
+    derivative="grad * direction(Ranged::moderated(input))",
+    aten=Aten("abs", in_place=True),
 )
 sign = unary(
     "sign",
@@ -43,6 +57,8 @@ sign = unary(
     "-1, 0 or 1, as `torch.sign`. NaN gives 0.",
     ORDERED,
     SAME_DTYPE,
+    derivative=ZERO,
+    aten=Aten("sign", in_place=True),
 )
 square = unary(
     "square",
@@ -50,32 +66,47 @@ square = unary(
     "`input * input`, as `torch.square`.",
     NUMBERS,
     Rules(lift=lambda dtype: torch.int64 if dtype is torch.bool else dtype),
+    derivative="Ranged::add_mul(conjugate(input), conjugate(input), grad)",
 )
 reciprocal = unary(
-    "reciprocal", "Ranged::div(T{1}, input)", "`1 / input`, as `torch.reciprocal`.", INEXACT
+    "reciprocal",
+    "Ranged::div(T{1}, input)",
+    "`1 / input`, as `torch.reciprocal`.",
+    INEXACT,
+    derivative="-Ranged::div(Ranged::div(grad, conjugate(input)), conjugate(input))",
+    aten=Aten("reciprocal", in_place=True),
 )
-cbrt = unary("cbrt", "cbrt(input)", "The real cube root, as `numpy.cbrt`.")
-sqrt = _elementary("sqrt", "The square root")
-rsqrt = _elementary("rsqrt", "`1 / sqrt(input)`")
-exp = _elementary("exp", "`e ** input`")
-exp2 = _elementary("exp2", "`2 ** input`")
-expm1 = _elementary("expm1", "`exp(input) - 1`, accurate near 0")
-log = _elementary("log", "The natural logarithm")
-log2 = _elementary("log2", "The logarithm to base 2")
-log10 = _elementary("log10", "The logarithm to base 10")
-log1p = _elementary("log1p", "`log(1 + input)`, accurate near 0")
-sin = _elementary("sin", "The sine")
-cos = _elementary("cos", "The cosine")
-tan = _elementary("tan", "The tangent")
-asin = _elementary("asin", "The inverse sine")
-acos = _elementary("acos", "The inverse cosine")
-atan = _elementary("atan", "The inverse tangent")
-sinh = _elementary("sinh", "The hyperbolic sine")
-cosh = _elementary("cosh", "The hyperbolic cosine")
-tanh = _elementary("tanh", "The hyperbolic tangent")
-asinh = _elementary("asinh", "The inverse hyperbolic sine")
-acosh = _elementary("acosh", "The inverse hyperbolic cosine")
-atanh = _elementary("atanh", "The inverse hyperbolic tangent")
+cbrt = unary(
+    "cbrt",
+    "cbrt(input)",
+    "The real cube root, as `numpy.cbrt`.",
+    derivative="grad / (3 * cbrt(input) * cbrt(input))",
+)
+sqrt = _elementary("sqrt", "The square root", "grad * (rsqrt(input) / 2)")
+rsqrt = _elementary("rsqrt", "`1 / sqrt(input)`", "grad * (rsqrt(input) / -2) / input")
+exp = _elementary("exp", "`e ** input`", chained("Exp", "input"))
+exp2 = _elementary("exp2", "`2 ** input`", chained("Exp2", "input"))
+expm1 = _elementary("expm1", "`exp(input) - 1`, accurate near 0", chained("Exp", "input"))
+log = _elementary("log", "The natural logarithm", "grad / input")
+log2 = _elementary("log2", "The logarithm to base 2", "grad / input * T(1.44269504088896340736)")
+log10 = _elementary("log10", "The logarithm to base 10", "grad * T(0.43429448190325182765) / input")
+log1p = _elementary("log1p", "`log(1 + input)`, accurate near 0", "grad / (1 + input)")
+sin = _elementary("sin", "The sine", "grad * cos(input)")
+cos = _elementary("cos", "The cosine", "-grad * sin(input)")
+tan = _elementary("tan", "The tangent", "grad * (1 + tan(input) * tan(input))")
+asin = _elementary("asin", "The inverse sine", "grad * rsqrt((1 - input) * (1 + input))")
+acos = _elementary("acos", "The inverse cosine", "-grad * rsqrt((1 - input) * (1 + input))")
+atan = _elementary("atan", "The inverse tangent", chained("Atan", "input"))
+sinh = _elementary("sinh", "The hyperbolic sine", chained("Hyperbolic<false>", "input"))
+cosh = _elementary("cosh", "The hyperbolic cosine", chained("Hyperbolic<true>", "input"))
+tanh = _elementary("tanh", "The hyperbolic tangent", "grad * (4 * sigmoid_slope(2 * input))")
+asinh = _elementary("asinh", "The inverse hyperbolic sine", "grad / hypot(input, T(1))")
+acosh = _elementary(
+    "acosh",
+    "The inverse hyperbolic cosine",
+    "grad * (rsqrt(fabs(input) - 1) * rsqrt(fabs(input) + 1))",
+)
+atanh = _elementary("atanh", "The inverse hyperbolic tangent", "grad / ((1 - input) * (1 + input))")
 floor = _rounding("floor", "down")
 ceil = _rounding("ceil", "up")
 trunc = _rounding("trunc", "towards zero")
@@ -90,10 +121,12 @@ _round = Elementwise(
     operands={"input": Role.TENSOR, "scale": Role.COEFFICIENT, "rest": Role.COEFFICIENT},
     dtypes=REALS,
     rules=SAME_DTYPE,
+    derivatives={"input": ZERO},
+    form_derivatives={"fractions": {"input": ZERO}, "multiples": {"input": ZERO}},
 )
 
 
-@operation
+@operation(aten=Aten("round", in_place=True))
 def round(input: Tensor, *, decimals: int = 0, out: Tensor | None = None) -> Tensor:
     """`input` rounded to `decimals` places, with ties to even, as `torch.round`."""
     if type(decimals) is not int:

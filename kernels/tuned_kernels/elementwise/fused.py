@@ -2,32 +2,65 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
 from tuned_kernels.elementwise.activations import tanh_form
+from tuned_kernels.elementwise.derivatives import SAME, times
 from tuned_kernels.elementwise.rules import Role
 from tuned_kernels.elementwise.template import Elementwise
 from tuned_kernels.runtime.dtypes import FLOATS, NUMBERS, REALS
 from tuned_kernels.runtime.operands import Number
 from tuned_kernels.runtime.public import operation
 
-
-def _gated(
-    name: str, gate: str, dtypes: tuple[torch.dtype, ...] = FLOATS, **forms: str
-) -> Elementwise:
-    operands = {"a": Role.TENSOR, "b": Role.VALUE}
-    return Elementwise(name, gate, operands=operands, dtypes=dtypes, forms=forms)
+_GATED = {"a": Role.TENSOR, "b": Role.VALUE}
 
 
-_silu_mul = _gated("silu_mul", "silu(a) * b")
-_gelu_mul = _gated("gelu_mul", "gelu(a) * b", tanh="tanh_gelu(a) * b")
-_relu_mul = _gated("relu_mul", "(a < 0 ? 0 : a) * b", REALS)
-_sigmoid_mul = _gated("sigmoid_mul", "sigmoid(a) * b")
+def _of_gate(function: str) -> dict[str, str]:
+    return {"a": f"grad * {function}_slope(a) * b", "b": f"grad * {function}(a)"}
+
+
+_silu_mul = Elementwise(
+    "silu_mul", "silu(a) * b", operands=_GATED, dtypes=FLOATS, derivatives=_of_gate("silu")
+)
+_gelu_mul = Elementwise(
+    "gelu_mul",
+    "gelu(a) * b",
+    forms={"tanh": "tanh_gelu(a) * b"},
+    operands=_GATED,
+    dtypes=FLOATS,
+    derivatives=_of_gate("gelu"),
+    form_derivatives={"tanh": _of_gate("tanh_gelu")},
+)
+_relu_mul = Elementwise(
+    "relu_mul",
+    "(a < 0 ? 0 : a) * b",
+    operands=_GATED,
+    dtypes=REALS,
+    derivatives={"a": "a <= 0 ? 0 : grad * b", "b": "grad * (a < 0 ? 0 : a)"},
+)
+_sigmoid_mul = Elementwise(
+    "sigmoid_mul", "sigmoid(a) * b", operands=_GATED, dtypes=FLOATS, derivatives=_of_gate("sigmoid")
+)
 
 _THREE = dict.fromkeys("abc", Role.VALUE)
-_mul_add = Elementwise("mul_add", "Ranged::mul_add(a, b, c)", operands=_THREE, dtypes=NUMBERS)
-_add_mul = Elementwise("add_mul", "Ranged::add_mul(a, b, c)", operands=_THREE, dtypes=NUMBERS)
+_mul_add = Elementwise(
+    "mul_add",
+    "Ranged::mul_add(a, b, c)",
+    operands=_THREE,
+    dtypes=NUMBERS,
+    derivatives={"a": times("b"), "b": times("a"), "c": SAME},
+)
+_add_mul = Elementwise(
+    "add_mul",
+    "Ranged::add_mul(a, b, c)",
+    operands=_THREE,
+    dtypes=NUMBERS,
+    derivatives={
+        "a": times("c"),
+        "b": times("c"),
+        "c": "Ranged::add_mul(conjugate(a), conjugate(b), grad)",
+    },
+)
 
 
 @operation

@@ -11,13 +11,16 @@ def _comparison(name: str, operator: str) -> Binary:
     formula = f"input {operator} other"
     dtypes = NUMBERS if operator in ("==", "!=") else ORDERED
     doc = f"`{formula}`, as `torch.{name}`."
-    return binary(name, formula, doc, dtypes, PREDICATE, (Role.TENSOR, Role.VALUE))
+    roles = (Role.TENSOR, Role.VALUE)
+    return binary(
+        name, formula, doc, dtypes, PREDICATE, roles, aten=[f"{name}.Tensor", f"{name}.Scalar"]
+    )
 
 
 def _connective(name: str, operator: str, meaning: str) -> Binary:
     doc = f"Whether {meaning} non-zero, as `torch.{name}`."
     roles = (Role.CONDITION, Role.CONDITION)
-    return binary(name, f"input {operator} other", doc, NUMBERS, PREDICATE, roles)
+    return binary(name, f"input {operator} other", doc, NUMBERS, PREDICATE, roles, aten=name)
 
 
 eq = _comparison("eq", "==")
@@ -37,10 +40,16 @@ logical_not = unary(
     NUMBERS,
     PREDICATE,
     Role.CONDITION,
+    aten="logical_not",
 )
 
 isnan = unary(
-    "isnan", "input != input", "Whether `input` is NaN, as `torch.isnan`.", NUMBERS, PREDICATE
+    "isnan",
+    "input != input",
+    "Whether `input` is NaN, as `torch.isnan`.",
+    NUMBERS,
+    PREDICATE,
+    aten="isnan",
 )
 isinf = unary(
     "isinf",

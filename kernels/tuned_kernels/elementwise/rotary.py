@@ -82,7 +82,7 @@ _rope = _Rotation("rope", "x", "x0 * cos0 - x1 * sin0, x1 * cos1 + x0 * sin1")
 _rope_backward = _Rotation("rope_backward", "grad", "x0 * cos0 + x1 * sin1, x1 * cos1 - x0 * sin0")
 
 
-@operation
+@operation(gradient="elementwise.ROPE")
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """The rotary embedding by halves: `x * cos + cat((-second half, first half), -1) * sin`.
 
@@ -92,7 +92,7 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return _rope.run((x, cos, sin))
 
 
-@operation
+@operation(is_internal=True)
 def rope_backward(grad: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """The gradient of `rope`'s `x`."""
     return _rope_backward.run((grad, cos, sin))

@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tuned_kernels.elementwise.derivatives import SLOPES, Slope
+from tuned_kernels.elementwise.derivatives import FROM_DERIVATIVES, Derivative
 from tuned_kernels.elementwise.divisors import with_divisors_checked
 from tuned_kernels.elementwise.headers import with_headers
 from tuned_kernels.elementwise.problem import Input, MapProblem, map_problem
-from tuned_kernels.elementwise.rules import ARITHMETIC, Role, Rules
+from tuned_kernels.elementwise.rules import ARITHMETIC, Role, Rules, to_bool
 from tuned_kernels.elementwise.variants import VARIANTS
 from tuned_kernels.runtime import dtypes as types
 from tuned_kernels.runtime import layout
+from tuned_kernels.runtime.gradient import NoRules
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import (
     Destination,
@@ -45,6 +46,7 @@ class Form(NamedTuple):
     dtypes: tuple[torch.dtype, ...] | None
     rules: Rules = ARITHMETIC
     by_dtype: Mapping[torch.dtype, str] = {}
+    derivatives: Mapping[str, str] = {}
 
 
 class Definition(NamedTuple):
@@ -58,7 +60,7 @@ class Definition(NamedTuple):
     divisors: Collection[int] | None = None
 
 
-class Derivative(NamedTuple):
+class GradientCode(NamedTuple):
     """C++ for some gradients: the `functions` that it calls, `statements`, and the `results`."""
 
     results: Sequence[str]
@@ -75,6 +77,8 @@ class Elementwise(Op[MapProblem]):
 
     A call with the name of one of `forms` as its option runs that formula instead. It passes as
     many of the operands, from the first on, as the formula needs.
+
+    `derivatives` are by operand, and `form_derivatives` first by form. See `derivatives.py`.
     """
 
     is_elementwise = True  # If not, it runs on views of its operands, and no formula may call it.
@@ -90,18 +94,24 @@ class Elementwise(Op[MapProblem]):
         rules: Rules = ARITHMETIC,
         forms: Mapping[str, str | Form] | None = None,
         by_dtype: Mapping[torch.dtype, str] | None = None,
+        derivatives: Mapping[str, str] | None = None,
+        form_derivatives: Mapping[str, Mapping[str, str]] | None = None,
     ) -> None:
         super().__init__(name, operands=list(operands), options=["form"], variants=VARIANTS)
         self.roles = operands
-        self.usual = Form(formula, dtypes, rules, by_dtype or {})
-        self._forms = {
-            key: Form(form, dtypes, rules) if isinstance(form, str) else form
-            for key, form in (forms or {}).items()
-        }
+        self.usual = Form(formula, dtypes, rules, by_dtype or {}, derivatives or {})
+        self.forms: dict[str, Form] = {}
+        for key, form in (forms or {}).items():
+            whole = Form(form, dtypes, rules) if isinstance(form, str) else form
+            self.forms[key] = whole._replace(derivatives=(form_derivatives or {}).get(key, {}))
+        if derivatives:
+            self.gradient = FROM_DERIVATIVES
+        elif rules.result is to_bool:
+            self.gradient = NoRules.DISCRETE
 
     @property
     def generated_source(self) -> str:
-        return with_headers("; ".join(form.code for form in (self.usual, *self._forms.values())))
+        return with_headers("; ".join(form.code for form in (self.usual, *self.forms.values())))
 
     def prepare(
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
@@ -129,32 +139,33 @@ class Elementwise(Op[MapProblem]):
         return replace(problem, form=" ".join(labels)) if labels else problem
 
     def form(self, name: str | None = None) -> Form:
-        return self._forms[name] if name else self.usual
+        return self.forms[name] if name else self.usual
 
-    def slopes(self, form: str | None) -> dict[int, Slope]:
+    def derivatives(self, form: str | None) -> dict[int, Derivative]:
         """By the operand's slot. One that has no derivative is left out."""
+        known = self.form(form).derivatives if not form or form in self.forms else {}
         slots = {name: slot for slot, name in enumerate(self.operands)}
         pattern = re.compile(rf"\b({'|'.join(slots)})\b")
         return {
-            slots[name]: Slope(
+            slots[name]: Derivative(
                 pattern.sub(lambda match: f"operand{slots[match[0]]}", code),
                 frozenset(slots[each] for each in pattern.findall(code)),
             )
-            for name, code in SLOPES.get(f"{self.name}/{form}" if form else self.name, {}).items()
+            for name, code in known.items()
         }
 
     def saved_input(self, form: Form, operand: Operand, dtype: torch.dtype) -> Input:
-        """An operand as the slopes see it."""
+        """An operand as the derivatives see it."""
         is_condition = self.roles[operand.name] is Role.CONDITION
         seen = "bool" if is_condition else types.computed_ctype(dtype)
         return Input(operand, self.input(form, operand, dtype).dtype, seen)
 
-    def derivative(
+    def gradient_code(
         self, form: str | None, slots: Sequence[int], saved: Sequence[Input]
-    ) -> Derivative:
+    ) -> GradientCode:
         """The gradients of the operands in `slots`, in `grad`, `operand0`, `operand1` and so on."""
-        slopes = self.slopes(form)
-        return Derivative([slopes[slot].code for slot in slots])
+        derivatives = self.derivatives(form)
+        return GradientCode([derivatives[slot].code for slot in slots])
 
     def promoted(self, values: Sequence[Operand]) -> torch.dtype:
         return promote(self.operation, values) if values else torch.bool

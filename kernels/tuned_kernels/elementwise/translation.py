@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from typing import NamedTuple
 
 from tuned_kernels.elementwise import expression
-from tuned_kernels.elementwise.derivatives import SAME, SLOPES, ZERO, Slope
+from tuned_kernels.elementwise.derivatives import SAME, ZERO, Derivative
 from tuned_kernels.elementwise.expression import (
     INTEGER_FUNCTIONS,
     PREDICATES,
@@ -51,16 +51,16 @@ class Translation:
             name: expression.parameters(self._ops[name]) for name in sorted(set(steps))
         }
 
-    def functions(self, *, with_slopes: bool = False) -> str:
+    def functions(self, *, with_derivatives: bool = False) -> str:
         """Each op that the formula calls, as a function template."""
         defined = [
             self._function(name, f"op_{name}", self._ops[name].usual.code)
             for name in self.parameters
         ]
-        for name in self.parameters if with_slopes else ():
+        for name in self.parameters if with_derivatives else ():
             defined += [
                 self._function(name, f"slope_{name}_{parameter}", code, "T grad")
-                for parameter, code in SLOPES.get(name, {}).items()
+                for parameter, code in self._ops[name].usual.derivatives.items()
             ]
         return " ".join(defined)
 
@@ -69,7 +69,7 @@ class Translation:
         divisors = program.check_divisors()
         return Body(program.text, [program.values[len(self.nodes) - 1].converted("T")], divisors)
 
-    def slopes(self) -> dict[int, Slope]:
+    def derivatives(self) -> dict[int, Derivative]:
         """Which operands each operand's gradient reads. `backward` gives its code."""
         found = {}
         for name, slot in self.slots.items():
@@ -77,11 +77,11 @@ class Translation:
             read = (self.nodes[place] for place in self._read_along(path))
             reads = frozenset(self.slots[node] for node in read if isinstance(node, str))
             code = SAME if self.nodes[-1] == name else f"d{self.nodes.index(name)}"
-            found[slot] = Slope(code if len(self.nodes) - 1 in path else ZERO, reads)
+            found[slot] = Derivative(code if len(self.nodes) - 1 in path else ZERO, reads)
         return found
 
     def backward(self, inputs: Sequence[Input], slots: Sequence[int]) -> Body:
-        """In reverse mode. A branch that was not taken adds nothing, even if its slope is NaN."""
+        """In reverse mode. A branch that was not taken adds nothing, not even a NaN."""
         path, last = self._path(slots), len(self.nodes) - 1
         program = _Program(self, inputs, sorted(self._read_along(path)))
         uses = program.uses(lambda place: self._carrying(place, path) if place in path else ())
@@ -92,7 +92,7 @@ class Translation:
             for position in self._carrying(place, path):
                 assert isinstance(step, Step)
                 argument, name = step.arguments[position], self.parameters[step.function][position]
-                arguments = program.slope_arguments(step, self._read_by(step, position))
+                arguments = program.derivative_arguments(step, self._read_by(step, position))
                 term = f"slope_{step.function}_{name}<T>(d{place}, {arguments})"
                 term = f"{uses[place]} ? {term} : 0" if uses[place] else term
                 program.add(
@@ -117,8 +117,9 @@ class Translation:
         listed = ", ".join([*first, *parameters])
         return f"template <typename T> static {inlining} T {name}({listed}) {{ return {code}; }}"
 
-    def _slope(self, step: Step, position: int) -> str:
-        return SLOPES.get(step.function, {}).get(self.parameters[step.function][position], ZERO)
+    def _derivative(self, step: Step, position: int) -> str:
+        derivatives = self._ops[step.function].usual.derivatives
+        return derivatives.get(self.parameters[step.function][position], ZERO)
 
     def _carrying(self, place: int, among: Collection[int]) -> list[int]:
         """The positions of a node's arguments that are `among` some, and get a gradient from it."""
@@ -126,7 +127,7 @@ class Translation:
         if not isinstance(step, Step):
             return []
         arguments = enumerate(step.arguments)
-        return [n for n, each in arguments if each in among and self._slope(step, n) != ZERO]
+        return [n for n, each in arguments if each in among and self._derivative(step, n) != ZERO]
 
     def _path(self, slots: Collection[int]) -> set[int]:
         """The nodes through which a gradient passes from the result to some operands."""
@@ -144,15 +145,15 @@ class Translation:
         return path
 
     def _read_by(self, step: Step, position: int) -> list[int]:
-        """The positions of the arguments that one slope depends on."""
+        """The positions of the arguments that one derivative depends on."""
         words, names = (
-            re.findall(r"\w+", self._slope(step, position)),
+            re.findall(r"\w+", self._derivative(step, position)),
             self.parameters[step.function],
         )
         return [n for n in range(len(step.arguments)) if names[n] in words]
 
     def _read_along(self, path: Collection[int]) -> set[int]:
-        """The nodes that must be computed again for the slopes on a path."""
+        """The nodes that must be computed again for the derivatives on a path."""
         read: set[int] = set()
         for place in reversed(range(len(self.nodes))):
             if not isinstance(step := self.nodes[place], Step):
@@ -196,7 +197,7 @@ class _Program:
     def add(self, statement: str) -> None:
         self._statements.append(statement)
 
-    def slope_arguments(self, step: Step, read: Collection[int]) -> str:
+    def derivative_arguments(self, step: Step, read: Collection[int]) -> str:
         """Zeros stand for the arguments that are not `read`."""
         return spelled(step, self._arguments(step, read), "T")
 

@@ -1,13 +1,6 @@
-"""Autograd. `engine.py` records a call, and each other module holds one family's rules."""
+"""Autograd. `engine.py` records a call, and the modules named after families hold longer rules."""
 
-from tuned_kernels.gradients import distances as distances
-from tuned_kernels.gradients import indexing as indexing
-from tuned_kernels.gradients import layout as layout
-from tuned_kernels.gradients import pointwise as pointwise
-from tuned_kernels.gradients import products as products
-from tuned_kernels.gradients import reductions as reductions
-from tuned_kernels.gradients import rows as rows
 from tuned_kernels.gradients.engine import differentiate
-from tuned_kernels.gradients.rules import is_differentiable
+from tuned_kernels.gradients.steps import has_gradient, has_rules
 
-__all__ = ["differentiate", "is_differentiable"]
+__all__ = ["differentiate", "has_gradient", "has_rules"]

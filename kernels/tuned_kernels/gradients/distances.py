@@ -1,6 +1,6 @@
 """Gradients of the products whose terms are not products: distances, and other semirings.
 
-Each has a slope for every pair of rows and every column. Those are made for a few rows at a time.
+Each has a term for every pair of rows and every column. Those are made for a few rows at a time.
 """
 
 from __future__ import annotations
@@ -28,25 +28,25 @@ from tuned_kernels.elementwise import (
 )
 from tuned_kernels.elementwise.backward import pointwise_backward
 from tuned_kernels.gradients.products import with_both_sides
-from tuned_kernels.gradients.rules import derivatives, jointly
 from tuned_kernels.gradients.tensors import refuse_second_gradient, wide
 from tuned_kernels.layout import cat, triu
 from tuned_kernels.products import squareform
 from tuned_kernels.reduce import amax, amin, sum
+from tuned_kernels.runtime.gradient import by_operand, joint_rule
 
 _MOST_TERMS = 1 << 25
 # From the pairs' gradients [m, n, 1] and the rows [m, 1, k] and [1, n, k], those of both sides.
-Slopes = Callable[[Tensor, Tensor, Tensor], Sequence[Tensor]]
+Terms = Callable[[Tensor, Tensor, Tensor], Sequence[Tensor]]
 
 
-def _over_pairs(slopes: Slopes, grad: Tensor, first: Tensor, second: Tensor) -> list[Tensor]:
+def _over_pairs(of_terms: Terms, grad: Tensor, first: Tensor, second: Tensor) -> list[Tensor]:
     rows, terms = first.shape[-2], grad.numel() * first.shape[-1]
     if terms > _MOST_TERMS and rows > 1:
         halves = zip(grad.chunk(2, -2), first.chunk(2, -2), strict=True)
-        upper, lower = (_over_pairs(slopes, *half, second) for half in halves)
+        upper, lower = (_over_pairs(of_terms, *half, second) for half in halves)
         return [cat([upper[0], lower[0]], -2), add(upper[1], lower[1])]
     sides = wide(first)[..., :, None, :], wide(second)[..., None, :, :]
-    of_first, of_second = slopes(wide(grad)[..., None], *sides)
+    of_first, of_second = of_terms(wide(grad)[..., None], *sides)
     return [sum(of_first, -2), sum(of_second, -3)]
 
 
@@ -66,39 +66,39 @@ def _of_difference(grad: Tensor, difference: Tensor, p: float, metric: str | Non
     return where(eq(difference, 0), 0, mul(mul(sign(difference), weights), grad))
 
 
-@jointly("cdist", of=["x1", "x2"])
 def _of_cdist(grad: Tensor, x1: Tensor, x2: Tensor, p: float, metric: Any) -> Sequence[Any]:
-    def slopes(grad: Tensor, first: Tensor, second: Tensor) -> Sequence[Tensor]:
+    def of_terms(grad: Tensor, first: Tensor, second: Tensor) -> Sequence[Tensor]:
         return [_of_difference(grad, sub(first, second), p, metric)] * 2
 
     if p == 0 or metric in ("hamming", "jaccard"):
         return None, None
-    # The slopes are masked where a difference is 0, and their own slopes would be lost there.
+    # The terms are masked where a difference is 0, and their own derivatives would be lost there.
     if torch.is_grad_enabled():
         refuse_second_gradient("pdist" if x1 is x2 else "cdist")
-    of_first, of_second = _over_pairs(slopes, grad, x1, x2)
+    of_first, of_second = _over_pairs(of_terms, grad, x1, x2)
     return of_first, neg(of_second)
+
+
+CDIST = joint_rule(_of_cdist, of=["x1", "x2"])
 
 
 def _of_squareform(grad: Tensor) -> Tensor:
     return squareform(add(grad, grad.T), checks=False) if grad.ndim == 2 else triu(squareform(grad))
 
 
-derivatives("squareform", input=_of_squareform)
-derivatives(
-    "pdist",
-    input=lambda grad, input, p, metric: _of_cdist(squareform(grad), input, input, p, metric)[0],
+SQUAREFORM = by_operand(input=_of_squareform)
+PDIST = by_operand(
+    input=lambda grad, input, p, metric: _of_cdist(squareform(grad), input, input, p, metric)[0]
 )
 
 _INNER = {"plus": add, "max": maximum, "min": minimum}
 
 
-@jointly("semiring_matmul", of=["a", "b"])
 def _of_semiring(grad: Tensor, a: Tensor, b: Tensor, semiring: str) -> Sequence[Tensor | None]:
     """Terms that tie for the least or the greatest share its gradient."""
     outer, inner = semiring.split("_")
 
-    def slopes(grad: Tensor, first: Tensor, second: Tensor) -> Sequence[Tensor]:
+    def of_terms(grad: Tensor, first: Tensor, second: Tensor) -> Sequence[Tensor]:
         if outer != "plus":
             terms = _INNER[inner](first, second)
             wins = eq(terms, (amax if outer == "max" else amin)(terms, -1, True))
@@ -110,5 +110,8 @@ def _of_semiring(grad: Tensor, a: Tensor, b: Tensor, semiring: str) -> Sequence[
     if outer == "or":
         return None, None
     grad = with_both_sides(grad, a.ndim, b.ndim)
-    of_a, of_b = _over_pairs(slopes, grad, torch.atleast_2d(a), b.mT if b.ndim > 1 else b[None])
+    of_a, of_b = _over_pairs(of_terms, grad, torch.atleast_2d(a), b.mT if b.ndim > 1 else b[None])
     return of_a, of_b.mT if b.ndim > 1 else of_b
+
+
+SEMIRING_MATMUL = joint_rule(_of_semiring, of=["a", "b"])

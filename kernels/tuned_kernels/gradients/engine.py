@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -11,15 +11,9 @@ from torch import Tensor
 
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels.elementwise import cast
-from tuned_kernels.gradients.rules import (
-    FORWARDS,
-    RULES,
-    USERS_FORMULA,
-    WITHOUT_GRADIENT,
-    Saved,
-    Step,
-)
+from tuned_kernels.gradients.steps import Saved, Step, backward_of
 from tuned_kernels.gradients.tensors import fitted, is_empty, refuse_second_gradient, zero
+from tuned_kernels.runtime.gradient import NoRules
 from tuned_kernels.runtime.observing import restated
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import Out
@@ -35,6 +29,7 @@ class _Tape(NamedTuple):
     op: Op[Any]
     options: tuple[Any, ...]
     steps: Sequence[Step]
+    forward: Callable[..., tuple[Any, ...]] | None
     writes: bool
     first: int
 
@@ -45,33 +40,33 @@ def differentiate(
     """A dispatch layer. What it passes on, planning refuses: nothing is detached in silence."""
     if not (torch.is_grad_enabled() and compat.any_requires_grad(*operands, out)):
         return None
-    if op.name in WITHOUT_GRADIENT:
+    if op.gradient is NoRules.DISCRETE:
         with torch.no_grad():
             return op.run(operands, options, out)
     needed = tuple([n for n, each in enumerate(operands) if getattr(each, "requires_grad", False)])
     try:
-        steps = _steps(op, options, len(operands), needed)
+        steps, forward = _steps(op, options, len(operands), needed)
     except TypeError:  # A symbolic size, or a bad option, has no hash.
-        steps = _steps.__wrapped__(op, options, len(operands), needed)
+        steps, forward = _steps.__wrapped__(op, options, len(operands), needed)
     if steps is None:
         return None
     steps = [step for step in steps if not step.only_for or step.only_for(operands, options)]
     first = int(op.name in _OVERWRITING)
     if out is not None:
         _check_target(op, out, is_allowed=bool(first) or out is operands[0])
-    tape = _Tape(op, options, steps, out is not None, first)
+    tape = _Tape(op, options, steps, forward, out is not None, first)
     return _Recorded.apply(tape, *[out] * first, *operands)  # type: ignore[no-untyped-call]
 
 
 @lru_cache(maxsize=4096)
 def _steps(
     op: Op[Any], options: tuple[Any, ...], count: int, needed: tuple[int, ...]
-) -> list[Step] | None:
-    """None unless every operand that needs a gradient has a rule."""
-    rules = RULES.get(op.name if op.is_built_in else USERS_FORMULA)
-    steps = [step for rule in rules or () for step in rule(op, options, count, needed)]
+) -> tuple[list[Step] | None, Callable[..., tuple[Any, ...]] | None]:
+    """With the op's own forward pass. There are none unless each needed gradient has a rule."""
+    makers, forward = backward_of(op)
+    steps = [step for make in makers for step in make(op, options, count, needed)]
     covered = {slot for step in steps for slot in step.slots}
-    return steps if rules and covered.issuperset(needed) else None
+    return steps if makers and covered.issuperset(needed) else None, forward
 
 
 def _check_target(op: Op[Any], out: Any, *, is_allowed: bool) -> None:
@@ -101,7 +96,7 @@ class _Recorded(torch.autograd.Function):
         reads = frozenset().union(*[step.reads for step in tape.steps])
         kept = [each if slot in reads else None for slot, each in enumerate(operands)]
         # Autograd does not know what a tensor that is made in here depends on.
-        ctx.saves_untracked = op.name in FORWARDS
+        ctx.saves_untracked = tape.forward is not None
         if out is not None:
             if any(each is out for each in kept):
                 ctx.saves_untracked = out.requires_grad
@@ -109,8 +104,8 @@ class _Recorded(torch.autograd.Function):
                     before = cast(out, out.dtype)
                 kept = [before if each is out else each for each in kept]
             ctx.mark_dirty(out)
-        if op.name in FORWARDS:
-            results = FORWARDS[op.name](op, operands, tape.options)
+        if tape.forward:
+            results = tape.forward(op, operands, tape.options)
             result = results[0]
         else:
             result = op.run(operands, tape.options, out)

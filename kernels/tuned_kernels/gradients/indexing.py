@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.elementwise import clamp, div, eq, where
-from tuned_kernels.gradients.rules import WITHOUT_GRADIENT, derivatives, jointly
 from tuned_kernels.gradients.tensors import (
     as_dtype,
     of_product,
@@ -36,6 +35,7 @@ from tuned_kernels.indexing import (
 from tuned_kernels.indexing import index as at_key
 from tuned_kernels.indexing.keys import Pattern, joined_key
 from tuned_kernels.layout import arange, fill_, full, pad
+from tuned_kernels.runtime.gradient import by_operand, joint_rule
 
 Shape = Sequence[int]
 
@@ -88,14 +88,13 @@ def _of_masked_select(grad: Tensor, mask: Tensor, input_shape: Shape) -> Tensor:
     return index_put(found, mask.expand(found.shape), grad, out=found)[0]
 
 
-derivatives("index_select", input=_of_index_select)
-derivatives("gather", input=_of_gather)
-derivatives("embedding", weight=_of_embedding)
-derivatives("gather_nd", input=_of_gather_nd)
-derivatives("masked_select/gather", input=_of_masked_select)
-WITHOUT_GRADIENT.add("masked_select")  # That op only marks the mask.
-derivatives(
-    "index", x=lambda grad, pattern, key, x_shape: _of_key(grad, joined_key(pattern, key), x_shape)
+INDEX_SELECT = by_operand(input=_of_index_select)
+GATHER = by_operand(input=_of_gather)
+EMBEDDING = by_operand(weight=_of_embedding)
+GATHER_ND = by_operand(input=_of_gather_nd)
+MASKED_SELECT = by_operand(input=_of_masked_select)
+INDEX = by_operand(
+    x=lambda grad, pattern, key, x_shape: _of_key(grad, joined_key(pattern, key), x_shape)
 )
 
 
@@ -107,20 +106,16 @@ def _of_slices(grad: Tensor, dim: int, index: Tensor, source_shape: Shape) -> Te
     return reshaped(index_select(grad, dim, index), *source_shape)
 
 
-derivatives(
-    "index_put",
-    x=_of_what_stays,
-    values=lambda grad, pattern, key: at_key(grad, joined_key(pattern, key)),
+INDEX_PUT = by_operand(
+    x=_of_what_stays, values=lambda grad, pattern, key: at_key(grad, joined_key(pattern, key))
 )
-derivatives(
-    "index_add",
+INDEX_ADD = by_operand(
     input=lambda grad: grad,
     source=lambda grad, dim, index, source_shape, alpha: scaled(
         _of_slices(grad, dim, index, source_shape), alpha
     ),
 )
-derivatives(
-    "index_copy",
+INDEX_COPY = by_operand(
     input=lambda grad, dim, index, source_shape: index_copy(
         grad, dim, index, zero(source_shape, grad.dtype, grad.device)
     ),
@@ -201,20 +196,22 @@ def _is_linear(options: Sequence[Any]) -> bool:
     return options[1] in (None, "add", "sum")
 
 
-derivatives("scatter_add", input=lambda grad: grad, src=_of_src)
-derivatives(
-    "scatter",
+def _is_not_linear(options: Sequence[Any]) -> bool:
+    return not _is_linear(options)
+
+
+SCATTER_ADD = by_operand(input=lambda grad: grad, src=_of_src)
+SCATTER = by_operand(
     when=_is_linear,
     input=lambda grad, dim, index, reduce: grad if reduce else scatter(grad, dim, index, 0),
     src=_of_src,
 )
-derivatives(
-    "scatter_reduce",
+SCATTER_REDUCE = by_operand(
     when=_is_linear,
     input=lambda grad, dim, index, include_self: (
         grad if include_self else scatter(grad, dim, index, 0)
     ),
     src=_of_src,
 )
-for _name, _rule in (("scatter", _of_scatter_product), ("scatter_reduce", _of_reduced)):
-    jointly(_name, of=["input", "src"], when=lambda options: not _is_linear(options))(_rule)
+SCATTER += joint_rule(_of_scatter_product, of=["input", "src"], when=_is_not_linear)
+SCATTER_REDUCE += joint_rule(_of_reduced, of=["input", "src"], when=_is_not_linear)

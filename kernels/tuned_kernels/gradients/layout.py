@@ -7,10 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from tuned_kernels.gradients.rules import derivatives
 from tuned_kernels.gradients.tensors import is_empty, reshaped
-from tuned_kernels.layout import flip, roll, tril, triu
 from tuned_kernels.reduce import sum
+from tuned_kernels.runtime.gradient import by_operand
 
 Shape = Sequence[int]
 
@@ -35,14 +34,6 @@ def _of_even_repeats(grad: Tensor, repeats: int, dim: Any, input_shape: Shape) -
     return sum(reshaped(grad, *input_shape[:cut], repeats, *input_shape[cut:]), cut)
 
 
-derivatives("contiguous", x=lambda grad: grad)
-derivatives("copy_", src=lambda grad: grad)
-derivatives("fill_", value=lambda grad: grad)
-derivatives("cat", tensors=_of_cat)
-derivatives("stack", tensors=lambda grad, dim: grad.unbind(dim))
-derivatives("flip", input=lambda grad, dims: flip(grad, dims))
-derivatives("roll", input=lambda grad, shifts, dims: roll(grad, [-n for n in shifts], dims or None))
-derivatives("triu", input=lambda grad, diagonal: triu(grad, diagonal))
-derivatives("tril", input=lambda grad, diagonal: tril(grad, diagonal))
-derivatives("tile", input=_of_tile)
-derivatives("repeat_interleave", input=_of_even_repeats)
+CAT = by_operand(tensors=_of_cat)
+TILE = by_operand(input=_of_tile)
+REPEAT_INTERLEAVE = by_operand(input=_of_even_repeats)

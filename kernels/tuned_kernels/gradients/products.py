@@ -12,12 +12,12 @@ from torch import Tensor
 from tuned_kernels import elementwise
 from tuned_kernels.elementwise import mul
 from tuned_kernels.elementwise.backward import pointwise_backward
-from tuned_kernels.gradients.rules import FORWARDS, derivatives, jointly
 from tuned_kernels.gradients.tensors import reshaped, scaled, wide, zero, zeros
 from tuned_kernels.layout import contiguous, copy_, flip, pad
 from tuned_kernels.products import addmm, conv1d, conv2d, linear, matmul
 from tuned_kernels.reduce import sum
 from tuned_kernels.rows.backward import activation_backward
+from tuned_kernels.runtime.gradient import Gradient, by_operand, joint_rule
 from tuned_kernels.runtime.observing import restated
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import Number
@@ -58,19 +58,15 @@ def _of_right(grad: Tensor, left: Tensor, right_shape: Shape) -> Tensor:
     return found if len(right_shape) > 1 else found[..., 0]
 
 
-derivatives(
-    "matmul",
+MATMUL = by_operand(
     input=lambda grad, other, input_shape: _of_left(grad, other, input_shape),
     other=lambda grad, input, other_shape: _of_right(grad, input, other_shape),
 )
-derivatives(
-    "mm",
-    "bmm",
+MM = by_operand(
     input=lambda grad, mat2: matmul(_solid(grad), mat2.mH),
     mat2=lambda grad, input: matmul(input.mH, _solid(grad)),
 )
-derivatives(
-    "mv",
+MV = by_operand(
     input=lambda grad, vec: mul(grad[:, None], vec.conj()),
     vec=lambda grad, input: matmul(input.mH, grad),
 )
@@ -84,8 +80,7 @@ def _scaled_product(left: Tensor, right: Tensor, alpha: Number) -> Tensor:
     return addmm(unread, left, right, beta=0, alpha=alpha.conjugate())
 
 
-derivatives(
-    "addmm",
+ADDMM = by_operand(
     input=lambda grad, beta: scaled(grad, beta),
     mat1=lambda grad, mat2, alpha: _scaled_product(_solid(grad), mat2.mH, alpha),
     mat2=lambda grad, mat1, alpha: _scaled_product(mat1.mH, _solid(grad), alpha),
@@ -103,19 +98,20 @@ def _of_weight(grad: Tensor, x: Tensor, weight_shape: Shape) -> Tensor:
     return matmul(_as_matrix(grad).T, _as_matrix(x).conj())
 
 
-derivatives("linear", "linear_residual", bias=lambda grad: grad)
-derivatives(
-    "linear",
+LINEAR = by_operand(
     input=_of_features,
     weight=lambda grad, input, weight_shape: _of_weight(grad, input, weight_shape),
+    bias=lambda grad: grad,
 )
-derivatives("linear_residual", x=_of_features, weight=_of_weight, residual=lambda grad: grad)
+LINEAR_RESIDUAL = by_operand(
+    x=_of_features, weight=_of_weight, bias=lambda grad: grad, residual=lambda grad: grad
+)
 
 
 def _activate_and_keep(
     op: Op[Any], operands: tuple[Any, ...], options: tuple[Any, ...]
 ) -> tuple[Tensor, Tensor]:
-    """Only ReLU's slope can be had from its result: a sigmoid rounds to 1 before it is flat."""
+    """Only ReLU's derivative follows from its result: a sigmoid rounds to 1 before it is flat."""
     if options[1] in ("gelu", "silu", "sigmoid", "tanh") and torch.is_floating_point(operands[0]):
         with restated(lambda call: None):
             before = linear(*operands)
@@ -124,10 +120,6 @@ def _activate_and_keep(
     return result, result
 
 
-FORWARDS["linear_act"] = _activate_and_keep
-
-
-@jointly("linear_act", of=["x", "weight", "bias"])
 def _of_linear_act(
     grad: Tensor,
     second_result: Tensor,
@@ -151,6 +143,11 @@ def _of_linear_act(
         _of_weight(grad, x, weight.shape) if "weight" in needs else None,
         of_bias,
     )
+
+
+LINEAR_ACT = joint_rule(_of_linear_act, of=["x", "weight", "bias"]) + Gradient(
+    (), _activate_and_keep
+)
 
 
 class _Filtering:
@@ -230,7 +227,7 @@ def _of_bias(grad: Tensor, weight_shape: Shape) -> Tensor:
     return sum(grad, [dim for dim in range(grad.ndim) if dim != channels])
 
 
-derivatives("conv1d", "conv2d", input=_of_image, weight=_of_filters, bias=_of_bias)
+CONVOLUTION = by_operand(input=_of_image, weight=_of_filters, bias=_of_bias)
 
 
 def _of_factor(grad: Tensor, other: Tensor, shape: Shape, *, is_outer: bool) -> Tensor:
@@ -242,13 +239,11 @@ def _of_factor(grad: Tensor, other: Tensor, shape: Shape, *, is_outer: bool) -> 
     return sum(mul(split, spaced), tuple(range(is_outer, split.ndim, 2)))
 
 
-derivatives(
-    "kron",
+KRON = by_operand(
     input=lambda grad, other, input_shape: _of_factor(grad, other, input_shape, is_outer=True),
     other=lambda grad, input, other_shape: _of_factor(grad, input, other_shape, is_outer=False),
 )
-derivatives(
-    "khatri_rao",
+KHATRI_RAO = by_operand(
     a=lambda grad, b: sum(mul(wide(grad).unflatten(0, (-1, len(b))), b.conj()), 1),
     b=lambda grad, a: sum(mul(wide(grad).unflatten(0, (len(a), -1)), a.conj()[:, None]), 0),
 )

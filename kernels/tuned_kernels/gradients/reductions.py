@@ -25,11 +25,11 @@ from tuned_kernels.elementwise import (
     where,
 )
 from tuned_kernels.gradients.factors import of_factors
-from tuned_kernels.gradients.rules import derivatives
 from tuned_kernels.gradients.tensors import as_dtype, reshaped, wide, zeros
 from tuned_kernels.indexing import scatter
 from tuned_kernels.layout import copy_, flip
 from tuned_kernels.reduce import amax, mean, std, sum
+from tuned_kernels.runtime.gradient import by_operand
 from tuned_kernels.scan import cumsum, exclusive_cumsum
 
 Shape = Sequence[int]
@@ -76,12 +76,11 @@ def _of_trace(grad: Tensor, input_shape: Shape) -> Tensor:
     return found
 
 
-derivatives("sum", input=_of_sum)
-derivatives("mean", input=_of_mean)
-derivatives("prod", input=_of_prod)
-derivatives("trace", input=_of_trace)
-derivatives(
-    "dot",
+SUM = by_operand(input=_of_sum)
+MEAN = by_operand(input=_of_mean)
+PROD = by_operand(input=_of_prod)
+TRACE = by_operand(input=_of_trace)
+DOT = by_operand(
     input=lambda grad, tensor: mul(tensor.conj(), grad),
     tensor=lambda grad, input: mul(input.conj(), grad),
 )
@@ -100,10 +99,11 @@ def _at_indices(grad: Tensor, second_result: Tensor, dim: int, input_shape: Shap
     return scatter(found, dim, indices, grad, out=found)
 
 
-derivatives("amax", "amin", "max/whole", "min/whole", input=_shared_by_ties)
-derivatives("max", "min", "mode", "sort", "topk", input=_at_indices)
-derivatives("median", when=lambda options: not options, input=_shared_by_ties)
-derivatives("median", when=bool, input=_at_indices)
+SHARED_BY_TIES = by_operand(input=_shared_by_ties)
+AT_INDICES = by_operand(input=_at_indices)
+MEDIAN = by_operand(when=lambda options: not options, input=_shared_by_ties) + by_operand(
+    when=bool, input=_at_indices
+)
 
 
 def _deviations(input: Tensor, dim: Any) -> tuple[Tensor, Tensor]:
@@ -145,9 +145,9 @@ def _of_logsumexp(grad: Tensor, input: Tensor, dim: Any) -> Tensor:
     return mul(powers, div(_kept(grad, dim, input.shape), where(isnan(total), 1, total)))
 
 
-derivatives("var", input=_of_var)
-derivatives("std", input=_of_std)
-derivatives("logsumexp", input=_of_logsumexp)
+VAR = by_operand(input=_of_var)
+STD = by_operand(input=_of_std)
+LOGSUMEXP = by_operand(input=_of_logsumexp)
 
 
 def _of_moment(grad: Tensor, input: Tensor, dim: Any, order: int, factor: float) -> Tensor:
@@ -156,9 +156,9 @@ def _of_moment(grad: Tensor, input: Tensor, dim: Any, order: int, factor: float)
     spread = std(deviations, dim, keepdim=True, correction=0)
     z = div(deviations, spread)
     lower = square(z) if order == 3 else mul(square(z), z)
-    slope = sub(lower, mul_add(z, mean(mul(lower, z), dim, True), mean(lower, dim, True)))
+    derivative = sub(lower, mul_add(z, mean(mul(lower, z), dim, True), mean(lower, dim, True)))
     share = div(mul(_kept(grad, dim, input.shape), scale), _count(dim, input.shape))
-    return div(mul(slope, mul(share, order * factor)), spread)
+    return div(mul(derivative, mul(share, order * factor)), spread)
 
 
 def _of_skew(grad: Tensor, input: Tensor, dim: Any, bias: bool) -> Tensor:
@@ -173,10 +173,9 @@ def _of_kurtosis(grad: Tensor, input: Tensor, dim: Any, bias: bool) -> Tensor:
     return _of_moment(grad, input, dim, 4, factor)
 
 
-derivatives("skew", input=_of_skew)
-derivatives("kurtosis", input=_of_kurtosis)
-derivatives("cumsum", input=lambda grad, dim: flip(cumsum(flip(grad, [dim]), dim), [dim]))
-derivatives(
-    "exclusive_cumsum",
-    input=lambda grad, dim: flip(exclusive_cumsum(flip(grad, [dim]), dim), [dim]),
+SKEW = by_operand(input=_of_skew)
+KURTOSIS = by_operand(input=_of_kurtosis)
+CUMSUM = by_operand(input=lambda grad, dim: flip(cumsum(flip(grad, [dim]), dim), [dim]))
+EXCLUSIVE_CUMSUM = by_operand(
+    input=lambda grad, dim: flip(exclusive_cumsum(flip(grad, [dim]), dim), [dim])
 )

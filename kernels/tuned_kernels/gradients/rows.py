@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,28 +10,25 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.elementwise import mul
-from tuned_kernels.gradients.rules import derivatives, jointly
 from tuned_kernels.gradients.tensors import as_dtype, wide
 from tuned_kernels.layout import full
 from tuned_kernels.reduce import sum
 from tuned_kernels.rows import backward, group_norm
 from tuned_kernels.rows.losses import cross_entropy_backward
+from tuned_kernels.runtime.gradient import Gradient, by_operand, joint_rule
 
 
 def _gives_halves(operands: Sequence[Any], options: Sequence[Any]) -> bool:
     return (options[1] or operands[0].dtype) in (torch.float16, torch.bfloat16)
 
 
-def _declare_softmax(name: str) -> None:
+def _of_softmax(differentiate: Callable[..., Tensor]) -> Gradient:
     """A result in a half type has too few digits for the gradient, so then the input is saved."""
-    differentiate = getattr(backward, f"{name}_backward")
-    derivatives(
-        name,
+    of_result = by_operand(
         only_for=lambda *call: not _gives_halves(*call),
         input=lambda grad, result, dim: differentiate(grad, result, dim),
     )
-    derivatives(
-        name,
+    return of_result + by_operand(
         only_for=_gives_halves,
         input=lambda grad, input, dim: differentiate(
             grad, as_dtype(input, grad.dtype), dim, from_input=True
@@ -39,13 +36,12 @@ def _declare_softmax(name: str) -> None:
     )
 
 
-_declare_softmax("softmax")
-_declare_softmax("log_softmax")
-derivatives(
-    "cross_entropy",
+SOFTMAX = _of_softmax(backward.softmax_backward)
+LOG_SOFTMAX = _of_softmax(backward.log_softmax_backward)
+CROSS_ENTROPY = by_operand(
     input=lambda grad, input, target, second_result, ignore_index: cross_entropy_backward(
         grad, input, target, second_result, ignore_index
-    ),
+    )
 )
 
 
@@ -59,13 +55,16 @@ def _as_wide_as(bias: Tensor, weight: Tensor | None, input: Tensor) -> Tensor | 
     return as_dtype(weight, dtype)
 
 
-def _declare_norm(name: str, parameters: Sequence[str]) -> None:
+def _of_norm(
+    differentiate: Callable[..., Any], parameters: Sequence[str]
+) -> tuple[Gradient, Gradient]:
+    """The gradient of the norm, and that of the norm which first adds a residual."""
+
     def gradients(
         bias: Any, needs: set[str], grad: Tensor, input: Tensor, shape: Any, weight: Any, *rest: Any
     ) -> Sequence[Tensor]:
         has_parameters = not needs.isdisjoint(parameters)
         weight = _as_wide_as(bias, weight, input) if "bias" in needs else weight
-        differentiate = getattr(backward, f"{name}_backward")
         found = differentiate(grad, input, shape, weight, *rest, parameters=has_parameters)
         return found if has_parameters else [found]
 
@@ -96,12 +95,14 @@ def _declare_norm(name: str, parameters: Sequence[str]) -> None:
         return found[0], *found
 
     no_bias = () if "bias" in parameters else (None,)
-    jointly(name, of=["input", *parameters])(partial(plain, *no_bias))
-    jointly(f"add_{name}", of=["x", "residual", *parameters])(partial(after_a_sum, *no_bias))
+    return (
+        joint_rule(partial(plain, *no_bias), of=["input", *parameters]),
+        joint_rule(partial(after_a_sum, *no_bias), of=["x", "residual", *parameters]),
+    )
 
 
-_declare_norm("layer_norm", ["weight", "bias"])
-_declare_norm("rms_norm", ["weight"])
+LAYER_NORM, ADD_LAYER_NORM = _of_norm(backward.layer_norm_backward, ["weight", "bias"])
+RMS_NORM, ADD_RMS_NORM = _of_norm(backward.rms_norm_backward, ["weight"])
 
 
 def _by_channel(terms: Tensor, parameter: Tensor) -> Tensor:
@@ -109,8 +110,7 @@ def _by_channel(terms: Tensor, parameter: Tensor) -> Tensor:
     return sum(terms, [0, *range(2, terms.ndim)], dtype=None if dtype is terms.dtype else dtype)
 
 
-derivatives(
-    "group_norm",
+GROUP_NORM = by_operand(
     input=backward.group_norm_backward,
     weight=lambda grad, input, num_groups, weight, eps: _by_channel(
         mul(grad, group_norm(wide(input), num_groups, eps=eps)), weight

@@ -19,6 +19,7 @@ from tuned_kernels.indexing.bincount_variants import (
     SurveyProblem,
 )
 from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.fake import Fake, unknown_size
 from tuned_kernels.runtime.flags import is_deterministic
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import (
@@ -94,7 +95,14 @@ _weigh = _BinOp(
 )
 
 
-@operation
+def _fake(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    if weights is None:
+        return input.new_empty(unknown_size(), dtype=torch.int64)
+    dtype = torch.float32 if weights.dtype is torch.float32 else torch.float64
+    return weights.new_empty(unknown_size(), dtype=dtype)
+
+
+@operation(fake=Fake(_fake))
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
     """How often each number occurs in a vector, or the sum of its weights, as `torch.bincount`.
 

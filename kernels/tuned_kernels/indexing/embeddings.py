@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -18,6 +18,7 @@ from tuned_kernels.runtime.layout import Dim
 from tuned_kernels.runtime.operands import Operand, check_index_dtype, require_tensor
 from tuned_kernels.runtime.parsing import integer
 from tuned_kernels.runtime.public import operation
+from tuned_kernels.runtime.route import Aten, Use
 from tuned_kernels.runtime.sources import Launch
 from tuned_kernels.runtime.variant import Config, Variant
 
@@ -92,7 +93,11 @@ _embedding = Gather(
 )
 
 
-@operation
+def _as_embedding(weight: Tensor, indices: Tensor, *backward_options: Any) -> Use:
+    return Use("embedding", (indices, weight))
+
+
+@operation(gradient="indexing.EMBEDDING", aten=Aten("embedding", _as_embedding))
 def embedding(
     input: Tensor,
     weight: Tensor,

@@ -42,6 +42,8 @@ class GatherProblem(Problem):
 class Gather(Op[GatherProblem]):
     """`interpret(name, operands, *options)` validates a call and says what it reads."""
 
+    touches_part = True
+
     def __init__(
         self,
         name: str,

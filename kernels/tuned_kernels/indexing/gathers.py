@@ -14,6 +14,7 @@ from tuned_kernels.indexing.keys import Pattern, split_key
 from tuned_kernels.indexing.places import Pick, Places, Run, elements_along
 from tuned_kernels.runtime.operands import Operand, check_index_dtype, require_tensor, wrap_dim
 from tuned_kernels.runtime.public import operation
+from tuned_kernels.runtime.route import Aten, Unsupported, Use
 
 _VARIANTS = (Staged(), Swept(), Rows(), Strided())
 
@@ -28,7 +29,7 @@ _gather = Gather(
 )
 
 
-@operation
+@operation(gradient="indexing.GATHER", aten="gather")
 def gather(
     input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False, out: Tensor | None = None
 ) -> Tensor:
@@ -77,7 +78,7 @@ _gather_nd = Gather(
 )
 
 
-@operation
+@operation(gradient="indexing.GATHER_ND")
 def gather_nd(input: Tensor, index: Tensor, batch_dims: int = 0) -> Tensor:
     """The slices of `input` at the coordinates in `index`'s last dimension, as ONNX's GatherND.
 
@@ -98,7 +99,13 @@ _index = Gather(
 )
 
 
-@operation
+def _as_index(input: Tensor, indices: Sequence[Tensor | None]) -> Use:
+    if any(each is not None and not each.ndim for each in indices):
+        raise Unsupported("an index is 0-d")
+    return Use("index", (input, tuple(slice(None) if each is None else each for each in indices)))
+
+
+@operation(gradient="indexing.INDEX", aten=Aten("index.Tensor", _as_index))
 def index(x: Tensor, key: Any) -> Tensor:
     """`x[key]`, in one kernel once any masks have been turned into coordinates.
 

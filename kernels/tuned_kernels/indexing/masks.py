@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, overload
 
 import torch
@@ -18,6 +18,8 @@ from tuned_kernels.indexing.masks_variants import (
     marks_length,
 )
 from tuned_kernels.runtime import dtypes, layout
+from tuned_kernels.runtime.fake import Fake, unknown_size
+from tuned_kernels.runtime.gradient import NoRules
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import (
     Destination,
@@ -26,7 +28,9 @@ from tuned_kernels.runtime.operands import (
     common_device,
     require_tensor,
 )
+from tuned_kernels.runtime.parsing import detached
 from tuned_kernels.runtime.public import operation
+from tuned_kernels.runtime.registry import OPERATIONS
 
 
 class _MarkOp(Op[MarkProblem]):
@@ -102,13 +106,24 @@ _masked_select = _CompactOp(
 )
 
 
+def _fake_nonzero(input: Tensor, out: None) -> Tensor:
+    return input.new_empty(input.ndim, unknown_size(), dtype=torch.int64).T
+
+
+def _traced_nonzero(
+    add_node: Callable[..., Tensor], input: Tensor, *, out: Any = None, as_tuple: bool = False
+) -> Any:
+    table = add_node(detached(input[None] if as_tuple and not input.ndim else input), out=out)
+    return table.unbind(1) if as_tuple else table
+
+
 @overload
 def nonzero(
     input: Tensor, *, out: Tensor | None = None, as_tuple: Literal[False] = False
 ) -> Tensor: ...
 @overload
 def nonzero(input: Tensor, *, as_tuple: Literal[True]) -> tuple[Tensor, ...]: ...
-@operation
+@operation(aten="nonzero", fake=Fake(_fake_nonzero, wrapper=_traced_nonzero))
 def nonzero(
     input: Tensor, *, out: Tensor | None = None, as_tuple: bool = False
 ) -> Tensor | tuple[Tensor, ...]:
@@ -129,7 +144,21 @@ def nonzero(
     return _nonzero((input,), None).unbind(1)
 
 
-@operation
+def _traced_as_index(add_node: object, input: Tensor, mask: Tensor, *, out: Any = None) -> Tensor:
+    """A node of its own would have no gradient."""
+    if out is not None:
+        raise NotImplementedError("masked_select: out cannot be given in a compiled graph")
+    if mask.dtype is not torch.bool:
+        raise RuntimeError(f"masked_select: mask is {mask.dtype}, and must be bool")
+    traced = OPERATIONS["index"]  # Its module imports this one, for keys that hold a mask.
+    return traced(*(each[None] for each in torch.broadcast_tensors(input, mask)))
+
+
+@operation(
+    gradient={"masked_select": NoRules.DISCRETE, "masked_select/gather": "indexing.MASKED_SELECT"},
+    aten="masked_select",
+    fake=Fake(wrapper=_traced_as_index),
+)
 def masked_select(input: Tensor, mask: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The elements of `input` where `mask` is true, in row-major order, as `torch.masked_select`.
 

@@ -64,12 +64,13 @@ class Scatter(Op[ScatterProblem]):
         operands: Sequence[str],
         options: Sequence[str],
         adds: bool = True,
+        touches_part: bool = False,
     ) -> None:
         options = (*options, "deterministic", "in_place")
         widened = [Widened()] if adds else []
         variants = (Staged(), Rows(), Strided(), *widened, Sorted())
         super().__init__(name, operands=operands, options=options, variants=variants)
-        self._interpret = interpret
+        self._interpret, self.touches_part = interpret, touches_part
 
     def __call__(self, operands: tuple[Any, ...], *options: Any, out: Tensor | None) -> Tensor:
         """torch's flag is an option, so that no cached plan outlives a change of it."""

@@ -29,6 +29,7 @@ from tuned_kernels.runtime.operands import (
 )
 from tuned_kernels.runtime.promotion import kind
 from tuned_kernels.runtime.public import operation
+from tuned_kernels.runtime.route import Aten
 
 _SCATTER_RULES: Mapping[str | None, Rule] = {None: "assign", "add": "sum", "multiply": "prod"}
 _REDUCTIONS: Mapping[str | None, Rule] = {
@@ -92,7 +93,7 @@ _scatter_reduce = Scatter(
 )
 
 
-@operation
+@operation(gradient="indexing.SCATTER")
 def scatter(
     input: Tensor,
     dim: int,
@@ -114,7 +115,7 @@ def scatter(
     return _scatter((input, index, value if src is None else src), dim, reduce, out=out)
 
 
-@operation
+@operation(gradient="indexing.SCATTER_ADD", aten=Aten("scatter_add", in_place=True))
 def scatter_add(
     input: Tensor, dim: int, index: Tensor, src: Tensor, *, out: Tensor | None = None
 ) -> Tensor:
@@ -125,7 +126,7 @@ def scatter_add(
     return _scatter_add((input, index, src), dim, out=out)
 
 
-@operation
+@operation(gradient="indexing.SCATTER_REDUCE")
 def scatter_reduce(
     input: Tensor,
     dim: int,
@@ -175,14 +176,23 @@ def _interpret_index_copy(op: str, operands: Sequence[Operand], dim: object) -> 
 
 _BY_SLICE = ("input", "index", "source")
 _index_add = Scatter(
-    "index_add", _interpret_index_add, operands=(*_BY_SLICE, "alpha"), options=("dim",)
+    "index_add",
+    _interpret_index_add,
+    operands=(*_BY_SLICE, "alpha"),
+    options=("dim",),
+    touches_part=True,
 )
 _index_copy = Scatter(
-    "index_copy", _interpret_index_copy, operands=_BY_SLICE, options=("dim",), adds=False
+    "index_copy",
+    _interpret_index_copy,
+    operands=_BY_SLICE,
+    options=("dim",),
+    adds=False,
+    touches_part=True,
 )
 
 
-@operation
+@operation(gradient="indexing.INDEX_ADD", aten=Aten("index_add", in_place=True))
 def index_add(
     input: Tensor,
     dim: int,
@@ -201,7 +211,7 @@ def index_add(
     return _index_add((input, index, source, alpha), dim, out=out)
 
 
-@operation
+@operation(gradient="indexing.INDEX_COPY", aten="index_copy")
 def index_copy(
     input: Tensor, dim: int, index: Tensor, source: Tensor, *, out: Tensor | None = None
 ) -> Tensor:
@@ -248,10 +258,11 @@ _index_put = Scatter(
     _interpret_index_put,
     operands=("x", "values", "*key"),
     options=("pattern", "accumulate"),
+    touches_part=True,
 )
 
 
-@operation
+@operation(gradient="indexing.INDEX_PUT")
 def index_put(
     x: Tensor,
     key: Any,

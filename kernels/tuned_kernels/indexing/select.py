@@ -27,6 +27,8 @@ from tuned_kernels.runtime.public import operation
 
 
 class _IndexSelect(Op[SelectProblem]):
+    touches_part = True
+
     def prepare(
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
     ) -> SelectProblem:
@@ -76,7 +78,7 @@ _index_select = _IndexSelect(
 )
 
 
-@operation
+@operation(gradient="indexing.INDEX_SELECT", aten="index_select")
 def index_select(input: Tensor, dim: int, index: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The slices of `input` along `dim` at the positions in `index`, as `torch.index_select`.
 

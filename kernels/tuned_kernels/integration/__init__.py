@@ -1,15 +1,15 @@
-"""Our operations inside a PyTorch program: autocast, tracing, routing and preloading."""
+"""Our operations inside a PyTorch program: autocast, tracing, `enable` and preloading."""
 
 from tuned_kernels.gradients import differentiate
 from tuned_kernels.integration.autocast import autocast
-from tuned_kernels.integration.compile.custom_op import trace
+from tuned_kernels.integration.compile.custom_op import trace, trace_whole
 from tuned_kernels.integration.override.routing import disable, enable
 from tuned_kernels.integration.preloading import preload
 from tuned_kernels.runtime.op import dispatch_layers
+from tuned_kernels.runtime.registry import tracing_layers
 
 # In the order of PyTorch's own dispatcher.
 dispatch_layers += [autocast, differentiate, trace]
-
-from tuned_kernels.integration.compile import fakes as fakes  # noqa: E402
+tracing_layers += [trace_whole]
 
 __all__ = ["disable", "enable", "preload"]

@@ -12,6 +12,8 @@ from torch import Tensor
 from tuned_kernels.elementwise.copy import Copy
 from tuned_kernels.elementwise.problem import MapProblem
 from tuned_kernels.layout.formats import format_strides
+from tuned_kernels.runtime.dtypes import FLOAT8
+from tuned_kernels.runtime.gradient import by_operand
 from tuned_kernels.runtime.layout import Dim, broadcasts_to
 from tuned_kernels.runtime.operands import (
     Destination,
@@ -23,6 +25,7 @@ from tuned_kernels.runtime.operands import (
     require_tensor,
 )
 from tuned_kernels.runtime.public import operation
+from tuned_kernels.runtime.route import Aten, Unsupported, Use
 
 _FORMAT_RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
 
@@ -108,7 +111,7 @@ _copy = _Copy("copy_", operand="src")
 _fill = _Fill("fill_", operand="value")
 
 
-@operation
+@operation(gradient=by_operand(x=lambda grad: grad))
 def contiguous(
     x: Tensor, *, memory_format: torch.memory_format = torch.contiguous_format
 ) -> Tensor:
@@ -121,7 +124,17 @@ def contiguous(
     return _contiguous.run((x,), (memory_format,))
 
 
-@operation
+def _as_copy(target: Tensor, source: Any, non_blocking: bool = False) -> Use:
+    if not isinstance(source, Tensor):
+        raise Unsupported("its source is a number")
+    if source.device != target.device:
+        raise Unsupported("it copies between devices")
+    if source.dtype != target.dtype and (target.dtype in FLOAT8 or source.is_complex()):
+        raise Unsupported("PyTorch has rules of its own for this conversion")
+    return Use("copy_", (target.data, source), {}, lambda result: target)
+
+
+@operation(gradient=by_operand(src=lambda grad: grad), aten=Aten("copy_", _as_copy))
 def copy_(dst: Tensor, src: Tensor | Number, non_blocking: bool = False) -> Tensor:
     """`dst.copy_(src)` on one device: `src` is broadcast, and converted to `dst`'s dtype.
 
@@ -132,7 +145,7 @@ def copy_(dst: Tensor, src: Tensor | Number, non_blocking: bool = False) -> Tens
     return _copy.run((src,), (), dst)
 
 
-@operation
+@operation(gradient=by_operand(value=lambda grad: grad))
 def fill_(input: Tensor, value: Tensor | Number) -> Tensor:
     """`input.fill_(value)`. `value` is a number or a 0-d tensor."""
     if not isinstance(input, Tensor):

@@ -11,9 +11,11 @@ from torch import Tensor
 from tuned_kernels.layout import rules
 from tuned_kernels.layout.assembly import Assembly, AssemblyProblem, by_rule, result
 from tuned_kernels.runtime import layout
+from tuned_kernels.runtime.gradient import by_operand
 from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo, require_tensor
 from tuned_kernels.runtime.parsing import integer
 from tuned_kernels.runtime.public import operation
+from tuned_kernels.runtime.route import Aten
 
 
 def band(output: TensorInfo, lowest: int, highest: int, inner: rules.Rule) -> rules.Rule:
@@ -82,13 +84,21 @@ _diag = _Diag("diag", operands=("input",), options=("diagonal",))
 _diagflat = _DiagFlat("diagflat", operands=("input",), options=("offset",))
 
 
-@operation
+def _of_triu(grad: Tensor, diagonal: int) -> Tensor:
+    return triu(grad, diagonal)
+
+
+@operation(gradient=by_operand(input=_of_triu), aten=Aten("triu", in_place=True))
 def triu(input: Tensor, diagonal: int = 0, *, out: Tensor | None = None) -> Tensor:
     """Each matrix of `input` with zeros below `diagonal`, as `torch.triu`."""
     return _triu.run((input,), (integer("triu", "diagonal", diagonal),), out)
 
 
-@operation
+def _of_tril(grad: Tensor, diagonal: int) -> Tensor:
+    return tril(grad, diagonal)
+
+
+@operation(gradient=by_operand(input=_of_tril), aten=Aten("tril", in_place=True))
 def tril(input: Tensor, diagonal: int = 0, *, out: Tensor | None = None) -> Tensor:
     """Each matrix of `input` with zeros above `diagonal`, as `torch.tril`."""
     return _tril.run((input,), (integer("tril", "diagonal", diagonal),), out)

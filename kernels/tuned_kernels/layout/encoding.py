@@ -13,6 +13,7 @@ from tuned_kernels.layout.assembly import Assembly, AssemblyProblem, by_rule, re
 from tuned_kernels.layout.tally import Tally
 from tuned_kernels.runtime import arguments, faults
 from tuned_kernels.runtime.errors import IndexOutOfRange
+from tuned_kernels.runtime.fake import Fake, unknown_size
 from tuned_kernels.runtime.operands import (
     Destination,
     Operand,
@@ -55,7 +56,11 @@ _one_hot = _OneHot("one_hot", operands=("tensor",), options=("num_classes",))
 _largest = Tally("one_hot/largest", "tensor", "Largest")
 
 
-@operation
+def _fake(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    return tensor.new_empty(*tensor.shape, unknown_size(min=1), dtype=torch.int64)
+
+
+@operation(fake=Fake(_fake, when=lambda tensor, num_classes=-1: num_classes == -1))
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     """A row of int64 for each label, 1 in its column, as `torch.nn.functional.one_hot`.
 

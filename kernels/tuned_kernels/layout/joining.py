@@ -13,6 +13,7 @@ from tuned_kernels.layout import rules
 from tuned_kernels.layout.assembly import Assembly, AssemblyProblem, Region, indexer_for, result
 from tuned_kernels.layout.formats import format_strides, looks_channels_last
 from tuned_kernels.runtime import dtypes, layout
+from tuned_kernels.runtime.gradient import by_operand
 from tuned_kernels.runtime.operands import (
     Destination,
     Operand,
@@ -216,13 +217,13 @@ def _listed(op: str, tensors: object, if_empty: type[Exception]) -> tuple[Tensor
     return tuple(tensors)
 
 
-@operation
+@operation(gradient="layout.CAT", aten="cat")
 def cat(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Tensor:
     """The tensors joined along `dim`, in their promoted dtype, as `torch.cat`."""
     return _cat.run(_listed("cat", tensors, ValueError), (integer("cat", "dim", dim),), out)
 
 
-@operation
+@operation(gradient=by_operand(tensors=lambda grad, dim: grad.unbind(dim)))
 def stack(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Tensor:
     """Tensors of one shape joined along a new dimension `dim`, as `torch.stack`."""
     return _stack.run(_listed("stack", tensors, RuntimeError), (integer("stack", "dim", dim),), out)

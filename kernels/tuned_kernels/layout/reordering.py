@@ -12,6 +12,7 @@ from torch import Tensor
 from tuned_kernels.layout import rules
 from tuned_kernels.layout.assembly import Assembly, AssemblyProblem, Region, by_rule, result
 from tuned_kernels.runtime import layout
+from tuned_kernels.runtime.gradient import by_operand
 from tuned_kernels.runtime.operands import Destination, Operand, require_tensor, wrap_dim
 from tuned_kernels.runtime.parsing import integers
 from tuned_kernels.runtime.public import operation
@@ -90,13 +91,21 @@ _roll = Roll("roll", operands=("input",), options=("shifts", "dims"))
 _tile = _Tile("tile", operands=("input",), options=("dims",))
 
 
-@operation
+def _of_flip(grad: Tensor, dims: Sequence[int]) -> Tensor:
+    return flip(grad, dims)
+
+
+@operation(gradient=by_operand(input=_of_flip), aten="flip")
 def flip(input: Tensor, dims: Sequence[int]) -> Tensor:
     """A copy of `input` in reverse order along each of `dims`, as `torch.flip`."""
     return _flip.run((input,), (integers("flip", "dims", dims),))
 
 
-@operation
+def _of_roll(grad: Tensor, shifts: Sequence[int], dims: Sequence[int]) -> Tensor:
+    return roll(grad, [-n for n in shifts], dims or None)
+
+
+@operation(gradient=by_operand(input=_of_roll))
 def roll(
     input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] | None = None
 ) -> Tensor:
@@ -105,7 +114,7 @@ def roll(
     return _roll.run((input,), (integers("roll", "shifts", shifts), along))
 
 
-@operation
+@operation(gradient="layout.TILE")
 def tile(input: Tensor, dims: Sequence[int]) -> Tensor:
     """`input` repeated `dims[d]` times along each of its last dimensions, as `torch.tile`."""
     return _tile.run((input,), (integers("tile", "dims", dims),))

@@ -12,6 +12,7 @@ from tuned_kernels.layout import rules
 from tuned_kernels.layout.assembly import Assembly, AssemblyProblem, Region, by_rule, result
 from tuned_kernels.layout.tally import Tally
 from tuned_kernels.runtime import arguments, faults, layout
+from tuned_kernels.runtime.fake import Fake, unknown_size
 from tuned_kernels.runtime.operands import (
     Destination,
     Operand,
@@ -95,7 +96,22 @@ _stretch = _Stretch(
 )
 
 
-@operation
+def _fake(
+    input: Tensor, repeats: Any = None, dim: int | None = None, *, output_size: Any = None
+) -> Tensor:
+    size = unknown_size() if output_size is None else output_size
+    if repeats is None or dim is None:
+        return input.new_empty(size)
+    return input.new_empty(
+        [size if n == dim % input.ndim else s for n, s in enumerate(input.shape)]
+    )
+
+
+def _has_counts(input: Tensor, repeats: Any = None, *others: Any, **options: Any) -> bool:
+    return isinstance(repeats, Tensor | None)
+
+
+@operation(gradient="layout.REPEAT_INTERLEAVE", fake=Fake(_fake, when=_has_counts))
 def repeat_interleave(
     input: Tensor,
     repeats: Tensor | int | None = None,

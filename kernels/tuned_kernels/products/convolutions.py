@@ -30,6 +30,7 @@ from tuned_kernels.runtime.operands import (
 )
 from tuned_kernels.runtime.parsing import integer, integers
 from tuned_kernels.runtime.public import operation
+from tuned_kernels.runtime.route import Aten, Unsupported, Use
 
 Sizes: TypeAlias = int | Sequence[int]
 
@@ -173,7 +174,17 @@ class _Convolve(Op[Convolution]):
 _conv1d, _conv2d = _Convolve(1), _Convolve(2)
 
 
-@operation
+def _as_convolution(input: Tensor, weight: Tensor, bias: Any, *options: Any) -> Use:
+    stride, padding, dilation, transposed, _, groups = options
+    if transposed or weight.ndim not in (3, 4):
+        raise Unsupported("it is transposed, or in three dimensions")
+    return Use(f"conv{weight.ndim - 2}d", (input, weight, bias, stride, padding, dilation, groups))
+
+
+_ROUTE = Aten("convolution", _as_convolution, name="convolution")
+
+
+@operation(gradient="products.CONVOLUTION", aten=_ROUTE)
 def conv1d(
     input: Tensor,
     weight: Tensor,
@@ -187,7 +198,7 @@ def conv1d(
     return _conv1d((input, weight, bias), stride, padding, dilation, groups)
 
 
-@operation
+@operation(gradient="products.CONVOLUTION", aten=_ROUTE)
 def conv2d(
     input: Tensor,
     weight: Tensor,

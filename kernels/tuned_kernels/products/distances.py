@@ -120,7 +120,7 @@ _cdist = _Distances("cdist", operands=("x1", "x2"), options=_OPTIONS, variants=_
 _pdist = _Distances("pdist", operands=("input",), options=_OPTIONS, variants=_VARIANTS[1:])
 
 
-@operation
+@operation(gradient="distances.CDIST")
 def cdist(
     x1: Tensor,
     x2: Tensor,
@@ -141,7 +141,7 @@ def cdist(
     return _cdist((x1, x2), p, metric)
 
 
-@operation
+@operation(gradient="distances.PDIST")
 def pdist(input: Tensor, p: float = 2.0, *, metric: str | None = None) -> Tensor:
     """`cdist(input, input)` above the diagonal, row after row, as `torch.pdist`."""
     return _pdist((input,), p, metric)

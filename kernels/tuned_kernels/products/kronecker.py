@@ -78,13 +78,13 @@ _kron = _Kronecker("kron", "input", "other")
 _khatri_rao = _Kronecker("khatri_rao", "a", "b", by_column=True)
 
 
-@operation
+@operation(gradient="products.KRON")
 def kron(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The Kronecker product, as `torch.kron`."""
     return _kron.run((input, other), (), out)
 
 
-@operation
+@operation(gradient="products.KHATRI_RAO")
 def khatri_rao(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The Kronecker product of each pair of columns, as `scipy.linalg.khatri_rao`."""
     return _khatri_rao.run((a, b), (), out)

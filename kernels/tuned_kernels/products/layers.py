@@ -179,13 +179,13 @@ _scaled_mm = _ScaledMm(
 )
 
 
-@operation
+@operation(gradient="products.LINEAR")
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input @ weight.T + bias`, as `torch.nn.functional.linear`."""
     return _linear.run((input, weight, bias), (matmul_precision(),))
 
 
-@operation
+@operation(gradient="products.LINEAR_ACT")
 def linear_act(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "gelu"
 ) -> Tensor:
@@ -193,7 +193,7 @@ def linear_act(
     return _linear_act.run((x, weight, bias), (matmul_precision(), activation))
 
 
-@operation
+@operation(gradient="products.LINEAR_RESIDUAL")
 def linear_residual(
     x: Tensor, weight: Tensor, residual: Tensor, bias: Tensor | None = None
 ) -> Tensor:

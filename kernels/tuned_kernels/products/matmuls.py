@@ -161,7 +161,7 @@ def _sparse_product(input: Tensor, other: Tensor, out: Tensor | None) -> Tensor:
     return OPERATIONS[name](input, other)
 
 
-@operation
+@operation(gradient="products.MATMUL")
 def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The product of vectors, matrices or broadcast batches of them, as `torch.matmul`.
 
@@ -175,19 +175,19 @@ def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor
     return _matmul.run((input, other), (matmul_precision(),), out)
 
 
-@operation
+@operation(gradient="products.MM", aten="mm")
 def mm(input: Tensor, mat2: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The product of two matrices, as `torch.mm`."""
     return _mm.run((input, mat2), (matmul_precision(),), out)
 
 
-@operation
+@operation(gradient="products.MM", aten="bmm")
 def bmm(input: Tensor, mat2: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The products of two equally long batches of matrices, as `torch.bmm`."""
     return _bmm.run((input, mat2), (matmul_precision(),), out)
 
 
-@operation
+@operation(gradient="products.MV", aten="mv")
 def mv(input: Tensor, vec: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The product of a matrix and a vector, as `torch.mv`."""
     return _mv.run((input, vec), ("ieee",), out)
@@ -200,7 +200,7 @@ def _fit(a: object, b: object) -> bool:
     return a.ndim == b.ndim == 2 and a.shape[1] == b.shape[0]
 
 
-@operation
+@operation(gradient="products.ADDMM", aten="addmm")
 def addmm(
     input: Tensor,
     mat1: Tensor,
@@ -221,7 +221,7 @@ def addmm(
     return _addmm.run((input, mat1, mat2, beta, alpha), options, out)
 
 
-@operation
+@operation(gradient="distances.SEMIRING_MATMUL")
 def semiring_matmul(a: Tensor, b: Tensor, semiring: str, *, out: Tensor | None = None) -> Tensor:
     """`matmul` with other operations: "min_plus" is the minimum over k of `a[i, k] + b[k, j]`.
 

@@ -123,7 +123,7 @@ _squareform = _Squareform(
 )
 
 
-@operation
+@operation(gradient="distances.SQUAREFORM")
 def squareform(input: Tensor, *, checks: bool = True) -> Tensor:
     """Turns `pdist`'s vector into a matrix, or back, as SciPy's does.
 

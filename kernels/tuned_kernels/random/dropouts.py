@@ -13,6 +13,7 @@ from tuned_kernels.random.seeds import next_seed
 from tuned_kernels.random.template import Sample, Sampler, device_of
 from tuned_kernels.runtime import layout
 from tuned_kernels.runtime.dtypes import FLOATS
+from tuned_kernels.runtime.gradient import NoRules
 from tuned_kernels.runtime.operands import TensorInfo
 from tuned_kernels.runtime.parsing import real
 from tuned_kernels.runtime.public import operation
@@ -58,7 +59,7 @@ def _apply(input: Tensor, *mask: Any) -> Tensor:
     return _masked(input, *mask)
 
 
-@operation
+@operation(gradient=NoRules.BY_TORCH)
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Zeroes each element with probability `p`, and divides the others by `1 - p`.
 

@@ -72,7 +72,7 @@ _argmax, _argmin = (_Extreme(name, values=False, indexed=True) for name in ("arg
 _max, _min = _ThreeForms("max", maximum), _ThreeForms("min", minimum)
 
 
-@operation
+@operation(gradient="reductions.SHARED_BY_TIES", aten="amax")
 def amax(
     input: Tensor, dim: Dims = (), keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
@@ -80,7 +80,7 @@ def amax(
     return _amax.run((input,), (frozen("amax", dim), keepdim), out)
 
 
-@operation
+@operation(aten="argmax")
 def argmax(
     input: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
@@ -88,7 +88,10 @@ def argmax(
     return _argmax.run((detached(input),), (dim, keepdim), out)
 
 
-@operation
+@operation(
+    gradient={"max": "reductions.AT_INDICES", "max/whole": "reductions.SHARED_BY_TIES"},
+    aten=["max", "max.dim"],
+)
 def max(
     input: Tensor,
     dim: int | Tensor | None = None,
@@ -104,7 +107,7 @@ def max(
     return _max(input, dim, keepdim, other, out)
 
 
-@operation
+@operation(gradient="reductions.SHARED_BY_TIES", aten="amin")
 def amin(
     input: Tensor, dim: Dims = (), keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
@@ -112,7 +115,7 @@ def amin(
     return _amin.run((input,), (frozen("amin", dim), keepdim), out)
 
 
-@operation
+@operation(aten="argmin")
 def argmin(
     input: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
@@ -120,7 +123,10 @@ def argmin(
     return _argmin.run((detached(input),), (dim, keepdim), out)
 
 
-@operation
+@operation(
+    gradient={"min": "reductions.AT_INDICES", "min/whole": "reductions.SHARED_BY_TIES"},
+    aten=["min", "min.dim"],
+)
 def min(
     input: Tensor,
     dim: int | Tensor | None = None,

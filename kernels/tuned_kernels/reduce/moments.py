@@ -91,7 +91,7 @@ _logsumexp = _LogSumExp("logsumexp")
 _skew, _kurtosis = _Shape("skew", "bias"), _Shape("kurtosis", "bias", "fisher")
 
 
-@operation
+@operation(gradient="reductions.VAR", aten="var.correction")
 def var(
     input: Tensor,
     dim: Dims = None,
@@ -105,7 +105,7 @@ def var(
     return _var(input, dim, unbiased, keepdim, correction, out)
 
 
-@operation
+@operation(gradient="reductions.STD", aten="std.correction")
 def std(
     input: Tensor,
     dim: Dims = None,
@@ -119,7 +119,7 @@ def std(
     return _std(input, dim, unbiased, keepdim, correction, out)
 
 
-@operation
+@operation(gradient="reductions.LOGSUMEXP")
 def logsumexp(
     input: Tensor, dim: Dims, keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
@@ -127,7 +127,7 @@ def logsumexp(
     return _logsumexp.run((input,), (frozen("logsumexp", dim), keepdim), out)
 
 
-@operation
+@operation(gradient="reductions.SKEW")
 def skew(
     input: Tensor,
     dim: Dims = None,
@@ -140,7 +140,7 @@ def skew(
     return _skew.run((input,), (frozen("skew", dim), keepdim, bias), out)
 
 
-@operation
+@operation(gradient="reductions.KURTOSIS")
 def kurtosis(
     input: Tensor,
     dim: Dims = None,

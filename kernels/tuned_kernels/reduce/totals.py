@@ -110,7 +110,7 @@ _dot, _trace = (
 _any, _all = _Test("any"), _Test("all")
 
 
-@operation
+@operation(gradient="reductions.SUM", aten="sum.dim_IntList")
 def sum(
     input: Tensor,
     dim: Dims = None,
@@ -123,7 +123,7 @@ def sum(
     return _sum.run((input,), (frozen("sum", dim), keepdim, dtype), out)
 
 
-@operation
+@operation(gradient="reductions.PROD", aten="prod.dim_int")
 def prod(
     input: Tensor,
     dim: Dims = None,
@@ -136,7 +136,7 @@ def prod(
     return _prod.run((input,), (frozen("prod", dim), keepdim, dtype), out)
 
 
-@operation
+@operation(gradient="reductions.MEAN", aten="mean.dim")
 def mean(
     input: Tensor,
     dim: Dims = None,
@@ -149,19 +149,19 @@ def mean(
     return _mean.run((input,), (frozen("mean", dim), keepdim, dtype), out)
 
 
-@operation
+@operation(gradient="reductions.DOT", aten="dot")
 def dot(input: Tensor, tensor: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The sum of the products of two vectors' elements, as `torch.dot`."""
     return _dot.run((input, tensor), (None, False), out)
 
 
-@operation
+@operation(gradient="reductions.TRACE")
 def trace(input: Tensor) -> Tensor:
     """The sum of a matrix's diagonal, as `torch.trace`."""
     return _trace.run((input,), (None, False, None))
 
 
-@operation
+@operation(aten=["any", "any.dim", "any.dims"])
 def any(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
@@ -169,7 +169,7 @@ def any(
     return _any.run((detached(input),), (frozen("any", dim), keepdim), out)
 
 
-@operation
+@operation(aten=["all", "all.dim", "all.dims"])
 def all(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:

@@ -1,17 +1,42 @@
 """Ops that rewrite each row by its own statistics, all on one kernel template."""
 
-from tuned_kernels.rows import backward as backward
-from tuned_kernels.rows.losses import cross_entropy
-from tuned_kernels.rows.norms import add_layer_norm, add_rms_norm, group_norm, layer_norm, rms_norm
+# `make generate` adds and removes the imports of operations, and writes `__all__`.
+from tuned_kernels.rows.backward import (
+    activation_backward,
+    group_norm_backward,
+    layer_norm_backward,
+    log_softmax_backward,
+    rms_norm_backward,
+    softmax_backward,
+)
+from tuned_kernels.rows.losses import cross_entropy, cross_entropy_backward
+from tuned_kernels.rows.norms import (
+    add_layer_norm,
+    add_rms_norm,
+    group_norm,
+    layer_norm,
+    native_layer_norm,
+    native_rms_norm,
+    rms_norm,
+)
 from tuned_kernels.rows.softmaxes import log_softmax, softmax
 
 __all__ = [
+    "activation_backward",
     "add_layer_norm",
     "add_rms_norm",
     "cross_entropy",
+    "cross_entropy_backward",
     "group_norm",
+    "group_norm_backward",
     "layer_norm",
+    "layer_norm_backward",
     "log_softmax",
+    "log_softmax_backward",
+    "native_layer_norm",
+    "native_rms_norm",
     "rms_norm",
+    "rms_norm_backward",
     "softmax",
+    "softmax_backward",
 ]

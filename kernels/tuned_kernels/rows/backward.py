@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from tuned_kernels.reduce.team import Team
@@ -24,6 +25,7 @@ from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import Destination, Operand, wrap_dim
 from tuned_kernels.runtime.parsing import flag, integer, integers
 from tuned_kernels.runtime.public import operation
+from tuned_kernels.runtime.route import Aten, Unsupported, Use
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Features
 
@@ -203,7 +205,16 @@ _layer_norm, _rms_norm = map(_NormBackward, ("layer_norm_backward", "rms_norm_ba
 _group_norm = _NormBackward("group_norm_backward", channel_groups)
 
 
-@operation
+def _route(name: str) -> Aten:
+    def translate(grad: Tensor, output: Tensor, dim: int, dtype: torch.dtype) -> Use:
+        if dtype != output.dtype:
+            raise Unsupported("its forward op changed the dtype")
+        return Use(name, (grad, output, dim))
+
+    return Aten(f"_{name}_data", translate)
+
+
+@operation(aten=_route("softmax_backward"), is_internal=True)
 def softmax_backward(grad: Tensor, output: Tensor, dim: int, *, from_input: bool = False) -> Tensor:
     """The gradient of `softmax`'s input, from its `output`.
 
@@ -212,7 +223,7 @@ def softmax_backward(grad: Tensor, output: Tensor, dim: int, *, from_input: bool
     return _softmax.run((grad, output), (dim, from_input))
 
 
-@operation
+@operation(aten=_route("log_softmax_backward"), is_internal=True)
 def log_softmax_backward(
     grad: Tensor, output: Tensor, dim: int, *, from_input: bool = False
 ) -> Tensor:
@@ -220,7 +231,7 @@ def log_softmax_backward(
     return _log_softmax.run((grad, output), (dim, from_input))
 
 
-@operation
+@operation(is_internal=True)
 def layer_norm_backward(
     grad: Tensor,
     input: Tensor,
@@ -234,7 +245,7 @@ def layer_norm_backward(
     return _layer_norm((grad, input, weight, added), normalized_shape, eps, parameters)
 
 
-@operation
+@operation(is_internal=True)
 def rms_norm_backward(
     grad: Tensor,
     input: Tensor,
@@ -248,7 +259,7 @@ def rms_norm_backward(
     return _rms_norm((grad, input, weight, added), normalized_shape, eps, parameters)
 
 
-@operation
+@operation(is_internal=True)
 def group_norm_backward(
     grad: Tensor, input: Tensor, num_groups: int, weight: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
@@ -258,7 +269,7 @@ def group_norm_backward(
     return _group_norm.run((grad, input, weight, None), options)
 
 
-@operation
+@operation(is_internal=True)
 def activation_backward(grad: Tensor, saved: Tensor, activation: str) -> tuple[Tensor, Tensor]:
     """The gradient before `linear_act`'s activation, and its sum over the rows: the bias's.
 

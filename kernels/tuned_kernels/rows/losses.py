@@ -169,7 +169,7 @@ _backward = _CrossEntropyBackward(
 )
 
 
-@operation
+@operation(gradient="rows.CROSS_ENTROPY")
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -192,7 +192,7 @@ def cross_entropy(
     return result[0] if reduction == "mean" else result
 
 
-@operation
+@operation(is_internal=True)
 def cross_entropy_backward(
     grad: Tensor,
     input: Tensor,

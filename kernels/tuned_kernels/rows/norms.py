@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tuned_kernels.elementwise import cast
 from tuned_kernels.rows.extents import Extent, channel_groups, given_floats, last_dims
 from tuned_kernels.rows.problem import NORMALISE, RowProblem
 from tuned_kernels.rows.variants import variants_in
@@ -18,6 +19,7 @@ from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import Destination, Operand
 from tuned_kernels.runtime.parsing import integer, integers, real
 from tuned_kernels.runtime.public import operation
+from tuned_kernels.runtime.route import Aten, Use
 
 
 def parsed_eps(op: str, eps: Any) -> float | None:
@@ -92,7 +94,7 @@ _native_layer_norm = _Norm(
 _native_rms_norm = _Norm("native_rms_norm", ("input", "weight"), statistics=("inverse deviation",))
 
 
-@operation
+@operation(gradient="rows.LAYER_NORM")
 def layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -105,7 +107,7 @@ def layer_norm(
     return _layer_norm((input, weight, bias), extent, eps)
 
 
-@operation
+@operation(gradient="rows.RMS_NORM")
 def rms_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -117,7 +119,7 @@ def rms_norm(
     return _rms_norm((input, weight), extent, eps)
 
 
-@operation
+@operation(gradient="rows.GROUP_NORM")
 def group_norm(
     input: Tensor,
     num_groups: int,
@@ -130,7 +132,7 @@ def group_norm(
     return _group_norm((input, weight, bias), groups, eps)
 
 
-@operation
+@operation(gradient="rows.ADD_LAYER_NORM")
 def add_layer_norm(
     x: Tensor,
     residual: Tensor,
@@ -144,7 +146,7 @@ def add_layer_norm(
     return _add_layer_norm((x, residual, weight, bias), extent, eps)
 
 
-@operation
+@operation(gradient="rows.ADD_RMS_NORM")
 def add_rms_norm(
     x: Tensor,
     residual: Tensor,
@@ -157,7 +159,18 @@ def add_rms_norm(
     return _add_rms_norm((x, residual, weight), extent, eps)
 
 
-@operation
+def _as_layer_norm(input: Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> Use:
+    def finish(results: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """On the CPU, PyTorch keeps the statistics in the parameters' dtype."""
+        like = next((each for each in (weight, bias) if each is not None), input)
+        is_kept = results[1].dtype is like.dtype
+        return results[0], *(each if is_kept else cast(each, like.dtype) for each in results[1:])
+
+    args = input, shape, weight, bias, eps
+    return Use("native_layer_norm", args, {}, None if input.is_cuda else finish)
+
+
+@operation(aten=Aten("native_layer_norm", _as_layer_norm, name="layer_norm"), is_internal=True)
 def native_layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -170,7 +183,7 @@ def native_layer_norm(
     return _native_layer_norm((input, weight, bias), extent, eps)
 
 
-@operation
+@operation(aten=Aten("_fused_rms_norm", name="rms_norm"), is_internal=True)
 def native_rms_norm(
     input: Tensor,
     normalized_shape: Sequence[int],

@@ -25,6 +25,7 @@ from tuned_kernels.runtime.operands import (
 )
 from tuned_kernels.runtime.parsing import dtype_for
 from tuned_kernels.runtime.public import operation
+from tuned_kernels.runtime.route import Aten, Use
 
 
 class _Softmax(Op[RowProblem]):
@@ -62,7 +63,14 @@ class _Softmax(Op[RowProblem]):
 _softmax, _log_softmax = _Softmax("softmax"), _Softmax("log_softmax")
 
 
-@operation
+def _route(name: str) -> Aten:
+    def translate(input: Tensor, dim: int, half_to_float: bool) -> Use:
+        return Use(name, (input, dim, torch.float32) if half_to_float else (input, dim))
+
+    return Aten(f"_{name}", translate)
+
+
+@operation(gradient="rows.SOFTMAX", aten=_route("softmax"))
 def softmax(
     input: Tensor, dim: int, dtype: torch.dtype | None = None, *, out: Tensor | None = None
 ) -> Tensor:
@@ -70,7 +78,7 @@ def softmax(
     return _softmax.run((input,), (dim, dtype), out)
 
 
-@operation
+@operation(gradient="rows.LOG_SOFTMAX", aten=_route("log_softmax"))
 def log_softmax(
     input: Tensor, dim: int, dtype: torch.dtype | None = None, *, out: Tensor | None = None
 ) -> Tensor:

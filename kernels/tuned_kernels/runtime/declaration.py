@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, Generic
 
 from tuned_kernels.runtime import sources
+from tuned_kernels.runtime.gradient import DeclaredGradient
 from tuned_kernels.runtime.operands import Destination, Operand, Out
 from tuned_kernels.runtime.variant import P, Variant
 
@@ -24,6 +25,8 @@ class Declaration(ABC, Generic[P]):
 
     is_built_in = True
     casts = False  # It converts its operands to its result's dtype, whichever that is.
+    gradient: DeclaredGradient | None = None  # Set by `operation`.
+    touches_part = False  # It touches only the places that indices name, however large its source.
     optional: Collection[str] = ()  # The operands that may be None.
     out_name = "out"  # What errors call the caller's tensor that the op writes to.
 

@@ -70,7 +70,7 @@ _cumprod = _Scan("cumprod", "Product")
 _exclusive_cumsum = _Scan("exclusive_cumsum", "Sum", exclusive=True)
 
 
-@operation
+@operation(gradient="reductions.CUMSUM", aten="cumsum")
 def cumsum(
     input: Tensor, dim: int, *, dtype: torch.dtype | None = None, out: Tensor | None = None
 ) -> Tensor:
@@ -81,7 +81,7 @@ def cumsum(
     return _cumsum.run((input,), (dim, dtype), out)
 
 
-@operation
+@operation(aten="cumprod")
 def cumprod(
     input: Tensor, dim: int, *, dtype: torch.dtype | None = None, out: Tensor | None = None
 ) -> Tensor:
@@ -92,7 +92,7 @@ def cumprod(
     return _cumprod.run((input,), (dim, dtype), out)
 
 
-@operation
+@operation(gradient="reductions.EXCLUSIVE_CUMSUM")
 def exclusive_cumsum(
     input: Tensor, dim: int, *, dtype: torch.dtype | None = None, out: Tensor | None = None
 ) -> Tensor:

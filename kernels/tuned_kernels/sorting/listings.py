@@ -98,7 +98,7 @@ _topk = _TopK(
 )
 
 
-@operation
+@operation(gradient="reductions.AT_INDICES", aten="sort.stable")
 def sort(
     input: Tensor,
     dim: int = -1,
@@ -124,7 +124,7 @@ def argsort(
     return _argsort.run((detached(input),), (dim, descending, stable), out)
 
 
-@operation
+@operation(gradient="reductions.AT_INDICES", aten="topk")
 def topk(
     input: Tensor,
     k: int,

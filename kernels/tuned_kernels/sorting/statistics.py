@@ -92,7 +92,7 @@ _median = _Median("median", operands=("input",), options=_OPTIONS, variants=RANK
 _mode = _Mode("mode", operands=("input",), options=_OPTIONS, variants=(ByNetwork(), RunsByRadix()))
 
 
-@operation
+@operation(gradient="reductions.MEDIAN", aten="median.dim")
 def median(
     input: Tensor,
     dim: int | None = None,
@@ -118,7 +118,7 @@ def median(
     return _median.run((input,))
 
 
-@operation
+@operation(gradient="reductions.AT_INDICES")
 def mode(
     input: Tensor, dim: int = -1, keepdim: bool = False, *, out: tuple[Tensor, Tensor] | None = None
 ) -> torch.return_types.mode:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.fake import Fake
 from tuned_kernels.runtime.layout import ceil_div, dense_strides
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import (
@@ -105,7 +106,14 @@ _matmul = _Matmul(
 )
 
 
-@operation
+def _fake_parts(input: Tensor) -> tuple[Tensor, Tensor]:
+    values = input.new_empty(input.shape[0], input.shape[1] // 2)
+    return values, input.new_empty(positions_shape(*input.shape), dtype=torch.int32)
+
+
+@operation(
+    fake=Fake(_fake_parts, wrapper=lambda add_node, input: Pruned(*add_node(input)), waits=False)
+)
 def prune_24(input: Tensor) -> Pruned:
     """Keeps the two largest magnitudes in each group of four along the rows of a matrix.
 
@@ -125,7 +133,11 @@ def prune_24(input: Tensor) -> Pruned:
     return pruned
 
 
-@operation
+def _fake_dense(input: Sequence[Tensor]) -> Tensor:
+    return input[0].new_empty(input[0].shape[0], 2 * input[0].shape[1])
+
+
+@operation(fake=Fake(_fake_dense, waits=False))
 def to_dense_24(input: Pruned) -> Tensor:
     """The matrix that `prune_24` was given, with zeros in place of what it dropped."""
     op = "sparse.to_dense_24"

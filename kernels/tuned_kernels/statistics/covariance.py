@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.fake import Fake
 from tuned_kernels.runtime.layout import dense_strides
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import (
@@ -107,7 +108,18 @@ def _warn_of_no_freedom(op: str) -> None:
     warnings.warn(message, UserWarning, stacklevel=4)
 
 
-@operation
+def _fake(input: Tensor, **options: Any) -> Tensor:
+    rows = input.shape[0] if input.ndim == 2 else 1
+    weights = options.get("aweights")
+    dtype = torch.result_type(input, 1.0 if weights is None else weights)
+    return input.new_empty((rows, rows) if rows != 1 else (), dtype=dtype)
+
+
+def _has_weights(input: Tensor, **options: Any) -> bool:
+    return options.get("fweights") is not None or options.get("aweights") is not None
+
+
+@operation(fake=Fake(_fake, when=_has_weights))
 def cov(
     input: Tensor,
     *,

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tuned_kernels.reduce import amax, amin
 from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.fake import Fake
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import (
     Destination,
@@ -87,7 +88,7 @@ def _around(value: float, dtype: torch.dtype) -> tuple[float, float]:
     return max(value - margin, low), min(value + margin, high)
 
 
-@operation
+@operation(fake=Fake(lambda input, bins=100, *limits, **options: input.new_empty(bins)))
 def histc(
     input: Tensor, bins: int = 100, min: float = 0, max: float = 0, *, out: Tensor | None = None
 ) -> Tensor:

@@ -11,6 +11,7 @@ from tuned_kernels.elementwise import sub
 from tuned_kernels.indexing import index_select, masked_select, nonzero, scatter
 from tuned_kernels.layout import contiguous
 from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.fake import Fake, unknown_size
 from tuned_kernels.runtime.operands import (
     TensorInfo,
     check_dtype,
@@ -68,7 +69,24 @@ def _in_one_block(input: Tensor, ordered: Tensor, order: Tensor | None, wants_co
     return (distinct, *details) if details else distinct
 
 
-@operation
+def _fake(
+    input: Tensor,
+    sorted: bool = True,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    dim: int | None = None,
+) -> list[Tensor]:
+    count, slices = unknown_size(), input.flatten() if dim is None else input.movedim(dim, 0)
+    results = [input.new_empty(count, *slices.shape[1:]).movedim(0, dim or 0)]
+    if return_inverse:
+        shape = input.shape if dim is None else slices.shape[:1]
+        results.append(input.new_empty(shape, dtype=torch.int64))
+    if return_counts:
+        results.append(input.new_empty(count, dtype=torch.int64))
+    return results
+
+
+@operation(fake=Fake(_fake))
 def unique(
     input: Tensor,
     sorted: bool = True,

@@ -20,13 +20,11 @@ from tuned_kernels.runtime.observing import observers
 from tuned_kernels.runtime.op import OPS, Op
 from tuned_kernels.runtime.operands import Out
 from tuned_kernels.runtime.planning.introspection import is_tracing
-from tuned_kernels.runtime.registry import OPERATIONS
+from tuned_kernels.runtime.registry import DECLARED, OPERATIONS
 
 _CALL = "str op, str form, Tensor[] tensors, SymInt[] sizes"
 # Marks the name of a whole operation, in place of an op's.
 _WHOLE = "kernels."
-# For an operation that is traced whole: empty tensors like its results, from its arguments.
-FAKES: dict[str, Callable[..., Any]] = {}
 
 _library = torch.library.Library("tuned_kernels", "DEF")
 # The strides that a node is traced with decide those of its result.
@@ -61,17 +59,21 @@ def trace(op: Op[Any], operands: tuple[Any, ...], options: tuple[Any, ...], out:
     return _unlisted(outs)
 
 
-def traced_whole(
-    name: str, args: Sequence[Any], kwargs: dict[str, Any], node: str = "run_and_wait"
-) -> Any:
-    """An operation as one node, whose results `FAKES` describes. None if nothing is traced."""
-    if not is_tracing():
+def trace_whole(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Makes one node of an operation that declares a `Fake`. Otherwise it returns None."""
+    fake = DECLARED[name].fake if name in DECLARED else None
+    if not (fake and is_tracing()) or (fake.when and not fake.when(*args, **kwargs)):
         return None
-    if kwargs.get("out") is not None:
-        raise NotImplementedError(f"{name}: out cannot be given in a compiled graph")
-    form = taken_apart(name, (args, kwargs))
-    _refuse_gradients(name, form.tensors)
-    return _unlisted(getattr(_nodes, node)(_WHOLE + name, *form))
+    node = _nodes.run_and_wait if fake.waits else _nodes.run
+
+    def add_node(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("out") is not None:
+            raise NotImplementedError(f"{name}: out cannot be given in a compiled graph")
+        form = taken_apart(name, (args, kwargs))
+        _refuse_gradients(name, form.tensors)
+        return _unlisted(node(_WHOLE + name, *form))
+
+    return fake.wrapper(add_node, *args, **kwargs) if fake.wrapper else add_node(*args, **kwargs)
 
 
 def _refuse_gradients(op: str, values: Sequence[Any]) -> None:
@@ -135,7 +137,10 @@ def _run_into(op: str, text: str, tensors: Any, sizes: Any, outs: Sequence[Tenso
 def _fake(op: str, *form: Any) -> list[Tensor]:
     first, second = put_together(*form)
     if op.startswith(_WHOLE):
-        return _listed(FAKES[op.removeprefix(_WHOLE)](*first, **second))
+        fake = DECLARED[op.removeprefix(_WHOLE)].fake
+        assert fake
+        assert fake.results
+        return _listed(fake.results(*first, **second))
     return [
         torch.empty_strided(shape, strides, dtype=dtype, device=device)
         for shape, strides, dtype, device in outputs_of(_op(op), first, second)

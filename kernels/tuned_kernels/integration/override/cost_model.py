@@ -42,8 +42,7 @@ class Estimate(NamedTuple):
 def estimate_for(call: Call) -> Estimate:
     problem = call.problem
     sizes = [each.span_bytes for each in problem.outputs]
-    # A gather reads no more than it writes, however large its source.
-    if not any(word in call.op.operation for word in ("index", "gather", "embedding")):
+    if not call.op.touches_part:
         sizes += [each.span_bytes for each in call.inputs if isinstance(each, TensorInfo)]
     products = math.prod(problem.sizes) if isinstance(problem, Product) else 0
     estimate = max(sum(sizes) / _BYTES_PER_US, products / _PRODUCTS_PER_US)

@@ -12,12 +12,13 @@ import torch
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels.integration.override import fast_paths
 from tuned_kernels.integration.override.cost_model import estimate_for
-from tuned_kernels.integration.override.routes import Route, Unsupported
+from tuned_kernels.integration.override.routes import Route
 from tuned_kernels.runtime import faults, observing, registry
 from tuned_kernels.runtime.errors import CompileError, IndexOutOfRange, KernelFault, SetupError
 from tuned_kernels.runtime.op import MAX_PLANS_PER_SHAPES, MAX_SHAPES
 from tuned_kernels.runtime.planning.call import planner
 from tuned_kernels.runtime.planning.introspection import first_call, is_tracing
+from tuned_kernels.runtime.route import Unsupported
 
 # What our ops raise for a call that they do not take, before they have written anything.
 _REFUSALS = (Unsupported, RuntimeError, TypeError, ValueError, IndexError, OverflowError)

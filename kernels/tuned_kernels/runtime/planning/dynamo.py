@@ -10,14 +10,15 @@ from typing import Any
 import torch
 
 from tuned_kernels.runtime.observing import being_traced, observed, observers
-from tuned_kernels.runtime.registry import OPERATIONS, STAND_INS
+from tuned_kernels.runtime.registry import OPERATIONS, tracing_layers
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def traced(name: str, /, *args: Any, **kwargs: Any) -> Any:
     with being_traced():
-        if name in STAND_INS and (result := STAND_INS[name](*args, **kwargs)) is not None:
-            return result
+        for layer in tracing_layers:
+            if (result := layer(name, args, kwargs)) is not None:
+                return result
         return OPERATIONS[name].__wrapped__(*args, **kwargs)  # type: ignore[attr-defined]
 
 

@@ -1,28 +1,15 @@
-"""How an op's gradients are declared.
-
-A rule is a function whose parameters say what it needs, and only that is saved for it:
-
-    an operand or option   by its name; "*tensors" gives `tensors`, a list
-    `input_shape`          an operand's shape, and likewise `tensors_shape`
-    `result`               the op's first result, and likewise `second_result`
-    `grad`, `grads`        the gradient of the first result, or of each, with None for any unused
-    `needs`                the names of the operands that need a gradient
-
-It returns a gradient in any dtype, and in any shape that the operand broadcasts to. Rules are made
-of our own operations, and of views.
-"""
+"""Turning an op's declared gradient into the steps of one call's backward pass."""
 
 from __future__ import annotations
 
 import inspect
+import pkgutil
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
+from tuned_kernels.runtime.gradient import CallCondition, Gradient, NoRules, Rule
 from tuned_kernels.runtime.op import OPS, Op
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-Condition = Callable[[Sequence[Any]], bool]
-CallCondition = Callable[[Sequence[Any], Sequence[Any]], bool]  # Of operands and options.
+from tuned_kernels.runtime.registry import DECLARED
 
 _RESULTS = {"result": 0, "second_result": 1}
 
@@ -51,61 +38,44 @@ class Step(NamedTuple):
 
 
 # From an op, a call's options, its count of operands and the slots that need gradients.
-Derivation = Callable[[Op[Any], tuple[Any, ...], int, tuple[int, ...]], Sequence[Step]]
-
-RULES: dict[str, list[Derivation]] = {}
-# These run an op's call where its rules need more than it returns. They add a
-# `second_result`, which the caller does not see.
-FORWARDS: dict[str, Callable[..., tuple[Any, ...]]] = {}
-USERS_FORMULA = "*"  # The name in `RULES` for every op that `kernels.pointwise` made.
-# Their results are integers or bools, so there is no gradient to lose.
-WITHOUT_GRADIENT: set[str] = set()
+StepMaker = Callable[[Op[Any], tuple[Any, ...], int, tuple[int, ...]], Sequence[Step]]
 
 
-def derivatives(
-    *names: str,
-    when: Condition | None = None,
-    only_for: CallCondition | None = None,
-    **rules: Callable[..., Any],
-) -> None:
-    """Declares a rule for each of some operands of the named ops, for options that pass `when`.
-
-    Rules that depend on the operands too share the calls out by `only_for`.
-    """
-    for operand, function in rules.items():
-        jointly(*names, of=[operand], when=when, only_for=only_for)(function)
+class Backward(NamedTuple):
+    makers: Sequence[StepMaker] = ()
+    forward: Callable[..., tuple[Any, ...]] | None = None
 
 
-def jointly(
-    *names: str,
-    of: Sequence[str],
-    when: Condition | None = None,
-    only_for: CallCondition | None = None,
-) -> Callable[[Function], Function]:
-    """Declares a rule that returns a gradient, or None, for each of several operands."""
-
-    def declare(function: Function) -> Function:
-        for name in names:
-            RULES.setdefault(name, []).append(_Named(OPS[name], of, function, when, only_for))
-        return function
-
-    return declare
+def backward_of(op: Op[Any]) -> Backward:
+    """A name in `gradients/` stands for a `Gradient`, or for a `StepMaker`."""
+    declared = op.gradient
+    if declared is None or isinstance(declared, NoRules):
+        return Backward()
+    found = declared
+    if isinstance(declared, str):
+        found = pkgutil.resolve_name(f"{__package__}.{declared.replace('.', ':')}")
+    if isinstance(found, Gradient):
+        return Backward([_BoundRule(op, rule) for rule in found.rules], found.forward)
+    assert callable(found)
+    return Backward([found])
 
 
-def is_differentiable(operation: str) -> bool:
-    return any(name.partition("/")[0] == operation for name in RULES)
+def has_rules(operation: str) -> bool:
+    """Whether the gradient of one of our own operations comes from rules."""
+    ops = (op for op in OPS.values() if op.is_built_in and op.operation == operation)
+    return any(isinstance(op.gradient, Gradient | str) for op in ops)
 
 
-class _Named:
-    def __init__(
-        self,
-        op: Op[Any],
-        of: Sequence[str],
-        function: Callable[..., Any],
-        when: Condition | None,
-        only_for: CallCondition | None,
-    ) -> None:
-        self._of, self._function, self._when, self._only_for = of, function, when, only_for
+def has_gradient(operation: str) -> bool:
+    return has_rules(operation) or DECLARED[operation].needs_no_rules is NoRules.BY_TORCH
+
+
+class _BoundRule:
+    """A `StepMaker` that finds a rule's arguments by their names."""
+
+    def __init__(self, op: Op[Any], rule: Rule) -> None:
+        of, function, self._when, self._only_for = rule
+        self._of, self._function = of, function
         self._wants = wants = tuple(inspect.signature(function).parameters)
         self._places: Mapping[str, int | slice] = {
             name.lstrip("*"): slice(slot, None) if name.startswith("*") else slot

@@ -1,4 +1,4 @@
-"""Gradients of the elementwise ops. Nearly all come from their slopes, two to a kernel."""
+"""Gradients of the elementwise ops. Nearly all come from their derivatives, two to a kernel."""
 
 from __future__ import annotations
 
@@ -9,40 +9,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuned_kernels.elementwise import add, masked_fill, mul, neg, where
-from tuned_kernels.elementwise.backward import pointwise_backward, slopes_of
-from tuned_kernels.elementwise.derivatives import SAME, SLOPES, ZERO
+from tuned_kernels.elementwise import add, mul, neg
+from tuned_kernels.elementwise.backward import derivatives_of, pointwise_backward
+from tuned_kernels.elementwise.derivatives import SAME, ZERO
 from tuned_kernels.elementwise.rotary import rope_backward
-from tuned_kernels.elementwise.rules import to_bool
 from tuned_kernels.elementwise.template import Elementwise
-from tuned_kernels.gradients.rules import (
-    RULES,
-    USERS_FORMULA,
-    WITHOUT_GRADIENT,
-    Saved,
-    Step,
-    derivatives,
-)
+from tuned_kernels.gradients.steps import Saved, Step
 from tuned_kernels.gradients.tensors import scaled, summed_dims, wide
 from tuned_kernels.layout import cat
-from tuned_kernels.runtime.op import OPS
+from tuned_kernels.runtime.gradient import by_operand
 from tuned_kernels.runtime.registry import short_name
 
 
-def _from_slopes(
+def from_derivatives(
     op: Any, options: tuple[Any, ...], count: int, needed: Sequence[int]
 ) -> list[Step]:
     form = next(iter(options), None)
-    slopes, steps, computed = slopes_of(op, form), [], []
-    for slot in filter(slopes.__contains__, needed):
-        if slopes[slot].code == SAME:
+    derivatives, steps, computed = derivatives_of(op, form), [], []
+    for slot in filter(derivatives.__contains__, needed):
+        if derivatives[slot].code == SAME:
             steps.append(Step([slot], lambda saved: saved.grads))
-        elif slopes[slot].code == ZERO:
+        elif derivatives[slot].code == ZERO:
             steps.append(Step([slot], lambda saved: [None]))
         else:
             computed.append(slot)
     for slots in (tuple(computed[first : first + 2]) for first in range(0, len(computed), 2)):
-        reads = frozenset().union(*(slopes[slot].reads for slot in slots))
+        reads = frozenset().union(*(derivatives[slot].reads for slot in slots))
         steps.append(Step(slots, partial(_of_operands, op, form, slots, reads), reads))
     return steps
 
@@ -62,32 +54,15 @@ def _of_operands(
     return found if len(slots) > 1 else [found]
 
 
-for _name in {name.partition("/")[0] for name in SLOPES} - {"add", "sub", "relu"}:
-    RULES[_name] = [_from_slopes]
-RULES[USERS_FORMULA] = [_from_slopes]
-WITHOUT_GRADIENT.update(
-    name
-    for name, op in OPS.items()
-    if isinstance(op, Elementwise) and op.usual.rules.result is to_bool
-)
-
-
 def _subtracted(grad: Tensor, alpha: Any) -> Tensor:
     return neg(grad) if alpha is None else scaled(grad, -alpha)
 
 
-derivatives("add", input=lambda grad: grad, other=lambda grad, alpha: scaled(grad, alpha))
-derivatives("sub", input=lambda grad: grad, other=_subtracted)
-derivatives("rsub", other=lambda grad: grad, input=_subtracted)
-# The result has the input's slope, and the next layer keeps it anyway.
-derivatives("relu", input=lambda grad, result: pointwise_backward("relu", (0,), grad, (result,)))
-derivatives("cast", x=lambda grad: grad)
-derivatives("complex", real=lambda grad: grad.real, imag=lambda grad: grad.imag)
-derivatives(
-    "masked_fill",
-    input=lambda grad, mask: masked_fill(grad, mask, 0),
-    value=lambda grad, mask: where(mask, grad, 0),
-)
+ADD = by_operand(input=lambda grad: grad, other=lambda grad, alpha: scaled(grad, alpha))
+SUB = by_operand(input=lambda grad: grad, other=_subtracted)
+RSUB = by_operand(other=lambda grad: grad, input=_subtracted)
+# The result has the input's derivative, and the next layer keeps it anyway.
+RELU = by_operand(input=lambda grad, result: pointwise_backward("relu", (0,), grad, (result,)))
 
 
 def _of_table(first: Tensor, second: Tensor, table_shape: Sequence[int]) -> Tensor:
@@ -105,4 +80,4 @@ def _of_sin(grad: Tensor, x: Tensor, sin_shape: Sequence[int]) -> Tensor:
     return _of_table(neg(mul(grad0, x1)), mul(grad1, x0), sin_shape)
 
 
-derivatives("rope", x=rope_backward, cos=_of_cos, sin=_of_sin)
+ROPE = by_operand(x=rope_backward, cos=_of_cos, sin=_of_sin)
