@@ -11,7 +11,7 @@ from compile_matrix import TARGETS, compilers, every_job, families, spread
 from spills import ALLOWED_BYTES
 
 from conformance.pytest_support.suites import Settings
-from tuned_kernels.runtime.backends.base import core_count
+from tuned_kernels.runtime.backends.building import core_count
 from tuned_kernels.runtime.backends.cuda import nvrtc, nvrtc_library
 
 _USUAL_LINE = re.compile(
@@ -21,7 +21,7 @@ _USUAL_LINE = re.compile(
 
 
 def complaints(job):
-    compiled = nvrtc.compile_with(job.compiler, job.kernel, job.target, "--ptxas-options=-v")
+    compiled = nvrtc.compile_verbosely(job.compiler, job.kernel, job.target)
     assert compiled.image.startswith(b"\x7fELF")
     lines = compiled.log.splitlines()
     found = [line for line in lines if line.startswith("ptxas") and not _USUAL_LINE.match(line)]

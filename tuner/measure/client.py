@@ -12,7 +12,7 @@ import torch
 
 from conformance.engine.forcing import ForcedConfig
 from conformance.engine.worker import Crashed, Hung, Worker
-from tuned_kernels.runtime.backends.base import core_count
+from tuned_kernels.runtime.backends.building import core_count
 from tuned_kernels.runtime.backends.cuda import nvrtc, requirements
 from tuned_kernels.runtime.backends.emulator import compiler
 from tuned_kernels.runtime.sources import Kernel

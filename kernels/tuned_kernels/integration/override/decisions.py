@@ -13,7 +13,7 @@ from tuned_kernels import _torch_compat as compat
 from tuned_kernels.integration.override import fast_paths
 from tuned_kernels.integration.override.cost_model import estimate_for
 from tuned_kernels.integration.override.routes import Route
-from tuned_kernels.runtime import faults, observing, registry
+from tuned_kernels.runtime import faults, log, observing, registry
 from tuned_kernels.runtime.errors import CompileError, IndexOutOfRange, KernelFault, SetupError
 from tuned_kernels.runtime.op import MAX_PLANS_PER_SHAPES, MAX_SHAPES
 from tuned_kernels.runtime.planning.call import planner
@@ -82,6 +82,8 @@ class Decider:
             raise
         except _REFUSALS as error:
             decision.reason, decision.is_supported = _reason(error), False
+        outcome = f"PyTorch's kernel, as {decision.reason}" if decision.reason else "our kernel"
+        log.enable.debug("aten::%s on %s: %s", self._route.overload, leading_shape(args), outcome)
         # A guard does not see a tangent or a tracer, for which a call may have been refused.
         if decision.is_supported or not (compat.forward_ad_level() >= 0 or is_tracing()):
             if self._count >= MAX_SHAPES:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -81,8 +80,3 @@ class Backend(ABC):
     def on_device(self, function: Wrapped) -> Wrapped:
         """`function`, made to run with this back end's device as the current one."""
         return function
-
-
-def core_count() -> int:
-    """The number of cores that this process may use."""
-    return len(os.sched_getaffinity(0))

@@ -28,7 +28,7 @@ Result = TypeVar("Result")
 
 _DEFAULT_MEBIBYTES = 2048
 # The folder may hold other things, and only these are ever evicted.
-_ENTRY = re.compile(r".+[-_][0-9a-f]{32}\.(so|(sm|compute)_\w+)")
+_ENTRY = re.compile(r".+[-_][0-9a-f]{32}\.(so|py|(sm|compute)_\w+)")
 # A file this new is about to be loaded, so it is not evicted.
 _FRESH_SECONDS = 60
 # A file's time says when it was last used, to within this.

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import logging
+from collections import Counter
 from collections.abc import Iterator
 from typing import Protocol
 
+from tuned_kernels.runtime import log
 from tuned_kernels.runtime.variant import Choice, Source
 from tuning_db.lookup import lookups
 from tuning_db.rows import Gpu, Key, Row
+from tuning_db.text import printable
 
 # Beyond this many doublings of its sizes, a winner is a worse guess than the default rule.
 MAX_DISTANCE = 4
@@ -35,19 +39,33 @@ def choose(call: Dispatchable, gpu: Gpu) -> Choice:
 
 def chosen_row(call: Dispatchable, gpu: Gpu) -> tuple[Choice, Row | None]:
     """`choose`, with any row that the choice came from."""
-    return next(_usable(call, gpu), None) or (call.default(), None)
+    passed_over: Counter[str] = Counter()
+    choice, row = next(_usable(call, gpu, passed_over), None) or (call.default(), None)
+    if log.dispatch.isEnabledFor(logging.DEBUG):
+        key, reasons = call.key, ", ".join(f"{n} {why}" for why, n in passed_over.items())
+        line = f"{key.op}({key.dtypes}) {key.sizes} on {gpu.name}: {choice}"
+        line += f". Rows passed over: {reasons}" if reasons else ""
+        log.dispatch.debug("%s", printable(line))
+    return choice, row
 
 
 def stored_choices(call: Dispatchable, gpu: Gpu) -> Iterator[Choice]:
     """Every usable winner, best first."""
-    return (choice for choice, _ in _usable(call, gpu))
+    return (choice for choice, _ in _usable(call, gpu, Counter()))
 
 
-def _usable(call: Dispatchable, gpu: Gpu) -> Iterator[tuple[Choice, Row]]:
+def _usable(
+    call: Dispatchable, gpu: Gpu, passed_over: Counter[str]
+) -> Iterator[tuple[Choice, Row]]:
     for source, row in _rows(call.key, gpu):
         choice = Choice(row.variant, dict(row.config), source)
-        is_current = call.is_current(row.key.op, row.variant, row.source_hash)
-        if is_current and call.accepts(choice) and not call.excess(choice):
+        if not call.is_current(row.key.op, row.variant, row.source_hash):
+            passed_over["tuned on other source"] += 1
+        elif not call.accepts(choice):
+            passed_over["not legal for this call"] += 1
+        elif call.excess(choice):
+            passed_over["beyond this card's limits"] += 1
+        else:
             yield choice, row
 
 

@@ -14,6 +14,7 @@ from tuned_kernels.runtime.aliasing import overlap
 from tuned_kernels.runtime.arguments import Variable
 from tuned_kernels.runtime.backends.base import Extent
 from tuned_kernels.runtime.backends.codegen import Function
+from tuned_kernels.runtime.backends.dump import dump_if_asked
 from tuned_kernels.runtime.declaration import Declaration
 from tuned_kernels.runtime.faults import is_synchronous
 from tuned_kernels.runtime.operands import Operand, Out, TensorInfo
@@ -138,6 +139,7 @@ class Plan:
         if is_synchronous():
             function.add("{wait}()", wait=backend.synchronize)
         function.add(f"return {results}")
+        dump_if_asked(f"{self._op.name} {self.choice}", function, self.launches, backend)
         return backend.on_device(function.build())
 
     def _add_overlap_checks(

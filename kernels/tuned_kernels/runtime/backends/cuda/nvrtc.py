@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from tuned_kernels.runtime.backends import cache as disk
-from tuned_kernels.runtime.backends.base import core_count
+from tuned_kernels.runtime.backends.building import core_count, logging_compile, missing_from_cache
 from tuned_kernels.runtime.backends.cuda.nvrtc_library import Compiled, Library, library
 from tuned_kernels.runtime.sources import Kernel, flatten
 
@@ -32,8 +32,7 @@ def toolchain() -> str:
 
 def build(kernels: Iterable[Kernel], target: str) -> None:
     """Compiles into the disk cache, in parallel, those kernels that it lacks."""
-    missing = [kernel for kernel in set(kernels) if not disk.has(_file_name(kernel, target))]
-    if missing:
+    if missing := missing_from_cache(kernels, lambda kernel: _file_name(kernel, target)):
         with ThreadPoolExecutor(core_count()) as pool:
             list(pool.map(lambda kernel: _compile_to_cache(kernel, target), missing))
 
@@ -51,13 +50,24 @@ def compile_kernel(kernel: Kernel, target: str) -> Binary:
     return Binary(symbol, image)
 
 
+def source_of(kernel: Kernel) -> str:
+    return f"{flatten(kernel.source)}\n{kernel.preamble}"
+
+
 def compile_with(compiler: Library, kernel: Kernel, target: str, *options: str) -> Compiled:
-    source, every = f"{flatten(kernel.source)}\n{kernel.preamble}", (*_OPTIONS, *options)
+    source, every = source_of(kernel), (*_OPTIONS, *options)
     return compiler.compile(source, kernel.source.name, kernel.expression, target, every)
 
 
+def compile_verbosely(compiler: Library, kernel: Kernel, target: str) -> Compiled:
+    """The log gives registers and spills. From 12.9, a hit in the driver's cache would skip it."""
+    uncached = ["--no-cache"] if compiler.version >= (12, 9) else []
+    return compile_with(compiler, kernel, target, "--ptxas-options=-v", *uncached)
+
+
 def _compile_to_cache(kernel: Kernel, target: str) -> Binary:
-    binary = compile_kernel(kernel, target)
+    with logging_compile([kernel], f"{toolchain()} for {target}"):
+        binary = compile_kernel(kernel, target)
     with suppress(OSError):  # It is loaded from memory, so a full disk costs only time.
         disk.store(b"%s\n%s" % binary, _file_name(kernel, target))
     return binary

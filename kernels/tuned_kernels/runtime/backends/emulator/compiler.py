@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from tuned_kernels.runtime.backends import cache as disk
-from tuned_kernels.runtime.backends.base import core_count
+from tuned_kernels.runtime.backends.building import core_count, logging_compile, missing_from_cache
 from tuned_kernels.runtime.errors import CompileError, SetupError
 from tuned_kernels.runtime.sources import Kernel, digest, flatten
 
@@ -95,7 +95,7 @@ def kernel_library(kernel: Kernel) -> ctypes.CDLL:
 
 def build(kernels: Iterable[Kernel]) -> None:
     """Compiles into the disk cache, in parallel, those kernels that it lacks."""
-    missing = sorted(kernel for kernel in set(kernels) if not disk.has(f"{symbol(kernel)}.so"))
+    missing = missing_from_cache(kernels, lambda kernel: f"{symbol(kernel)}.so")
     if not missing:
         return
     scheduler, cores = _from_cache(disk.read, _scheduler_name(), _build_scheduler), core_count()
@@ -136,7 +136,8 @@ def _build_batch(kernels: Sequence[Kernel], scheduler: bytes) -> None:
     inputs = ["-include", str(_HERE / "cuda.h"), "-x", "c++", "-", "-x", "none", _SCHEDULER]
     names = [f"{symbol(kernel)}.so" for kernel in kernels]
     arguments = [*_KERNEL_FLAGS, *settings, *inputs, *_LIBRARIES]
-    _compile(arguments, names, _batch_source(kernels), scheduler)
+    with logging_compile(kernels, f"{Path(_command()[0]).name} for the emulator"):
+        _compile(arguments, names, _batch_source(kernels), scheduler)
 
 
 def _batch_source(kernels: Sequence[Kernel]) -> str:
