@@ -9,7 +9,8 @@ import time
 TUNER = ("-m", "tuner", "--gpu", "emulated")
 # For a test of something else than the drawn cases, which take most of a run on the emulator.
 _WITHOUT_DRAWN_CASES = (
-    "from tuner import checker, cli; checker.Checker._own_stages = lambda *_: iter(()); cli.main()"
+    "from tuner.cli.main import main; from tuner.measure.checker import Checker\n"
+    "Checker._own_stages = lambda *_: iter(()); main()"
 )
 QUICK_TUNER = ("-c", _WITHOUT_DRAWN_CASES, *TUNER[2:])
 QUICK_ON_TARGET = (*QUICK_TUNER, "--target", "mine.py", "--workload", "calls.jsonl")

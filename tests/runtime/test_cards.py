@@ -221,7 +221,7 @@ def test_the_manuals_table_is_that_of_the_code():
 def test_a_gpu_runs_an_older_cards_code(python, name):
     script = """
 import torch, tuned_kernels as kernels
-from tuned_kernels.runtime.backends.base import backend_for
+from tuned_kernels.runtime.backends.devices import backend_for
 x = torch.randn(64, 200_000, device="cuda")
 torch.testing.assert_close(kernels.softmax(x, 1), x.softmax(1))
 a = torch.randint(-4, 5, (512, 512), device="cuda").half()

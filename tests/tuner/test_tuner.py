@@ -221,8 +221,8 @@ def test_a_missing_database_does_not_empty_the_output(tmp_path, command):
 def test_several_gpus_work_side_by_side(python, tmp_path, database):
     write_target(tmp_path, ["slow", "good"], sizes := [4**n for n in range(3, 9)])
     two_devices = (
-        "import torch; from tuner import cli, machine\n"
-        "machine.find_devices = lambda name: [torch.device('cpu')] * 2; cli.main()"
+        "import torch; from tuner import machine; from tuner.cli.main import main\n"
+        "machine.find_devices = lambda name: [torch.device('cpu')] * 2; main()"
     )
     output = python("-c", two_devices, *ON_TARGET[2:]).stdout
     assert "Keys: 6 tuned." in output
@@ -255,7 +255,7 @@ def test_another_gpu_is_named(monkeypatch):
 
 def test_the_console_script_works_beside_a_tuner_of_the_users(python, tmp_path):
     (tmp_path / "tuner.py").write_text("raise SystemExit('not ours')")
-    script = "import sys, tuned_kernels_cli; sys.exit(tuned_kernels_cli.main())"
+    script = "import sys, tuned_kernels_cli; sys.exit(tuned_kernels_main())"
     assert python("-P", "-c", script, "tuner", "db", "show", "--json").stdout == "[]\n"
 
 
