@@ -2,16 +2,35 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint
+.PHONY: run test test-all test-family lint generate docs
 
 # Check, tune, and then a call that is served from the database.
 run: $(VENV)/.runs
 	$(BIN)/python examples/the_loop.py
 
 # The tests start hundreds of interpreters, which may be forbidden to cache bytecode themselves.
+PYTEST = $(BIN)/python -m compileall -q kernels db conformance tuner \
+	&& $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+# The quick tier: every op and every command, in a few minutes.
 test: $(VENV)/.tests
-	$(BIN)/python -m compileall -q kernels db conformance tuner
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+# The long tier: all that `make test` leaves out.
+test-all: $(VENV)/.tests
+	$(PYTEST) -m slow
+
+# Both tiers for the ops of one folder, as in `make test-family FAMILY=scan`.
+test-family: $(VENV)/.tests
+	$(PYTEST) --family "$(FAMILY)"
+
+# The package's exports, and the manual's tables.
+generate: $(VENV)/.tests
+	$(BIN)/python -m tools.generate
+
+# The manual as a site, in site/. A broken link is an error.
+docs: $(VENV)/.tests
+	$(BIN)/mkdocs build --strict --quiet
 
 lint: $(VENV)/.tests
 	$(BIN)/ruff check .

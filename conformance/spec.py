@@ -67,8 +67,8 @@ class Spec:
         is the simplest case with its sizes raised to those, which for some ops would be vast.
     picked: for an op that may pick any of several equal elements, and returns their indices. Given
         those and then the call's arguments, it returns the elements, whose gradient is the op's.
-    light: the op shares its kernel template with one that is checked in full, so our own suite
-        draws fewer cases for it at the default depth.
+    light: at the default depth our own suite draws fewer cases for the op, unless it is the one
+        that is fully crossed for its kernel template. See `engine/templates.py`.
     strict_gradient: what our own op's gradient is held to, beyond another kernel's.
     """
 

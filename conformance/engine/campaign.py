@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from typing import Protocol
 
@@ -51,8 +51,10 @@ class Campaign:
         seed: int,
         every_variant: bool,
         shrink: bool = True,
+        selected: Collection[str] | None = None,
     ) -> None:
-        self._shrinks = shrink
+        """If only some groups will run, their ids are `selected`."""
+        self._shrinks, self._selected = shrink, selected
         self.subject, self.runner, self._device, self._seed = subject, runner, device, seed
         self.groups = groups(subject, depth, every_variant=every_variant)
         self._prepared: set[str] = set()
@@ -109,7 +111,8 @@ class Campaign:
             return
         batch: list[Case] = []
         for group in self.groups[self.groups.index(first) :]:
-            if group.sort == "layout" and len(batch) < _CASES_PER_BATCH:
+            will_run = self._selected is None or group.id in self._selected
+            if group.sort == "layout" and will_run and len(batch) < _CASES_PER_BATCH:
                 batch += self.cases[group.id]
                 self._prepared.add(group.id)
         self.runner.prepare(batch)

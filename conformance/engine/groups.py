@@ -12,6 +12,7 @@ import torch
 
 from conformance.draw import Case
 from conformance.engine.subject import Subject
+from conformance.engine.templates import fully_crossed
 from conformance.layouts import LAYOUTS
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.backends.devices import backend_for
@@ -90,7 +91,7 @@ def _layouts(subject: Subject, depth: str, is_our_suite: bool) -> Iterator[tuple
             layout: math.ceil(unit * share * (_FULL_DEPTH_FACTOR if depth == "full" else 1))
             for layout, share in shares.items()
         }
-        is_light = is_our_suite and subject.spec.light
+        is_light = is_our_suite and subject.spec.light and subject.spec.name not in fully_crossed()
         if is_light:
             # Sibling ops take the other layouts between them, each with every other dtype.
             others = list(LAYOUTS)[1:]
@@ -101,8 +102,8 @@ def _layouts(subject: Subject, depth: str, is_our_suite: bool) -> Iterator[tuple
             counts = {**dict.fromkeys(LAYOUTS, 1), "contiguous": 4} if depth == "full" else light
         for layout, count in counts.items():
             pins: Case = {"dtype": dtypes.name(dtype), "layout": layout}
-            if is_light and (depth, layout) == ("quick", "contiguous"):
-                pins["dispatched"] = True  # The other layouts meet the other variants.
+            if is_light and depth == "quick" and (number or layout == "contiguous"):
+                pins["dispatched"] = True  # A sibling takes each dtype through every variant.
             yield pins, count
 
 

@@ -71,6 +71,7 @@ def option(config: pytest.Config, name: str) -> Any:
 class _Session:
     """What one pytest process keeps between tests."""
 
+    selected_groups: set[str]
     worker: Worker | None = None
     campaigns: dict[Locator, tuple[Campaign, str]] = field(default_factory=dict)
 
@@ -119,7 +120,7 @@ def run_group(
     request: pytest.FixtureRequest, locator: Locator, group_id: str, settings: Settings
 ) -> None:
     """Runs one group as the current test, and records it for the summary."""
-    campaign, back_end = _campaign(request.config, locator, settings)
+    campaign, back_end = _campaign(request, locator, settings)
     group = next((group for group in campaign.groups if group.id == group_id), None)
     if group is None or not runs_at(group, settings.depth, settings.device):
         pytest.skip("it runs at full depth" + " on a GPU" * bool(group))
@@ -156,8 +157,14 @@ def _beyond_the_card(variants: set[tuple[str, str]]) -> set[tuple[str, str]]:
     }
 
 
-def _campaign(config: pytest.Config, locator: Locator, settings: Settings) -> tuple[Campaign, str]:
-    session = config.stash.setdefault(_SESSION, _Session())
+def _campaign(
+    request: pytest.FixtureRequest, locator: Locator, settings: Settings
+) -> tuple[Campaign, str]:
+    config = request.config
+    if _SESSION not in config.stash:
+        calls = (getattr(item, "callspec", None) for item in request.session.items)
+        config.stash[_SESSION] = _Session({str(each.params.get("group")) for each in calls if each})
+    session = config.stash[_SESSION]
     if locator not in session.campaigns:
         subject, device = locator.find(*locator.names), settings.device
         runner: RunsCases = CaseRunner(subject, device, every_variant=True)
@@ -170,7 +177,13 @@ def _campaign(config: pytest.Config, locator: Locator, settings: Settings) -> tu
                 session.worker, locator, device, every_variant=True, timeout=timeout
             )
         campaign = Campaign(
-            subject, runner, device, depth=settings.depth, seed=settings.seed, every_variant=True
+            subject,
+            runner,
+            device,
+            depth=settings.depth,
+            seed=settings.seed,
+            every_variant=True,
+            selected=session.selected_groups,
         )
         try:
             session.campaigns[locator] = campaign, runner.back_end()

@@ -88,6 +88,7 @@ def test_a_stale_result_is_called_that():
     assert "it returned its last result" in str(failure_of(cached, like="relu"))
 
 
+@pytest.mark.slow
 def test_a_kernel_for_one_models_width_gets_many_cases():
     report = conformance.check(
         torch.relu,
@@ -111,6 +112,7 @@ def test_the_lines_to_paste_reproduce_the_failure():
     assert not torch.allclose(row_stride_taken_as_width(x, dim), torch.softmax(x, dim))
 
 
+@pytest.mark.slow
 def test_the_same_seed_gives_the_same_cases():
     def inputs_at(seed):
         seen = []
@@ -133,6 +135,7 @@ def is_what_a_narrow_kernel_takes(x, dim):
 
 
 @pytest.mark.parametrize("how", ["only", "NotImplementedError"])
+@pytest.mark.slow
 def test_a_narrow_kernel_still_gets_many_cases(how):
     shapes = set()
 

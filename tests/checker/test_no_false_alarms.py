@@ -17,6 +17,8 @@ from conformance.pytest_support.suites import Settings
 from conformance.spec import find_spec
 from tuned_kernels.runtime.dtypes import FLOATS, REALS
 
+pytestmark = pytest.mark.slow
+
 HALVES = (torch.float16, torch.bfloat16)
 PYTORCH = {
     name: reduce(getattr, name.split("."), torch)

@@ -13,6 +13,8 @@ from conformance.engine.runner import CaseRunner
 from tuned_kernels import relu
 from tuned_kernels.runtime.op import OPS
 
+pytestmark = pytest.mark.slow
+
 PYTEST = ("-m", "pytest", "-p", "pytest_tuned_kernels", "-q")
 FRAGILE = """
 import ctypes, time

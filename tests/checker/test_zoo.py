@@ -19,6 +19,8 @@ from tuned_kernels.runtime.op import OPS
 from tuned_kernels.runtime.registry import OPERATIONS
 from tuned_kernels.runtime.sources import flatten
 
+pytestmark = pytest.mark.slow
+
 CPU = torch.device("cpu")
 
 

@@ -9,6 +9,8 @@ import tuned_kernels as kernels
 from conformance.spec import find_spec
 from tuned_kernels.runtime.planning.introspection import capture
 
+pytestmark = pytest.mark.slow
+
 _TWINS = {
     name: twin
     for name in DENSE_OPERATIONS

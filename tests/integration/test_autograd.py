@@ -136,6 +136,7 @@ def _without_the_last(grad, y, dim):
         (lambda x, dim: torch.softmax(x.detach(), dim), "it was detached"),
     ],
 )
+@pytest.mark.slow
 def test_a_faulty_backward_pass_is_found(function, fault):
     options = {"like": "softmax", "dtypes": [torch.float32], "device": "cpu"}
     with pytest.raises(conformance.Failure, match=fault) as caught:
@@ -147,6 +148,7 @@ def test_a_faulty_backward_pass_is_found(function, fault):
 @pytest.mark.parametrize(
     ("function", "like"), [(_softmax_with(_right), "softmax"), (torch.matmul, "matmul")]
 )
+@pytest.mark.slow
 def test_a_right_backward_pass_raises_no_alarm(function, like):
     dtypes = [torch.float32, torch.bfloat16]
     report = conformance.check(function, like=like, dtypes=dtypes, device="cpu", grad=True)

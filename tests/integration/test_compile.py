@@ -16,6 +16,8 @@ from conformance.bounds import as_outputs
 from tuned_kernels.runtime.planning.dynamo import traced
 from tuned_kernels.runtime.registry import OPERATIONS
 
+pytestmark = pytest.mark.slow
+
 # An argument of theirs states a size, or the result's rank or side depends on one.
 _GIVEN_SIZES = ("_norm", "_norm_backward", "conv1d", "conv2d", "gather_nd", "squareform", "_banded")
 

@@ -45,6 +45,7 @@ _BY_ONE_NAME = sorted(
 
 
 @pytest.mark.parametrize("name", _BY_ONE_NAME)
+@pytest.mark.slow
 def test_pytorch_s_function_is_routed_and_passes_our_spec(device, eager, name):
     function = getattr(torch, name, None) if name != "embedding" else None
     for number, trial in enumerate(trials(name, device, 3, dtype="float32", decimals=0)):
@@ -152,6 +153,7 @@ def test_autocast_forward_gradients_and_vmap_are_unchanged(device, eager):
     assert routed.calls["mm"] == 1
 
 
+@pytest.mark.slow
 def test_a_recorded_step_is_preloaded_and_limits_what_is_registered(python, tmp_path):
     script = """
 import os, sys, torch, tuned_kernels as kernels

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 _PROGRAM = """
 import subprocess, sys, torch, conformance, db, tuned_kernels as kernels

@@ -13,6 +13,8 @@ import tuned_kernels as kernels
 sys.path.append(str(Path(__file__).parents[2] / "examples"))
 import fused_models
 
+pytestmark = pytest.mark.slow
+
 _PROMPT = "The kernel was wrong on"
 
 

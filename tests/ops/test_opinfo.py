@@ -10,6 +10,8 @@ from conformance.bounds import Inputs, as_outputs
 from conformance.spec import find_spec
 from tuned_kernels.runtime.registry import OPERATIONS
 
+pytestmark = pytest.mark.slow
+
 # Where we differ on purpose, and why. `docs/operations.md` gives the same list to users.
 ENTRIES_LEFT_OUT = {"nn.functional.silu.complex": "transcendental functions take real numbers"}
 ARGUMENTS_REFUSED = {

@@ -22,6 +22,8 @@ from tuned_kernels.scan.clear import CLEAR, clear
 from tuned_kernels.scan.tiling import ROWS_SOURCE
 from tuned_kernels.sorting import SortKeys
 
+pytestmark = [pytest.mark.slow, pytest.mark.family("scan", "sorting")]
+
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # Only a GPU runs tiles at the same time, and it needs many of them to make one wait for another.
 LONG = 5_000_011 if DEVICE.type == "cuda" else 20_011

@@ -20,6 +20,7 @@ from conformance.engine.forcing import ForcedFunction
 from conformance.engine.groups import variants_of
 from conformance.engine.trial import Trial
 from conformance.layouts import LAYOUTS
+from conformance.spec import family_of
 from tuned_kernels.runtime.backends.cuda.nvrtc_library import Library
 from tuned_kernels.runtime.cards import CARDS
 from tuned_kernels.runtime.op import OPS
@@ -61,13 +62,10 @@ def compilers():
 
 
 def families():
-    """The names of the operations, by the folder of their kernels."""
-    folders, found = {}, defaultdict(set)
-    for op in sorted(OPS.values(), key=lambda op: op.name):  # An op comes before its steps.
-        *_, portable = op.variants.values()
-        folders.setdefault(op.operation, portable.source.parent.name)
-    for name, folder in folders.items():
-        found[folder].add(name)
+    """The names of the operations that launch kernels, by family."""
+    found = defaultdict(set)
+    for op in OPS.values():
+        found[family_of(op.operation)].add(op.operation)
     return found
 
 

@@ -27,6 +27,8 @@ from tuned_kernels.runtime.variant import Choice
 from tuned_kernels.tuning.workload import Entry
 from tuning_db.lookup import shipped_rows
 
+pytestmark = pytest.mark.slow
+
 CPU = torch.device("cpu")
 # Beside the named ones: a part of a small card, of an architecture that is yet to come.
 EVERY_CARD = [*CARDS.values(), Card.of("a future card", (13, 0), 6, 2 << 20, 99 << 10, 1536)]

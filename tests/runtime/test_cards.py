@@ -180,6 +180,7 @@ def test_a_narrowed_gpu_is_not_tuned(database, monkeypatch):
     assert not database.exists()
 
 
+@pytest.mark.slow
 def test_the_suite_runs_as_a_card_in_its_workers_and_says_what_that_lacks(python):
     ops = ("--op", "softmax", "--op", "matmul", "--op", "sparse.spgemm")
     output = python("-m", "conformance", "--emulate", "l4", *ops, "-k", "variants").stdout

@@ -14,6 +14,8 @@ from conformance.pytest_support.suites import Settings
 from tuned_kernels.runtime.backends.building import core_count
 from tuned_kernels.runtime.backends.cuda import nvrtc, nvrtc_library
 
+pytestmark = pytest.mark.slow
+
 _USUAL_LINE = re.compile(
     r"ptxas info\s*: (\d+ bytes gmem|Compiling entry|Function properties|Used \d+|Compile time)"
     r"|ptxas\s+\. "

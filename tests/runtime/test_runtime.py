@@ -41,6 +41,7 @@ def test_a_warm_disk_cache_compiles_nothing(python, tmp_path):
     python("-c", forbid + RELU, KERNELS_CACHE=str(cache))
 
 
+@pytest.mark.slow
 def test_processes_can_share_a_cold_cache(python, tmp_path):
     with ThreadPoolExecutor(3) as pool:
         list(
@@ -49,6 +50,7 @@ def test_processes_can_share_a_cold_cache(python, tmp_path):
     assert sorted(path.suffix for path in (tmp_path / "cache").iterdir()) == [".so", ".so"]
 
 
+@pytest.mark.slow
 def test_a_cache_that_cannot_be_written_falls_back_to_a_private_folder(python, tmp_path):
     (tmp_path / "file").touch()
     (temporary := tmp_path / "tmp").mkdir()

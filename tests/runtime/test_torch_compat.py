@@ -49,6 +49,7 @@ def private_names(source):
             yield from (path for path in paths if re.match(r"torch\b.*\._[^_]", path))
 
 
+@pytest.mark.slow
 def test_no_other_module_names_one():
     sample = "from torch.utils._pytree import f; torch._C.g; x._version; torch.__version__"
     assert len(set(private_names(sample))) == 4

@@ -74,6 +74,7 @@ def test_outside_only_the_default_runs(database):
     assert kernels.explain(norm, X, (1024,), eps=0.0).source == "default"
 
 
+@pytest.mark.slow
 def test_check_takes_a_tunables_claims():
     def rough_relu(x, *, block):
         assert x.ndim == 2

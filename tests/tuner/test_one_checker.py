@@ -36,6 +36,8 @@ from tuner.workloads import sources
 from tuner.workloads.catalog import Catalog
 from tuning_db import store
 
+pytestmark = pytest.mark.slow
+
 
 class FaultsAreFastest(WorkerClient):
     def measure(self, entry, forced, too_slow_us):

@@ -23,6 +23,8 @@ from tuner.search.shared_leases import SharedLeases
 from tuner.search.storage_urls import hide_passwords
 from tuning_db import store
 
+pytestmark = pytest.mark.slow
+
 PASSWORD = "correct-horse"
 
 

@@ -78,6 +78,7 @@ def test_gains_and_disagreement_come_from_the_rows(capsys):
     assert "of 3 keys, 2 differ, 1 in the variant" in printed
 
 
+@pytest.mark.slow
 def test_a_lent_winner_is_raced_against_a_tuned_one(ship, tmp_path, capsys):
     ship(winner_for(kernels.relu, X))
     calls = [entry("relu", single(1024))]

@@ -42,6 +42,8 @@ from tuner.workloads import sources
 from tuner.workloads.catalog import Catalog
 from tuning_db import store
 
+pytestmark = pytest.mark.slow
+
 
 def test_what_was_recorded_and_tuned_is_a_tuned_hit(python, tmp_path, database):
     x = torch.ones(40, 48)
