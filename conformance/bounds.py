@@ -1,4 +1,4 @@
-"""How results are judged. `docs/bounds.md` gives the reasoning behind each bound.
+"""How results are judged. `docs/reference/bounds.md` gives the reasoning behind each bound.
 
 A judge sees a case's inputs once, and returns the function that verifies any number of results.
 """

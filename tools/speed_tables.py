@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tools.speed_results import by_family, records
 
-PAGES = [Path(__file__).parents[1] / name for name in ("README.md", "docs/benchmarks.md")]
+PAGES = [Path(__file__).parents[1] / name for name in ("README.md", "docs/results/benchmarks.md")]
 
 _TABLE = re.compile(r"^(<!-- (h\d+): (.+) -->\n)(?:\|.*\n)*", re.MULTILINE)
 _HEADLINES = {

@@ -30,7 +30,7 @@ PYTORCH = {
 
 
 class KnownFault(NamedTuple):
-    """Inputs on which PyTorch is itself wrong. `docs/bounds.md` lists them."""
+    """Inputs on which PyTorch is itself wrong. `docs/reference/bounds.md` lists them."""
 
     op: str
     device: str

@@ -91,5 +91,5 @@ def test_the_manual_says_how_many_assert_close_catches(tmp_path):
             caught += assert_close_fails(OPERATIONS[mutant.op], {"like": mutant.op})
     total = len(ZOO) + len(MUTANTS)
     assert total >= 50
-    manual = " ".join((Path(__file__).parents[2] / "docs/checking.md").read_text().split())
+    manual = " ".join((Path(__file__).parents[2] / "docs/guide/checking.md").read_text().split())
     assert f"catches all {total}, and `torch.testing.assert_close` catches {caught}" in manual

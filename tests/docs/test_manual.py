@@ -13,7 +13,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_worked_operations_pass_their_specs(python, tmp_path):
-    page = (ROOT / "docs/adding-an-operation.md").read_text()
+    page = (ROOT / "docs/internals/adding-an-operation.md").read_text()
     modules = []
     for code, path in re.findall(r"```\w+\n((?:#|//) (\S+)\n.*?)```", page, flags=re.S):
         file = tmp_path / f"{path.partition('/')[0]}_{Path(path).name}"
@@ -60,7 +60,7 @@ def test_links_lead_somewhere(page):
 
 def test_every_operation_is_listed():
     pages = "".join(page.read_text() for page in PAGES if page.name.startswith("op"))
-    pages += (ROOT / "docs/ops-linalg.md").read_text().replace(" `", " `linalg.")
+    pages += (ROOT / "docs/reference/ops/linalg.md").read_text().replace(" `", " `linalg.")
     assert [name for name in OPERATIONS if not re.search(rf"`{name}[`(]", pages)] == []
 
 

@@ -12,7 +12,7 @@ from tuned_kernels.runtime.registry import OPERATIONS
 
 pytestmark = pytest.mark.slow
 
-# Where we differ on purpose, and why. `docs/operations.md` gives the same list to users.
+# Where we differ on purpose, and why. `docs/reference/operations.md` gives the same list to users.
 ENTRIES_LEFT_OUT = {"nn.functional.silu.complex": "transcendental functions take real numbers"}
 ARGUMENTS_REFUSED = {
     ("embedding", "max_norm"): "it would rewrite weight",

@@ -205,7 +205,7 @@ def test_wrong_use_of_the_option_ends_the_run(pytester, options, message):
 
 
 def test_the_manuals_table_is_that_of_the_code():
-    page = (Path(__file__).parents[2] / "docs/limits.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/reference/limits.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\| `(\w+)` \| (sm_.*) \|$", page, flags=re.M)
     assert {name: cells.split(" | ") for name, cells in rows} == {
         name: [

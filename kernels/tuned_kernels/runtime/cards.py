@@ -129,7 +129,7 @@ def _total(dynamic_bytes: int, static_bytes: int) -> int:
     return round_up(static_bytes, 16) + dynamic_bytes
 
 
-# docs/limits.md names the sources of these figures.
+# docs/reference/limits.md names the sources of these figures.
 CARDS = {
     name: Card.of(name, capability, multiprocessors, l2_mib << 20, shared_kib << 10, threads)
     for name, capability, multiprocessors, l2_mib, shared_kib, threads in (

@@ -1,7 +1,7 @@
 """Telling whether a recording on disk was written by another process of this run.
 
 A recording's extended attribute says who wrote it, so that its lines stay plain JSON. Where the
-file system keeps none, only its time is known. `docs/tuning.md` states the rule.
+file system keeps none, only its time is known. `docs/guide/tuning.md` states the rule.
 """
 
 from __future__ import annotations

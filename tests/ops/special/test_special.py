@@ -1,7 +1,7 @@
 """The special functions against mpmath, at their poles, zeros, seams and tails.
 
 The specs allow for SciPy's own error and for honest kernels that work another way. These bounds
-are the ones that `docs/ops-special.md` promises of ours.
+are the ones that `docs/reference/ops/special.md` promises of ours.
 """
 
 import itertools
