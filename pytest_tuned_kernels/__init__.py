@@ -12,7 +12,7 @@ import pytest
 
 from pytest_tuned_kernels.summary import Summary
 
-_OPTIONS: dict[str, dict[str, Any]] = {
+OPTIONS: dict[str, dict[str, Any]] = {
     "op": {"action": "append", "metavar": "NAME", "help": "check only this op (may be repeated)"},
     "device": {
         "metavar": "cuda|cpu",
@@ -28,17 +28,19 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "timeout": {"type": float, "metavar": "SECONDS", "help": "when a case has hung (default: 60)"},
     "in-process": {"action": "store_true", "help": "use no worker, so that a debugger can stop"},
 }
+# These also have a form without the prefix, in this repository and in `python -m conformance`.
+SHORT_OPTIONS = ("op", "device", "emulate", "depth", "target")
 
 
 def add_options(parser: pytest.Parser, prefix: str, names: Iterable[str]) -> None:
     group = parser.getgroup("tuned-kernels", "kernel conformance")
     for name in names:
         destination = f"conformance_{name.replace('-', '_')}"
-        group.addoption(prefix + name, dest=destination, **_OPTIONS[name])
+        group.addoption(prefix + name, dest=destination, **OPTIONS[name])
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    add_options(parser, "--conformance-", _OPTIONS)
+    add_options(parser, "--conformance-", OPTIONS)
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -18,7 +18,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # Tests run side by side, where torch's spinning threads would only hold each other up.
 torch.set_num_threads(1)
-# PyTorch is the right answer in many tests, and on some CPUs oneDNN's is wrong: see docs/reference/bounds.md.
+# PyTorch is the right answer in many tests, and on some CPUs oneDNN's is wrong.
+# See docs/reference/bounds.md.
 torch.backends.mkldnn.enabled = False
 
 

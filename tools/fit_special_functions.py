@@ -3,6 +3,8 @@
 python -m tools.fit_special_functions | clang-format > kernels/tuned_kernels/special/fits.cuh
 """
 
+from typing import Any
+
 import mpmath as mp
 
 mp.mp.dps = 60
@@ -31,26 +33,26 @@ struct Fits : Math<> {
 """
 
 
-def erfinv_over_x(w):
+def erfinv_over_x(w: Any) -> Any:
     x = mp.sqrt(-mp.expm1(-w))
     return mp.erfinv(x) / x
 
 
-def hankel(order, x):
+def hankel(order: Any, x: Any) -> Any:
     """P + iQ, the slowly varying factor of J + iY."""
     phase = x - (2 * order + 1) * mp.pi / 4
     return mp.sqrt(mp.pi * x / 2) * mp.hankel1(order, x) * mp.expj(-phase)
 
 
-def scaled_i(order):
+def scaled_i(order: Any) -> Any:
     return lambda x: mp.sqrt(x) * mp.exp(-x) * mp.besseli(order, x)
 
 
-def scaled_k(order):
+def scaled_k(order: Any) -> Any:
     return lambda x: mp.sqrt(x) * mp.exp(x) * mp.besselk(order, x)
 
 
-def y_less_logarithm(order, x):
+def y_less_logarithm(order: Any, x: Any) -> Any:
     return mp.bessely(order, x) - 2 / mp.pi * (mp.log(x) * mp.besselj(order, x) - order / x)
 
 
@@ -111,23 +113,23 @@ FITS = {
 }
 
 
-def chebyshev_terms(function):
+def chebyshev_terms(function: Any) -> Any:
     angles = [mp.pi * (k + 0.5) / NODES for k in range(NODES)]
     samples = [(angle, function(mp.cos(angle))) for angle in angles]
     sums = [mp.fsum(y * mp.cos(n * angle) for angle, y in samples) for n in range(NODES)]
     return [total * (2 if n else 1) / NODES for n, total in enumerate(sums)]
 
 
-def terms_needed(terms, bits):
+def terms_needed(terms: Any, bits: Any) -> int:
     limit = abs(terms[0]) / 2 ** (bits + 2)
     return next(n for n in range(NODES - 4) if mp.fsum(map(abs, terms[n:])) < limit)
 
 
-def listed(numbers):
+def listed(numbers: Any) -> str:
     return "{" + ", ".join(repr(float(each)) for each in numbers) + "}"
 
 
-def main():
+def main() -> None:
     print(HEAD)
     for name, (meaning, (variable, to_x), function) in FITS.items():
         terms = chebyshev_terms(lambda t, f=function, to_x=to_x: f(to_x(t)))

@@ -7,6 +7,8 @@ Each tensor has an allocation of exactly its own size, where the checker's guard
 
 import sys
 from collections import Counter
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -28,7 +30,7 @@ HOST = torch.device("cpu")
 NEAR_LAYOUTS = [layout for layout in LAYOUTS if layout != "far"]
 
 
-def moved(tensor, device):
+def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if sparsity.is_sparse(tensor):
         parts = (moved(each, device) for each in sparsity.parts(tensor))
         coalesced = tensor.is_sparse and tensor.is_coalesced()
@@ -42,7 +44,7 @@ def moved(tensor, device):
     return torch._neg_view(twin) if tensor.is_neg() else twin
 
 
-def calls_of(name, device):
+def calls_of(name: str, device: torch.device) -> Iterator[tuple[Any, ...]]:
     subject, pick = make_subject(OPERATIONS[name]), Pairwise(name)
     for seed in range(MOST_DRAWS):
         drawn = subject.draw({"seed": seed, "layout": NEAR_LAYOUTS[seed % len(NEAR_LAYOUTS)]}, pick)
@@ -52,7 +54,7 @@ def calls_of(name, device):
         yield seed, *tree_map_only(torch.Tensor, lambda each: moved(each, device), call)
 
 
-def launch_every_variant(name, device):
+def launch_every_variant(name: str, device: torch.device) -> Counter[tuple[str, str]]:
     """Returns how many cases each variant ran."""
     ours = {each for each in variants_of(name, device) if each[1] != "vendor"}
     function, runs = OPERATIONS[name], Counter(dict.fromkeys(ours, 0))

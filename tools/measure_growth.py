@@ -10,19 +10,20 @@ import torch
 
 from conformance.engine.devices import choose_device
 from tuned_kernels.runtime.registry import OPERATIONS
-from tuner.benchmarks import Tensors, all_benchmarks
+from tuner.benchmarks import Benchmark, Tensors, all_benchmarks
 from tuner.measure import timing
 
 FACTOR, LARGEST_PARAMETER = 10, 2**20
 
 
 class Longer(Tensors):
-    def randn(self, first, *rest, **options):
-        is_data = torch.Size((first, *rest)).numel() > LARGEST_PARAMETER
-        return super().randn(first * FACTOR if is_data else first, *rest, **options)
+    def randn(self, *shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+        first, *rest = shape
+        is_data = torch.Size(shape).numel() > LARGEST_PARAMETER
+        return super().randn(first * FACTOR if is_data else first, *rest, dtype=dtype)
 
 
-def cost(row, tensors):
+def cost(row: Benchmark, tensors: Tensors) -> tuple[float, float]:
     """Microseconds, and MiB at the peak beyond the inputs and the results."""
     call = row.inputs(tensors)
     work = partial(OPERATIONS[row.op], *call.args, **call.kwargs)

@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import NamedTuple
@@ -17,11 +18,12 @@ from unittest import mock
 import torch
 
 from conformance.engine.forcing import ForcedConfig
-from tuned_kernels.tuning.workload import file_text
+from tuned_kernels.tuning.workload import Entry, file_text
 from tuner.measure.worker import TimingWorker
 from tuner.usual_calls.writing import entry, half, indices, single
 from tuner.workloads import entries
 from tuning_db import lookup, store
+from tuning_db.rows import Row
 
 # The sizes of models that the built-in workload does not have.
 UNTUNED = [
@@ -55,12 +57,12 @@ class Race(NamedTuple):
     tuned_us: float
 
 
-def gains(rows):
+def gains(rows: Sequence[Row]) -> list[float]:
     """The default's time over the winner's."""
     return [row.default_us / row.time_us for row in rows if row.default_us]
 
 
-def disagreement(ours, theirs):
+def disagreement(ours: Sequence[Row], theirs: Sequence[Row]) -> tuple[int, int, int]:
     """How many keys two GPUs share, and how many of them differ in variant, or in any way."""
     winners = {row.key: row for row in theirs}
     pairs = [(row, winners[row.key]) for row in ours if row.key in winners]
@@ -72,12 +74,12 @@ def disagreement(ours, theirs):
     )
 
 
-def races(calls, device, folder):
+def races(calls: Sequence[Entry], device: torch.device, folder: Path) -> Iterator[Race]:
     """For each call: what dispatch lends it, its default, and its own winner, timed by turns."""
     workload, tuned = folder / "untuned.jsonl", folder / "tuned.db"
     workload.write_text(file_text(calls))
     gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else "emulated"
-    options = ["--gpu", gpu, "--workload", workload, "--db", tuned, "--budget", "600"]
+    options = ["--gpu", gpu, "--workload", str(workload), "--db", str(tuned), "--budget", "600"]
     subprocess.run([sys.executable, "-m", "tuner", *options], check=True)
     winners, timer = {row.key: row for row in store.read(tuned)}, TimingWorker(None, device)
     for call in calls:
@@ -86,13 +88,13 @@ def races(calls, device, folder):
         key = space.info.key
         rivals = space.incumbent, space.first[0], winners[key]
         final = timer.race(
-            call, [ForcedConfig(key.op, each.variant, each.config) for each in rivals]
+            call, [ForcedConfig(key.op, each.variant, dict(each.config)) for each in rivals]
         )
         yield Race(space.incumbent.source, *final.times_us)
 
 
-def print_rows(rows):
-    by_gpu = {}
+def print_rows(rows: Sequence[Row]) -> None:
+    by_gpu: dict[str, list[Row]] = {}
     for row in rows:
         by_gpu.setdefault(row.gpu.name, []).append(row)
     for gpu, own in by_gpu.items():
@@ -107,7 +109,7 @@ def print_rows(rows):
         print(f"{one} and {other}: of {shared} keys, {winners} differ, {variants} in the variant")
 
 
-def print_races(calls, found):
+def print_races(calls: Sequence[Entry], found: Sequence[Race]) -> None:
     print(f"{'lent µs':>10}{'default µs':>12}{'tuned µs':>10}  {'source':<10}call")
     for call, race in zip(calls, found, strict=True):
         times = f"{race.lent_us:>10.1f}{race.default_us:>12.1f}{race.tuned_us:>10.1f}"

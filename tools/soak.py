@@ -8,6 +8,7 @@ import random
 import resource
 import subprocess
 import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
@@ -22,7 +23,7 @@ THREADS, STAGES, WIDTH = 4, 10, 16
 # One call in so many is at a length that is probably new. Those overflow the plans' cache.
 NEW_SHAPE_EVERY, MOST_ROWS = 10, 20_000 if ON_GPU else 5_000
 
-CALLS = (
+CALLS: tuple[Callable[[torch.Tensor], object], ...] = (
     lambda x: kernels.add(x, x[0]),
     lambda x: kernels.softmax(x, 1),
     lambda x: kernels.sum(x, 0),
@@ -34,7 +35,7 @@ CALLS = (
 )
 
 
-def work(seed, count, source, stream):
+def work(seed: int, count: int, source: torch.Tensor, stream: torch.cuda.Stream | None) -> None:
     pick = random.Random(seed)
     with torch.cuda.stream(stream) if ON_GPU else nullcontext():
         for number in range(count):
@@ -42,7 +43,7 @@ def work(seed, count, source, stream):
             pick.choice(CALLS)(source[:rows])
 
 
-def mebibytes():
+def mebibytes() -> list[float]:
     """The host's resident memory, torch's tensors, and all that we hold on the GPU."""
     host = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
     if not ON_GPU:
@@ -51,7 +52,7 @@ def mebibytes():
     return [host / 2**20, torch.cuda.memory_allocated() / 2**20, gpu_mebibytes()]
 
 
-def gpu_mebibytes():
+def gpu_mebibytes() -> float:
     """This process's, or everyone's in a container, where the driver knows it by another id."""
     query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
     used = dict(line.split(", ") for line in subprocess.check_output(query, text=True).splitlines())

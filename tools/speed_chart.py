@@ -1,4 +1,4 @@
-"""Draws the README's chart from the results files: `python -m tools.speed_chart`."""
+"""The README's chart, from the results files."""
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -8,21 +8,21 @@ from tools.speed_results import RESULTS, by_family
 CHART = RESULTS / "speedups.svg"
 
 
-def speedups():
+def speedups() -> dict[str, list[float]]:
     return {
         name: [row["eager_us"] / row["ours_us"] for row in rows]
         for name, rows in by_family("h100").items()
     }
 
 
-def description():
+def description() -> str:
     """The figures that the chart shows. The file holds them, so a test can tell if it is old."""
     return "; ".join(
         f"{name}: {' '.join(f'{gain:.2f}' for gain in gains)}" for name, gains in speedups().items()
     )
 
 
-def draw():
+def draw() -> Figure:
     found = speedups()
     figure = Figure(figsize=(8, 3.6), layout="constrained")
     axes = figure.subplots()
@@ -44,6 +44,10 @@ def draw():
     return figure
 
 
-if __name__ == "__main__":
+def is_current() -> bool:
+    return description() in CHART.read_text(encoding="utf-8")
+
+
+def write() -> None:
     with matplotlib.rc_context({"svg.hashsalt": "chart", "svg.fonttype": "none"}):
         draw().savefig(CHART, metadata={"Date": None, "Description": description()})

@@ -2,10 +2,11 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 RESULTS = Path(__file__).parents[1] / "docs/results"
 
-FAMILIES = {
+FAMILIES: dict[str, tuple[str, ...]] = {
     "Elementwise, layout, indexing": (),  # Whatever the others do not name.
     "Reductions and scans": ("sum", "argmax", "var", "dot", "cumsum"),
     "Softmax and norms": ("softmax", "layer_norm", "rms_norm", "add_rms_norm"),
@@ -19,13 +20,13 @@ FAMILIES = {
 }
 
 
-def records(card, part="rows"):
+def records(card: str, part: str = "rows") -> list[dict[str, Any]]:
     """The times on the GPU, or with "host", the costs to the host."""
     return json.loads((RESULTS / f"{card}.json").read_text(encoding="utf-8"))[part]
 
 
-def by_family(card):
-    found = {name: [] for name in FAMILIES}
+def by_family(card: str) -> dict[str, list[dict[str, Any]]]:
+    found: dict[str, list[dict[str, Any]]] = {name: [] for name in FAMILIES}
     for row in records(card):
         word = "backward" if row["op"].endswith("_backward") else row["op"].partition(".")[0]
         named = (name for name, words in FAMILIES.items() if word in words)

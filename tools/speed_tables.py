@@ -1,16 +1,14 @@
-"""Writes the benchmark's tables from the results files: `python -m tools.speed_tables`.
+"""The benchmark's tables, from the results files."""
 
-A page asks for one by a comment such as `<!-- h100: FFT; Sparse -->` on the line above it.
-"""
+from __future__ import annotations
 
-import re
-from pathlib import Path
+from typing import Any
 
 from tools.speed_results import by_family, records
 
-PAGES = [Path(__file__).parents[1] / name for name in ("README.md", "docs/results/benchmarks.md")]
+Record = dict[str, Any]
+Cells = dict[str, str]
 
-_TABLE = re.compile(r"^(<!-- (h\d+): (.+) -->\n)(?:\|.*\n)*", re.MULTILINE)
 _HEADLINES = {
     "index_select [100000, 2048] × 500000 float32": "`index_select`, 500,000 rows of 2048 float32",
     "where, transposed x": "`where`, transposed x",
@@ -25,19 +23,19 @@ _HEADLINES = {
 _WORDS = ("case", "call", "target", "variant")
 
 
-def _time(time_us, decimals=1):
+def _time(time_us: float | None, decimals: int = 1) -> str:
     return f"{time_us:,.{decimals}f}" if time_us else ""
 
 
-def _variant(choice):
+def _variant(choice: str) -> str:
     return choice.partition("(")[0]
 
 
-def _marked(text, record):
+def _marked(text: str, record: Record) -> str:
     return f"**{text}, missed**" if record["met"] is False else text
 
 
-def _row_cells(row):
+def _row_cells(row: Record) -> Cells:
     is_vendor = _variant(row.get("dispatched_choice", "")) == "vendor"
     return {
         "case": row["name"],
@@ -50,7 +48,7 @@ def _row_cells(row):
     }
 
 
-def _host_cells(row):
+def _host_cells(row: Record) -> Cells:
     return {
         "call": row["name"],
         "eager µs": _time(row["eager_us"]),
@@ -60,7 +58,7 @@ def _host_cells(row):
     }
 
 
-def _headline_cells(row):
+def _headline_cells(row: Record) -> Cells:
     return {
         "case": _HEADLINES[row["name"]],
         "ours µs": _time(row["ours_us"], 0),
@@ -70,7 +68,7 @@ def _headline_cells(row):
     }
 
 
-def _build_cells(row, older, narrowed):
+def _build_cells(row: Record, older: Record, narrowed: Record) -> Cells:
     return {
         "case": row["name"],
         "eager µs": _time(row["eager_us"]),
@@ -81,7 +79,7 @@ def _build_cells(row, older, narrowed):
     }
 
 
-def _cells(card, subject):
+def _cells(card: str, subject: str) -> list[Cells]:
     if subject == "host":
         return list(map(_host_cells, records(card, "host")))
     if subject == "products by build":
@@ -95,7 +93,7 @@ def _cells(card, subject):
     return [_row_cells(row) for name in names for row in families[name]]
 
 
-def _table(rows):
+def _table(rows: list[Cells]) -> str:
     """A column that no row fills is left out."""
     header = [name for name in rows[0] if any(row[name] for row in rows)]
     lines = [header, ["---" if name in _WORDS else "---:" for name in header]]
@@ -103,10 +101,6 @@ def _table(rows):
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def filled(text):
-    return _TABLE.sub(lambda found: found[1] + _table(_cells(found[2], found[3])), text)
-
-
-if __name__ == "__main__":
-    for page in PAGES:
-        page.write_text(filled(page.read_text(encoding="utf-8")), encoding="utf-8")
+def table(card: str, subject: str) -> str:
+    """`subject` is a list of families such as "FFT; Sparse", or one of the words in `_cells`."""
+    return _table(_cells(card, subject))

@@ -15,7 +15,7 @@ from tuned_kernels import SetupError
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    names = "op", "device", "emulate", "depth", "target"
+    names = pytest_tuned_kernels.SHORT_OPTIONS
     pytest_tuned_kernels.add_options(parser, prefix="--", names=names)
 
 

@@ -204,19 +204,6 @@ def test_wrong_use_of_the_option_ends_the_run(pytester, options, message):
     assert message in result.stdout.str() + result.stderr.str()
 
 
-def test_the_manuals_table_is_that_of_the_code():
-    page = (Path(__file__).parents[2] / "docs/reference/limits.md").read_text(encoding="utf-8")
-    rows = re.findall(r"^\| `(\w+)` \| (sm_.*) \|$", page, flags=re.M)
-    assert {name: cells.split(" | ") for name, cells in rows} == {
-        name: [
-            card.arch,
-            *map(str, (card.multiprocessors, card.l2_bytes >> 20, card.shared_bytes >> 10)),
-            *("yes" if has else "no" for has in (card.max_cluster > 1, card.has_wgmma)),
-        ]
-        for name, card in CARDS.items()
-    }
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["a100", "l4"])
 def test_a_gpu_runs_an_older_cards_code(python, name):

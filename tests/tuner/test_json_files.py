@@ -160,7 +160,6 @@ def test_reading_stops_after_many_bad_lines(path):
     ids=range(5),
 )
 def test_a_file_past_a_limit_is_refused_by_its_name(path, monkeypatch, limit, value, within, past):
-    assert f"{getattr(json_records, limit):,}" in (FORMATS / "../../docs/reference/limits.md").read_text()
     monkeypatch.setattr(json_records, limit, value)
     assert read(path, within)
     with pytest.raises(ValueError, match=f"the limit of {value} "):

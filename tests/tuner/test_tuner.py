@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import click
 import pytest
 import torch
 from click.testing import CliRunner
@@ -320,19 +319,6 @@ def test_the_benchmark_checks_a_result_before_it_times_it(monkeypatch):
     monkeypatch.setitem(benchmark.OPERATIONS, "relu", torch.abs)
     with pytest.raises(benchmark.Wrong):
         benchmark.measure(row, torch.device("cpu"), with_compile=False)
-
-
-def test_every_command_and_option_is_in_the_manual():
-    manual = "".join(path.read_text() for path in (Path(__file__).parents[2] / "docs").glob("*.md"))
-
-    def names(command):
-        for parameter in command.params:
-            yield from (name for name in parameter.opts if name.startswith("--"))
-        for name, child in command.commands.items() if isinstance(command, click.Group) else ():
-            yield f" {name}"
-            yield from names(child)
-
-    assert [name for name in names(main) if name not in manual] == []
 
 
 def test_an_edge_that_does_not_fit_beside_its_entry_is_checked_alone(monkeypatch):

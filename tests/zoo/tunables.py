@@ -12,7 +12,8 @@ from conformance.spec import find_spec
 from zoo import ZOO, invalid, layouts, numerics  # noqa: F401 (Importing them fills the zoo.)
 from zoo.usual import usual_call
 
-# On some CPUs oneDNN is wrong, and so is a sum of halves on several threads: see docs/reference/bounds.md.
+# On some CPUs oneDNN is wrong, and so is a sum of halves on several threads.
+# See docs/reference/bounds.md.
 torch._C._set_mkldnn_enabled(False)  # Once OpInfo is imported, the public flag refuses.
 torch.set_num_threads(1)
 

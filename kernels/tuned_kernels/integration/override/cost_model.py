@@ -23,9 +23,9 @@ SMALL = "it is too small to repay a call through Python"
 LEAST_BYTES = 1 << 20
 # The host's time for a call in a model, and what a registered op adds to it, taken or declined.
 # A product that we take adds nothing, as cuBLAS and cuDNN cost the host as much as an override.
-_CALL_US, _OVERRIDE_US = 26.0, 20.0
+CALL_US, OVERRIDE_US = 26.0, 20.0
 # Without a measurement, our kernels are taken to move memory, and multiply, at these rates.
-_BYTES_PER_US, _PRODUCTS_PER_US = 2.6e6, 4e8
+BYTES_PER_US, PRODUCTS_PER_US = 2.6e6, 4e8
 _NOISE = 1.02
 # A winner loses a little at the sizes that it is lent to, so it must have led PyTorch by this much.
 _LENT_LEAD = 1.05
@@ -45,7 +45,7 @@ def estimate_for(call: Call) -> Estimate:
     if not call.op.touches_part:
         sizes += [each.span_bytes for each in call.inputs if isinstance(each, TensorInfo)]
     products = math.prod(problem.sizes) if isinstance(problem, Product) else 0
-    estimate = max(sum(sizes) / _BYTES_PER_US, products / _PRODUCTS_PER_US)
+    estimate = max(sum(sizes) / BYTES_PER_US, products / PRODUCTS_PER_US)
     # An override looks no further than the arguments, however large the result would be.
     given = [
         each for each in (*call.inputs, *call.destination.outs) if isinstance(each, TensorInfo)
@@ -98,13 +98,13 @@ def gains(path: str | os.PathLike[str], device: torch.device) -> dict[str, int]:
     for entry, calls in dry_run("enable", path, device):
         for call in calls[:1]:
             estimated = estimate_for(call)
-            host_us += entry.count * _CALL_US
+            host_us += entry.count * CALL_US
             gpu_us += entry.count * estimated.torch_us
             if entry.op in routable:
                 counts[entry.op] += entry.count
                 saved[entry.op] += entry.count * estimated.saved_us
                 if estimated.reason or not isinstance(call.problem, Product):
-                    added[entry.op] += entry.count * _OVERRIDE_US
+                    added[entry.op] += entry.count * OVERRIDE_US
             else:  # The program calls it by our name, so it has the saving and needs no override.
                 gpu_us -= entry.count * estimated.saved_us
     now, found = (host_us, gpu_us), {}
