@@ -45,22 +45,38 @@ def check(
     seed: int = 0,
     case: Case | None = None,
 ) -> Report:
-    """Looks for an input on which `fn` is wrong. Returns a report, or raises `Failure`.
+    """Looks for an input on which the kernel `fn` is wrong.
 
-    like: the name of a spec. `fn` is called as `kernels.<like>` is.
-    reference, shapes: for an op with no spec, a function that computes it with PyTorch, and a
-        pattern for each of its tensors, such as ("... m n", "n").
-    dtypes, only: what `fn` claims. `only` is called with a case's arguments. `fn` may also decline
-        a case by raising `NotImplementedError`, or by having no parameter for an argument.
-    bound: how close results must come, such as `conformance.ulps(4)`, in place of the spec's.
-    repeats: whether two runs must agree bit for bit, in place of the spec's answer.
-    invalid: also check that invalid calls are refused.
-    grad: also check the backward pass, against autograd on the reference in double precision. By
-        default, only that of our own operations is.
-    device: "cuda" or "cpu". The default is the GPU, if there is one.
-    depth: "full" draws three times the cases, and on a GPU adds those past 2^31 elements.
-    seed: the same seed gives the same cases.
-    case: run this case alone, as a failure printed it.
+        conformance.check(my_softmax, like="softmax")
+
+    Say what `fn` computes either with `like`, or with `reference` and `shapes`. Neither is needed
+    for a tunable launcher, an op from `kernels.pointwise`, or one of our own operations.
+
+    Args:
+        fn: The kernel, as any callable on torch tensors. It may decline a case by raising
+            `NotImplementedError`, or by having no parameter for one of the case's arguments.
+        like: The name of a spec, or a `Spec`. `fn` is called as `kernels.<like>` is.
+        reference: For an op with no spec, a function that computes the op with PyTorch.
+        shapes: With `reference`, a pattern for each tensor argument, such as `("... m n", "n")`.
+        dtypes: The dtypes that `fn` takes. The default is all of the spec's dtypes.
+        only: A function that is given a case's arguments, and says whether `fn` takes them.
+        bound: How close results must come, such as `conformance.ulps(4)`. It replaces the spec's
+            bound.
+        repeats: Whether two runs must agree bit for bit. By default the spec decides.
+        invalid: Whether to also check that invalid calls are refused.
+        grad: Whether to also check the backward pass, against autograd on the reference in double
+            precision. By default, only the gradients of our own operations are checked.
+        device: `"cuda"` or `"cpu"`. The default is the GPU, if there is one.
+        depth: `"quick"` or `"full"`. Full depth draws three times as many cases, and on a GPU it
+            adds cases of more than 2^31 elements.
+        seed: Selects the cases. The same seed gives the same cases.
+        case: A single case to run, as a failure printed it.
+
+    Returns:
+        A report that counts the cases that passed and the cases that were declined.
+
+    Raises:
+        Failure: If `fn` is wrong on some case, or if it declined every case.
     """
     __tracebackhide__ = True
     subject = make_subject(fn, like, reference, shapes, dtypes, only, bound, repeats, invalid, grad)
@@ -89,7 +105,19 @@ def check(
 def arguments(
     fn: Callable[..., Any], case: Case, *, device: str | None = None, **claims: Any
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The `args` and `kwargs` of a case, for a debugger. `claims` are as `check` takes them."""
+    """Builds the arguments of one case, so that you can call the kernel in a debugger.
+
+        args, kwargs = conformance.arguments(my_softmax, case, like="softmax")
+
+    Args:
+        fn: The kernel that was checked.
+        case: The case, as a failure printed it.
+        device: `"cuda"` or `"cpu"`. The default is the GPU, if there is one.
+        **claims: What `check` was told about the kernel, such as `like` and `dtypes`.
+
+    Returns:
+        The positional arguments and the keyword arguments of the call.
+    """
     subject = make_subject(fn, **claims)
     drawn, place = subject.parse_case(case), indexed(choose_device(device))
     seed = case.get("seed", 0)

@@ -24,10 +24,14 @@ Cases = Callable[[Draw], Arguments]
 
 @dataclass(frozen=True)
 class Invalid:
-    """A call that must be refused.
+    """A call that a kernel must refuse.
 
-    Any kernel must raise one of `raises`, with a message that matches the pattern `mentions`. Ours
-    must raise an error that is all of them, and that `names` the argument as well.
+    Attributes:
+        arguments: A function that draws the invalid call's arguments.
+        raises: The exception type, or several types. Any kernel must raise one of them. Our own
+            ops must raise an error that is an instance of all of them.
+        names: The argument that is at fault. The message from one of our own ops must name it.
+        mentions: A regular expression that the message from any kernel must match.
     """
 
     arguments: Cases
@@ -51,25 +55,40 @@ class StrictGradient:
 
 @dataclass(frozen=True)
 class Spec:
-    """An op's reference, its valid arguments and its errors.
+    """What it means for an op to be right: its reference, its valid calls and its errors.
 
-    reference: computes the op with PyTorch, at whatever dtypes it is given, and changes no input.
-    cases: draws the arguments of one case.
-    judge: how close a result must come. See `bounds.py`.
-    out: whether the op takes `out=`.
-    repeats: whether two runs must agree bit for bit. If not, only deterministic algorithms must.
-    errors: the calls that must be refused, by name.
-    huge: cases past 2^31 elements, by name, for a GPU at full depth.
-    baseline: what a PyTorch user would call, for timing, if the reference does more than that.
-    has_baseline: false if PyTorch has no such op, so that nothing is timed in its name.
-    fill: given a workload's arguments by name, the values for tensors that cannot hold just any.
-    typical: given a count of rows and a width, a call for the built-in workload. By default that
-        is the simplest case with its sizes raised to those, which for some ops would be vast.
-    picked: for an op that may pick any of several equal elements, and returns their indices. Given
-        those and then the call's arguments, it returns the elements, whose gradient is the op's.
-    light: at the default depth our own suite draws fewer cases for the op, unless it is the one
-        that is fully crossed for its kernel template. See `engine/templates.py`.
-    strict_gradient: what our own op's gradient is held to, beyond another kernel's.
+    Only `name`, `reference` and `cases` are required.
+
+    Attributes:
+        name: The name by which `like=` finds the spec.
+        reference: Computes the op with PyTorch, in whatever dtypes it is given. It must not change
+            its inputs.
+        cases: Takes a `Draw`, and returns the arguments of one case, made with `conformance.call`.
+        dtypes: The dtypes in which cases are drawn.
+        judge: The bound, which says how close a result must come, such as `conformance.ulps(2)`.
+            The default is `conformance.exact`.
+        out: Whether the op takes `out=`.
+        repeats: Whether two runs must agree bit for bit. If false, they must agree only under
+            `torch.use_deterministic_algorithms(True)`.
+        errors: The calls that must be refused, each under a name.
+        huge: Cases of more than 2^31 elements, each under a name. They run only on a GPU, at full
+            depth.
+        baseline: The call that a PyTorch user would make, which the op is timed against. Give it if
+            the reference does more work than that call.
+        fill: Chooses the tuner's values for tensors that cannot hold arbitrary values. It is given
+            a workload call's arguments by name, and returns the values by argument name.
+        light: Whether our own test suite draws fewer cases for the op at the default depth. This
+            does not apply to the op that is fully crossed for its kernel template. See
+            `conformance/engine/templates.py`.
+        typical: Makes a call for the built-in workload, given a `Draw`, a number of rows and a
+            width. By default the tuner raises the sizes of the simplest case to those numbers,
+            which for some ops would make a vast call.
+        picked: For an op that may pick any of several equal elements and that returns their
+            indices. It is given those indices and then the call's arguments, and returns the picked
+            elements. The op's gradient is compared with the gradient of those elements.
+        has_baseline: False if PyTorch has no such op, so that no time is reported as PyTorch's.
+        strict_gradient: The extra demands on the gradient of our own op, which other kernels need
+            not meet.
     """
 
     name: str
@@ -96,7 +115,17 @@ _families: dict[str, str] = {}
 
 
 def register(spec: Spec) -> Spec:
-    """Makes a spec known by its name, to `like=`, `--target` and `@kernels.tunable`."""
+    """Makes a spec known by its name to `like=`, `--target` and `@kernels.tunable`.
+
+    Args:
+        spec: The spec. It replaces any spec that you registered earlier under the same name.
+
+    Returns:
+        The same spec.
+
+    Raises:
+        ValueError: If a built-in spec has that name.
+    """
     if not isinstance(spec, Spec):
         raise TypeError(f"register: spec must be a conformance.Spec, not {type(spec).__name__}")
     if spec.name in _built_in_names():

@@ -95,11 +95,24 @@ def suite(
     depth: str | None = None,
     seed: int | None = None,
 ) -> Callable[..., None]:
-    """`check` as pytest tests, one for each dtype and layout.
+    """Turns `check` into pytest tests, one for each dtype and layout.
 
-    Assign the result to a name that starts with `test_` at the top level of a test module: a worker
-    process imports the module to find it. `device`, `depth` and `seed` default to the
-    `--conformance-*` options.
+        test_mine = conformance.suite(my_softmax, like="softmax")
+
+    The cases run in a worker process, so a crash or a hang fails only one test. The worker imports
+    your test module to find the suite. So assign the result at the top level of that module, to a
+    name that starts with `test_`.
+
+    The arguments that are not listed here have the same meaning as in `check`.
+
+    Args:
+        fn: The kernel, as any callable on torch tensors.
+        device: `"cuda"` or `"cpu"`. The default comes from `--conformance-device`.
+        depth: `"quick"` or `"full"`. The default comes from `--conformance-depth`.
+        seed: Selects the cases. The default comes from `--conformance-seed`.
+
+    Returns:
+        A parametrized test function.
     """
     subject = make_subject(fn, like, reference, shapes, dtypes, only, bound, repeats, invalid, grad)
     check_settings(depth or "quick", seed or 0)

@@ -38,18 +38,26 @@ _LONGEST_SPELLING = 2**14
 def pointwise(
     formula: str, name: str | None = None, *, operands: Sequence[str] | None = None
 ) -> Callable[..., Tensor]:
-    """Makes one kernel of a formula, with broadcasting, any layouts, `out=` and tuning.
+    """Makes a fused elementwise op from a formula. The op runs as one kernel.
 
         gate = kernels.pointwise("a * sigmoid(b) + c", "gate")
         gate(x, y, c=0.5)
 
-    formula: a Python expression in operands, numbers, operators and our elementwise operations.
-    name: what errors, workloads and the database call the op. The default is made from the formula.
-    operands: the order of the op's parameters. The default is that of their first appearance.
+    The op broadcasts, takes any layouts and `out=`, and can be tuned. Its operands may be tensors
+    or numbers. The result has the operands' promoted float dtype, unless the formula ends in a
+    comparison. The formula is computed in float32 or float64, and is rounded once at the end. Steps
+    on integers are exact.
 
-    Operands are tensors or numbers. The result has their promoted float dtype, unless the formula
-    ends in a comparison. It is computed in float32 or float64, and rounded once. Steps on integers
-    are exact.
+    Args:
+        formula: A Python expression made of operand names, numbers, operators and our elementwise
+            operations.
+        name: The op's name in errors, workloads and the database. The default name is derived from
+            the formula.
+        operands: The operand names, in the order in which the op takes them. The default is the
+            order in which they first appear in the formula.
+
+    Returns:
+        The op, as a function of its operands.
     """
     if not isinstance(formula, str):
         raise TypeError(f"pointwise: formula must be a string, not {type(formula).__name__}")

@@ -28,11 +28,18 @@ _SPOOLED_SHARE = 1 / 64
 
 @contextmanager
 def record(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Writes the calls made within the block, in any thread, as a workload for the tuner.
+    """Records the calls that any thread makes within the block, as a workload for the tuner.
 
-    The file holds shapes, strides, dtypes and counts, and no tensor's data. It is replaced when the
-    block ends, even if that is by an exception, but not if there was no call. Ranks and other
-    processes of one run may share a path, and the file then holds the calls of all.
+        with kernels.record("calls.jsonl"):
+            train_one_step()
+
+    The file holds shapes, strides, dtypes and counts, and no tensor data. Plain torch calls are
+    recorded only under `enable`.
+
+    Args:
+        path: The file to write. It is replaced when the block ends, even if the block ends with an
+            exception. If the block made no call, an existing file is left alone. The ranks or
+            other processes of one run may share a path, and the file then holds all their calls.
     """
     target = Path(path).absolute()
     with _naming(path):

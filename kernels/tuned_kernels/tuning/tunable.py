@@ -48,14 +48,34 @@ def tunable(
     invalid: bool | None = None,
     grad: bool | None = None,
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Makes a launcher take its tuning parameters from the database.
+    """Makes a launcher take its tuned parameters from the database.
 
-    `space` lists the values of each parameter. With no stored winner, or for a call outside `only`,
-    a parameter takes the first of its values. `python -m tuner --target MODULE` tunes it. The
-    launcher may decline a configuration by raising `NotImplementedError`.
+        @kernels.tunable(like="softmax", space={"block": [256, 1024]})
+        def my_softmax(x, dim, *, block): ...
 
-    The other arguments say what it computes, and for which calls, as `conformance.check` takes
-    them. A winner must pass that check.
+    Callers leave the tuned parameters out, and `python -m tuner --target MODULE` finds their best
+    values. If there is no stored winner, each parameter takes the first of its values. The launcher
+    may decline a configuration by raising `NotImplementedError`.
+
+    The arguments after `space` say what the launcher computes and which calls it takes, as they do
+    in `conformance.check`. A winner must pass that check before it is stored.
+
+    Args:
+        space: The values to try for each tuned parameter. They may be integers, finite floats,
+            booleans, strings or None.
+        like: The name of a spec, or a `conformance.Spec`.
+        reference: For an op with no spec, a function that computes the op with PyTorch.
+        shapes: With `reference`, a pattern for each tensor argument, such as `("... m n", "n")`.
+        dtypes: The dtypes that the launcher takes.
+        only: A function that is given a call's arguments, and says whether the launcher takes
+            them. Any other call is not tuned, and runs with the first value of each parameter.
+        bound: How close results must come, in place of the spec's bound.
+        repeats: Whether two runs must agree bit for bit. By default the spec decides.
+        invalid: Whether to also check that invalid calls are refused.
+        grad: Whether to also check the backward pass.
+
+    Returns:
+        A decorator for the launcher.
     """
     given = {"like": like, "reference": reference, "shapes": shapes, "dtypes": dtypes, "only": only}
     given |= {"bound": bound, "repeats": repeats, "invalid": invalid, "grad": grad}

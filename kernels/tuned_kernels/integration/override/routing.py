@@ -23,11 +23,15 @@ _changing = threading.RLock()
 
 
 class Routing:
-    """What `enable` returns. It is on until `disable`, or until the end of its `with` block.
+    """The overrides that one call of `enable` turned on, and counts of the calls that they saw.
 
-    calls: by op, how many calls our kernels ran.
-    declined: by op and then by reason, how many were left to PyTorch.
-    ops: the ops that are registered. Others cost nothing, and are not counted.
+    The overrides stay on until `disable`, or until the end of the `with` block. Print this object
+    to see the counts as a table.
+
+    Attributes:
+        calls: For each op, the number of calls that our kernels ran.
+        declined: For each op and each reason, the number of calls that were left to PyTorch.
+        ops: The ops that have an override. Other ops cost nothing extra, and are not counted.
     """
 
     def __init__(self, key: str, wanted: Iterable[Route]) -> None:
@@ -73,17 +77,24 @@ class Routing:
 
 
 def enable(*, device: Device = "cuda", workload: str | os.PathLike[str] | None = None) -> Routing:
-    """Runs plain torch calls on our kernels, in every thread, where those are no slower.
+    """Runs plain torch calls on our kernels, in every thread, where our kernels are no slower.
 
         with kernels.enable() as routed:
             model(x)
         print(routed)
 
-    Without `with`, it lasts until `disable`. Turn it on and off while no other thread is in torch.
+    Without `with`, the overrides last until `disable`. Turn them on and off only while no other
+    thread is running torch code.
 
-    device: "cpu" sends every CPU call that we support through the emulator, however slow that is.
-    workload: a file that `record` wrote under `enable`. Only the ops that gain on it are
-        registered, so that a program of many small calls pays for no overrides.
+    Args:
+        device: `"cuda"`, or `"cpu"` for testing. With `"cpu"`, every CPU call that we support goes
+            through the emulator, however slow that is.
+        workload: A file that `record` wrote under `enable`. Only the ops that gain on this
+            workload are overridden, so that a program with many small calls does not pay for
+            overrides that it cannot use.
+
+    Returns:
+        A `Routing`, which counts the calls and can be used as a context manager.
     """
     try:
         kind = torch.device(device).type
