@@ -131,7 +131,7 @@ def shipped_rows() -> str:
 def enable_costs() -> str:
     constants = {
         "the host's time for a call in a model": f"{cost_model.CALL_US:g} µs",
-        "what registering an op adds to each of its calls, unless we take it and it is a product": (
+        "the time that an override adds to a call, except to a product that we run": (
             f"{cost_model.OVERRIDE_US:g} µs"
         ),
         "the speed of an untuned kernel that memory bounds": (

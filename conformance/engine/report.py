@@ -53,6 +53,8 @@ class Report:
 class Failure(AssertionError):
     """A kernel is wrong. `case` holds the features of the small case that shows it, if one does."""
 
+    __module__ = "conformance"  # As a traceback should name it.
+
     def __init__(self, message: str, case: Case | None = None) -> None:
         super().__init__(message)
         self.case = case

@@ -30,8 +30,8 @@ def given(page):
     indexing = {"A": x, "B": picks, "rows": picks, "cols": picks, "values": random(2, 8)}
     sparse = {"dense_or_coo": system, "x": system[0], "b": system[1], "w": random(16, 32).half()}
     return names | {
-        "ops-indexing.md": {**indexing, "mask": x[0] > 0},
-        "ops-sparse.md": sparse,
+        "indexing.md": {**indexing, "mask": x[0] > 0},
+        "sparse.md": sparse,
     }.get(page, {})
 
 
