@@ -107,8 +107,10 @@ __global__ void __launch_bounds__(MOST_THREADS)
     for (int k = 0; k < rank; ++k) {
       const Line<T, N> left = lefts[k], right = rights[k];
       const T share = dot(left, b), weight = quotient(share, shared_values[k]) * scale;
+      // Taking each part out of b is right only for orthonormal lines, which a balanced w lacks.
+      const T taken = is_transposed && balances ? 0 : share;
 #pragma unroll
-      for (int i = 0; i < N; ++i) b[i] -= left[i] * share, x[i] += right[i] * weight;
+      for (int i = 0; i < N; ++i) b[i] -= left[i] * taken, x[i] += right[i] * weight;
     }
     group.store_row(xs[group.at].transposed(), side, x);
     if (side < residuals.first.rows) residuals[group.at].set(side, 0, dot(b, b));

@@ -278,7 +278,7 @@ def test_a_polynomial_fit_minds_no_scale_of_its_columns(rows, reach, terms, opti
         assert (powers.double() @ fit.double() - values).norm() < 1e-5 * values.norm()
 
 
-@pytest.mark.parametrize("shape", [(3, 3), (3, 40)])
+@pytest.mark.parametrize("shape", [(3, 3), (3, 5), (3, 16), (3, 40)])
 def test_gels_takes_equations_of_any_scale(shape, device):
     scales = torch.tensor([[1], [1e-20], [1e8]], device=device)
     a, b = random(*shape).to(device), random(3, 2).to(device)
