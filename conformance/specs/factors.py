@@ -82,4 +82,5 @@ def exponents(factors: Tensor, limits: torch.finfo) -> Tensor:
 
 def product_error(answer: Answer, count: Tensor) -> Tensor:
     each = (answer.accumulator.eps + torch.finfo(torch.float64).eps) / 2  # The reference's too.
-    return answer.ulp + (count.double() * (each * answer.exact).abs()).nan_to_num(0.0, 0.0)
+    # In this order, neither a subnormal result underflows nor a complex modulus overflows.
+    return answer.ulp + (count.double() * each * answer.exact).abs().nan_to_num(0.0, 0.0)
