@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -82,29 +83,37 @@ def variants_of(name: str, device: torch.device | None = None) -> set[tuple[str,
 
 
 def _layouts(subject: Subject, depth: str, is_our_suite: bool) -> Iterator[tuple[Case, int]]:
-    shares = {layout: _SHARES.get(layout, 1.0) for layout in LAYOUTS}
-    unit = _CASES_PER_CHECK / len(subject.dtypes) / sum(shares.values())
-    unit = _OUR_CASES_PER_SHARE if is_our_suite else unit
     ordered = sorted(subject.dtypes, key=lambda dtype: dtype is not torch.float32)
-    for number, dtype in enumerate(ordered):
-        counts = {
-            layout: math.ceil(unit * share * (_FULL_DEPTH_FACTOR if depth == "full" else 1))
-            for layout, share in shares.items()
-        }
-        is_light = is_our_suite and subject.spec.light and subject.spec.name not in fully_crossed()
+    names = list(map(dtypes.name, ordered))
+    is_light = is_our_suite and subject.spec.light
+    if is_light and depth == "quick" and subject.spec.name not in fully_crossed():
+        yield from _of_a_sibling(subject.spec.name, names)
+        return
+    shares = {layout: _SHARES.get(layout, 1.0) for layout in LAYOUTS}
+    unit = _CASES_PER_CHECK / len(names) / sum(shares.values())
+    unit = _OUR_CASES_PER_SHARE if is_our_suite else unit
+    factor = _FULL_DEPTH_FACTOR if depth == "full" else 1
+    for dtype, (layout, share) in itertools.product(names, shares.items()):
+        count = math.ceil(unit * share * factor)
         if is_light:
-            # Sibling ops take the other layouts between them, each with every other dtype.
-            others = list(LAYOUTS)[1:]
-            turn = zlib.crc32(subject.spec.name.encode()) + number
-            light = {"contiguous": 1}
-            if number == 0 or turn % 2:
-                light[others[turn % len(others)]] = 1
-            counts = {**dict.fromkeys(LAYOUTS, 1), "contiguous": 4} if depth == "full" else light
-        for layout, count in counts.items():
-            pins: Case = {"dtype": dtypes.name(dtype), "layout": layout}
-            if is_light and depth == "quick" and (number or layout == "contiguous"):
-                pins["dispatched"] = True  # A sibling takes each dtype through every variant.
-            yield pins, count
+            count = math.ceil(share) if depth == "full" else 1
+        yield {"dtype": dtype, "layout": layout}, count
+
+
+def _of_a_sibling(name: str, dtype_names: Sequence[str]) -> Iterator[tuple[Case, int]]:
+    """Siblings take the other layouts between them, each with every other dtype.
+
+    Only one case meets every variant, as another op takes each dtype through those.
+    """
+    others = list(LAYOUTS)[1:]
+    for number, dtype in enumerate(dtype_names):
+        yield {"dtype": dtype, "layout": "contiguous", "dispatched": True}, 1
+        turn = zlib.crc32(name.encode()) + number
+        pins: Case = {"dtype": dtype, "layout": others[turn % len(others)]}
+        if number == 0:
+            yield pins, 1
+        elif turn % 2:
+            yield {**pins, "dispatched": True}, 1
 
 
 def _gradients(subject: Subject, depth: str, is_our_suite: bool) -> Iterator[Group]:

@@ -13,38 +13,29 @@ import tuned_kernels as kernels
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def given(page):
+def given():
     def random(*shape):
         return torch.randn(shape, device=DEVICE)
 
     def step():
         return random(8, 8).softmax(-1), kernels.relu(random(8))
 
-    picks, x = torch.tensor([2, 0], device=DEVICE), random(8, 8)
-    system = torch.eye(8, device=DEVICE, dtype=torch.float64) * 4 + 1
+    x = random(8, 8)
     names = {"torch": torch, "F": F, "kernels": kernels, "conformance": conformance}
     names |= {"x": x, "step": step, "train_one_step": step, "model": torch.nn.Softmax(-1)}
     names |= {"mask": x > 0, "my_softmax": lambda input, dim: torch.softmax(input, dim)}
     names |= {"my_norm": lambda x, w: F.layer_norm(x.double(), w.shape, w.double()).to(x.dtype)}
-    names |= {"keys": random(1, 2, 3, 4), "new_key": random(1, 2, 1, 4), "image": random(1, 4, 4)}
-    indexing = {"A": x, "B": picks, "rows": picks, "cols": picks, "values": random(2, 8)}
-    sparse = {"dense_or_coo": system, "x": system[0], "b": system[1], "w": random(16, 32).half()}
-    return names | {
-        "indexing.md": {**indexing, "mask": x[0] > 0},
-        "sparse.md": sparse,
-    }.get(page, {})
+    return names
 
 
 def run(page):
-    names = {"__name__": "__main__", **given(page.name)}
+    names = {"__name__": "__main__", **given()}
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), flags=re.S)
     for number, code in enumerate(blocks):
         if DEVICE == "cpu":
             code = code.replace('"cuda"', '"cpu"').replace("4096", "64")
             code = code.replace("enable()", 'enable(device="cpu")')
             code = code.replace("enable(workload", 'enable(device="cpu", workload')
-        if "prune_24" in code:
-            names["x"] = torch.randn(8, 32, device=DEVICE).half()
         file = Path(f"{page.stem}_{number}.py".replace("-", "_"))
         file.write_text(code, encoding="utf-8")  # A tunable's source is read from its file.
         exec(compile(code, str(file.absolute()), "exec"), names)

@@ -64,7 +64,7 @@ def _built_wheel(checkout):
     for root in ("kernels", "db"):
         files = (each for each in (checkout / root).rglob("*.*") if each.is_file())
         assert {str(each.relative_to(checkout / root)) for each in files} <= packed
-    assert {"tuned_kernels/py.typed", "conformance/py.typed", "tuner/report.html"} <= packed
+    assert {"tuned_kernels/py.typed", "conformance/py.typed", "tuner/cli/report.html"} <= packed
     assert not any(name.startswith(("kernels/", "db/", "tests/")) for name in packed)
     return wheel
 

@@ -105,7 +105,10 @@ def spread(jobs):
         return zlib.crc32(f"{job.kernel.preamble}{job}".encode())
 
     def template(job):
-        return type(OPS[job.op].variants[job.variant]), job.kernel.name, job.compiler, job.target
+        """A step that several variants borrow, such as a prefix sum, counts once."""
+        variant = OPS[job.op].variants[job.variant]
+        owner = type(variant) if job.kernel.source == variant.source else job.kernel.source
+        return owner, job.kernel.name, job.compiler, job.target
 
     ranked = sorted(jobs, key=rank)
     chosen = {job.kernel: job for job in ranked}.values()

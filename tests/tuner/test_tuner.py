@@ -256,7 +256,7 @@ def test_another_gpu_is_named(monkeypatch):
 
 def test_the_console_script_works_beside_a_tuner_of_the_users(python, tmp_path):
     (tmp_path / "tuner.py").write_text("raise SystemExit('not ours')")
-    script = "import sys, tuned_kernels_cli; sys.exit(tuned_kernels_main())"
+    script = "import sys, tuned_kernels_cli; sys.exit(tuned_kernels_cli.main())"
     assert python("-P", "-c", script, "tuner", "db", "show", "--json").stdout == "[]\n"
 
 

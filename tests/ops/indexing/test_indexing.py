@@ -150,7 +150,7 @@ def test_a_cached_plan_does_not_outlive_the_deterministic_flag(
     kernels.index_add(*arguments)
     guarded = Plan.guarded
     monkeypatch.setattr(
-        Plan, "guarded", lambda plan, call: planned.append(plan.choice) or guarded(plan, call)
+        Plan, "guarded", lambda plan, *call: planned.append(plan.choice) or guarded(plan, *call)
     )
     with deterministic():
         kernels.index_add(*arguments)
