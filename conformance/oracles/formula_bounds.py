@@ -83,7 +83,7 @@ def exactly(
     taken = _where_taken(formula.nodes, of_leaf)
 
     def of_step(step: Step, arguments: list[_Value]) -> _Value:
-        """Autograd would pass on the NaN slope of a branch that was not taken."""
+        """Autograd would pass on the NaN derivative of a branch that was not taken."""
         cut = (each.real.where(taken[step], each.real.detach()) for each in arguments)
         return _of_step(step, [a._replace(real=b) for a, b in zip(arguments, cut, strict=True)])
 

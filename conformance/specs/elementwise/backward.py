@@ -23,7 +23,7 @@ from tuned_kernels.runtime.registry import OPERATIONS
 
 
 def _far_apart(fill: values.Fill) -> Tensor:
-    """Across the dtype's range, or that of float32, in whose slopes a double does not overflow."""
+    """Across the dtype's range, or that of float32, whose derivatives fit in a double."""
     reach = 14 if fill.dtype is torch.float16 else 126
     return (1 + fill.gaussian().tanh() / 2) * fill.integers(-reach, reach).float().exp2()
 

@@ -1,6 +1,6 @@
 """The workload format: a call's shapes, strides and dtypes as one line of JSON.
 
-`docs/reference/formats.md` describes it. Everything here is parsed as data, and none of it is evaluated.
+`docs/reference/formats.md` describes it. It is parsed as data, and never evaluated.
 """
 
 from __future__ import annotations
