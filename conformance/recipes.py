@@ -54,9 +54,12 @@ class Recipe:
     def describe(self) -> str:
         parts = [dtypes.name(self.dtype), f"shape {list(self.shape)}"]
         parts.append(f"strides {list(self.strides)}")
-        parts += [f"offset {self.offset}"] * bool(self.offset)
-        parts += ["conjugated view" if self.dtype.is_complex else "negated view"] * self.lazy
-        parts += ["on the CPU"] * self.on_host
+        if self.offset:
+            parts.append(f"offset {self.offset}")
+        if self.lazy:
+            parts.append("conjugated view" if self.dtype.is_complex else "negated view")
+        if self.on_host:
+            parts.append("on the CPU")
         return ", ".join([*parts, f"values: {self.values.__name__.replace('_', ' ')}"])
 
 

@@ -77,7 +77,9 @@ class Summary:
         unusual = sorted(seen - {*_ORDER, "other"})
         dtypes = [dtype for dtype in (*_ORDER, *unusual, "other") if dtype in seen]
         has_variants = any(row.variants for row in self._rows.values())
-        table = [["", *map(_abbreviate, dtypes), "declined", "variants run" * has_variants]]
+        table = [
+            ["", *map(_abbreviate, dtypes), "declined", "variants run" if has_variants else ""]
+        ]
         for name, row in sorted(self._rows.items()):
             variants = ", ".join(sorted(row.variants))
             if row.lacking:

@@ -44,8 +44,9 @@ class Report:
     def __str__(self) -> str:
         dtypes = ", ".join(f"{dtype} {count}" for dtype, count in self.by_dtype.items())
         lines = [f"{self.name} passed {self.checked} cases on {self.back_end}"]
-        lines[0] += f" ({dtypes})" * bool(dtypes) + f" and declined {self.declined.total()}"
-        lines += [f"  {self.gradients} of those passed were of gradients"] * bool(self.gradients)
+        lines[0] += (f" ({dtypes})" if dtypes else "") + f" and declined {self.declined.total()}"
+        if self.gradients:
+            lines.append(f"  {self.gradients} of those passed were of gradients")
         lines += [f"  {count} by {reason}" for reason, count in self.declined.most_common(6)]
         return "\n".join(lines)
 
@@ -99,7 +100,7 @@ def _card_lines() -> list[str]:
 def _imports_for(case: Case) -> list[str]:
     """These floats print as names."""
     has_names = any(isinstance(x, float) and not math.isfinite(x) for x in tree_leaves(case))
-    return ["from math import inf, nan"] * has_names
+    return ["from math import inf, nan"] if has_names else []
 
 
 def _essentials(subject: Subject, case: Case) -> Case:

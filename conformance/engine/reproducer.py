@@ -42,5 +42,7 @@ class ReproducerWriter:
         if getattr(sys.modules.get(module), name, None) is not value:
             self.imports.append(f"# {alias} is as you defined it")
         elif module != "__main__" or not is_free:
-            self.imports.append(f"from {module} import {name}" + f" as {alias}" * (not is_free))
+            self.imports.append(
+                f"from {module} import {name}" + (f" as {alias}" if not is_free else "")
+            )
         return alias

@@ -136,7 +136,7 @@ def run_group(
     campaign, back_end = _campaign(request, locator, settings)
     group = next((group for group in campaign.groups if group.id == group_id), None)
     if group is None or not runs_at(group, settings.depth, settings.device):
-        pytest.skip("it runs at full depth" + " on a GPU" * bool(group))
+        pytest.skip("it runs at full depth" + (" on a GPU" if group else ""))
     report, failure = Report(campaign.subject.name, back_end), None
     try:
         campaign.run(group, report)

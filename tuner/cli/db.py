@@ -202,4 +202,4 @@ def _json(rows: Sequence[Row]) -> str:
 
 
 def _count(rows: Sequence[Row]) -> str:
-    return f"{len(rows)} row{'s' * (len(rows) != 1)}"
+    return f"{len(rows)} row{'s' if len(rows) != 1 else ''}"

@@ -81,7 +81,8 @@ class Display:
             outcome = (
                 "no configuration passed" if _has_faults(result) else "every trial was declined"
             )
-        outcome += ", so its row is removed" * result.was_removed
+        if result.was_removed:
+            outcome += ", so its row is removed"
         self._say(f"{_title(result)}: {outcome} ({result.trials.total()} trials)")
         for kind in _FAULTS:
             if kind in result.faults:
@@ -117,7 +118,8 @@ class Display:
 
         passed_over = Counter(filter(None, self._fates.values()))
         counts = [f"{len(tuned)} tuned", *(f"{n} {why}" for why, n in passed_over.items())]
-        counts += [f"{received} received from other workers"] * bool(received)
+        if received:
+            counts.append(f"{received} received from other workers")
         self._say(f"Keys: {', '.join(counts)}. The database is {database}.")
         if self._unlent:
             self._say(
@@ -125,7 +127,7 @@ class Display:
                 "check them on sibling ops. --refresh does that."
             )
         if (left := len(self._keys) - len(self._fates)) > 0 or self._unseen:
-            unseen = f", and {self._unseen:,} calls were not looked at" * bool(self._unseen)
+            unseen = f", and {self._unseen:,} calls were not looked at" if self._unseen else ""
             self._say(f"{left} are left{unseen}. The same command goes on from here.")
         elif not self._keys:
             self._say("There was nothing to tune, or no time for it.")

@@ -184,7 +184,9 @@ def summary(entry: Entry, part: str | None = None) -> str:
     placed = list(takewhile(entry.args.__contains__, parameters))
     shown = [_brief(entry.args[name]) for name in placed]
     shown += [f"{name}={_brief(value)}" for name, value in entry.args.items() if name not in placed]
-    return f"{entry.op}({', '.join(shown)})" + f" [{part}]" * (part not in (None, entry.op))
+    return f"{entry.op}({', '.join(shown)})" + (
+        f" [{part}]" if part not in (None, entry.op) else ""
+    )
 
 
 def _brief(value: object) -> str:
@@ -194,7 +196,11 @@ def _brief(value: object) -> str:
         if isinstance(value, SparseEntry):
             return f"{dtype}[{shape}] {sparsity.layout_name(value.layout)} of {value.entries}"
         is_dense = layout.same_layout(value.shape, value.strides, layout.dense_strides(value.shape))
-        return f"{dtype}[{shape}]" + " strided" * (not is_dense) + " offset" * bool(value.offset)
+        return (
+            f"{dtype}[{shape}]"
+            + (" strided" if not is_dense else "")
+            + (" offset" if value.offset else "")
+        )
     if isinstance(value, tuple | list):
         return f"({', '.join(map(_brief, value))})"
     if isinstance(value, torch.dtype):

@@ -38,7 +38,7 @@ class Fourier(Op[FourierProblem]):
         self, name: str, lengths: str, *, half: Half = "neither", is_inverse: bool = False
     ) -> None:
         # At some lengths cuFFT does not ignore the imaginary parts that a real signal cannot have.
-        variants = Unrolled(), *[ByCufft()] * (half != "source"), Staged()
+        variants = Unrolled(), *([ByCufft()] if half != "source" else []), Staged()
         options = (lengths, "dim", "norm")
         super().__init__(f"fft.{name}", operands=("input",), options=options, variants=variants)
         self._half, self._is_inverse, self._by_torch = half, is_inverse, getattr(torch.fft, name)
@@ -77,7 +77,7 @@ class Fourier(Op[FourierProblem]):
         is_alike = half == "neither" and lie_alike(input, output)
         return FourierProblem(
             output=output,
-            in_place=frozenset([input.slot] * is_alike),
+            in_place=frozenset([input.slot] if is_alike else []),
             input=input,
             lengths=lengths,
             half=half,

@@ -132,7 +132,7 @@ def _of_linear_act(
     if activation in ("sigmoid", "tanh"):
         grad = of_bias = pointwise_backward(activation, (0,), grad, (second_result,))
     else:
-        shape, features = grad.shape, [None] * (weight.ndim == 1)
+        shape, features = grad.shape, ([None] if weight.ndim == 1 else [])
         grad, totals = activation_backward(
             grad[..., *features], second_result[..., *features], activation
         )

@@ -75,7 +75,7 @@ class _CompactOp(Op[CompactProblem]):
         source, count_slot, (rows,) = tensors[0], operands[-1].slot, options
         shape, device = layout.broadcast_shape(self.operation, tensors), source.device
         dtype = torch.int64 if self._lists_coordinates else source.dtype
-        columns = (len(shape),) * self._lists_coordinates
+        columns = (len(shape),) if self._lists_coordinates else ()
         to.require_dtype(dtype)
 
         def geometry(count: int) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -63,7 +63,7 @@ def _calls(caller: str, entry: Entry, device: torch.device) -> list[Call]:
 
     bound = inspect.signature(function).bind_partial()
     bound.arguments.update(tree_map(lambda value: _blank(value, device), dict(entry.args)))
-    gpus = [device] * (device.type == "cuda")
+    gpus = [device] if device.type == "cuda" else []
     with planned_by(note), torch.no_grad(), torch.random.fork_rng(gpus):
         try:
             function(*bound.args, **bound.kwargs)

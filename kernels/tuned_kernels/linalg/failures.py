@@ -67,7 +67,7 @@ class Report:
 def _kind(op: str, name: str, explain: Explain, is_batched: bool) -> int:
     def describe(precedence: int, details: int) -> Exception:
         number, detail = divmod(~precedence, details)
-        place = f"(Batch element {number}): " * is_batched
+        place = f"(Batch element {number}): " if is_batched else ""
         return torch.linalg.LinAlgError(f"{op}: {place}{name} {explain(detail)}")  # type: ignore[attr-defined]
 
     return fault_id(describe)

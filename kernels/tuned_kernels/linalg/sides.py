@@ -46,7 +46,7 @@ def system(
     if len(sides.shape) < (least := 1 if takes_vectors else 2):
         raise RuntimeError(
             f"{op}: {sides.name} has shape {list(sides.shape)}, and must have at least {least} "
-            f"dimension{'s' * (least > 1)}"
+            f"dimension{'s' if least > 1 else ''}"
         )
     is_vector = takes_vectors and (len(sides.shape) == 1 or sides.shape == (*a.batch, equations))
     dims = 1 if is_vector else 2

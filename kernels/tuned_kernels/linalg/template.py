@@ -48,9 +48,10 @@ class LinalgOp(Op[LinalgProblem]):
         special: Sequence[Variant[LinalgProblem]] = (),
     ) -> None:
         variants = list(special)
-        variants += [Registers(kernel, _LINES[kernel])] if kernel in _LINES else []
+        if kernel in _LINES:
+            variants.append(Registers(kernel, _LINES[kernel]))
         shared, blocked = (WideningShared, WideningBlocked) if widens else (Shared, Blocked)
-        variants += [shared(kernel), *[ByVendor()] * has_vendor, blocked(kernel)]
+        variants += [shared(kernel), *([ByVendor()] if has_vendor else []), blocked(kernel)]
         super().__init__(f"linalg.{name}", operands=operands, options=options, variants=variants)
         self.kernel = kernel
 

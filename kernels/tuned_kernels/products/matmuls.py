@@ -109,7 +109,7 @@ class _Addmm(Op[Product]):
         )
         if ignores_input:  # Not even a NaN in it counts.
             problem = replace(problem, extras={"alpha": alpha})
-        in_place = frozenset([input.slot] * lie_alike(input, problem.output))
+        in_place = frozenset([input.slot] if lie_alike(input, problem.output) else [])
         return replace(problem, in_place=in_place)
 
 
@@ -130,7 +130,7 @@ class _SemiringMatmul(Op[Product]):
                 f"{name}: semiring is {semiring!r}, and must be one of {', '.join(_SEMIRINGS)}"
             )
         # Narrower integers are computed in 32 bits, where they would neither wrap nor end alike.
-        logical = (torch.bool, torch.uint8) * (semiring == "or_and")
+        logical = (torch.bool, torch.uint8) if semiring == "or_and" else ()
         check_dtypes(name, (*dtypes.FLOATS, torch.int32, torch.int64, *logical), a, b)
         template = (_SEMIRINGS if a.dtype.is_floating_point else _OF_INTEGERS)[semiring]
         return contract(name, a, b, to, ring=Ring(template, dtypes.accumulator(a.dtype)))

@@ -84,7 +84,7 @@ def contract(
     given = {role: each for role, each in (extras or {}).items() if each is not None}
     tensors = {role: each for role, each in given.items() if isinstance(each, TensorInfo)}
     device = common_device(op, [first, second, *tensors.values()])
-    shape, dtype = (*batch, *[m] * has_m, *[n] * has_n), dtype or first.dtype
+    shape, dtype = (*batch, *([m] if has_m else []), *([n] if has_n else [])), dtype or first.dtype
     to.require_dtype(dtype)
     output = to.describe(shape, dense_strides(shape), dtype, device)
 

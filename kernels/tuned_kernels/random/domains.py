@@ -43,7 +43,7 @@ class Domain(Enum):
                 return number
             is_range = math.isfinite(number) and highest > 1 and not is_count
             is_range &= number > 0 or self is Domain.finite
-            where = f" in {dtypes.name(dtype)}" * is_range
+            where = f" in {dtypes.name(dtype)}" if is_range else ""
             raise ValueOutOfRange(f"{op}: {name} must be {self.value}{where}, and is {value}")
 
         return encode

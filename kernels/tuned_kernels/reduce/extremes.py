@@ -37,7 +37,7 @@ class _Extreme(Reduce):
 
     def reducer(self, rows: Rows, to: Destination, *options: Any) -> Reducer:
         (input,) = rows.tensors
-        check_dtype(self.operation, input, (*dtypes.REALS, *[torch.bool] * self._has_values))
+        check_dtype(self.operation, input, dtypes.ORDERED if self._has_values else dtypes.REALS)
         if not self.is_indexed:
             return folded(f"Extreme<{self._largest}>", input.dtype)
         wide = dtypes.accumulator(input.dtype)
@@ -45,7 +45,8 @@ class _Extreme(Reduce):
         return Reducer(ctype, 2 * wide.itemsize, input.dtype)
 
     def result_dtypes(self, rows: Rows, reducer: Reducer, to: Destination) -> Sequence[torch.dtype]:
-        return [reducer.via] * self._has_values + [torch.int64] * self.is_indexed
+        values = [reducer.via] if self._has_values else []
+        return [*values, torch.int64] if self.is_indexed else values
 
 
 class _ThreeForms:

@@ -15,7 +15,7 @@ from torch import Tensor
 from tuned_kernels.reduce.team import Team
 from tuned_kernels.rows.extents import Extent, channel_groups, given_floats, last_dims
 from tuned_kernels.rows.norms import eps_argument, parsed_eps
-from tuned_kernels.rows.problem import DIFFERENTIATE, Geometry, RowProblem
+from tuned_kernels.rows.problem import DIFFERENTIATE, Geometry, GradientInputs, RowProblem
 from tuned_kernels.rows.variants import variants_in
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.arguments import f64, pointer, u32, u64
@@ -112,7 +112,7 @@ class _SoftmaxBackward(Op[RowProblem]):
             formula=formula,
             dims=(wrap_dim(self.name, options[0], saved),),
             settings=f64(0),
-            read=(saved, grad, None, None),
+            read=GradientInputs(saved, grad),
             plain=(out,),
             anchor=out,
             copies=2,
@@ -146,7 +146,7 @@ class _NormBackward(Op[RowProblem]):
             to.other(1 + number).describe(extent, dense_strides(extent), dtype, device)
             for number in range(1 + self._is_centred if parameters else 0)
         )
-        read = map(given.get, ("input", "grad", "weight", "added"))
+        read = GradientInputs(*map(given.get, ("input", "grad", "weight", "added")))
         return (_WithParameters if totals else RowProblem)(
             output=out,
             others=totals,
@@ -187,7 +187,7 @@ class _ActivationBackward(Op[RowProblem]):
             ),
             dims=(len(shape) - 1,),
             settings=f64(0),
-            read=(saved, grad, None, None),
+            read=GradientInputs(saved, grad),
             plain=(out,),
             anchor=out,
             copies=2,

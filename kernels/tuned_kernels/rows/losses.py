@@ -58,7 +58,8 @@ class _TotalLoss(_Losses):
         kernel, count = Kernel(self.source, instantiate("total_losses", *types)), self.rows.count
         arguments = [pointer("void", self.scratch_slot(0)), u64(count)]
         arguments += [pointer("void", each.slot) for each in self.outputs]
-        arguments += [u64(0)] * (not self.others)
+        if not self.others:
+            arguments.append(u64(0))
         total = Team(min(max(count // 4, 2 * WARP), 1024)).launch(kernel, 1, 16, arguments)
         return [*super().launches(geometry), total] if count else [total]
 

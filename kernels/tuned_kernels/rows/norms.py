@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tuned_kernels.elementwise import cast
 from tuned_kernels.rows.extents import Extent, channel_groups, given_floats, last_dims
-from tuned_kernels.rows.problem import NORMALISE, RowProblem
+from tuned_kernels.rows.problem import NORMALISE, NormInputs, RowProblem
 from tuned_kernels.rows.variants import variants_in
 from tuned_kernels.runtime.arguments import Argument, f64
 from tuned_kernels.runtime.dtypes import accumulator
@@ -56,13 +56,13 @@ class _Norm(Op[RowProblem]):
         dims, view = self._extent(name, input, given, extent)
         dtype = torch.promote_types(input.dtype, (residual or input).dtype)
         per_row = [1 if dim in dims else size for dim, size in enumerate(input.shape)]
-        wanted = dict.fromkeys(("out", *["sums"] * bool(residual)), (input.shape, dtype))
+        wanted = dict.fromkeys(("out", *(["sums"] if residual else [])), (input.shape, dtype))
         wanted |= dict.fromkeys(self._statistics, (tuple(per_row), accumulator(dtype)))
         outputs = {
             role: to.other(number).describe(shape, dense_strides(shape), kind, input.device)
             for number, (role, (shape, kind)) in enumerate(wanted.items())
         }
-        read = input, residual, given.get("weight"), given.get("bias")
+        read = NormInputs(input, residual, given.get("weight"), given.get("bias"))
         plain = map(outputs.get, ("out", "sums", "mean", "inverse deviation"))
         out, *others = outputs.values()
         return RowProblem(

@@ -27,6 +27,24 @@ NORMALISE, DIFFERENTIATE, CROSS_ENTROPY = (
 _MAILBOX_BYTES = 144  # Both of a `Cluster` in `cluster.cuh`.
 
 
+class NormInputs(NamedTuple):
+    """What `normalise.cu` reads in packs."""
+
+    input: TensorInfo | None
+    residual: TensorInfo | None = None
+    weight: TensorInfo | None = None
+    bias: TensorInfo | None = None
+
+
+class GradientInputs(NamedTuple):
+    """What `differentiate.cu` reads in packs. `saved` is the forward op's input or result."""
+
+    saved: TensorInfo | None
+    grad: TensorInfo | None
+    weight: TensorInfo | None = None
+    added: TensorInfo | None = None
+
+
 class Geometry(NamedTuple):
     """A thread holds `items` packs, as a `Kept` of `shared_row.cuh` says.
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuned_kernels.rows.problem import NORMALISE, RowProblem
+from tuned_kernels.rows.problem import NORMALISE, NormInputs, RowProblem
 from tuned_kernels.rows.variants import variants_in
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.arguments import f64
@@ -54,7 +54,7 @@ class _Softmax(Op[RowProblem]):
             source=NORMALISE,
             dims=(dim,),
             settings=f64(0),
-            read=(input, None, None, None),
+            read=NormInputs(input),
             plain=(output, None, None, None),
             anchor=output,
         )

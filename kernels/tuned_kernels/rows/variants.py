@@ -129,7 +129,9 @@ class Block(_Held):
     space = {"words": (1, 2, 3, 4, 6, 8), "kept": _KEPT}
 
     def preferred(self, problem: RowProblem) -> list[Config]:
-        order = (2, 4, 8, 1) if problem.copies > 1 else (*[8] * (problem.packs > 1024), 4, 8, 2, 1)
+        order = (8, 4, 2, 1) if problem.packs > 1024 else (4, 8, 2, 1)
+        if problem.copies > 1:
+            order = (2, 4, 8, 1)
         return [_usual(problem, words) for words in order]
 
     def suits(self, problem: RowProblem) -> bool:

@@ -193,7 +193,7 @@ def check_dtype(
     if tensor.dtype not in allowed:
         raise error(
             f"{op}: {tensor.name} is {dtypes.name(tensor.dtype)}, and must be "
-            f"{'one of ' * (len(allowed) > 1)}{dtypes.names(allowed)}"
+            f"{'one of ' if len(allowed) > 1 else ''}{dtypes.names(allowed)}"
         )
 
 

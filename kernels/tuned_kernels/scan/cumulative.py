@@ -58,7 +58,7 @@ class _Scan(Op[ScanProblem]):
         rows = Rows.of([output, input], [dim])
         return ScanProblem(
             output=output,
-            in_place=frozenset([input.slot] * lie_alike(input, output)),
+            in_place=frozenset([input.slot] if lie_alike(input, output) else []),
             input=input,
             rows=rows,
             terms=Terms(self._combines, input.dtype, dtype, self._exclusive, rows.width),

@@ -75,7 +75,7 @@ class _Covariance(Op[CovarianceProblem]):
         if (missing := rank - len(tensor.shape)) < 0:
             raise RuntimeError(
                 f"{self.name}: {tensor.name} has shape {list(tensor.shape)}, and must be "
-                f"{'a matrix or ' * (rank == 2)}a vector"
+                f"{'a matrix or ' if rank == 2 else ''}a vector"
             )
         shape, strides = (1,) * missing + tensor.shape, (0,) * missing + tensor.strides
         return replace(tensor, shape=shape, strides=strides)

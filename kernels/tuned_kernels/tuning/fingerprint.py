@@ -167,7 +167,8 @@ class _Reader:
 
     def _value(self, value: Any, attributes: set[str], *, is_settled: bool) -> Iterator[str]:
         if isinstance(value, _SCALARS):
-            yield from [repr(value)] * is_settled
+            if is_settled:
+                yield repr(value)
         elif isinstance(value, _CONTAINERS):
             if is_settled and (isinstance(value, tuple) or self._is_new(value)):
                 items = value.items() if isinstance(value, dict) else value

@@ -193,7 +193,10 @@ def _arrangement(tensor: TensorEntry) -> str:
         steps = ",".join(str(stride) if stride < 2 else "n" for stride in tensor.strides)
         words = [f"{'dense' if is_dense else 'strided'} [{steps}]"]
     words += [f"size{dim}={size}" for dim, size in enumerate(tensor.shape) if size < 2]
-    words += ["misaligned"] * bool(tensor.offset) + ["lazy"] * tensor.lazy
+    if tensor.offset:
+        words.append("misaligned")
+    if tensor.lazy:
+        words.append("lazy")
     return " ".join([dtypes.name(tensor.dtype), *words])
 
 

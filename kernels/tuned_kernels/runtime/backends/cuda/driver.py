@@ -184,8 +184,8 @@ def launch_header(
 def _attributes(cluster: int, is_dependent: bool) -> ctypes.Array[Any]:
     """`CUlaunchAttribute`s: an id, padding, and 64 bytes of value. The cache keeps them alive."""
     wanted = [
-        *[(_CLUSTER_DIMENSION, 0, cluster, 1, 1)] * (cluster > 1),
-        *[(_PROGRAMMATIC_SERIALIZATION, 0, 1)] * is_dependent,
+        *([(_CLUSTER_DIMENSION, 0, cluster, 1, 1)] if cluster > 1 else []),
+        *([(_PROGRAMMATIC_SERIALIZATION, 0, 1)] if is_dependent else []),
     ]
     attribute = ctypes.c_uint32 * 18
     return (attribute * len(wanted))(*(attribute(*each) for each in wanted))
