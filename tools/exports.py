@@ -21,7 +21,7 @@ import tuned_kernels
 from tuned_kernels.runtime.registry import DECLARED, OPERATIONS
 
 PACKAGE = Path(tuned_kernels.__file__).parent
-_NOTICE = "# `make generate` adds and removes the imports of operations, and writes `__all__`."
+_NOTICE = "# `make generate` adds the imports of new operations, and writes `__all__`."
 
 
 class Home(NamedTuple):

@@ -20,7 +20,7 @@ FAMILIES: dict[str, tuple[str, ...]] = {
 }
 
 
-def records(card: str, part: str = "rows") -> list[dict[str, Any]]:
+def records(card: str, part: str = "rows") -> Any:
     """The times on the GPU, or with "host", the costs to the host."""
     return json.loads((RESULTS / f"{card}.json").read_text(encoding="utf-8"))[part]
 

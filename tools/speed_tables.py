@@ -20,7 +20,19 @@ _HEADLINES = {
     "linear + bias + gelu": "`linear_act`, bias and gelu",
     "inv 16×16": "`linalg.inv`, 65,536 of 16 × 16",
 }
-_WORDS = ("case", "call", "target", "variant")
+_STEPS = {
+    "training": "Llama training step",
+    "prefill": "Llama prefill",
+    "decode": "Llama decode step",
+    "convnext": "ConvNeXt-T forward",
+}
+_WAYS = {
+    "enable()": "`enable()`",
+    "enable(workload)": "`enable(workload=)`",
+    "fused": "fused ops",
+    "torch.compile": "`torch.compile`",
+}
+_WORDS = ("step", "case", "call", "target", "variant")
 
 
 def _time(time_us: float | None, decimals: int = 1) -> str:
@@ -79,9 +91,17 @@ def _build_cells(row: Record, older: Record, narrowed: Record) -> Cells:
     }
 
 
+def _step_cells(name: str, ways: Record) -> Cells:
+    eager_ms = ways["eager"]["ms"]
+    gains = {label: f"{eager_ms / ways[way]['ms']:.2f}" for way, label in _WAYS.items()}
+    return {"step": _STEPS[name], "eager ms": f"{eager_ms:.2f}", **gains}
+
+
 def _cells(card: str, subject: str) -> list[Cells]:
     if subject == "host":
         return list(map(_host_cells, records(card, "host")))
+    if subject == "models":
+        return [_step_cells(*step) for step in records(f"{card}-models", "steps").items()]
     if subject == "products by build":
         builds = "nvrtc-13.0", "nvrtc-12.6", "as-l4"
         return list(map(_build_cells, *(records(f"{card}-products-{each}") for each in builds)))

@@ -102,16 +102,18 @@ def _seeded() -> Iterator[None]:
             generator.set_state(state)
 
 
-def alternatives(calls: Iterable[Call], seed: int) -> list[ForcedConfig]:
-    """What dispatch passed over: every other variant's default, and a sample of the space."""
+def alternatives(calls: Iterable[Call], seed: int | None) -> list[ForcedConfig]:
+    """What dispatch passed over: every other variant's default, and with a seed, one sample."""
     found: list[ForcedConfig] = []
     for call in calls:
         if call.problem.is_empty:
             continue
-        sampler = random.Random(seed)
-        variant = sampler.choice(list(call.variants))
-        sample = sampler.choice([each for each in call.choices() if each.variant == variant])
-        for choice in (*map(call.default, call.variants), sample):
+        choices = list(map(call.default, call.variants))
+        if seed is not None:
+            sampler = random.Random(seed)
+            variant = sampler.choice(list(call.variants))
+            choices.append(sampler.choice([x for x in call.choices() if x.variant == variant]))
+        for choice in choices:
             forced = ForcedConfig(call.op.name, choice.variant, choice.config)
             if choice != call.choose() and forced not in found:
                 found.append(forced)

@@ -86,34 +86,34 @@ def _layouts(subject: Subject, depth: str, is_our_suite: bool) -> Iterator[tuple
     ordered = sorted(subject.dtypes, key=lambda dtype: dtype is not torch.float32)
     names = list(map(dtypes.name, ordered))
     is_light = is_our_suite and subject.spec.light
-    if is_light and depth == "quick" and subject.spec.name not in fully_crossed():
-        yield from _of_a_sibling(subject.spec.name, names)
+    if is_light and depth == "quick":
+        own = list(_of_a_sibling(subject.spec.name, names))
+        if subject.spec.name not in fully_crossed():
+            yield from own
+            return
+        for dtype, layout in itertools.product(names, LAYOUTS):
+            # A sampled configuration is a kernel that no other case shares.
+            cell: Case = {"dtype": dtype, "layout": layout}
+            yield cell if (cell, 1) in own else {**cell, "unsampled": True}, 1
         return
     shares = {layout: _SHARES.get(layout, 1.0) for layout in LAYOUTS}
     unit = _CASES_PER_CHECK / len(names) / sum(shares.values())
     unit = _OUR_CASES_PER_SHARE if is_our_suite else unit
     factor = _FULL_DEPTH_FACTOR if depth == "full" else 1
     for dtype, (layout, share) in itertools.product(names, shares.items()):
-        count = math.ceil(unit * share * factor)
-        if is_light:
-            count = math.ceil(share) if depth == "full" else 1
+        count = math.ceil(share if is_light else unit * share * factor)
         yield {"dtype": dtype, "layout": layout}, count
 
 
 def _of_a_sibling(name: str, dtype_names: Sequence[str]) -> Iterator[tuple[Case, int]]:
-    """Siblings take the other layouts between them, each with every other dtype.
-
-    Only one case meets every variant, as another op takes each dtype through those.
-    """
+    """Siblings take the other layouts between them, each with every other dtype."""
     others = list(LAYOUTS)[1:]
     for number, dtype in enumerate(dtype_names):
+        # The other layouts meet the other variants.
         yield {"dtype": dtype, "layout": "contiguous", "dispatched": True}, 1
         turn = zlib.crc32(name.encode()) + number
-        pins: Case = {"dtype": dtype, "layout": others[turn % len(others)]}
-        if number == 0:
-            yield pins, 1
-        elif turn % 2:
-            yield {**pins, "dispatched": True}, 1
+        if number == 0 or turn % 2:
+            yield {"dtype": dtype, "layout": others[turn % len(others)]}, 1
 
 
 def _gradients(subject: Subject, depth: str, is_our_suite: bool) -> Iterator[Group]:

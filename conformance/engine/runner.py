@@ -101,7 +101,7 @@ class CaseRunner:
             forced = ForcedConfig(*case["forced"]) if "forced" in case else None
             choices = [forced.choice if forced and forced.takes(call) else call.choose()]
             if self._varies(case):
-                choices += [each.choice for each in alternatives([call], case["seed"])]
+                choices += [each.choice for each in alternatives([call], _sampling_seed(case))]
             return [kernel for choice in choices for kernel in call.plan(choice).kernels]
         except Declined:
             return None
@@ -197,7 +197,7 @@ class CaseRunner:
                 self._calls_our_ops |= bool(forcing.variants)
                 if self._varies(drawn.case) and forced is None:
                     calls = (call for call, _ in forcing.planned)
-                    queue += alternatives(calls, drawn.case.get("seed", 0))
+                    queue += alternatives(calls, _sampling_seed(drawn.case))
             forced = pinned
             if drawn.invalid:
                 self._recovers(device)
@@ -293,6 +293,10 @@ class CaseRunner:
             with suppress(NotImplementedError):
                 if self._subject.claims(trial.args, trial.kwargs):
                     trial.run(self._subject.function, poison=None)
+
+
+def _sampling_seed(case: Case) -> int | None:
+    return None if case.get("unsampled") else case.get("seed", 0)
 
 
 def _needs_values(drawn: Drawn) -> bool:

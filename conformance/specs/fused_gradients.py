@@ -20,7 +20,7 @@ def by_autograd(function: Callable[..., Tensor], grad: Tensor, *inputs: Tensor) 
 
 
 def by_rounding(inputs: Inputs, totals: Sequence[Tensor] = ()) -> Verify:
-    """The bound of any gradient: see `rounding.py`.
+    """The bound of any gradient: see `oracles/gradient_bounds.py`.
 
     The results after the first may be sums over the rows, whose `totals` are Σ|terms|.
     """

@@ -6,7 +6,7 @@ kernels.where(mask, x, 0.0)
 print(kernels.explain(kernels.where, mask, x, 0.0))
 """
 
-# `make generate` adds and removes the imports of operations, and writes `__all__`.
+# `make generate` adds the imports of new operations, and writes `__all__`.
 from tuned_kernels import fft, linalg, random, sparse, special
 from tuned_kernels.elementwise import (
     abs,

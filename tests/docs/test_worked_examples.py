@@ -56,7 +56,7 @@ x = torch.randn(9, requires_grad=True)
 with kernels.enable(device="cpu") as routed:
     torch.nn.functional.hardsigmoid(x.detach().clone(), inplace=True)
 assert routed.calls["hardsigmoid"] == 1
-compiled = torch.compile(kernels.diff, fullgraph=True, dynamic=True, backend="aot_eager")
+compiled = torch.compile(kernels.deltas, fullgraph=True, dynamic=True, backend="aot_eager")
 compiled(x).sum().backward()
 assert x.grad.tolist() == [-1, *[0] * 7, 1]
 """
@@ -64,7 +64,7 @@ assert x.grad.tolist() == [-1, *[0] * 7, 1]
 
 def test_an_op_needs_only_its_declaration_its_spec_and_its_kernel(python, tmp_path):
     copy = tmp_path / "copy"
-    unwanted = shutil.ignore_patterns(".*", "site", "build", "tests", "*.egg-info")
+    unwanted = shutil.ignore_patterns(".*", "site", "build", "*.egg-info")
     shutil.copytree(ROOT, copy, ignore=unwanted)
     files = [
         x for kind, x in blocks_of("docs/internals/adding-an-operation.md") if kind != "console"
@@ -77,12 +77,16 @@ def test_an_op_needs_only_its_declaration_its_spec_and_its_kernel(python, tmp_pa
 
     python("-m", "tools.generate", PYTHONPATH=paths)
     exports = (copy / "kernels/tuned_kernels/__init__.py").read_text()
-    assert all(f'    "{name}",\n' in exports for name in ("hardsigmoid", "diff"))
+    assert all(f'    "{name}",\n' in exports for name in ("hardsigmoid", "deltas"))
     page = (copy / "docs/reference/ops/elementwise.md").read_text(encoding="utf-8")
     assert re.search(r"`hardsigmoid`.* \| floats \| yes \| yes \|", page)
 
-    options = "-v", "--op", "hardsigmoid", "--op", "diff"
+    options = "-v", "--op", "hardsigmoid", "--op", "deltas"
     output = python("-m", "conformance", *options, PYTHONPATH=paths).stdout
-    for name in ("hardsigmoid", "diff"):
+    for name in ("hardsigmoid", "deltas"):
         assert f"[{name}-float32-gradient] PASSED" in output
     python("-c", USE_THEM, PYTHONPATH=paths)
+    # The tests that go through every op need no edit for a new one.
+    tests = [copy / "tests" / each for each in ("ops/test_opinfo.py", "ops/test_declarations.py")]
+    tests.append(copy / "tests/tuner/test_usual_calls.py")
+    python("-m", "pytest", *tests, "-k", "hardsigmoid or deltas or usual_calls", PYTHONPATH=paths)

@@ -7,7 +7,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 
 import tuned_kernels as kernels
 from conformance.bounds import Inputs, as_outputs
-from conformance.spec import find_spec
+from conformance.spec import family_of, find_spec
 from tuned_kernels.runtime.registry import OPERATIONS
 
 pytestmark = pytest.mark.slow
@@ -81,7 +81,11 @@ def call_ours(name, info, sample):
     return result
 
 
-@pytest.mark.parametrize("entry", ENTRIES)
+def by_family(entries):
+    return [pytest.param(e, marks=pytest.mark.family(family_of(ENTRIES[e][0]))) for e in entries]
+
+
+@pytest.mark.parametrize("entry", by_family(ENTRIES))
 def test_samples(entry, device):
     name, info = ENTRIES[entry]
     dtypes = set(find_spec(name).dtypes) & set(info.supported_dtypes(device.type))
@@ -116,7 +120,9 @@ def test_samples(entry, device):
     assert count
 
 
-@pytest.mark.parametrize("entry", [e for e, (_, info) in ENTRIES.items() if info.error_inputs_func])
+@pytest.mark.parametrize(
+    "entry", by_family(e for e, (_, info) in ENTRIES.items() if info.error_inputs_func)
+)
 @pytest.mark.usefixtures("synchronous")
 def test_error_inputs(entry, device):
     name, info = ENTRIES[entry]

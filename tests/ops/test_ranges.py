@@ -14,7 +14,10 @@ from variants import under_every_variant
 
 import tuned_kernels as kernels
 
-pytestmark = [pytest.mark.slow, pytest.mark.family("reduce", "rows", "scan", "statistics")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.family("reduce", "rows", "scan", "sorting", "statistics"),
+]
 
 INF, NAN = math.inf, math.nan
 wide_dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

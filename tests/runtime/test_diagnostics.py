@@ -43,7 +43,9 @@ def test_dispatch_says_what_it_chose_and_why_it_passed_a_row_over(caplog, databa
     with caplog.at_level(logging.DEBUG, "tuned_kernels"):
         choice = kernels.explain(kernels.relu, X)
     (line,) = lines_of(caplog, "dispatch")
-    assert line.startswith('relu(float32,float32) {"elements":4096} on emulated: ')
+    assert line.startswith(
+        'relu(float32,float32) {"inputs":"aligned","pack":4} {"elements":4096} on'
+    )
     assert re.search(rf"{re.escape(str(choice))}. Rows passed over: \d tuned on other source", line)
 
 

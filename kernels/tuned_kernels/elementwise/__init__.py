@@ -1,6 +1,6 @@
 """Ops whose every output element is a formula of the inputs at its position."""
 
-# `make generate` adds and removes the imports of operations, and writes `__all__`.
+# `make generate` adds the imports of new operations, and writes `__all__`.
 from tuned_kernels.elementwise.activations import (
     elu,
     gelu,

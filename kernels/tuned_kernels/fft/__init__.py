@@ -1,6 +1,6 @@
 """Discrete Fourier transforms, as `torch.fft`."""
 
-# `make generate` adds and removes the imports of operations, and writes `__all__`.
+# `make generate` adds the imports of new operations, and writes `__all__`.
 from tuned_kernels.fft.shifts import fftshift, ifftshift
 from tuned_kernels.fft.transforms import fft, fft2, ifft, ifft2, irfft, irfft2, rfft, rfft2
 

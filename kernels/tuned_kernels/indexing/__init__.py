@@ -1,6 +1,6 @@
 """Ops that read or write at positions given by a tensor."""
 
-# `make generate` adds and removes the imports of operations, and writes `__all__`.
+# `make generate` adds the imports of new operations, and writes `__all__`.
 from tuned_kernels.indexing.bincounts import bincount
 from tuned_kernels.indexing.embeddings import embedding
 from tuned_kernels.indexing.gathers import gather, gather_nd, index

@@ -1,6 +1,6 @@
 """Ops that move data without computing on it, and ops that make tensors from a few numbers."""
 
-# `make generate` adds and removes the imports of operations, and writes `__all__`.
+# `make generate` adds the imports of new operations, and writes `__all__`.
 from tuned_kernels.layout.copies import contiguous, copy_, fill_
 from tuned_kernels.layout.creation import arange, eye, full, linspace
 from tuned_kernels.layout.diagonals import diag, diagflat, tril, triu

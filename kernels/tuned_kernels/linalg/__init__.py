@@ -1,6 +1,6 @@
 """Batched linear algebra, as `torch.linalg`."""
 
-# `make generate` adds and removes the imports of operations, and writes `__all__`.
+# `make generate` adds the imports of new operations, and writes `__all__`.
 from tuned_kernels.linalg.eigenvalues import eigh
 from tuned_kernels.linalg.eliminations import det, inv, lu_factor, slogdet, solve
 from tuned_kernels.linalg.exponential import matrix_exp

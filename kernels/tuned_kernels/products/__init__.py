@@ -1,6 +1,6 @@
 """Ops that combine the rows of one operand with the columns of another."""
 
-# `make generate` adds and removes the imports of operations, and writes `__all__`.
+# `make generate` adds the imports of new operations, and writes `__all__`.
 from tuned_kernels.products.convolutions import conv1d, conv2d
 from tuned_kernels.products.distances import cdist, pdist
 from tuned_kernels.products.kronecker import khatri_rao, kron

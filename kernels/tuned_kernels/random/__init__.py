@@ -1,6 +1,6 @@
 """Random numbers: generators, distributions and low-discrepancy sequences."""
 
-# `make generate` adds and removes the imports of operations, and writes `__all__`.
+# `make generate` adds the imports of new operations, and writes `__all__`.
 from tuned_kernels.random.basic import bernoulli, rand, randint, randn, randperm
 from tuned_kernels.random.categories import multinomial
 from tuned_kernels.random.distributions import (

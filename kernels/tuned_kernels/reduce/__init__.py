@@ -1,6 +1,6 @@
 """Ops that reduce any set of dimensions to one value, all on one kernel template."""
 
-# `make generate` adds and removes the imports of operations, and writes `__all__`.
+# `make generate` adds the imports of new operations, and writes `__all__`.
 from tuned_kernels.reduce.extremes import amax, amin, argmax, argmin, max, min
 from tuned_kernels.reduce.moments import kurtosis, logsumexp, skew, std, var
 from tuned_kernels.reduce.totals import all, any, dot, mean, prod, sum, trace

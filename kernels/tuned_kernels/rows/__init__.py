@@ -1,6 +1,6 @@
 """Ops that rewrite each row by its own statistics, all on one kernel template."""
 
-# `make generate` adds and removes the imports of operations, and writes `__all__`.
+# `make generate` adds the imports of new operations, and writes `__all__`.
 from tuned_kernels.rows.backward import (
     activation_backward,
     group_norm_backward,

@@ -1,6 +1,6 @@
 """Scans along a dimension, and the prefix sums on which other families build."""
 
-# `make generate` adds and removes the imports of operations, and writes `__all__`.
+# `make generate` adds the imports of new operations, and writes `__all__`.
 from tuned_kernels.scan.cumulative import cumprod, cumsum, exclusive_cumsum
 from tuned_kernels.scan.prefix_sum import Offsets, PrefixSum
 

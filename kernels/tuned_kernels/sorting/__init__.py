@@ -1,6 +1,6 @@
 """Sorting and selection, and the radix sort on which other families build."""
 
-# `make generate` adds and removes the imports of operations, and writes `__all__`.
+# `make generate` adds the imports of new operations, and writes `__all__`.
 from tuned_kernels.sorting.listings import argsort, sort, topk
 from tuned_kernels.sorting.passes import RADIX_SOURCES
 from tuned_kernels.sorting.quantiles import quantile

@@ -1,6 +1,6 @@
 """Kernels on torch's COO, CSR and CSC tensors, and on 2:4 sparse matrices."""
 
-# `make generate` adds and removes the imports of operations, and writes `__all__`.
+# `make generate` adds the imports of new operations, and writes `__all__`.
 from tuned_kernels.sparse.arithmetic import add, div, mul, sub
 from tuned_kernels.sparse.formats import coalesce, to_coo, to_csc, to_csr, to_dense, transpose
 from tuned_kernels.sparse.multiply import spmm, spmv

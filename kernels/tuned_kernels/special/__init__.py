@@ -1,6 +1,6 @@
 """Special functions, as `torch.special`."""
 
-# `make generate` adds and removes the imports of operations, and writes `__all__`.
+# `make generate` adds the imports of new operations, and writes `__all__`.
 from tuned_kernels.special.functions import (
     bessel_j0,
     bessel_j1,

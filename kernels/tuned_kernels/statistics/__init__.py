@@ -1,6 +1,6 @@
 """Searching, counting and covariance: ops that stand on the other families."""
 
-# `make generate` adds and removes the imports of operations, and writes `__all__`.
+# `make generate` adds the imports of new operations, and writes `__all__`.
 from tuned_kernels.statistics.covariance import corrcoef, cov
 from tuned_kernels.statistics.histogram import histc
 from tuned_kernels.statistics.search import searchsorted

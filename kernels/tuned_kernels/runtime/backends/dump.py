@@ -16,6 +16,7 @@ from tuned_kernels.runtime.backends.base import Backend
 from tuned_kernels.runtime.backends.codegen import Function
 from tuned_kernels.runtime.backends.cuda import nvrtc, nvrtc_library, requirements
 from tuned_kernels.runtime.errors import SetupError
+from tuned_kernels.runtime.parsing import is_switched_on
 from tuned_kernels.runtime.sources import Kernel, Launch, digest
 
 # Where pip puts nvdisasm: with Triton, which a CUDA build of torch installs, or by itself.
@@ -27,8 +28,9 @@ def dump_if_asked(
     title: str, function: Function, launches: Sequence[Launch], backend: Backend
 ) -> None:
     """Each plan gets a folder. `title` is its op and its choice."""
-    if not (root := os.environ.get("KERNELS_DUMP")):
+    if not is_switched_on("KERNELS_DUMP"):
         return
+    root = os.environ["KERNELS_DUMP"]
     files, summary = {"plan.py": _plan_text(function)}, [title]
     for number, launch in enumerate(launches):
         stem = f"{number}-{launch.kernel.name}"
@@ -37,14 +39,15 @@ def dump_if_asked(
         summary += ["", f"{stem}: {launch.kernel.expression}", _geometry(launch), *notes]
     files["summary.txt"] = "\n".join(summary) + "\n"
     label = re.sub(r"\W+", "-", title.partition("(")[0])[:100]
-    folder = Path(root).expanduser() / f"{label}-{digest(function.source, *summary)[:8]}"
+    folder = Path(root, f"{label}-{digest(function.source, *summary)[:8]}")
     try:
+        folder = folder.expanduser()
         folder.mkdir(parents=True, exist_ok=True)
         for name, text in files.items():
             (folder / name).write_text(text, encoding="utf-8")
-    except OSError as error:
+    except (OSError, RuntimeError) as error:
         raise SetupError(
-            f"KERNELS_DUMP={root} cannot be written: {error.strerror}. Name a folder of your own."
+            f"KERNELS_DUMP={root} cannot be written: {error}. Name a folder of your own."
         ) from error
 
 

@@ -43,7 +43,7 @@ def chosen_row(call: Dispatchable, gpu: Gpu) -> tuple[Choice, Row | None]:
     choice, row = next(_usable(call, gpu, passed_over), None) or (call.default(), None)
     if log.dispatch.isEnabledFor(logging.DEBUG):
         key, reasons = call.key, ", ".join(f"{n} {why}" for why, n in passed_over.items())
-        line = f"{key.op}({key.dtypes}) {key.sizes} on {gpu.name}: {choice}"
+        line = f"{key.op}({key.dtypes}) {key.traits} {key.sizes} on {gpu.name}: {choice}"
         line += f". Rows passed over: {reasons}" if reasons else ""
         log.dispatch.debug("%s", printable(line))
     return choice, row
