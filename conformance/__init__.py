@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from conformance import shapes as shapes
     from conformance import values as values
+    from conformance.bounds import close as close
     from conformance.bounds import exact as exact
     from conformance.bounds import satisfies as satisfies
     from conformance.bounds import summed as summed
@@ -21,7 +22,11 @@ if TYPE_CHECKING:
     from conformance.comparison import require as require
     from conformance.draw import Draw as Draw
     from conformance.engine.report import Failure as Failure
+    from conformance.engine.report import Finding as Finding
     from conformance.engine.report import Report as Report
+    from conformance.oracles.measured import measured as measured
+    from conformance.patterns import size as size
+    from conformance.patterns import tensor as tensor
     from conformance.pytest_support.suites import suite as suite
     from conformance.recipes import call as call
     from conformance.spec import Invalid as Invalid
@@ -30,12 +35,13 @@ if TYPE_CHECKING:
 
 # Names load on first use: only `suite` needs pytest, and a worker can start before torch is in.
 _HOMES = {
-    **dict.fromkeys(("exact", "satisfies", "summed", "ulps", "within"), "bounds"),
+    **dict.fromkeys(("close", "exact", "satisfies", "summed", "ulps", "within"), "bounds"),
     **dict.fromkeys(("arguments", "check"), "checking"),
     **dict.fromkeys(("compare", "require"), "comparison"),
-    **dict.fromkeys(("Failure", "Report"), "engine.report"),
+    **dict.fromkeys(("Failure", "Finding", "Report"), "engine.report"),
     **dict.fromkeys(("Invalid", "Spec", "register"), "spec"),
     **{"Draw": "draw", "call": "recipes", "suite": "pytest_support.suites"},
+    **{"measured": "oracles.measured", "size": "patterns", "tensor": "patterns"},
     **{"shapes": "shapes", "values": "values"},
 }
 __all__ = sorted(_HOMES)

@@ -6,8 +6,8 @@ A judge sees a case's inputs once, and returns the function that verifies any nu
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -24,8 +24,44 @@ Transform = Callable[[Tensor], Tensor]
 SUM_RULE = "1 ulp + eps·((4 + 2√n)·Σ|terms| + n/2·|result|), and exact on small integers"
 
 
+class Written(dict[str, Tensor]):
+    """Stands among the results for the arguments that a call wrote to, by name."""
+
+
+def named_results(result: object, name: str = "result") -> Iterator[tuple[str, Any]]:
+    """The parts of a tuple, list, dict or dataclass, at any depth. None or text is no result."""
+    if isinstance(result, Written):
+        yield from ((f"new {key}", each) for key, each in result.items())
+    elif isinstance(result, Mapping):
+        for key in sorted(result, key=str):
+            yield from named_results(result[key], f"{name}[{key!r}]")
+    elif isinstance(result, tuple | list):
+        is_single = sum(not isinstance(each, Written) for each in result) == 1
+        for number, each in enumerate(result):
+            yield from named_results(each, name if is_single else f"{name} {number}")
+    elif any(map(torch.is_tensor, (parts := _fields_of(result)).values())):
+        yield from named_results(parts, name)
+    elif not isinstance(result, str | None):
+        yield name, result
+
+
+def _fields_of(result: Any) -> dict[str, Any]:
+    return {x.name: getattr(result, x.name) for x in fields(result)} if is_dataclass(result) else {}
+
+
 def as_results(result: object) -> tuple[Any, ...]:
-    return tuple(result) if isinstance(result, tuple | list) else (result,)
+    return tuple(each for _, each in named_results(result))
+
+
+def with_writes(result: object, written: Mapping[str, Tensor]) -> object:
+    """A call's result and then what it wrote. It may hand the written tensors back, or not."""
+    if not written:
+        return result
+
+    def own(leaf: object) -> object:
+        return None if any(leaf is each for each in written.values()) else leaf
+
+    return tree_map(own, result), Written({name: each.clone() for name, each in written.items()})
 
 
 def as_outputs(result: object) -> tuple[Any, ...]:
@@ -60,9 +96,17 @@ class Inputs:
     strict: bool = False
 
     @cached_property
-    def results(self) -> tuple[Any, ...]:
+    def named(self) -> list[tuple[str, Any]]:
         """The reference at the inputs' own dtypes: it gives shapes, dtypes and strides."""
-        return as_results(self.reference(*self.args, **self.kwargs))
+        return list(named_results(self.reference(*self.args, **self.kwargs)))
+
+    @property
+    def results(self) -> tuple[Any, ...]:
+        return tuple(each for _, each in self.named)
+
+    @property
+    def output_names(self) -> list[str]:
+        return [name for name, each in self.named for _ in _as_tensors(each)]
 
     @cached_property
     def native(self) -> tuple[Tensor, ...]:
@@ -184,6 +228,20 @@ def ulps(count: float) -> Judge:
     """Within `count` units in the last place of the result. Half a unit is correctly rounded."""
     judge = within(lambda answer, *args, **kwargs: count * answer.ulp, f"{count:g} ulp")
     vars(judge)["source_text"] = f"conformance.ulps({count!r})"
+    return judge
+
+
+def close(*, rtol: float, atol: float) -> Judge:
+    """Within `atol + rtol * abs(expected)`, as `torch.testing.assert_close` would have it."""
+    for name, value in (("rtol", rtol), ("atol", atol)):
+        if not (isinstance(value, int | float) and 0 <= value < math.inf):
+            raise ValueError(f"close: {name} must be a finite number of at least 0, not {value!r}")
+
+    def allowance(answer: Answer, *args: Any, **kwargs: Any) -> Tensor:
+        return atol + rtol * answer.exact.abs().nan_to_num(0.0, 0.0)
+
+    judge = within(allowance, f"{atol:g} + {rtol:g}·|result|")
+    vars(judge)["source_text"] = f"conformance.close(rtol={rtol!r}, atol={atol!r})"
     return judge
 
 

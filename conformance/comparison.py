@@ -11,6 +11,7 @@ from tuned_kernels.runtime import sparsity
 _PIECE = 1 << 25
 # As floats, the first reads as NaN and the second as a huge finite number.
 POISONS = (0xFF, 0x7B)
+UNWRITTEN = " (the poison: it was never written)"
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -53,11 +54,11 @@ def compare(
         return
     first = first_false(good)
     bound = rule if allowed is None else f"{tensors[2][first].item():.3g} ({rule})"
-    unwritten = [" (the poison: it was never written)"] * _is_poison(got[first])
+    unwritten = UNWRITTEN if _is_poison(got[first]) else ""
     raise Wrong(
         "values",
         f"{_share(good)} of the {name} are wrong\n"
-        f"first, at {list(first)}: got {_show(got[first])}{''.join(unwritten)}, "
+        f"first, at {list(first)}: got {_show(got[first])}{unwritten}, "
         f"expected {_show(expected[first])}, bound {bound}",
     )
 
@@ -103,11 +104,11 @@ def _close(got: Tensor, exact: Tensor, allowed: Tensor) -> Tensor:
 
 
 def _is_poison(element: Tensor) -> bool:
-    """In a byte or in an integer, poison is too like an ordinary value to tell."""
+    """In a byte or an integer, poison is too like an ordinary value to tell. So is the NaN one."""
     if element.dtype.itemsize == 1 or not (element.is_floating_point() or element.is_complex()):
         return False
     raw = element.reshape(1).clone(memory_format=torch.contiguous_format).view(torch.uint8)
-    return any(bool((raw == poison).all()) for poison in POISONS)
+    return bool((raw == POISONS[1]).all())
 
 
 def _share(good: Tensor) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -105,6 +106,8 @@ class Draw:
         else:
             geometry = LAYOUTS[layout].arrange(shape)
         lazy = layout == "lazy" and dtype in (*dtypes.FLOATS, *dtypes.COMPLEX)
+        # A single element is contiguous, and so stays negated in a kernel that copies all else.
+        lazy &= self.extended or dtype.is_complex or math.prod(shape) > 1
         return Recipe(name, shape, dtype, *geometry, values, along, lazy)
 
     def index(

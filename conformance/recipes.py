@@ -20,7 +20,7 @@ class Recipe:
     """A tensor. Its `values` take dimension `along` for their rows.
 
     A `lazy` one is a conjugated view if it is complex and a negated one otherwise. One that is
-    `on_host` stays on the CPU, as a 0-d operand may.
+    `on_host` stays on the CPU, as a 0-d operand may. A `frozen` one never requires grad.
     """
 
     name: str
@@ -32,6 +32,7 @@ class Recipe:
     along: int = -1
     lazy: bool = False
     on_host: bool = False
+    frozen: bool = False
 
     @property
     def numel(self) -> int:

@@ -17,8 +17,11 @@ from conformance.bounds import Judge, exact
 from conformance.draw import Draw
 from conformance.recipes import Arguments
 from conformance.values import Values
+from tuned_kernels._torch_compat import keystr, tree_leaves_with_path
 from tuned_kernels.runtime.dtypes import FLOATS
 
+# The names of the arguments that an op writes to, by their places or their keywords.
+Writes = Mapping[int | str, str]
 Cases = Callable[[Draw], Arguments]
 
 
@@ -110,7 +113,37 @@ class Spec:
     strict_gradient: StrictGradient | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class ForeignSpec(Spec):
+    """The spec of an op that we have no kernel for. A case that its reference refuses is declined.
+
+    If it `writes` to arguments, its reference is made with
+    `adapters.returning_writes`. `inferred` says what was guessed from an example. With
+    `may_round_result`, a result may have the first argument's dtype in place of the reference's.
+    """
+
+    writes: Writes = field(default_factory=dict)
+    inferred: str = ""
+    may_round_result: bool = False
+
+
+def written_by(spec: Spec, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return written_among(spec.writes if isinstance(spec, ForeignSpec) else {}, args, kwargs)
+
+
+def written_among(writes: Writes, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Each tensor by its name. An argument may be a list of them, or None."""
+    given = {name: kwargs[at] if isinstance(at, str) else args[at] for at, name in writes.items()}
+    return {
+        name + keystr(path): leaf
+        for name, argument in given.items()
+        for path, leaf in tree_leaves_with_path(argument)
+        if leaf is not None
+    }
+
+
 _specs: dict[str, Spec] = {}
+_registered: dict[str, Spec] = {}
 _families: dict[str, str] = {}
 
 
@@ -118,27 +151,23 @@ def register(spec: Spec) -> Spec:
     """Makes a spec known by its name to `like=`, `--target` and `@kernels.tunable`.
 
     Args:
-        spec: The spec. It replaces any spec that you registered earlier under the same name.
+        spec: The spec. It takes the place of any other of that name, a built-in one too. Our own
+            operations are still held to their own specs.
 
     Returns:
         The same spec.
-
-    Raises:
-        ValueError: If a built-in spec has that name.
     """
     if not isinstance(spec, Spec):
         raise TypeError(f"register: spec must be a conformance.Spec, not {type(spec).__name__}")
-    if spec.name in _built_in_names():
-        raise ValueError(f"register: {spec.name!r} is a built-in spec. Choose another name.")
-    _specs[spec.name] = spec
+    _registered[spec.name] = spec
     return spec
 
 
-def built_in(name: str, **fields: Any) -> None:
+def built_in(name: str, kind: type[Spec] = Spec, **fields: Any) -> None:
     """Declares one of the specs under `specs/`. A reference of our own making is no baseline."""
     is_pytorchs = str(getattr(fields["reference"], "__module__", "")).startswith("torch")
     fields.setdefault("has_baseline", is_pytorchs or fields.get("baseline") is not None)
-    _specs[name] = Spec(name, **fields)
+    _specs[name] = kind(name, **fields)
     caller = sys._getframe(1).f_globals["__name__"]
     _families[name] = caller.removeprefix("conformance.specs.").partition(".")[0]
 
@@ -157,9 +186,18 @@ def family_of(name: str) -> str | None:
     return _families.get(name)
 
 
-def known_specs() -> Mapping[str, Spec]:
+def own_specs() -> dict[str, Spec]:
+    """The built-in ones, whatever a user has registered."""
     _built_in_names()
     return _specs
+
+
+def known_specs() -> Mapping[str, Spec]:
+    return own_specs() | _registered
+
+
+def own_spec(name: str) -> Spec:
+    return own_specs().get(name) or find_spec(name)
 
 
 def find_spec(name: str) -> Spec:

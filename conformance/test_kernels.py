@@ -8,7 +8,7 @@ from conformance.engine.groups import groups, runs_at
 from conformance.engine.remote import Locator
 from conformance.pytest_support.selection import selected_kernels, subject_of
 from conformance.pytest_support.suites import Settings, option, run_group
-from conformance.spec import known_specs
+from conformance.spec import own_specs
 from tuned_kernels.runtime.op import OPS
 from tuned_kernels.runtime.registry import OPERATIONS
 
@@ -36,5 +36,5 @@ def test_every_op_has_a_spec(request: pytest.FixtureRequest) -> None:
         pytest.skip("it is about our own kernels")
     declared = {name.partition("/")[0] for name, op in OPS.items() if op.is_built_in}
     public = {name for name, function in OPERATIONS.items() if not hasattr(function, "like")}
-    missing = {*declared, *public} - known_specs().keys()
+    missing = {*declared, *public} - own_specs().keys()
     assert not missing, f"these ops have no spec under conformance/specs: {sorted(missing)}"

@@ -229,3 +229,85 @@ def listed(*numbers: complex) -> Values:
 
     repeated.__name__ = str(list(numbers))
     return repeated
+
+
+def steep(fill: Fill) -> Tensor:
+    """Around where an exponential overflows or underflows in float32."""
+    return 60 * fill.gaussian() if fill.is_inexact else normal(fill)
+
+
+def zero_rows(fill: Fill) -> Tensor:
+    """Some rows are all zeros, and others begin or end with a run of them."""
+    cut = 32 * fill.integers(0, fill.width // 32 + 1, per_row=True).long()
+    is_zero = (fill.columns() < cut) ^ fill.one_in(2, per_row=True) | fill.one_in(3, per_row=True)
+    return normal(fill).masked_fill(is_zero, 0)
+
+
+def between(low: float, high: float) -> Values:
+    """From `low` to `high`. Each end that is finite occurs, as nearly as the dtype allows."""
+
+    def within(fill: Fill) -> Tensor:
+        least: float
+        most: float
+        if not fill.dtype.is_floating_point:
+            limits = torch.iinfo(torch.uint8 if fill.dtype is torch.bool else fill.dtype)
+            least, most = math.ceil(max(low, limits.min)), math.floor(min(high, limits.max))
+            inner = fill.integers(least, min(most + 1, 2**63 - 1)).long()
+        else:
+            least = _nearest_inside(low, high, fill.dtype)
+            most = _nearest_inside(high, low, fill.dtype)
+            spread = fill.gaussian().double()
+            if math.isfinite(high - low):
+                inner = low + (high - low) * torch.special.ndtr(spread)
+            elif math.isfinite(low) or math.isfinite(high):
+                inner = low + spread.abs() if math.isfinite(low) else high - spread.abs()
+            else:
+                inner = spread
+            inner = inner.clamp(least, most)
+        for end, stated in ((least, low), (most, high)):
+            inner = inner.masked_fill(fill.one_in(16), end) if math.isfinite(stated) else inner
+        return inner
+
+    within.__name__ = f"between {low:g} and {high:g}"
+    return within
+
+
+def _nearest_inside(end: float, other: float, dtype: torch.dtype) -> float:
+    limits = torch.finfo(dtype)
+    end = min(max(end, limits.min), limits.max)
+    rounded = torch.tensor(end, dtype=torch.float64).to(dtype).item()
+    if (rounded - end) * (other - end) >= 0:
+        return rounded
+    step = max(2.0 ** math.frexp(end)[1] / 2, limits.tiny) * limits.eps
+    return rounded + math.copysign(step, other - end)
+
+
+def offsets(total: int) -> Values:
+    """Rising from 0 to `total`. Some neighbours are equal, as for an empty sequence."""
+
+    def rising(fill: Fill) -> Tensor:
+        inner = fill.integers(0, total + 1).long().sort(-1).values
+        ends = torch.where(fill.columns() == fill.width - 1, total, inner)
+        return ends.masked_fill(fill.columns() == 0, 0)
+
+    rising.__name__ = f"offsets up to {total}"
+    return rising
+
+
+def padded(kind: Values, padding: int) -> Values:
+    def with_padding(fill: Fill) -> Tensor:
+        return kind(fill).long().masked_fill(fill.one_in(4), padding)
+
+    with_padding.__name__ = f"{kind.__name__}, and {padding}"
+    return with_padding
+
+
+def distinct(limit: int) -> Values:
+    """Indices below `limit`, each at most once. There must be no more elements than that."""
+
+    def shuffled(fill: Fill) -> Tensor:
+        order = torch.randperm(limit, generator=fill.generator, device=fill.generator.device)
+        return order[: math.prod(fill.shape)].reshape(fill.shape)
+
+    shuffled.__name__ = f"distinct indices below {limit}"
+    return shuffled

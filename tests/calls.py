@@ -7,9 +7,9 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from conformance.checking import make_subject
 from conformance.draw import Pairwise
 from conformance.engine.trial import Trial
+from conformance.subjects import make_subject
 from tuned_kernels.runtime.planning.introspection import first_call
 from tuned_kernels.runtime.registry import OPERATIONS
 from tuner.workloads import entries, sources

@@ -14,7 +14,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from conformance.spec import known_specs
+from conformance.spec import own_specs
 from tools import exports, fact_tables, speed_chart, speed_tables
 from tuned_kernels.runtime.registry import OPERATIONS
 
@@ -36,7 +36,7 @@ def filled(text: str) -> str:
 def outdated() -> dict[Path, str]:
     """The files that differ from what they should be, each with its right text."""
     wanted = exports.files()  # First, as it imports any op that is not yet exported.
-    if unspecified := sorted(OPERATIONS.keys() - known_specs().keys()):
+    if unspecified := sorted(OPERATIONS.keys() - own_specs().keys()):
         raise SystemExit(f"Write a spec under conformance/specs/ for {', '.join(unspecified)}.")
     wanted |= {page: filled(page.read_text(encoding="utf-8")) for page in PAGES}
     return {path: text for path, text in wanted.items() if path.read_text(encoding="utf-8") != text}

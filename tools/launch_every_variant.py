@@ -14,13 +14,13 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import tuned_kernels as kernels
-from conformance.checking import make_subject
 from conformance.draw import Pairwise
 from conformance.engine.devices import choose_device
 from conformance.engine.forcing import ForcedFunction, alternatives
 from conformance.engine.groups import variants_of
 from conformance.engine.trial import Trial
 from conformance.layouts import LAYOUTS
+from conformance.subjects import make_subject
 from tuned_kernels.runtime import sparsity
 from tuned_kernels.runtime.planning.introspection import first_call
 from tuned_kernels.runtime.registry import OPERATIONS

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import zlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 from typing import Protocol
 
@@ -12,7 +13,7 @@ import torch
 from conformance.draw import Case, Pairwise
 from conformance.engine.groups import Group, groups, variants_of
 from conformance.engine.narrowing import Narrowing
-from conformance.engine.report import Failure, Report, explain_failure
+from conformance.engine.report import Failure, Report, explain
 from conformance.engine.runner import Outcome
 from conformance.engine.shrink import Shrinker
 from conformance.engine.subject import Subject
@@ -52,8 +53,13 @@ class Campaign:
         every_variant: bool,
         shrink: bool = True,
         selected: Collection[str] | None = None,
+        on_failure: Callable[[Case, Outcome], None] | None = None,
     ) -> None:
-        """If only some groups will run, their ids are `selected`."""
+        """If only some groups will run, their ids are `selected`.
+
+        With `on_failure`, a wrong case is handed to that, and the run goes on.
+        """
+        self._on_failure = on_failure
         self._shrinks, self._selected = shrink, selected
         self.subject, self.runner, self._device, self._seed = subject, runner, device, seed
         self.groups = groups(subject, depth, every_variant=every_variant)
@@ -66,6 +72,13 @@ class Campaign:
         return {
             group.id: self._draw(group, group.count, pick) for group in self.groups if group.pins
         }
+
+    def with_runner(self, runner: RunsCases) -> Campaign:
+        """The same cases, for another runner."""
+        _ = self.cases
+        twin = copy.copy(self)
+        twin.runner, twin._prepared = runner, set()
+        return twin
 
     def run(self, group: Group, report: Report) -> None:
         """Counts the group's cases in `report`. Raises `Failure` at the first that is wrong."""
@@ -98,10 +111,13 @@ class Campaign:
     def try_case(self, case: Case, report: Report, *, shrink: bool = True) -> bool:
         """Whether the kernel took the case."""
         outcome = self.runner.run_case(case)
+        if outcome.status == "failed" and self._on_failure:
+            self._on_failure(case, outcome)
+            return True
         if outcome.status == "failed":
             shrinker = Shrinker(self.subject, self.runner.run_case, case, outcome)
             finding = shrinker.shrunk() if shrink and self._shrinks else shrinker.as_it_is()
-            raise explain_failure(self.subject, finding, self._device)
+            raise Failure.of([explain(self.subject, finding, self._device)])
         report.count(case, outcome)
         return outcome.status == "passed"
 

@@ -27,6 +27,7 @@ _CASES_PER_CHECK = 360
 # In our own suite, a case runs under several variants, and each is a new kernel to compile.
 _OUR_CASES_PER_SHARE = 1
 _FULL_DEPTH_FACTOR = 3
+_MANY_CALLS = 140  # More than a signed byte counts.
 _GRADIENT_CASES_PER_CHECK = 120
 
 
@@ -58,6 +59,8 @@ def groups(subject: Subject, depth: str, *, every_variant: bool) -> list[Group]:
             group_id = f"{name}-{sort}-{label.replace(' ', '_')}"
             found.append(Group(group_id, "huge" if sort == "huge" else "invalid", pins, 1))
     if not is_our_suite:
+        pins = {"dtype": dtypes.name(subject.dtypes[0]), "layout": "contiguous", "extent": "small"}
+        found.append(Group(f"{name}-many_calls", "layout", {**pins, "calls": _MANY_CALLS}, 1))
         found.append(Group(f"{name}-accepted", "accepted", {}, 100))
     elif variants_of(name):
         found.append(Group(f"{name}-variants", "variants", {}, 400))

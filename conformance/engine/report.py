@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -11,10 +13,13 @@ import torch
 from conformance.draw import Case
 from conformance.engine.reproducer import Reproducer
 from conformance.engine.runner import Outcome
-from conformance.engine.shrink import Finding
+from conformance.engine.shrink import Shrunk
 from conformance.engine.subject import CARRIED, Subject
-from tuned_kernels._torch_compat import tree_leaves
+from tuned_kernels._torch_compat import tree_leaves, tree_map
 from tuned_kernels.runtime.cards import requested_card
+
+# The worst first: a silent fault is worse than one that its caller hears of.
+KINDS = ("wrong", "memory", "crash", "hang", "unstable", "raised")
 
 
 @dataclass
@@ -28,6 +33,7 @@ class Report:
     variants: set[tuple[str, str]] = field(default_factory=set)
     unrunnable: set[tuple[str, str]] = field(default_factory=set)
     gradients: int = 0  # Of the cases that passed, those of the backward pass.
+    inferred: str = ""  # What was guessed from `example=`.
 
     @property
     def checked(self) -> int:
@@ -48,21 +54,99 @@ class Report:
         if self.gradients:
             lines.append(f"  {self.gradients} of those passed were of gradients")
         lines += [f"  {count} by {reason}" for reason, count in self.declined.most_common(6)]
+        if self.inferred:
+            lines.append(f"  inferred from the example: {self.inferred}")
         return "\n".join(lines)
+
+    def to_json(self) -> str:
+        """One JSON object. It has the same fields as a failure's, with no `findings` in it."""
+        return _as_json(self, [])
+
+
+@dataclass
+class Finding:
+    """One cause of failure, and the small `case` that shows it. `str()` gives its whole report.
+
+    Attributes:
+        kind: "wrong" for a silent wrong result, "memory", "crash", "hang", "unstable" or "raised".
+        case: What `check` takes as `case=`.
+        description: The fault, its arguments, and which of their features matter.
+        reproducer: Lines of Python that run the case again.
+        count: How many of the drawn cases failed from this cause.
+    """
+
+    kind: str
+    case: Case
+    description: str
+    reproducer: str
+    count: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.description}\n\nTo reproduce it:\n\n{self.reproducer}"
+
+
+def kind_of(outcome: Outcome) -> str:
+    if outcome.fatal:
+        return "crash"
+    if outcome.raised:
+        return "raised"
+    return {"repeat": "unstable"}.get(
+        outcome.kind, outcome.kind if outcome.kind in KINDS else "wrong"
+    )
+
+
+def _as_json(report: Report | None, findings: Sequence[Finding]) -> str:
+    record: dict[str, object] = {}
+    if report:
+        record = {"kernel": report.name, "back_end": report.back_end, "passed": report.checked}
+        record |= {"passed_by_dtype": report.by_dtype, "passed_gradients": report.gradients}
+        record |= {"declined": report.declined, "inferred": report.inferred or None}
+    # A case may hold an infinity or a tuple, which JSON lacks. The reproducer has it exactly.
+    listed = [{**vars(each), "case": tree_map(_plain, each.case)} for each in findings]
+    return json.dumps({**record, "findings": listed}, default=repr)
+
+
+def _plain(leaf: object) -> object:
+    return repr(leaf) if isinstance(leaf, float) and not math.isfinite(leaf) else leaf
 
 
 class Failure(AssertionError):
-    """A kernel is wrong. `case` holds the features of the small case that shows it, if one does."""
+    """A kernel is wrong, or nothing could be checked.
+
+    Attributes:
+        findings: Each distinct cause, the worst first.
+        case: The small case that shows the worst, if there is one.
+        report: What passed.
+    """
 
     __module__ = "conformance"  # As a traceback should name it.
 
-    def __init__(self, message: str, case: Case | None = None) -> None:
+    def __init__(
+        self, message: str, findings: Sequence[Finding] = (), report: Report | None = None
+    ) -> None:
         super().__init__(message)
-        self.case = case
+        self.findings, self.report = list(findings), report
+        self.case = findings[0].case if findings else None
+
+    @classmethod
+    def of(cls, findings: Sequence[Finding], report: Report | None = None) -> Failure:
+        worst, *others = ordered = sorted(findings, key=lambda each: KINDS.index(each.kind))
+        parts = [worst.description]
+        for each in others:
+            parts.append(f"Also, {each.description}\n  case = {each.case!r}")
+        if report:
+            parts.append(f"Otherwise, {report}")
+        lead = "The first of those is the worst. " if others else ""
+        parts.append(f"{lead}To reproduce it:\n\n{worst.reproducer}")
+        return cls("\n\n".join(parts), ordered, report)
+
+    def to_json(self) -> str:
+        """One JSON object: the counts of what passed and was declined, and the `findings`."""
+        return _as_json(self.report, self.findings)
 
 
-def explain_failure(subject: Subject, finding: Finding, device: torch.device) -> Failure:
-    drawn, outcome, contrasts = finding
+def explain(subject: Subject, shrunk: Shrunk, device: torch.device) -> Finding:
+    drawn, outcome, contrasts, _ = shrunk
     headline, *details = outcome.detail.splitlines()
     out = f", out=<{drawn.out}>" if drawn.out else ""
     facts = [("call", f"{subject.name}({drawn.arguments}{out}) on {device}")]
@@ -81,15 +165,14 @@ def explain_failure(subject: Subject, finding: Finding, device: torch.device) ->
         *details,
         "",
         *(f"  {label:{width}}  {text}" for label, text in facts),
-        "",
-        "To reproduce it:",
-        "",
+    ]
+    script = [
         *dict.fromkeys(("import conformance", *reproducer.imports, *_imports_for(case))),
         *_card_lines(),
         f"case = {case!r}",
         f"conformance.check({', '.join(arguments)}, case=case)",
     ]
-    return Failure("\n".join(lines), case)
+    return Finding(kind_of(outcome), case, "\n".join(lines), "\n".join(script))
 
 
 def _card_lines() -> list[str]:

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from dataclasses import dataclass
+
+from torch import Tensor
+
+from tuned_kernels._torch_compat import tree_leaves
 
 # These are written in full, as a user's kernel often has the name of its reference.
 _LIBRARIES = {
@@ -29,9 +34,19 @@ class ReproducerWriter:
         self.imports: list[str] = []
         self._taken: dict[str, object] = {}
 
+    def literal(self, value: object, fallback: str) -> str:
+        """Its `repr`, unless it holds a function or a tensor, which no text would rebuild."""
+        if any(callable(each) or isinstance(each, Tensor) for each in tree_leaves(value)):
+            return self.name(value, fallback)
+        if any(isinstance(x, float) and not math.isfinite(x) for x in tree_leaves(value)):
+            self.imports.append("from math import inf, nan")
+        return repr(value)
+
     def name(self, value: object, fallback: str) -> str:
         if isinstance(text := getattr(value, "source_text", None), str):
             return text
+        if isinstance(owner := getattr(value, "__self__", None), type):
+            return f"{self.name(owner, fallback)}.{getattr(value, '__name__', '')}"
         name, module = getattr(value, "__name__", ""), getattr(value, "__module__", None) or ""
         for home, (statement, prefix) in _LIBRARIES.items():
             if getattr(sys.modules.get(home), name, None) is value:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from conformance.bounds import as_outputs
-from conformance.comparison import POISONS, Wrong, first_line, resolved
+from conformance.comparison import POISONS, UNWRITTEN, Wrong, first_line, resolved
 from conformance.draw import Case
 from conformance.engine import devices
 from conformance.engine.forcing import Declined, ForcedConfig, ForcedFunction, alternatives
@@ -28,7 +28,7 @@ from conformance.engine.memory_budget import gibibytes, within_memory_budget
 from conformance.engine.subject import Drawn, Subject
 from conformance.engine.trial import BadSpec, Trial, check_repeat, same_bits
 from conformance.recipes import Assembled
-from conformance.spec import Invalid
+from conformance.spec import ForeignSpec, Invalid
 from tuned_kernels import SetupError
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels.runtime import faults
@@ -38,6 +38,7 @@ from tuned_kernels.runtime.planning.call import Call
 from tuned_kernels.runtime.planning.introspection import capture
 from tuned_kernels.runtime.sources import Kernel
 
+_NOT_THE_KERNELS = r"-packages/triton/|/contextlib\.py$"
 _STALE = "on a second call, it returned its last result"
 _NEXT_SEED = "on a second call, with new values in the same tensors"
 
@@ -52,11 +53,24 @@ class Outcome:
     variants: frozenset[tuple[str, str]] = frozenset()
     forced: ForcedConfig | None = None
     fatal: bool = False
+    raised: bool = False  # Then `kind` is the exception's name.
+
+    @property
+    def is_of_values(self) -> bool:
+        return self.kind in ("values", "repeat", "second pass")
+
+    @property
+    def symptom(self) -> str:
+        """Any fault but wrong values is known by its words and line, whatever its numbers are."""
+        if self.is_of_values:
+            return self.kind
+        words, _, origin = self.detail.partition("\n")
+        return re.sub(r"\[.*\]|\(.*\)|\d+", "", words) + origin
 
     @property
     def is_of_next_seed(self) -> bool:
         """Whether the values that failed are those that the next seed starts with."""
-        return self.detail.startswith(_NEXT_SEED)
+        return self.detail.startswith((_NEXT_SEED, _STALE))
 
 
 class CaseRunner:
@@ -153,6 +167,7 @@ class CaseRunner:
         with (
             within_memory_budget(drawn.arguments.recipes, device),
             warnings.catch_warnings(),
+            torch.inference_mode(False),
             torch.no_grad(),
         ):
             warnings.simplefilter("ignore")
@@ -174,6 +189,9 @@ class CaseRunner:
             tensors = "; ".join(f"{each}: {each.describe()}" for each in drawn.arguments.recipes)
             error.add_note(f"only= raised this for the arguments ({drawn.arguments}). {tensors}")
             raise
+
+        if isinstance(self._subject.spec, ForeignSpec) and (reason := trial.refusal()):
+            return Outcome("declined", reason)
 
         pinned = ForcedConfig(*drawn.case["forced"]) if "forced" in drawn.case else None
         run: Callable[[Trial, ForcedFunction, Drawn], None]
@@ -202,9 +220,9 @@ class CaseRunner:
             if drawn.invalid:
                 self._recovers(device)
             elif not (drawn.arguments.split or drawn.backward):
-                self._forgets(
-                    trial, ForcedFunction(function, pinned) if pinned else function, drawn
-                )
+                unobserved = ForcedFunction(function, pinned) if pinned else function
+                self._forgets(trial, unobserved, drawn)
+                self._stays_right(trial, unobserved, drawn)
         except (BadSpec, SetupError):
             raise
         except Exception as error:
@@ -222,12 +240,15 @@ class CaseRunner:
             return Outcome("failed", error.message, error.kind, forced=forced)
         kind, fatal = type(error).__name__, not devices.is_usable(device)
         detail = f"it raised {kind}: {first_line(error)}{_origin(error)}"
-        return Outcome("failed", detail, kind, forced=forced, fatal=fatal)
+        return Outcome("failed", detail, kind, forced=forced, fatal=fatal, raised=True)
 
     def _agrees(self, trial: Trial, function: ForcedFunction, drawn: Drawn) -> None:
         """Two runs that differ in every way that must not matter."""
         side_stream = drawn.stream == "side" and self._device.type == "cuda"
-        first = _run(trial, function, poison=POISONS[0])
+        try:
+            first = _run(trial, function, poison=POISONS[0])
+        except Wrong as wrong:
+            raise _telling_poison_from_nan(wrong, trial, function) from None
         if first is None or drawn.arguments.split:
             return
         first = [resolved(output).clone() for output in first]
@@ -244,7 +265,7 @@ class CaseRunner:
         own = [each for each in earlier if not any(shares_storage(x, each) for x in trial.tensors)]
         saved = [resolved(output).clone() for output in own]
         trial.refill(drawn.case.get("seed", 0) + 1)
-        if not trial.out_fits:
+        if trial.refusal() or not trial.out_fits:
             return
         later: list[Any] = []
 
@@ -259,6 +280,19 @@ class CaseRunner:
             circumstance = _STALE if is_stale else _NEXT_SEED
             raise Wrong(wrong.kind, f"{circumstance}: {wrong.message}") from None
         check_repeat(saved, own, "a later call overwrote an earlier result")
+
+    def _stays_right(self, trial: Trial, function: Callable[..., Any], drawn: Drawn) -> None:
+        """State may build up, as in a counter that wraps or a result that is kept once warm."""
+        for number in range(2, drawn.case.get("calls", 0)):
+            trial.refill(drawn.case.get("seed", 0) + number)
+            if trial.refusal() or not trial.out_fits:
+                continue
+            try:
+                _run(trial, function, poison=None)
+            except Wrong as wrong:
+                raise Wrong(
+                    "repeat", f"after many calls with new values: {wrong.message}"
+                ) from None
 
     def _refuses(
         self, invalid: Invalid, trial: Trial, function: ForcedFunction, drawn: Drawn
@@ -310,6 +344,16 @@ def _needs_values(drawn: Drawn) -> bool:
     return drawn.out is not None or is_read or any(isinstance(x, Assembled) for x in leaves)
 
 
+def _telling_poison_from_nan(wrong: Wrong, trial: Trial, function: Callable[..., Any]) -> Wrong:
+    """The first poison reads as NaN, which a kernel may also compute. The second tells which."""
+    if wrong.kind == "values" and "got nan" in wrong.message:
+        try:
+            _run(trial, function, poison=POISONS[1])
+        except Wrong as again:
+            return again if UNWRITTEN in again.message else wrong
+    return wrong
+
+
 def _run(trial: Trial, function: Callable[..., Any], **how: Any) -> Sequence[Tensor] | None:
     """The outputs, or None if the kernel rightly refused an `out` that overlaps an input."""
     try:
@@ -325,4 +369,5 @@ def _origin(error: Exception) -> str:
     others = (str(Path(__file__).parents[1]), str(Path(torch.__file__).parent), "<")
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith(others)]
+    own = [frame for frame in own if not re.search(_NOT_THE_KERNELS, frame.filename)]
     return f"\nat {own[-1].filename}:{own[-1].lineno}" if own else ""

@@ -15,10 +15,11 @@ _SMALL_SIZES = (1, 2, 3, 4, 8)
 _ROUND_SIZES = (4, 8, 64, 1024)
 
 
-class Finding(NamedTuple):
+class Shrunk(NamedTuple):
     drawn: Drawn
     outcome: Outcome
     contrasts: list[str]
+    causes: Case  # The features that matter.
 
 
 class Shrinker:
@@ -30,14 +31,17 @@ class Shrinker:
         self._drawn = subject.draw({**case, **forced})
         self._tried: dict[str, Outcome] = {repr(self._drawn.case): outcome}
         self._deadline = 0.0
+        self._causes: Case = {}
         # Nothing more can run in a poisoned context, and each hang would cost a whole timeout.
-        self._stopped = outcome.fatal or outcome.kind == "hang" or "huge" in case
+        self.is_stopped = outcome.fatal or outcome.kind == "hang"
+        self._is_huge = "huge" in case
 
-    def as_it_is(self) -> Finding:
-        return Finding(self._drawn, self._outcome, [])
+    def as_it_is(self) -> Shrunk:
+        return Shrunk(self._drawn, self._outcome, [], {})
 
-    def shrunk(self) -> Finding:
-        self._deadline = time.monotonic() + _SHRINKING_SECONDS
+    def shrunk(self) -> Shrunk:
+        patience = 0.25 if self._outcome.raised else 1  # An exception says much for itself.
+        self._deadline = time.monotonic() + patience * _SHRINKING_SECONDS
         before = None
         while before != self._drawn.case:
             before = self._drawn.case
@@ -46,15 +50,16 @@ class Shrinker:
             for name in list(self._drawn.draw.least_sizes):
                 self._reduce(name)
         self._move_to_the_failing_seed()
-        self._deadline = time.monotonic() + _EXPLAINING_SECONDS
-        return Finding(self._drawn, self._outcome, list(self._contrasts()))
+        self._deadline = time.monotonic() + patience * _EXPLAINING_SECONDS
+        contrasts = list(self._contrasts())
+        return Shrunk(self._drawn, self._outcome, contrasts, self._causes)
 
     def _move_to_the_failing_seed(self) -> None:
         """Unless the fault needs an earlier call, the case's own values should be the bad ones."""
-        if self._outcome.is_of_next_seed and not self._stopped:
+        if self._outcome.is_of_next_seed and not (self.is_stopped or self._is_huge):
             case = {**self._drawn.case, "seed": self._drawn.case.get("seed", 0) + 1}
             outcome = self._run_case(case)
-            self._stopped = outcome.fatal
+            self.is_stopped = outcome.fatal
             if outcome.status == "failed" and not outcome.is_of_next_seed:
                 self._drawn, self._outcome = self._subject.draw(case), outcome
 
@@ -83,6 +88,8 @@ class Shrinker:
         drawn, outcome = self._try({name: label})
         if outcome.status != "failed" or outcome.kind != self._outcome.kind:
             return False
+        if outcome.raised and outcome.symptom != self._outcome.symptom:
+            return False
         self._drawn, self._outcome = drawn, outcome
         return True
 
@@ -90,10 +97,10 @@ class Shrinker:
         drawn = self._subject.draw({**self._drawn.case, **changes})
         key = repr(drawn.case)
         if key not in self._tried:
-            if self._stopped or time.monotonic() > self._deadline:
+            if self.is_stopped or self._is_huge or time.monotonic() > self._deadline:
                 return drawn, Outcome("declined")
             self._tried[key] = outcome = self._run_case(drawn.case)
-            self._stopped = outcome.fatal or outcome.kind == "hang"
+            self.is_stopped = outcome.fatal or outcome.kind == "hang"
         return drawn, self._tried[key]
 
     def _contrasts(self) -> Iterator[str]:
@@ -108,6 +115,7 @@ class Shrinker:
                 continue
             for other in self._rivals(name, label):
                 if all(self._passes({name: other, "seed": seed}) for seed in seeds):
+                    self._causes[name] = label
                     yield _contrast(name, other, label, is_size=name in draw.least_sizes)
                     break
         if needs_luck:

@@ -20,7 +20,7 @@ from tuned_kernels.runtime.registry import is_operation
 from tuned_kernels.tuning.only import Only, signature_of
 
 # Parts of a case that are not drawn: which values, which sort of case, and which variant.
-CARRIED = ("seed", "invalid", "huge", "grad", "forced", "dispatched", "unsampled")
+CARRIED = ("seed", "invalid", "huge", "grad", "forced", "dispatched", "unsampled", "calls")
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from collections import defaultdict
 from functools import cache
 from pathlib import Path
 
-from conformance.spec import known_specs
+from conformance.spec import own_specs
 from tuned_kernels.runtime.op import OPS
 from tuned_kernels.runtime.vendor import Vendor
 
@@ -31,7 +31,7 @@ def fully_crossed() -> frozenset[str]:
 
     Those that bring the most new templates come first, and of those the one with the most dtypes.
     """
-    specs = known_specs()
+    specs = own_specs()
     templates = {name: own for name, own in templates_by_operation().items() if name in specs}
     chosen = {name for name in templates if not specs[name].light}
     left = set().union(*templates.values()).difference(*(templates[name] for name in chosen))

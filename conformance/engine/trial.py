@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -13,20 +14,21 @@ from torch import Tensor
 
 import tuned_kernels
 from conformance import layouts
-from conformance.bounds import Inputs, Verify, as_outputs, as_results, output_name
-from conformance.comparison import POISONS, Wrong, bits, compare, resolved
+from conformance.bounds import Inputs, Verify, as_outputs, named_results, output_name, with_writes
+from conformance.comparison import POISONS, Wrong, bits, compare, first_line, resolved
 from conformance.engine.allocation_tracker import AllocationTracker
 from conformance.engine.devices import is_usable
 from conformance.engine.guarded_memory import Placed, is_far, shares_storage
 from conformance.engine.worker import untimed
 from conformance.recipes import Arguments, Recipe
-from conformance.spec import Spec
+from conformance.spec import ForeignSpec, Spec, written_by
 from conformance.values import normal
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels.runtime import dtypes, sparsity
 
 # What is passed as `out=`. With the last two, an error is as right as the right values.
 OUT_KINDS = ("contiguous", "transposed", "sliced", "offset", "resized", "an input", "overlapping")
+REFUSED = "the reference, which raised"
 # Larger cases are generated and judged where they run, as the CPU would take minutes.
 _LARGE_ELEMENTS = 1 << 21
 _SPLIT_ELEMENTS = 1 << 27
@@ -64,6 +66,7 @@ class Trial:
         self.args, self.kwargs = arguments.made_with(lambda each: self._placed[each].tensor, device)
         # The caller's tensors that the first results are written to.
         self._targets = [self._placed[arguments.mutates].tensor] if arguments.mutates else []
+        self._written = written_by(spec, self.args, self.kwargs)
         self._own_outs: list[Placed] = []
         self.may_refuse = False
         if out is not None:
@@ -75,7 +78,7 @@ class Trial:
 
     @property
     def writes_in_place(self) -> bool:
-        return bool(self._targets) and not self._own_outs
+        return bool(self._written or (self._targets and not self._own_outs))
 
     def expect(self) -> None:
         """Runs the reference now rather than at the first result. Raises `BadSpec` if it fails."""
@@ -83,6 +86,32 @@ class Trial:
             if out.recipe.dtype != like.dtype:
                 raise BadSpec(f"out is not of the result's dtype, {dtypes.name(like.dtype)}")
         _ = self._verify
+
+    def refusal(self) -> str | None:
+        """Why the reference does not take these arguments, if it does not."""
+        versions = list(map(compat.version_of, self._inputs.tensors))
+        state = torch.get_rng_state()
+        try:
+            with untimed():
+                _ = self._inputs.named
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            reason = re.sub(r"\d+", "N", first_line(error))[:100]
+            return f"{REFUSED} {type(error).__name__}: {reason}"
+        now = map(compat.version_of, self._inputs.tensors)
+        for recipe, before, after in zip(self._placed, versions, now, strict=False):
+            if before != after:
+                raise ValueError(
+                    f"the reference wrote to {recipe.name}. Name what the op writes to in mutates=."
+                )
+        has_drawn = not torch.equal(state, torch.get_rng_state())
+        if has_drawn and not all(map(same_bits, self._expected, replace(self._inputs).native)):
+            raise ValueError(
+                "the reference draws random numbers, so no kernel can match it. "
+                "If it is a module with dropout, call .eval() on it."
+            )
+        return None
 
     @property
     def out_fits(self) -> bool:
@@ -120,7 +149,8 @@ class Trial:
             with self._on_side_stream() if side_stream else nullcontext(), tracker or nullcontext():
                 result = function(*self.args, **kwargs)
             self.wait()
-            self.check_memory(tracker, targets)
+            self.check_memory(tracker, [*targets, *self._written.values()])
+            result = with_writes(result, self._written)
             is_open_about_it = getattr(function, "used_vendor", False)
             if self._strict and tracker and tracker.work and not is_open_about_it:
                 raise Wrong("torch", f"torch did some of the work: {', '.join(tracker.work)}")
@@ -135,9 +165,9 @@ class Trial:
             if is_usable(self._device):
                 self.restore()
             raise
-        if targets:
+        if targets or self._written:
             self.restore()
-        self._check_outputs(as_results(result), outputs, wrote_target=bool(targets))
+        self._check_outputs(list(named_results(result)), outputs, wrote_target=bool(targets))
         return outputs
 
     def wait(self) -> None:
@@ -149,10 +179,13 @@ class Trial:
     def check_memory(
         self, tracker: AllocationTracker | None, targets: Sequence[Tensor] = ()
     ) -> None:
+        self.check_allocations(tracker)
         for placed in self._memory:
             target = next((each for each in targets if shares_storage(placed.tensor, each)), None)
             if change := placed.change(apart_from=target):
                 raise Wrong("memory", change)
+
+    def check_allocations(self, tracker: AllocationTracker | None) -> None:
         for memory, shape in tracker.allocations if tracker else ():
             if breach := memory.breach():
                 raise Wrong("memory", f"it wrote outside a new tensor of shape {shape}: {breach}")
@@ -234,17 +267,20 @@ class Trial:
             raise Wrong("out", "it wrote to a caller's tensor without raising its version")
 
     def _check_outputs(
-        self, results: Sequence[Any], outputs: Sequence[Any], *, wrote_target: bool
+        self, results: Sequence[tuple[str, Any]], outputs: Sequence[Any], *, wrote_target: bool
     ) -> None:
         if self._arguments.split:
             self._check_in_pieces(outputs)
             return
         with _blaming_reference():
-            expected = self._inputs.results
+            expected = self._inputs.named
         if len(results) != len(expected):
             raise Wrong("form", f"it returned {len(results)} results, not {len(expected)}")
-        for number, (got, like) in enumerate(zip(results, expected, strict=True)):
-            name = output_name(number, len(results))
+        for (own_name, got), (name, like) in zip(results, expected, strict=True):
+            if own_name.partition("[")[2] != name.partition("[")[2]:
+                raise Wrong("form", f"it returned a {own_name}, and the reference a {name}")
+            if self._is_rounded_as_it_may_be(got):
+                like = like.to(got.dtype)
             _check_form(name, got, like, self._device)
             if isinstance(like, Tensor) and not wrote_target:
                 for parts in zip(as_outputs(got), as_outputs(like), strict=True):
@@ -252,6 +288,10 @@ class Trial:
         if not (self._verified and all(map(same_bits, outputs, self._verified))):
             self._verify(outputs)
             self._verified = [resolved(output).clone() for output in outputs]
+
+    def _is_rounded_as_it_may_be(self, got: object) -> bool:
+        may_round = isinstance(self._spec, ForeignSpec) and self._spec.may_round_result
+        return may_round and isinstance(got, Tensor) and got.dtype is self.args[0].dtype
 
     def _check_placement(self, name: str, got: Tensor, like: Tensor) -> None:
         is_view = any(shares_storage(each, like) for each in self._inputs.tensors)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from conformance.spec import find_spec
+from conformance.spec import own_spec
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels.elementwise.expression import (
     COMPARISONS,
@@ -120,7 +120,7 @@ def _given(
 
 
 def _run(step: Step, *arguments: Tensor) -> Tensor:
-    return find_spec(step.function).reference(*arguments, *step.coefficients)
+    return own_spec(step.function).reference(*arguments, *step.coefficients)
 
 
 def _of_leaf(given: Tensor, dtype: torch.dtype) -> _Value:

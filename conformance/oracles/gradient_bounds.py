@@ -4,59 +4,70 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from conformance.bounds import Answer, drift, growth, is_inexact
+from conformance.oracles.perturbation import NORMS, SUMS, Grid
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels._torch_compat import tree_map
 
 GRADIENT_RULE = "4 ulp + 6 × what rounding each step of the reference changes, and a sum's bound"
-_GRIDS, _MARGIN = 6, 6
+# It returns the gradients, for inputs and incoming gradients that went through the function given.
+Reference = Callable[[Callable[[Tensor], Tensor]], Sequence[Tensor]]
+_GRIDS, _THOROUGH_GRIDS, _MARGIN = 6, 16, 6
+_NUDGE, _RANDOM_NUDGES = 2.0**-48, 4
 # Double precision must be able to tell a grid's points from their neighbours.
 _MOST_BITS = 48
 _aten = torch.ops.aten
-_SUMS = (_aten.sum, _aten.mean)
+_SOFTMAXES = (_aten._softmax, _aten._safe_softmax, _aten._log_softmax)
 # Their steps cancel, and so they are taken apart.
 _FUSED = ("norm", "softmax", "sigmoid", "tanh", "elu", "silu", "softplus")
 
 
 class _Rounded(compat.ModeWithoutDynamo):
-    """Rounds every result to `bits`, on a grid that `stretch` moves off the powers of two.
+    """Rounds every result to `grid`.
 
-    Equal values stay equal, so a maximum still matches its element. Sums are also scaled a little,
-    as one of a single term would otherwise cancel that term exactly.
+    Sums are also scaled a little, as one of a single term would otherwise cancel that term exactly.
+    A `thorough` run also takes forward norms apart, and lets a softmax err as it does when a
+    backward pass makes it again from scores in single precision.
     """
 
-    def __init__(self, bits: int, stretch: float, sign: int) -> None:
+    def __init__(self, grid: Grid, sign: int, *, thorough: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._steps, self._stretch, self._sum_scale = (
-            2.0**bits,
-            stretch,
-            1 + sign * 2.0 ** (1 - bits),
-        )
+        self.rounded, self._sum_scale = grid.rounded, 1 + sign * 2.0 ** (1 - grid.bits)
+        self._is_thorough, self._score_error = thorough, 2.0 ** (3 - max(grid.bits, 24))
+        self._generator = torch.Generator().manual_seed(round(1000 * grid.stretch))
 
-    def rounded(self, tensor: Tensor) -> Tensor:
-        if tensor.is_complex():
-            return torch.complex(self.rounded(tensor.real), self.rounded(tensor.imag))
-        mantissa, exponent = torch.frexp(tensor * self._stretch)
-        nearest = torch.ldexp((mantissa * self._steps).round() / self._steps, exponent)
-        return torch.where(nearest.isfinite(), nearest / self._stretch, tensor)
+    def _signs(self, like: Tensor) -> Tensor:
+        return torch.rand(like.shape, generator=self._generator) * 2 - 1
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name = func.overloadpacket.__name__
         is_fused = "backward" in name and any(word in name for word in _FUSED)
+        is_fused |= self._is_thorough and func.overloadpacket in NORMS
         if is_fused and (steps := compat.decomposition_table().get(func)):
             with self:
-                return steps(*args, **kwargs or {})
+                result = steps(*args, **kwargs or {})
+            if self._is_thorough and func is _aten._softmax_backward_data.default:
+                # Attention finds a row's mean gradient from its rounded result, by other terms.
+                grad, weights, dim, _ = args
+                usual = grad.nan_to_num(0.0, 0.0, 0.0).abs().mean() * abs(self._sum_scale - 1) / 2
+                result += weights * usual * self._signs(weights.sum(dim, keepdim=True))
+            return result
         result = func(*args, **kwargs or {})
         if func.is_view or compat.schema_of(func).is_mutable or "empty" in name:
             return result
-        scale = self._sum_scale if func.overloadpacket in _SUMS else 1
+        if self._is_thorough and func.overloadpacket in _SOFTMAXES and result.numel():
+            top = args[0].amax(args[1], keepdim=True).abs().nan_to_num(0.0, 0.0)
+            error = self._score_error * top * self._signs(top)
+            result.add_(error if func.overloadpacket is _aten._log_softmax else result * error)
+        scale = self._sum_scale if func.overloadpacket in SUMS else 1
         return tree_map(lambda x: x.copy_(self.rounded(x * scale)) if _is_own(x) else x, result)
 
 
@@ -65,7 +76,7 @@ def _is_own(result: object) -> bool:
 
 
 def gradient_allowances(
-    reference: Callable[[Callable[[Tensor], Tensor]], Sequence[Tensor]],
+    reference: Reference,
     exact: Sequence[Tensor],
     dtypes: Sequence[torch.dtype],
     involved: Sequence[Tensor],
@@ -75,12 +86,25 @@ def gradient_allowances(
 
     Unless steps may be rounded `in_halves`, a half type counts as float32.
     """
-    floats = [each for each in involved if is_inexact(each)]
-    eps = max(torch.finfo(each.dtype).eps for each in floats)
+    eps = epsilon_of(involved)
     eps = eps if in_halves else min(eps, torch.finfo(torch.float32).eps)
+    return allowances_from(rounded_runs(reference, eps), exact, dtypes, involved, eps)
+
+
+def epsilon_of(involved: Sequence[Tensor]) -> float:
+    """float8 is only for storage."""
+    floats = (each for each in involved if is_inexact(each) and each.itemsize > 1)
+    return max(torch.finfo(each.dtype).eps for each in floats)
+
+
+def rounded_runs(
+    reference: Reference, eps: float, *, thorough: bool = False
+) -> list[Sequence[Tensor]]:
     bits, reruns = min(1 - round(math.log2(eps)), _MOST_BITS), []
-    for number in range(_GRIDS):
-        mode = _Rounded(bits, 2 ** ((number + 0.37) / _GRIDS), (-1) ** number)
+    count = _THOROUGH_GRIDS if thorough else _GRIDS
+    for number in range(count):
+        grid = Grid(bits, 2 ** ((number + 0.37) / count))
+        mode = _Rounded(grid, (-1) ** number, thorough=thorough)
 
         def change(tensor: Tensor, mode: _Rounded = mode) -> Tensor:
             with compat.disable_current_modes():
@@ -88,7 +112,41 @@ def gradient_allowances(
 
         with mode:
             reruns.append(reference(change))
+    return reruns
 
+
+def nudged_runs(reference: Reference, by: float) -> list[Sequence[Tensor]]:
+    """With every input moved by a share of itself: up, down, and at random. Ties do not survive."""
+    generator = torch.Generator().manual_seed(0)
+
+    def nudged(tensor: Tensor, sign: int) -> Tensor:
+        signs = sign or torch.rand(tensor.shape, generator=generator).double() * 2 - 1
+        return tensor + signs * (tensor.abs().nan_to_num(0.0, 0.0) * by + 1e-30)
+
+    return [reference(partial(nudged, sign=sign)) for sign in (1, -1, *[0] * _RANDOM_NUDGES)]
+
+
+def jumps_at_kinks(reference: Reference, exact: Sequence[Tensor]) -> list[Tensor]:
+    """How far each row of a gradient moves off a kink or a tie, where either side is right."""
+    runs = nudged_runs(reference, _NUDGE)
+    jumps = []
+    for number, right in enumerate(exact):
+        moves = torch.stack([(each[number] - right).abs() for each in runs]).amax(0)
+        finite = moves.nan_to_num(0.0, 0.0)
+        # Of several tied elements, the nudges may not have picked every one.
+        widest = finite.amax(-1, keepdim=True) if finite.ndim and finite.numel() else finite
+        jumps.append(torch.where(moves.isfinite(), widest, torch.inf))
+    return jumps
+
+
+def allowances_from(
+    reruns: Sequence[Sequence[Tensor]],
+    exact: Sequence[Tensor],
+    dtypes: Sequence[torch.dtype],
+    involved: Sequence[Tensor],
+    eps: float,
+) -> list[Tensor]:
+    floats = [each for each in involved if is_inexact(each) and each.itemsize > 1]
     allowances = []
     for number, (right, dtype) in enumerate(zip(exact, dtypes, strict=True)):
         moves = torch.stack([(rerun[number] - right).abs() for rerun in reruns])

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Unpack
 
 import pytest
 import torch
 
-from conformance.bounds import Judge
-from conformance.checking import check_settings, make_subject
+from conformance.checking import check_settings
+from conformance.claims import Claims
 from conformance.engine.campaign import Campaign, RunsCases
 from conformance.engine.devices import WrongMachine, choose_device
 from conformance.engine.groups import groups, runs_at
@@ -20,7 +20,7 @@ from conformance.engine.report import Failure, Report
 from conformance.engine.runner import CaseRunner
 from conformance.engine.worker import Worker
 from conformance.pytest_support.targets import locate
-from conformance.spec import Spec
+from conformance.subjects import make_subject
 from tuned_kernels import SetupError
 from tuned_kernels.runtime.cards import card_named, requested_card
 from tuned_kernels.runtime.op import OPS
@@ -82,18 +82,10 @@ _SESSION = pytest.StashKey[_Session]()
 def suite(
     fn: Callable[..., Any],
     *,
-    like: str | Spec | None = None,
-    reference: Callable[..., Any] | None = None,
-    shapes: str | Sequence[str] | None = None,
-    dtypes: Sequence[torch.dtype] | None = None,
-    only: Callable[..., object] | None = None,
-    bound: Judge | None = None,
-    repeats: bool | None = None,
-    invalid: bool = False,
-    grad: bool | None = None,
     device: str | torch.device | None = None,
     depth: str | None = None,
     seed: int | None = None,
+    **claims: Unpack[Claims],
 ) -> Callable[..., None]:
     """Turns `check` into pytest tests, one for each dtype and layout.
 
@@ -114,7 +106,7 @@ def suite(
     Returns:
         A parametrized test function.
     """
-    subject = make_subject(fn, like, reference, shapes, dtypes, only, bound, repeats, invalid, grad)
+    subject = make_subject(fn, **claims)
     check_settings(depth or "quick", seed or 0)
 
     @pytest.mark.parametrize("group", [g.id for g in groups(subject, "full", every_variant=True)])

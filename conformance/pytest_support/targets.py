@@ -10,11 +10,11 @@ from functools import reduce
 from pathlib import Path
 from types import ModuleType
 
-from conformance.checking import make_subject
 from conformance.engine.remote import Locator
 from conformance.engine.reproducer import Reproducer
 from conformance.engine.subject import Subject
 from conformance.spec import known_specs
+from conformance.subjects import make_subject
 from tuned_kernels.runtime.registry import OPERATIONS
 
 
@@ -81,14 +81,14 @@ def _load(name: str, file: str) -> ModuleType:
 
 def _find_ours(name: str) -> Subject:
     reproducer = Reproducer(("import tuned_kernels as kernels",), (f"kernels.{name}",))
-    return replace(make_subject(OPERATIONS[name], name), reproducer=reproducer)
+    return replace(make_subject(OPERATIONS[name]), reproducer=reproducer)
 
 
 def _find_in_module(module_name: str, file: str, name: str) -> Subject:
     found = reduce(getattr, name.split("."), _load(module_name, file))
     assert callable(found)
     is_described = hasattr(found, "like") or hasattr(found, "subject")
-    subject = make_subject(found, None if is_described else name)
+    subject = make_subject(found, like=None if is_described else name)
     imports = (f"from {module_name} import {name.partition('.')[0]}",)
     arguments = (name,) if is_described else (name, f'like="{name}"')
     return replace(subject, reproducer=Reproducer(imports, arguments))

@@ -189,7 +189,7 @@ def test_invalid_calls_are_opt_in():
         ({}, TypeError, "say what fn computes"),
         ({"like": "relu", "reference": abs}, TypeError, "not both"),
         ({"reference": abs}, TypeError, "shapes="),
-        ({"reference": abs, "shapes": ("m n+1",)}, ValueError, "'n\\+1'"),
+        ({"reference": abs, "shapes": ("m n%2",)}, ValueError, "shapes: 'n%2'"),
         ({"like": "softmax", "dtypes": [torch.int8]}, ValueError, "dtypes: .*int8"),
         ({"like": "softmax", "dtypes": ["flaot16"]}, ValueError, "Did you mean float16"),
         ({"like": "softmax", "dtypes": []}, ValueError, "dtypes is empty"),
@@ -231,8 +231,6 @@ def test_a_project_can_add_a_spec():
     conformance.check(lambda x, power: x**power, like="test_power", **F32)
     failure = failure_of(lambda x, power: x * x, like="test_power", **F32)
     assert "passes when power is 2, fails when it is 3" in str(failure)
-    with pytest.raises(ValueError, match="built-in"):
-        conformance.register(conformance.Spec("relu", reference=torch.relu, cases=cases))
 
 
 def test_allocations_inside_a_custom_op_are_poisoned():

@@ -8,9 +8,9 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import tuned_kernels as kernels
-from conformance.checking import make_subject
 from conformance.engine import runner
 from conformance.engine.memory_budget import release_memory, reserved
+from conformance.subjects import make_subject
 
 CAPACITY = 10
 FORK = multiprocessing.get_context("fork")

@@ -13,7 +13,6 @@ import torch
 import torch.nn.functional as F
 
 import conformance
-from conformance.pytest_support.suites import Settings
 from conformance.spec import find_spec
 from tuned_kernels.runtime.dtypes import FLOATS, REALS
 
@@ -65,13 +64,6 @@ KNOWN_FAULTS = [
     KnownFault("rms_norm", "cuda", lambda x, *rest: bool(x.isinf().any())),
     KnownFault("topk", "cuda", lambda x, *rest: _has_negative_nan(x)),
 ]
-
-
-def pytest_generate_tests(metafunc):
-    if "seed" in metafunc.fixturenames:
-        metafunc.parametrize(
-            "seed", range(20 if Settings.of(metafunc.config).depth == "full" else 1)
-        )
 
 
 @pytest.fixture(autouse=True)

@@ -5,11 +5,11 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from conformance.checking import make_subject
 from conformance.engine import devices
 from conformance.engine.campaign import Campaign
 from conformance.engine.report import Failure, Report
 from conformance.engine.runner import CaseRunner
+from conformance.subjects import make_subject
 from tuned_kernels import relu
 from tuned_kernels.runtime.op import OPS
 

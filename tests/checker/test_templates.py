@@ -2,9 +2,9 @@
 
 from itertools import product
 
-from conformance.checking import make_subject
 from conformance.engine.groups import groups
 from conformance.layouts import LAYOUTS
+from conformance.subjects import make_subject
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.op import OPS
 from tuned_kernels.runtime.registry import OPERATIONS

@@ -11,10 +11,10 @@ from zoo.mutants import MUTANTS
 from zoo.usual import usual_call
 
 import conformance
-from conformance.checking import make_subject
 from conformance.engine.campaign import Campaign
 from conformance.engine.report import Report
 from conformance.engine.runner import CaseRunner
+from conformance.subjects import make_subject
 from tuned_kernels.runtime.op import OPS
 from tuned_kernels.runtime.registry import OPERATIONS
 from tuned_kernels.runtime.sources import flatten
@@ -28,7 +28,7 @@ CPU = torch.device("cpu")
 def test_a_faulty_kernel_is_caught(name):
     function, symptom, claims = ZOO[name]
     with pytest.raises(conformance.Failure, match=symptom) as caught:
-        conformance.check(function, device="cpu", **claims)
+        conformance.check(function, device="cpu", stop_at_first=True, **claims)
     assert caught.value.case
 
 

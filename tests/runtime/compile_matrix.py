@@ -14,13 +14,13 @@ import torch
 from as_card import as_card
 from calls import usual_calls
 
-from conformance.checking import make_subject
 from conformance.draw import Pairwise
 from conformance.engine.forcing import ForcedFunction
 from conformance.engine.groups import variants_of
 from conformance.engine.trial import Trial
 from conformance.layouts import LAYOUTS
 from conformance.spec import family_of
+from conformance.subjects import make_subject
 from tuned_kernels.runtime.backends.cuda.nvrtc_library import Library
 from tuned_kernels.runtime.cards import CARDS
 from tuned_kernels.runtime.op import OPS

@@ -14,13 +14,13 @@ from zoo import ZOO, tunables
 from zoo.usual import usual_call
 
 import tuned_kernels as kernels
-from conformance.checking import make_subject
 from conformance.engine.forcing import ForcedConfig
 from conformance.engine.groups import Group
 from conformance.engine.report import Report
 from conformance.engine.runner import CaseRunner
 from conformance.engine.worker import Worker
 from conformance.pytest_support.suites import Settings
+from conformance.subjects import make_subject
 from tuned_kernels.runtime.planning.introspection import capture
 from tuned_kernels.tuning.recording import entry_for
 from tuner.measure import selection
@@ -170,8 +170,8 @@ def test_our_winner_is_not_lent_if_a_sibling_op_fails_under_it(
 ):
     (tmp_path / "mine.py").write_text(f"""
 import dataclasses, os, torch, tuned_kernels as kernels
-from conformance.spec import known_specs
-specs = known_specs()
+from conformance.spec import own_specs
+specs = own_specs()
 specs["isinf"] = dataclasses.replace(specs["isinf"], {change})
 unused = kernels.pointwise("x", "unused")
 """)

@@ -4,11 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from conformance.checking import make_subject
 from conformance.comparison import Wrong
 from conformance.draw import Pairwise
 from conformance.engine.forcing import ForcedFunction
 from conformance.engine.trial import Trial
+from conformance.subjects import make_subject
 from tuned_kernels.runtime.registry import OPERATIONS
 from tuned_kernels.tuning.recording import entry_for
 from tuned_kernels.tuning.workload import Entry
@@ -19,14 +19,14 @@ CPU = torch.device("cpu")
 
 
 def trial_of(call):
-    subject = make_subject(OPERATIONS[call.op], call.op)
+    subject = make_subject(OPERATIONS[call.op])
     arguments, out = entries.to_arguments(Entry.from_json(call.to_json()), subject)
     return Trial(subject.spec, arguments, CPU, seed=0, strict=True, out=out)
 
 
 def forms_of(name):
     """A small call for each way in which the spec gives the op's arguments."""
-    subject, pick, seen = make_subject(OPERATIONS[name], name), Pairwise(name), set()
+    subject, pick, seen = make_subject(OPERATIONS[name]), Pairwise(name), set()
     for seed in range(12):
         drawn = subject.draw({"seed": seed, "layout": "contiguous"}, pick).arguments
         form = tuple(map(type, drawn.args)), tuple(drawn.kwargs)

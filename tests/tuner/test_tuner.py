@@ -112,13 +112,13 @@ def test_a_slow_reference_at_an_edge_is_no_hang(python, tmp_path, database):
     with (tmp_path / "mine.py").open("a") as target:
         target.write("""
 import dataclasses
-from conformance.spec import known_specs
+from conformance.spec import own_specs
 def slow_relu(input, waits=[6]):
     if 1400 < input.numel() < 1450 and input.ndim == 1 and waits:
         time.sleep(waits.pop())
         pathlib.Path("waited").touch()
     return input.relu()
-known_specs()["relu"] = dataclasses.replace(known_specs()["relu"], reference=slow_relu)
+own_specs()["relu"] = dataclasses.replace(own_specs()["relu"], reference=slow_relu)
 """)
     output = python(*QUICK_ON_TARGET, "--timeout", "5").stdout
     assert ("0 wrong at an edge" in output, (tmp_path / "waited").exists()) == (True, True)

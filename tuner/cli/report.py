@@ -16,7 +16,7 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from conformance.spec import known_specs
+from conformance.spec import own_specs
 from tuned_kernels.runtime.registry import HOME
 from tuned_kernels.runtime.variant import Choice
 from tuned_kernels.tuning.workload import Entry
@@ -49,7 +49,7 @@ class Line:
     def torch_us(self) -> float | None:
         """For an op that PyTorch lacks, a row of 0.1.0 holds the time of the spec's reference."""
         is_ours = self.row.call.get("module") in (None, HOME)
-        spec = known_specs().get(str(self.row.call.get("op"))) if is_ours else None
+        spec = own_specs().get(str(self.row.call.get("op"))) if is_ours else None
         return self.row.torch_us if spec is None or spec.has_baseline else None
 
     @property

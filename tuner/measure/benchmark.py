@@ -16,7 +16,7 @@ from conformance.bounds import Inputs, as_outputs
 from conformance.comparison import Wrong, first_line
 from conformance.engine.devices import toolchain
 from conformance.recipes import Arguments
-from conformance.spec import find_spec, suggest
+from conformance.spec import own_spec, suggest
 from tuned_kernels.runtime.backends.devices import backend_for
 from tuned_kernels.runtime.planning.call import Call
 from tuned_kernels.runtime.planning.introspection import planned_by
@@ -82,7 +82,7 @@ def run(ops: Sequence[str], device: torch.device, *, with_compile: bool) -> Reco
 
 def measure(row: Benchmark, device: torch.device, *, with_compile: bool) -> Record:
     torch.manual_seed(0)
-    call, spec = row.inputs(Tensors(device)), find_spec(row.op)
+    call, spec = row.inputs(Tensors(device)), own_spec(row.op)
     dispatched, baseline = OPERATIONS[row.op], _baseline(row)
     verify = spec.judge(Inputs(spec.reference, call.args, call.kwargs))
     result = dispatched(*call.args, **call.kwargs)
@@ -263,5 +263,5 @@ def _chosen(ops: Sequence[str]) -> tuple[list[Benchmark], list[HostCost]]:
 
 
 def _baseline(row: Benchmark | HostCost) -> Callable[..., Any]:
-    spec = find_spec(row.op)
+    spec = own_spec(row.op)
     return row.baseline or spec.baseline or spec.reference

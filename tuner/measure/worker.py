@@ -12,7 +12,6 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from conformance.checking import make_subject
 from conformance.comparison import POISONS, Wrong, first_line
 from conformance.engine.devices import is_usable, toolchain
 from conformance.engine.forcing import Declined, ForcedConfig, ForcedFunction
@@ -20,6 +19,7 @@ from conformance.engine.memory_budget import release_memory
 from conformance.engine.runner import CaseRunner
 from conformance.engine.trial import BadSpec, Trial
 from conformance.recipes import Arguments
+from conformance.subjects import make_subject
 from tuned_kernels import EmulationWarning, SetupError
 from tuned_kernels.runtime import sources
 from tuned_kernels.runtime.op import OPS

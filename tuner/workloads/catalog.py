@@ -5,10 +5,10 @@ from __future__ import annotations
 import inspect
 from functools import cache
 
-from conformance.checking import make_subject
 from conformance.engine.subject import Subject
 from conformance.pytest_support.targets import load_target
 from conformance.spec import suggest
+from conformance.subjects import make_subject
 from tuned_kernels.runtime.registry import HOME, OPERATIONS
 from tuned_kernels.tuning.workload import Entry
 from tuner.errors import UsageProblem

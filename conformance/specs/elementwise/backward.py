@@ -13,7 +13,7 @@ from conformance.bounds import as_outputs
 from conformance.comparison import widened
 from conformance.draw import Draw
 from conformance.recipes import Arguments, call
-from conformance.spec import Invalid, Spec, built_in, find_spec
+from conformance.spec import Invalid, Spec, built_in, own_spec
 from conformance.specs.common import dense
 from conformance.specs.elementwise.activations import result_like
 from conformance.specs.elementwise.cases import FORMS
@@ -42,7 +42,7 @@ def _cases(draw: Draw) -> Arguments:
 
 def _spec_of(op: str) -> Spec:
     formula = getattr(OPERATIONS[op], "like", None)  # Set by `kernels.pointwise`.
-    return formula_spec(formula) if formula else find_spec(op)
+    return formula_spec(formula) if formula else own_spec(op)
 
 
 def _pointwise_backward(

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from tuned_kernels._torch_compat import keystr, tree_leaves_with_path
+from tuned_kernels._torch_compat import keystr, tree_leaves_with_path, tree_map
 from tuned_kernels.runtime import dtypes, layout, observing, sparsity
 from tuned_kernels.runtime.op import MAX_SHAPES, Op
 from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo
@@ -31,6 +31,7 @@ from tuning_db.lookup import DatabaseWarning
 from tuning_db.rows import Setting
 
 _MOST_CONFIGS = 100_000
+_OF_ARGUMENTS = ("inputs", "example", "sizes")
 # Starts the source hash of a winner that has passed the checker's cases. Those of 0.1.0 had not.
 CHECKED = "checked-"
 
@@ -41,6 +42,11 @@ def tunable(
     like: Any = None,
     reference: Callable[..., Any] | None = None,
     shapes: str | Sequence[str] | None = None,
+    inputs: Mapping[str, Any] | None = None,
+    example: Any = None,
+    sizes: Mapping[str, Any] | None = None,
+    mutates: str | Sequence[str] | None = None,
+    tf32: bool | None = None,
     dtypes: Sequence[torch.dtype] | None = None,
     only: Callable[..., object] | None = None,
     bound: Callable[..., Any] | None = None,
@@ -66,6 +72,11 @@ def tunable(
         like: The name of a spec, or a `conformance.Spec`.
         reference: For an op with no spec, a function that computes the op with PyTorch.
         shapes: With `reference`, a pattern for each tensor argument, such as `("... m n", "n")`.
+        inputs: With `reference`, a pattern or a list of options for each argument, by name.
+        example: With `reference`, the arguments of one call.
+        sizes: The values that a named size may have.
+        mutates: The names of the reference's parameters that the launcher writes to.
+        tf32: Whether a float32 product may use TF32.
         dtypes: The dtypes that the launcher takes.
         only: A function that is given a call's arguments, and says whether the launcher takes
             them. Any other call is not tuned, and runs with the first value of each parameter.
@@ -79,6 +90,13 @@ def tunable(
     """
     given = {"like": like, "reference": reference, "shapes": shapes, "dtypes": dtypes, "only": only}
     given |= {"bound": bound, "repeats": repeats, "invalid": invalid, "grad": grad}
+    given |= {
+        "inputs": inputs,
+        "example": example,
+        "sizes": sizes,
+        "mutates": mutates,
+        "tf32": tf32,
+    }
     claims = _checked_claims({name: value for name, value in given.items() if value is not None})
     settings = _checked_space(space)
 
@@ -113,6 +131,23 @@ def _checked_claims(claims: dict[str, Any]) -> dict[str, Any]:
         if name in claims and not callable(claims[name]):
             raise TypeError(f"tunable: {name} must be callable, not {type(claims[name]).__name__}")
     return claims
+
+
+def _outlined(claims: Mapping[str, Any]) -> dict[str, Any]:
+    """Claims of the arguments count by their text, and a tensor by its shape, dtype and signs."""
+
+    def outlined(leaf: object) -> object:
+        if isinstance(leaf, torch.Tensor):
+            # A few random values would have other signs in each process.
+            many = leaf.float() if leaf.is_floating_point() and leaf.numel() >= 16 else None
+            signs = many is not None and [bool(x.all()) for x in (many >= 0, many <= 0)]
+            return f"{leaf.dtype} {list(leaf.shape)} {signs}"
+        return getattr(leaf, "__name__", type(leaf).__name__) if callable(leaf) else leaf
+
+    texts = {
+        name: repr(tree_map(outlined, claims[name])) for name in _OF_ARGUMENTS if name in claims
+    }
+    return {**claims, **texts}
 
 
 def _checked_space(space: object) -> dict[str, tuple[Setting, ...]]:
@@ -261,7 +296,7 @@ class Launcher(Op[_Arguments]):
 
     @cached_property
     def _fingerprint(self) -> str:
-        return CHECKED + fingerprint(self.function, self._claims)
+        return CHECKED + fingerprint(self.function, _outlined(self._claims))
 
     def takes(self, args: Sequence[Any], options: Sequence[Any]) -> bool:
         """Outside `only`, no winner has been checked."""

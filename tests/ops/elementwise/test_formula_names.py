@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import tuned_kernels as kernels
-from conformance.checking import make_subject
 from conformance.engine.forcing import ForcedConfig
+from conformance.subjects import make_subject
 from tuned_kernels.elementwise.backward import pointwise_backward
 from tuned_kernels.runtime.op import OPS
 from tuned_kernels.runtime.planning.introspection import capture
