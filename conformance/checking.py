@@ -18,6 +18,7 @@ from conformance.engine.memory_budget import release_memory
 from conformance.engine.report import Failure, Report
 from conformance.engine.runner import CaseRunner
 from conformance.engine.trial import REFUSED, BadSpec, Trial
+from conformance.engine.triton_compiles import compiling_ahead
 from conformance.subjects import make_subject
 
 
@@ -97,7 +98,8 @@ def check(
         groups = [each for each in campaign.groups if runs_at(each, depth, place)]
         # An offset that overflows may end the CUDA context, and the run with it.
         groups.sort(key=lambda each: each.pins.get("layout") == "far" and place.type == "cuda")
-        _run_groups(campaign, groups, report)
+        with compiling_ahead(campaign, groups, place):
+            _run_groups(campaign, groups, report)
         if claims.get("grad") and not report.gradients:
             raise Failure(
                 f"the gradients of {subject.name} were not checked: {report}", report=report

@@ -7,7 +7,7 @@ import re
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,7 @@ from torch import Tensor
 from conformance.bounds import as_outputs
 from conformance.comparison import POISONS, UNWRITTEN, Wrong, first_line, resolved
 from conformance.draw import Case
-from conformance.engine import devices
+from conformance.engine import devices, triton_launches
 from conformance.engine.forcing import Declined, ForcedConfig, ForcedFunction, alternatives
 from conformance.engine.gradient_trial import GradientTrial
 from conformance.engine.groups import variants_of
@@ -169,6 +169,7 @@ class CaseRunner:
             warnings.catch_warnings(),
             torch.inference_mode(False),
             torch.no_grad(),
+            nullcontext() if self._subject.is_ours else triton_launches.for_checking(device),
         ):
             warnings.simplefilter("ignore")
             if not drawn.deterministic or torch.are_deterministic_algorithms_enabled():

@@ -1,0 +1,174 @@
+"""Compiling the Triton kernels of a check side by side, ahead of the cases that need them.
+
+Nearly every case is a new specialisation. A dry run, in which no Triton kernel is launched, lists
+them. Forked processes then compile them into Triton's own cache while the check goes on.
+"""
+
+from __future__ import annotations
+
+import gc
+import os
+import signal
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+
+from conformance.bounds import as_outputs, with_writes
+from conformance.draw import Case
+from conformance.engine import devices, triton_launches
+from conformance.engine.allocation_tracker import AllocationTracker
+from conformance.engine.campaign import Campaign
+from conformance.engine.gradient_trial import has_gradient
+from conformance.engine.groups import Group
+from conformance.engine.guarded_memory import Placed, is_far, unfilled
+from conformance.engine.report import Failure, Report
+from conformance.engine.runner import CaseRunner, Outcome
+from conformance.engine.subject import Drawn, Subject
+from conformance.recipes import Recipe
+from conformance.spec import written_by
+
+# A kernel that has launched nothing in so many calls is taken not to use Triton.
+_CALLS_WITHOUT_A_LAUNCH = 8
+_MOST_WORKERS = 32
+
+Job = Callable[[], object]
+
+
+class _NotTriton(Exception):
+    pass
+
+
+@contextmanager
+def compiling_ahead(
+    campaign: Campaign, groups: Sequence[Group], device: torch.device
+) -> Iterator[None]:
+    workers: list[int] = []
+    try:
+        is_compiled = device.type == "cuda" and triton_launches.is_imported()
+        if is_compiled and not campaign.subject.is_ours and (spare := _spare_cores()):
+            jobs = _needed(campaign, groups, device)
+            for number in range(min(spare, len(jobs))):
+                workers.append(_forked(jobs[number::spare]))
+        yield
+    finally:
+        for each in workers:
+            os.kill(each, signal.SIGKILL)  # Triton's cache is written by renames.
+        for each in workers:
+            os.waitpid(each, 0)
+
+
+def _spare_cores() -> int:
+    return min(len(os.sched_getaffinity(0)) - 1, _MOST_WORKERS)
+
+
+def _needed(campaign: Campaign, groups: Sequence[Group], device: torch.device) -> list[Job]:
+    from triton.runtime.jit import JITFunction
+
+    runner = _DryRunner(campaign.subject, device)
+    dry, report, run = campaign.with_runner(runner), Report("", ""), JITFunction.run
+
+    def not_launched(kernel: Any, /, *args: Any, warmup: bool, **kwargs: Any) -> None:
+        runner.has_launched = True
+        run(kernel, *args, warmup=True, **kwargs)
+
+    with (
+        mock.patch.object(JITFunction, "run", not_launched),
+        mock.patch.object(JITFunction, "_do_compile", lambda *args: runner.note(*args)),
+        suppress(_NotTriton, Failure),
+    ):
+        for group in groups:
+            if group.sort not in ("invalid", "huge"):
+                dry.run(group, report)
+    return list(runner.jobs.values())
+
+
+class _DryRunner(CaseRunner):
+    """It calls the kernel and judges nothing. What the kernel allocates holds zeros."""
+
+    def __init__(self, subject: Subject, device: torch.device) -> None:
+        super().__init__(subject, device, every_variant=False)
+        self.jobs: dict[tuple[int, str], Job] = {}
+        self.has_launched, self._calls = False, 0
+
+    def note(self, kernel: Any, key: str, signature: Any, device: int, *rest: Any) -> None:
+        constants, options, attributes, _ = rest
+        source = kernel.ASTSource(kernel, signature, constants, attributes)
+        target = kernel.device_caches[device][2]
+        self.jobs.setdefault((id(kernel), key), partial(_compile, source, target, options))
+
+    def _build_and_judge(self, drawn: Drawn, device: torch.device) -> Outcome:
+        if self._calls >= _CALLS_WITHOUT_A_LAUNCH and not self.has_launched:
+            raise _NotTriton
+        try:
+            if not any(map(is_far, drawn.arguments.recipes)):
+                return self._call(drawn, device)
+        except NotImplementedError:
+            return Outcome("declined")
+        except Exception:
+            if not devices.is_usable(device):
+                raise _NotTriton from None  # The first real case will report it.
+        return Outcome("passed")
+
+    def _call(self, drawn: Drawn, device: torch.device) -> Outcome:
+        tensors = {each: _roughly_filled(each, device) for each in drawn.arguments.recipes}
+        floats = [x for recipe, x in tensors.items() if has_gradient(x) and not recipe.frozen]
+        leaves = floats[drawn.backward.arguments] if drawn.backward else []
+        args, kwargs = drawn.arguments.made_with(tensors.__getitem__, device)
+        if not self._subject.claims(args, kwargs):
+            return Outcome("declined")
+        self._calls += 1
+        with AllocationTracker(0), torch.set_grad_enabled(bool(leaves)):
+            for each in leaves:
+                each.requires_grad_()
+            result = self._subject.function(*args, **kwargs)
+            if drawn.backward:
+                written = written_by(self._subject.spec, args, kwargs)
+                results = list(filter(has_gradient, as_outputs(with_writes(result, written))))
+                results = [x for x in results[drawn.backward.results] if x.requires_grad]
+                incoming = [drawn.backward.incoming_like(each) for each in results]
+                with torch.autograd.set_multithreading_enabled(False):
+                    grads = [unfilled(each, device) for each in incoming]
+                    torch.autograd.grad(results, leaves, grads, allow_unused=True)
+        return Outcome("passed")
+
+    def prepare(self, cases: Sequence[Case]) -> None:
+        """Our own kernels are compiled when the real cases come to them."""
+
+
+def _roughly_filled(recipe: Recipe, device: torch.device) -> torch.Tensor:
+    """A launcher may read lengths or indices, and so those have their values."""
+    if recipe.dtype.is_floating_point or recipe.dtype.is_complex:
+        tensor = unfilled(recipe, device)
+        tensor.as_strided([recipe.extent], [1], 0).zero_()
+        return tensor
+    placed = Placed(recipe, device, 0)
+    placed.fill(0, torch.device("cpu"))
+    return placed.tensor
+
+
+def _compile(source: Any, target: Any, options: Any) -> None:
+    import triton
+
+    compiled = triton.compile(source, target=target, options=vars(options))
+    # Some releases also build a launcher in C for each signature.
+    triton.runtime.driver.active.launcher_cls(source, compiled.metadata)
+
+
+def _forked(jobs: Sequence[Job]) -> int:
+    """The child never touches the GPU. If it fails or hangs, the check compiles for itself."""
+    with warnings.catch_warnings(action="ignore"):
+        if process := os.fork():
+            return process
+    try:
+        gc.disable()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        for job in jobs:
+            with suppress(Exception):
+                job()
+    finally:
+        os._exit(0)
