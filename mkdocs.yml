@@ -68,3 +68,4 @@ nav:
       - internals/adding-an-operation.md
   - Results:
       - results/benchmarks.md
+      - results/public-kernels.md
