@@ -99,6 +99,12 @@ class Trial:
         except Exception as error:
             reason = re.sub(r"\d+", "N", first_line(error))[:100]
             return f"{REFUSED} {type(error).__name__}: {reason}"
+        if isinstance(self._spec, ForeignSpec):
+            self._require_a_pure_reference(versions, state)
+        return None
+
+    def _require_a_pure_reference(self, versions: Sequence[int], state: Tensor) -> None:
+        """Given the inputs' versions and the generator's state from before it ran."""
         now = map(compat.version_of, self._inputs.tensors)
         for recipe, before, after in zip(self._placed, versions, now, strict=False):
             if before != after:
@@ -111,7 +117,6 @@ class Trial:
                 "the reference draws random numbers, so no kernel can match it. "
                 "If it is a module with dropout, call .eval() on it."
             )
-        return None
 
     @property
     def out_fits(self) -> bool:
