@@ -191,6 +191,9 @@ class _ActivationBackward(Op[RowProblem]):
             plain=(out,),
             anchor=out,
             copies=2,
+            # In ragged rows a column's total passes from warp to warp. That needs a barrier
+            # between rows, which a norm's statistics give and an activation does not.
+            can_peel=False,
         )
 
 

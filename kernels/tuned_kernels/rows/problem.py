@@ -75,6 +75,7 @@ class RowProblem(Problem):
     anchor: TensorInfo
     copies: int = 1
     in_order: bool = False  # Whether the kernel needs the columns' own numbers.
+    can_peel: bool = True  # Whether rows may be ragged, with their ends read singly.
     can_cluster = True
 
     @cached_property
@@ -99,7 +100,7 @@ class RowProblem(Problem):
         if is_even and rows.is_outer:  # Neighbouring threads read together, and each writes packs.
             return widest
         is_dense = rows.strides(input)[1][0] == rows.strides(anchor)[1][0] == 1
-        can_peel = len(rows.along) == 1 and rows.width >= 2 * widest**2
+        can_peel = self.can_peel and len(rows.along) == 1 and rows.width >= 2 * widest**2
         return widest if is_dense and (is_even or can_peel) else 1
 
     @property

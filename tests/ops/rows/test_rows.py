@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from variants import default_kernels, under_every_configuration, under_every_variant
 
 import tuned_kernels as kernels
-from tuned_kernels.rows.backward import group_norm_backward
+from tuned_kernels.rows.backward import activation_backward, group_norm_backward
+from tuned_kernels.runtime.backends.emulator.backend import thread_order
 from tuned_kernels.runtime.planning.introspection import capture
 
 # A part of a warp, a warp, a block and a cluster.
@@ -149,3 +150,12 @@ def test_a_group_of_one_has_no_gradient(dtype, device):
     grad, x, weight = noise(device, 3, 5, 64).to(dtype)
     for result in under_every_variant(group_norm_backward, grad, x, 64, weight[0]):
         assert not result.any()
+
+
+def test_a_bias_gradient_of_odd_width_does_not_depend_on_the_order_of_warps(device):
+    grad, saved = noise(device, 2, 8, 4101)
+    forwards = under_every_variant(activation_backward, grad, saved, "gelu")
+    with thread_order(reverse=True):
+        backwards = under_every_variant(activation_backward, grad, saved, "gelu")
+    for (_, first), (_, second) in zip(forwards, backwards, strict=True):
+        assert torch.equal(first, second)
