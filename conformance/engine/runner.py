@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from conformance.bounds import as_outputs
-from conformance.comparison import POISONS, UNWRITTEN, Wrong, first_line, resolved
+from conformance.comparison import POISONS, Wrong, first_line, resolved
 from conformance.draw import Case
 from conformance.engine import devices, triton_launches
 from conformance.engine.forcing import Declined, ForcedConfig, ForcedFunction, alternatives
@@ -246,10 +246,7 @@ class CaseRunner:
     def _agrees(self, trial: Trial, function: ForcedFunction, drawn: Drawn) -> None:
         """Two runs that differ in every way that must not matter."""
         side_stream = drawn.stream == "side" and self._device.type == "cuda"
-        try:
-            first = _run(trial, function, poison=POISONS[0])
-        except Wrong as wrong:
-            raise _telling_poison_from_nan(wrong, trial, function) from None
+        first = _run(trial, function, poison=POISONS[0])
         if first is None or drawn.arguments.split:
             return
         first = [resolved(output).clone() for output in first]
@@ -343,16 +340,6 @@ def _needs_values(drawn: Drawn) -> bool:
         for each in arguments.recipes
     )
     return drawn.out is not None or is_read or any(isinstance(x, Assembled) for x in leaves)
-
-
-def _telling_poison_from_nan(wrong: Wrong, trial: Trial, function: Callable[..., Any]) -> Wrong:
-    """The first poison reads as NaN, which a kernel may also compute. The second tells which."""
-    if wrong.kind == "values" and "got nan" in wrong.message:
-        try:
-            _run(trial, function, poison=POISONS[1])
-        except Wrong as again:
-            return again if UNWRITTEN in again.message else wrong
-    return wrong
 
 
 def _run(trial: Trial, function: Callable[..., Any], **how: Any) -> Sequence[Tensor] | None:

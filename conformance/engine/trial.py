@@ -15,7 +15,7 @@ from torch import Tensor
 import tuned_kernels
 from conformance import layouts
 from conformance.bounds import Inputs, Verify, as_outputs, named_results, output_name, with_writes
-from conformance.comparison import POISONS, Wrong, bits, compare, first_line, resolved
+from conformance.comparison import POISONS, UNWRITTEN, Wrong, bits, compare, first_line, resolved
 from conformance.engine.allocation_tracker import AllocationTracker
 from conformance.engine.devices import is_usable
 from conformance.engine.guarded_memory import Placed, is_far, shares_storage
@@ -144,6 +144,22 @@ class Trial:
         self, function: Callable[..., Any], *, poison: int | None, side_stream: bool = False
     ) -> Sequence[Tensor]:
         """The outputs, after every check. With no `poison`, the call runs unobserved."""
+        try:
+            return self._run(function, poison, side_stream)
+        except Wrong as wrong:
+            if poison != POISONS[0] or wrong.kind != "values" or "got nan" not in wrong.message:
+                raise
+            # This poison reads as NaN, which a kernel may also compute. The other tells which.
+            try:
+                self._run(function, POISONS[1], side_stream)
+            except Wrong as again:
+                if UNWRITTEN in again.message:
+                    raise again from None
+            raise
+
+    def _run(
+        self, function: Callable[..., Any], poison: int | None, side_stream: bool
+    ) -> Sequence[Tensor]:
         kwargs, targets = dict(self.kwargs), self._targets
         if "out" in kwargs and not targets:
             targets = [torch.empty_like(each) for each in as_outputs(kwargs["out"])]
