@@ -15,7 +15,7 @@ from conformance.engine.reproducer import Reproducer
 from conformance.engine.subject import Subject
 from conformance.spec import known_specs
 from conformance.subjects import make_subject
-from tuned_kernels.runtime.registry import OPERATIONS
+from tuned_kernels.runtime.registry import DECLARED, OPERATIONS
 
 
 def our_kernels() -> dict[str, Locator]:
@@ -80,7 +80,10 @@ def _load(name: str, file: str) -> ModuleType:
 
 
 def _find_ours(name: str) -> Subject:
-    reproducer = Reproducer(("import tuned_kernels as kernels",), (f"kernels.{name}",))
+    if DECLARED[name].is_internal:  # The package does not export it.
+        reproducer = Reproducer((f"from {OPERATIONS[name].__module__} import {name}",), (name,))
+    else:
+        reproducer = Reproducer(("import tuned_kernels as kernels",), (f"kernels.{name}",))
     return replace(make_subject(OPERATIONS[name]), reproducer=reproducer)
 
 

@@ -9,6 +9,7 @@ from conformance.engine import devices
 from conformance.engine.campaign import Campaign
 from conformance.engine.report import Failure, Report
 from conformance.engine.runner import CaseRunner
+from conformance.pytest_support.targets import our_kernels
 from conformance.subjects import make_subject
 from tuned_kernels import relu
 from tuned_kernels.runtime.op import OPS
@@ -154,3 +155,10 @@ def test_a_variant_that_no_case_runs_fails_the_suite(monkeypatch):
     campaign = Campaign(subject, runner, cpu, depth="quick", seed=0, every_variant=True)
     with pytest.raises(Failure, match="runs the variant tiled of relu"):
         campaign.run(campaign.groups[-1], Report("relu", ""))
+
+
+def test_the_reproducer_of_each_of_our_ops_names_it():
+    for locator in our_kernels().values():
+        subject, names = locator.find(*locator.names), {}
+        exec("\n".join(subject.reproducer.imports), names)
+        assert eval(subject.reproducer.arguments[0], names) is subject.function
