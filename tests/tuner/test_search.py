@@ -57,6 +57,32 @@ def test_the_study_records_what_was_really_timed():
     assert all(trial.value == trial.params["block"] for trial in search.study.trials)
 
 
+def test_a_declined_trial_does_not_count_towards_the_limit():
+    choices = [Choice("only", {"block": n}) for n in range(1, 201)]
+    search, timed = Search(choices, []), []
+    while choice := search.ask():
+        if choice.config["block"] % 25:
+            search.tell(choice, "declined", None)
+        else:
+            search.tell(choice, "timed", 1.0)
+            timed.append(choice)
+    assert len(timed) == 8
+
+
+def test_a_rerun_goes_further_than_the_trials_that_it_restores():
+    choices = blocks(50)
+    search, asked = Search(choices, first=[choices[0], choices[30]]), []
+    for choice in [*choices[:20], choices[0], Choice("gone", {})]:
+        search.restore(choice, "timed", 2.0)
+    while choice := search.ask():
+        asked.append(choice)
+        search.tell(choice, "timed", 1.0)
+    assert asked[0] == choices[30]
+    assert len(asked) == search.limit
+    assert set(asked).isdisjoint(choices[:20])
+    assert [trial.value for trial in search.study.trials] == [2.0] * 20 + [1.0] * search.limit
+
+
 class PassingChecker:
     accounted = staticmethod(nullcontext)
 

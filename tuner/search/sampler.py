@@ -33,17 +33,36 @@ class Search:
         self._sampler = _LegalSampler(choices, first, seed)
         self.study = optuna.create_study(sampler=self._sampler)
         self._asked: dict[Choice, optuna.Trial] = {}
+        self._declined = 0
 
     def ask(self, *, past_limit: bool = False) -> Choice | None:
-        """The next configuration to try, or None when the search is over."""
-        if not self._sampler.untried or (len(self._asked) >= self.limit and not past_limit):
+        """The next configuration to try, or None if there is none for now.
+
+        A declined trial gives its place back, so the search is over only once none is pending.
+        """
+        is_spent = len(self._asked) - self._declined >= self.limit
+        if not self._sampler.untried or (is_spent and not past_limit):
             return None
         trial = self.study.ask(self._sampler.space)
         self._asked[self._sampler.latest] = trial
         return self._sampler.latest
 
     def tell(self, choice: Choice, status: str, time_us: float | None) -> None:
-        trial = self._asked[choice]
+        self._declined += status == "declined"
+        self._record(self._asked[choice], choice, status, time_us)
+
+    def restore(self, choice: Choice, status: str, time_us: float | None) -> None:
+        """Records a trial of an earlier run, which does not count towards `limit`.
+
+        A choice that is no longer legal, or was tried already, is ignored.
+        """
+        if choice in self._sampler.untried:
+            self._sampler.first.insert(0, choice)
+            self._record(self.study.ask(self._sampler.space), choice, status, time_us)
+
+    def _record(
+        self, trial: optuna.Trial, choice: Choice, status: str, time_us: float | None
+    ) -> None:
         trial.set_user_attr("configuration", choice.label)
         trial.set_user_attr("status", status)
         if time_us is None:
@@ -65,7 +84,7 @@ class _LegalSampler(optuna.samplers.BaseSampler):
         self.space = _distributions(choices)
         self._random = random.Random(seed)
         self.untried = dict.fromkeys(self._random.sample(choices, len(choices)))
-        self._first = [choice for choice in dict.fromkeys(first) if choice in self.untried]
+        self.first = [choice for choice in dict.fromkeys(first) if choice in self.untried]
         self._tpe = optuna.samplers.TPESampler(
             n_startup_trials=_RANDOM_TRIALS, seed=seed, multivariate=True, constant_liar=False
         )
@@ -79,10 +98,11 @@ class _LegalSampler(optuna.samplers.BaseSampler):
     def sample_relative(
         self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
     ) -> dict[str, Any]:
+        self.first = [choice for choice in self.first if choice in self.untried]
         varying = {name: each for name, each in search_space.items() if not each.single()}
-        wish = {} if self._first else self._tpe.sample_relative(study, trial, varying)
-        if self._first:
-            self.latest = self._first.pop(0)
+        wish = {} if self.first else self._tpe.sample_relative(study, trial, varying)
+        if self.first:
+            self.latest = self.first.pop(0)
         else:
             # With no wish yet, all are equally near, and the shuffled order decides.
             self.latest = min(self.untried, key=lambda choice: self._distance(choice, wish))
