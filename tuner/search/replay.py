@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+import math
 import random
 import statistics
 from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +27,8 @@ from tuning_db import json_records
 
 _LEAST_CONFIGS, _REPEATS = 200, 15
 CLOSE_ENOUGH = 1.02
+# How far off a search ends is judged after a fifth of the configurations, or this many if fewer.
+_MOST_TRIALS = 200
 
 
 class Table(NamedTuple):
@@ -100,7 +104,21 @@ def trials_needed(table: Table, order: Iterator[Choice]) -> int:
     return next(n for n, choice in enumerate(order, start=1) if table.times[choice] <= goal)
 
 
+def excess_after(table: Table, order: Iterator[Choice], trials: int) -> float:
+    """How far off the best the fastest of the first `trials` is: 0.1 if it takes 10% longer."""
+    best, found = min(table.times.values()), math.inf
+    for choice in islice(order, trials):
+        if (found := min(found, table.times[choice])) == best:
+            return 0.0
+    return found / best - 1
+
+
 def print_comparison(tables: Sequence[Table], seeds: int) -> None:
+    _print_trials_needed(tables, seeds)
+    _print_excess(tables, seeds)
+
+
+def _print_trials_needed(tables: Sequence[Table], seeds: int) -> None:
     strategies = ("tuner", "without defaults", "random")
     output = terminal.table("key", numbers=("configurations", "within 2%", "a fifth", *strategies))
     for table in tables:
@@ -121,3 +139,21 @@ def print_comparison(tables: Sequence[Table], seeds: int) -> None:
     console.print(
         f"Trials to come within 2% of the best: median / worst / seeds of {seeds} within a fifth."
     )
+
+
+def _print_excess(tables: Sequence[Table], seeds: int) -> None:
+    output = terminal.table(
+        "key", numbers=("trials", "seeds within 2%", "worst"), then=("each seed, from 0",)
+    )
+    for table in tables:
+        trials = max(1, min(_MOST_TRIALS, len(table.times) // 5))
+        excesses = [
+            excess_after(table, searched(table, seed, from_defaults=True), trials)
+            for seed in range(seeds)
+        ]
+        hits = sum(1 + excess <= CLOSE_ENOUGH for excess in excesses)
+        each = " ".join(f"{excess:.1%}" for excess in excesses)
+        output.add_row(table.name, str(trials), str(hits), f"{max(excesses):.1%}", each)
+    console = terminal.console()
+    console.print(output)
+    console.print("How far off the best time the tuner ends after that many trials.")
