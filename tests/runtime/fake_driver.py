@@ -17,7 +17,7 @@ from tuned_kernels.runtime.backends import devices
 from tuned_kernels.runtime.backends.cuda import backend as cuda_backend
 from tuned_kernels.runtime.backends.cuda import driver, nvrtc, requirements
 
-CLUSTER_DIMENSION, PROGRAMMATIC_SERIALIZATION = 4, 6
+COOPERATIVE, CLUSTER_DIMENSION, PROGRAMMATIC_SERIALIZATION = 2, 4, 6
 _INVALID_VALUE, _INVALID_CONTEXT = 1, 201
 _LAST_LAUNCH_ATTRIBUTE, _LAST_FUNCTION_ATTRIBUTE, _LAST_ELEMENT_TYPE = 10, 15, 12
 
@@ -60,6 +60,7 @@ class Launched(NamedTuple):
     image: bytes
     parameters: list[bytes]
     attributes: dict[int, int]
+    sizes: tuple[int, ...]
 
 
 def tensor_map_of(address):
@@ -127,7 +128,8 @@ class FakeDriver:
         else:
             starts = pointers[: len(places)]
         found = [ctypes.string_at(at, size) for at, (_, size) in zip(starts, places, strict=True)]
-        self.launched.append(Launched(symbol, image, found, attributes))
+        sizes = (*config[0].grid, *config[0].block, config[0].shared_bytes)
+        self.launched.append(Launched(symbol, image, found, attributes, sizes))
         return 0
 
 

@@ -13,8 +13,18 @@ class CompileError(RuntimeError):
     """A kernel did not compile. The message holds the compiler's log."""
 
 
+class NotEmulated(CompileError, NotImplementedError):
+    """The emulator cannot run this part of CUDA as a GPU would, so it refuses to."""
+
+
 class KernelFault(RuntimeError):
-    """The emulator stopped a kernel at something that is undefined on a GPU."""
+    """The emulator stopped a kernel at something that is undefined on a GPU.
+
+    Attributes:
+        kind: For a `RawKernel`, "memory", "race", "deadlock" or "trap".
+    """
+
+    kind = ""
 
 
 class EmulationWarning(UserWarning):

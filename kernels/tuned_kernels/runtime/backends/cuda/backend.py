@@ -32,9 +32,9 @@ class CudaBackend(Backend):
         real, requested = Card.of_device(torch.cuda.get_device_properties(device)), requested_card()
         self.gpu = Gpu(real.name, real.arch, real.multiprocessors)
         self.card = real.narrowed_to(requested) if requested else real
-        self._context = driver.Context(device.index)
+        self.context = driver.Context(device.index)
         self._functions: dict[Kernel, ctypes.c_void_p] = {}
-        record = self._context.allocate_mapped(ctypes.sizeof(FaultRecord))
+        record = self.context.allocate_mapped(ctypes.sizeof(FaultRecord))
         self.faults = FaultRecord.from_address(record)
         self._stopping = StoppingFault(self.faults, partial(torch.cuda.synchronize, device))
 
@@ -42,7 +42,7 @@ class CudaBackend(Backend):
         requirements.target_of(self.device)
 
     @property
-    def _target(self) -> str:
+    def target(self) -> str:
         return requirements.target_of(self.device)
 
     @property
@@ -50,7 +50,7 @@ class CudaBackend(Backend):
         return nvrtc.toolchain()
 
     def build(self, kernels: Iterable[Kernel]) -> None:
-        nvrtc.build((each for each in kernels if each not in self._functions), self._target)
+        nvrtc.build((each for each in kernels if each not in self._functions), self.target)
 
     def add_launch(self, function: Function, launch: Launch, extents: Mapping[int, Extent]) -> None:
         fields, size = lay_out(launch.arguments, self._fault_record)
@@ -69,7 +69,7 @@ class CudaBackend(Backend):
         )
         layout, arguments = function.packing(header + fields)
         if launch.shared_bytes:
-            self._context.allow_shared(kernel, self.card.shared_bytes)
+            self.context.allow_shared(kernel, self.card.shared_bytes)
         function.add("memory, config, extra = {buffer}.parts", buffer=_buffer)
         function.add(f"{{pack_into}}(memory, 0, {arguments})", pack_into=layout.pack_into)
         passed = "config, {kernel}, None, extra"
@@ -81,7 +81,7 @@ class CudaBackend(Backend):
             f"if {{launch}}({passed}): {{retry}}({passed})",
             launch=driver.library().cuLaunchKernelEx,
             kernel=ctypes.c_void_p.from_param(kernel.value),  # Or each call would convert it.
-            retry=self._context.launch_as_current,
+            retry=self.context.launch_as_current,
         )
 
     def add_allocation(
@@ -111,7 +111,7 @@ class CudaBackend(Backend):
         strides: Sequence[int],
         box: Sequence[int],
     ) -> bytes:
-        return self._context.encode_tensor_map(address, itemsize, sizes, strides, box)
+        return self.context.encode_tensor_map(address, itemsize, sizes, strides, box)
 
     def on_device(self, function: Wrapped) -> Wrapped:
         if torch.cuda.device_count() == 1:
@@ -152,6 +152,6 @@ class CudaBackend(Backend):
 
     def _load(self, kernel: Kernel) -> ctypes.c_void_p:
         if kernel not in self._functions:
-            symbol, image = nvrtc.load(kernel, self._target)
-            self._functions[kernel] = self._context.load_function(image, symbol)
+            symbol, image = nvrtc.load(kernel, self.target)
+            self._functions[kernel] = self.context.load_function(image, symbol)
         return self._functions[kernel]

@@ -6,6 +6,7 @@ CUDA 12.0's driver has every call, attribute and constant that is used here.
 from __future__ import annotations
 
 import ctypes
+import struct
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +19,7 @@ from tuned_kernels.runtime.errors import SetupError
 
 _CAPTURE_MODE_RELAXED = 2
 _HOST_ALLOC_PORTABLE_AND_MAPPED = 3
-_CLUSTER_DIMENSION, _PROGRAMMATIC_SERIALIZATION = 4, 6  # Attributes of a launch.
+_COOPERATIVE, _CLUSTER_DIMENSION, _PROGRAMMATIC_SERIALIZATION = 2, 4, 6  # Attributes of a launch.
 _TENSOR_MAP_BYTES, _SWIZZLE_128, _FETCH_256_BYTES = 128, 3, 3
 _ELEMENT_TYPES = {1: 0, 2: 1, 4: 11}  # Of a tensor map, by size: plain bits, or floats as TF32.
 _STATIC_SHARED_BYTES, _MAX_DYNAMIC_SHARED_BYTES = 1, 8  # Attributes of a function.
@@ -92,6 +93,22 @@ class Context:
         """The second try at a launch: a thread that has not yet used CUDA has no context."""
         call("cuCtxSetCurrent", self._handle)
         call("cuLaunchKernelEx", *arguments)
+
+    def launch(
+        self,
+        function: c_void_p,
+        sizes: Sequence[int],
+        stream: int,
+        parameters: Sequence[bytes],
+        is_cooperative: bool,
+    ) -> None:
+        """For a launch that no plan holds. `sizes` are the grid's, the block's and shared bytes."""
+        attributes = _attributes(1, is_dependent=False, is_cooperative=is_cooperative)
+        where = ctypes.addressof(attributes) if attributes else 0
+        config = struct.pack("7IQQQ", *sizes, stream, where, len(attributes))
+        arguments = config, function, (c_char_p * len(parameters))(*parameters), None
+        if library().cuLaunchKernelEx(*arguments):
+            self.launch_as_current(*arguments)
 
     def load_function(self, image: bytes, symbol: bytes) -> c_void_p:
         module, function = c_void_p(), c_void_p()
@@ -181,9 +198,12 @@ def launch_header(
 
 
 @cache
-def _attributes(cluster: int, is_dependent: bool) -> ctypes.Array[Any]:
+def _attributes(
+    cluster: int, is_dependent: bool, is_cooperative: bool = False
+) -> ctypes.Array[Any]:
     """`CUlaunchAttribute`s: an id, padding, and 64 bytes of value. The cache keeps them alive."""
     wanted = [
+        *([(_COOPERATIVE, 0, 1)] if is_cooperative else []),
         *([(_CLUSTER_DIMENSION, 0, cluster, 1, 1)] if cluster > 1 else []),
         *([(_PROGRAMMATIC_SERIALIZATION, 0, 1)] if is_dependent else []),
     ]

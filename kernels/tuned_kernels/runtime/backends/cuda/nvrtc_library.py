@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
@@ -58,12 +58,30 @@ class Library:
     def compile(
         self, source: str, file_name: str, expression: str, target: str, options: Sequence[str]
     ) -> Compiled:
-        program, name, symbol = c_void_p(), expression.encode(), c_char_p()
+        (symbol,), image, log = self.compile_all(source, file_name, [expression], target, options)
+        return Compiled(symbol, image, log)
+
+    def compile_all(
+        self,
+        source: str,
+        file_name: str,
+        expressions: Sequence[str],
+        target: str,
+        options: Sequence[str],
+        headers: Mapping[str, str] | None = None,
+    ) -> tuple[list[bytes], bytes, str]:
+        """As `compile`, with a symbol for each expression. `headers` gives files' texts by name."""
+        program, names, headers = c_void_p(), [each.encode() for each in expressions], headers or {}
         words = [each.encode() for each in (f"--gpu-architecture={target}", *options)]
         texts = source.encode(), file_name.encode()
-        self._call("nvrtcCreateProgram", byref(program), *texts, 0, None, None)
+        listed = [
+            (c_char_p * len(headers))(*map(str.encode, each)) if headers else None
+            for each in (headers.values(), headers)
+        ]
+        self._call("nvrtcCreateProgram", byref(program), *texts, len(headers), *listed)
         try:
-            self._call("nvrtcAddNameExpression", program, name)
+            for name in names:
+                self._call("nvrtcAddNameExpression", program, name)
             array = (c_char_p * len(words))(*words)
             status = self._library.nvrtcCompileProgram(program, len(words), array)
             log = self._get("ProgramLog", program).rstrip(b"\0").decode(errors="replace")
@@ -74,12 +92,16 @@ class Library:
                 )
             if status:
                 cause = log or self._error(status)
-                raise CompileError(f"{expression} does not compile for {target}:\n{cause}")
-            self._call("nvrtcGetLoweredName", program, name, byref(symbol))
+                raise CompileError(f"{expressions[0]} does not compile for {target}:\n{cause}")
             image = self._get("PTX" if target.startswith("compute_") else "CUBIN", program)
-            return Compiled(symbol.value or b"", image, log)
+            return [self._symbol(program, name) for name in names], image, log
         finally:
             self._call("nvrtcDestroyProgram", byref(program))
+
+    def _symbol(self, program: c_void_p, expression: bytes) -> bytes:
+        symbol = c_char_p()
+        self._call("nvrtcGetLoweredName", program, expression, byref(symbol))
+        return symbol.value or b""
 
     def _get(self, what: str, program: c_void_p) -> bytes:
         size = c_size_t()

@@ -34,17 +34,17 @@ EMULATED_GPU = Gpu("emulated", "emulated", 1)
 # With one multiprocessor, small cases take the paths that large ones take on a GPU.
 _USUAL_CARD = replace(CARDS["h100"], name="the emulator", multiprocessors=1)
 
-_reverse_order: ContextVar[bool] = ContextVar("reverse_order", default=False)
+reverse_order: ContextVar[bool] = ContextVar("reverse_order", default=False)
 
 
 @contextmanager
 def thread_order(*, reverse: bool) -> Iterator[None]:
     """Runs blocks and threads last to first, or first to last. A race gives two results."""
-    token = _reverse_order.set(reverse)
+    token = reverse_order.set(reverse)
     try:
         yield
     finally:
-        _reverse_order.reset(token)
+        reverse_order.reset(token)
 
 
 class _Region(ctypes.Structure):
@@ -79,7 +79,7 @@ class EmulatorBackend(Backend):
         compiler.build(kernel for kernel in kernels if kernel not in self._kernels)
 
     def add_launch(self, function: Function, launch: Launch, extents: Mapping[int, Extent]) -> None:
-        self._warn_once()
+        self.warn_once()
         launch_kernel, kernel = self._launch_kernel, self._load(launch.kernel)
         record = ctypes.addressof(self._record)
         fields, size = lay_out(launch.arguments, lambda is_awaited: record)
@@ -93,7 +93,7 @@ class EmulatorBackend(Backend):
             with self._running:
                 fault = launch_kernel(
                     *(kernel, launch.blocks, launch.threads, launch.shared_bytes, launch.cluster),
-                    *(parameters, size, allowed, len(regions), _reverse_order.get()),
+                    *(parameters, size, allowed, len(regions), reverse_order.get()),
                 )
                 # Taken under the lock, so that it is raised in the thread that caused it.
                 bad_index = self._record.take() if self._record.ready else None
@@ -128,7 +128,7 @@ class EmulatorBackend(Backend):
             self._kernels[kernel] = ctypes.addressof(export)
         return self._kernels[kernel]
 
-    def _warn_once(self) -> None:
+    def warn_once(self) -> None:
         if not self._warned:
             self._warned = True
             warnings.warn(

@@ -7,8 +7,9 @@ import os
 import shlex
 import shutil
 import subprocess
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from itertools import groupby
 from pathlib import Path
@@ -53,11 +54,11 @@ _SCHEDULER, _BUILT = "scheduler.so", "library.so"
 
 
 @cache
-def _command() -> list[str]:
+def command() -> list[str]:
     named = shlex.split(os.environ.get("CXX", ""))
-    for command in [named] if named else [["g++"], ["clang++"]]:
-        if program := shutil.which(command[0]):
-            return [str(Path(program).absolute()), *command[1:]]
+    for words in [named] if named else [["g++"], ["clang++"]]:
+        if program := shutil.which(words[0]):
+            return [str(Path(program).absolute()), *words[1:]]
     missing = f"CXX={named[0]} was" if named else "g++ and clang++ were"
     raise SetupError(
         f"CPU tensors run on the emulator, which needs a C++ compiler, and {missing} not found: "
@@ -67,7 +68,7 @@ def _command() -> list[str]:
 
 @cache
 def toolchain() -> str:
-    version = subprocess.run([*_command(), "--version"], capture_output=True, text=True)
+    version = subprocess.run([*command(), "--version"], capture_output=True, text=True)
     return version.stdout.partition("\n")[0]
 
 
@@ -80,7 +81,7 @@ def _environment() -> str:
 
 
 def scheduler_library() -> ctypes.CDLL:
-    return _from_cache(disk.load_library, _scheduler_name(), _build_scheduler)
+    return from_cache(disk.load_library, _scheduler_name(), _build_scheduler)
 
 
 def symbol(kernel: Kernel) -> str:
@@ -90,7 +91,7 @@ def symbol(kernel: Kernel) -> str:
 
 def kernel_library(kernel: Kernel) -> ctypes.CDLL:
     """The scheduler must have been loaded."""
-    return _from_cache(disk.load_library, f"{symbol(kernel)}.so", lambda: build([kernel]))
+    return from_cache(disk.load_library, f"{symbol(kernel)}.so", lambda: build([kernel]))
 
 
 def build(kernels: Iterable[Kernel]) -> None:
@@ -98,14 +99,14 @@ def build(kernels: Iterable[Kernel]) -> None:
     missing = missing_from_cache(kernels, lambda kernel: f"{symbol(kernel)}.so")
     if not missing:
         return
-    scheduler, cores = _from_cache(disk.read, _scheduler_name(), _build_scheduler), core_count()
+    scheduler, cores = from_cache(disk.read, _scheduler_name(), _build_scheduler), core_count()
     size = min(max(-(-len(missing) // cores), _SMALLEST_BATCH), _LARGEST_BATCH)
     batches = [missing[start : start + size] for start in range(0, len(missing), size)]
     with ThreadPoolExecutor(cores) as pool:
         list(pool.map(lambda batch: _build_batch(batch, scheduler), batches))
 
 
-def _from_cache(find: Callable[[str], Found | None], name: str, make: Callable[[], None]) -> Found:
+def from_cache(find: Callable[[str], Found | None], name: str, make: Callable[[], None]) -> Found:
     for _ in range(3):  # Another process may clear the cache at any time.
         if found := find(name):
             return found
@@ -123,7 +124,7 @@ def _build_scheduler() -> None:
         _compile([*_SCHEDULER_FLAGS, f"-Wl,-soname,{name}", str(_HERE / "scheduler.cpp")], [name])
     except CompileError as error:
         raise SetupError(
-            f"{shlex.join(_command())} cannot build the emulator, which needs a C++17 compiler: "
+            f"{shlex.join(command())} cannot build the emulator, which needs a C++17 compiler: "
             f"install g++ (`apt install g++`) or set CXX.\n{error}"
         ) from error
 
@@ -136,7 +137,7 @@ def _build_batch(kernels: Sequence[Kernel], scheduler: bytes) -> None:
     inputs = ["-include", str(_HERE / "cuda.h"), "-x", "c++", "-", "-x", "none", _SCHEDULER]
     names = [f"{symbol(kernel)}.so" for kernel in kernels]
     arguments = [*_KERNEL_FLAGS, *settings, *inputs, *_LIBRARIES]
-    with logging_compile(kernels, f"{Path(_command()[0]).name} for the emulator"):
+    with logging_compile(kernels, f"{Path(command()[0]).name} for the emulator"):
         _compile(arguments, names, _batch_source(kernels), scheduler)
 
 
@@ -163,17 +164,21 @@ def _batch_source(kernels: Sequence[Kernel]) -> str:
 def _compile(
     arguments: Sequence[str], names: Sequence[str], source: str = "", scheduler: bytes = b""
 ) -> None:
-    command = [*_command(), *_COMMON_FLAGS, *arguments, "-o", _BUILT]
+    words = [*command(), *_COMMON_FLAGS, *arguments, "-o", _BUILT]
+    with workspace() as folder:
+        (folder / _SCHEDULER).write_bytes(scheduler)
+        result = subprocess.run(words, input=source, capture_output=True, text=True, cwd=folder)
+        if result.returncode:
+            raise CompileError(f"{toolchain()} failed on {names[0]}:\n{result.stderr}")
+        disk.store((folder / _BUILT).read_bytes(), *names)
+
+
+@contextmanager
+def workspace() -> Iterator[Path]:
+    """Its path means nothing to another process, so start the compiler in it."""
     try:
         with disk.workspace() as folder:
-            (folder / _SCHEDULER).write_bytes(scheduler)
-            # A workspace's path means nothing to another process, so the compiler starts in it.
-            result = subprocess.run(
-                command, input=source, capture_output=True, text=True, cwd=folder
-            )
-            if result.returncode:
-                raise CompileError(f"{toolchain()} failed on {names[0]}:\n{result.stderr}")
-            disk.store((folder / _BUILT).read_bytes(), *names)
+            yield folder
     except OSError as error:
         raise SetupError(
             f"the emulator cannot build its kernels: {error}. Set KERNELS_CACHE to a folder "
