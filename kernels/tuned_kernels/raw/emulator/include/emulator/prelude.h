@@ -1,0 +1,121 @@
+// What CUDA C++ has without any #include. `rewriting.py` sees to `__shared__`, `__launch_bounds__`
+// and `asm`, which no macro could.
+#pragma once
+
+#include <assert.h>
+#include <limits.h>
+#include <math.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <type_traits>
+#include <utility>
+
+#define __CUDACC__ 1
+#define __CUDACC_VER_MAJOR__ 12
+#define __CUDACC_VER_MINOR__ 6
+#define CUDA_VERSION 12060
+#define CUDART_VERSION 12060
+
+// With every call inlined, the debug information leads from any access to the user's own line.
+#define __global__ __attribute__((flatten))
+#define __device__
+#define __host__
+#define __constant__
+#define __managed__
+#define __grid_constant__
+#define __noinline__
+#define __forceinline__ inline
+#define __restrict__
+#define __restrict
+#define __maxnreg__(...)
+#define __align__(BYTES) __attribute__((aligned(BYTES)))
+#define __builtin_assume(...) ((void)0)
+
+#include "calls.h"
+#include "vectors.h"
+
+// They never change under a thread. Being constant, they are not instrumented.
+extern "C" const emulator::Position emulator_constant_position asm("emulator_position");
+static constexpr const uint3& threadIdx = emulator_constant_position.thread;
+static constexpr const uint3& blockIdx = emulator_constant_position.block;
+static constexpr const uint3& blockDim = emulator_constant_position.threads;
+static constexpr const uint3& gridDim = emulator_constant_position.blocks;
+constexpr int warpSize = 32;
+
+#include "arithmetic.h"
+#include "atomics.h"
+#include "collectives.h"
+
+[[noreturn]] inline void __trap() { emulator_fail("calls __trap()"); }
+inline void __nanosleep(unsigned) {}
+
+template <typename T>
+T __ldg(const T* address) {
+  return *address;
+}
+#define __ldca __ldg
+#define __ldcg __ldg
+#define __ldcs __ldg
+#define __ldlu __ldg
+
+template <typename T>
+T __ldcv(const T* address) {
+  return *address;
+}
+
+template <typename T>
+void __stwb(T* address, std::common_type_t<T> value) {
+  *address = value;
+}
+#define __stcg __stwb
+#define __stcs __stwb
+#define __stwt __stwb
+
+namespace emulator {
+
+// An array of bytes is usually cast to something else.
+template <typename Declared, typename Element = std::remove_all_extents_t<Declared>>
+constexpr bool MAY_HAVE_PADDING = !std::is_scalar_v<Element> || sizeof(Element) == 1;
+
+inline DynamicShared dynamic_array = {"", false};
+
+template <typename Declared>
+Declared& static_shared(const char* name) {
+  return *(Declared*)emulator_static_shared(name, sizeof(Declared), MAY_HAVE_PADDING<Declared>);
+}
+
+template <typename Declared>
+Declared& dynamic_shared(const char* name) {
+  dynamic_array = {name, dynamic_array.may_have_padding || MAY_HAVE_PADDING<Declared>};
+  return *(Declared*)emulator_dynamic_shared();
+}
+
+constexpr void returning() {
+  if (!__builtin_is_constant_evaluated()) emulator_returning();
+}
+
+template <typename... Parameters, unsigned long... N>
+__attribute__((no_sanitize("thread"))) void call(void (*kernel)(Parameters...),
+                                                 void* const* parameters,
+                                                 std::index_sequence<N...>) {
+  kernel(*static_cast<Parameters*>(parameters[N])...);
+}
+
+template <typename... Parameters>
+constexpr auto positions(void (*)(Parameters...)) {
+  return std::index_sequence_for<Parameters...>();
+}
+
+template <auto KERNEL>
+void run_thread(void* const* parameters) {
+  call(KERNEL, parameters, positions(KERNEL));
+}
+
+}  // namespace emulator
+
+// The linker's marks of this library's start and end.
+extern "C" char __ehdr_start[] __attribute__((visibility("hidden")));
+extern "C" char _end[] __attribute__((visibility("hidden")));
