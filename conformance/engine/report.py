@@ -90,9 +90,8 @@ def kind_of(outcome: Outcome) -> str:
         return "crash"
     if outcome.raised:
         return "raised"
-    return {"repeat": "unstable"}.get(
-        outcome.kind, outcome.kind if outcome.kind in KINDS else "wrong"
-    )
+    others = {"repeat": "unstable", "race": "unstable", "deadlock": "hang", "trap": "crash"}
+    return others.get(outcome.kind, outcome.kind if outcome.kind in KINDS else "wrong")
 
 
 def _as_json(report: Report | None, findings: Sequence[Finding]) -> str:

@@ -34,6 +34,7 @@ from tuned_kernels import _torch_compat as compat
 from tuned_kernels.runtime import faults
 from tuned_kernels.runtime.backends.devices import backend_for
 from tuned_kernels.runtime.backends.emulator.backend import thread_order
+from tuned_kernels.runtime.errors import KernelFault
 from tuned_kernels.runtime.planning.call import Call
 from tuned_kernels.runtime.planning.introspection import capture
 from tuned_kernels.runtime.sources import Kernel
@@ -239,6 +240,8 @@ class CaseRunner:
             return Outcome("declined", f"NotImplementedError: {first_line(error)}".rstrip(": "))
         if isinstance(error, Wrong):
             return Outcome("failed", error.message, error.kind, forced=forced)
+        if isinstance(error, KernelFault) and error.kind:  # Its lines quote the user's source.
+            return Outcome("failed", str(error), error.kind, forced=forced)
         kind, fatal = type(error).__name__, not devices.is_usable(device)
         detail = f"it raised {kind}: {first_line(error)}{_origin(error)}"
         return Outcome("failed", detail, kind, forced=forced, fatal=fatal, raised=True)
