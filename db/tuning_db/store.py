@@ -17,8 +17,9 @@ from typing import BinaryIO
 
 import sqlite_utils
 
-from tuning_db import exports, files, locks, migrations, schema
-from tuning_db.rows import Row, canonical_json, now
+from tuning_db import exports, files, locks, migrations, schema, searches
+from tuning_db.rows import Gpu, Key, Row, canonical_json, now
+from tuning_db.searches import KeptSearch
 
 _KIND = files.Kind("a tuning database", lambda head: head.startswith(b"SQLite"))
 # How far the clock of the machine that tuned a row may be ahead of ours.
@@ -46,10 +47,26 @@ def read_any(path: Path) -> list[Row]:
     return exports.read(path)
 
 
-def save(path: Path, rows: Iterable[Row]) -> None:
-    """Stores the rows, all or none, each in place of any with its GPU and key."""
+def read_searches(path: Path, of: tuple[Gpu, Key] | None = None) -> list[KeptSearch]:
+    """The kept search of every key, or of one."""
+    if not _has_content(path):
+        return []
+    with closing(schema.open_snapshot(path)) as connection:
+        try:
+            return searches.select(connection, of)
+        except sqlite3.Error as error:
+            raise schema.DatabaseError(f"{path} is damaged: {error}") from error
+
+
+def find_search(path: Path, gpu: Gpu, key: Key) -> KeptSearch | None:
+    return next(iter(read_searches(path, (gpu, key))), None)
+
+
+def save(path: Path, rows: Iterable[Row], kept: Iterable[KeptSearch] = ()) -> None:
+    """Stores the rows and searches, all or none, each in place of any with its GPU and key."""
     with _rewriting(path) as database:
         _insert(database, rows)
+        searches.insert(database.conn, kept)
 
 
 def merge(
@@ -84,7 +101,7 @@ def merge(
 
 
 def remove(path: Path, is_doomed: Callable[[Row], bool]) -> list[Row]:
-    """Deletes the rows that match, all or none, and returns them."""
+    """Deletes the rows that match and their searches, all or none, and returns the rows."""
     if not _has_content(path):
         return []
     with _rewriting(path) as database:
@@ -92,7 +109,14 @@ def remove(path: Path, is_doomed: Callable[[Row], bool]) -> list[Row]:
         where = " AND ".join(f"{column} = :{column}" for column in schema.PRIMARY_KEY)
         records = map(schema.to_record, doomed)
         database.conn.executemany(f"DELETE FROM {schema.TABLE} WHERE {where}", records)
+        searches.delete(database.conn, ((row.gpu, row.key) for row in doomed))
     return sorted(doomed, key=Row.identity)
+
+
+def remove_searches(path: Path, is_doomed: Callable[[KeptSearch], bool]) -> None:
+    if doomed := list(filter(is_doomed, read_searches(path))):
+        with _rewriting(path) as database:
+            searches.delete(database.conn, ((each.gpu, each.key) for each in doomed))
 
 
 def _text(row: Row) -> str:
