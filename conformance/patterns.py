@@ -6,7 +6,7 @@ import ast
 import math
 import operator
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cache
 
@@ -43,6 +43,9 @@ class Pattern:
     def expressions(self) -> list[str]:
         limits = [each for each in (self.below, self.offsets_to) if isinstance(each, str)]
         return [each for each in (*self.sizes, *limits) if each != LEADING]
+
+    def shape_at(self, sizes: Mapping[str, int], leading: Sequence[int]) -> list[int]:
+        return [n for x in self.sizes for n in (leading if x == LEADING else [evaluate(x, sizes)])]
 
     def __repr__(self) -> str:
         given = ((each.name, getattr(self, each.name)) for each in fields(self)[1:])

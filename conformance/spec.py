@@ -19,6 +19,7 @@ from conformance.recipes import Arguments
 from conformance.values import Values
 from tuned_kernels._torch_compat import keystr, tree_leaves_with_path
 from tuned_kernels.runtime.dtypes import FLOATS
+from tuned_kernels.tuning.registry import USERS_SPECS
 
 # The names of the arguments that an op writes to, by their places or their keywords.
 Writes = Mapping[int | str, str]
@@ -143,7 +144,7 @@ def written_among(writes: Writes, args: Sequence[Any], kwargs: Mapping[str, Any]
 
 
 _specs: dict[str, Spec] = {}
-_registered: dict[str, Spec] = {}
+_registered: dict[str, Spec] = USERS_SPECS  # torch.compile asks them for a result's shape.
 _families: dict[str, str] = {}
 
 

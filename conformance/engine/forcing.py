@@ -104,7 +104,7 @@ def _seeded() -> Iterator[None]:
 
 def alternatives(calls: Iterable[Call], seed: int | None) -> list[ForcedConfig]:
     """What dispatch passed over: every other variant's default, and with a seed, one sample."""
-    found: list[ForcedConfig] = []
+    found: dict[tuple[str, Choice], ForcedConfig] = {}
     for call in calls:
         if call.problem.is_empty:
             continue
@@ -114,7 +114,7 @@ def alternatives(calls: Iterable[Call], seed: int | None) -> list[ForcedConfig]:
             variant = sampler.choice(list(call.variants))
             choices.append(sampler.choice([x for x in call.choices() if x.variant == variant]))
         for choice in choices:
-            forced = ForcedConfig(call.op.name, choice.variant, choice.config)
-            if choice != call.choose() and forced not in found:
-                found.append(forced)
-    return found
+            if choice != call.choose():
+                forced = ForcedConfig(call.op.name, choice.variant, choice.config)
+                found.setdefault((call.op.name, choice), forced)
+    return list(found.values())

@@ -58,7 +58,7 @@ def taking_weights(function: Callable[..., Any], names: Sequence[str]) -> Callab
     def run(*args: Any, **kwargs: Any) -> Any:
         inputs, weights = args[: len(args) - len(names)], args[len(args) - len(names) :]
         if not isinstance(function, nn.Module):
-            return function(*(args if _needs_more(function, len(inputs)) else inputs), **kwargs)
+            return function(*(args if needs_more(function, len(inputs)) else inputs), **kwargs)
         buffers = dict(function.named_buffers())
         # A module may update its buffers, as a batch norm does.
         state = {
@@ -67,10 +67,11 @@ def taking_weights(function: Callable[..., Any], names: Sequence[str]) -> Callab
         return torch.func.functional_call(function, state, inputs, kwargs)
 
     run.__name__ = getattr(function, "__name__", type(function).__name__)
+    vars(run).update(adapted=function)
     return run
 
 
-def _needs_more(function: Callable[..., Any], count: int) -> bool:
+def needs_more(function: Callable[..., Any], count: int) -> bool:
     signature = signature_of(function)
     others = list(signature.parameters.values())[count:] if signature else []
     return any(x.kind <= x.VAR_POSITIONAL and x.default is x.empty for x in others)

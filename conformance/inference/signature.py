@@ -99,14 +99,14 @@ class Signature:
         probe_dtype: torch.dtype = torch.float32,
     ) -> None:
         self.arguments, self._reference = arguments, reference
-        self._written, self._keywords, self._probe_dtype = written, keywords, probe_dtype
+        self._written, self.keywords, self._probe_dtype = written, keywords, probe_dtype
         leaves = tree_leaves(dict(arguments))
         options = tree_leaves([each.listed for each in leaves if isinstance(each, Options)])
         leaves += options
-        self._patterns = [each for each in leaves if isinstance(each, Pattern)]
-        self._plain = [each for each in self._patterns if _takes_hard_values(each)]
+        self.patterns = [each for each in leaves if isinstance(each, Pattern)]
+        self._plain = [each for each in self.patterns if _takes_hard_values(each)]
         # The last dimension of the first argument is where kernels loop, so it gets the most sizes.
-        first, *others = [each.expressions for each in self._patterns] or [[]]
+        first, *others = [each.expressions for each in self.patterns] or [[]]
         expressions = [*reversed(first), *(size for each in others for size in each)]
         self.names = list(dict.fromkeys(name for each in expressions for name in names_in(each)))
         for each in leaves:
@@ -118,17 +118,27 @@ class Signature:
                     f"inputs: a string in a list is passed as it is. For a tensor, write "
                     f'conformance.tensor("{each}").'
                 )
-        self._allowed = checked_sizes({} if sizes is None else sizes, self.names)
-        limits = (each.below for each in self._patterns if isinstance(each.below, str))
+        self.allowed = checked_sizes({} if sizes is None else sizes, self.names)
+        limits = (each.below for each in self.patterns if isinstance(each.below, str))
         for name in (name for each in limits for name in names_in(each)):
-            self._allowed.setdefault(name, range(1, 2**31))  # No index is below 0.
+            self.allowed.setdefault(name, range(1, 2**31))  # No index is below 0.
+
+    @property
+    def positional(self) -> list[str]:
+        return [name for name in self.arguments if name not in self.keywords]
+
+    def nearest_allowed(self, name: str, size: int) -> int:
+        allowed = self.allowed.get(name, (size,))
+        if isinstance(allowed, range):
+            return min(max(size, allowed[0]), allowed[-1])
+        return min(allowed, key=lambda each: abs(each - size))
 
     def cases(self, draw: Draw) -> Arguments:
         return self._call(draw, *self._sizes(draw))
 
-    def _with_room_for_distinct_indices(self, sizes: Mapping[str, int]) -> dict[str, int]:
+    def with_room_for_distinct_indices(self, sizes: Mapping[str, int]) -> dict[str, int]:
         fitted = dict(sizes)
-        for pattern in (each for each in self._patterns if each.distinct):
+        for pattern in (each for each in self.patterns if each.distinct):
             assert pattern.below is not None
             names = [name for each in pattern.sizes for name in names_in(each)]
             while math.prod(evaluate(x, fitted) for x in pattern.sizes) > evaluate(
@@ -152,18 +162,18 @@ class Signature:
     @cached_property
     def _sizes(self) -> SizeDrawer:
         names = list(self.names)
-        if any(LEADING in each.sizes for each in self._patterns):
+        if any(LEADING in each.sizes for each in self.patterns):
             names.append(LEADING)
         trials = [
-            {name: _two_values(self._allowed.get(name), size) for name in names}
+            {name: _two_values(self.allowed.get(name), size) for name in names}
             for size in ((8, 32, 128) if len(names) < 4 else (4, 8, 16))
         ]
-        outermost = next((size for each in self._patterns for size in each.sizes), None)
-        costs = [*map(_cost_of, self._patterns), *measure_costs(self.run_reference, trials)]
-        return SizeDrawer(names, self._allowed, costs, outermost)
+        outermost = next((size for each in self.patterns for size in each.sizes), None)
+        costs = [*map(_cost_of, self.patterns), *measure_costs(self.run_reference, trials)]
+        return SizeDrawer(names, self.allowed, costs, outermost)
 
     def _call(self, draw: Draw, sizes: Mapping[str, int], leading: Sequence[int]) -> Arguments:
-        sizes = self._with_room_for_distinct_indices(sizes)
+        sizes = self.with_room_for_distinct_indices(sizes)
         kind = draw.choice("values", HARD_VALUES)
         hard = draw.choice("argument with those values", (0, *range(len(self._plain))))
         tensors: Counter[str] = Counter()
@@ -179,14 +189,12 @@ class Signature:
             label = f"{name}[{tensors[name]}]" if tensors[name] else name
             is_lead, tensors[name] = not tensors.total(), tensors[name] + 1
             if isinstance(leaf, Given):
-                return _given(draw, label, leaf)
-            shape = [
-                n for x in leaf.sizes for n in (leading if x == LEADING else [evaluate(x, sizes)])
-            ]
+                return given_recipe(draw, label, leaf)
+            shape = leaf.shape_at(sizes, leading)
             is_hard = kind is values.small_integers or any(
                 leaf is x for x in self._plain[hard : hard + 1]
             )
-            own = _values_of(draw, label, leaf, sizes) or (kind if is_hard else values.normal)
+            own = values_of(draw, label, leaf, sizes) or (kind if is_hard else values.normal)
             recipe = draw.tensor(label, shape, leaf.dtype, own, lead=is_lead)
             is_repeated = (
                 not all(recipe.strides) or recipe.lazy or (is_lead and draw.layout in _UNWRITABLE)
@@ -196,7 +204,7 @@ class Signature:
             return recipe
 
         drawn = {n: tree_map(lambda x, n=n: made(n, x), each) for n, each in self.arguments.items()}
-        kwargs = {name: drawn.pop(name) for name in self._keywords}
+        kwargs = {name: drawn.pop(name) for name in self.keywords}
         return Arguments(tuple(drawn.values()), kwargs)
 
 
@@ -207,7 +215,7 @@ def _takes_hard_values(pattern: Pattern) -> bool:
     return is_float and pattern.between is None
 
 
-def _values_of(
+def values_of(
     draw: Draw, name: str, pattern: Pattern, sizes: Mapping[str, int]
 ) -> values.Values | None:
     if pattern.between:
@@ -222,7 +230,7 @@ def _values_of(
     return indices if pattern.padding is None else values.padded(indices, pattern.padding)
 
 
-def _given(draw: Draw, name: str, given: Given) -> Recipe:
+def given_recipe(draw: Draw, name: str, given: Given) -> Recipe:
     def as_given(fill: values.Fill) -> Tensor:
         return given.values.to(fill.generator.device)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,6 +25,19 @@ from conformance.spec import ForeignSpec, Writes, suggest
 from tuned_kernels._torch_compat import tree_leaves
 
 
+@dataclass(frozen=True, kw_only=True)
+class InferredSpec(ForeignSpec):
+    """The last positional arguments of its `signature` are a module's `weights`.
+
+    A plain function beside that module is given them only if it `passes_weights`.
+    """
+
+    signature: Signature
+    weights: tuple[str, ...]
+    passes_weights: bool
+    example: tuple[tuple[Any, ...], dict[str, Any]] | None
+
+
 def spec_from(fn: Callable[..., Any], claims: Claims) -> tuple[Callable[..., Any], ForeignSpec]:
     """With `fn` as the checker must call it."""
     reference = claims.get("reference")
@@ -39,14 +53,18 @@ def spec_from(fn: Callable[..., Any], claims: Claims) -> tuple[Callable[..., Any
         )
 
     own_names, weights = adapters.parameter_names(reference), adapters.weights_of(reference, fn)
+    original = fn
     if isinstance(fn, nn.Module) or isinstance(reference, nn.Module):
         fn, reference = (adapters.taking_weights(each, list(weights)) for each in (fn, reference))
     dtypes, inferred = DEFAULT_DTYPES, ""
     keywords: list[str] = []
+    example_call = None
     if (example := claims.get("example")) is None:
         arguments = _stated(claims)
     else:
         named, keywords = _named(example, own_names)
+        placed = tuple(each for name, each in named.items() if name not in keywords)
+        example_call = placed, {name: named[name] for name in keywords}
         dtypes = (lead_dtype(named, weights),)  # type: ignore[assignment]
         try:
             arguments = Inference(
@@ -65,15 +83,21 @@ def spec_from(fn: Callable[..., Any], claims: Claims) -> tuple[Callable[..., Any
     signature = Signature(
         reference, {**arguments, **weights}, claims.get("sizes"), written, keywords, dtypes[0]
     )
-    name, reference = getattr(fn, "__name__", ""), adapters.in_any_precision(reference)
-    return fn, ForeignSpec(
+    name, baseline = getattr(fn, "__name__", ""), reference
+    reference = adapters.in_any_precision(reference)
+    return fn, InferredSpec(
         name if name.isidentifier() else "kernel",
         reference=adapters.returning_writes(reference, places) if places else reference,
         cases=signature.cases,
         dtypes=dtypes,
         judge=measured,
+        baseline=baseline,
         writes=places,
         inferred=inferred,
+        signature=signature,
+        weights=tuple(weights),
+        passes_weights=adapters.needs_more(original, len(arguments) - len(keywords)),
+        example=example_call,
     )
 
 

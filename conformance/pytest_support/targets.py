@@ -56,12 +56,12 @@ def load_target(target: str) -> ModuleType:
     if folder not in sys.path:
         sys.path.append(folder)
     try:
-        return _load(path.stem, str(path)) if is_file else importlib.import_module(target)
+        return load_module(path.stem, str(path)) if is_file else importlib.import_module(target)
     except Exception as error:
         raise ValueError(f"{target} cannot be imported: {type(error).__name__}: {error}") from error
 
 
-def _load(name: str, file: str) -> ModuleType:
+def load_module(name: str, file: str) -> ModuleType:
     """The module in `file`: by its name, unless that means another module here."""
     try:
         found = importlib.util.find_spec(name)
@@ -88,7 +88,7 @@ def _find_ours(name: str) -> Subject:
 
 
 def _find_in_module(module_name: str, file: str, name: str) -> Subject:
-    found = reduce(getattr, name.split("."), _load(module_name, file))
+    found = reduce(getattr, name.split("."), load_module(module_name, file))
     assert callable(found)
     is_described = hasattr(found, "like") or hasattr(found, "subject")
     subject = make_subject(found, like=None if is_described else name)

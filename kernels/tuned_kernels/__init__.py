@@ -146,6 +146,7 @@ from tuned_kernels.products import (
     squareform,
 )
 from tuned_kernels.random import bernoulli, dropout, multinomial, rand, randint, randn, randperm
+from tuned_kernels.raw import RawKernel
 from tuned_kernels.reduce import (
     all,
     amax,
@@ -184,10 +185,12 @@ from tuned_kernels.sorting import argsort, median, mode, quantile, sort, topk
 from tuned_kernels.statistics import corrcoef, cov, histc, searchsorted, unique
 from tuned_kernels.tuning.recording import record
 from tuned_kernels.tuning.tunable import tunable
+from tuned_kernels.tuning.tune import tune
 
 __all__ = [
     "EmulationWarning",
     "IndexOutOfRange",
+    "RawKernel",
     "SetupError",
     "abs",
     "acos",
@@ -373,6 +376,7 @@ __all__ = [
     "triu",
     "trunc",
     "tunable",
+    "tune",
     "unique",
     "var",
     "where",

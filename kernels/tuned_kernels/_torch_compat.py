@@ -130,6 +130,7 @@ is_jit_tracing = _bind("torch:_C._is_tracing")
 check_symbolic = _bind("torch:_check")
 get_eval_frame_callback = _bind("torch:_C._dynamo.eval_frame.get_eval_frame_callback")
 set_code_exec_strategy = _bind("torch:_C._dynamo.eval_frame.set_code_exec_strategy")
+fake_tensor_mode = _later("torch._subclasses.fake_tensor:FakeTensorMode")
 FrameAction = _bind("torch:_C._dynamo.eval_frame._FrameAction")
 FrameExecStrategy = _bind("torch:_C._dynamo.eval_frame._FrameExecStrategy")
 

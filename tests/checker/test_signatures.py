@@ -170,7 +170,7 @@ def test_each_changed_claim_changes_a_tunables_source_hash():
         def launcher(p, m, g, *, block):
             step(p, m, g)
 
-        return capture(launcher, *randn(3, 8)).op._fingerprint
+        return capture(launcher, *randn(3, 8)).op.fingerprint
 
     inputs = dict.fromkeys("pmg", "n")
     variants = [

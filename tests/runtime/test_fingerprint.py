@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+import tuned_kernels as kernels
+
 FILES = {
     "mine.py": """
 import dataclasses, functools, json, pathlib
@@ -130,3 +132,25 @@ def test_a_script_that_has_run_finds_the_rows_that_the_tuner_stored(load):
 
 def test_the_name_of_a_file_does_not_count(load):
     assert hash_of(load()) == hash_of(load(as_name="moved"))
+
+
+def test_a_raw_kernel_counts_by_its_code_name_and_options():
+    def hash_with(*arguments):
+        kernel = kernels.RawKernel(*arguments)
+        decorate = kernels.tunable(like="relu", space={"block": [1]})
+        return hash_of(decorate(lambda x, *, block: kernel(1, block, (x,))))
+
+    kinds = [("code", "a"), ("other code", "a"), ("code", "b"), ("code", "a", ("-DN=2",))]
+    hashes = [hash_with(*each) for each in kinds]
+    assert (len(set(hashes)), hash_with(*kinds[0])) == (4, hashes[0])
+
+
+def test_in_a_notebook_other_cells_count_and_their_numbers_do_not():
+    def launcher_of(helper, first):
+        names = {"__name__": "__main__", "kernels": kernels}
+        launcher = "f = kernels.tunable(like='relu', space={'b': [1]})(lambda x, b: helper(x))"
+        for number, cell in enumerate([f"def helper(x): return {helper}", launcher], first):
+            exec(compile(cell, f"<cell {number}>", "exec"), names)
+        return names["f"].home, hash_of(names["f"])
+
+    assert launcher_of("x + 1", 1) == launcher_of("x + 1", 7) != launcher_of("x + 2", 1)

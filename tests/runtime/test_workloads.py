@@ -135,15 +135,18 @@ def test_a_bad_line_is_named_by_its_number(tmp_path, old, new, message):
 def test_the_edges_of_a_bucket_are_its_last_sizes():
     tensor = {"shape": [1024], "dtype": "int8"}
     entry = Entry.from_json({"op": "relu", "args": {"input": tensor}})
-    found = edges.bucket_edges(entry, lambda other: key_of(other) == key_of(entry))
+    found = edges.bucket_edges(
+        entry, Catalog(None).find(entry), lambda x: key_of(x) == key_of(entry)
+    )
     assert [each.args["input"].shape[0] for each in found] == [725, 736, 1440, 1448]
 
 
 def test_the_sides_of_a_square_are_also_varied_alone():
     tensor = {"shape": [64, 64], "dtype": "int8"}
     entry = Entry.from_json({"op": "add", "args": {"input": tensor, "other": tensor}})
-    within = list(edges.bucket_edges(entry, lambda other: other.args["input"].shape[1] < 91))
-    for found, wanted in ((within, (64, 90)), (edges.beyond_bucket(entry), (3, 2049))):
+    add = Catalog(None).find(entry)
+    within = list(edges.bucket_edges(entry, add, lambda other: other.args["input"].shape[1] < 91))
+    for found, wanted in ((within, (64, 90)), (edges.beyond_bucket(entry, add), (3, 2049))):
         assert (wanted, wanted) in [tuple(x.shape for x in each.args.values()) for each in found]
 
 

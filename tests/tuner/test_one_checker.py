@@ -30,6 +30,7 @@ from tuner.measure.clock import Clock
 from tuner.measure.scopes import Candidate, Scope
 from tuner.measure.worker import Final, Measurement
 from tuner.search.leases import LocalLeases
+from tuner.search.options import Options
 from tuner.search.progress import Display
 from tuner.search.run import Run
 from tuner.workloads import sources
@@ -81,7 +82,13 @@ def test_the_honest_setting_beats_each_faster_one_of_the_zoo(name, worker, datab
     kind = FaultsAreFastest if is_whole else HonestIsTrusted
     client = kind(worker, "zoo.tunables", torch.device("cpu"), clock, timeout=60)
     with closing(client):
-        run = Run(client, database, LocalLeases(database), clock, display)
+        run = Run(
+            client,
+            Options(budget=600, timeout=60, database=database),
+            LocalLeases(database),
+            clock,
+            display,
+        )
         run.tune([entry_for(name, function, args, {})])
     (result,) = display.results
     assert result.limit is None

@@ -17,6 +17,7 @@ from tuner.errors import UsageProblem
 from tuner.gpu_names import answers_to
 from tuning_db import exports, store
 from tuning_db.rows import Gpu, Row
+from tuning_db.searches import KeptSearch
 from tuning_db.text import printable
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -28,8 +29,8 @@ def _with_filters(command: Callable[..., None]) -> Callable[..., None]:
     return database_option(op_option(gpu_option(command)))
 
 
-def _filter(ops: Sequence[str], gpu: str | None) -> Callable[[Row], bool]:
-    def matches(row: Row) -> bool:
+def _filter(ops: Sequence[str], gpu: str | None) -> Callable[[Row | KeptSearch], bool]:
+    def matches(row: Row | KeptSearch) -> bool:
         names = (row.key.op, row.key.op.partition("/")[0], row.call.get("op"))
         is_op = not ops or any(name in ops for name in names)
         return is_op and (gpu is None or answers_to(row.gpu.name, gpu))
@@ -132,7 +133,9 @@ def merge(
 @_with_filters
 @_json_option
 @click.option("--target", metavar="MODULE", help="Also judge the rows of this module's functions.")
-@click.option("--all", "everything", is_flag=True, help="Remove current rows too.")
+@click.option(
+    "--all", "everything", is_flag=True, help="Remove current rows too, and all kept trials."
+)
 @click.option("--dry-run", is_flag=True, help="Only list what would be removed.")
 def prune(
     database: Path,
@@ -159,6 +162,8 @@ def prune(
         rows = list(filter(is_doomed, store.read(database)))
         if rows and not dry_run:
             rows = store.remove(database, is_doomed)
+        if everything and not dry_run:
+            store.remove_searches(database, matches)  # Those that found no winner.
     _print(
         rows, as_json, f"{'Would remove' if dry_run else 'Removed'} {_count(rows)} of {database}"
     )

@@ -22,7 +22,7 @@ from tuner.cli.common import (
 )
 from tuner.cli.db import db
 from tuner.search.options import Options
-from tuning_db import files, json_records
+from tuning_db import files, json_records, store
 
 _RESULTS = json_records.kind("a benchmark's results", "gpu", "torch", "roof_tb_per_s")
 _TABLES = json_records.kind("a file of replay's tables", "name", "parameters", "times_us")
@@ -82,6 +82,8 @@ def main(context: click.Context, /, **given: Any) -> None:
 @main.command()
 @_gpu_option
 @op_option
+@click.option("--target", metavar="MODULE", help="Time this module's tunable functions, not ours.")
+@click.option("--workload", type=_FILE, help="With --target, the calls to time.")
 @database_option
 @click.option("--no-compile", is_flag=True, help="Leave out torch.compile, which takes a while.")
 @click.option("--json", "json_file", type=_FILE, help="Also write the results to this file.")
@@ -92,34 +94,45 @@ def main(context: click.Context, /, **given: Any) -> None:
 def bench(
     gpu: str | None,
     ops: tuple[str, ...],
+    target: str | None,
+    workload: Path | None,
     database: Path,
     no_compile: bool,
     json_file: Path | None,
     profile: bool,
     record: Path | None,
 ) -> None:
-    """Time our kernels beside eager PyTorch, torch.compile and the memory roof.
+    """Time our kernels, or yours, beside eager PyTorch, torch.compile and the memory roof.
 
     \b
     python -m tuner bench --op where
+    python -m tuner bench --target my_kernels.py --workload calls.jsonl
     ncu --profile-from-start off --nvtx python -m tuner bench --op add --profile
     """
+    if workload and not target:
+        raise click.UsageError("--workload goes with --target: our own rows are fixed")
+    if record and target:
+        raise click.UsageError("--record writes our own rows. For yours, use kernels.record.")
     from tuned_kernels.tuning import workload_files
-    from tuner.measure import benchmark
+    from tuner import machine
+    from tuner.measure import benchmark, target_benchmark
 
     with refusals():
         if record:
             Output(record, workload_files.KIND, database).write(benchmark.as_workload(ops))
             return
         output = Output(json_file, _RESULTS, database) if json_file else None
-        device = benchmark.choose_device(gpu)
+        is_a_trial_run = target and gpu == "emulated" and not profile
+        device = machine.find_devices(gpu)[0] if is_a_trial_run else benchmark.choose_device(gpu)
+        suite: Any = target_benchmark if target else benchmark
+        rows = target_benchmark.calls_of(target, workload, ops, device) if target else ops
         if profile:
-            benchmark.profile(ops, device)
+            suite.profile(rows, device)
             return
-        results = benchmark.run(ops, device, with_compile=not no_compile)
+        results = suite.run(rows, device, with_compile=not no_compile)
         if output:
             output.write(json.dumps(results, indent=1) + "\n")
-    sys.exit(int(bool(results["wrong"])))
+    sys.exit(int(bool(results["wrong"] or (target and not results["rows"]))))
 
 
 @main.command()
@@ -131,7 +144,8 @@ def report(database: Path, output: Path) -> None:
 
     with refusals():
         rows, page = read_existing(database), Output(output, _REPORT, database)
-        page.write(terminal.shown(render(rows, database)), str(output))
+        text = render(rows, database, store.read_searches(database))
+        page.write(terminal.shown(text), str(output))
 
 
 @main.command()

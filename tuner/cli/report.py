@@ -21,8 +21,10 @@ from tuned_kernels.runtime.registry import HOME
 from tuned_kernels.runtime.variant import Choice
 from tuned_kernels.tuning.workload import Entry
 from tuner import terminal
+from tuner.cli.report_trials import SearchView
 from tuner.workloads import entries
 from tuning_db.rows import Row, canonical_json
+from tuning_db.searches import KeptSearch
 
 _MOST_IN_CHART = 40
 _TUNED_COLOUR, _DEFAULT_COLOUR = "#0b6bcb", "#8a94a0"
@@ -36,10 +38,7 @@ class Line:
 
     @property
     def call(self) -> str:
-        try:
-            return entries.summary(Entry.from_json(dict(self.row.call)), self.row.key.op)
-        except ValueError:
-            return f"{self.row.key.op} {self.row.key.dtypes} {self.row.key.sizes}"
+        return _summary(self.row)
 
     @property
     def winner(self) -> str:
@@ -68,7 +67,7 @@ class Line:
         return time_us and time_us / self.row.time_us
 
 
-def render(rows: Sequence[Row], database: Path) -> str:
+def render(rows: Sequence[Row], database: Path, searches: Sequence[KeptSearch] = ()) -> str:
     sections = []
     for gpu, of_gpu in groupby(sorted(rows, key=Row.identity), lambda row: row.gpu.name):
         lines = sorted(map(Line, of_gpu), key=lambda line: (line.row.key.op, -line.row.time_us))
@@ -88,8 +87,29 @@ def render(rows: Sequence[Row], database: Path) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     template = Path(__file__).with_name("report.html").read_text(encoding="utf-8")
     return environment.from_string(template).render(
-        sections=sections, database=database.name, most_in_chart=_MOST_IN_CHART
+        sections=sections,
+        searches=_searches(searches, rows),
+        database=database.name,
+        most_in_chart=_MOST_IN_CHART,
     )
+
+
+def _searches(searches: Sequence[KeptSearch], rows: Sequence[Row]) -> list[tuple[str, SearchView]]:
+    """Each with its call. A row that was measured on other source is not its winner."""
+    by_key, found = {(row.gpu.name, row.key): row for row in rows}, []
+    for each in sorted(searches, key=lambda each: (each.gpu.name, *vars(each.key).values())):
+        row = by_key.get((each.gpu.name, each.key))
+        sources = {(trial.variant, trial.source_hash) for trial in each.trials}
+        is_its_own = row and (row.variant, row.source_hash) in sources
+        found.append((_summary(each), SearchView(each, row if is_its_own else None)))
+    return found
+
+
+def _summary(tuned: Row | KeptSearch) -> str:
+    try:
+        return entries.summary(Entry.from_json(dict(tuned.call)), tuned.key.op)
+    except ValueError:
+        return f"{tuned.key.op} {tuned.key.dtypes} {tuned.key.sizes}"
 
 
 def _one_for_each_call(lines: Sequence[Line]) -> list[Line]:

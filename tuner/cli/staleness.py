@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from tuned_kernels.runtime.op import OPS
-from tuned_kernels.runtime.variant import in_space
-from tuned_kernels.tuning.tunable import CHECKED, Launcher
+from tuned_kernels.tuning.launcher import CHECKED, Launcher
 from tuner.workloads.catalog import Catalog
+from tuner.workloads.spelling import declared
 from tuning_db.rows import Row
 
 
@@ -17,7 +17,7 @@ def staleness(target: str | None = None, *, keep_unchecked: bool = False) -> Cal
 
     With `keep_unchecked`, a tunable's row that only waits for `--refresh` is not stale.
     """
-    functions = (each.function for each in Catalog(target).theirs.values())
+    functions = map(declared, Catalog(target).theirs.values())
     launchers = [each.launcher for each in functions if hasattr(each, "launcher")]
 
     def is_stale(row: Row) -> bool:
@@ -29,7 +29,7 @@ def staleness(target: str | None = None, *, keep_unchecked: bool = False) -> Cal
         if op is None:
             return False
         variant = op.variants.get(row.variant)
-        is_legal = variant is not None and in_space(variant.space, row.config)
+        is_legal = variant is not None and variant.offers(row.config)
         if keep_unchecked and isinstance(op, Launcher) and not row.source_hash.startswith(CHECKED):
             return not is_legal
         return not is_legal or op.source_hash(row.variant) != row.source_hash

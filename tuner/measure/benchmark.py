@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 from unittest import mock
@@ -33,7 +33,7 @@ from tuner.measure import timing, traffic
 Record = dict[str, Any]
 RowType = TypeVar("RowType", Benchmark, HostCost)
 
-_REPEATS = 21
+REPEATS = 21
 # A row with a roof target may be this much slower than eager PyTorch, and no more.
 _BEHIND_EAGER = 1.03
 
@@ -95,12 +95,12 @@ def measure(row: Benchmark, device: torch.device, *, with_compile: bool) -> Reco
     size = traffic.least_bytes(row.op, call.args, call.kwargs, result)
     del verify, result
 
-    if with_compile and (compiled := _compiled(row, call)):
-        others["compile"] = compiled
+    if with_compile and (graph := compiled(row.name, baseline, call.args, call.kwargs)):
+        others["compile"] = graph
     works = [
         partial(each, *call.args, **call.kwargs) for each in (ours, baseline, *others.values())
     ]
-    ours_us, eager_us, *rest = timing.median_us(works, device, _REPEATS)
+    ours_us, eager_us, *rest = timing.median_us(works, device, REPEATS)
     others_us = {name: round(time_us, 1) for name, time_us in zip(others, rest, strict=True)}
     roof_us = size / timing.roof_bytes_per_us(device)
 
@@ -122,17 +122,18 @@ def measure(row: Benchmark, device: torch.device, *, with_compile: bool) -> Reco
     }
 
 
-def _compiled(row: Benchmark, call: Arguments) -> Callable[..., Any] | None:
+def compiled(
+    name: str, baseline: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Callable[..., Any] | None:
     """The baseline under `torch.compile`, whose failure costs a cell and not the run."""
     torch.compiler.reset()
-    baseline = _baseline(row)
-    compiled = torch.compile(lambda *args, **kwargs: baseline(*args, **kwargs), dynamic=False)
+    graph = torch.compile(lambda *args, **kwargs: baseline(*args, **kwargs), dynamic=False)
     try:
-        compiled(*call.args, **call.kwargs)
+        graph(*args, **kwargs)
     except Exception as error:
-        terminal.console().print(f"{row.name}: torch.compile failed: {first_line(error)}")
+        terminal.console().print(f"{name}: torch.compile failed: {first_line(error)}")
         return None
-    return compiled
+    return graph
 
 
 def _without_vendor(
@@ -206,16 +207,19 @@ def as_workload(ops: Sequence[str]) -> str:
 
 
 def profile(ops: Sequence[str], device: torch.device) -> None:
-    """Only warm calls of ours lie between the profiler's start and stop."""
     for row in _chosen(ops)[0]:
         call = row.inputs(Tensors(device))
-        work = partial(OPERATIONS[row.op], *call.args, **call.kwargs)
+        profile_once(row.name, partial(OPERATIONS[row.op], *call.args, **call.kwargs))
+
+
+def profile_once(name: str, work: timing.Work) -> None:
+    """Only a warm call lies between the profiler's start and stop."""
+    work()
+    torch.cuda.synchronize()
+    with torch.cuda.profiler.profile(), torch.cuda.nvtx.range(name.replace("×", "x")):
         work()
         torch.cuda.synchronize()
-        with torch.cuda.profiler.profile(), torch.cuda.nvtx.range(row.name.replace("×", "x")):
-            work()
-            torch.cuda.synchronize()
-        print(f"{row.name}: {kernels.explain(work)}")
+    print(terminal.shown(f"{name}: {kernels.explain(work)}"))
 
 
 def device_table(records: Sequence[Record]) -> object:

@@ -22,6 +22,7 @@ from tuner.measure.checker import Checker
 from tuner.measure.clock import Clock
 from tuner.measure.gpu_lock import GpuLock
 from tuner.measure.worker import Final, KeyInfo, Measurement, Nearby, Space
+from tuner.workloads.catalog import Target
 
 _MOST_CHECKERS = 8
 # Each has a CUDA context of its own, which should take a small part of the GPU.
@@ -32,7 +33,12 @@ class WorkerClient:
     """Its workers share the imports of `worker`. `lost_seconds` are what crashes and hangs cost."""
 
     def __init__(
-        self, worker: Worker, target: str | None, device: torch.device, clock: Clock, timeout: float
+        self,
+        worker: Worker,
+        target: Target | None,
+        device: torch.device,
+        clock: Clock,
+        timeout: float,
     ) -> None:
         self.device, self.target, self.lost_seconds = device, target, 0.0
         self._worker, self._clock, self._timeout = Worker(worker), clock, timeout

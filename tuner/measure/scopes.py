@@ -17,7 +17,7 @@ from tuned_kernels.runtime.op import OPS
 from tuned_kernels.runtime.planning.introspection import first_call
 from tuned_kernels.runtime.registry import HOME
 from tuned_kernels.tuning.workload import Entry
-from tuner.workloads.catalog import catalog_of
+from tuner.workloads.catalog import Target, catalog_of
 from tuner.workloads.entries import tensors_of
 from tuning_db.rows import Key, canonical_json
 
@@ -72,7 +72,7 @@ EVERY_CALL = Scope()
 class Candidate(NamedTuple):
     """One configuration of an op, on the calls of a scope. It gets one verdict in a run."""
 
-    target: str | None
+    target: Target | None
     module: str | None
     operation: str
     op: str
@@ -81,7 +81,9 @@ class Candidate(NamedTuple):
     scope: Scope
 
     @classmethod
-    def of(cls, target: str | None, entry: Entry, forced: ForcedConfig, scope: Scope) -> Candidate:
+    def of(
+        cls, target: Target | None, entry: Entry, forced: ForcedConfig, scope: Scope
+    ) -> Candidate:
         """An op of ours answers to its own spec, even as a step of the entry's op."""
         module, operation = entry.module, entry.op
         if catalog_of(target).find(entry).is_ours:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import islice
@@ -13,13 +13,14 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from conformance.comparison import POISONS, Wrong, first_line
+from conformance.engine import triton_launches
 from conformance.engine.devices import is_usable, toolchain
 from conformance.engine.forcing import Declined, ForcedConfig, ForcedFunction
 from conformance.engine.memory_budget import release_memory
 from conformance.engine.runner import CaseRunner
+from conformance.engine.subject import Subject
 from conformance.engine.trial import BadSpec, Trial
 from conformance.recipes import Arguments
-from conformance.subjects import make_subject
 from tuned_kernels import EmulationWarning, SetupError
 from tuned_kernels.runtime import sources
 from tuned_kernels.runtime.op import OPS
@@ -30,8 +31,10 @@ from tuned_kernels.runtime.sources import Kernel
 from tuned_kernels.runtime.variant import Choice
 from tuned_kernels.tuning.workload import Entry
 from tuner.measure import timing, traffic
+from tuner.measure.conditions import conditions_of
 from tuner.workloads import edges, entries, hard_values
-from tuner.workloads.catalog import catalog_of
+from tuner.workloads.catalog import Target, catalog_of
+from tuner.workloads.spelling import declared
 from tuning_db.lookup import DatabaseWarning, lookups
 from tuning_db.rows import Gpu, Key
 
@@ -44,12 +47,16 @@ _HOPELESS_US = 20_000
 
 
 class KeyInfo(NamedTuple):
-    """One op call of an entry. `sources` changes with any variant's code, space or compiler."""
+    """One op call of an entry. `sources` changes with any variant's code, space or compiler.
+
+    `space` changes only with a variant's space.
+    """
 
     key: Key
     gpu: Gpu
     sources: str
     is_tuned: bool
+    space: str = ""
 
 
 @dataclass(frozen=True)
@@ -62,6 +69,7 @@ class Space:
     incumbent: Choice
     source_hashes: dict[str, str]
     toolchain: str
+    conditions: str = ""
 
 
 class Measurement(NamedTuple):
@@ -90,7 +98,7 @@ class Final(NamedTuple):
 class TimingWorker:
     """Owns the tensors of one entry at a time."""
 
-    def __init__(self, target: str | None, device: torch.device) -> None:
+    def __init__(self, target: Target | None, device: torch.device) -> None:
         self._catalog, self._device = catalog_of(target), device
         self._open: tuple[Entry, Trial] | None = None
         self._admitted: timing.Work | None = None
@@ -109,12 +117,13 @@ class TimingWorker:
         is_composed = call.op.name != entry.op or any(
             name.startswith(f"{entry.op}/") for name in OPS
         )
-        return _key_info(call), not is_composed or not call.op.is_built_in
+        return key_info_of(call), not is_composed or not call.op.is_built_in
 
     def open(self, entry: Entry) -> list[Space]:
         """Builds the entry's tensors, and describes each distinct op call that it makes."""
-        trial, function = self._trial(entry), self._catalog.find(entry).function
-        if not _is_claimed(function, trial):
+        trial, subject = self._trial(entry), self._catalog.find(entry)
+        function = subject.function
+        if not is_claimed(subject, trial):
             raise Unclaimed
         if self.key_info(entry)[1]:
             calls = [capture(function, *trial.args, **trial.kwargs)]
@@ -124,7 +133,8 @@ class TimingWorker:
             trial.restore()
             calls = [call for call, _ in forcing.planned if not call.problem.is_empty]
         trial.expect()
-        return [self._space(call) for call in {call.key: call for call in calls}.values()]
+        steps = list({call.key: call for call in calls}.values())
+        return [self._space(call, conditions_of(entry, call, steps)) for call in steps]
 
     def admit(self, entry: Entry, forced: ForcedConfig) -> Measurement:
         """One run on poisoned memory, so that a candidate that is plainly wrong is not timed."""
@@ -159,8 +169,8 @@ class TimingWorker:
         works = [self._checked(entry, trial, forced) for forced in finalists]
         size = traffic.least_bytes(subject.spec.name, trial.args, trial.kwargs, works[0]())
         baseline = subject.spec.baseline or subject.spec.reference
-        baselines = (
-            list(islice(_baselines(baseline, trial), 1))
+        baselines: list[timing.Work] = (
+            list(islice(baselines_of(baseline, trial), 1))
             if with_baseline and subject.spec.has_baseline
             else []
         )
@@ -191,8 +201,9 @@ class TimingWorker:
         key, subject = key_of(entry), self._catalog.find(entry)
         count = len(hard_values.variations(subject, entries.to_arguments(entry, subject)[0]))
         within = [Nearby(entry, number) for number in range(count)]
-        within += map(Nearby, edges.bucket_edges(entry, lambda other: key_of(other) == key))
-        beyond = edges.beyond_bucket(entry) if hasattr(subject.function, "launcher") else []
+        within += map(Nearby, edges.bucket_edges(entry, subject, lambda x: key_of(x) == key))
+        is_launcher = hasattr(declared(subject), "launcher")
+        beyond = edges.beyond_bucket(entry, subject) if is_launcher else []
         if beyond is None:
             return within, None
         return within, [Nearby(far, n) for turn, far in enumerate(beyond) for n in (0, turn + 1)]
@@ -203,7 +214,7 @@ class TimingWorker:
         subject = replace(self._catalog.find(nearby.entry), only=None, forced=forced)
         try:
             arguments, trial = self._build(*nearby)
-            if not _is_claimed(subject.function, trial):
+            if not is_claimed(subject, trial):
                 return Measurement("declined")
             trial.expect()  # Or the kernel would be blamed for refusing an invalid call.
             drawn = replace(subject.draw({}), arguments=arguments)
@@ -234,7 +245,7 @@ class TimingWorker:
         )
         return first_call(subject.function, *args, **kwargs)
 
-    def _space(self, call: Call) -> Space:
+    def _space(self, call: Call, conditions: str) -> Space:
         gpu, choices = call.backend.gpu, call.choices()
         retired = [
             Choice(row.variant, dict(row.config)) for row in lookups()[0].exact(gpu, call.key)
@@ -243,12 +254,13 @@ class TimingWorker:
         neighbours = islice(dict.fromkeys(dispatch.stored_choices(call, gpu)), _NEIGHBOURS)
         first = [call.default(), incumbent, *neighbours, *map(call.default, call.variants)]
         return Space(
-            info=_key_info(call),
+            info=key_info_of(call),
             kernels={choice: call.plan(choice).kernels for choice in choices},
             first=list(dict.fromkeys(first)),
             incumbent=incumbent,
             source_hashes={name: call.op.source_hash(name) for name in call.variants},
             toolchain=_toolchain(call),
+            conditions=conditions,
         )
 
     def _trial(self, entry: Entry) -> Trial:
@@ -315,15 +327,17 @@ class TimingWorker:
             return Measurement(status, detail=f"{type(error).__name__}: {first_line(error)}")
 
 
-def _is_claimed(function: Callable[..., Any], trial: Trial) -> bool:
-    if not (launcher := getattr(function, "launcher", None)):
+def is_claimed(subject: Subject, trial: Trial) -> bool:
+    if not (launcher := getattr(declared(subject), "launcher", None)):
         return True
-    stated = make_subject(function).dtypes if "dtypes" in vars(function)["claims"] else None
-    has_dtype = stated is None or any(each.dtype in stated for each in trial.tensors)
-    return has_dtype and launcher.takes(trial.args, tuple(trial.kwargs.items()))
+    is_limited = "dtypes" in launcher.claims
+    if is_limited and not any(each.dtype in subject.dtypes for each in trial.tensors):
+        return False
+    call = capture(subject.function, *trial.args, **trial.kwargs)
+    return launcher.takes(call.operands, call.options)
 
 
-def _key_info(call: Call) -> KeyInfo:
+def key_info_of(call: Call) -> KeyInfo:
     gpu, key = call.backend.gpu, call.key
     is_tuned = any(
         call.is_current(key.op, row.variant, row.source_hash)
@@ -331,11 +345,12 @@ def _key_info(call: Call) -> KeyInfo:
         for row in lookups()[0].exact(gpu, key)
     )
     variants = call.op.variants
-    parts = (f"{call.op.source_hash(name)} {variants[name].space}" for name in variants)
-    return KeyInfo(key, gpu, sources.digest(_toolchain(call), *parts), is_tuned)
+    parts = (f"{call.op.source_hash(name)} {variants[name].space_text}" for name in variants)
+    space = sources.digest(*(f"{name} {each.space_text}" for name, each in variants.items()))
+    return KeyInfo(key, gpu, sources.digest(_toolchain(call), *parts), is_tuned, space[:16])
 
 
-def _baselines(function: Callable[..., Any], trial: Trial) -> Iterator[timing.Work]:
+def baselines_of(function: Callable[..., Any], trial: Trial) -> Iterator[partial[Any]]:
     """PyTorch's forms of the call, closest first. We take some arguments that it does not."""
     without_out = {name: value for name, value in trial.kwargs.items() if name != "out"}
     for kwargs in (trial.kwargs, without_out):
@@ -355,15 +370,17 @@ def _toolchain(call: Call) -> str:
 
 
 @cache
-def _timing_worker(target: str | None, device: torch.device) -> TimingWorker:
+def _timing_worker(target: Target | None, device: torch.device) -> TimingWorker:
     return TimingWorker(target, device)
 
 
-def serve(target: str | None, device: torch.device, method: str, *args: Any) -> Any:
+def serve(target: Target | None, device: torch.device, method: str, *args: Any) -> Any:
     """The worker's entry point."""
     timer = _timing_worker(target, device)
     step = partial(getattr(timer, method), *args)
-    with suppress(torch.OutOfMemoryError):
+    # On the CPU, Triton kernels are interpreted, as they are for the checker.
+    with triton_launches.for_checking(device) if device.type == "cpu" else nullcontext():
+        with suppress(torch.OutOfMemoryError):
+            return step()
+        timer.free_memory()
         return step()
-    timer.free_memory()
-    return step()

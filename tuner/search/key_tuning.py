@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import heapq
 import math
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 
@@ -21,6 +22,8 @@ from tuner.search.sampler import LOOKAHEAD, Search
 from tuner.workloads import entries
 from tuning_db import rows
 from tuning_db.rows import Row
+from tuning_db.searches import Trial
+from tuning_db.text import brief
 
 # A first look that is this much slower than the best so far ends a trial.
 _PRUNING_FACTOR = 1.15
@@ -35,6 +38,7 @@ class Result:
     """`faults` holds one example of each way in which a candidate failed.
 
     `limit` is a case that the row cannot serve, given when every candidate failed some such case.
+    `reused` counts the trials of earlier runs that this one built on.
     """
 
     entry: Entry
@@ -44,6 +48,7 @@ class Result:
     faults: dict[str, str] = field(default_factory=dict)
     was_removed: bool = False
     limit: str | None = None
+    reused: int = 0
 
     def note_wrong(self, fault: str) -> None:
         self.trials[WRONG_AT_AN_EDGE] += 1
@@ -51,8 +56,17 @@ class Result:
 
 
 class KeyTuning:
-    def __init__(self, client: WorkerClient, entry: Entry, space: Space) -> None:
+    """`trials` starts with the `earlier` ones, which guide the search but never decide it."""
+
+    def __init__(
+        self,
+        client: WorkerClient,
+        entry: Entry,
+        space: Space,
+        earlier: Mapping[Choice, Trial] | None = None,
+    ) -> None:
         self._client, self._entry, self._space = client, entry, space
+        self.trials = dict(earlier or {})
         self.search = Search(list(space.kernels), space.first)
         self.result = Result(entry, space.info.key.op)
         self._times: dict[Choice, float] = {}
@@ -64,21 +78,33 @@ class KeyTuning:
         self._scopes = of_launcher if self._is_launcher else [lent]
         # Our winner's row is lent only once this check, of its sibling ops, has passed too.
         self.lending: Check | None = None
+        self._unconfirmed = {
+            choice: trial
+            for choice, trial in self.trials.items()
+            if choice in space.kernels and choice not in (space.first[0], space.incumbent)
+        }
+        self.result.reused = len(self._unconfirmed)
+        for choice, trial in self._unconfirmed.items():
+            time_us = trial.time_us if trial.status != WRONG_AT_AN_EDGE else None
+            self.search.restore(choice, trial.status, time_us)
+            if time_us is not None:
+                self._times[choice] = time_us
 
     def try_default(self) -> float:
         """The share of the default's time that lies above the roof: the most there is to gain."""
         self._try_next()
-        if not self._times:
+        if (default := self._space.first[0]) not in self._times:
             return 1.0
-        (time_us,), _, roof_us = self._race(list(self._times), with_baseline=False)
+        (time_us,), _, roof_us = self._race([default], with_baseline=False)
         return 1.0 - (roof_us or 0.0) / time_us
 
     def search_until(self, deadline: float, on_trial: Callable[[int, int], None]) -> None:
         """Time that crashes and hangs cost is not held against the search."""
         lost = self._client.lost_seconds
         while self._try_next():
-            on_trial(self.result.trials.total(), self.search.limit)
-            if self._times and 2 * self.result.trials.total() > self.search.limit:
+            counted = self.result.trials.total() - self.result.trials["declined"]
+            on_trial(counted, self.search.limit)
+            if self._times and 2 * counted > self.search.limit:
                 leader = self._candidate(min(self._times, key=self._handicapped), self._scopes[0])
                 self._client.checker.start(leader, Urgency.LEADING)
             is_late = time.monotonic() > deadline + self._client.lost_seconds - lost
@@ -95,13 +121,15 @@ class KeyTuning:
 
     def decide(self) -> Result:
         """Races the fastest against the incumbent, and takes the best that passes the checker."""
+        self._confirm_leaders()
         if not self._times:
             return self.result
         default, ranked = self._space.first[0], sorted(self._times, key=self._times.__getitem__)
         rivals = [each for each in (self._space.incumbent, default) if each in self._times]
         finalists = list(dict.fromkeys([*ranked[:_FINALISTS], *rivals]))
         final = self._race(finalists)
-        self._times.update(zip(finalists, final.times_us, strict=True))
+        for choice, time_us in zip(finalists, final.times_us, strict=True):
+            self._note_time(choice, "timed", time_us)
         # A time from the search is rough, so it does not overtake the slowest challenger's.
         last = max(self._times[each] for each in ranked[:_FINALISTS])
         ranked.sort(key=lambda x: max(self._handicapped(x), last * (x not in finalists)))
@@ -111,6 +139,15 @@ class KeyTuning:
         self._client.free_memory()
         return self.result
 
+    def _confirm_leaders(self) -> None:
+        """Measures again those of the fastest whose times are of an earlier run."""
+        while leaders := [
+            choice
+            for choice in heapq.nsmallest(_FINALISTS, self._times, key=self._times.__getitem__)
+            if choice in self._unconfirmed
+        ]:
+            self._measure(leaders[0], math.inf)
+
     def _first_to_pass(self, ranked: list[Choice]) -> tuple[Choice, bool] | None:
         """The winner, and whether it may be lent at once."""
         checker, (within, beyond) = self._client.checker, self._client.nearby(self._entry)
@@ -119,9 +156,12 @@ class KeyTuning:
         for scope in self._scopes:
             limit, faults = next(iter(faults.values()), None), {}
             for choice in standing[:]:
+                if choice in self._unconfirmed and not self._measure(choice, math.inf).time_us:
+                    standing.remove(choice)
+                    continue
                 check = checker.start(candidate := self._candidate(choice, scope), Urgency.AWAITED)
                 if fault := self._fault_at(within, choice, unless=check):
-                    self.result.note_wrong(fault)
+                    self._note({choice: fault})
                     standing.remove(choice)
                     continue
                 failure = checker.wait(check)
@@ -143,8 +183,20 @@ class KeyTuning:
         return None
 
     def _note(self, faults: dict[Choice, str]) -> None:
-        for fault in faults.values():
+        for choice, fault in faults.items():
             self.result.note_wrong(fault)
+            detail = brief(fault.removeprefix(choice.label).lstrip(": "))
+            self.trials[choice] = self.trials[choice]._replace(
+                status=WRONG_AT_AN_EDGE, detail=detail
+            )
+
+    def _note_time(self, choice: Choice, status: str, time_us: float) -> None:
+        self._times[choice] = time_us
+        self._note_trial(choice, status, max(round(time_us, 2), 0.01), "")
+
+    def _note_trial(self, choice: Choice, status: str, time_us: float | None, detail: str) -> None:
+        source = self._space.source_hashes[choice.variant]
+        self.trials[choice] = Trial(choice.variant, choice.config, source, status, time_us, detail)
 
     def _handicapped(self, choice: Choice) -> float:
         return self._times[choice] * (1 - _TIE * (choice == self._space.incumbent))
@@ -170,9 +222,12 @@ class KeyTuning:
     def _measure(self, choice: Choice, too_slow_us: float) -> Measurement:
         measurement = self._client.measure(self._entry, self._forced(choice), too_slow_us)
         self.result.trials[measurement.status] += 1
+        self._unconfirmed.pop(choice, None)
         if measurement.time_us is not None:
-            self._times[choice] = measurement.time_us
+            self._note_time(choice, measurement.status, measurement.time_us)
         else:
+            self._times.pop(choice, None)
+            self._note_trial(choice, measurement.status, None, brief(measurement.detail))
             self.result.faults.setdefault(
                 measurement.status, f"{choice.label}: {measurement.detail}"
             )

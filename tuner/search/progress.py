@@ -24,6 +24,7 @@ _FAULTS = ("wrong", WRONG_AT_AN_EDGE, "error", "crash", "illegal access", "hang"
 class Display:
     def __init__(self) -> None:
         self.results: list[Result] = []
+        self.reasons: list[tuple[Entry, str]] = []  # Why each entry that has no result has none.
         # GPUs of one model work through the same list, so each key is counted once.
         self._keys: set[Hashable] = set()
         self._fates: dict[tuple[Gpu, int], str | None] = {}
@@ -87,6 +88,8 @@ class Display:
         for kind in _FAULTS:
             if kind in result.faults:
                 self._say(f"  {kind} ×{result.trials[kind]}, such as {result.faults[kind]}")
+        if not (result.row or _has_faults(result)) and "declined" in result.faults:
+            self._say(f"  such as {result.faults['declined']}")
         if result.limit:
             self._say(
                 "  Every configuration is wrong on some call that this row cannot serve. Fix the "
@@ -94,6 +97,7 @@ class Display:
             )
 
     def passed_over(self, gpu: Gpu, entry: Entry, reason: str) -> None:
+        self.reasons.append((entry, reason))
         self._fates.setdefault((gpu, id(entry)), reason.partition(",")[0])
         self.bars.update(self._overall, completed=len(self._fates))
         if reason != "tuned already":
@@ -113,6 +117,8 @@ class Display:
         if trials:
             kinds = ("timed", "pruned", "declined", *_FAULTS)
             self._say("Trials: " + ", ".join(f"{trials[kind]} {kind}" for kind in kinds) + ".")
+        if reused := sum(result.reused for result in self.results):
+            self._say(f"The searches went on from {reused:,} trials of earlier runs.")
         if self._checking:
             self._say(self._checking)
 

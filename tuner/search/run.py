@@ -8,7 +8,6 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import torch
@@ -21,12 +20,16 @@ from tuner.measure.checker import summary
 from tuner.measure.client import WorkerClient
 from tuner.measure.clock import Budget, Clock, OutOfTime
 from tuner.measure.worker import KeyInfo, Space, Unclaimed
+from tuner.search.kept_trials import KeptTrials
 from tuner.search.key_tuning import KeyTuning, Result
 from tuner.search.leases import Lease, Leases
+from tuner.search.options import Options
 from tuner.search.planning import Planner, Task
 from tuning_db import store
 from tuning_db.rows import Gpu, Row
+from tuning_db.searches import KeptSearch
 
+NOT_CHECKABLE = "not checkable"
 _POLL_SECONDS = 0.5
 # Of the time that is left, so much may go on finding keys before any is tuned.
 _PLANNING_SHARE = 0.12
@@ -56,9 +59,15 @@ class _Unlent(NamedTuple):
 
 class Run:
     def __init__(
-        self, client: WorkerClient, database: Path, leases: Leases, clock: Clock, listener: Listener
+        self,
+        client: WorkerClient,
+        options: Options,
+        leases: Leases,
+        clock: Clock,
+        listener: Listener,
     ) -> None:
-        self._client, self._database, self._leases = client, database, leases
+        self._client, self._database, self._leases = client, options.database, leases
+        self._kept = KeptTrials(options.database, options.budget, options.timeout)
         self._budget, self._listener = Budget(clock), listener
         self._unlent: list[_Unlent] = []
         # The calls that had no usable row when they were met.
@@ -82,8 +91,8 @@ class Run:
     def _tune_all(self, tasks: Sequence[Task]) -> None:
         """Keys that others hold are tried again at the end, in case their workers have died."""
         waiting = []
-        for task in tasks:
-            if task.is_only_call and task.info.is_tuned:
+        for task in sorted(tasks, key=lambda task: task.info.is_tuned):  # New keys gain more.
+            if task.is_only_call and self._kept.is_done(task.info):
                 self._listener.passed_over(task.info.gpu, task.entry, "tuned already")
             else:
                 waiting.append(task)
@@ -116,7 +125,7 @@ class Run:
             if not result.row and result.faults.keys() - {"declined"}:
                 store.remove(self._database, lambda each: each.identity() == row.identity())
                 result.was_removed = True
-            self._conclude(row.gpu, tuning, None)
+            self._conclude(row.gpu, tuning, None, [])
             return True
 
         self._listener.planned({row.identity() for row, _ in stored})
@@ -124,10 +133,12 @@ class Run:
             for row, entry in stored:
                 self._surviving(row.gpu, entry, partial(recheck, row, entry))
 
-    def _conclude(self, gpu: Gpu, tuning: KeyTuning, lease: Lease | None) -> None:
+    def _conclude(
+        self, gpu: Gpu, tuning: KeyTuning, lease: Lease | None, kept: list[KeptSearch]
+    ) -> None:
         result = tuning.result
-        if result.row:
-            store.save(self._database, [result.row])
+        if result.row or kept:
+            store.save(self._database, [result.row] if result.row else [], kept)
         self._listener.finished(gpu, result)
         if tuning.lending:
             self._unlent.append(_Unlent(tuning, lease))
@@ -178,7 +189,7 @@ class Run:
         except Unclaimed:
             self._listener.passed_over(gpu, entry, "outside its only= or dtypes=")
         except BadSpec as error:
-            self._listener.passed_over(gpu, entry, f"not checkable, as {error}")
+            self._listener.passed_over(gpu, entry, f"{NOT_CHECKABLE}, as {error}")
         except (WorkerLost, Wrong) as error:
             fault = {
                 "crash" if isinstance(error, WorkerLost) else "wrong": f"in the final: {error}"
@@ -196,7 +207,7 @@ class Run:
         steps = [s.info for n, s in enumerate(spaces or ()) if n == 0 or len(s.kernels) > 1]
         for info in [task.info] if spaces is None else steps:
             self.untuned += [] if info.is_tuned else [info]
-            lease = "done" if info.is_tuned else self._leases.take(info)
+            lease = "done" if self._kept.is_done(info) else self._leases.take(info)
             if isinstance(lease, str):
                 is_complete &= lease == "done"
                 continue
@@ -206,16 +217,17 @@ class Run:
                 if (
                     spaces is None
                     and (now := self._client.key_info(task.entry)[0])
-                    and now.is_tuned
+                    and self._kept.is_done(now)
                 ):
                     continue
                 space = next(s for s in self._client.open(task.entry) if s.info.key == info.key)
-                if space.info.is_tuned:
+                if self._kept.is_done(space.info):
                     continue
                 tuning = self._search(task, space, weight_to_come)
                 # Other machines get the row once it is known whether it may be lent.
                 if tuning.lending or lease.finish(tuning.result.row, tuning.search.study):
-                    self._conclude(info.gpu, tuning, lease)
+                    kept = self._kept.record(task.entry, space, tuning.trials, is_finished=True)
+                    self._conclude(info.gpu, tuning, lease, [kept])
                     was_tuned_here = True
                     if tuning.lending:
                         held.pop_all()
@@ -225,14 +237,22 @@ class Run:
 
     def _search(self, task: Task, space: Space, weight_to_come: float) -> KeyTuning:
         client, entry = self._client, task.entry
-        tuning = KeyTuning(client, entry, space)
-        seconds = self._budget.seconds_for(task.weight, tuning.try_default(), weight_to_come)
-        tuning.search_until(
-            time.monotonic() + seconds,
-            lambda trial, trials: self._listener.trying(client.device, entry, trial, trials),
-        )
-        started, lost = time.monotonic(), client.lost_seconds
-        tuning.decide()
+        tuning = KeyTuning(client, entry, space, self._kept.reusable(space))
+        save = partial(self._kept.save_unfinished, entry, space, tuning.trials)
+
+        def on_trial(trial: int, trials: int) -> None:
+            self._listener.trying(client.device, entry, trial, trials)
+            if self._kept.is_due:
+                save()
+
+        try:
+            seconds = self._budget.seconds_for(task.weight, tuning.try_default(), weight_to_come)
+            tuning.search_until(time.monotonic() + seconds, on_trial)
+            started, lost = time.monotonic(), client.lost_seconds
+            tuning.decide()
+        except OutOfTime:
+            save()
+            raise
         spent = time.monotonic() - started - (client.lost_seconds - lost)
         self._budget.finishing_seconds = (self._budget.finishing_seconds + spent) / 2
         return tuning

@@ -17,6 +17,7 @@ from conformance.engine.worker import Worker
 from conformance.spec import suggest
 from tuned_kernels.runtime.cards import requested_card
 from tuned_kernels.tuning.workload import Entry
+from tuned_kernels.tuning.workload_files import check_signature
 from tuner import machine, terminal
 from tuner.errors import UsageProblem
 from tuner.measure.client import WorkerClient
@@ -25,9 +26,10 @@ from tuner.measure.worker import KeyInfo
 from tuner.search.leases import Leases, LocalLeases
 from tuner.search.options import Options
 from tuner.search.progress import Display, is_failure
-from tuner.search.run import Run
+from tuner.search.run import NOT_CHECKABLE, Run
 from tuner.workloads import sources
 from tuner.workloads.catalog import Catalog, catalog_of
+from tuner.workloads.spelling import declared
 from tuning_db import store
 from tuning_db.rows import Row
 
@@ -37,44 +39,70 @@ INTERRUPTED = 130
 def tune(options: Options, worker: Worker, started: float) -> int:
     """Returns the exit status. Raises `UsageProblem`, `SetupError` or `DatabaseError`."""
     devices, catalog = machine.find_devices(options.gpu), catalog_of(options.target)
+    stored = store.read(options.database)  # A file that cannot be used is refused before any work.
+    for name in options.ops:
+        if name not in catalog.names:
+            raise UsageProblem(f"--op {name}: there is no such op. {suggest(name, catalog.names)}")
+    check_machine(catalog, devices)
+    workload = (
+        []
+        if options.refresh
+        else sources.chosen(options.workload, options.ops, catalog, devices[0])
+    )
+
+    def job(run: Run, number: int) -> Callable[[], None]:
+        if not options.refresh:
+            return partial(run.tune, workload)
+        name = _gpu_name(devices[number])
+        twins = [n for n, other in enumerate(devices) if _gpu_name(other) == name]
+        rows = _to_refresh(options, catalog, stored, name)
+        return partial(run.refresh, rows[twins.index(number) :: len(twins)])
+
+    try:
+        display = run_jobs(options, devices, job, worker, started)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    lenient = [] if options.refresh else list(catalog.theirs)
+    # The sizes of our built-in calls are guesses, but a user's launcher has to be checkable.
+    unchecked = [entry.op for entry, why in display.reasons if why.startswith(NOT_CHECKABLE)]
+    return int(
+        any(name in catalog.theirs for name in unchecked)
+        or any(is_failure(r, may_have_faults=r.entry.op in lenient) for r in display.results)
+    )
+
+
+def check_machine(catalog: Catalog, devices: Sequence[torch.device]) -> None:
     if (card := requested_card()) and devices[0].type == "cuda":
         raise UsageProblem(
             f"KERNELS_CARD={card.name} rules out some of what this GPU can run, so its winners "
             "would be stored as this GPU's and not be its best. Run `unset KERNELS_CARD` to tune."
         )
-    stored = store.read(options.database)  # A file that cannot be used is refused before any work.
-    for name in options.ops:
-        if name not in catalog.names:
-            raise UsageProblem(f"--op {name}: there is no such op. {suggest(name, catalog.names)}")
     if not catalog.target:
         for device in devices:
             toolchain(device)
-    workload = [] if options.refresh else _workload(options, catalog, devices[0])
-    store.save(options.database, [])  # And so is one that cannot be written.
 
+
+def run_jobs(
+    options: Options,
+    devices: Sequence[torch.device],
+    job: Callable[[Run, int], Callable[[], None]],
+    worker: Worker,
+    started: float,
+) -> Display:
+    """Runs the `job` for each device's run and number. It sums up after Ctrl-C too."""
+    store.save(options.database, [])  # A file that cannot be written is refused before any work.
     clock, display = Clock.for_budget(started, options.budget), Display()
-    leases, is_interrupted = _leases(options), False
+    leases, interruption = _leases(options), None
     with closing(leases):
-        jobs, runs, clients = [], [], []
-        for number, device in enumerate(devices):
-            client = WorkerClient(worker, options.target, device, clock, options.timeout)
-            run = Run(client, options.database, leases, clock, display)
-            runs.append(run)
-            clients.append(client)
-            name = _gpu_name(device)
-            twins = [n for n, other in enumerate(devices) if _gpu_name(other) == name]
-            if options.refresh:
-                rows = _to_refresh(options, catalog, stored, name)[
-                    twins.index(number) :: len(twins)
-                ]
-                jobs.append(partial(_until_out_of_time, partial(run.refresh, rows)))
-            else:
-                jobs.append(partial(_until_out_of_time, partial(run.tune, workload)))
+        target, timeout = options.target, options.timeout
+        clients = [WorkerClient(worker, target, device, clock, timeout) for device in devices]
+        runs = [Run(client, options, leases, clock, display) for client in clients]
         try:
+            jobs = [partial(_until_out_of_time, job(run, n)) for n, run in enumerate(runs)]
             with display.bars:
                 _side_by_side(jobs, clock)
-        except KeyboardInterrupt:
-            is_interrupted = True
+        except KeyboardInterrupt as error:
+            interruption = error
         finally:
             for client in clients:
                 client.close()
@@ -84,23 +112,9 @@ def tune(options: Options, worker: Worker, started: float) -> int:
 
     display.checked([each.checker.statistics for each in clients], time.monotonic() - started)
     display.close(options.database, received=received)
-    if is_interrupted:
-        return INTERRUPTED
-    lenient = [] if options.refresh else list(catalog.theirs)
-    return int(any(is_failure(r, may_have_faults=r.entry.op in lenient) for r in display.results))
-
-
-def _workload(options: Options, catalog: Catalog, device: torch.device) -> list[Entry]:
-    if options.workload:
-        found = sources.read(options.workload, catalog)
-    else:
-        found = sources.built_in(catalog, device)
-    chosen = [entry for entry in found if not options.ops or entry.op in options.ops]
-    if not chosen:
-        source = options.workload or "the built-in workload"
-        names = " or ".join(options.ops or catalog.theirs)
-        raise UsageProblem(f"{source} has no call of {names}. Record some with kernels.record.")
-    return chosen
+    if interruption:
+        raise interruption
+    return display
 
 
 def _to_refresh(
@@ -111,7 +125,8 @@ def _to_refresh(
     for row in sorted(stored, key=lambda row: row.tuned_at):
         if row.gpu.name == gpu and (not options.ops or row.call.get("op") in options.ops):
             try:
-                catalog.find(entry := Entry.from_json(dict(row.call)))
+                entry = Entry.from_json(dict(row.call))
+                check_signature(entry, declared(catalog.find(entry)))
                 found.append((row, entry))
             except ValueError as error:
                 left_out[str(error)] += 1

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import NamedTuple
 
+from conformance.engine.subject import Subject
 from tuned_kernels.runtime.planning.dispatch import MAX_DISTANCE
 from tuned_kernels.tuning.workload import Entry
 from tuner.workloads.entries import (
@@ -15,36 +18,84 @@ from tuner.workloads.entries import (
     stored_elements,
     tensors_of,
 )
+from tuner.workloads.named_sizes import NamedSizes
 
 _MOST_ELEMENTS_BEYOND = 1 << 25
 
 
-def _moving_together(entry: Entry) -> list[tuple[int, tuple[Axis, ...]]]:
-    """Sets of dimensions to vary as one, each with its size.
+class _Size(NamedTuple):
+    """`at` gives the call with this size changed, and `alone_at` with the others made small too.
+
+    With `listed`, the kernel takes no other values.
+    """
+
+    value: int
+    at: Callable[[int], Entry]
+    alone_at: Callable[[int], Entry]
+    listed: tuple[int, ...] | None = None
+
+
+def _sizes(entry: Entry, subject: Subject) -> list[_Size]:
+    named = NamedSizes.of(entry, subject)
+    return _by_name(named) if named else _moving_together(entry)
+
+
+def _small(sizes: Iterable[int]) -> dict[int, int]:
+    return {size: min(size, 3 + 2 * number) for number, size in enumerate(sorted(set(sizes)))}
+
+
+def _by_name(named: NamedSizes) -> list[_Size]:
+    """The claims say which dimensions are tied, and which values each may have."""
+    sizes, signature = named.match.sizes, named.signature
+    small = _small(sizes.values())
+    least = {name: signature.nearest_allowed(name, small[size]) for name, size in sizes.items()}
+
+    def at(others: Mapping[str, int], name: str, size: int) -> Entry:
+        return named.at({**others, name: signature.nearest_allowed(name, size)})
+
+    listed = {name: each for name, each in signature.allowed.items() if isinstance(each, tuple)}
+    return [
+        _Size(size, partial(at, {}, name), partial(at, least, name), listed.get(name))
+        for name, size in sizes.items()
+        if size > 1
+    ]
+
+
+def _moving_together(entry: Entry) -> list[_Size]:
+    """Sets of dimensions to vary as one.
 
     Equal sizes may be tied, as in `a + b`, or equal by chance, as in a square. So they are varied
     all together, by their place from the end, and alone. The op refuses sets that make no sense.
     """
-    axes, found = axes_of(entry), {}
+    axes, found, small = axes_of(entry), {}, _small(distinct_sizes(entry))
     for size in distinct_sizes(entry):
         equal = tuple(axis for axis in axes if axes[axis] == size)
         aligned = [tuple(each for each in equal if each.dim == axis.dim) for axis in equal]
         found.update(dict.fromkeys([equal, *aligned, *((axis,) for axis in equal)], size))
-    return [(size, group) for group, size in found.items()]
+
+    def at(others: Mapping[int, int], group: tuple[Axis, ...], size: int) -> Entry:
+        return resized(entry, others, dict.fromkeys(group, size))
+
+    return [
+        _Size(size, partial(at, {}, group), partial(at, small, group))
+        for group, size in found.items()
+    ]
 
 
-def bucket_edges(entry: Entry, has_same_key: Callable[[Entry], bool]) -> Iterator[Entry]:
+def bucket_edges(
+    entry: Entry, subject: Subject, has_same_key: Callable[[Entry], bool]
+) -> Iterator[Entry]:
     """The entry with each of its sizes at the least and the most that keep its key."""
-    for size, group in _moving_together(entry):
+    for size in _sizes(entry, subject):
 
-        def at(other: int, group: tuple[Axis, ...] = group) -> Entry:
-            return resized(entry, {}, dict.fromkeys(group, other))
+        def is_inside(other: int, size: _Size = size) -> bool:
+            return other > 0 and has_same_key(size.at(other))
 
-        def is_inside(other: int) -> bool:
-            return other > 0 and has_same_key(at(other))
-
-        found = {edge for direction in (-1, 1) for edge in _edges(size, direction, is_inside)}
-        yield from map(at, sorted(found - {size}))
+        if size.listed:
+            found = set(filter(is_inside, size.listed))
+        else:
+            found = {edge for way in (-1, 1) for edge in _edges(size.value, way, is_inside)}
+        yield from map(size.at, sorted(found - {size.value}))
 
 
 def _edges(size: int, direction: int, is_inside: Callable[[int], bool]) -> list[int]:
@@ -62,12 +113,13 @@ def _edges(size: int, direction: int, is_inside: Callable[[int], bool]) -> list[
     return [last, *[edge for edge in [next(filter(is_inside, ragged), None)] if edge]]
 
 
-def beyond_bucket(entry: Entry) -> list[Entry] | None:
+def beyond_bucket(entry: Entry, subject: Subject) -> list[Entry] | None:
     """The farthest sizes at which dispatch would lend a winner, or None if they are too large."""
-    factor, found = 2 ** (MAX_DISTANCE + 1), []
-    others = {size: min(size, 3 + 2 * number) for number, size in enumerate(distinct_sizes(entry))}
-    for size, group in _moving_together(entry):
-        for far in (size * factor + 1, max(size // factor + 1, 2)):
-            found.append(resized(entry, others, dict.fromkeys(group, far)))
+    factor = 2 ** (MAX_DISTANCE + 1)
+    found = [
+        size.alone_at(far)
+        for size in _sizes(entry, subject)
+        for far in (size.value * factor + 1, max(size.value // factor + 1, 2))
+    ]
     largest = max((stored_elements(t) for each in found for t in tensors_of(each)), default=0)
     return found if largest <= _MOST_ELEMENTS_BEYOND else None

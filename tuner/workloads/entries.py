@@ -12,8 +12,13 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from conformance import matrices
+from conformance.draw import Draw
 from conformance.engine.guarded_memory import unfilled
 from conformance.engine.subject import Subject
+from conformance.engine.trial import BadSpec
+from conformance.inference.matching import Match
+from conformance.inference.signature import given_recipe
+from conformance.inference.specs import InferredSpec
 from conformance.recipes import DEVICE, Arguments, Assembled, Recipe
 from conformance.values import Values, normal
 from tuned_kernels._torch_compat import (
@@ -26,6 +31,7 @@ from tuned_kernels._torch_compat import (
 from tuned_kernels.runtime import dtypes, layout, sparsity
 from tuned_kernels.runtime.registry import HOME, OPERATIONS
 from tuned_kernels.tuning.workload import AnyDevice, Entry, SparseEntry, TensorEntry
+from tuner.workloads.spelling import spelling_of
 
 # What a launch costs, as the bytes that a GPU moves in that time.
 _LAUNCH_BYTES = 6e6
@@ -57,42 +63,43 @@ def weight(entry: Entry) -> float:
 
 def to_arguments(entry: Entry, subject: Subject, *, filled: bool = True) -> tuple[Arguments, Out]:
     """The call, and apart from it any `out`. If `filled`, its tensors' values suit the op."""
-    signature = inspect.signature(subject.function)
-    is_launcher = hasattr(subject.function, "launcher")
-    names = _spec_names(subject) if is_launcher else {}
+    spec, spelling = subject.spec, spelling_of(subject, entry.args)
 
     def recipe(path: Any, leaf: object) -> object:
         if isinstance(leaf, AnyDevice):
             return DEVICE
         if not isinstance(leaf, Described):
             return leaf
-        name = names.get(path[0].key, path[0].key) + keystr(path[1:])
+        name = spelling.names.get(path[0].key, path[0].key) + keystr(path[1:])
         if isinstance(leaf, SparseEntry):
             return matrices.matrix(name, matrices.like(leaf))
         geometry = leaf.shape, leaf.dtype, leaf.strides, leaf.offset
         return Recipe(name, *geometry, normal, lazy=leaf.lazy, on_host=leaf.on_host)
 
-    bound = signature.bind_partial()
-    bound.arguments.update(tree_map_with_path(recipe, dict(entry.args)))
-    if is_launcher:
-        bound.apply_defaults()  # Its defaults need not be the reference's.
-    named = {
-        name: bound.arguments[name] for name in signature.parameters if name in bound.arguments
-    }
-    out = named.pop("out", None)
-    if filled and subject.spec.fill:
-        kinds = subject.spec.fill(**{names.get(name, name): value for name, value in named.items()})
-        named = _refilled(named, kinds)
+    named = spelling.completed(tree_map_with_path(recipe, dict(entry.args)))
+    if isinstance(spec, InferredSpec):  # Its claims say what it writes to, whatever the names.
+        args, kwargs = spelling.call(named)
+        if spec.weights and not spec.passes_weights:
+            args += _weights(spec, entry)
+        return Arguments(*Match(spec.signature, args, kwargs).filled()), None
 
-    args: list[Any] = []
-    for name, parameter in signature.parameters.items():
-        is_needed = is_launcher or parameter.default is parameter.empty
-        if parameter.kind is parameter.VAR_POSITIONAL:
-            args += named.pop(name, ())
-        elif parameter.kind < parameter.KEYWORD_ONLY and is_needed and name in named:
-            args.append(named.pop(name))
-    in_place = entry.op.endswith("_") or named.get("inplace")
-    return Arguments(tuple(args), named, mutates=args[0] if in_place else None), out
+    out = named.pop("out", None)
+    if filled and spec.fill:
+        try:
+            kinds = spec.fill(**{spelling.names.get(name, name): x for name, x in named.items()})
+        except ValueError as error:
+            raise BadSpec(f"its tensors cannot be filled: {error}") from error
+        named = _refilled(named, kinds)
+    args, kwargs = spelling.call(named)
+    in_place = (entry.op.endswith("_") or named.get("inplace")) and not getattr(spec, "writes", ())
+    return Arguments(args, kwargs, mutates=args[0] if in_place else None), out
+
+
+def _weights(spec: InferredSpec, entry: Entry) -> tuple[Recipe, ...]:
+    """For the reference alone, where the launcher has none among its arguments."""
+    floats = [each.dtype for each in tensors_of(entry) if each.dtype.is_floating_point]
+    draw = Draw({}, floats[:1] or spec.dtypes, extended=False)
+    return tuple(given_recipe(draw, name, spec.signature.arguments[name]) for name in spec.weights)
 
 
 def _refilled(arguments: Any, kinds: Mapping[str, Values]) -> Any:
@@ -104,16 +111,6 @@ def _refilled(arguments: Any, kinds: Mapping[str, Values]) -> Any:
         return leaf
 
     return tree_map(change, arguments)
-
-
-def _spec_names(subject: Subject) -> dict[str, str]:
-    """A launcher's parameters stand where the spec's do, under names of its own."""
-    try:
-        spec = subject.spec
-        theirs = inspect.signature(OPERATIONS.get(spec.name, spec.reference)).parameters
-    except ValueError:
-        return {}
-    return dict(zip(inspect.signature(subject.function).parameters, theirs, strict=False))
 
 
 def distinct_sizes(entry: Entry) -> list[int]:
@@ -137,7 +134,7 @@ def resized(entry: Entry, sizes: Mapping[int, int], at: Mapping[Axis, int] | Non
     old, wanted = tensors_of(entry), {a: sizes.get(n, n) for a, n in axes_of(entry).items()}
     wanted.update(at or {})
     new = [
-        _reshaped(each, tuple(size for axis, size in wanted.items() if axis.tensor == number))
+        reshaped(each, tuple(size for axis, size in wanted.items() if axis.tensor == number))
         for number, each in enumerate(old)
     ]
     remaining = iter(new)
@@ -155,7 +152,7 @@ def resized(entry: Entry, sizes: Mapping[int, int], at: Mapping[Axis, int] | Non
     return replace(entry, args={name: change(value) for name, value in entry.args.items()})
 
 
-def _reshaped(tensor: Described, shape: tuple[int, ...]) -> Described:
+def reshaped(tensor: Described, shape: tuple[int, ...]) -> Described:
     """Keeps the order of the dimensions in memory, and each step or gap between them.
 
     A sparse matrix keeps the lengths of its rows, as far as they fit.

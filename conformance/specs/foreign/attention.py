@@ -200,6 +200,60 @@ def _paged_cases(draw: Draw) -> Arguments:
     )
 
 
-foreign("attention", reference=_attention, cases=_attention_cases)
-foreign("varlen_attention", reference=_varlen_attention, cases=_varlen_cases)
-foreign("paged_attention", reference=_paged_attention, cases=_paged_cases)
+def _even_offsets(name: str, offsets: Recipe, tokens: Recipe, longest: int) -> values.Values:
+    count, total = offsets.shape[0] - 1, tokens.shape[0]
+    if not 0 < total <= count * longest:
+        raise ValueError(f"{count} sequences of at most {name}={longest} are not {total} tokens")
+    return values.listed(*(total * n // count for n in range(count + 1)))
+
+
+def _varlen_fill(**call: Any) -> dict[str, values.Values]:
+    return {
+        f"cu_seqlens_{x}": _even_offsets(
+            f"max_seqlen_{x}", call[f"cu_seqlens_{x}"], call[x], call[f"max_seqlen_{x}"]
+        )
+        for x in "qk"
+    }
+
+
+def _paged_fill(k_cache: Recipe, block_table: Recipe, **_: Any) -> dict[str, values.Values]:
+    pages, page = k_cache.shape[:2]
+    lengths = values.between(1, block_table.shape[-1] * page)
+    return {"cache_seqlens": lengths, "block_table": values.below(pages)}
+
+
+def _typical_attention(draw: Draw, rows: int, width: int) -> Arguments:
+    shape = 1, width // 128, rows // 3, 64
+    return call(*_operands(draw, "query key value", shape, shape))
+
+
+def _typical_varlen(draw: Draw, rows: int, width: int) -> Arguments:
+    shape = rows, width // 128, 64
+    starts = [_int32(draw, f"cu_seqlens_{x}", (5,), values.offsets(rows)) for x in "qk"]
+    return call(*_operands(draw, "q k v", shape, shape), *starts, rows // 2, rows // 2)
+
+
+def _typical_paged(draw: Draw, rows: int, width: int) -> Arguments:
+    heads, pages = width // 128, rows // 16
+    return call(
+        *_operands(draw, "q k_cache v_cache", (8, 1, heads, 64), (8 * pages, 16, heads, 64)),
+        cache_seqlens=_int32(draw, "cache_seqlens", (8,), values.between(1, rows)),
+        block_table=_int32(draw, "block_table", (8, pages), values.below(8 * pages)),
+    )
+
+
+foreign("attention", reference=_attention, cases=_attention_cases, typical=_typical_attention)
+foreign(
+    "varlen_attention",
+    reference=_varlen_attention,
+    cases=_varlen_cases,
+    fill=_varlen_fill,
+    typical=_typical_varlen,
+)
+foreign(
+    "paged_attention",
+    reference=_paged_attention,
+    cases=_paged_cases,
+    fill=_paged_fill,
+    typical=_typical_paged,
+)

@@ -72,5 +72,6 @@ foreign(
     "grouped_mm",
     reference=_grouped_mm,
     cases=_grouped_cases,
+    fill=lambda mat_a, **_: {"offs": _group_ends(mat_a.shape[0])},
     judge=summed(lambda mat_a, mat_b, offs: mat_a.shape[1]),
 )

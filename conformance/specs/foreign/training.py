@@ -131,12 +131,14 @@ foreign(
     "linear_cross_entropy",
     reference=_linear_cross_entropy,
     cases=_loss_cases,
+    fill=lambda weight, **_: {"target": values.below(weight.shape[0])},
     may_round_result=True,
 )
 foreign(
     "adamw_step",
     reference=returning_writes(_adamw_step, _ADAMW_WRITES),
     cases=_adamw_cases,
+    fill=lambda **_: {"exp_avg_sq": values.between(0, math.inf)},
     judge=_with_state_in_its_own_dtype,
     writes=_ADAMW_WRITES,
 )

@@ -168,27 +168,45 @@ class Variant(ABC, Generic[P]):
 
     def is_legal(self, problem: P, config: Config) -> bool:
         """Whether a configuration from anywhere, such as a database, may reach the compiler."""
-        return in_space(self.space, config) and self.allows(problem, config)
+        return self.offers(config) and self.allows(problem, config)
+
+    def offers(self, config: Config) -> bool:
+        """Whether a configuration is in the space, whatever the problem."""
+        return in_lists(self.space, config)
+
+    @property
+    def space_text(self) -> str:
+        """It changes whenever the space does."""
+        return str(self.space)
 
 
-def in_space(space: Mapping[str, Sequence[Setting]], config: Config) -> bool:
+def in_lists(space: Mapping[str, Sequence[Setting]], config: Config) -> bool:
     """Whether `config` gives each parameter one of its listed values. 1, 1.0 and True differ."""
     return config.keys() == space.keys() and all(
-        any(type(value) is type(listed) and value == listed for listed in space[name])
-        for name, value in config.items()
+        repr(value) in map(repr, space[name]) for name, value in config.items()
     )
 
 
-@dataclass(frozen=True)
+def spelling(config: Config) -> frozenset[tuple[str, str]]:
+    """What configurations are compared by, as `==` takes 1, 1.0 and True for one value."""
+    return frozenset(zip(config, map(repr, config.values()), strict=True))
+
+
+@dataclass(frozen=True, eq=False)
 class Choice:
     """A variant with its configuration, and where that choice came from."""
 
     variant: str
     config: dict[str, Any]
-    source: Source = field(default="forced", compare=False)
+    source: Source = "forced"
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Choice):
+            return NotImplemented
+        return self.variant == other.variant and spelling(self.config) == spelling(other.config)
 
     def __hash__(self) -> int:
-        return hash((self.variant, frozenset(self.config.items())))
+        return hash((self.variant, spelling(self.config)))
 
     @property
     def label(self) -> str:

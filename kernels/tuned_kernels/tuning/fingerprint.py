@@ -29,6 +29,7 @@ from tuned_kernels.tuning.user_source import (
     SourceFile,
     imported_from,
     imported_modules,
+    is_at_a_prompt,
     is_users,
     names_read,
 )
@@ -58,6 +59,7 @@ class _Reader:
         self._root = root
         self._seen: dict[object, object] = {}
         self._source = cache(_source)
+        self._is_at_a_prompt = is_at_a_prompt(root)
 
     def function(self, function: FunctionType) -> Iterator[str]:
         if not self._is_new(function):
@@ -179,8 +181,16 @@ class _Reader:
         elif isinstance(value, FunctionType) and self._is_users(value):
             yield from self.function(value)
         elif self._is_new(value):
-            for part in _parts(value):
+            for part in (*_parts(value), *self._build_settings(value)):
                 yield from self._value(part, attributes, is_settled=_is_immutable(part))
+
+    def _build_settings(self, value: Any) -> list[object]:
+        """Those of a `RawKernel`. In a file, CuPy's count by the statement that sets them."""
+        package = type(value).__module__.partition(".")[0]
+        is_followed = package == "tuned_kernels" or (package == "cupy" and self._is_at_a_prompt)
+        if is_followed and {"code", "name", "options"} <= set(dir(value)):
+            return [value.name, tuple(value.options)]
+        return []
 
     def _module(self, module: ModuleType, attributes: set[str]) -> Iterator[str]:
         """All its text, and whatever lies behind those of its names that are used."""
@@ -217,6 +227,8 @@ class _Reader:
 
     def _is_users(self, function: FunctionType) -> bool:
         file = function.__code__.co_filename
+        if self._is_at_a_prompt and function.__globals__ is self._root.__globals__:
+            return True  # It is from another cell of the notebook.
         return file == self._root.__code__.co_filename or is_users(file)
 
     def _is_new(self, thing: object) -> bool:

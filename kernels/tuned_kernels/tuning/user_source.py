@@ -10,7 +10,7 @@ import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FunctionType
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _PACKAGE = Path(__file__).parents[1]
@@ -30,6 +30,11 @@ Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 def is_users(file: str | None) -> bool:
     is_library = not file or "-packages" in file or file.startswith((*_LIBRARIES, *_OURS))
     return not is_library and Path(str(file)).is_file()
+
+
+def is_at_a_prompt(function: FunctionType) -> bool:
+    """Whether it was defined in a notebook or an interactive session, and so is in no file."""
+    return function.__module__ == "__main__" and not Path(function.__code__.co_filename).is_file()
 
 
 class SourceFile:
