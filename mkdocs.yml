@@ -31,7 +31,9 @@ nav:
   - Guides:
       - guide/setup.md
       - guide/checking.md
+      - Your own CUDA: guide/cuda.md
       - guide/tuning.md
+      - guide/moving.md
       - guide/database.md
       - guide/models.md
       - guide/diagnostics.md

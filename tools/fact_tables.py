@@ -18,6 +18,7 @@ from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.cards import CARDS
 from tuned_kernels.runtime.op import OPS
 from tuned_kernels.runtime.registry import DECLARED, OPERATIONS
+from tuned_kernels.tuning import space
 from tuner.cli.main import main
 from tuner.cli.staleness import staleness
 from tuning_db import json_records, lookup
@@ -120,6 +121,14 @@ def file_limits() -> str:
     return markdown(("what", "limit"), ((what, f"{limit:,}") for what, limit in limits.items()))
 
 
+def space_limits() -> str:
+    limits = {
+        "legal configurations in a space": space.MOST_CONFIGS,
+        "calls of `where`, to find the default or to list the space": space.MOST_QUESTIONS,
+    }
+    return markdown(("what", "limit"), ((what, f"{limit:,}") for what, limit in limits.items()))
+
+
 def shipped_rows() -> str:
     is_stale, by_gpu = staleness(), defaultdict(list)
     for row in lookup.shipped_rows():
@@ -165,6 +174,6 @@ TABLES: dict[str, Callable[..., str]] = {
     each.__name__: each
     for each in (
         *(operations, families, variants, crossed, cards, file_limits, shipped_rows),
-        *(enable_costs, pytest_options, commands),
+        *(space_limits, enable_costs, pytest_options, commands),
     )
 }
