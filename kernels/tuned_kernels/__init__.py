@@ -146,7 +146,7 @@ from tuned_kernels.products import (
     squareform,
 )
 from tuned_kernels.random import bernoulli, dropout, multinomial, rand, randint, randn, randperm
-from tuned_kernels.raw import RawKernel
+from tuned_kernels.raw import RawKernel, load_inline
 from tuned_kernels.reduce import (
     all,
     amax,
@@ -178,7 +178,14 @@ from tuned_kernels.rows import (
     softmax,
 )
 from tuned_kernels.runtime.backends.devices import synchronize
-from tuned_kernels.runtime.errors import EmulationWarning, IndexOutOfRange, SetupError
+from tuned_kernels.runtime.errors import (
+    CompileError,
+    EmulationWarning,
+    IndexOutOfRange,
+    KernelFault,
+    NotEmulated,
+    SetupError,
+)
 from tuned_kernels.runtime.planning.introspection import explain
 from tuned_kernels.scan import cumprod, cumsum, exclusive_cumsum
 from tuned_kernels.sorting import argsort, median, mode, quantile, sort, topk
@@ -188,8 +195,11 @@ from tuned_kernels.tuning.tunable import tunable
 from tuned_kernels.tuning.tune import tune
 
 __all__ = [
+    "CompileError",
     "EmulationWarning",
     "IndexOutOfRange",
+    "KernelFault",
+    "NotEmulated",
     "RawKernel",
     "SetupError",
     "abs",
@@ -284,6 +294,7 @@ __all__ = [
     "linear_act",
     "linear_residual",
     "linspace",
+    "load_inline",
     "log",
     "log1p",
     "log2",
