@@ -9,9 +9,9 @@ from functools import partial
 import torch
 
 from conformance.engine.devices import choose_device
+from conformance.measuring import timing
 from tuned_kernels.runtime.registry import OPERATIONS
 from tuner.benchmarks import Benchmark, Tensors, all_benchmarks
-from tuner.measure import timing
 
 FACTOR, LARGEST_PARAMETER = 10, 2**20
 

@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from stored import H100, some_row
 
+from conformance import terminal
 from tuned_kernels.tuning import workload_files
 from tuned_kernels.tuning.workload import Entry
-from tuner import terminal
 from tuner.cli.main import main
 from tuning_db import exports, json_records, schema, store
 

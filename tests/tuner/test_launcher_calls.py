@@ -12,10 +12,10 @@ import conformance
 import tuned_kernels as kernels
 from conformance import tensor
 from conformance.engine.forcing import ForcedConfig
+from conformance.measuring import timing
 from conformance.spec import find_spec
 from tuned_kernels.tuning.recording import entry_for
 from tuner.cli.main import main
-from tuner.measure import timing
 from tuner.measure.worker import TimingWorker
 from tuner.workloads import sources
 from tuner.workloads.catalog import catalog_of

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import click
 
-from tuner import terminal
+from conformance import terminal
 from tuner.errors import UsageProblem
 from tuning_db import files, schema, store
 from tuning_db.rows import Row

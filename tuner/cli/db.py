@@ -11,7 +11,7 @@ from pathlib import Path
 
 import click
 
-from tuner import terminal
+from conformance import terminal
 from tuner.cli.common import Output, database_option, op_option, read_existing, refusals
 from tuner.errors import UsageProblem
 from tuner.gpu_names import answers_to

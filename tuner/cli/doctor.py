@@ -12,12 +12,12 @@ from pathlib import Path
 import torch
 
 import tuned_kernels as kernels
+from conformance import terminal
 from conformance.engine.devices import choose_device
 from tuned_kernels.runtime.backends import cache, cache_folders
 from tuned_kernels.runtime.backends.cuda import driver, nvrtc_library, requirements
 from tuned_kernels.runtime.backends.emulator import compiler
 from tuned_kernels.runtime.cards import Card
-from tuner import terminal
 from tuning_db import schema, store
 
 

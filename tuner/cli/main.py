@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from tuner import terminal
+from conformance import terminal
 from tuner.cli.common import (
     Output,
     database_option,

@@ -16,11 +16,11 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+from conformance import terminal
 from conformance.spec import own_specs
 from tuned_kernels.runtime.registry import HOME
 from tuned_kernels.runtime.variant import Choice
 from tuned_kernels.tuning.workload import Entry
-from tuner import terminal
 from tuner.cli.report_trials import SearchView
 from tuner.workloads import entries
 from tuning_db.rows import Row, canonical_json

@@ -12,9 +12,11 @@ from unittest import mock
 import torch
 
 import tuned_kernels as kernels
+from conformance import terminal
 from conformance.bounds import Inputs, as_outputs
 from conformance.comparison import Wrong, first_line
 from conformance.engine.devices import toolchain
+from conformance.measuring import timing, traffic
 from conformance.recipes import Arguments
 from conformance.spec import own_spec, suggest
 from tuned_kernels.runtime.backends.devices import backend_for
@@ -25,10 +27,9 @@ from tuned_kernels.runtime.registry import OPERATIONS
 from tuned_kernels.runtime.variant import Choice
 from tuned_kernels.runtime.vendor import Vendor
 from tuned_kernels.tuning.workload import file_text
-from tuner import machine, terminal
+from tuner import machine
 from tuner.benchmarks import Benchmark, HostCost, Tensors, all_benchmarks, all_host_costs
 from tuner.errors import UsageProblem
-from tuner.measure import timing, traffic
 
 Record = dict[str, Any]
 RowType = TypeVar("RowType", Benchmark, HostCost)

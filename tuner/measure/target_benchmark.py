@@ -10,16 +10,17 @@ from pathlib import Path
 import torch
 
 import tuned_kernels as kernels
+from conformance import terminal
 from conformance.comparison import POISONS, Wrong, first_line
 from conformance.engine import triton_launches
 from conformance.engine.subject import Subject
 from conformance.engine.trial import BadSpec, Trial
+from conformance.measuring import timing, traffic
 from conformance.spec import suggest
 from tuned_kernels.runtime.backends.devices import backend_for
 from tuned_kernels.tuning.workload import Entry
-from tuner import terminal
 from tuner.errors import UsageProblem
-from tuner.measure import benchmark, timing, traffic
+from tuner.measure import benchmark
 from tuner.measure.benchmark import Record
 from tuner.measure.worker import baselines_of, is_claimed
 from tuner.workloads import entries, sources

@@ -20,6 +20,7 @@ from conformance.engine.memory_budget import release_memory
 from conformance.engine.runner import CaseRunner
 from conformance.engine.subject import Subject
 from conformance.engine.trial import BadSpec, Trial
+from conformance.measuring import timing, traffic
 from conformance.recipes import Arguments
 from tuned_kernels import EmulationWarning, SetupError
 from tuned_kernels.runtime import sources
@@ -30,7 +31,6 @@ from tuned_kernels.runtime.planning.introspection import capture, first_call, pl
 from tuned_kernels.runtime.sources import Kernel
 from tuned_kernels.runtime.variant import Choice
 from tuned_kernels.tuning.workload import Entry
-from tuner.measure import timing, traffic
 from tuner.measure.conditions import conditions_of
 from tuner.workloads import edges, entries, hard_values
 from tuner.workloads.catalog import Target, catalog_of

@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
 
+from conformance import terminal
 from tuned_kernels.runtime.variant import Choice
 from tuned_kernels.tuning.workload import Entry
-from tuner import terminal
 from tuner.measure.checker import Statistics
 from tuner.search.key_tuning import WRONG_AT_AN_EDGE, Result
 from tuner.workloads import entries

@@ -15,13 +15,14 @@ from typing import NamedTuple
 
 import torch
 
+from conformance import terminal
+from conformance.measuring import timing
 from tuned_kernels.runtime.planning.introspection import capture
 from tuned_kernels.runtime.registry import OPERATIONS
 from tuned_kernels.runtime.variant import Choice
-from tuner import terminal
 from tuner.benchmarks import Tensors, all_benchmarks
 from tuner.errors import UsageProblem
-from tuner.measure import benchmark, timing
+from tuner.measure import benchmark
 from tuner.search.sampler import LOOKAHEAD, Search
 from tuning_db import json_records
 

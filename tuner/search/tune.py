@@ -12,13 +12,14 @@ from pathlib import Path
 
 import torch
 
+from conformance import terminal
 from conformance.engine.devices import toolchain
 from conformance.engine.worker import Worker
 from conformance.spec import suggest
 from tuned_kernels.runtime.cards import requested_card
 from tuned_kernels.tuning.workload import Entry
 from tuned_kernels.tuning.workload_files import check_signature
-from tuner import machine, terminal
+from tuner import machine
 from tuner.errors import UsageProblem
 from tuner.measure.client import WorkerClient
 from tuner.measure.clock import Clock, OutOfTime

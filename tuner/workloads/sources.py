@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from conformance import terminal
 from conformance.draw import Pairwise
 from conformance.engine.subject import Drawn, Subject
 from conformance.inference.matching import typical_sizes
@@ -20,7 +21,6 @@ from tuned_kernels.runtime.registry import HOME, OPERATIONS
 from tuned_kernels.tuning import workload_files
 from tuned_kernels.tuning.recording import entry_for
 from tuned_kernels.tuning.workload import Entry, TensorEntry
-from tuner import terminal
 from tuner.errors import UsageProblem
 from tuner.usual_calls import usual_calls
 from tuner.workloads import entries

@@ -1,0 +1,1 @@
+"""Times and memory traffic, as the tuner, the benchmark and the judge all measure them."""
