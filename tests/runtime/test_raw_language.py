@@ -74,6 +74,9 @@ def test_intrinsics_at_their_edges(device):
         "__dp4a(0x01ff0203, 0x02020202, 1)": 11,
         "__umulhi(1u << 31, 6)": 3,
         "sinpif(3) + cospif(1)": -1,
+        "1 / float(__hmax(half(0.f), half(-0.f))) > 1 / float(__hmin(half(0.f), half(-0.f)))": 1,
+        "sizeof(pow(2.0f, 2))": 4,
+        "fabs(erf(erfinv(0.3)) - 0.3) + fabs(erfc(erfinv(0.999999)) - 1e-6) < 1e-15": 1,
         "rsqrtf(4) + __saturatef(NAN)": 0.5,
     }
     body = "\n".join(f"out[{n + 1}] = {each};" for n, each in enumerate(expected))
@@ -239,6 +242,12 @@ def test_ptx_that_the_kernel_never_reaches_is_no_obstacle():
     ("body", "words"),
     [
         ("*out = 1 / int(*out);", "divides an integer by zero"),
+        ("*out = (int(*out) + INT_MIN) / (int(*out) - 1);", "the least one by -1"),
+        ('printf("%f %s", 1.0, threadIdx.x + 1);', "out of bounds"),
+        (
+            "float a[4] = {}, *p = a; p[10 + int(*out)] = 1; *out = a[0];",
+            "out of bounds of a local",
+        ),
         ("*out = *(float*)long(*out);", "null pointer"),
         ("memcpy(out, out + 1, 4);", "reads 4 bytes at offset 4 of out"),
         ("struct R { static float f(float* x) { return f(x) + *x; } }; *out = R::f(out);", "stack"),
@@ -247,6 +256,62 @@ def test_ptx_that_the_kernel_never_reaches_is_no_obstacle():
 def test_what_would_crash_the_process_is_a_fault(body, words):
     with pytest.raises(kernels.KernelFault, match=words):
         run(body)
+
+
+SHARED = "__shared__ float s[32]; int t = threadIdx.x; s[t] = t; "
+PADDED = "struct P { float a; long b; };"
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ("__shared__ float4 s; s.x = 1; *(float4*)out = s;", "offset 4 .* never written"),
+        ("__shared__ char s[16]; *(int*)s = 1; *(int4*)out = *(int4*)s;", "never written"),
+        (SHARED + "out[t] = __any_sync(~0u, t); out[t] += s[31 - t];", "race in shared memory"),
+        ("if (threadIdx.x < 16) __syncthreads(); out[threadIdx.x] = 1; return;", "missed barrier"),
+        (SHARED + "float* p = &s[t + 1]; __syncwarp(); out[t] = *p;", "offset 128 of the shared"),
+    ],
+)
+def test_a_fault_that_a_near_twin_lacks(body, words):
+    with pytest.raises(kernels.KernelFault, match=words):
+        run(body, threads=32, size=32)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        PADDED + "__shared__ char s[512]; P* p = (P*)s + threadIdx.x; p->a = p->b = 1;"
+        "((P*)out)[threadIdx.x] = *p; __syncwarp(); *out = 1;",
+        SHARED + "__syncwarp(); float v = __shfl_sync(~0u, s[1], 0); s[t] = *out = v;",
+        SHARED + "float* p = &s[t + 9]; __syncwarp(); if (t == 0) *out = p[-8];",
+        "if (threadIdx.x) { out[1] = 2; return; } __syncthreads(); *out = 1;",
+        "int n = 0; if (threadIdx.x % 2) n = __popc(__activemask()); *out = __activemask() == ~0u;"
+        "out[1 + threadIdx.x] = n;",
+    ],
+)
+def test_a_clean_twin_is_not_flagged(body):
+    assert run(body, threads=32, size=128)[0] == 1
+
+
+@pytest.mark.slow
+def test_idioms_that_both_compilers_take():
+    before = "#include <cuda_bf16.h>\n#include <vector>\ntypedef unsigned long long uint64_t;"
+    body = """using byte = uint8_t;
+      __shared__ half s[2];
+      volatile half* v = s;
+      half h = 1;
+      v[0] = h, v[1] = ++h;
+      const __half_raw raw = h;
+      auto twice = [&] __device__ (uint n) { return uint64_t(byte(n)) * 2; };
+      *out = __half2float(v[1]) + float(__nv_bfloat16(h)) + twice(raw.x >> 14) + (M_1_PI < HUGE_VAL)
+             + std::is_same<ushort, uint16_t>::value + (half2(h, h) == half2(h, h));"""
+    assert run(body, before=before) == [9]
+    assert gpu.build(kernel_of(body, before=before)._source, "compute_80").image
+
+
+def test_nvrtc_has_the_constants_with_no_header():
+    kernel = kernel_of("constexpr float x = -INFINITY; *out = *out ? x : NAN + INT_MAX;")
+    assert gpu.build(kernel._source, "compute_80").image
 
 
 def test_a_mistake_in_the_source_is_no_limit_of_the_emulators():
@@ -289,7 +354,7 @@ def test_ctrl_c_stops_a_kernel_that_never_ends():
 def test_any_text_is_rewritten_with_its_lines_in_place():
     words = "__shared__ extern asm volatile return __launch_bounds__ alignas float k void x %0"
     words = [*words.split(), *"()[]{}<>,;:\n\"'", '"trap;"', '"ex2.approx.f32 %0, %9;"', "::", "/*"]
-    words += ["<<<", ">>>(", ". data_ptr (", "-> data <", "is_cuda"]
+    words += ["<<<", ">>>(", ". data_ptr (", "-> data <", "is_cuda", "& x [", "return ;"]
     for seed in range(3000):
         draw = random.Random(seed)
         text = " ".join(draw.choices(words, k=draw.randrange(24)))

@@ -24,6 +24,8 @@ from tuned_kernels.runtime.sources import digest
 
 _OPTIONS = ("--device-as-default-execution-space", "--generate-line-info")
 _ARCHITECTURE = re.compile(r"-arch|--gpu-architecture")
+# NVRTC refuses these annotations, and all its lambdas are device code without them.
+_ANNOTATED_LAMBDA = re.compile(r"(?<!\])\](?: *__(?:host|device)__)+")
 _QUOTED_INCLUDE = re.compile(r"#\s*include\s*[^<\s]")
 
 
@@ -64,7 +66,7 @@ def build(source: Source, target: str) -> Binary:
     others = [each for each in source.other_options if not _ARCHITECTURE.match(each)]
     folders = [f"-I{each}" for each in nvrtc_headers.folders()]
     options = [*_OPTIONS, *source.compiler_options(), *others, *folders]
-    text = source.text(nvrtc_headers.preamble(source.code))
+    text = _ANNOTATED_LAMBDA.sub("]", source.text(nvrtc_headers.preamble(source.code)))
     headers = nvrtc_headers.standard_headers()
     is_kept = not (source.values_of("-I") or _QUOTED_INCLUDE.search(text))
     inputs = (nvrtc.toolchain(), nvrtc_headers.versions(), *options, *headers.values())

@@ -10,12 +10,13 @@ from pathlib import Path
 # NVRTC declares what these would, printf, assert and the math functions among it.
 _BUILT_IN = (
     *("cuda.h", "cuda_runtime.h", "cuda_runtime_api.h", "device_launch_parameters.h"),
-    *("assert.h", "cassert", "stdio.h", "cstdio", "string.h", "cstring", "iostream"),
+    *("assert.h", "cassert", "stdio.h", "cstdio", "string.h", "cstring"),
+    *("iostream", "string", "vector"),  # These are for host code, so they can only be unused.
 )
 # libcu++ has these, in the namespace cuda::std.
 _IN_LIBCUXX = (
     *("array", "cfloat", "climits", "cmath", "cstddef", "cstdint", "limits", "tuple"),
-    *("algorithm", "cstdlib", "type_traits", "utility"),
+    *("algorithm", "cstdlib", "functional", "type_traits", "utility"),
 )
 _C_NAMES = {"float.h": "cfloat", "limits.h": "climits", "math.h": "cmath", "stddef.h": "cstddef"}
 _C_NAMES |= {"stdint.h": "cstdint", "stdlib.h": "cstdlib"}
@@ -24,10 +25,25 @@ _FORWARDING = """#if __has_include(<cuda/std/{0}>)
 namespace cuda::std {{}}
 namespace std {{ using namespace cuda::std; }}
 #endif"""
-_DEFINITION = re.compile(r"\bu?int(\d+|ptr)_t\s*[;=]")
+_INTEGERS = {"uint": "unsigned", "ushort": "unsigned short", "ulong": "unsigned long"}
+for _bits, _type in (
+    (8, "char"),
+    (16, "short"),
+    (32, "int"),
+    (64, "long long"),
+    ("ptr", "long long"),
+):
+    _INTEGERS |= {f"int{_bits}_t": f"signed {_type}", f"uint{_bits}_t": f"unsigned {_type}"}
+_DEFINED = re.compile(r"\b(?:char|short|int|long|unsigned|using|define)\s+(\w+)")
 _CONSTANTS = {
-    "INFINITY": "__builtin_huge_valf()",
-    "NAN": '__builtin_nanf("")',
+    "INFINITY": "__builtin_bit_cast(float, 0x7f800000)",
+    "NAN": "__builtin_bit_cast(float, 0x7fc00000)",
+    "HUGE_VALF": "__builtin_bit_cast(float, 0x7f800000)",
+    "HUGE_VAL": "double(HUGE_VALF)",
+    "M_1_PI": "0.3183098861837907",
+    "M_PI_4": "0.7853981633974483",
+    "M_LN10": "2.302585092994046",
+    "M_LOG10E": "0.4342944819032518",
     "M_E": "2.718281828459045",
     "M_LN2": "0.6931471805599453",
     "M_LOG2E": "1.4426950408889634",
@@ -53,8 +69,13 @@ def standard_headers() -> dict[str, str]:
 def preamble(code: str) -> str:
     """What nvcc has with no #include, and NVRTC lacks. Source for NVRTC may define the types."""
     lines = [f"#define {name} {value}" for name, value in _CONSTANTS.items()]
-    if re.search(r"\bu?int(\d+|ptr)_t\b", code) and not _DEFINITION.search(code):
-        lines.append("#include <cstdint>")
+    lacking = (_INTEGERS.keys() & re.findall(r"\w+", code)) - set(_DEFINED.findall(code))
+    if lacking and not _INTEGERS.keys() & _DEFINED.findall(code):
+        lines.append("#include <cstdint>")  # Any later header must agree on these types.
+        lacking = {name for name in lacking if not name.endswith("_t")}
+    lines += [f"typedef {_INTEGERS[name]} {name};" for name in sorted(lacking)]
+    if re.search(r"(?<!:)\bstd::", code):
+        lines += ["#include <cmath>", "#include <type_traits>", "#include <utility>"]
     if re.search(r"\bU?(INT|L?LONG|SHRT|CHAR)_M(IN|AX)\b", code):
         lines.append("#include <climits>")
     return "\n".join(lines)

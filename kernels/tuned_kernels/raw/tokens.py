@@ -41,6 +41,16 @@ def until_closed(words: Sequence[str], opening: int) -> int:
     return len(words)
 
 
+def since_opened(words: Sequence[str], closing: int) -> int:
+    """The position of the bracket that the one at `closing` closes, or else the start."""
+    opening, depth = "([{<"[")]}>".index(words[closing])], 0
+    for at in range(closing, 0, -1):
+        depth += (words[at] == words[closing]) - (words[at] == opening)
+        if not depth:
+            return at
+    return 0
+
+
 def outermost(words: Sequence[str], span: range) -> Iterator[int]:
     """The positions in a declaration that lie within no brackets, angle brackets included."""
     at, angles = span.start, 0

@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable
 
 from tuned_kernels.raw.emulator.rewriting import Rewritten
-from tuned_kernels.raw.tokens import until_closed
+from tuned_kernels.raw.tokens import since_opened, until_closed
 
 # The methods of a tensor that give out its address.
 _ADDRESSES = (
@@ -14,7 +14,6 @@ _ADDRESSES = (
     *("packed_accessor32", "packed_accessor64", "generic_packed_accessor"),
 )
 _ON_THE_CPU = {"is_cuda": "is_cpu", "kCUDA": "kCPU", '"cuda"': '"cpu"', '"cuda:0"': '"cpu"'}
-_OPENING = {")": "(", "]": "[", ">": "<", "}": "{"}
 _KEYWORDS = ("return", "if", "else", "while", "for", "do", "sizeof", "case")
 
 
@@ -74,8 +73,8 @@ class RewrittenExtension(Rewritten):
         """Of the postfix expression that ends there, such as `a::b<c>(d).e[f]`."""
         words = self._words
         while at > 0:
-            if words[at] in _OPENING:
-                at = self._opening_of(at)
+            if words[at] in (")", "]", ">", "}"):
+                at = since_opened(self._words, at)
                 before = words[at - 1]
                 is_name = before.isidentifier() and before not in _KEYWORDS
                 is_call = words[at] != "(" or before != ")" or self._is_call(at - 1)
@@ -92,13 +91,5 @@ class RewrittenExtension(Rewritten):
 
     def _is_call(self, closing: int) -> bool:
         """Or else the brackets are a cast's or a condition's."""
-        before = self._words[self._opening_of(closing) - 1]
+        before = self._words[since_opened(self._words, closing) - 1]
         return before.isidentifier() and before not in _KEYWORDS
-
-    def _opening_of(self, closing: int) -> int:
-        words, depth = self._words, 0
-        for at in range(closing, 0, -1):
-            depth += (words[at] == words[closing]) - (words[at] == _OPENING[words[closing]])
-            if not depth:
-                return at
-        return 0

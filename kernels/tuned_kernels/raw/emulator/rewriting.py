@@ -10,13 +10,20 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from tuned_kernels.raw.emulator import ptx
-from tuned_kernels.raw.tokens import outermost, split_at_commas, tokens_of, until_closed
+from tuned_kernels.raw.tokens import (
+    outermost,
+    since_opened,
+    split_at_commas,
+    tokens_of,
+    until_closed,
+)
 
 # The preprocessor's mark of where the next line came from. Flag 3 is for a system header.
 _LINE_MARK = re.compile(r'^# (\d+) "((?:\\.|[^"\\\n])*)"([ \d]*)\n', re.MULTILINE)
 # Source for NVRTC often defines these itself, and as other types than the C library does.
 _OFTEN_DEFINED = ("int8_t", "int64_t", "uint64_t", "size_t", "intptr_t", "uintptr_t", "ptrdiff_t")
 _ATTRIBUTES = ("__attribute__", "alignas")
+_CONTROL = ("if", "constexpr", "for", "while", "switch")
 _ASM = ("asm", "__asm", "__asm__")
 REFUSAL = "emulator_refusal_"
 
@@ -36,6 +43,7 @@ class Rewritten:
 
     def __init__(self, preprocessed: str) -> None:
         self._original, self.refusals = preprocessed, list[tuple[str, Place]]()
+        self._shared_ranks: dict[str, int] = {}
         self._marks = list(_LINE_MARK.finditer(preprocessed))
         self._tokens = [
             token for _, start, end in _users_parts(preprocessed)
@@ -67,7 +75,9 @@ class Rewritten:
     def _rules(self) -> dict[str, Callable[[int], None]]:
         """By the word that sets each off. A rule is given that word's position."""
         rules = {"__shared__": self._shared, "__launch_bounds__": self._launch_bounds}
-        return rules | {"return": self._return} | dict.fromkeys(_ASM, self._asm)
+        return (
+            rules | {"return": self._return, "&": self._address_of} | dict.fromkeys(_ASM, self._asm)
+        )
 
     def _pieces(self) -> Iterator[str]:
         yield "".join(f'extern "C" void {REFUSAL}{n}();' for n in range(len(self.refusals))) + "\n"
@@ -92,8 +102,27 @@ class Rewritten:
                 words[at] = f"users_{word}"
 
     def _return(self, at: int) -> None:
-        if self._words[at + 1 : at + 2] == [";"]:
+        if self._words[at + 1 : at + 2] == [";"] and not self._ends_function(at):
             self._new[at : at + 2] = "{ emulator::returning(); return", "; }"
+
+    def _ends_function(self, at: int) -> bool:
+        """Whether a `return;` is its function's last statement, and so leaves nothing out."""
+        words = self._words
+        if words[at - 1] not in (";", "}") or words[at + 2 : at + 3] != ["}"]:
+            return False
+        before = since_opened(words, at + 2) - 1
+        return words[before] == ")" and words[since_opened(words, before) - 1] not in _CONTROL
+
+    def _address_of(self, at: int) -> None:
+        """`&tile[i][j]` may be out of range until it is used, so it becomes pointer arithmetic."""
+        words, opening = self._words, at + 2
+        rank = self._shared_ranks.get("".join(words[at + 1 : opening]), 0)
+        for _ in range(rank * ("&" not in words[at - 1 : at])):
+            if words[opening : opening + 1] != ["["] or until_closed(words, opening) == len(words):
+                return
+            closing = until_closed(words, opening)
+            self._new[at + 1] = f"(*({self._new[at + 1]}"
+            self._new[opening], self._new[closing], opening = " + (", ")))", closing + 1
 
     def _launch_bounds(self, at: int) -> None:
         """They move into the kernel's body, as a check."""
@@ -124,9 +153,16 @@ class Rewritten:
         for each in filter(None, names):
             name, kind = words[each], f"emulator_type_of_{words[each]}"
             self._new[each] = kind
+            self._shared_ranks[name] = self._subscripts_after(each)
             self._new[end] += (
                 f' static {kind}& {name} = emulator::{memory}_shared<{kind}>("{name}");'
             )
+
+    def _subscripts_after(self, at: int) -> int:
+        count = 0
+        while self._words[at + 1 : at + 2] == ["["]:
+            at, count = until_closed(self._words, at + 1), count + 1
+        return count
 
     def _declared(self, declarator: range) -> int | None:
         """The position of its name."""

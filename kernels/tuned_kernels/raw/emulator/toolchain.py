@@ -29,9 +29,11 @@ KERNEL_FLAGS = (
     # -Og inlines, but neither adds an access that the source lacks nor moves one.
     *("-Og", "-g1", "-gdwarf-4", "-fno-plt", "-fno-stack-protector", "-fno-threadsafe-statics"),
     *("-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off", "-fno-math-errno"),
+    "-fno-reorder-blocks",  # Lanes reconverge by the order of the code.
     *(f"-fno-builtin-{each}" for each in _WRAPPED),
-    "-fsanitize=thread,alignment,bounds,return,unreachable",
-    "-fsanitize=integer-divide-by-zero,float-cast-overflow,shift-exponent",
+    "-fsanitize=thread,alignment,bounds,object-size,return,unreachable",
+    # With -fwrapv, the only signed overflow is a division's, which the CPU traps.
+    "-fsanitize=signed-integer-overflow,integer-divide-by-zero,float-cast-overflow,shift-exponent",
     *("--param=tsan-distinguish-volatile=1", "-Werror=frame-larger-than=524288"),
     *("-Wno-narrowing", "-Wno-attributes", "-Wno-unused-result", "-fno-diagnostics-show-caret"),
 )
@@ -47,7 +49,7 @@ _EMPTY_HEADERS = (
 )
 _LIBCUXX = (
     *("array", "cassert", "cfloat", "climits", "cmath", "cstddef", "cstdint", "limits"),
-    *("tuple", "type_traits", "utility"),
+    *("algorithm", "cstdlib", "tuple", "type_traits", "utility"),
 )
 # These change only the speed or the messages, or permit less accuracy.
 _IGNORED_OPTIONS = re.compile(

@@ -31,7 +31,7 @@ void start_using(SharedBuffer& buffer, Site site) {
 
 SharedBuffer* unused_buffer_at(const char* address, unsigned long bytes) {
   if (dynamic_buffer.holds(address, bytes)) {
-    dynamic_buffer.may_have_padding = launch.kernel->dynamic_shared->may_have_padding;
+    dynamic_buffer.padding = launch.kernel->dynamic_shared->padding;
     return &dynamic_buffer;
   }
   for (SharedBuffer& each : static_buffers) {

@@ -60,7 +60,7 @@ struct GlobalBuffer : Buffer {
 };
 
 struct SharedBuffer : Buffer {
-  bool may_have_padding;
+  Padding padding;
 };
 
 std::vector<GlobalBuffer> global_buffers;

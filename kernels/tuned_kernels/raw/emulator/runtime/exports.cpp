@@ -1,6 +1,7 @@
 // The library that runs a user's kernel on one CPU thread: what Python calls, what the kernel
 // calls, and the hooks that the compiler's sanitizers call. Their own runtimes are not linked.
 #include <assert.h>
+#include <printf.h>
 
 #include "floats.h"
 #include "grid.h"
@@ -89,9 +90,9 @@ void emulator_atomic_write(void* address, const void* value, unsigned bytes) {
   turns_without_progress = 0;
 }
 
-void* emulator_static_shared(const char* name, unsigned long bytes, bool may_have_padding) {
+void* emulator_static_shared(const char* name, unsigned long bytes, Padding padding) {
   const SharedBuffer buffer = {{shared_name(name), reserve_shared(bytes, NEAR), bytes, NEAR},
-                               may_have_padding};
+                               padding};
   return static_buffers.emplace_back(buffer).begin;
 }
 
@@ -121,11 +122,27 @@ float emulator_widen(unsigned bits, int exponent_bits, int fraction_bits) {
 
 // The functions of the C library that CUDA has too. The linker sends a kernel's calls here.
 
+// The strings that printf would read.
+static void check_strings(const char* format, va_list arguments, const void* caller) {
+  int types[32];
+  const unsigned long count = std::min(parse_printf_format(format, 32, types), 32ul);
+  for (unsigned long n = 0; n < count; ++n) {
+    if ((types[n] & ~PA_FLAG_MASK) == PA_DOUBLE) {
+      va_arg(arguments, double);
+    } else if (const char* text = va_arg(arguments, const char*); text && types[n] == PA_STRING) {
+      check(text, 1, Use::read, caller);
+    }
+  }
+}
+
 int __wrap_printf(const char* format, ...) {
   constexpr unsigned long MOST_PRINTED_BYTES = 8 << 20;  // A GPU drops what its buffer cannot hold.
   char line[4096];
-  va_list arguments;
+  va_list arguments, again;
   va_start(arguments, format);
+  va_copy(again, arguments);
+  check_strings(format, again, CALLER);
+  va_end(again);
   const int length =
       thread ? vsnprintf(line, sizeof line, format, arguments) : vprintf(format, arguments);
   va_end(arguments);
@@ -243,7 +260,11 @@ struct Subscript {
 };
 
 void __ubsan_handle_type_mismatch_v1(const Mismatch* mismatch, const char* address) {
-  if (thread) require_alignment(address, 1ul << mismatch->log_alignment, HERE);
+  if (!thread) return;
+  if (mismatch->log_alignment)
+    return require_alignment(address, 1ul << mismatch->log_alignment, HERE);
+  fail_here(Fault::memory, HERE,
+            "goes out of bounds of a local or __device__ array, through a pointer");
 }
 
 void __ubsan_handle_out_of_bounds(const Subscript* subscript, unsigned long value) {

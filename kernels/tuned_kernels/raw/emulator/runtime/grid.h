@@ -112,7 +112,7 @@ bool run_for_a_while() {
 void start_launch(const Configuration& configuration) {
   launch = configuration;
   emulator_position = {{}, {}, launch.threads, launch.blocks};
-  dynamic_buffer = {{"", dynamic_memory(), launch.dynamic_bytes, FAR}, false};
+  dynamic_buffer = {{"", dynamic_memory(), launch.dynamic_bytes, FAR}, Padding::none};
 }
 
 // Whether or not it ran to its end.

@@ -1,7 +1,8 @@
 // Races, found by which accesses are ordered and not by what the threads happened to compute.
 //
 // A barrier orders all of a block's accesses. Between barriers, vector clocks say which lanes of a
-// warp have met in a collective. Other warps are not ordered at all.
+// warp have met in a collective. Any collective ends the reads before it, but only __syncwarp makes
+// writes visible. Other warps are not ordered at all.
 #pragma once
 
 #include "buffers.h"
@@ -11,14 +12,20 @@ namespace emulator {
 enum class Use { read, write, atomic_update, atomic_exchange, compare_and_swap };
 
 Access this_access(Site site, Use use) {
-  return {site, block->epoch, thread->clock[thread->lane()], (unsigned short)thread->index,
+  return {site,
+          block->epoch,
+          thread->clock[thread->lane()],
+          (unsigned short)thread->index,
+          use == Use::read,
           use == Use::compare_and_swap};
 }
 
 // Whether an access by this block precedes what the running thread does now.
 inline bool precedes(const Access& earlier) {
-  return earlier.epoch != block->epoch || (earlier.thread / WARP == thread->index / WARP &&
-                                           earlier.time <= thread->clock[earlier.thread % WARP]);
+  if (earlier.epoch != block->epoch || earlier.thread == thread->index) return true;
+  const unsigned* clock = earlier.is_read ? thread->clock : thread->visible;
+  return earlier.thread / WARP == thread->index / WARP &&
+         earlier.time <= clock[earlier.thread % WARP];
 }
 
 // Accesses that do not conflict with one another. Three stand for all of them.
@@ -130,6 +137,7 @@ void check_shared(unsigned number, char* address, unsigned long bytes, Use use, 
   shadow.fit(buffer.bytes, start, bytes);
   const Access now = this_access(site, use);
   const bool needs_value = use != Use::write && use != Use::atomic_exchange;
+  unsigned long unwritten = 0, first_unwritten = 0;
 
   for (unsigned long offset = start; offset < start + bytes; offset += 1 << shadow.shift) {
     Cell& cell = shadow.cells[offset >> shadow.shift];
@@ -141,13 +149,9 @@ void check_shared(unsigned number, char* address, unsigned long bytes, Use use, 
                               earlier->site == site && !cell.atomics.concurrent();
       may_repeat ? suspect_write(address, bytes, note_it) : note_it();
     }
-    // A struct is read with its padding, which never comes first.
-    const bool may_be_padding = offset > start && buffer.may_have_padding;
-    if (needs_value && cell.written_epoch < block->first_epoch && !may_be_padding) {
-      if (report.fault == Fault::none) unwritten_address = buffer.begin + offset;
-      note(Fault::memory, site, 0,
-           "uninitialised shared memory: %s %s offset %lu of %s, which was never written",
-           name_of(thread->index).chars, verb_of(use), offset, name_of(buffer));
+    if (needs_value && cell.written_epoch < block->first_epoch) {
+      if (!unwritten) first_unwritten = offset;
+      unwritten += 1 << shadow.shift;
     }
     if (use != Use::read) cell.written_epoch = block->epoch;
     if (use == Use::write) {
@@ -156,6 +160,13 @@ void check_shared(unsigned number, char* address, unsigned long bytes, Use use, 
       (use == Use::read ? cell.reads : cell.atomics).add(now);
     }
   }
+  // A struct is read with its padding, which never comes first.
+  const unsigned long allowed = first_unwritten > start ? bytes * unsigned(buffer.padding) / 2 : 0;
+  if (unwritten <= allowed) return;
+  if (report.fault == Fault::none) unwritten_address = buffer.begin + first_unwritten;
+  note(Fault::memory, site, 0,
+       "uninitialised shared memory: %s %s offset %lu of %s, which was never written",
+       name_of(thread->index).chars, verb_of(use), first_unwritten, name_of(buffer));
 }
 
 // In global memory only a lost update is a fault: a thread changes an element that it read while

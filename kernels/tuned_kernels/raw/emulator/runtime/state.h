@@ -52,7 +52,7 @@ struct Access {
   Site site;
   unsigned epoch, time;
   unsigned short thread;
-  bool is_compare_and_swap;
+  bool is_read, is_compare_and_swap;
 };
 
 struct Fiber;
@@ -65,7 +65,8 @@ struct Thread {
   Site site;  // Where it waits.
   bool is_returning, has_used_atomics;
   unsigned polls;
-  unsigned clock[WARP];  // For each lane of its warp, the last time that precedes this thread's.
+  unsigned clock[WARP];    // For each lane of its warp, the last time that precedes this thread's.
+  unsigned visible[WARP];  // The same, for the writes that this thread can see.
 
   // The barrier or the collective that it waits at.
   Collective collective;

@@ -42,17 +42,21 @@ struct Warp {
            });
   }
 
-  void complete_collective(unsigned members, unsigned bytes) const {
+  void complete_collective(unsigned members, unsigned bytes, bool orders_writes) const {
     char gathered[WARP * MOST_GATHERED_BYTES];
-    unsigned clock[WARP] = {};
+    unsigned clock[WARP] = {}, visible[WARP] = {};
     memset(gathered, POISON, WARP * bytes);  // What an absent lane gives is undefined.
     visit(members, [&](const Thread& each) {
       memcpy(gathered + each.lane() * bytes, each.own, bytes);
       for (unsigned n = 0; n < WARP; ++n) clock[n] = std::max(clock[n], each.clock[n]);
+      if (!orders_writes) return;
+      for (unsigned n = 0; n < WARP; ++n) visible[n] = std::max(visible[n], each.visible[n]);
+      visible[each.lane()] = each.clock[each.lane()];
     });
     visit(members, [&](Thread& each) {
       memcpy(each.all, gathered, WARP * bytes);
       memcpy(each.clock, clock, sizeof clock);
+      if (orders_writes) memcpy(each.visible, visible, sizeof visible);
       ++each.clock[each.lane()];
     });
     release(members);
@@ -67,7 +71,7 @@ struct Warp {
     const unsigned waiting = in(State::at_collective);
     visit(waiting, [&](const Thread& each) {
       if (each.state == State::at_collective && !absent(each)) {
-        complete_collective(each.mask & waiting, each.bytes);
+        complete_collective(each.mask & waiting, each.bytes, each.collective == Collective::sync);
       }
     });
     if (in(State::ready)) return true;

@@ -11,6 +11,20 @@ To bits_as(From from) {
 
 inline float flushed(float x) { return fabsf(x) < __FLT_MIN__ ? copysignf(0, x) : x; }
 
+// As fmax, but +0 is above -0.
+inline double larger(double a, double b) { return a == b ? (signbit(a) ? b : a) : fmax(a, b); }
+
+// By Newton's method, on erfc in the tails so that they keep their digits.
+inline double inverse_erf(double x) {
+  const double size = fabs(x);
+  if (!(size < 1)) return size == 1 ? x * INFINITY : NAN;
+  double y = sqrt(-log1p(-size * size)) * 0.9;
+  for (int step = 0; step < 40; ++step) {
+    y += (size < 0.5 ? size - erf(y) : erfc(y) - (1 - size)) * exp(y * y) / M_2_SQRTPI;
+  }
+  return copysign(y, x);
+}
+
 inline double rounded(double x, char mode) {
   return mode == 'n' ? rint(x) : mode == 'z' ? trunc(x) : mode == 'u' ? ceil(x) : floor(x);
 }
@@ -60,6 +74,7 @@ inline double sine_of_half_turns(double x) {
   inline float NAME##f(float narrow) { return NAME(double(narrow)); } \
   inline float NAME(float x) { return NAME##f(x); }
 BOTH_PRECISIONS(emulated_rsqrt, 1 / sqrt(x))
+BOTH_PRECISIONS(erfinv, emulator::inverse_erf(x))
 BOTH_PRECISIONS(rcbrt, 1 / cbrt(x))
 BOTH_PRECISIONS(normcdf, erfc(-x* M_SQRT1_2) / 2)
 BOTH_PRECISIONS(emulated_sinpi, emulator::sine_of_half_turns(x))
@@ -72,6 +87,13 @@ void emulated_sincos(std::common_type_t<T> x, T* sine, T* cosine) {
   *sine = sin(x), *cosine = cos(x);
 }
 
+template <typename T>
+void sincospi(std::common_type_t<T> x, T* sine, T* cosine) {
+  *sine = sinpi(x), *cosine = cospi(x);
+}
+#define sincospif sincospi
+
+inline float pow(float x, int n) { return powf(x, n); }
 inline float rhypotf(float x, float y) { return 1 / hypot(double(x), double(y)); }
 inline float norm3df(float x, float y, float z) { return hypot(hypot(double(x), y), z); }
 inline float fdividef(float x, float y) { return x / y; }

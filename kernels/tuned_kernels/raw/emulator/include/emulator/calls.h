@@ -12,6 +12,10 @@ enum class Collective { sync, shuffle, vote, match, reduce, matrix };
 // An exchange initialises its location. A compare-and-swap is meant to follow a plain read.
 enum class Atomic { update, exchange, compare_and_swap };
 
+// How much of a read may be padding, which is never written. An array of bytes is cast to other
+// types, of which up to half is taken to be padding.
+enum class Padding { none, up_to_half, any };
+
 struct Position {
   uint3 thread, block, threads, blocks;
 };
@@ -23,7 +27,7 @@ struct Votes {
 // How the kernel declared its `extern __shared__` array.
 struct DynamicShared {
   const char* name;
-  bool may_have_padding;
+  Padding padding;
 };
 
 // What a built library exports.
@@ -53,7 +57,7 @@ void emulator_fence();
 void emulator_atomic_read(emulator::Atomic kind, void* address, void* old, unsigned bytes);
 void emulator_atomic_write(void* address, const void* value, unsigned bytes);
 
-void* emulator_static_shared(const char* name, unsigned long bytes, bool may_have_padding);
+void* emulator_static_shared(const char* name, unsigned long bytes, emulator::Padding padding);
 void* emulator_dynamic_shared();
 void emulator_require_alignment(const void* address, unsigned long bytes);
 void emulator_launch_bounds(unsigned most_threads, unsigned = 0, unsigned = 0);

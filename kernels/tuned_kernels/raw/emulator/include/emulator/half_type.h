@@ -20,15 +20,30 @@ struct alignas(2) HALF {
   template <typename Number, typename = std::enable_if_t<std::is_arithmetic_v<Number>>>
   HALF(Number x) : __x(emulator_narrow(x, FORMAT, 'n')) {}
 
-  template <typename Number, typename = std::enable_if_t<std::is_arithmetic_v<Number>>>
-  volatile HALF& operator=(Number x) volatile {
+  // These are templates so that the type stays trivial.
+  template <typename Same, std::enable_if_t<std::is_same_v<Same, HALF>, int> = 0>
+  HALF(const volatile Same& other) : __x(other.__x) {}
+  template <typename Other, typename = decltype(Other::__x),
+            std::enable_if_t<!std::is_same_v<Other, HALF>, int> = 0>
+  explicit HALF(const Other& other) : HALF(float(other)) {}
+
+  template <typename Any>
+  void operator=(const Any& x) volatile {
     __x = HALF(x).__x;
-    return *this;
+  }
+
+  template <typename Any, typename = std::enable_if_t<!std::is_same_v<Any, HALF>>>
+  HALF& operator=(const Any& x) {
+    return *this = HALF(x);
   }
 
   operator float() const { return emulator_widen(__x, FORMAT); }
   operator float() const volatile { return emulator_widen(__x, FORMAT); }
-  explicit operator RAW() const { return {__x}; }
+  operator RAW() const { return {__x}; }
+};
+
+struct alignas(4) JOIN(HALF, 2_raw, , ) {
+  unsigned short x, y;
 };
 
 struct alignas(4) PAIR {
@@ -36,6 +51,8 @@ struct alignas(4) PAIR {
 
   PAIR() = default;
   constexpr PAIR(HALF x, HALF y) : x(x), y(y) {}
+  constexpr PAIR(JOIN(HALF, 2_raw, , ) raw) : x(RAW{raw.x}), y(RAW{raw.y}) {}
+  operator JOIN(HALF, 2_raw, , )() const { return {x.__x, y.__x}; }
 };
 
 inline float TO(2float)(HALF x) { return x; }
@@ -87,10 +104,10 @@ inline PAIR __lowhigh2highlow(PAIR pair) { return {pair.y, pair.x}; }
 #define FUNCTION(NAME) UNARY(h##NAME, h2##NAME, NAME(x))
 FUNCTION(ceil)
 FUNCTION(floor)
-FUNCTION(rint) FUNCTION(trunc) FUNCTION(sqrt) FUNCTION(rsqrt) FUNCTION(exp) FUNCTION(exp2)
-    FUNCTION(exp10) FUNCTION(log) FUNCTION(log2) FUNCTION(log10) FUNCTION(sin) FUNCTION(cos)
-        FUNCTION(tanh) UNARY(hrcp, h2rcp, 1 / x) UNARY(__habs, __habs2, fabs(x))
-            UNARY(__hneg, __hneg2, -x)
+FUNCTION(rint)
+FUNCTION(trunc) FUNCTION(sqrt) FUNCTION(rsqrt) FUNCTION(exp) FUNCTION(exp2) FUNCTION(exp10)
+    FUNCTION(log) FUNCTION(log2) FUNCTION(log10) FUNCTION(sin) FUNCTION(cos) FUNCTION(tanh)
+        UNARY(hrcp, h2rcp, 1 / x) UNARY(__habs, __habs2, fabs(x)) UNARY(__hneg, __hneg2, -x)
 #define BINARY(NAME, SUFFIX, RESULT)                                   \
   inline HALF __h##NAME##SUFFIX(HALF first, HALF second) {             \
     const double a = float(first), b = float(second);                  \
@@ -107,16 +124,21 @@ FUNCTION(rint) FUNCTION(trunc) FUNCTION(sqrt) FUNCTION(rsqrt) FUNCTION(exp) FUNC
   inline PAIR operator SIGN(PAIR a, PAIR b) { return __h##NAME##2(a, b); }   \
   inline HALF& operator SIGN## = (HALF & a, HALF b) { return a = a SIGN b; } \
   inline PAIR& operator SIGN## = (PAIR & a, PAIR b) { return a = a SIGN b; }
-                OPERATOR(add, +) OPERATOR(sub, -) OPERATOR(mul, *) OPERATOR(div, /)
-                    BINARY(max, , fmax(a, b)) BINARY(min, , fmin(a, b))
-                        BINARY(max, _nan, a != a || b != b ? NAN : fmax(a, b))
-                            BINARY(min, _nan, a != a || b != b ? NAN : fmin(a, b)) inline PAIR
+            OPERATOR(add, +) OPERATOR(sub, -) OPERATOR(mul, *) OPERATOR(div, /)
+                BINARY(max, , emulator::larger(a, b)) BINARY(min, , -emulator::larger(-a, -b))
+                    BINARY(max, _nan, a != a || b != b ? NAN : emulator::larger(a, b))
+                        BINARY(min, _nan,
+                               a != a || b != b ? NAN : -emulator::larger(-a, -b)) inline PAIR
     __h2div(PAIR a, PAIR b) {
   return a / b;
 }
 inline HALF operator-(HALF x) { return __hneg(x); }
 inline PAIR operator-(PAIR x) { return __hneg2(x); }
 inline HALF operator+(HALF x) { return x; }
+inline HALF& operator++(HALF& x) { return x += 1; }
+inline HALF& operator--(HALF& x) { return x -= 1; }
+inline HALF operator++(HALF& x, int) { return std::exchange(x, x + HALF(1)); }
+inline HALF operator--(HALF& x, int) { return std::exchange(x, x - HALF(1)); }
 
 #define FUSED(SUFFIX, RESULT)                                              \
   inline HALF __hfma##SUFFIX(HALF a, HALF b, HALF c) {                     \
@@ -148,6 +170,8 @@ COMPARISON(lt, <)
 COMPARISON(le, <=)
 COMPARISON(gt, >)
 COMPARISON(ge, >=)
+inline bool operator==(PAIR a, PAIR b) { return __hbeq2(a, b); }
+inline bool operator!=(PAIR a, PAIR b) { return __hbneu2(a, b); }
 
 EMULATOR_ATOMIC(atomicAdd, HALF, update, old + value)
 EMULATOR_ATOMIC(atomicAdd, PAIR, update, old + value)

@@ -76,20 +76,34 @@ void __stwb(T* address, std::common_type_t<T> value) {
 
 namespace emulator {
 
-// An array of bytes is usually cast to something else.
-template <typename Declared, typename Element = std::remove_all_extents_t<Declared>>
-constexpr bool MAY_HAVE_PADDING = !std::is_scalar_v<Element> || sizeof(Element) == 1;
+template <typename Declared,
+          typename Element = std::remove_cv_t<std::remove_all_extents_t<Declared>>>
+Padding padding_of() {
+  if constexpr (sizeof(Element) == 1 || std::is_union_v<Element>) {
+    return Padding::up_to_half;
+  } else if constexpr (std::is_trivially_copyable_v<Element>) {
+    alignas(Element) unsigned char bytes[sizeof(Element)];
+    for (auto& each : bytes) each = 1;
+    __builtin_clear_padding((Element*)bytes);
+    bool is_whole = true;
+    for (auto each : bytes) is_whole &= each;
+    return is_whole ? Padding::none : Padding::any;
+  } else {
+    return Padding::any;
+  }
+}
 
-inline DynamicShared dynamic_array = {"", false};
+inline DynamicShared dynamic_array = {"", Padding::none};
 
 template <typename Declared>
 Declared& static_shared(const char* name) {
-  return *(Declared*)emulator_static_shared(name, sizeof(Declared), MAY_HAVE_PADDING<Declared>);
+  return *(Declared*)emulator_static_shared(name, sizeof(Declared), padding_of<Declared>());
 }
 
 template <typename Declared>
 Declared& dynamic_shared(const char* name) {
-  dynamic_array = {name, dynamic_array.may_have_padding || MAY_HAVE_PADDING<Declared>};
+  const Padding own = padding_of<Declared>();
+  dynamic_array = {name, own > dynamic_array.padding ? own : dynamic_array.padding};
   return *(Declared*)emulator_dynamic_shared();
 }
 
