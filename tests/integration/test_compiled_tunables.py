@@ -127,3 +127,36 @@ def test_a_spec_is_found_by_its_name(monkeypatch):
     x = torch.randn(2, 3, 4)
     got = compiled(lambda x: first(attend(x, x, x)))(x)
     torch.testing.assert_close(got, (x @ x.mT @ x)[0])
+
+
+@pytest.mark.parametrize("returns", [False, True])
+def test_a_kernels_unstated_writes_are_seen_beside_a_visible_one(returns):
+    source = "__global__ void k(float* m) { m[threadIdx.x] += 1; }"
+
+    @kernels.tunable(like="adamw_step", space=SPACE)
+    def step(param, grad, exp_avg, exp_avg_sq, *, block):
+        kernels.RawKernel(source, "k")(1, 4, (exp_avg,))
+        if returns:
+            return param
+        param.zero_()
+        return None
+
+    def change(*tensors):
+        old = tensors[2] * 2
+        step(*tensors)
+        return tensors[2] * 2 - old
+
+    assert compiled(change, "inductor")(*(torch.ones(4) for _ in range(4))).tolist() == [2] * 4
+
+
+def test_a_launcher_may_read_sizes_from_a_tensor():
+    @kernels.tunable(like="grouped_mm", space=SPACE)
+    def grouped(mat_a, mat_b, *, offs, block):
+        out, ends = mat_a.new_empty(len(mat_a), mat_b.shape[2]), offs.tolist()
+        for group, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
+            out[start:end] = mat_a[start:end] @ mat_b[group]
+        return out
+
+    a, b, offs = torch.randn(5, 3), torch.randn(2, 3, 4), torch.tensor([2, 5], dtype=torch.int32)
+    got = compiled(lambda *x: grouped(*x, offs=offs))(a, b)
+    torch.testing.assert_close(got, torch.cat([a[:2] @ b[0], a[2:] @ b[1]]))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial, partialmethod
 from typing import Any, NamedTuple
 
@@ -42,7 +42,9 @@ def outcome_of(launcher: Launcher, form: Form) -> Outcome:
     problems = []
     mode = compat.get_dispatch_mode(compat.DispatchModeKey.FAKE) or compat.fake_tensor_mode()()
     for way in ways[::-1] if _written_places(launcher) else ways:
-        with compat.disable_current_modes(), mode, torch.no_grad():
+        # A size that a launcher reads from a tensor is no part of the graph.
+        unread = mode.shape_env.ignore_fresh_unbacked_symbols() if mode.shape_env else nullcontext()
+        with compat.disable_current_modes(), mode, unread, torch.no_grad():
             inputs = [
                 torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
                 for x in form.tensors
@@ -82,11 +84,14 @@ def _by_dry_run(launcher: Launcher, args: Any, kwargs: Any) -> tuple[Any, list[T
     versions = list(map(compat.version_of, inputs))
     with _launches_skipped() as launched:
         result = _under_any_configuration(launcher, args, kwargs)
-    written = _stated_writes(launcher, _named(launcher, args, kwargs))
-    written += [x for x, old in zip(inputs, versions, strict=True) if compat.version_of(x) != old]
+    named = _named(launcher, args, kwargs)
+    stated = _stated_writes(launcher, named) + tensors_of(named.arguments.get("out"))
+    written = [x for x, old in zip(inputs, versions, strict=True) if compat.version_of(x) != old]
+    written += stated
     if launched:  # A kernel's writes cannot be seen. It made what is returned, or else anything.
-        returned = tensors_of(result)
-        written += returned if returned or written else inputs
+        written += (returned := tensors_of(result))
+        if not stated and all(any(each is x for x in inputs) for each in returned):
+            written += inputs
     return result, written
 
 
