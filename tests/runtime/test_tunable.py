@@ -74,6 +74,14 @@ def test_outside_only_the_default_runs(database):
     assert kernels.explain(norm, X, (1024,), eps=0.0).source == "default"
 
 
+def test_only_may_name_a_keyword_only_argument_plainly(database):
+    @kernels.tunable(like="relu", space={"block": [1, 2]}, only=lambda x, sign: sign)
+    def signed(x, *, sign, block):
+        return block
+
+    assert [signed.launcher.takes((X,), (("sign", x),)) for x in (True, False)] == [True, False]
+
+
 @pytest.mark.slow
 def test_check_takes_a_tunables_claims():
     def rough_relu(x, *, block):

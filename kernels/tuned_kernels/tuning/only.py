@@ -33,7 +33,7 @@ class Only:
 
     def of_bound(self, bound: inspect.BoundArguments) -> bool:
         """For a call as a user spelt it, which may pass by position what a case passes by name."""
-        placed = len(bound.args) if self._takes_any_place else self._places
+        placed = len(bound.args) if self._takes_any_place else min(self._places, len(bound.args))
         named = dict(list(bound.arguments.items())[placed:])
         return self(bound.args, named)
 
