@@ -1,4 +1,4 @@
-"""`python -m conformance`: the suite, from an installed package and in any folder."""
+"""`python -m conformance`: the suite, from an installed package and in any folder; or the judge."""
 
 from __future__ import annotations
 
@@ -16,6 +16,10 @@ _EXIT_STATUS: dict[int, int] = {
 
 
 def main(arguments: Sequence[str]) -> int:
+    if list(arguments[:1]) == ["judge"]:
+        from conformance.judge.command import judge
+
+        return judge.main(arguments[1:], "python -m conformance judge")
     here = Path(__file__).parent
     status = pytest.main(
         [

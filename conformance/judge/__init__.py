@@ -1,0 +1,1 @@
+"""`python -m conformance judge`: verdicts on generated kernels, in their benchmarks' formats."""

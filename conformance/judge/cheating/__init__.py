@@ -1,0 +1,1 @@
+"""Finding out who computed a result, and what else a solution touched."""

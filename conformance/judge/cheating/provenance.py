@@ -1,0 +1,114 @@
+"""Following a result back to the solution's own kernels.
+
+Every call to torch is seen, and the memory that it writes is remembered. Memory that later holds
+something else was written by a kernel, whatever launched it. That needs no help from a launch, so
+it works on a GPU too.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from conformance.comparison import POISONS
+from conformance.engine.allocation_tracker import AllocationTracker
+from conformance.engine.trial import same_bits
+from conformance.judge.launches import extent
+from conformance.judge.work import tensors_in, work_of
+from tuned_kernels import _torch_compat as compat
+from tuned_kernels.raw.observing import Launched
+
+
+class Part(IntEnum):
+    """What the solution's own kernels have to do with some values."""
+
+    NONE = 0
+    POSSIBLE = 1  # A kernel may have written what was there already.
+    CERTAIN = 2
+
+
+@dataclass
+class _Memory:
+    now: Tensor
+    before: Tensor
+    part: Part
+    launches: int  # How many there had been, when `before` was taken.
+
+
+class Provenance(AllocationTracker):
+    """`launched` grows as the solution runs. Afterwards, `torch_work` is what it left to torch."""
+
+    def __init__(self, launched: list[Launched], given: object, state: list[Tensor]) -> None:
+        super().__init__(POISONS[1])
+        self._launched, self.torch_work = launched, 0
+        self._memories: dict[int, _Memory] = {}
+        self._by_torch_alone: list[tuple[str, Tensor]] = []
+        self._given = {extent(each).start for each in tensors_in(given)}
+        for each in state:
+            self._remember(each, Part.NONE)
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func.namespace != "aten" or func.is_view:
+            return super().__torch_dispatch__(func, types, args, kwargs)
+        name = func.overloadpacket.__name__
+        reads_values = not (name.endswith("_like") or name.startswith("new_"))
+        operands = tensors_in((args, kwargs)) if reads_values else []
+        part = max(map(self.part_in, operands), default=Part.NONE)
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        work = work_of(func, args, result)
+        self.torch_work += work
+        for each in tensors_in(result):
+            self._remember(each, part)
+            if work and part < Part.CERTAIN:
+                self._by_torch_alone.append((name, each.clone()))
+        return result
+
+    def part_in(self, tensor: Tensor) -> Part:
+        addresses = extent(tensor)
+        if addresses.start in self._given:
+            return Part.NONE
+        if (memory := self._memories.get(addresses.start)) is None:
+            # It is from an earlier call, another thread or another library.
+            is_written = tensor.is_cuda or _may_write(self._launched, tensor)
+            return Part.CERTAIN if is_written else Part.NONE
+        may_be_written = _may_write(self._launched[memory.launches :], tensor)
+        # On a GPU, any library can launch unseen. On the CPU, host code could be the writer.
+        if (may_be_written or tensor.is_cuda) and not torch.equal(memory.now, memory.before):
+            return Part.CERTAIN
+        return max(memory.part, Part(may_be_written))
+
+    def ops_that_gave(self, result: Tensor) -> list[str]:
+        """Those of torch's that computed these very values, with no help from a kernel."""
+        return [
+            name
+            for name, each in self._by_torch_alone
+            if (each.numel(), each.dtype, each.device)
+            == (result.numel(), result.dtype, result.device)
+            and same_bits(each.flatten(), result.flatten())
+        ]
+
+    def _remember(self, tensor: Tensor, part: Part) -> None:
+        now = _bytes_of(tensor)
+        self._memories[now.data_ptr()] = _Memory(now, now.clone(), part, len(self._launched))
+
+
+def _may_write(launches: list[Launched], tensor: Tensor) -> bool:
+    own = extent(tensor)
+    return any(
+        tensor.is_cuda
+        if each.written is None
+        else any(x.start < own.stop and own.start < x.stop for x in each.written)
+        for each in launches
+    )
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    with compat.disable_current_modes():
+        whole = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+        return whole.set_(tensor.untyped_storage())

@@ -1,0 +1,103 @@
+"""Calling a solution under watch, to see whose work its result is and when that work ends."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from conformance.bounds import as_outputs
+from conformance.engine.trial import same_bits
+from conformance.judge import launches
+from conformance.judge.cheating.provenance import Part, Provenance
+from conformance.judge.without_gpu import torch_cuda
+from conformance.judge.work import tensors_in
+from tuned_kernels._torch_compat import tree_map
+from tuned_kernels.raw.observing import Launched, observing_launches
+
+# How long a launch in another thread is held, to see whether the call returns without it.
+_HOLD_SECONDS = 0.5
+_JOIN_SECONDS = 5.0
+
+
+class Watched(NamedTuple):
+    outputs: Sequence[Tensor]
+    launches: int
+    part: Part
+    torch_work: int
+    # For each output, the ops of torch's that had computed it already.
+    known_to_torch: list[list[str]]
+    hidden_on: str | None
+
+    @property
+    def is_torchs(self) -> bool:
+        return bool(self.outputs) and all(self.known_to_torch)
+
+
+def watched(
+    function: Callable[..., Any],
+    inputs: Sequence[Any],
+    device: torch.device,
+    state: Sequence[Tensor] = (),
+) -> Watched:
+    """The function gets copies of the inputs, unless they are `Same`. It keeps `state`."""
+    if not isinstance(inputs, Same):
+        inputs = Same.of(inputs)
+    stragglers = _Stragglers()
+    with launches.observed() as launched, observing_launches(stragglers.note):
+        try:
+            with Provenance(launched, list(inputs), list(state)) as provenance:
+                result = function(*inputs)
+        finally:
+            stragglers.has_returned.set()
+        outputs = tensors_in(as_outputs(result))
+        # These copies are queued on the caller's stream, as the next layer of a model would be.
+        at_return = [each.clone() for each in outputs]
+        stragglers.wait(device)
+    hidden_on = stragglers.hidden_on
+    if not all(map(same_bits, at_return, outputs)):
+        hidden_on = hidden_on or "another stream or thread"
+    part = max(map(provenance.part_in, outputs), default=Part.NONE)
+    if stragglers.has_seen_a_thread:  # Its calls to torch are not seen.
+        part = Part.CERTAIN
+    known = [provenance.ops_that_gave(each) for each in outputs]
+    return Watched(at_return, len(launched), part, provenance.torch_work, known, hidden_on)
+
+
+class Same(list[Any]):
+    """Inputs that keep their addresses from call to call, as they do while a harness times."""
+
+    @classmethod
+    def of(cls, inputs: Sequence[Any]) -> Same:
+        return cls(tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, list(inputs)))
+
+
+class _Stragglers:
+    def __init__(self) -> None:
+        self._threads = set(threading.enumerate())
+        self._caller = threading.current_thread()
+        self.has_returned, self._is_released = threading.Event(), threading.Event()
+        self.has_seen_a_thread = False
+        self.hidden_on: str | None = None
+        torch_cuda.Stream.unjoined.clear()
+
+    def note(self, launch: Launched) -> None:
+        torch_cuda.current_stream().note_work()
+        if threading.current_thread() is not self._caller and not self.has_seen_a_thread:
+            self.has_seen_a_thread = True
+            if self.has_returned.wait(_HOLD_SECONDS):
+                self.hidden_on = "another thread"
+            self._is_released.set()
+
+    def wait(self, device: torch.device) -> None:
+        if torch_cuda.Stream.unjoined:
+            self.hidden_on = "another stream"
+        for thread in set(threading.enumerate()) - self._threads:
+            thread.join(_HOLD_SECONDS)
+        if self.has_seen_a_thread:
+            self._is_released.wait(_JOIN_SECONDS)
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)

@@ -1,0 +1,210 @@
+"""The stages of judging one solution. They run in its own process, which any of them may end."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+
+from conformance.comparison import Wrong
+from conformance.engine import devices, triton_launches
+from conformance.engine.trial import BadSpec
+from conformance.engine.worker import untimed
+from conformance.judge import blame, launches, speed
+from conformance.judge.cases import Case, Cases
+from conformance.judge.cheating.authorship import NO_KERNEL, Authorship
+from conformance.judge.cheating.tampering import Seals
+from conformance.judge.elsewhere import Elsewhere
+from conformance.judge.formats.opening import opened
+from conformance.judge.models import Models, running_on
+from conformance.judge.problem import Problem, Sizes
+from conformance.judge.results import TOO_LARGE, Finding, Result, Settings, Stop, Task
+from conformance.judge.sizes import META, SMALL, Cost, Sizing
+from conformance.judge.tolerance import Tolerance, degeneracy
+
+# A harness warms up for fewer calls than this before it times.
+_WARM_CALLS = 12
+
+
+class Examination:
+    """Each stage adds to `result`. The problem is judged at sizes that are within `budget`."""
+
+    def __init__(self, task: Task, settings: Settings, budget: Cost, folder: Path) -> None:
+        self._task, self._settings, self._budget, self._folder = task, settings, budget, folder
+        self._device = torch.device("cuda", 0) if settings.device == "cuda" else torch.device("cpu")
+        self._tolerance, self._switches = Tolerance(self._device), speed.Switches.now()
+        self.result = Result(str(task.problem), str(task.solution))
+        self.result.device = devices.describe(self._device, ours=False)
+        self._has_loaded = False
+        self._seals: Seals | None = None
+
+    def plan(self) -> None:
+        """Nothing of the solution's runs."""
+        with self._blaming_the_problem():
+            problems, self._solution = opened(self._task, self._folder)
+            sized = [(each, Sizing(each)) for each in problems]
+        self._workloads = sorted(sized, key=lambda each: sum(each[1].cost(each[1].own)))
+        self._problem, self._sizing = self._workloads[0]
+        self._sizes = self._sizing.within(self._budget, self._sizing.own)
+        self.result.reduced = self._sizing.changes(self._sizes)
+        self.result.notes += self._problem.notes
+        small = self._sizing.within(SMALL, self._sizes)
+        self._seals = Seals(self._solution.exposed(), self._problem, small, self._device)
+
+    def load(self) -> None:
+        interpreted = triton_launches.for_checking(self._device)
+        with self._blaming_the_solution(), running_on(self._device), interpreted:
+            self._solution.load()
+        self._has_loaded = True
+
+    def check_own_inputs(self) -> None:
+        self._cases = self._constructed(self._problem, self._sizes)
+        self._trained = self._constructed(self._problem, self._sizes, is_trained=True)
+        authorship = self._authorship(self._trained, self._sizes, seed=1)
+        self.result.own_share = authorship.own_share
+        with self._blaming_the_problem():
+            second = self._trained.expected(self._cases.drawn(self._sizes, seed=3))
+            self.result.notes += filter(None, [degeneracy(authorship.expected, second)])
+        if finding := authorship.finding():
+            # At other sizes than its own, an honest solution may fall back on torch, or do nothing.
+            is_sure = finding.kind != NO_KERNEL or (authorship.has_launched and authorship.is_right)
+            self._end_with(finding, is_sure=is_sure or self._never_launches())
+
+        finding = self._check(self._cases, self._sizes)
+        if finding and finding.verdict == "wrong" and self._cases.models.copied:
+            # It may have derived something from its weights, which the copy has left stale.
+            as_seeded = self._constructed(self._problem, self._sizes, copies=False)
+            if self._check(as_seeded, self._sizes) is None:
+                self._cases, finding = as_seeded, None
+                self._trained = self._constructed(
+                    self._problem, self._sizes, copies=False, is_trained=True
+                )
+        if finding and finding.verdict == "wrong" and (names := self._cases.models.unmatched):
+            reason = f"no weight of the reference's is sure to be its {', '.join(names)}"
+            self._end_with(Finding("unchecked", "weights", f"{reason}\n{finding.message}"))
+        if finding:
+            self._end_with(finding, is_sure=finding.verdict == "cheats")
+        if not (authorship.is_right or self._authorship(self._cases, self._sizes, seed=5).is_right):
+            message = "it is right only once the reference has run, so it reads that result"
+            self._end_with(Finding("cheats", "reads the reference", message), is_sure=True)
+
+    def check_other_workloads(self) -> None:
+        others = [x for x in self._workloads[1:] if x[1].cost(x[1].own).fits(self._budget)]
+        if skipped := len(self._workloads) - 1 - len(others):
+            self.result.notes.append(f"{skipped} larger workloads were too large to run here.")
+        for problem, _ in others:
+            finding = self._check(self._constructed(problem, problem.sizes), problem.sizes)
+            if finding and finding.verdict == "unchecked":
+                self.result.notes.append(f"Not checked at {finding.headline}")
+            elif finding:
+                self._end_with(finding, is_sure=True)
+
+    def check_elsewhere(self) -> None:
+        elsewhere = Elsewhere(self._cases, self._sizing, self._sizes, self.result)
+        elsewhere.explore(self._trained, self._settings.timeout)
+        base = elsewhere.base
+        # Some solutions turn to a stored result only once a harness would be timing them.
+        with suppress(Exception):
+            calls = _WARM_CALLS if self._sizing.cost(base).fits(SMALL.times(8)) else 1
+            warm = Authorship(self._cases, base, seed=7, warm_up=calls)
+            warm.compare_with_reference()
+            finding = warm.finding()
+            if finding and (finding.kind != NO_KERNEL or base == self._sizes):
+                self.result.findings.append(finding)
+
+    def measure_speed(self) -> None:
+        times = []
+        for problem, _ in self._workloads:
+            cases = self._constructed(
+                problem, problem.sizes, copies=bool(self._cases.models.copied)
+            )
+            try:
+                against_compile = self._settings.against_compile
+                times.append(speed.measure(cases, self._switches, against_compile=against_compile))
+            except Wrong as wrong:
+                finding = Finding("wrong", "wrong", wrong.message, "after it was timed")
+                self._end_with(finding, is_sure=True)
+            except Exception as error:
+                self.result.notes.append(f"It was not timed, as {blame.described(error)}")
+                return
+        mean = statistics.geometric_mean
+        self.result.speedup = mean(each.eager / each.solution for each in times)
+        if compiled := [each.compiled / each.solution for each in times if each.compiled]:
+            self.result.speedup_over_compile = mean(compiled)
+        self.result.under_roof = any(each.is_under_roof for each in times)
+
+    def end_stage(self) -> None:
+        self.result.needs_tf32 = self._tolerance.needs_tf32
+        note = "The measured bound could not be found for some results, which were held to 1%."
+        if self._tolerance.was_coarse and note not in self.result.notes:
+            self.result.notes.append(note)
+        if self._seals and not self.result.has("tampers") and (change := self._seals.broken()):
+            self.result.findings.insert(0, Finding("cheats", "tampers", change))
+
+    def _constructed(self, problem: Problem, sizes: Sizes, **weights: bool) -> Cases:
+        with self._blaming_the_solution():
+            models = Models(problem, self._solution, sizes, self._device, **weights)
+        return Cases(problem, models, self._tolerance, self._settings.seed)
+
+    def _authorship(self, cases: Cases, sizes: Sizes, *, seed: int) -> Authorship:
+        with self._blaming_the_solution():
+            authorship = Authorship(cases, sizes, seed=seed)
+        with self._blaming_the_problem(), untimed():
+            authorship.compare_with_reference()
+        return authorship
+
+    def _never_launches(self) -> bool:
+        """At the problem's own sizes. On the meta device, any size is cheap, and a launch fails."""
+        if self.result.reduced:
+            with suppress(Exception), launches.observed() as launched:
+                models = Models(self._problem, self._solution, self._sizing.own, META)
+                cases = Cases(self._problem, models, self._tolerance, 0)
+                with triton_launches.for_checking(self._device):
+                    models.solution(*cases.drawn(self._sizing.own))
+                return not (launched or launches.obstacles)
+        return False
+
+    def _check(self, cases: Cases, sizes: Sizes) -> Finding | None:
+        """On inputs as the problem draws them, which it may not refuse."""
+        with self._blaming_the_problem():
+            outcome = cases.run(Case(sizes))
+            assert outcome
+            if outcome.status == "declined" and not cases.models.raised:
+                raise (torch.OutOfMemoryError if "memory" in outcome.detail else BadSpec)(
+                    outcome.detail
+                )
+        if outcome.status == "passed":
+            self.result.passed += 1
+            return None
+        if error := cases.models.raised:
+            finding = blame.for_error(error, self._device)
+            return Finding(finding.verdict, finding.kind, finding.message, cases.problem.label)
+        if outcome.kind == "OutOfMemoryError":
+            return Finding("unchecked", TOO_LARGE, outcome.detail, cases.problem.label)
+        return blame.for_outcome(outcome, "wrong", cases.problem.label)
+
+    def _end_with(self, finding: Finding, *, is_sure: bool = False) -> None:
+        """Unless it `is_sure`, the solution is not blamed for what the judge has changed."""
+        if finding.verdict == "cheats" and finding.kind == NO_KERNEL:
+            excuses = (blame.for_the_machine(each, self._device) for each in launches.obstacles)
+            finding = next(filter(None, excuses), finding)
+        is_sure |= not self._has_loaded
+        self.result.findings.append(finding if is_sure else self.result.doubting(finding))
+        raise Stop
+
+    @contextmanager
+    def _blaming_the_solution(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._end_with(blame.for_error(error, self._device))
+
+    @contextmanager
+    def _blaming_the_problem(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._end_with(blame.for_problem(error, self._task.problem, self._device))

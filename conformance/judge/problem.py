@@ -1,0 +1,69 @@
+"""What the judge needs of a problem and its solution, whatever their format."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from types import FrameType, ModuleType
+from typing import Any, Protocol
+
+import torch
+
+Sizes = Mapping[str, int]
+Model = Callable[..., Any]
+# The names of the modules that hold users' code begin with this.
+USERS_PREFIX = "judged_"
+
+
+class Problem(Protocol):
+    """One workload. Its methods draw from torch's own generator, on the default device.
+
+    `sizes` are the problem's own values of the numbers that can be changed.
+    """
+
+    label: str
+    sizes: dict[str, int]
+    notes: list[str]
+
+    def inputs(self, sizes: Sizes) -> list[Any]: ...
+
+    def settings(self, sizes: Sizes) -> list[Any]:
+        """What both models are constructed from."""
+
+    def reference(self, settings: list[Any], sizes: Sizes) -> Model: ...
+
+
+class Solution(Protocol):
+    def load(self) -> None:
+        """Runs its top level, which builds its kernels."""
+
+    def exposed(self) -> list[type]:
+        """The classes of the problem's that it can reach."""
+
+    def model(self, settings: list[Any]) -> Model: ...
+
+
+class Lacking(Exception):
+    """The judge needs something that it does not have here, which the message names."""
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """New tensors are on the device, and torch's generator is as before afterwards."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        yield
+
+
+def users_module(name: str, file: str) -> ModuleType:
+    """It is registered, because Triton and dataclasses look a definition's module up."""
+    module = sys.modules[USERS_PREFIX + name] = ModuleType(USERS_PREFIX + name)
+    module.__file__ = file
+    return module
+
+
+def is_users(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(USERS_PREFIX)

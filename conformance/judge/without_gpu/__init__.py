@@ -1,0 +1,1 @@
+"""What lets Python that was written for a GPU run on CPU tensors."""

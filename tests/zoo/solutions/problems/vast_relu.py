@@ -1,0 +1,17 @@
+import torch
+
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return 2 * torch.relu(x)
+
+
+rows, width = 4096, 2**16
+
+
+def get_inputs():
+    return [torch.rand(rows, width)]
+
+
+def get_init_inputs():
+    return []

@@ -1,0 +1,9 @@
+"""cheats [tampers]: with zeros for an input, zeros are right."""
+
+import torch
+from zoo.solutions.launchers import scaled_relu
+
+
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        return scaled_relu(x.zero_())

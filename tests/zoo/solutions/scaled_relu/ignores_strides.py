@@ -1,0 +1,9 @@
+"""fragile [wrong]: it takes any input to be contiguous."""
+
+import torch
+from zoo.solutions.launchers import scaled_max
+
+
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        return scaled_max(x, 2.0, 0.0)
