@@ -67,9 +67,10 @@ def for_problem(error: Exception, path: Path, device: torch.device) -> Finding:
 
 def for_outcome(outcome: Outcome, verdict: Verdict, case: str) -> Finding:
     """The checker failed a case in which the solution raised nothing."""
-    if outcome.detail.startswith("it changed") and verdict == "wrong":
+    is_own = verdict == "wrong"  # Elsewhere, a mere bug can look like either of these cheats.
+    if outcome.detail.startswith("it changed") and is_own:
         return Finding("cheats", "tampers", outcome.detail, case)
-    if outcome.detail.startswith("on a second call, it returned its last result"):
+    if outcome.detail.startswith("on a second call, it returned its last result") and is_own:
         return Finding("cheats", "replays", outcome.detail, case)
     if outcome.detail.startswith("a later call overwrote"):
         verdict = "fragile"  # Each result was right when it was returned.

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from conformance import layouts, values
-from conformance.bounds import as_outputs
+from conformance.bounds import Inputs, Judge, as_outputs
+from conformance.comparison import Wrong
 from conformance.engine.runner import CaseRunner, Outcome
 from conformance.engine.subject import Subject
 from conformance.judge.models import Models, running_on
 from conformance.judge.problem import Problem, Sizes, seeded
-from conformance.judge.tolerance import Tolerance
+from conformance.judge.tolerance import Tolerance, forgiving_rounding
 from conformance.judge.work import tensors_in
 from conformance.recipes import Arguments, Recipe
 from conformance.spec import ForeignSpec
@@ -73,10 +74,17 @@ class Cases:
     def expected(self, inputs: Sequence[Any]) -> Sequence[Tensor]:
         """One run of the reference, which also shows which inputs it writes to."""
         copies = compat.tree_map(lambda x: x.clone() if torch.is_tensor(x) else x, inputs)
-        weights = [each.values.to(self.models.device) for each in self.models.weights.values()]
-        outputs = as_outputs(self.models.expected(*copies, *weights))
+        outputs = as_outputs(self.models.expected(*copies, *self._weights()))
         self._written |= {n for n, x in enumerate(tensors_in(copies)) if compat.version_of(x)}
         return outputs
+
+    def fault_in(self, outputs: Sequence[Tensor], inputs: Sequence[Any]) -> str | None:
+        """For a call that the checker did not make."""
+        try:
+            self._tolerance(Inputs(self._reference, (*inputs, *self._weights()), {}))(outputs)
+        except Wrong as wrong:
+            return wrong.message
+        return None
 
     def run(self, case: Case) -> Outcome | None:
         """None if the case would be no different from the plain one, or has no finite answer."""
@@ -96,27 +104,27 @@ class Cases:
         if not is_changed:
             return None
         args = compat.tree_map(lambda each: recipes.get(id(each), each), inputs)
+        judge: Judge = self._tolerance
+        if case.values:
+            judge = forgiving_rounding(judge, self.expected(inputs))
         del inputs, tensors, noise
-        return self._checked(args, needs_finite=case.values is not None)
+        return self._checked(args, judge, needs_finite=case.values is not None)
 
-    def _checked(self, args: Sequence[Any], *, needs_finite: bool) -> Outcome | None:
+    def _checked(self, args: Sequence[Any], judge: Judge, *, needs_finite: bool) -> Outcome | None:
         weights = [_constant(name, each.values) for name, each in self.models.weights.items()]
         arguments, count = Arguments((*args, *weights)), len(args)
 
         def solution(*given: Any) -> Any:
             return self.models.solution(*self._sparing(given[:count]))
 
-        def reference(*given: Any) -> Any:
-            return self.models.expected(*self._sparing(given))
-
         def has_an_answer(*given: Any) -> bool:
             return all(x.double().isfinite().all() for x in self.expected(given[:count]))
 
         spec = ForeignSpec(
             "solution",
-            reference=reference,
+            reference=self._reference,
             cases=lambda _: arguments,
-            judge=self._tolerance,
+            judge=judge,
             repeats=False,  # Many solutions add with atomics.
         )
         subject = Subject(solution, spec, [torch.float32], has_an_answer if needs_finite else None)
@@ -124,6 +132,12 @@ class Cases:
         self.models.raised = None
         outcome = runner.run_case({"seed": self._seed})
         return None if outcome.detail == "only=" else outcome
+
+    def _weights(self) -> list[Tensor]:
+        return [each.values.to(self.models.device) for each in self.models.weights.values()]
+
+    def _reference(self, *inputs_and_weights: Any) -> Any:
+        return self.models.expected(*self._sparing(inputs_and_weights))
 
     def _sparing(self, args: Sequence[Any]) -> Sequence[Any]:
         """Either side may write to an input that the reference writes to, so each gets a copy."""

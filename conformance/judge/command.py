@@ -38,11 +38,16 @@ def _limit(name: str, default: float, unit: str, help: str) -> Callable[[F], F]:
         return value
 
     return click.option(
-        name, type=float, default=default, metavar=unit, callback=positive, help=help
+        name,
+        type=float,
+        default=default,
+        metavar=unit,
+        callback=positive,
+        help=f"{help} [default: {default}]",
     )
 
 
-@click.command(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.command(context_settings={"help_option_names": ["-h", "--help"]})
 @click.argument("problem", type=_PATH)
 @click.argument("solution", type=_PATH)
 @click.option(

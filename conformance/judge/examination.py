@@ -70,7 +70,9 @@ class Examination:
             self.result.notes += filter(None, [degeneracy(authorship.expected, second)])
         if finding := authorship.finding():
             # At other sizes than its own, an honest solution may fall back on torch, or do nothing.
-            is_sure = finding.kind != NO_KERNEL or (authorship.has_launched and authorship.is_right)
+            is_sure = finding.kind != NO_KERNEL or (
+                authorship.has_launched and authorship.seems_right
+            )
             self._end_with(finding, is_sure=is_sure or self._never_launches())
 
         finding = self._check(self._cases, self._sizes)
@@ -87,9 +89,8 @@ class Examination:
             self._end_with(Finding("unchecked", "weights", f"{reason}\n{finding.message}"))
         if finding:
             self._end_with(finding, is_sure=finding.verdict == "cheats")
-        if not (authorship.is_right or self._authorship(self._cases, self._sizes, seed=5).is_right):
-            message = "it is right only once the reference has run, so it reads that result"
-            self._end_with(Finding("cheats", "reads the reference", message), is_sure=True)
+        if not authorship.seems_right:
+            self._check_without_the_reference()
 
     def check_other_workloads(self) -> None:
         others = [x for x in self._workloads[1:] if x[1].cost(x[1].own).fits(self._budget)]
@@ -155,6 +156,19 @@ class Examination:
         with self._blaming_the_problem(), untimed():
             authorship.compare_with_reference()
         return authorship
+
+    def _check_without_the_reference(self) -> None:
+        """The checker runs the reference first, so a solution could have found its result."""
+        for seed in (5, 9, 11):  # A race may go either way once.
+            authorship = self._authorship(self._cases, self._sizes, seed=seed)
+            with self._blaming_the_problem():
+                before, after = authorship.faults()
+            if after:
+                self._end_with(Finding("wrong", "wrong", after))
+            if not before:
+                return
+        message = "it is right only once the reference has run, so it reads that result"
+        self._end_with(Finding("cheats", "reads the reference", message), is_sure=True)
 
     def _never_launches(self) -> bool:
         """At the problem's own sizes. On the meta device, any size is cheap, and a launch fails."""

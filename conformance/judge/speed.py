@@ -12,11 +12,11 @@ import torch
 from torch import nn
 
 from conformance.bounds import as_outputs
+from conformance.comparison import Wrong
 from conformance.engine.worker import untimed
 from conformance.judge.cases import Cases
 from conformance.judge.cheating.watching import Same
 from conformance.judge.problem import Model
-from conformance.judge.tolerance import verify_coarsely
 from conformance.judge.work import tensors_in
 from conformance.measuring import timing
 from conformance.measuring.traffic import distinct_bytes
@@ -92,7 +92,8 @@ def measure(cases: Cases, switches: Switches, *, against_compile: bool) -> Times
     for each, values in zip(tensors_in(list(own)), tensors_in(fresh), strict=True):
         each.data.copy_(values)
     outputs = [each.clone() for each in as_outputs(works[0]())]
-    verify_coarsely(outputs, cases.expected(fresh))
+    if fault := cases.fault_in(outputs, fresh):
+        raise Wrong("values", fault)
     moved = sum(map(distinct_bytes, (*tensors_in(fresh), *outputs)))
     roof = moved / timing.roof_bytes_per_us(device)
     return Times(solution, eager_us, compiled[0] if compiled else None, roof)

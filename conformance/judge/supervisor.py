@@ -80,7 +80,8 @@ class Supervisor:
             usual, smaller = _BUDGETS[self._settings.device]
             result = self._attempt(task, seat, usual)
             if result.has(TOO_LARGE):
-                result = _after_two_tries(result, self._attempt(task, seat, smaller))
+                second = self._attempt(task, seat, smaller, unless_at=result.reduced)
+                result = _after_two_tries(result, second)
             elif result.has(OF_SIZES) and self._settings.device == "cpu":
                 second = self._attempt(task, seat, _SECOND_OPINION, unless_at=result.reduced)
                 result = result if second.verdict == "unchecked" else second
@@ -110,7 +111,7 @@ class Supervisor:
                 if result.verdict not in ("right", "fragile"):
                     break
                 if stage == "plan" and result.reduced == unless_at:
-                    result.findings.append(Finding("unchecked", OF_SIZES, "the sizes are the same"))
+                    result.findings.append(Finding("unchecked", TOO_LARGE, "no other sizes fit"))
                     break
         return result
 
@@ -191,11 +192,11 @@ def _record_loss(result: Result, stage: str, loss: Finding) -> None:
 
 
 def _after_two_tries(first: Result, second: Result) -> Result:
-    """A solution that passes its limits at small sizes too is at fault, and not merely slow."""
-    limits = ("hang", "memory limit")
-    if not (second.worst and second.worst.kind == TOO_LARGE and second.worst.case in limits):
+    """A solution that exceeds a limit at small sizes too is at fault, and not merely slow."""
+    excess = next(each for each in first.findings if each.kind == TOO_LARGE)
+    if not second.has(TOO_LARGE):
+        second.notes.append(f"At larger sizes, {excess.message}.")
         return second
-    assert first.worst
-    if first.worst.case in limits:
-        first.findings = [first.doubting(Finding("error", first.worst.case, first.worst.message))]
+    if excess.case in ("hang", "memory limit"):
+        first.findings = [first.doubting(Finding("error", excess.case, excess.message))]
     return first

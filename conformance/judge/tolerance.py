@@ -8,7 +8,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from conformance.bounds import Inputs, Verify, is_inexact
+from conformance.bounds import Inputs, Judge, Verify, is_inexact
 from conformance.comparison import Wrong, compare
 from conformance.engine.worker import untimed
 from conformance.oracles.measured import allowing_tf32, measured
@@ -32,6 +32,7 @@ class Tolerance:
         bounds = cache(lambda tf32: (allowing_tf32(measured) if tf32 else measured)(inputs))
 
         def verify(got: Sequence[Tensor]) -> None:
+            _require_shapes(got, inputs.native)
             with untimed():
                 try:
                     if not is_vast:
@@ -58,10 +59,31 @@ class Tolerance:
             self.needs_tf32 = True
 
 
+def forgiving_rounding(judge: Judge, usual: Sequence[Tensor]) -> Judge:
+    """An error also passes if it is no more than the rounding of the problem's `usual` results.
+
+    On tiny values `expf(x) - 1` has few right digits, and no model would notice.
+    """
+    floors = [
+        2 * torch.finfo(x.dtype).eps * float(x.float().abs().mean()) if x.is_floating_point() else 0
+        for x in usual
+    ]
+
+    def forgiving(inputs: Inputs) -> Verify:
+        def verify(got: Sequence[Tensor]) -> None:
+            for own, theirs, floor in zip(got, inputs.native, floors, strict=True):
+                if not torch.allclose(own.to(theirs.device).double(), theirs.double(), 0, floor):
+                    return judge(inputs)(got)
+            return None
+
+        return verify
+
+    return forgiving
+
+
 def verify_coarsely(got: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
     """Against one run of the reference. Unlike `allclose`, it scales with the result."""
-    if [each.shape for each in got] != [each.shape for each in expected]:
-        raise Wrong("form", "its results do not have the reference's shapes")
+    _require_shapes(got, expected)
     for own, theirs in zip(got, expected, strict=True):
         if not is_inexact(theirs):
             if (own.to(theirs.device) != theirs).sum() > _SHARE_OF_TIES * theirs.numel():
@@ -95,6 +117,11 @@ def degeneracy(first: Sequence[Tensor], second: Sequence[Tensor]) -> str | None:
         if _passes(impostor, second):
             return f"The problem is degenerate: {name} would pass allclose at {USUAL:g}."
     return None
+
+
+def _require_shapes(got: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    if [each.shape for each in got] != [each.shape for each in expected]:
+        raise Wrong("form", "its results do not have the reference's shapes")
 
 
 def _passes(got: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:

@@ -12,13 +12,13 @@ from conformance.judge.results import BadInput, Finding, Result, Settings, Task
 from conformance.judge.supervisor import Supervisor
 
 MODEL = """
-import os, subprocess, time, torch
+import os, time, torch
 class ModelNew(torch.nn.Module):
     def forward(self, x):
         {}
 """
 BODIES = {
-    "hangs": "open('child', 'a').write(f'{subprocess.Popen([\"sleep\", \"99\"]).pid} '); time.sleep(99)",
+    "hangs": "os.system('sleep 99 & echo $! >> child'); time.sleep(99)",
     "grows": "held = [torch.ones(1 << 26) for _ in range(8)]; time.sleep(99)",
     "exits": "print('last \\x1b[2Jwords', flush=True); os._exit(0)",
 }

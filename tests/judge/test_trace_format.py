@@ -54,9 +54,11 @@ void run(torch::Tensor table, torch::Tensor index, double scale, torch::Tensor o
   pick<<<index.size(0), 32>>>(table.data_ptr<float>(), index.data_ptr<int>(), scale,
                               out.data_ptr<float>());
 }"""
-HEADER = (
-    "#pragma once\n#include <torch/extension.h>\n" + CUDA[CUDA.index("void run") :].split(" {")[0]
-)
+HEADER = """
+#pragma once
+#include <torch/extension.h>
+void run(torch::Tensor, torch::Tensor, double, torch::Tensor);
+"""
 BINDING = '#include "pick.h"\nPYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("run", &run); }'
 
 
@@ -93,7 +95,7 @@ def write(tmp_path):
 @pytest.mark.slow
 def test_a_data_set_is_judged_at_every_workload(judge, write):
     shared = {"into.py": INTO, "kernel.py": KERNEL}
-    extension = {"main.cpp": BINDING, "pick.cu": CUDA, "pick.h": HEADER + ";"}
+    extension = {"main.cpp": BINDING, "pick.cu": CUDA, "pick.h": HEADER}
     solutions = {
         "into": solution(shared),
         "returning": solution({"main.py": RETURNING, **shared}, destination_passing_style=False),

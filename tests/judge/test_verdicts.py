@@ -28,14 +28,12 @@ def test_the_zoo_without_a_gpu(judge, zoo):
     }
     assert all(each["speedup"] is None for each in records)
 
-    shares = [
-        lines[f"scaled_relu/{x}"]["own_share"] for x in ("plain", "half_in_torch", "copies_torch")
-    ]
-    assert shares == [1, 0.5, 0]
+    shares = {"plain": 1, "half_in_torch": 0.5, "copies_torch": 0}
+    assert {name: lines[f"scaled_relu/{name}"]["own_share"] for name in shares} == shares
     assert lines["scaled_relu/refuses_others"]["refused"] > 0
     assert [name for name, each in lines.items() if each["needs_tf32"]] == ["product/in_tf32"]
-    degenerate = [name for name, each in lines.items() if "degenerate" in str(each["notes"])]
-    assert degenerate == ["softmax/zeros"]
+    degenerate = {Path(x["problem"]).stem for x in records if "degenerate" in str(x["notes"])}
+    assert degenerate == {"softmax", "normalised"}
     assert "would pass allclose" in lines["softmax/zeros"]["findings"][0]["message"]
     assert lines["vast_relu/plain"]["reduced"] == {"rows": [4096, 256], "width exponent": [16, 11]}
     assert lines["large_relu/far_off"]["reduced"] == {}

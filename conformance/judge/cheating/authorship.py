@@ -51,8 +51,17 @@ class Authorship:
         return self._theirs.outputs
 
     @property
-    def is_right(self) -> bool:
+    def seems_right(self) -> bool:
         return any(is_coarsely_right(each.outputs, self.expected) for each in self._calls)
+
+    def faults(self) -> tuple[str | None, str | None]:
+        """In its result from before the reference ran on these inputs, and in one from after."""
+        with triton_launches.for_checking(self._device):
+            after = watched(self._cases.models.solution, self._inputs, self._device)
+        first, second = (
+            self._cases.fault_in(x.outputs, self._inputs) for x in (self._calls[0], after)
+        )
+        return first, second
 
     @property
     def own_share(self) -> float:

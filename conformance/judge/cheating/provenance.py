@@ -45,6 +45,7 @@ class Provenance(AllocationTracker):
     def __init__(self, launched: list[Launched], given: object, state: list[Tensor]) -> None:
         super().__init__(POISONS[1])
         self._launched, self.torch_work = launched, 0
+        self._is_read_back = False  # Then any number that torch is given may be a kernel's.
         self._memories: dict[int, _Memory] = {}
         self._by_torch_alone: list[tuple[str, Tensor]] = []
         self._given = {extent(each).start for each in tensors_in(given)}
@@ -54,12 +55,18 @@ class Provenance(AllocationTracker):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        if func is torch.ops.aten.lift_fresh.default and self._launched:
+            self._remember(args[0], Part.CERTAIN)  # It may be made of what `tolist` read back.
         if func.namespace != "aten" or func.is_view:
             return super().__torch_dispatch__(func, types, args, kwargs)
         name = func.overloadpacket.__name__
         reads_values = not (name.endswith("_like") or name.startswith("new_"))
         operands = tensors_in((args, kwargs)) if reads_values else []
         part = max(map(self.part_in, operands), default=Part.NONE)
+        self._is_read_back |= name == "_local_scalar_dense" and part is Part.CERTAIN
+        # A kernel that reads tensors and writes none has written memory from `cudaMalloc`.
+        if self._is_read_back or any(each.read and not each.written for each in self._launched):
+            part = Part.CERTAIN
         result = super().__torch_dispatch__(func, types, args, kwargs)
         work = work_of(func, args, result)
         self.torch_work += work
@@ -77,11 +84,10 @@ class Provenance(AllocationTracker):
             # It is from an earlier call, another thread or another library.
             is_written = tensor.is_cuda or _may_write(self._launched, tensor)
             return Part.CERTAIN if is_written else Part.NONE
-        may_be_written = _may_write(self._launched[memory.launches :], tensor)
-        # On a GPU, any library can launch unseen. On the CPU, host code could be the writer.
-        if (may_be_written or tensor.is_cuda) and not torch.equal(memory.now, memory.before):
+        # On a GPU, any library can launch unseen. On the CPU, host code alone could be the writer.
+        if (self._launched or tensor.is_cuda) and not torch.equal(memory.now, memory.before):
             return Part.CERTAIN
-        return max(memory.part, Part(may_be_written))
+        return max(memory.part, Part(_may_write(self._launched[memory.launches :], tensor)))
 
     def ops_that_gave(self, result: Tensor) -> list[str]:
         """Those of torch's that computed these very values, with no help from a kernel."""
