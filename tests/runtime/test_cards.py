@@ -176,7 +176,11 @@ def test_a_narrowed_gpu_is_not_tuned(database, monkeypatch):
     monkeypatch.setenv("KERNELS_CARD", "a100")
     monkeypatch.setattr(machine, "installed_gpus", lambda: [H200.name])
     with pytest.raises(UsageProblem, match=r"KERNELS_CARD=a100 .* `unset KERNELS_CARD`"):
-        tune(SimpleNamespace(gpu=None, target=None, database=database), worker=None, started=0)
+        tune(
+            SimpleNamespace(gpu=None, target=None, ops=(), database=database),
+            worker=None,
+            started=0,
+        )
     assert not database.exists()
 
 

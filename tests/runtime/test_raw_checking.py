@@ -30,7 +30,7 @@ def launch(x, *, syncs=1, block=64, spare=0):
     return out
 
 
-CLAIMS = {"like": "relu", "dtypes": [torch.float32], "only": lambda x: x.numel() < 5000}
+CLAIMS = {"like": "relu", "dtypes": [torch.float32], "only": lambda x: x.numel() < 13_000}
 
 
 @kernels.tunable(space={"syncs": [0, 1], "block": [64]}, **CLAIMS)

@@ -1,9 +1,7 @@
 """The parts of CUDA C++ that the emulator runs, and how it refuses the rest."""
 
-import os
 import random
 import signal
-import threading
 
 import pytest
 import torch
@@ -345,9 +343,14 @@ def test_a_launch_keeps_to_the_cards_limits_and_its_own(monkeypatch):
 def test_ctrl_c_stops_a_kernel_that_never_ends():
     kernel = kernel_of("for (int i = 0; out[i % 2] == 0; ++i) {}")
     kernel(1, 1, (torch.ones(2),))
-    threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
-    with pytest.raises(KeyboardInterrupt):
-        kernel(1, 1, (torch.zeros(2),))
+    # A background job starts with the signal ignored.
+    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        with pytest.raises(KeyboardInterrupt):
+            kernel(1, 1, (torch.zeros(2),))
+    finally:
+        signal.signal(signal.SIGALRM, before)
     kernel(1, 1, (torch.ones(2),))
 
 
