@@ -105,9 +105,16 @@ inline PAIR __lowhigh2highlow(PAIR pair) { return {pair.y, pair.x}; }
 FUNCTION(ceil)
 FUNCTION(floor)
 FUNCTION(rint)
-FUNCTION(trunc) FUNCTION(sqrt) FUNCTION(rsqrt) FUNCTION(exp) FUNCTION(exp2) FUNCTION(exp10)
-    FUNCTION(log) FUNCTION(log2) FUNCTION(log10) FUNCTION(sin) FUNCTION(cos) FUNCTION(tanh)
-        UNARY(hrcp, h2rcp, 1 / x) UNARY(__habs, __habs2, fabs(x)) UNARY(__hneg, __hneg2, -x)
+FUNCTION(trunc)
+FUNCTION(sqrt)
+FUNCTION(rsqrt)
+FUNCTION(exp)
+FUNCTION(exp2)
+FUNCTION(exp10)
+FUNCTION(log)
+FUNCTION(log2)
+FUNCTION(log10) FUNCTION(sin) FUNCTION(cos) FUNCTION(tanh) UNARY(hrcp, h2rcp, 1 / x)
+    UNARY(__habs, __habs2, fabs(x)) UNARY(__hneg, __hneg2, -x)
 #define BINARY(NAME, SUFFIX, RESULT)                                   \
   inline HALF __h##NAME##SUFFIX(HALF first, HALF second) {             \
     const double a = float(first), b = float(second);                  \
@@ -124,11 +131,11 @@ FUNCTION(trunc) FUNCTION(sqrt) FUNCTION(rsqrt) FUNCTION(exp) FUNCTION(exp2) FUNC
   inline PAIR operator SIGN(PAIR a, PAIR b) { return __h##NAME##2(a, b); }   \
   inline HALF& operator SIGN## = (HALF & a, HALF b) { return a = a SIGN b; } \
   inline PAIR& operator SIGN## = (PAIR & a, PAIR b) { return a = a SIGN b; }
-            OPERATOR(add, +) OPERATOR(sub, -) OPERATOR(mul, *) OPERATOR(div, /)
-                BINARY(max, , emulator::larger(a, b)) BINARY(min, , -emulator::larger(-a, -b))
-                    BINARY(max, _nan, a != a || b != b ? NAN : emulator::larger(a, b))
-                        BINARY(min, _nan,
-                               a != a || b != b ? NAN : -emulator::larger(-a, -b)) inline PAIR
+        OPERATOR(add, +) OPERATOR(sub, -) OPERATOR(mul, *) OPERATOR(div, /)
+            BINARY(max, , emulator::larger(a, b)) BINARY(min, , -emulator::larger(-a, -b))
+                BINARY(max, _nan, a != a || b != b ? NAN : emulator::larger(a, b))
+                    BINARY(min, _nan,
+                           a != a || b != b ? NAN : -emulator::larger(-a, -b)) inline PAIR
     __h2div(PAIR a, PAIR b) {
   return a / b;
 }
