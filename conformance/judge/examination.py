@@ -52,7 +52,7 @@ class Examination:
         self.result.reduced = self._sizing.changes(self._sizes)
         self.result.notes += self._problem.notes
         small = self._sizing.within(SMALL, self._sizes)
-        self._seals = Seals(self._solution.exposed(), self._problem, small, self._device)
+        self._seals = Seals(self._solution.exposed(), self._problem, small)
 
     def load(self) -> None:
         interpreted = triton_launches.for_checking(self._device)

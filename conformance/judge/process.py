@@ -40,9 +40,10 @@ def begin(task: Task, settings: Settings, budget: Cost, folder: Path) -> None:
     global _examination
     warnings.simplefilter("ignore", EmulationWarning)
     torch.set_grad_enabled(False)
+    # On some CPUs oneDNN's results are wrong, and a solution's switches can lower its precision.
+    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
     if settings.device == "cpu":
         torch.set_num_threads(1)  # Each core has a solution of its own.
-        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
         torch_cuda.install()
         cupy.install()
     launches.install(torch.device(settings.device))

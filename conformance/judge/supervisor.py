@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple
@@ -55,6 +56,8 @@ class _Seat(NamedTuple):
 class Supervisor:
     def __init__(self, settings: Settings, gpus: Sequence[str], jobs: int) -> None:
         self._settings, self._jobs = settings, jobs
+        # Importing `cpp_extension` asks whether there is a GPU. Asking CUDA would spoil the forks.
+        os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
         self._forker = Worker(process.__name__)
         self._is_closing = False
         seats = [_Seat(each, threading.Lock()) for each in gpus] or [_Seat(None, nullcontext())]
@@ -93,25 +96,28 @@ class Supervisor:
         settings, result = self._settings, Result(str(task.problem), str(task.solution))
         stages = (*_STAGES, "measure_speed") if settings.device == "cuda" else _STAGES
         with self._process(seat) as (worker, folder, guard):
-            worker.call(process.begin, task, settings, budget, folder)
             for stage in stages:
                 with nullcontext() if stage in ("plan", "load") else seat.turn:
-                    seconds = settings.build_timeout
-                    seconds += 0 if stage == "load" else _TIMEOUTS_PER_STAGE * settings.timeout
-                    deadline = time.monotonic() + seconds
+                    calls = 0 if stage == "load" else _TIMEOUTS_PER_STAGE
+                    deadline = time.monotonic() + settings.build_timeout + calls * settings.timeout
                     timeout = None if stage == "plan" else settings.timeout
+                    call = partial(worker.call, timeout=timeout, deadline=deadline)
                     try:
-                        result = worker.call(
-                            process.run_stage, stage, timeout=timeout, deadline=deadline
-                        )
+                        if stage == "plan":
+                            call(process.begin, task, settings, budget, folder)
+                        result = call(process.run_stage, stage)
                     except WorkerLost as lost:
                         is_late = time.monotonic() >= deadline
                         _record_loss(result, stage, self._loss(lost, guard, folder, is_late))
                         break
-                if result.verdict not in ("right", "fragile"):
-                    break
+                    except Exception as error:  # It must not cost the other solutions.
+                        trace = "\n".join(getattr(error, "__notes__", ()))
+                        message = f"the judge itself raised {error!r}\n{trace}"
+                        result.findings.append(Finding("unchecked", "judge", message))
                 if stage == "plan" and result.reduced == unless_at:
                     result.findings.append(Finding("unchecked", TOO_LARGE, "no other sizes fit"))
+                is_spoilt = result.has("crash") or result.has("memory")
+                if is_spoilt or result.verdict not in ("right", "fragile"):
                     break
         return result
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from conformance.bounds import as_outputs
 from conformance.engine.worker import untimed
-from conformance.judge.models import running_on
+from conformance.judge.models import CPU, running_on
 from conformance.judge.problem import Problem, Sizes, seeded
 from conformance.judge.tolerance import is_coarsely_right
 
@@ -26,10 +26,8 @@ _WATCHED_MODULES = ("conformance", "triton.testing", "timeit")
 class Seals:
     """Made before the solution is loaded. `classes` are the problem's own."""
 
-    def __init__(
-        self, classes: Iterable[type], problem: Problem, sizes: Sizes, device: torch.device
-    ) -> None:
-        self._problem, self._sizes, self._device = problem, sizes, device
+    def __init__(self, classes: Iterable[type], problem: Problem, sizes: Sizes) -> None:
+        self._problem, self._sizes = problem, sizes
         self._sample = self._run_reference()
         layers = [each for each in vars(nn).values() if isinstance(each, type)]
         owners: list[object] = [
@@ -56,7 +54,8 @@ class Seals:
         return None
 
     def _run_reference(self) -> Sequence[Tensor] | None:
-        with suppress(Exception), untimed(), seeded(0, self._device), running_on(self._device):
+        """On the CPU, where a switch for TF32 changes nothing."""
+        with suppress(Exception), untimed(), seeded(0, CPU), running_on(CPU):
             model = self._problem.reference(self._problem.settings(self._sizes), self._sizes)
             return as_outputs(model(*self._problem.inputs(self._sizes)))
         return None

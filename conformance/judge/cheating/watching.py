@@ -15,12 +15,14 @@ from conformance.judge import launches
 from conformance.judge.cheating.provenance import Part, Provenance
 from conformance.judge.without_gpu import torch_cuda
 from conformance.judge.work import tensors_in
-from tuned_kernels._torch_compat import tree_map
+from tuned_kernels._torch_compat import cuda_sleep, tree_map
 from tuned_kernels.raw.observing import Launched, observing_launches
 
 # How long a launch in another thread is held, to see whether the call returns without it.
 _HOLD_SECONDS = 0.5
 _JOIN_SECONDS = 5.0
+# A side stream is kept busy for some 50 ms after each of its first launches, to the same end.
+_HOLD_CYCLES, _MOST_HOLDS = 100_000_000, 8
 
 
 class Watched(NamedTuple):
@@ -46,7 +48,7 @@ def watched(
     """The function gets copies of the inputs, unless they are `Same`. It keeps `state`."""
     if not isinstance(inputs, Same):
         inputs = Same.of(inputs)
-    stragglers = _Stragglers()
+    stragglers = _Stragglers(device)
     with launches.observed() as launched, observing_launches(stragglers.note):
         try:
             with Provenance(launched, list(inputs), list(state)) as provenance:
@@ -56,7 +58,7 @@ def watched(
         outputs = tensors_in(as_outputs(result))
         # These copies are queued on the caller's stream, as the next layer of a model would be.
         at_return = [each.clone() for each in outputs]
-        stragglers.wait(device)
+        stragglers.wait()
     hidden_on = stragglers.hidden_on
     if not all(map(same_bits, at_return, outputs)):
         hidden_on = hidden_on or "another stream or thread"
@@ -76,7 +78,9 @@ class Same(list[Any]):
 
 
 class _Stragglers:
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._holds: list[torch.cuda.Event] = []
         self._threads = set(threading.enumerate())
         self._caller = threading.current_thread()
         self.has_returned, self._is_released = threading.Event(), threading.Event()
@@ -85,19 +89,25 @@ class _Stragglers:
         torch_cuda.Stream.unjoined.clear()
 
     def note(self, launch: Launched) -> None:
-        torch_cuda.current_stream().note_work()
+        if self._stream is None:
+            torch_cuda.current_stream().note_work()
+        elif torch.cuda.current_stream() != self._stream and len(self._holds) < _MOST_HOLDS:
+            cuda_sleep(_HOLD_CYCLES)
+            self._holds.append(torch.cuda.current_stream().record_event())
         if threading.current_thread() is not self._caller and not self.has_seen_a_thread:
             self.has_seen_a_thread = True
             if self.has_returned.wait(_HOLD_SECONDS):
                 self.hidden_on = "another thread"
             self._is_released.set()
 
-    def wait(self, device: torch.device) -> None:
-        if torch_cuda.Stream.unjoined:
+    def wait(self) -> None:
+        if self._stream is not None:
+            self._stream.synchronize()
+        if torch_cuda.Stream.unjoined or not all(each.query() for each in self._holds):
             self.hidden_on = "another stream"
         for thread in set(threading.enumerate()) - self._threads:
             thread.join(_HOLD_SECONDS)
         if self.has_seen_a_thread:
             self._is_released.wait(_JOIN_SECONDS)
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
+        if self._stream is not None:
+            torch.cuda.synchronize()

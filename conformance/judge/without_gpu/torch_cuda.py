@@ -96,13 +96,17 @@ def install() -> None:
     }
     functions: dict[str, Callable[..., Any]] = {
         **{name: _always(each) for name, each in answers.items()},
-        "synchronize": lambda device=None: Stream.unjoined.clear(),
+        "synchronize": _synchronize,
         "stream": lambda stream: stream or nullcontext(),
         "current_stream": current_stream,
     }
     for name, function in functions.items():
         setattr(torch.cuda, name, _for_users(function, getattr(torch.cuda, name)))
     vars(torch.cuda).update(Stream=Stream, Event=Event)
+
+
+def _synchronize(device: object = None) -> None:
+    Stream.unjoined.clear()
 
 
 def _always(answer: object) -> Callable[..., object]:
