@@ -31,6 +31,7 @@ nav:
   - Guides:
       - guide/setup.md
       - guide/checking.md
+      - guide/judging.md
       - Your own CUDA: guide/cuda.md
       - guide/tuning.md
       - guide/moving.md

@@ -10,6 +10,7 @@ import torch
 
 import pytest_tuned_kernels
 from conformance.engine.templates import fully_crossed
+from conformance.judge.command import judge
 from conformance.spec import family_of, find_spec
 from tuned_kernels.gradients import has_gradient
 from tuned_kernels.integration.override import cost_model
@@ -161,12 +162,20 @@ def pytest_options() -> str:
 
 
 def commands() -> str:
+    return _help_of(main, "python -m tuner")
+
+
+def judge_command() -> str:
+    return _help_of(judge, "python -m conformance judge")
+
+
+def _help_of(program: click.Command, name: str) -> str:
     def sections(context: click.Context) -> Iterator[str]:
         yield f"### `{context.command_path}`\n\n```text\n{context.get_help()}\n```\n"
         for name, command in getattr(context.command, "commands", {}).items():
             yield from sections(click.Context(command, context, name))
 
-    root = click.Context(main, info_name="python -m tuner", terminal_width=96, max_content_width=96)
+    root = click.Context(program, info_name=name, terminal_width=96, max_content_width=96)
     return "\n".join(sections(root))
 
 
@@ -174,6 +183,6 @@ TABLES: dict[str, Callable[..., str]] = {
     each.__name__: each
     for each in (
         *(operations, families, variants, crossed, cards, file_limits, shipped_rows),
-        *(space_limits, enable_costs, pytest_options, commands),
+        *(space_limits, enable_costs, pytest_options, commands, judge_command),
     )
 }
