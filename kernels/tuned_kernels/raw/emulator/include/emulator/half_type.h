@@ -113,8 +113,13 @@ FUNCTION(exp2)
 FUNCTION(exp10)
 FUNCTION(log)
 FUNCTION(log2)
-FUNCTION(log10) FUNCTION(sin) FUNCTION(cos) FUNCTION(tanh) UNARY(hrcp, h2rcp, 1 / x)
-    UNARY(__habs, __habs2, fabs(x)) UNARY(__hneg, __hneg2, -x)
+FUNCTION(log10)
+FUNCTION(sin)
+FUNCTION(cos)
+FUNCTION(tanh)
+UNARY(hrcp, h2rcp, 1 / x)
+UNARY(__habs, __habs2, fabs(x))
+UNARY(__hneg, __hneg2, -x)
 #define BINARY(NAME, SUFFIX, RESULT)                                   \
   inline HALF __h##NAME##SUFFIX(HALF first, HALF second) {             \
     const double a = float(first), b = float(second);                  \
@@ -131,14 +136,15 @@ FUNCTION(log10) FUNCTION(sin) FUNCTION(cos) FUNCTION(tanh) UNARY(hrcp, h2rcp, 1 
   inline PAIR operator SIGN(PAIR a, PAIR b) { return __h##NAME##2(a, b); }   \
   inline HALF& operator SIGN## = (HALF & a, HALF b) { return a = a SIGN b; } \
   inline PAIR& operator SIGN## = (PAIR & a, PAIR b) { return a = a SIGN b; }
-        OPERATOR(add, +) OPERATOR(sub, -) OPERATOR(mul, *) OPERATOR(div, /)
-            BINARY(max, , emulator::larger(a, b)) BINARY(min, , -emulator::larger(-a, -b))
-                BINARY(max, _nan, a != a || b != b ? NAN : emulator::larger(a, b))
-                    BINARY(min, _nan,
-                           a != a || b != b ? NAN : -emulator::larger(-a, -b)) inline PAIR
-    __h2div(PAIR a, PAIR b) {
-  return a / b;
-}
+OPERATOR(add, +)
+OPERATOR(sub, -)
+OPERATOR(mul, *)
+OPERATOR(div, /)
+BINARY(max, , emulator::larger(a, b))
+BINARY(min, , -emulator::larger(-a, -b))
+BINARY(max, _nan, a != a || b != b ? NAN : emulator::larger(a, b))
+BINARY(min, _nan, a != a || b != b ? NAN : -emulator::larger(-a, -b))
+inline PAIR __h2div(PAIR a, PAIR b) { return a / b; }
 inline HALF operator-(HALF x) { return __hneg(x); }
 inline PAIR operator-(PAIR x) { return __hneg2(x); }
 inline HALF operator+(HALF x) { return x; }
