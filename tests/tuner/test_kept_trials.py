@@ -46,7 +46,7 @@ class Client:
         self._choices = [Choice("launcher", {"n": n}) for n in reversed(range(size))]
         self._lasts, self._changes = lasts, changes
         self.measured, self.raced, self.checked = [], [], []
-        passed = SimpleNamespace(failure=None, passed=[{}])
+        passed = SimpleNamespace(failure=None, is_done=True, passed=[{}])
         self.checker = SimpleNamespace(
             start=lambda *_: passed, wait=lambda _: None, accounted=nullcontext, count_case=int
         )
@@ -73,7 +73,7 @@ class Client:
         self.measured.append(n := forced.config["n"])
         return Measurement(self._faults[n], None, WHY) if n in self._faults else timed(n)
 
-    def race(self, entry, finalists, with_baseline):
+    def race(self, entry, finalists):
         self.raced = [each.config["n"] for each in finalists]
         return Final([timed(n).time_us for n in self.raced], None, None)
 

@@ -45,7 +45,7 @@ class FaultsAreFastest(WorkerClient):
         measurement = super().measure(entry, forced, too_slow_us)
         return measurement._replace(time_us=measurement.time_us and self._time(forced))
 
-    def race(self, entry, finalists, with_baseline=True):
+    def race(self, entry, finalists):
         return Final(list(map(self._time, finalists)), None, None)
 
     def _time(self, forced):

@@ -240,7 +240,7 @@ class ScriptedClient:
         time_us = self.trial[forced.config["block"]]
         return Measurement("pruned" if time_us > too_slow_us else "timed", time_us)
 
-    def race(self, entry, finalists, with_baseline):
+    def race(self, entry, finalists):
         return Final([self.final[each.config["block"]] for each in finalists], 20.0, None)
 
     def nearby(self, entry):
@@ -259,6 +259,7 @@ def winning_block(client):
     space = Space(info, {each: [] for each in choices}, choices[:1], choices[0], {"only": ""}, "")
     tuning = KeyTuning(client, Entry("relu", {}), space)
     tuning.search_until(time.monotonic() + 100, lambda trial, trials: None)
+    tuning.run_final()
     row = tuning.decide().row
     return row and row.config["block"]
 
@@ -278,13 +279,14 @@ def test_a_winner_that_is_wrong_at_an_edge_gives_way_to_the_next_fastest():
 
 
 def test_the_budget_goes_where_there_is_most_to_gain():
-    def seconds(weight, headroom):
+    def seconds(weight, keys_to_come):
         end = time.monotonic() + 1000
-        budget = Budget(Clock(end, cutoff=end), headrooms=[0.2] * 50)
-        return budget.seconds_for(weight, headroom, weight_to_come=10)
+        return Budget(Clock(end, cutoff=end)).seconds_for(weight, 10, keys_to_come)
 
-    assert seconds(10, 0.2) == pytest.approx(500, abs=1)
-    assert seconds(1, 0.2) < seconds(10, 0.05) < seconds(10, 0.2) < seconds(10, 0.8) < 1000
+    assert seconds(10, 5) == pytest.approx(500, abs=1)
+    assert seconds(1, 5) < seconds(10, 5) < seconds(40, 5) < 1000
+    assert seconds(1e-6, 5) == 4
+    assert seconds(1e-6, 499) == pytest.approx(1.5, abs=0.1)  # The others need their turn.
 
 
 @pytest.mark.parametrize("seconds", [5, 25, 300, 3600])

@@ -89,7 +89,6 @@ def test_a_call_in_place_keeps_its_out_at_each_edge_and_has_a_baseline():
     default = timer.open(call)[0].first[0]
     finalists = [ForcedConfig("silu", default.variant, default.config)]
     assert timer.race(call, finalists).torch_us > 0
-    assert timer.race(call, finalists, with_baseline=False).torch_us is None
 
 
 def test_each_kind_of_fault_costs_one_trial(python, tmp_path, database):

@@ -17,9 +17,10 @@ Job = Callable[[], object]
 
 class Urgency(IntEnum):
     AWAITED = 0
-    LENDING = 1  # Its row is stored, and waits to be lent.
-    LEADING = 2  # It is the fastest so far of a search that is going on.
-    SET_ASIDE = 3
+    WINNING = 1  # It has won its final, and its row waits for this verdict.
+    LENDING = 2  # Its row is stored, and waits to be lent.
+    LEADING = 3  # It is the fastest so far of a search that is going on.
+    SET_ASIDE = 4
 
 
 class Abandoned(Exception):
@@ -65,7 +66,7 @@ class CheckQueue:
                 if other.urgency in (Urgency.AWAITED, Urgency.LEADING):
                     other.urgency = Urgency.SET_ASIDE
             check = self._checks.get(name) or self._checks.setdefault(name, Check(stages))
-            check.urgency = urgency
+            check.urgency = min(check.urgency, urgency)  # Several keys may need one verdict.
             self._changed.notify_all()
         return check
 

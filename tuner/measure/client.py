@@ -62,6 +62,15 @@ class WorkerClient:
             return self._compilers.submit(nvrtc.build, kernels, requirements.target_of(self.device))
         return self._compilers.submit(compiler.build, kernels)
 
+    def compile_ahead(self, entry: Entry, choices: int) -> list[Future[None]]:
+        """Starts on the kernels of an entry's first so many choices."""
+        return list(map(self.compile, self._call("first_kernels", entry, choices)))
+
+    def glance(self, entry: Entry) -> Measurement:
+        self._opened = None
+        with self._gpu.alone():
+            return self._risk("glance", entry)
+
     def key_info(self, entry: Entry) -> tuple[KeyInfo | None, bool]:
         return self._call("key_info", entry)
 
@@ -85,13 +94,11 @@ class WorkerClient:
         self._opened = None  # The worker gives up its entry's tensors.
         return self._risk("confirm", nearby, forced)
 
-    def race(
-        self, entry: Entry, finalists: Sequence[ForcedConfig], with_baseline: bool = True
-    ) -> Final:
+    def race(self, entry: Entry, finalists: Sequence[ForcedConfig]) -> Final:
         self._reopen(entry)
         timeout = self._timeout * (len(finalists) + 1)
         with self._gpu.alone():
-            return self._call("race", entry, finalists, with_baseline, timeout=timeout)
+            return self._call("race", entry, finalists, timeout=timeout)
 
     def free_memory(self) -> None:
         self._opened = None

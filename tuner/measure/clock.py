@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 # What it takes for the worker to give up its GPU, and for Python to unload torch.
 _EXIT_SECONDS = 3.0
-# A search gets this long whatever its share, or with many keys none would be searched properly.
-_LEAST_SEARCH_SECONDS = 4.0
+# A search gets this long whatever its share, unless the keys that follow would then get nothing.
+FULL_SEARCH_SECONDS = 4.0
+_LEAST_SEARCH_SECONDS = 0.4
+# With this long for each key, the order of the keys and the overlap of their checks gain nothing.
+_AMPLE_SECONDS = 20.0
 # The last search leaves its winner's check this long, or half of the time if that is less.
 _CHECK_SECONDS = 45.0
-_LEAST_HEADROOM = 0.05
 
 
 class OutOfTime(Exception):
@@ -44,20 +46,23 @@ class Clock:
 
 @dataclass
 class Budget:
-    """Shares what remains by how much time each key stands to gain: its weight × its headroom."""
+    """Shares what remains among the keys, by weight."""
 
     clock: Clock
-    headrooms: list[float] = field(default_factory=list)
     finishing_seconds: float = 0.5
 
-    def has_time(self) -> bool:
-        return self.clock.remaining > self.finishing_seconds
+    def has_time(self, unfinished: int = 0) -> bool:
+        """For one more key, and then for the checks of so many that are `unfinished`."""
+        return self.clock.remaining > (1 + unfinished) * self.finishing_seconds
 
-    def seconds_for(self, weight: float, headroom: float, weight_to_come: float) -> float:
-        self.headrooms.append(max(headroom, _LEAST_HEADROOM))
-        gain = weight * self.headrooms[-1]
-        gain_to_come = weight_to_come * sum(self.headrooms) / len(self.headrooms)
+    def is_short_for(self, keys: int) -> bool:
+        return keys > 1 and self.clock.remaining < keys * _AMPLE_SECONDS
+
+    def seconds_for(self, weight: float, weight_to_come: float, keys_to_come: int) -> float:
         remaining = self.clock.remaining
-        share = remaining * gain / (gain + gain_to_come)
+        share = remaining * weight / (weight + weight_to_come)
         kept = max(1.5 * self.finishing_seconds, min(2 * remaining / 3, _CHECK_SECONDS))
-        return min(max(share, _LEAST_SEARCH_SECONDS), remaining - kept)
+        # What each key could have, once all of them are left the time to finish.
+        spare = remaining / (1 + keys_to_come) - self.finishing_seconds
+        least = min(max(spare, _LEAST_SEARCH_SECONDS), FULL_SEARCH_SECONDS)
+        return min(max(share, least), remaining - kept)

@@ -76,6 +76,7 @@ class Measurement(NamedTuple):
     status: Status
     time_us: float | None = None
     detail: str = ""
+    roof_us: float = 0.0
 
 
 class Nearby(NamedTuple):
@@ -136,6 +137,34 @@ class TimingWorker:
         steps = list({call.key: call for call in calls}.values())
         return [self._space(call, conditions_of(entry, call, steps)) for call in steps]
 
+    def first_kernels(self, entry: Entry, choices: int) -> list[list[Kernel]]:
+        """The kernels of the choice that dispatch makes, and of the next that a search will try."""
+        with suppress(Exception):  # The search says what is wrong with a call.
+            if call := self._first_call(entry):
+                incumbent, first = _first_choices(call)
+                chosen = islice(dict.fromkeys([incumbent, *first]), choices)
+                return [call.plan(each).kernels for each in chosen]
+        return []
+
+    def glance(self, entry: Entry) -> Measurement:
+        """Times the call as it is dispatched. Nothing is stored, so nothing need be checked."""
+
+        def time() -> Measurement:
+            trial, subject = self._trial(entry), self._catalog.find(entry)
+            if not is_claimed(subject, trial):
+                return Measurement("declined")
+            work = partial(subject.function, *trial.args, **trial.kwargs)
+            roof_us = self._roof_us(subject, trial, work())
+            (time_us,) = self._time(trial, [work], _REPEATS[self._device.type][0], warm_up=False)
+            return Measurement("timed", time_us, roof_us=roof_us)
+
+        try:
+            return self._guarded(time)
+        except (BadSpec, torch.OutOfMemoryError) as error:
+            return Measurement("declined", detail=first_line(error))
+        finally:
+            self._release()  # `_trial` would take its tensors for those of an entry that is open.
+
     def admit(self, entry: Entry, forced: ForcedConfig) -> Measurement:
         """One run on poisoned memory, so that a candidate that is plainly wrong is not timed."""
 
@@ -161,18 +190,14 @@ class TimingWorker:
 
         return self._guarded(time)
 
-    def race(
-        self, entry: Entry, finalists: Sequence[ForcedConfig], with_baseline: bool = True
-    ) -> Final:
+    def race(self, entry: Entry, finalists: Sequence[ForcedConfig]) -> Final:
         """Times candidates that passed, and PyTorch, by turns."""
         trial, subject = self._trial(entry), self._catalog.find(entry)
         works = [self._checked(entry, trial, forced) for forced in finalists]
-        size = traffic.least_bytes(subject.spec.name, trial.args, trial.kwargs, works[0]())
+        roof = self._roof_us(subject, trial, works[0]())
         baseline = subject.spec.baseline or subject.spec.reference
         baselines: list[timing.Work] = (
-            list(islice(baselines_of(baseline, trial), 1))
-            if with_baseline and subject.spec.has_baseline
-            else []
+            list(islice(baselines_of(baseline, trial), 1)) if subject.spec.has_baseline else []
         )
         glance, repeats = (
             self._time(trial, baselines, 1, warm_up=False),
@@ -182,7 +207,6 @@ class TimingWorker:
             times = self._time(trial, works, repeats) + glance
         else:
             times = self._time(trial, works + baselines, repeats)
-        roof = size / timing.roof_bytes_per_us(self._device) if self._device.type == "cuda" else 0
         count = len(finalists)
         return Final(times[:count], next(iter(times[count:]), None), roof or None)
 
@@ -246,22 +270,22 @@ class TimingWorker:
         return first_call(subject.function, *args, **kwargs)
 
     def _space(self, call: Call, conditions: str) -> Space:
-        gpu, choices = call.backend.gpu, call.choices()
-        retired = [
-            Choice(row.variant, dict(row.config)) for row in lookups()[0].exact(gpu, call.key)
-        ]
-        incumbent = next(filter(call.accepts, retired), None) or call.choose()
-        neighbours = islice(dict.fromkeys(dispatch.stored_choices(call, gpu)), _NEIGHBOURS)
-        first = [call.default(), incumbent, *neighbours, *map(call.default, call.variants)]
+        incumbent, first = _first_choices(call)
         return Space(
             info=key_info_of(call),
-            kernels={choice: call.plan(choice).kernels for choice in choices},
-            first=list(dict.fromkeys(first)),
+            kernels={choice: call.plan(choice).kernels for choice in call.choices()},
+            first=first,
             incumbent=incumbent,
             source_hashes={name: call.op.source_hash(name) for name in call.variants},
             toolchain=_toolchain(call),
             conditions=conditions,
         )
+
+    def _roof_us(self, subject: Subject, trial: Trial, result: object) -> float:
+        if self._device.type != "cuda":
+            return 0.0
+        size = traffic.least_bytes(subject.spec.name, trial.args, trial.kwargs, result)
+        return size / timing.roof_bytes_per_us(self._device)
 
     def _trial(self, entry: Entry) -> Trial:
         if self._open is None or self._open[0] != entry:
@@ -358,6 +382,16 @@ def baselines_of(function: Callable[..., Any], trial: Trial) -> Iterator[partial
         with suppress(RuntimeError, TypeError):
             baseline()
             yield baseline
+
+
+def _first_choices(call: Call) -> tuple[Choice, list[Choice]]:
+    """The incumbent, and the choices that a search begins with, the default first."""
+    gpu = call.backend.gpu
+    retired = [Choice(row.variant, dict(row.config)) for row in lookups()[0].exact(gpu, call.key)]
+    incumbent = next(filter(call.accepts, retired), None) or call.choose()
+    neighbours = islice(dict.fromkeys(dispatch.stored_choices(call, gpu)), _NEIGHBOURS)
+    first = [call.default(), incumbent, *neighbours, *map(call.default, call.variants)]
+    return incumbent, list(dict.fromkeys(first))
 
 
 def _out_fits(call: Call) -> bool:

@@ -6,7 +6,7 @@ import heapq
 import math
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 
@@ -69,7 +69,9 @@ class KeyTuning:
         self.trials = dict(earlier or {})
         self.search = Search(list(space.kernels), space.first)
         self.result = Result(entry, space.info.key.op)
+        self.was_cut_short = False
         self._times: dict[Choice, float] = {}
+        self._outcome: tuple[list[Choice], Final] | None = None  # The final's ranking, and times.
         self._pending: deque[tuple[Choice, Future[None]]] = deque()
         key = space.info.key
         self._is_launcher, lent = key.kin.startswith("launcher/"), Scope.lent_from(key, entry)
@@ -90,17 +92,11 @@ class KeyTuning:
             if time_us is not None:
                 self._times[choice] = time_us
 
-    def try_default(self) -> float:
-        """The share of the default's time that lies above the roof: the most there is to gain."""
-        self._try_next()
-        if (default := self._space.first[0]) not in self._times:
-            return 1.0
-        (time_us,), _, roof_us = self._race([default], with_baseline=False)
-        return 1.0 - (roof_us or 0.0) / time_us
-
     def search_until(self, deadline: float, on_trial: Callable[[int, int], None]) -> None:
-        """Time that crashes and hangs cost is not held against the search."""
-        lost = self._client.lost_seconds
+        """Neither the first trial nor the time that crashes and hangs cost is held against it."""
+        started = time.monotonic()
+        self._try_next()
+        deadline, lost = deadline + time.monotonic() - started, self._client.lost_seconds
         while self._try_next():
             counted = self.result.trials.total() - self.result.trials["declined"]
             on_trial(counted, self.search.limit)
@@ -110,6 +106,7 @@ class KeyTuning:
             is_late = time.monotonic() > deadline + self._client.lost_seconds - lost
             if is_late and self._times and self._space.incumbent not in dict(self._pending):
                 break
+        self.was_cut_short = bool(self._pending)
         for choice, compiling in self._pending:
             compiling.cancel()
             self.search.tell(choice, "out of time", None)
@@ -119,24 +116,33 @@ class KeyTuning:
         for choice in dict.fromkeys((self._space.first[0], self._space.incumbent)):
             self._measure(choice, math.inf)
 
-    def decide(self) -> Result:
-        """Races the fastest against the incumbent, and takes the best that passes the checker."""
+    def run_final(self) -> Check | None:
+        """Races the fastest against the incumbent, and starts the check of the winner."""
         self._confirm_leaders()
         if not self._times:
-            return self.result
+            return None
         default, ranked = self._space.first[0], sorted(self._times, key=self._times.__getitem__)
         rivals = [each for each in (self._space.incumbent, default) if each in self._times]
         finalists = list(dict.fromkeys([*ranked[:_FINALISTS], *rivals]))
-        final = self._race(finalists)
+        final = self._client.race(self._entry, list(map(self._forced, finalists)))
         for choice, time_us in zip(finalists, final.times_us, strict=True):
             self._note_time(choice, "timed", time_us)
         # A time from the search is rough, so it does not overtake the slowest challenger's.
         last = max(self._times[each] for each in ranked[:_FINALISTS])
         ranked.sort(key=lambda x: max(self._handicapped(x), last * (x not in finalists)))
-        with self._client.checker.accounted():
-            if found := self._first_to_pass(ranked):
-                self.result.row = self._row(*found, self._times.get(default), final)
-        self._client.free_memory()
+        self._outcome = ranked, final
+        return self._client.checker.start(
+            self._candidate(ranked[0], self._scopes[0]), Urgency.WINNING
+        )
+
+    def decide(self) -> Result:
+        """After the final, takes the best that passes the checker."""
+        if self._outcome:
+            (ranked, final), default = self._outcome, self._space.first[0]
+            with self._client.checker.accounted():
+                if found := self._first_to_pass(ranked):
+                    self.result.row = self._row(*found, self._times.get(default), final)
+            self._client.free_memory()
         return self.result
 
     def _confirm_leaders(self) -> None:
@@ -250,9 +256,6 @@ class KeyTuning:
 
     def _candidate(self, choice: Choice, scope: Scope) -> Candidate:
         return Candidate.of(self._client.target, self._entry, self._forced(choice), scope)
-
-    def _race(self, finalists: Sequence[Choice], *, with_baseline: bool = True) -> Final:
-        return self._client.race(self._entry, list(map(self._forced, finalists)), with_baseline)
 
     def _forced(self, choice: Choice) -> ForcedConfig:
         return ForcedConfig(self._space.info.key.op, choice.variant, choice.config)

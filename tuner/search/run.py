@@ -3,58 +3,33 @@
 from __future__ import annotations
 
 import time
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
-from typing import NamedTuple, Protocol
+from itertools import zip_longest
 
-import torch
-
-from conformance.comparison import Wrong
-from conformance.engine.trial import BadSpec
-from conformance.engine.worker import WorkerLost
 from tuned_kernels.tuning.workload import Entry
-from tuner.measure.checker import summary
 from tuner.measure.client import WorkerClient
-from tuner.measure.clock import Budget, Clock, OutOfTime
-from tuner.measure.worker import KeyInfo, Space, Unclaimed
+from tuner.measure.clock import FULL_SEARCH_SECONDS, Budget, Clock, OutOfTime
+from tuner.measure.worker import KeyInfo, Space
+from tuner.search import survey
+from tuner.search.finishing import Finisher, Undecided
 from tuner.search.kept_trials import KeptTrials
-from tuner.search.key_tuning import KeyTuning, Result
+from tuner.search.key_tuning import KeyTuning
 from tuner.search.leases import Lease, Leases
+from tuner.search.listener import Listener
 from tuner.search.options import Options
 from tuner.search.planning import Planner, Task
+from tuner.search.sampler import LOOKAHEAD
 from tuning_db import store
-from tuning_db.rows import Gpu, Row
-from tuning_db.searches import KeptSearch
+from tuning_db.rows import Row
 
-NOT_CHECKABLE = "not checkable"
 _POLL_SECONDS = 0.5
 # Of the time that is left, so much may go on finding keys before any is tuned.
 _PLANNING_SHARE = 0.12
-
-
-class Listener(Protocol):
-    def planned(self, keys: Iterable[Hashable]) -> None: ...
-
-    def left_unseen(self, calls: int) -> None: ...
-
-    def not_lent(self, result: Result, fault: str | None) -> None:
-        """With no `fault`, there was no time to check the sibling ops."""
-
-    def trying(self, device: torch.device, entry: Entry, trial: int, trials: int) -> None: ...
-
-    def finished(self, gpu: Gpu, result: Result) -> None: ...
-
-    def passed_over(self, gpu: Gpu, entry: Entry, reason: str) -> None: ...
-
-
-class _Unlent(NamedTuple):
-    """A row that is stored, while its winner is checked on the sibling ops."""
-
-    tuning: KeyTuning
-    lease: Lease | None
+_SURVEY_SHARE = 0.15
+# When time is short, the search goes on while the winners of so many keys are being checked.
+_MOST_UNDECIDED = 4
 
 
 class Run:
@@ -69,14 +44,14 @@ class Run:
         self._client, self._database, self._leases = client, options.database, leases
         self._kept = KeptTrials(options.database, options.budget, options.timeout)
         self._budget, self._listener = Budget(clock), listener
-        self._unlent: list[_Unlent] = []
+        self._finisher = Finisher(client, options.database, self._kept, self._budget, listener)
         # The calls that had no usable row when they were met.
         self.untuned: list[KeyInfo] = []
 
     def tune(self, workload: Sequence[Entry]) -> None:
         """Raises `UsageProblem`, naming each line that is no valid call."""
         planner = Planner(workload, self._client.key_info)
-        with self._lending():
+        with self._finisher.lending():
             try:
                 while planner.unseen and self._budget.has_time():
                     tasks = planner.next_tasks(_PLANNING_SHARE * self._budget.clock.remaining)
@@ -91,24 +66,33 @@ class Run:
     def _tune_all(self, tasks: Sequence[Task]) -> None:
         """Keys that others hold are tried again at the end, in case their workers have died."""
         waiting = []
-        for task in sorted(tasks, key=lambda task: task.info.is_tuned):  # New keys gain more.
+        for task in tasks:
             if task.is_only_call and self._kept.is_done(task.info):
                 self._listener.passed_over(task.info.gpu, task.entry, "tuned already")
             else:
                 waiting.append(task)
-        while waiting:
-            held_by_others, to_come = [], sum(each.weight for each in waiting)
-            for task in waiting:
-                if not self._budget.has_time():
-                    return
-                to_come = max(to_come - task.weight, 0)
-                if not self._surviving(
-                    task.info.gpu, task.entry, partial(self._tune, task, to_come)
-                ):
-                    held_by_others.append(task)
-            if waiting := held_by_others:
-                self._lend(wait=True)  # The others may be waiting for these keys.
+        if is_short := self._budget.is_short_for(len(waiting)):
+            survey.reweigh(self._client, waiting, _SURVEY_SHARE * self._budget.clock.remaining)
+        waiting.sort(key=lambda task: (task.info.is_tuned, -task.weight))  # New keys gain more.
+        while waiting and self._budget.has_time():
+            with self._finisher.deciding():
+                waiting = self._tune_each(waiting, _MOST_UNDECIDED if is_short else 0)
+            if waiting:
+                self._finisher.lend(wait=True)  # The others may be waiting for these keys.
                 time.sleep(_POLL_SECONDS)
+
+    def _tune_each(self, tasks: Sequence[Task], most_undecided: int) -> list[Task]:
+        """Returns those that other workers hold."""
+        held_by_others, to_come, keys_to_come = [], sum(x.weight for x in tasks), len(tasks)
+        for task, following in zip_longest(tasks, tasks[1:]):
+            if not self._budget.has_time():
+                break
+            to_come, keys_to_come = max(to_come - task.weight, 0), keys_to_come - 1
+            seconds = partial(self._budget.seconds_for, task.weight, to_come, keys_to_come)
+            step = partial(self._tune, task, seconds, following, most_undecided)
+            if not self._finisher.surviving(task.info.gpu, task.entry, step):
+                held_by_others.append(task)
+        return held_by_others
 
     def refresh(self, stored: Sequence[tuple[Row, Entry]]) -> None:
         """Checks and times stored winners again. One that is now wrong leaves the database."""
@@ -121,85 +105,22 @@ class Run:
                 return True
             tuning = KeyTuning(self._client, entry, space)
             tuning.recheck()
+            tuning.run_final()
             result = tuning.decide()
             if not result.row and result.faults.keys() - {"declined"}:
                 store.remove(self._database, lambda each: each.identity() == row.identity())
                 result.was_removed = True
-            self._conclude(row.gpu, tuning, None, [])
+            self._finisher.conclude(row.gpu, tuning, None, [])
             return True
 
         self._listener.planned({row.identity() for row, _ in stored})
-        with self._lending():
+        with self._finisher.lending():
             for row, entry in stored:
-                self._surviving(row.gpu, entry, partial(recheck, row, entry))
+                self._finisher.surviving(row.gpu, entry, partial(recheck, row, entry))
 
-    def _conclude(
-        self, gpu: Gpu, tuning: KeyTuning, lease: Lease | None, kept: list[KeptSearch]
-    ) -> None:
-        result = tuning.result
-        if result.row or kept:
-            store.save(self._database, [result.row] if result.row else [], kept)
-        self._listener.finished(gpu, result)
-        if tuning.lending:
-            self._unlent.append(_Unlent(tuning, lease))
-        self._lend(wait=False)
-
-    @contextmanager
-    def _lending(self) -> Iterator[None]:
-        """The block's rows are lent as far as time allows."""
-        try:
-            yield
-            self._lend(wait=True)
-        finally:
-            with suppress(OutOfTime):
-                self._lend(wait=False)
-            for each in self._unlent:
-                self._listener.not_lent(each.tuning.result, None)
-                _hand_in(*each)
-
-    def _lend(self, *, wait: bool) -> None:
-        checker = self._client.checker
-        for each in self._unlent[:]:
-            check, result = each.tuning.lending, each.tuning.result
-            assert check
-            assert result.row
-            if not (wait or check.is_done):
-                continue
-            try:
-                with checker.accounted():
-                    failure = checker.wait(check)
-                fault = summary(failure) if failure else None
-            except WorkerLost as lost:
-                fault = f"a worker was lost while choosing its sibling ops' cases: {lost}"
-            self._unlent.remove(each)
-            if fault:
-                self._listener.not_lent(result, fault)
-            else:
-                result.row = replace(result.row, lends=True)
-                store.save(self._database, [result.row])
-            _hand_in(*each)
-
-    def _surviving(self, gpu: Gpu, entry: Entry, step: Callable[[], bool]) -> bool:
-        """One entry that cannot be tuned does not end the run."""
-        try:
-            return step()
-        except torch.OutOfMemoryError:
-            self._client.free_memory()
-            self._listener.passed_over(gpu, entry, "too large for this GPU")
-        except Unclaimed:
-            self._listener.passed_over(gpu, entry, "outside its only= or dtypes=")
-        except BadSpec as error:
-            self._listener.passed_over(gpu, entry, f"{NOT_CHECKABLE}, as {error}")
-        except (WorkerLost, Wrong) as error:
-            fault = {
-                "crash" if isinstance(error, WorkerLost) else "wrong": f"in the final: {error}"
-            }
-            self._listener.finished(
-                gpu, Result(entry, entry.op, None, Counter(fault.keys()), fault)
-            )
-        return True
-
-    def _tune(self, task: Task, weight_to_come: float) -> bool:
+    def _tune(
+        self, task: Task, seconds: Callable[[], float], following: Task | None, most_undecided: int
+    ) -> bool:
         """False if another worker holds one of the task's keys."""
         spaces = None if task.is_only_call else self._client.open(task.entry)
         is_complete, was_tuned_here = True, False
@@ -223,44 +144,30 @@ class Run:
                 space = next(s for s in self._client.open(task.entry) if s.info.key == info.key)
                 if self._kept.is_done(space.info):
                     continue
-                tuning = self._search(task, space, weight_to_come)
-                # Other machines get the row once it is known whether it may be lent.
-                if tuning.lending or lease.finish(tuning.result.row, tuning.search.study):
-                    kept = self._kept.record(task.entry, space, tuning.trials, is_finished=True)
-                    self._conclude(info.gpu, tuning, lease, [kept])
-                    was_tuned_here = True
-                    if tuning.lending:
-                        held.pop_all()
+                self._finisher.add(self._search(task.entry, space, lease, seconds()))
+                held.pop_all()
+                was_tuned_here = True
+            if following and most_undecided:
+                self._client.compile_ahead(following.entry, LOOKAHEAD)
+            self._finisher.decide(leaving=most_undecided)
         if is_complete and not was_tuned_here:
             self._listener.passed_over(task.info.gpu, task.entry, "tuned already")
         return is_complete
 
-    def _search(self, task: Task, space: Space, weight_to_come: float) -> KeyTuning:
-        client, entry = self._client, task.entry
-        tuning = KeyTuning(client, entry, space, self._kept.reusable(space))
+    def _search(self, entry: Entry, space: Space, lease: Lease, seconds: float) -> Undecided:
+        tuning = KeyTuning(self._client, entry, space, self._kept.reusable(space))
         save = partial(self._kept.save_unfinished, entry, space, tuning.trials)
 
         def on_trial(trial: int, trials: int) -> None:
-            self._listener.trying(client.device, entry, trial, trials)
+            self._listener.trying(self._client.device, entry, trial, trials)
             if self._kept.is_due:
                 save()
 
         try:
-            seconds = self._budget.seconds_for(task.weight, tuning.try_default(), weight_to_come)
             tuning.search_until(time.monotonic() + seconds, on_trial)
-            started, lost = time.monotonic(), client.lost_seconds
-            tuning.decide()
+            check = tuning.run_final()
         except OutOfTime:
             save()
             raise
-        spent = time.monotonic() - started - (client.lost_seconds - lost)
-        self._budget.finishing_seconds = (self._budget.finishing_seconds + spent) / 2
-        return tuning
-
-
-def _hand_in(tuning: KeyTuning, lease: Lease | None) -> None:
-    if lease:
-        try:
-            lease.finish(tuning.result.row, tuning.search.study)
-        finally:
-            lease.release()
+        is_finished = seconds >= FULL_SEARCH_SECONDS or not tuning.was_cut_short
+        return Undecided(entry, space, tuning, check, lease, is_finished)

@@ -25,9 +25,10 @@ from tuner.measure.client import WorkerClient
 from tuner.measure.clock import Clock, OutOfTime
 from tuner.measure.worker import KeyInfo
 from tuner.search.leases import Leases, LocalLeases
+from tuner.search.listener import NOT_CHECKABLE
 from tuner.search.options import Options
 from tuner.search.progress import Display, is_failure
-from tuner.search.run import NOT_CHECKABLE, Run
+from tuner.search.run import Run
 from tuner.workloads import sources
 from tuner.workloads.catalog import Catalog, catalog_of
 from tuner.workloads.spelling import declared
