@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import random
 import sys
 import time
 from contextlib import closing
@@ -84,6 +85,8 @@ def main(context: click.Context, /, **given: Any) -> None:
 @op_option
 @click.option("--target", metavar="MODULE", help="Time this module's tunable functions, not ours.")
 @click.option("--workload", type=_FILE, help="With --target, the calls to time.")
+@click.option("--sweep", is_flag=True, help="Time ordinary calls that are drawn from a seed.")
+@click.option("--seed", type=int, help="With --sweep, the seed. By default it is a new one.")
 @database_option
 @click.option("--no-compile", is_flag=True, help="Leave out torch.compile, which takes a while.")
 @click.option("--json", "json_file", type=_FILE, help="Also write the results to this file.")
@@ -96,6 +99,8 @@ def bench(
     ops: tuple[str, ...],
     target: str | None,
     workload: Path | None,
+    sweep: bool,
+    seed: int | None,
     database: Path,
     no_compile: bool,
     json_file: Path | None,
@@ -106,6 +111,7 @@ def bench(
 
     \b
     python -m tuner bench --op where
+    python -m tuner bench --sweep --seed 7
     python -m tuner bench --target my_kernels.py --workload calls.jsonl
     ncu --profile-from-start off --nvtx python -m tuner bench --op add --profile
     """
@@ -113,23 +119,37 @@ def bench(
         raise click.UsageError("--workload goes with --target: our own rows are fixed")
     if record and target:
         raise click.UsageError("--record writes our own rows. For yours, use kernels.record.")
+    if sweep and target:
+        raise click.UsageError("--sweep draws calls of our own ops, and takes no --target")
+    if seed is not None and not sweep:
+        raise click.UsageError("--seed goes with --sweep: the other rows are fixed")
     from tuned_kernels.tuning import workload_files
     from tuner import machine
     from tuner.measure import benchmark, target_benchmark
+    from tuner.measure import sweep as sweeping
 
     with refusals():
+        suite: Any = sweeping if sweep else target_benchmark if target else benchmark
+        rows: Any = ops
+        if sweep:
+            seed = random.randrange(10**6) if seed is None else seed
+            print(f"The sweep's seed is {seed}.")
+            rows = sweeping.calls_of(seed, ops)
         if record:
-            Output(record, workload_files.KIND, database).write(benchmark.as_workload(ops))
+            Output(record, workload_files.KIND, database).write(suite.as_workload(rows))
             return
         output = Output(json_file, _RESULTS, database) if json_file else None
         is_a_trial_run = target and gpu == "emulated" and not profile
         device = machine.find_devices(gpu)[0] if is_a_trial_run else benchmark.choose_device(gpu)
-        suite: Any = target_benchmark if target else benchmark
-        rows = target_benchmark.calls_of(target, workload, ops, device) if target else ops
+        if target:
+            rows = target_benchmark.calls_of(target, workload, ops, device)
         if profile:
             suite.profile(rows, device)
             return
-        results = suite.run(rows, device, with_compile=not no_compile)
+        if sweep:
+            results = sweeping.run(rows, device) | {"seed": seed}
+        else:
+            results = suite.run(rows, device, with_compile=not no_compile)
         if output:
             output.write(json.dumps(results, indent=1) + "\n")
     sys.exit(int(bool(results["wrong"] or (target and not results["rows"]))))

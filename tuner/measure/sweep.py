@@ -1,0 +1,191 @@
+"""`bench --sweep`: ordinary calls as dispatched, beside eager PyTorch, the losers first."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from conformance import terminal
+from conformance.bounds import Inputs, as_outputs, is_inexact
+from conformance.comparison import Wrong, compare, first_line, widened
+from conformance.engine.memory_budget import release_memory
+from conformance.measuring import timing
+from conformance.oracles.gradient_bounds import GRADIENT_RULE, gradient_allowances
+from conformance.recipes import Arguments
+from conformance.spec import own_spec, suggest
+from tuned_kernels.runtime.backends.devices import backend_for
+from tuned_kernels.runtime.planning.call import Call
+from tuned_kernels.runtime.planning.introspection import planned_by
+from tuned_kernels.runtime.planning.plan import Plan
+from tuned_kernels.runtime.registry import OPERATIONS
+from tuned_kernels.runtime.variant import Choice
+from tuned_kernels.runtime.vendor import Vendor
+from tuned_kernels.tuning.workload import file_text
+from tuner.errors import UsageProblem
+from tuner.measure import benchmark
+from tuner.measure.benchmark import Record
+from tuner.sweep.calls import BACKWARD, SweptCall, draw
+from tuner.workloads import entries
+
+# CUDA events cannot tell calls apart that differ by less.
+TIE_US = 2.0
+
+
+def calls_of(seed: int, ops: Sequence[str]) -> list[SweptCall]:
+    named = [(each.entry().op, each) for each in draw(seed)]
+    known = {op for op, _ in named}
+    for name in set(ops) - known:
+        raise UsageProblem(f"--op {name}: seed {seed} draws no such call. {suggest(name, known)}")
+    return [each for op, each in named if not ops or op in ops]
+
+
+def as_workload(calls: Sequence[SweptCall]) -> str:
+    return file_text(each.entry() for each in calls if each.family != BACKWARD)
+
+
+def run(calls: Sequence[SweptCall], device: torch.device) -> Record:
+    """Prints the tables, and returns the same figures."""
+    console, rows, wrong = terminal.console(), [], []
+    with console.status("") as status:
+        for each in calls:
+            status.update(name := _name(each))
+            try:
+                rows.append(measure(each, device))
+            except Wrong as fault:
+                wrong.append(name)
+                console.print(f"{name} is wrong, and was not timed: {fault.message}")
+            except torch.OutOfMemoryError as error:
+                console.print(f"{name} was not timed: {first_line(error)}")
+            release_memory()
+    rows.sort(key=speedup)
+    families = {row["family"]: None for row in rows}
+    summaries = [summary(x, [row for row in rows if row["family"] == x]) for x in families]
+    summaries += [summary("all", rows)] if rows else []
+    console.print(_calls_table(rows), _families_table(summaries))
+    return {
+        "gpu": backend_for(device).gpu.name,
+        "torch": torch.__version__,
+        "roof_tb_per_s": round(timing.roof_bytes_per_us(device) / 1e6, 3),
+        "wrong": wrong,
+        "rows": rows,
+        "families": summaries,
+    }
+
+
+def profile(calls: Sequence[SweptCall], device: torch.device) -> None:
+    for each in calls:
+        op, call = each.on(device)
+        with torch.autograd.set_multithreading_enabled(False):  # The NVTX range is this thread's.
+            benchmark.profile_once(_name(each), _work(each, OPERATIONS[op], call))
+
+
+def measure(swept: SweptCall, device: torch.device) -> Record:
+    torch.manual_seed(0)
+    op, call = swept.on(device)
+    spec = own_spec(op)
+    ours = _work(swept, OPERATIONS[op], call)
+    with _noting_choices() as choices:
+        results = ours()
+    if swept.family == BACKWARD:
+        _check_gradients(spec.reference, call, results)
+    else:
+        spec.judge(Inputs(spec.reference, call.args, call.kwargs))(as_outputs(results))
+    del results
+    eager = _work(swept, spec.baseline or spec.reference, call)
+    ours_us, eager_us = timing.median_us([ours, eager], device, benchmark.REPEATS)
+    return {
+        "name": _name(swept),
+        "family": swept.family,
+        "op": op,
+        "eager_us": round(eager_us, 1),
+        "dispatched_us": round(ours_us, 1),
+        "by_vendor": any(each.variant == Vendor.name for each in choices),
+        "choice": "; ".join(dict.fromkeys(map(str, choices))),
+    }
+
+
+def speedup(row: Record) -> float:
+    eager_us, ours_us = row["eager_us"], row["dispatched_us"]
+    return 1.0 if abs(eager_us - ours_us) < TIE_US else float(eager_us / ours_us)
+
+
+def summary(family: str, rows: Sequence[Record]) -> Record:
+    speedups = list(map(speedup, rows))
+    return {
+        "family": family,
+        "calls": len(rows),
+        "speedup": round(statistics.geometric_mean(speedups), 3),
+        "over_5_percent_behind": sum(1 / each > 1.05 for each in speedups),
+        "over_15_percent_behind": sum(1 / each > 1.15 for each in speedups),
+        "worst": round(min(speedups), 3),
+        "by_vendor": sum(row["by_vendor"] for row in rows),
+    }
+
+
+def _name(swept: SweptCall) -> str:
+    return entries.summary(swept.entry()) + (", backward" if swept.family == BACKWARD else "")
+
+
+def _work(swept: SweptCall, function: Callable[..., Any], call: Arguments) -> Callable[[], Any]:
+    if swept.family != BACKWARD:
+        return partial(function, *call.args, **call.kwargs)
+    return _backward(function, call, lambda tensor: tensor)
+
+
+def _backward(
+    function: Callable[..., Any], call: Arguments, change: Callable[[Tensor], Tensor]
+) -> Callable[[], Sequence[Tensor]]:
+    """Runs the forward pass now, on changed inputs. The result runs the backward pass alone."""
+    args = [change(x).detach().requires_grad_() if is_inexact(x) else x for x in call.args]
+    leaves = list(filter(is_inexact, args))
+    with torch.enable_grad():
+        result = function(*args, **call.kwargs)
+    noise = torch.Generator(result.device).manual_seed(1)
+    incoming = torch.randn(result.shape, generator=noise, device=result.device)
+    dtype = next(filter(is_inexact, call.args)).dtype
+    return partial(torch.autograd.grad, result, leaves, change(incoming.to(dtype)), True)
+
+
+def _check_gradients(reference: Callable[..., Any], call: Arguments, got: Sequence[Tensor]) -> None:
+    def gradients(change: Callable[[Tensor], Tensor]) -> Sequence[Tensor]:
+        return _backward(reference, call, lambda tensor: change(widened(tensor)))()
+
+    exact, involved = gradients(lambda tensor: tensor), list(filter(is_inexact, call.args))
+    allowances = gradient_allowances(gradients, exact, [each.dtype for each in got], involved)
+    for number, judged in enumerate(zip(got, exact, allowances, strict=True)):
+        compare(*judged, name=f"gradient {number}", rule=GRADIENT_RULE)
+
+
+@contextmanager
+def _noting_choices() -> Iterator[list[Choice]]:
+    """Autograd's own threads would not be seen."""
+    choices = []
+
+    def note(step: Call) -> Plan:
+        choices.append(step.choose())
+        return step.plan(choices[-1])
+
+    with planned_by(note), torch.autograd.set_multithreading_enabled(False):
+        yield choices
+
+
+def _calls_table(rows: Sequence[Record]) -> object:
+    table = terminal.table("call", numbers=("eager µs", "ours µs", "× eager"), then=["choice"])
+    for row in rows:
+        times = map(terminal.number, (row["eager_us"], row["dispatched_us"]))
+        table.add_row(row["name"], *times, f"{speedup(row):.2f}", row["choice"])
+    return table
+
+
+def _families_table(summaries: Sequence[Record]) -> object:
+    numbers = ("calls", "× eager", "over 5% behind", "over 15% behind", "worst", "by vendor")
+    table = terminal.table("family", numbers=numbers)
+    for each in summaries:
+        table.add_row(*(f"{x:.2f}" if isinstance(x, float) else str(x) for x in each.values()))
+    return table
