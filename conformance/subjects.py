@@ -16,7 +16,7 @@ from conformance.oracles.measured import allowing_tf32
 from conformance.spec import Spec, find_spec, own_spec, suggest
 from conformance.specs.elementwise.formulas import formula_spec
 from tuned_kernels.elementwise.expression import Formula
-from tuned_kernels.gradients import has_rules
+from tuned_kernels.gradients import has_checked_gradient
 from tuned_kernels.runtime import dtypes as types
 from tuned_kernels.runtime.registry import OPERATIONS, is_operation
 
@@ -48,7 +48,7 @@ def make_subject(fn: Callable[..., Any], **given: Unpack[Claims]) -> Subject:
     chosen = _dtypes(spec, claims.get("dtypes"), any_dtype=has_any_dtype)
     is_ours, grad = is_operation(fn, spec.name), claims.get("grad")
     if grad is None:
-        grad = is_ours and has_rules(spec.name)
+        grad = is_ours and has_checked_gradient(spec.name)
     elif grad and not any(each.is_floating_point or each.is_complex for each in chosen):
         raise ValueError(f"grad=True needs a float dtype, and dtypes has {types.names(chosen)}")
     invalid, reproducer = (

@@ -192,7 +192,8 @@ class CaseRunner:
             error.add_note(f"only= raised this for the arguments ({drawn.arguments}). {tensors}")
             raise
 
-        if isinstance(self._subject.spec, ForeignSpec) and (reason := trial.refusal()):
+        is_foreign = isinstance(self._subject.spec, ForeignSpec)
+        if is_foreign and not drawn.invalid and (reason := trial.refusal()):
             return Outcome("declined", reason)
 
         pinned = ForcedConfig(*drawn.case["forced"]) if "forced" in drawn.case else None

@@ -9,14 +9,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from conformance import terminal
-from conformance.bounds import Inputs, as_outputs, is_inexact
-from conformance.comparison import Wrong, compare, first_line, widened
+from conformance.bounds import Inputs, as_outputs
+from conformance.comparison import Wrong, first_line
 from conformance.engine.memory_budget import release_memory
 from conformance.measuring import timing
-from conformance.oracles.gradient_bounds import GRADIENT_RULE, gradient_allowances
+from conformance.oracles.one_call import backward_pass, verify_gradients
 from conformance.recipes import Arguments
 from conformance.spec import own_spec, suggest
 from tuned_kernels.runtime.backends.devices import backend_for
@@ -93,7 +92,7 @@ def measure(swept: SweptCall, device: torch.device) -> Record:
     with _noting_choices() as choices:
         results = ours()
     if swept.family == BACKWARD:
-        _check_gradients(spec.reference, call, results)
+        verify_gradients(partial(spec.reference, **call.kwargs), call.args, results)
     else:
         spec.judge(Inputs(spec.reference, call.args, call.kwargs))(as_outputs(results))
     del results
@@ -133,33 +132,9 @@ def _name(swept: SweptCall) -> str:
 
 
 def _work(swept: SweptCall, function: Callable[..., Any], call: Arguments) -> Callable[[], Any]:
-    if swept.family != BACKWARD:
-        return partial(function, *call.args, **call.kwargs)
-    return _backward(function, call, lambda tensor: tensor)
-
-
-def _backward(
-    function: Callable[..., Any], call: Arguments, change: Callable[[Tensor], Tensor]
-) -> Callable[[], Sequence[Tensor]]:
-    """Runs the forward pass now, on changed inputs. The result runs the backward pass alone."""
-    args = [change(x).detach().requires_grad_() if is_inexact(x) else x for x in call.args]
-    leaves = list(filter(is_inexact, args))
-    with torch.enable_grad():
-        result = function(*args, **call.kwargs)
-    noise = torch.Generator(result.device).manual_seed(1)
-    incoming = torch.randn(result.shape, generator=noise, device=result.device)
-    dtype = next(filter(is_inexact, call.args)).dtype
-    return partial(torch.autograd.grad, result, leaves, change(incoming.to(dtype)), True)
-
-
-def _check_gradients(reference: Callable[..., Any], call: Arguments, got: Sequence[Tensor]) -> None:
-    def gradients(change: Callable[[Tensor], Tensor]) -> Sequence[Tensor]:
-        return _backward(reference, call, lambda tensor: change(widened(tensor)))()
-
-    exact, involved = gradients(lambda tensor: tensor), list(filter(is_inexact, call.args))
-    allowances = gradient_allowances(gradients, exact, [each.dtype for each in got], involved)
-    for number, judged in enumerate(zip(got, exact, allowances, strict=True)):
-        compare(*judged, name=f"gradient {number}", rule=GRADIENT_RULE)
+    if swept.family == BACKWARD:
+        return backward_pass(partial(function, **call.kwargs), call.args)
+    return partial(function, *call.args, **call.kwargs)
 
 
 @contextmanager

@@ -52,8 +52,9 @@ def join(s: Sizes) -> Drawn:
 
 
 def rearrange(s: Sizes) -> Drawn:
-    op, options = s.one_of(("pad", [(1, 1, 1, 1)]), ("roll", [(-3, -3), (2, 3)]), ("flip", [(3,)]))
-    return op, call(s.images(), *options)
+    x = s.images()
+    padded, rolled = call(x, (1, 1, 1, 1)), call(x, (-3, -3), (2, 3))
+    return s.one_of(("pad", padded), ("roll", rolled), ("flip", call(x, (3,))))
 
 
 def embedding(s: Sizes) -> Drawn:

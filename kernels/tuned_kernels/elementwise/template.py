@@ -31,6 +31,7 @@ from tuned_kernels.runtime.operands import (
 )
 from tuned_kernels.runtime.promotion import kind, promote
 from tuned_kernels.runtime.sources import instantiate, source_hash
+from tuned_kernels.runtime.variant import Variant
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -96,8 +97,9 @@ class Elementwise(Op[MapProblem]):
         by_dtype: Mapping[torch.dtype, str] | None = None,
         derivatives: Mapping[str, str] | None = None,
         form_derivatives: Mapping[str, Mapping[str, str]] | None = None,
+        variants: Sequence[Variant[MapProblem]] = VARIANTS,
     ) -> None:
-        super().__init__(name, operands=list(operands), options=["form"], variants=VARIANTS)
+        super().__init__(name, operands=list(operands), options=["form"], variants=variants)
         self.roles = operands
         self.usual = Form(formula, dtypes, rules, by_dtype or {}, derivatives or {})
         self.forms: dict[str, Form] = {}

@@ -128,3 +128,5 @@ def _tiles(problem: MapProblem) -> Sweep:
 
 
 VARIANTS = (Tiled(), Packed(), Strided())
+# For a step whose operands are never transposed, as an earlier step made them.
+UNTILED = VARIANTS[1:]

@@ -1,6 +1,6 @@
 """Autograd. `engine.py` records a call, and the modules named after families hold longer rules."""
 
 from tuned_kernels.gradients.engine import differentiate
-from tuned_kernels.gradients.steps import has_gradient, has_rules
+from tuned_kernels.gradients.steps import has_checked_gradient, has_gradient
 
-__all__ = ["differentiate", "has_gradient", "has_rules"]
+__all__ = ["differentiate", "has_checked_gradient", "has_gradient"]

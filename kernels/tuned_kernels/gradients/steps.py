@@ -60,14 +60,15 @@ def backward_of(op: Op[Any]) -> Backward:
     return Backward([found])
 
 
-def has_rules(operation: str) -> bool:
-    """Whether the gradient of one of our own operations comes from rules."""
+def has_checked_gradient(operation: str) -> bool:
+    """Whether one of our own operations has rules, or is composed of some that have."""
     ops = (op for op in OPS.values() if op.is_built_in and op.operation == operation)
-    return any(isinstance(op.gradient, Gradient | str) for op in ops)
+    is_composed = operation in DECLARED and DECLARED[operation].needs_no_rules is NoRules.COMPOSED
+    return is_composed or any(isinstance(op.gradient, Gradient | str) for op in ops)
 
 
 def has_gradient(operation: str) -> bool:
-    return has_rules(operation) or DECLARED[operation].needs_no_rules is NoRules.BY_TORCH
+    return has_checked_gradient(operation) or DECLARED[operation].needs_no_rules is NoRules.BY_TORCH
 
 
 class _BoundRule:

@@ -5,6 +5,7 @@ from tuned_kernels.products.convolutions import conv1d, conv2d
 from tuned_kernels.products.distances import cdist, pdist
 from tuned_kernels.products.kronecker import khatri_rao, kron
 from tuned_kernels.products.layers import linear, linear_act, linear_residual, scaled_mm
+from tuned_kernels.products.linear_loss import linear_cross_entropy
 from tuned_kernels.products.matmuls import addmm, bmm, matmul, mm, mv, semiring_matmul
 from tuned_kernels.products.squareform import squareform
 
@@ -18,6 +19,7 @@ __all__ = [
     "kron",
     "linear",
     "linear_act",
+    "linear_cross_entropy",
     "linear_residual",
     "matmul",
     "mm",

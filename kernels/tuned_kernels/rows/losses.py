@@ -32,7 +32,7 @@ from tuned_kernels.runtime.public import operation
 from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Features
 
-_REDUCTIONS = ("mean", "sum", "none")
+REDUCTIONS = ("mean", "sum", "none")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,8 +118,8 @@ class _CrossEntropy(_OnLogits):
     ) -> RowProblem:
         name, (ignored, reduction, dtype) = self.name, options
         input, target = (require_tensor(name, each) for each in operands)
-        if reduction not in _REDUCTIONS:
-            raise ValueError(f"{name}: reduction is {reduction!r}, and must be in {_REDUCTIONS}")
+        if reduction not in REDUCTIONS:
+            raise ValueError(f"{name}: reduction is {reduction!r}, and must be in {REDUCTIONS}")
         fields, device = self.fields(input, target, ignored), common_device(name, (input, target))
         shape, wide = target.shape if reduction == "none" else (), accumulator(input.dtype)
         losses = output = to.describe(shape, dense_strides(shape), dtype or input.dtype, device)
@@ -168,6 +168,11 @@ _forward = _CrossEntropy(
 _backward = _CrossEntropyBackward(
     "cross_entropy_backward", ("grad", "input", "target", "count"), ("ignore_index",)
 )
+
+
+def losses_in(dtype: torch.dtype, logits: Tensor, target: Tensor, ignore_index: int) -> Tensor:
+    """Each row's loss, which may be wider than the logits."""
+    return _forward.run((logits, target), (ignore_index, "none", dtype))
 
 
 @operation(gradient="rows.CROSS_ENTROPY")

@@ -52,6 +52,7 @@ class NoRules(Enum):
 
     DISCRETE = "Its results are integers or bools, so there is no gradient to lose."
     BY_TORCH = "It returns a view, or has a `torch.autograd.Function` of its own."
+    COMPOSED = "Autograd follows its steps. Unlike one `BY_TORCH`, its gradient is checked."
 
 
 # A rule that calls ops of a later family cannot be imported by its op. It is kept in `gradients/`,

@@ -1,14 +1,12 @@
-"""The last projection fused with its loss, and an optimizer's step."""
+"""An optimizer's step."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from conformance import shapes, values
@@ -22,45 +20,10 @@ from conformance.specs.foreign.common import (
     FINITE_VALUES,
     at_least_single,
     foreign,
-    options,
-    size_up_to,
     values_by_name,
 )
 
-_CLASSES = (64, 2, 3, 17, 100, 128, 257, 1000, 1024, 4097, 32_769, 50_257)
 _ADAMW_WRITES: Writes = {0: "param", 2: "exp_avg", 3: "exp_avg_sq"}
-
-
-def _linear_cross_entropy(
-    input: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None = None, **how: Any
-) -> Tensor:
-    logits = input @ weight.T
-    logits = logits if bias is None else logits + bias
-    return F.cross_entropy(at_least_single(logits), target, **how)
-
-
-def _loss_cases(draw: Draw) -> Arguments:
-    classes = draw.size("classes", _CLASSES, least=2, most=100_000)
-    width = size_up_to(draw, "width", (64, 1, 4, 8, 17, 32, 128, 136, 512), 250_000 // classes)
-    tokens = size_up_to(draw, "tokens", (*shapes.OTHER_SIZES, 257), 120_000 // max(classes, width))
-    kinds = values_by_name(draw, ("input", "weight"))
-    kwargs = options(
-        draw,
-        ignore_index=(-100, -100, -100, 0),
-        label_smoothing=(0.0, 0.0, 0.1),
-        reduction=("mean", "mean", "sum", "none"),
-    )
-    targets = values.below(classes, draw.choice("target values", values.INDEX_SPREADS))
-    if draw.flag("some targets are ignored"):
-        targets = values.padded(targets, kwargs.get("ignore_index", -100))
-    if draw.flag("bias", one_in=4):
-        kwargs["bias"] = draw.tensor("bias", (classes,))
-    return call(
-        draw.tensor("input", (tokens, width), values=kinds["input"], lead=True),
-        draw.tensor("weight", (classes, width), values=kinds["weight"]),
-        draw.tensor("target", (tokens,), torch.int64, targets),
-        **kwargs,
-    )
 
 
 def _adamw_step(
@@ -127,13 +90,6 @@ def _adamw_cases(draw: Draw) -> Arguments:
     )
 
 
-foreign(
-    "linear_cross_entropy",
-    reference=_linear_cross_entropy,
-    cases=_loss_cases,
-    fill=lambda weight, **_: {"target": values.below(weight.shape[0])},
-    may_round_result=True,
-)
 foreign(
     "adamw_step",
     reference=returning_writes(_adamw_step, _ADAMW_WRITES),

@@ -1,0 +1,53 @@
+"""`linear_cross_entropy` in several chunks, which the spec's sizes never need."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from ops_run import ops_run
+
+import tuned_kernels as kernels
+from conformance.oracles.one_call import fault_in
+from conformance.spec import own_spec
+from tuned_kernels.products import linear_loss
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        (torch.float32, {"softcap": 2.0, "label_smoothing": 0.1}),
+        (torch.float32, {"reduction": "none"}),
+        (torch.bfloat16, {}),
+        (torch.float16, {"reduction": "sum"}),
+    ],
+)
+def test_chunks_give_the_same_loss_and_gradients(dtype, options, device, monkeypatch):
+    monkeypatch.setattr(linear_loss, "MOST_LOGITS", 8 * 40)
+    torch.manual_seed(0)
+    x, weight, bias = (torch.randn(x, device=device).to(dtype) for x in [(30, 16), (40, 16), (40,)])
+    target = torch.randint(40, (30,), device=device)
+    target[:9] = -100
+    ours, right = kernels.linear_cross_entropy, own_spec("linear_cross_entropy").reference
+    call = x, weight, target, bias
+    assert fault_in(partial(ours, **options), partial(right, **options), call) is None
+    with ops_run() as ran:
+        ours(*call, **options)
+    assert ran["linear"] == 4
+
+
+def test_a_weights_gradient_is_not_totalled_in_a_half_type(device, monkeypatch):
+    monkeypatch.setattr(linear_loss, "MOST_LOGITS", 2)
+    x = torch.ones(600, 1, dtype=torch.bfloat16, device=device)
+    weight = torch.zeros(2, 1, dtype=torch.bfloat16, device=device, requires_grad=True)
+    target = torch.zeros(600, dtype=torch.int64, device=device)
+    kernels.linear_cross_entropy(x, weight, target, reduction="sum").backward()
+    assert weight.grad.flatten().tolist() == [-300, 300]
+
+
+def test_with_every_target_ignored_the_gradients_are_pytorchs(device):
+    x, weight = (torch.ones(n, 16, device=device, requires_grad=True) for n in (30, 40))
+    target = torch.full((30,), -100, device=device)
+    losses = kernels.linear_cross_entropy(x, weight, target), F.cross_entropy(x @ weight.T, target)
+    got, right = ((loss, torch.autograd.grad(loss, (x, weight))) for loss in losses)
+    torch.testing.assert_close(got, right, equal_nan=True)
