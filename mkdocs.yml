@@ -36,6 +36,7 @@ nav:
       - guide/tuning.md
       - guide/moving.md
       - guide/database.md
+      - guide/patching.md
       - guide/models.md
       - guide/diagnostics.md
   - Reference:

@@ -103,7 +103,7 @@ from tuned_kernels.indexing import (
     scatter_add,
     scatter_reduce,
 )
-from tuned_kernels.integration import disable, enable, preload
+from tuned_kernels.integration import disable, enable, patch, preload, unpatch
 from tuned_kernels.layout import (
     arange,
     cat,
@@ -136,6 +136,7 @@ from tuned_kernels.products import (
     kron,
     linear,
     linear_act,
+    linear_cross_entropy,
     linear_residual,
     matmul,
     mm,
@@ -292,6 +293,7 @@ __all__ = [
     "linalg",
     "linear",
     "linear_act",
+    "linear_cross_entropy",
     "linear_residual",
     "linspace",
     "load_inline",
@@ -326,6 +328,7 @@ __all__ = [
     "nonzero",
     "one_hot",
     "pad",
+    "patch",
     "pdist",
     "pointwise",
     "pow",
@@ -389,6 +392,7 @@ __all__ = [
     "tunable",
     "tune",
     "unique",
+    "unpatch",
     "var",
     "where",
 ]

@@ -71,6 +71,18 @@ coo_indices = _bind("torch:Tensor._indices")
 coo_values = _bind("torch:Tensor._values")
 empty_strided_cuda = _bind("torch:_C._dynamo.guards._empty_strided_cuda")
 TensorGuards = _bind("torch:_C._dynamo.guards.TensorGuards")
+make_wrapper_subclass = _bind("torch:Tensor._make_wrapper_subclass")
+
+# Modules.
+_HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
+_global_hooks = [_bind(f"torch.nn.modules.module:_global_{each}") for each in _HOOKS]
+_own_hooks = attrgetter(*(f"_{each}" for each in _HOOKS))
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether a call of the module runs anything but its `forward`."""
+    return any(_own_hooks(module)) or any(_global_hooks)
+
 
 # Global settings.
 get_default_device = _bind("torch:_C._get_default_device")
@@ -113,6 +125,7 @@ DispatchModeKey = _bind("torch:_C._TorchDispatchModeKey")
 get_dispatch_mode = _bind("torch:_C._get_dispatch_mode")
 DisableTorchDispatch = _bind("torch:_C._DisableTorchDispatch")
 DisableTorchFunction = _bind("torch:_C.DisableTorchFunction")
+DisableTorchFunctionSubclass = _bind("torch:_C.DisableTorchFunctionSubclass")
 disable_current_modes = _bind("torch.utils._python_dispatch:_disable_current_modes")
 NAMES.append("torch.utils._python_dispatch:TorchDispatchMode._should_skip_dynamo")
 
@@ -127,6 +140,7 @@ class ModeWithoutDynamo(TorchDispatchMode):
 
 # Tracing and compiling.
 is_jit_tracing = _bind("torch:_C._is_tracing")
+are_transforms_active = _bind("torch:_C._are_functorch_transforms_active")
 check_symbolic = _bind("torch:_check")
 get_eval_frame_callback = _bind("torch:_C._dynamo.eval_frame.get_eval_frame_callback")
 set_code_exec_strategy = _bind("torch:_C._dynamo.eval_frame.set_code_exec_strategy")

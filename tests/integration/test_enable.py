@@ -80,6 +80,15 @@ def test_it_is_undone_by_the_block_s_end_or_by_disable(device, eager):
     assert "tuned_kernels" not in torch._C._dispatch_dump("aten::add.Tensor")
 
 
+def test_an_excluded_op_is_left_to_pytorch(device, eager):
+    x = torch.ones(3, device=device)
+    with eager(exclude={"add"}) as routed:
+        x + x * x
+    assert ("add" in routed.ops, routed.calls) == (False, {"mul": 1})
+    with pytest.raises(ValueError, match=r"exclude has 'top_k'\. Choose from topk"):
+        eager(exclude=["top_k"])
+
+
 def test_other_threads_are_routed(device, eager):
     x = torch.ones(3, device=device)
     with eager() as routed:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import difflib
 import os
+from collections.abc import Collection
 from functools import cache, lru_cache
 from operator import index
 from typing import Any, TypeAlias
@@ -121,3 +123,25 @@ def _parsed(name: Device) -> torch.device | None:
 @cache
 def _gpu(number: int) -> torch.device:
     return torch.device("cuda", number)
+
+
+def device_type(function: str, device: Any) -> str:
+    try:
+        kind = torch.device(device).type
+    except (RuntimeError, TypeError):
+        kind = None
+    if kind not in ("cuda", "cpu"):
+        raise ValueError(f'{function}: device must be "cuda" or "cpu", not {device!r}')
+    return kind
+
+
+def names_among(function: str, argument: str, given: Any, known: Collection[str]) -> set[str]:
+    """One name, or a collection of them."""
+    if not isinstance(given, Collection):
+        raise TypeError(f"{function}: {argument} must hold names, not be {type(given).__name__}")
+    names = [given] if isinstance(given, str) else list(given)
+    for name in names:
+        if not isinstance(name, str) or name not in known:
+            near = difflib.get_close_matches(str(name), known) or sorted(known)
+            raise ValueError(f"{function}: {argument} has {name!r}. Choose from {', '.join(near)}.")
+    return set(names)

@@ -6,7 +6,7 @@ import os
 import threading
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import torch
 
@@ -15,7 +15,7 @@ from tuned_kernels.integration.override.kernel import Override, find_overload
 from tuned_kernels.integration.override.routes import Route, routes
 from tuned_kernels.runtime.backends.cuda import requirements
 from tuned_kernels.runtime.backends.devices import backend_for
-from tuned_kernels.runtime.parsing import Device
+from tuned_kernels.runtime.parsing import Device, device_type, names_among
 
 # By dispatch key and overload. Routings that are on at the same time share them.
 _overrides: dict[tuple[str, str], Override] = {}
@@ -76,7 +76,12 @@ class Routing:
         return "\n".join(lines)
 
 
-def enable(*, device: Device = "cuda", workload: str | os.PathLike[str] | None = None) -> Routing:
+def enable(
+    *,
+    device: Device = "cuda",
+    workload: str | os.PathLike[str] | None = None,
+    exclude: Collection[str] = (),
+) -> Routing:
     """Runs plain torch calls on our kernels, in every thread, where our kernels are no slower.
 
         with kernels.enable() as routed:
@@ -92,16 +97,13 @@ def enable(*, device: Device = "cuda", workload: str | os.PathLike[str] | None =
         workload: A file that `record` wrote under `enable`. Only the ops that gain on this
             workload are overridden, so that a program with many small calls does not pay for
             overrides that it cannot use.
+        exclude: Ops to leave to PyTorch, by the names that a `Routing` gives them, such as "topk".
 
     Returns:
         A `Routing`, which counts the calls and can be used as a context manager.
     """
-    try:
-        kind = torch.device(device).type
-    except (RuntimeError, TypeError):
-        kind = None
-    if kind not in ("cuda", "cpu"):
-        raise ValueError(f'enable: device must be "cuda" or "cpu", not {device!r}')
+    kind, wanted = device_type("enable", device), list(routes())
+    excluded = names_among("enable", "exclude", exclude, {each.name for each in wanted})
     if kind == "cuda" and not torch.cuda.is_available():
         requirements.check_driver_serves_torch()
         warnings.warn(
@@ -109,7 +111,7 @@ def enable(*, device: Device = "cuda", workload: str | os.PathLike[str] | None =
         )
         return Routing("CUDA", ())
 
-    place, wanted = torch.device(kind), list(routes())
+    place, wanted = torch.device(kind), [each for each in wanted if each.name not in excluded]
     backend_for(place).check_setup()
     if workload is not None:
         gain = gains(workload, place)

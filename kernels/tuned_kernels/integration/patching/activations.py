@@ -1,0 +1,109 @@
+"""Activations, however they are written, alone and as the gate of an MLP."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tuned_kernels import _torch_compat as compat
+from tuned_kernels import elementwise as ours
+from tuned_kernels.integration.patching.probing import (
+    SCALES,
+    Probe,
+    ResultDtypes,
+    in_dtype,
+    resembles,
+)
+from tuned_kernels.integration.patching.swaps import (
+    Swap,
+    autocast_dtype,
+    original_class,
+    own_forward,
+    takes,
+)
+from tuned_kernels.integration.patching.tracing import Settings, Trace, with_tensors
+
+ACTIVATION, GATED_MLP = "activation", "gated_mlp"
+Unary = Callable[[Tensor], Tensor]
+
+
+class Activation(NamedTuple):
+    by_torch: Unary
+    alone: Unary
+    as_gate: Callable[[Tensor, Tensor], Tensor]
+
+
+_GELU = Activation(F.gelu, ours.gelu, ours.gelu_mul)
+_ACTIVATIONS = (
+    Activation(F.silu, ours.silu, ours.silu_mul),
+    _GELU,
+    Activation(*(partial(each, approximate="tanh") for each in _GELU)),  # type: ignore[call-arg]
+    Activation(F.relu, ours.relu, ours.relu_mul),
+    Activation(torch.sigmoid, ours.sigmoid, ours.sigmoid_mul),
+)
+
+
+class ActivationSwap(Swap):
+    kinds = (ACTIVATION,)
+
+    def __init__(self, activation: Activation, settings: Settings, device: str) -> None:
+        self._activation, self._settings, self._device = activation, settings, device
+        self._dtypes = ResultDtypes()
+
+    def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor | None:
+        if kwargs or len(args) != 1 or not takes(self._device, x := args[0]):
+            return None
+        if not self._settings.hold_for(module):
+            return None
+        key = autocast_dtype(self._device), x.dtype
+        dtype = self._dtypes.of(key, lambda: own_forward(module)(module, x.new_ones(1)))
+        with compat.DisableAutocast():
+            return in_dtype(dtype, self._activation.alone, x)
+
+
+def recognise(module: nn.Module, trace: Trace, probe: Probe) -> ActivationSwap | None:
+    """One that PyTorch already runs in a single kernel gains nothing."""
+    if not is_pointwise(trace) or len(trace.steps) < 2:
+        return None
+    own, key = with_tensors(module, {}), key_of(module, trace)
+    if not (activation := identify(key, own, probe)):
+        return None
+    confirm = partial(probe.confirm, ACTIVATION, activation.alone, own, _calls(probe, 1))
+    probe.once((ACTIVATION, key), confirm)
+    return ActivationSwap(activation, trace.settings, probe.device)
+
+
+def is_pointwise(trace: Trace) -> bool:
+    """As far as its inputs show. A layer that reads `training` may draw random numbers."""
+    return trace.is_leaf and not any(node.op == "get_attr" for node in trace.graph.nodes)
+
+
+def key_of(module: nn.Module, trace: Trace) -> object:
+    """Its steps, as a setting that is a `partial` would be equal only to itself."""
+    return original_class(module), str(trace.graph)
+
+
+def identify(key: object, own: Unary, probe: Probe) -> Activation | None:
+    def find() -> Activation | None:
+        matches = (x for x in _ACTIVATIONS if resembles(x.by_torch, own, _calls(probe, 1)))
+        return next(matches, None)
+
+    return probe.once(key, find)
+
+
+def confirm_gate(key: object, activation: Activation, own: Unary, probe: Probe) -> None:
+    def gated(a: Tensor, b: Tensor) -> Tensor:
+        return own(a) * b
+
+    confirm = partial(probe.confirm, GATED_MLP, activation.as_gate, gated, _calls(probe, 2))
+    probe.once((GATED_MLP, key), confirm)
+
+
+def _calls(probe: Probe, arguments: int) -> Iterator[list[Tensor]]:
+    for scale in SCALES:
+        yield [2 * scale * probe.randn(4, 64), *(probe.randn(4, 64) for _ in range(1, arguments))]

@@ -1,0 +1,77 @@
+"""A language model's last projection, which is fused with the loss that follows it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tuned_kernels import _torch_compat as compat
+from tuned_kernels.integration.patching.deferred_logits import deferred_linear
+from tuned_kernels.integration.patching.probing import Probe
+from tuned_kernels.integration.patching.swaps import (
+    LeftAlone,
+    Swap,
+    autocast_dtype,
+    own_forward,
+    takes,
+)
+from tuned_kernels.integration.patching.tracing import with_tensors
+
+LOSS = "loss"
+# With fewer rows than this share of their width, a copy of the weight costs more than the logits.
+_LEAST_ROWS = 0.25
+
+
+class HeadSwap(Swap):
+    kinds = (LOSS,)
+
+    def __init__(self, device: str) -> None:
+        self._device = device
+
+    def __call__(self, head: nn.Linear, /, *args: Any, **kwargs: Any) -> Tensor | None:
+        if kwargs or len(args) != 1 or not torch.is_grad_enabled() or compat.has_hooks(head):
+            return None
+        x, weight, *_ = given = [
+            each for each in (*args, head.weight, head.bias) if each is not None
+        ]
+        if not (takes(self._device, *given) and compat.any_requires_grad(*given)):
+            return None
+        if x.ndim < 2 or x.shape[-1] != weight.shape[-1] or x.device != weight.device:
+            return None
+        dtypes, lower = {each.dtype for each in given}, autocast_dtype(self._device)
+        if lower and torch.float64 not in dtypes:
+            dtypes = {lower}
+        if len(dtypes) > 1 or x.shape[:-1].numel() < max(_LEAST_ROWS * x.shape[-1], 1):
+            return None
+        return deferred_linear(x, weight, head.bias, *dtypes)
+
+
+def head_of(model: nn.Module) -> nn.Module | None:
+    """The layer that the model names, or else its last linear layer, if that widens its rows."""
+    for module in model.modules():
+        if hasattr(type(module), "get_output_embeddings"):
+            head = module.get_output_embeddings()  # type: ignore[operator]
+            return head if isinstance(head, nn.Module) else None
+    last = [each for each in model.modules() if isinstance(each, nn.Linear)][-1:]
+    return next((each for each in last if each.out_features > each.in_features), None)
+
+
+def recognise(head: nn.Module, probe: Probe) -> HeadSwap:
+    if own_forward(head) is not nn.Linear.forward or next(head.children(), None):
+        raise LeftAlone(LOSS, "the last projection is wrapped or quantised")
+    targets = torch.tensor([3, 0, -100, 39, 7, 7], device="cpu")
+
+    def loss(logits: Tensor) -> Tensor:
+        return F.cross_entropy(logits, targets.to(logits.device))
+
+    def own(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return loss(with_tensors(head, {"weight": weight, "bias": bias})(x))
+
+    def swapped(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return loss(deferred_linear(x, weight, bias, x.dtype))
+
+    probe.confirm(LOSS, swapped, own, [[probe.randn(6, 16), probe.randn(40, 16), probe.randn(40)]])
+    return HeadSwap(probe.device)

@@ -1,0 +1,179 @@
+"""RMS and layer norms over the last dimension, however they are written."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tuned_kernels import _torch_compat as compat
+from tuned_kernels import rows
+from tuned_kernels.integration.patching.probing import (
+    SCALES,
+    Probe,
+    ResultDtypes,
+    in_dtype,
+    resembles,
+)
+from tuned_kernels.integration.patching.swaps import (
+    LeftAlone,
+    Swap,
+    autocast_dtype,
+    original_class,
+    own_forward,
+    takes,
+)
+from tuned_kernels.integration.patching.tracing import Settings, Trace, with_tensors
+
+RMS_NORM, LAYER_NORM, ADD_NORM = "rms_norm", "layer_norm", "add_norm"
+_STEPS_OF_A_NORM = {"rsqrt", "sqrt", "layer_norm", "rms_norm", "norm", "normalize", "std", "var"}
+# A norm that names its dimension by a positive number is over the last one at only one rank.
+_LEADING_SHAPES = ((3, 2), (5,), (2, 1, 3), (2, 3))
+
+
+class Norm(NamedTuple):
+    """`names` are those of the weight and the bias, as far as it has them."""
+
+    is_centred: bool
+    width: int
+    eps: float | None
+    offset: int
+    names: tuple[str, ...]
+
+    def by_torch(self, x: Tensor, *parameters: Tensor) -> Tensor:
+        norm: Any = F.layer_norm if self.is_centred else F.rms_norm
+        return norm(x, (self.width,), *self._affine(parameters), eps=self.eps)
+
+    def by_kernel(self, x: Tensor, *parameters: Tensor) -> Tensor:
+        norm: Any = rows.layer_norm if self.is_centred else rows.rms_norm
+        return norm(x, (self.width,), *self._affine(parameters), eps=self.eps)
+
+    def of_a_sum(self, a: Tensor, b: Tensor, *parameters: Tensor) -> Tensor:
+        norm: Any = rows.add_layer_norm if self.is_centred else rows.add_rms_norm
+        return norm(a, b, (self.width,), *self._affine(parameters), eps=self.eps)[0]
+
+    def _affine(self, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
+        if not self.offset:
+            return parameters
+        weight, *bias = parameters  # In a half type, adding 1 would round its digits away.
+        return weight.to(torch.promote_types(weight.dtype, torch.float32)) + self.offset, *bias
+
+
+class NormSwap(Swap):
+    def __init__(self, norm: Norm, settings: Settings, device: str) -> None:
+        self.norm, self._settings, self._device = norm, settings, device
+        self.kinds = (LAYER_NORM if norm.is_centred else RMS_NORM,)
+        self._dtypes = ResultDtypes()
+
+    def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor | None:
+        if kwargs or len(args) != 1 or not (taken := self._taken(module, args[0])):
+            return None
+        with compat.DisableAutocast():
+            return in_dtype(taken[0], self.norm.by_kernel, args[0], *taken[1])
+
+    def of_a_sum(self, module: nn.Module, a: Tensor, b: Tensor) -> Tensor | None:
+        if not (takes(self._device, a, b) and a.shape == b.shape and _is_row_major(a, b)):
+            return None
+        widest = a if a.itemsize >= b.itemsize else b
+        taken = self._taken(module, widest)
+        if not taken or not taken[0] is widest.dtype is torch.promote_types(a.dtype, b.dtype):
+            return None
+        with compat.DisableAutocast():
+            return self.norm.of_a_sum(a, b, *taken[1])
+
+    def _taken(self, module: nn.Module, x: Tensor) -> tuple[torch.dtype, list[Tensor]] | None:
+        """The result's dtype and the parameters, if the call is one that was checked."""
+        parameters, shape = [getattr(module, name) for name in self.norm.names], (self.norm.width,)
+        if not (takes(self._device, x, *parameters) and self._settings.hold_for(module)):
+            return None
+        if x.shape[-1:] != shape or any(each.shape != shape for each in parameters):
+            return None
+        if not (1 < x.ndim < 5 and _is_row_major(x)):
+            return None
+        key = autocast_dtype(self._device), x.dtype, *[each.dtype for each in parameters]
+        dtype = self._dtypes.of(key, lambda: own_forward(module)(module, x.new_ones(1, *shape)))
+        return dtype, parameters
+
+
+def _is_row_major(*tensors: Tensor) -> bool:
+    """Our result is contiguous. A norm that is written out would keep another order."""
+    for each in tensors:
+        if not each.is_contiguous():
+            steps = [step for size, step in zip(each.shape, each.stride(), strict=True) if size > 1]
+            if steps != sorted(steps, reverse=True):
+                return False
+    return True
+
+
+def recognise(module: nn.Module, trace: Trace, probe: Probe) -> NormSwap | None:
+    if not (trace.is_leaf and (_STEPS_OF_A_NORM & {*trace.steps} or is_named_a_norm(module))):
+        return None
+    shapes = [tuple(getattr(module, name).shape) for name in trace.tensors]
+    key = original_class(module), trace.settings, trace.tensors, *shapes
+    norm = probe.once(key, partial(_identify, module, trace, shapes, probe))
+    return NormSwap(norm, trace.settings, probe.device)
+
+
+def is_named_a_norm(module: nn.Module) -> bool:
+    """A name decides only what is reported."""
+    return "norm" in type(module).__name__.lower()
+
+
+def kind_by_name(module: nn.Module) -> str:
+    name = type(module).__name__.lower()
+    return next((f"{x}_norm" for x in ("rms", "batch", "group") if x in name), LAYER_NORM)
+
+
+def confirm_sum(module: nn.Module, norm: Norm, probe: Probe) -> None:
+    def own(a: Tensor, b: Tensor, *parameters: Tensor) -> Tensor:
+        return _own(module, norm.names, a + b, *parameters)
+
+    calls = ([x, probe.randn(*x.shape), *rest] for x, *rest in _calls(norm, probe))
+    key = ADD_NORM, original_class(module), norm
+    probe.once(
+        key, partial(probe.confirm, ADD_NORM, norm.of_a_sum, own, itertools.islice(calls, 1))
+    )
+
+
+def _identify(module: nn.Module, trace: Trace, shapes: list[Any], probe: Probe) -> Norm:
+    stated = [value for _, value in trace.settings.values if isinstance(value, tuple)]
+    extents = {*(shapes or stated)}
+    if len(extents) == 1 and len(extent := extents.pop()) == 1 and len(shapes) <= 2:
+        for norm in _candidates(trace, extent[0]):
+            own = partial(_own, module, norm.names)
+            if resembles(norm.by_torch, own, _calls(norm, probe, torch.finfo(torch.float64).eps)):
+                kind = LAYER_NORM if norm.is_centred else RMS_NORM
+                probe.confirm(kind, norm.by_kernel, own, _calls(norm, probe))
+                return norm
+    raise LeftAlone(kind_by_name(module), "it is no RMS or layer norm of the last dimension")
+
+
+def _candidates(trace: Trace, width: int) -> Iterator[Norm]:
+    epsilons = [*(each for each in trace.numbers if 0 <= each < 1), None]
+    orders = itertools.permutations(trace.tensors)
+    for names, is_centred, offset, eps in itertools.product(
+        orders, (False, True), (0, 1), epsilons
+    ):
+        is_possible = eps is not None if is_centred else len(names) < 2
+        if is_possible and (names or not offset):
+            yield Norm(is_centred, width, eps, offset, names)
+
+
+def _calls(norm: Norm, probe: Probe, default_eps: float = 1.0) -> Iterator[list[Tensor]]:
+    """One has a mean square near the epsilon, where the place of that in the formula shows.
+
+    PyTorch's default depends on the dtype, so a bound from float64 cannot judge a call near it.
+    """
+    for leading, scale in zip(_LEADING_SHAPES, SCALES, strict=True):
+        scale = (norm.eps or default_eps) ** 0.5 if scale < 1 else scale
+        x = (probe.randn(*leading, norm.width) + 0.5) * scale
+        yield [x, *(probe.randn(norm.width) for _ in norm.names)]
+
+
+def _own(module: nn.Module, names: Sequence[str], x: Tensor, *parameters: Tensor) -> Tensor:
+    return with_tensors(module, dict(zip(names, parameters, strict=True)))(x)

@@ -1,0 +1,201 @@
+"""The rotary embedding, which an attention layer applies by calling a function of its module."""
+
+from __future__ import annotations
+
+import dis
+import inspect
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import CellType, FunctionType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx, nn
+
+from tuned_kernels import _torch_compat as compat
+from tuned_kernels import elementwise
+from tuned_kernels.integration.patching.probing import Probe, ResultDtypes, in_dtype, resembles
+from tuned_kernels.integration.patching.swaps import (
+    LeftAlone,
+    Swap,
+    autocast_dtype,
+    may_be_bypassed,
+    own_forward,
+    takes,
+)
+from tuned_kernels.integration.patching.tracing import Untraceable, record, required_arguments
+
+ROPE = "rope"
+_DEPTH = 16
+
+
+class Form(NamedTuple):
+    """Tables get a dimension for the heads at `heads`. They turn `turned` times their own width.
+
+    If `is_partial`, that is less than a head's depth, and the rest of it passes through.
+    """
+
+    heads: int
+    turned: int
+    is_partial: bool
+
+    def fits(self, x: Tensor, table: Tensor) -> bool:
+        width, depth = self.turned * table.shape[-1], x.shape[-1]
+        pairs = zip(table.unsqueeze(self.heads).shape[:-1], x.shape, strict=False)
+        broadcasts = all(size in (1, own) for size, own in pairs)
+        is_as_wide = 0 < width < depth if self.is_partial else width == depth
+        return broadcasts and is_as_wide and not width % 2
+
+    def apply(self, turn: Callable[..., Tensor], x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        cos, sin = cos.unsqueeze(self.heads), sin.unsqueeze(self.heads)
+        if not self.is_partial:
+            return turn(x, cos, sin)
+        width = self.turned * cos.shape[-1]
+        return torch.cat([turn(x[..., :width], cos, sin), x[..., width:]], -1)
+
+    def apply_to_all(self, turn: Callable[..., Tensor], *args: Tensor) -> Any:
+        *turned, cos, sin = args
+        results = tuple(self.apply(turn, x, cos.detach(), sin.detach()) for x in turned)
+        return results if results[1:] else results[0]
+
+
+_FORMS = [Form(heads, n, is_part) for heads in (1, 2) for n in (1, 2) for is_part in (False, True)]
+
+
+class _Rotation:
+    """Stands for the global `name` of a module, for as long as that is `function`."""
+
+    def __init__(self, names: dict[str, Any], name: str, forms: list[Form], device: str) -> None:
+        self._names, self._name, self._function = names, name, names[name]
+        self._forms, self._device, self._dtypes = forms, device, ResultDtypes()
+        self._arity = len(_arguments(self._function))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        function = self._names[self._name]
+        is_plain = function is self._function and len(args) == self._arity and not kwargs
+        is_plain &= not isinstance(function, nn.Module) or may_be_bypassed(function)
+        if not (is_plain and (form := self._form_of(*args))):
+            return function(*args, **kwargs)
+        key = autocast_dtype(self._device), form, *[each.dtype for each in args]
+        corners = (each[(slice(1),) * (each.ndim - 1)] for each in args)
+        dtype = self._dtypes.of(key, lambda: function(*corners))
+        with compat.DisableAutocast():
+            return form.apply_to_all(partial(in_dtype, dtype, elementwise.rope), *args)
+
+    def _form_of(self, *args: Tensor) -> Form | None:
+        *turned, cos, sin = args
+        if not takes(self._device, *args) or cos.requires_grad or sin.requires_grad:
+            return None
+        if cos.ndim != 3 or cos.shape != sin.shape:
+            return None
+        if any(x.ndim != 4 or x.dtype is not turned[0].dtype for x in turned):
+            return None
+        return next((form for form in self._forms if all(form.fits(x, cos) for x in turned)), None)
+
+
+class RopeSwap(Swap):
+    kinds = (ROPE,)
+
+    def __init__(self, forward: Callable[..., Any]) -> None:
+        self._forward = forward
+
+    def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return self._forward(module, *args, **kwargs)
+
+
+def recognise(module: nn.Module, probe: Probe) -> RopeSwap | None:
+    forward = own_forward(module)
+    return probe.once((ROPE, forward), partial(_swap_for, forward, probe))
+
+
+def _swap_for(forward: Any, probe: Probe) -> RopeSwap | None:
+    if not isinstance(inner := inspect.unwrap(forward), FunctionType):
+        return None
+    instructions, names = list(dis.get_instructions(inner)), inner.__globals__
+    used = {each.argval for each in instructions if each.opname == "LOAD_GLOBAL"}
+    candidates = sorted(name for name in used if _takes_tables(names.get(name)))
+    if not candidates:
+        return None
+    if any(each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for each in instructions):
+        raise LeftAlone(ROPE, "the layer that applies it writes to a global")
+    rotations, refusals = {}, []
+    for name in candidates:
+        try:
+            rotations[name] = _Rotation(names, name, _forms_of(names[name], probe), probe.device)
+        except LeftAlone as refusal:
+            refusals.append(refusal)
+    if not rotations:
+        raise refusals[0]
+    return RopeSwap(_with_globals(forward, _Overlay(names, rotations)))
+
+
+def _takes_tables(function: object) -> bool:
+    """Only a function that says it takes a cosine and a sine is called to see what it does."""
+    if not isinstance(function, FunctionType | nn.Module):
+        return False
+    names = [each.lower() for each in _arguments(function)]
+    return len(names) in (3, 4) and "cos" in names[-2] and "sin" in names[-1]
+
+
+def _arguments(function: Callable[..., Any]) -> list[str]:
+    """`transformers` may wrap the function in a module."""
+    return required_arguments(function.forward if isinstance(function, nn.Module) else function)
+
+
+def _forms_of(function: Callable[..., Any], probe: Probe) -> list[Form]:
+    count, tracer = len(_arguments(function)), fx.proxy.GraphAppendingTracer(fx.Graph())
+    try:  # A function that can be traced does the same at every size.
+        inputs = [tracer.create_proxy("placeholder", f"x{n}", (), {}) for n in range(count)]
+        record(tracer, partial(function, *inputs))
+    except Untraceable as reason:
+        raise LeftAlone(ROPE, str(reason)) from None
+
+    def own(*args: Tensor) -> Any:
+        return function(*args[:-2], args[-2].detach(), args[-1].detach())
+
+    def calls(form: Form) -> Iterator[list[Tensor]]:
+        for depth, scale in ((_DEPTH, 1.0), (3 * _DEPTH, 1e4)):
+            width = (_DEPTH // 2 if form.is_partial else depth) // form.turned
+            shape = (2, 3, 5, depth) if form.heads == 1 else (2, 5, 3, depth)
+            turned = [scale * probe.randn(*shape) for _ in range(count - 2)]
+            yield [*turned, probe.randn(2, 5, width), probe.randn(2, 5, width)]
+
+    forms = [x for x in _FORMS if resembles(partial(x.apply_to_all, _by_halves), own, calls(x))]
+    if not forms:
+        raise LeftAlone(ROPE, "it does not pair the two halves of each head, as ours does")
+    for form in forms:
+        probe.confirm(ROPE, partial(form.apply_to_all, elementwise.rope), own, calls(form))
+    return forms
+
+
+def _by_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, -1)
+    cos, sin = (each.tile(x.shape[-1] // each.shape[-1]) for each in (cos, sin))
+    return x * cos + torch.cat([-second, first], -1) * sin
+
+
+class _Overlay(dict[str, Any]):
+    """A function's globals, with a few replaced. Any other is looked up when it is used."""
+
+    def __init__(self, names: dict[str, Any], replaced: dict[str, Any]) -> None:
+        # The interpreter reads the likes of `__name__` without asking `__missing__`.
+        super().__init__({n: x for n, x in names.items() if n.startswith("__")}, **replaced)
+        self._names = names
+
+    def __missing__(self, name: str) -> Any:
+        return self._names[name]
+
+
+def _with_globals(function: Any, names: dict[str, Any]) -> FunctionType:
+    """A copy of the function, under copies of its decorators, that sees other globals."""
+    closure = getattr(function, "__closure__", None)
+    if inner := getattr(function, "__wrapped__", None):
+        holders = [cell for cell in closure or () if cell == CellType(inner)]
+        if not holders:
+            raise LeftAlone(ROPE, "the layer that applies it has a decorator that hides it")
+        rebound = CellType(_with_globals(inner, names))
+        closure = tuple(rebound if cell in holders else cell for cell in closure or ())
+        names = function.__globals__
+    twin = FunctionType(function.__code__, names, function.__name__, function.__defaults__, closure)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin

@@ -1,0 +1,138 @@
+"""Installing a swap on one module, and what every swap asks before it takes a call."""
+
+from __future__ import annotations
+
+import copy
+import copyreg
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from tuned_kernels import _torch_compat as compat
+from tuned_kernels.runtime.dtypes import FLOATS
+
+_SWAP, _ORIGINAL = "_tuned_kernels_swap", "_tuned_kernels_original"
+
+
+class LeftAlone(Exception):
+    """A layer looks like one of that `kind`, and cannot be swapped. The message says why."""
+
+    def __init__(self, kind: str, reason: str) -> None:
+        super().__init__(reason)
+        self.kind = kind
+
+
+class Swap(ABC):
+    """Runs in the place of a module's `forward`. It holds no module, so a copy can share it."""
+
+    kinds: tuple[str, ...]
+
+    @abstractmethod
+    def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """None leaves the call to the module's own `forward`."""
+
+
+def takes(device: str, *tensors: object) -> bool:
+    """Sharded and quantised tensors are subclasses. A memory-mapped one may be misaligned."""
+    return all(
+        type(each) in (Tensor, nn.Parameter)
+        and isinstance(each, Tensor)
+        and each.device.type == device
+        and each.dtype in FLOATS
+        and each.layout is torch.strided
+        and not (each.is_nested or each.data_ptr() % each.itemsize)
+        for each in tensors
+    )
+
+
+def autocast_dtype(device: str) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def original_class(module: nn.Module) -> type[nn.Module]:
+    return vars(type(module)).get(_ORIGINAL, type(module))
+
+
+def own_forward(module: nn.Module) -> Callable[..., Any]:
+    """The function that a swap replaces."""
+    return _below_the_swap(module).forward
+
+
+def _below_the_swap(module: nn.Module) -> type[nn.Module]:
+    return getattr(type(module), _ORIGINAL, type(module))
+
+
+def swap_of(module: nn.Module) -> Swap | None:
+    return vars(module).get(_SWAP)
+
+
+def may_be_bypassed(module: nn.Module) -> bool:
+    """Whether a call of it would do nothing but run its class's `forward`."""
+    return "forward" not in vars(module) and not compat.has_hooks(module)
+
+
+def why_not_installable(module: nn.Module) -> str | None:
+    if "forward" in vars(module):
+        return "something else has replaced its forward"
+    kind, copiers = _below_the_swap(module), ("__deepcopy__", "__reduce__", "__reduce_ex__")
+    if any(getattr(kind, x, None) is not getattr(object, x, None) for x in copiers):
+        return "it has its own way to be copied"
+    if any(type(each) is not nn.Parameter for each in module.parameters(recurse=False)):
+        return "its parameters are sharded or quantised"
+    return None
+
+
+def install(module: nn.Module, swap: Swap) -> None:
+    """By a subclass, as `forward` in the instance would stay bound to it in every shallow copy."""
+    vars(module)[_SWAP] = swap
+    if not hasattr(type(module), _ORIGINAL):
+        module.__class__ = _subclass(type(module))  # type: ignore[arg-type]
+
+
+def uninstall(module: nn.Module) -> None:
+    """A class that has been derived from ours since then stays, and finds no swap."""
+    if vars(module).pop(_SWAP, None):
+        module.__class__ = original_class(module)
+
+
+def _is_traced() -> bool:
+    """A compiler fuses the model's own code, and `torch.func` cannot transform our ops."""
+    return bool(
+        is_compiling()
+        or compat.get_eval_frame_callback()
+        or compat.are_transforms_active()
+        or compat.is_jit_tracing()
+        or compat.forward_ad_level() >= 0
+    )
+
+
+@cache
+def _subclass(original: type[nn.Module]) -> type[nn.Module]:
+    @wraps(original.forward)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not _is_traced() and (swap := vars(self).get(_SWAP)):
+            result = swap(self, *args, **kwargs)
+            if result is not None:
+                return result
+        return original.forward(self, *args, **kwargs)
+
+    def as_pickled(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        """Unpatched, so that the file loads where this package is not installed."""
+        state = {name: each for name, each in self.__getstate__().items() if name != _SWAP}
+        return vars(copyreg)["_reconstructor"], (original, object, None), state
+
+    def deep_copy(self: nn.Module, memo: dict[int, Any]) -> nn.Module:
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+    # torch.compile keeps a few graphs for each code object, and all layers would share these.
+    forward.__code__ = forward.__code__.replace(co_name="forward")  # type: ignore[attr-defined]
+    members = {"forward": forward, "__reduce_ex__": as_pickled, "__deepcopy__": deep_copy}
+    names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
+    return type(original.__name__, (original,), {**members, **names, _ORIGINAL: original})

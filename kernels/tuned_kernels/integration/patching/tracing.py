@@ -1,0 +1,135 @@
+"""Seeing what a module's `forward` does, without touching the module."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx, nn
+
+from tuned_kernels.integration.patching.swaps import original_class, own_forward
+
+_ABSENT = object()
+_PLAIN = bool, int, float, str, torch.dtype, type(None)
+_FUNCTIONS = FunctionType, BuiltinFunctionType, MethodType, partial
+
+
+class Untraceable(Exception):
+    """The message is a clause about the layer, such as "it branches on a tensor"."""
+
+
+class Settings(NamedTuple):
+    """The plain attributes that a `forward` read. A swap holds only while they stay the same."""
+
+    values: tuple[tuple[str, Any], ...]
+
+    def hold_for(self, module: nn.Module) -> bool:
+        return all(getattr(module, name, _ABSENT) == value for name, value in self.values)
+
+
+class Trace(NamedTuple):
+    """`tensors` names the parameters and buffers that it read, and `children` those it called."""
+
+    graph: fx.Graph
+    settings: Settings
+    tensors: tuple[str, ...]
+    children: tuple[str, ...]
+    arity: int
+
+    @property
+    def steps(self) -> list[str]:
+        """The names of the functions and methods that it calls."""
+        calls = (each for each in self.graph.nodes if each.op in ("call_function", "call_method"))
+        return [getattr(each.target, "__name__", str(each.target)) for each in calls]
+
+    @property
+    def is_leaf(self) -> bool:
+        return self.arity == 1 and not self.children
+
+    @property
+    def numbers(self) -> list[float]:
+        """Every float among its settings and its constants."""
+        found = [value for _, value in self.settings.values]
+        for node in self.graph.nodes:
+            found += [*node.args, *node.kwargs.values()]
+        return list(dict.fromkeys(each for each in found if type(each) is float))
+
+
+def trace(module: nn.Module) -> Trace:
+    """With a tensor for each required argument. Raises `Untraceable`."""
+    forward, graph = own_forward(module), fx.Graph()
+    tracer, arity = fx.proxy.GraphAppendingTracer(graph), len(required_arguments(forward)) - 1
+    settings: dict[str, Any] = {}
+    tensors: list[str] = []
+    children: list[str] = []
+
+    def call_child(name: str, *args: Any, **kwargs: Any) -> fx.Proxy:
+        children.append(name)
+        return tracer.create_proxy("call_module", name, args, kwargs)
+
+    def read(name: str, value: object) -> object:
+        if isinstance(value, nn.Module):
+            return partial(call_child, name)
+        if isinstance(value, Tensor) or name == "training":
+            tensors.extend([name] if isinstance(value, Tensor) else [])
+            return tracer.create_proxy("get_attr", name, (), {})
+        if not all(isinstance(x, (*_PLAIN, *_FUNCTIONS)) for x in _as_tuple(value)):
+            raise Untraceable(f"it reads {name}, whose changes could not be seen")
+        return settings.setdefault(name, value)
+
+    def run() -> object:
+        inputs = [tracer.create_proxy("placeholder", f"x{n}", (), {}) for n in range(arity)]
+        return forward(_stand_in(module, read), *inputs)
+
+    record(tracer, run)
+    read_tensors = tuple(dict.fromkeys(tensors))
+    return Trace(graph, Settings(tuple(settings.items())), read_tensors, tuple(children), arity)
+
+
+def record(tracer: fx.proxy.GraphAppendingTracer, run: Callable[[], object]) -> None:
+    try:
+        tracer.create_node("output", "output", (tracer.create_arg(run()),), {})
+    except Untraceable:
+        raise
+    except fx.proxy.TraceError:
+        raise Untraceable("its steps depend on a tensor's shape, dtype or values") from None
+    except Exception as error:
+        raise Untraceable(f"it cannot be traced: {type(error).__name__}") from None
+
+
+def with_tensors(module: nn.Module, tensors: Mapping[str, Tensor]) -> Callable[..., Any]:
+    """Its own `forward`, with other parameters."""
+    return partial(own_forward(module), _stand_in(module, tensors.get))
+
+
+def required_arguments(function: Callable[..., Any]) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    by_position = (each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD)
+    return [each.name for each in by_position if each.default is each.empty]
+
+
+def _as_tuple(value: object) -> tuple[object, ...]:
+    return value if isinstance(value, tuple) else (value,)
+
+
+def _stand_in(module: nn.Module, read: Callable[[str, Any], object]) -> Any:
+    """Passes for the module, `super()` included. Its attributes go through `read`."""
+    kind = original_class(module)
+
+    class StandIn:
+        def __getattribute__(self, name: str) -> object:
+            if name == "__class__":
+                return kind
+            member = inspect.getattr_static(kind, name, None)
+            if isinstance(member, FunctionType | property) and name not in vars(module):
+                return member.__get__(self)
+            return read(name, getattr(module, name))
+
+        def __setattr__(self, name: str, value: object) -> None:
+            raise Untraceable(f"it sets {name} as it runs")
+
+    return StandIn()

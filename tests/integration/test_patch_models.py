@@ -1,0 +1,197 @@
+"""`patch` on unchanged models of `transformers`, and in the tools that people train them with."""
+
+import copy
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from ops_run import ops_run
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import tuned_kernels as kernels
+
+pytestmark = pytest.mark.slow
+
+_SIZES = {"hidden_size": 32, "intermediate_size": 64, "vocab_size": 96, "num_hidden_layers": 1}
+_SIZES |= {"num_attention_heads": 2, "initializer_range": 0.2, "pad_token_id": 0}
+_DECODER = {"rms_norm", "gated_mlp", "rope", "loss"}
+_GROUPED = {"num_key_value_heads": 1, "head_dim": 16}
+# Each has its options, and the kinds of layer that must be swapped.
+ARCHITECTURES = {
+    "llama": (_GROUPED, _DECODER),
+    "qwen3": (_GROUPED, _DECODER),
+    "gemma2": ({**_GROUPED, "final_logit_softcapping": 2.0}, _DECODER),
+    "granite": ({**_GROUPED, "logits_scaling": 4.0}, _DECODER),
+    "phi3": ({"partial_rotary_factor": 0.5}, _DECODER),
+    "mixtral": ({**_GROUPED, "num_local_experts": 4}, {"rms_norm", "rope", "loss"}),
+    "cohere": (_GROUPED, {"layer_norm", "gated_mlp", "loss"}),
+    "gpt_neox": ({}, {"layer_norm", "rope", "loss"}),
+    "bert": ({"is_decoder": True}, {"layer_norm", "add_norm", "loss"}),
+}
+_OPS = {"rms_norm": "rms_norm", "layer_norm": "layer_norm", "rope": "rope", "loss": "cross_entropy"}
+
+
+def made(name, device):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(name, **_SIZES, **ARCHITECTURES[name][0])
+    model = transformers.AutoModelForCausalLM.from_config(config).to(device).eval()
+    for each in model.parameters():
+        if each.ndim == 1:  # Ones and zeros would hide a norm's weight.
+            each.data += 0.3 * torch.randn_like(each)
+    return model, torch.randint(1, 96, (2, 8), device=device)
+
+
+def step(model, tokens):
+    model.zero_grad()
+    loss = model(tokens, labels=tokens).loss
+    loss.backward()
+    return loss, {n: x.grad for n, x in model.named_parameters() if x.grad is not None}
+
+
+def greedy(model, tokens):
+    options = {"attention_mask": torch.ones_like(tokens), "do_sample": False, "pad_token_id": 0}
+    return model.generate(tokens, max_new_tokens=3, **options)
+
+
+def assert_close(got, right):
+    torch.testing.assert_close(got, right, rtol=1e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_losses_gradients_and_greedy_tokens_are_the_same(name, device):
+    own, tokens = made(name, device)
+    report = kernels.patch(patched := copy.deepcopy(own), device=device)
+    assert set(report.swapped) == ARCHITECTURES[name][1], report
+    assert set(report.left) == ({"rope"} if name == "cohere" else set()), report
+    with ops_run() as ran:
+        assert_close(step(patched, tokens), step(own, tokens))
+    assert all(ran[op] for kind, op in _OPS.items() if kind in report.swapped)
+    assert torch.equal(greedy(patched, tokens), greedy(own, tokens))
+
+
+def test_a_pretrained_model_gives_the_same(device):
+    name = "distilbert/distilgpt2"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokens = tokenizer("The kernel was wrong on", return_tensors="pt").input_ids.to(device)
+    # Mapped from their file, its weights are not aligned, and are left to PyTorch. Copies are.
+    own = transformers.AutoModelForCausalLM.from_pretrained(name).to(device)
+    patched, right = copy.deepcopy(own), step(own, tokens)
+    assert kernels.patch(patched, device=device).swapped == {
+        "layer_norm": 13,
+        "activation": 6,
+        "loss": 1,
+    }
+    with ops_run() as ran:
+        torch.testing.assert_close(step(patched, tokens), right, rtol=1e-3, atol=1e-3)
+    assert (ran["layer_norm"], ran["gelu"]) == (13, 6)
+    expected = greedy(own, tokens)
+    kernels.patch(own, device=device)
+    assert torch.equal(greedy(patched, tokens), expected)
+    assert torch.equal(greedy(own, tokens), expected)
+
+
+@pytest.fixture
+def llamas(device):
+    own, tokens = made("llama", device)
+    kernels.patch(patched := copy.deepcopy(own.train()), device=device)
+    return own, patched, tokens
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing(llamas, reentrant):
+    own, patched, tokens = llamas
+    patched.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_close(step(patched, tokens), step(own, tokens))
+
+
+def test_autocast(llamas, device):
+    own, patched, tokens = llamas
+    with torch.autocast(device.type, torch.bfloat16), ops_run() as ran:
+        (loss, grads), (right_loss, right_grads) = step(patched, tokens), step(own, tokens)
+    assert ran.keys() >= {"rms_norm", "silu_mul", "rope", "cross_entropy"}
+    torch.testing.assert_close(loss, right_loss, rtol=0.01, atol=0)
+    assert all((grads[n] - x).norm() < 0.05 * x.norm() for n, x in right_grads.items())
+
+
+@pytest.mark.parametrize("patches_first", [False, True])
+def test_lora(llamas, device, patches_first):
+    own, patched, tokens = llamas
+
+    def adapted(model):
+        torch.manual_seed(1)
+        targets = ["q_proj", "gate_proj", "lm_head"]
+        config = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
+        return peft.get_peft_model(model, config)
+
+    ours = adapted(patched if patches_first else copy.deepcopy(own))
+    if not patches_first:
+        assert "wrapped or quantised" in str(kernels.patch(ours, device=device).left["loss"])
+    with ops_run() as ran:
+        assert_close(step(ours, tokens), step(adapted(own), tokens))
+    assert ran["silu_mul"] == 1
+
+
+def test_the_trainer_with_gradient_accumulation(llamas, device, tmp_path):
+    *models, tokens = llamas
+    labels = tokens.cpu().masked_fill(torch.arange(8) < torch.tensor([[2], [5]]), -100)
+    rows = [{"input_ids": x, "labels": y} for x, y in zip(tokens.cpu(), labels, strict=True)] * 2
+    arguments = transformers.TrainingArguments(
+        tmp_path,
+        per_device_train_batch_size=1,
+        gradient_accumulation_steps=2,
+        num_train_epochs=1,
+        optim="sgd",
+        learning_rate=0.1,
+        use_cpu=device.type == "cpu",
+        disable_tqdm=True,
+    )
+    with ops_run() as ran:
+        own, patched = (transformers.Trainer(x, arguments, train_dataset=rows) for x in models)
+        assert patched.train().training_loss == pytest.approx(own.train().training_loss, rel=1e-5)
+    assert ran["cross_entropy"] == 4
+    patched.save_model(tmp_path / "saved")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved").to(device)
+    assert_close(loaded.state_dict(), models[0].state_dict())
+
+
+@pytest.fixture
+def one_rank(tmp_path, device, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store = dist.FileStore(str(tmp_path / "store"), 1)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("finds_unused", [False, True])
+def test_ddp(llamas, one_rank, finds_unused):
+    own, patched, tokens = llamas
+    ddp = torch.nn.parallel.DistributedDataParallel(patched, find_unused_parameters=finds_unused)
+    for _ in range(2):
+        loss, grads = step(ddp, tokens)
+    assert_close(
+        (loss, {n.removeprefix("module."): x for n, x in grads.items()}), step(own, tokens)
+    )
+
+
+def test_fsdp(llamas, one_rank, device):
+    own, patched, tokens = llamas
+    for each in (*patched.model.layers, patched):
+        fully_shard(each, mesh=init_device_mesh(device.type, (1,)))
+    with ops_run() as ran:
+        loss, grads = step(patched, tokens)
+    assert ran.keys() >= {"rms_norm", "silu_mul", "rope", "cross_entropy"}
+    assert_close((loss, {n: x.full_tensor() for n, x in grads.items()}), step(own, tokens))
+    assert "sharded" in str(kernels.patch(patched, device=device).left["rms_norm"])
+
+
+def test_torch_compile_afterwards(llamas):
+    own, patched, tokens = llamas
+    patched.compile(fullgraph=True, backend="eager")
+    with ops_run() as ran:
+        assert_close(step(patched, tokens), step(own, tokens))
+    assert not ran
