@@ -93,6 +93,10 @@ class Spec:
         has_baseline: False if PyTorch has no such op, so that no time is reported as PyTorch's.
         strict_gradient: The extra demands on the gradient of our own op, which other kernels need
             not meet.
+        gradient_cases: Draws the cases of the backward pass, if some of `cases` have no gradient.
+        aligned: For an op whose results are right with either sign, as eigenvectors are. It is
+            given the op's results and then the call's arguments, and returns the reference's
+            results with the same signs. The op's gradient is compared with the gradient of those.
     """
 
     name: str
@@ -112,6 +116,8 @@ class Spec:
     picked: Callable[..., Any] | None = None
     has_baseline: bool = True
     strict_gradient: StrictGradient | None = None
+    gradient_cases: Cases | None = None
+    aligned: Callable[..., Any] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -59,6 +59,7 @@ class GradientTrial:
         self._tracker = AllocationTracker(POISONS[seed % 2])
         self._indices: Sequence[Tensor] = ()
         self._own_indices: Sequence[Tensor] = ()
+        self._results: Sequence[Tensor] = ()
         self._picks = Picks()
         has_indices = not all(map(is_inexact, self._inputs.native))
         self._follows_picks = has_indices and isinstance(spec, ForeignSpec)
@@ -77,6 +78,7 @@ class GradientTrial:
                 results = as_outputs(
                     with_writes(result, written_by(self._subject.spec, args, kwargs))
                 )
+                self._results = results
                 self._indices = [each for each in results if not is_inexact(each)]
                 results = tuple(filter(has_gradient, results))[self._backward.results]
                 incoming = [each.tensor for each in self._incoming]
@@ -112,8 +114,9 @@ class GradientTrial:
                 raise Declined("this form of the op has no backward, and says so") from None
             raise
         chosen = [each.cpu() for each in self._indices]
-        if self._subject.spec.picked or self._picks.follow(self._own_indices, chosen):
-            exact = self._reference(lambda tensor: tensor)  # Now that the indices are known.
+        spec = self._subject.spec
+        if spec.picked or spec.aligned or self._picks.follow(self._own_indices, chosen):
+            exact = self._reference(lambda tensor: tensor)  # Now that the results are known.
         self._trial.check_allocations(self._tracker)
         work = [each for each in self._tracker.work if not each.startswith(_NO_WORK)]
         if self._subject.is_ours and work and forcing.variants and not forcing.used_vendor:
@@ -162,6 +165,10 @@ class GradientTrial:
         reference = (strict and strict.reference) or self._subject.spec.reference
         if (picked := self._subject.spec.picked) and self._indices:
             reference = partial(picked, self._indices[0].cpu())
+        if aligned := self._subject.spec.aligned:
+            # Before the op has run, the reference's own signs will do.
+            known = self._results or self._inputs.native
+            reference = partial(aligned, [_copied(each.detach()) for each in known])
         with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
             inputs = Inputs(reference, *self._made(made))
             with Perturbed(self._picks) if self._follows_picks else nullcontext():

@@ -78,10 +78,11 @@ class Subject:
             arguments = self.spec.huge[given["huge"]](draw)
             return Drawn(draw, {**draw.case, **carried}, arguments)
 
-        arguments = self.spec.cases(draw)
         if given.get("grad"):
+            arguments = (self.spec.gradient_cases or self.spec.cases)(draw)
             backward, arguments = Backward.drawn(draw, arguments, self.spec.strict_gradient)
             return Drawn(draw, {**draw.case, **carried}, arguments, backward=backward)
+        arguments = self.spec.cases(draw)
         takes_out = self.spec.out and not arguments.mutates and self._takes_out
         takes_out &= arguments.takes_out
         out = draw.choice("out", (*[None] * 14, *OUT_KINDS)) if takes_out else None

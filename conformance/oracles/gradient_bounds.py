@@ -24,6 +24,7 @@ _NUDGE, _RANDOM_NUDGES = 2.0**-48, 4
 _MOST_BITS = 48
 _aten = torch.ops.aten
 _SOFTMAXES = (_aten._softmax, _aten._safe_softmax, _aten._log_softmax)
+_TRANSFORMS = (_aten._fft_c2c, _aten._fft_r2c, _aten._fft_c2r)
 # Their steps cancel, and so they are taken apart.
 _FUSED = ("norm", "softmax", "sigmoid", "tanh", "elu", "silu", "softplus")
 
@@ -67,6 +68,10 @@ class _Rounded(compat.ModeWithoutDynamo):
             top = args[0].amax(args[1], keepdim=True).abs().nan_to_num(0.0, 0.0)
             error = self._score_error * top * self._signs(top)
             result.add_(error if func.overloadpacket is _aten._log_softmax else result * error)
+        if func.overloadpacket in _TRANSFORMS and result.numel():
+            # Its inner steps spread their errors over the whole result, exact zeros included.
+            largest = result.abs().amax(args[1], keepdim=True)
+            result += largest * (self._sum_scale - 1) * self._signs(result).to(result.device)
         scale = self._sum_scale if func.overloadpacket in SUMS else 1
         return tree_map(lambda x: x.copy_(self.rounded(x * scale)) if _is_own(x) else x, result)
 

@@ -15,7 +15,7 @@ from conformance import shapes, values
 from conformance.bounds import Answer, within
 from conformance.draw import Draw
 from conformance.recipes import Arguments, call
-from conformance.spec import Invalid, built_in
+from conformance.spec import Invalid, StrictGradient, built_in
 from conformance.specs.common import HUGE_ROWS, bad_dim, some_values
 from conformance.values import Fill
 
@@ -208,6 +208,7 @@ for _name in ("fft", "ifft", "rfft", "irfft", "fft2", "ifft2", "rfft2", "irfft2"
         out=True,
         light=True,
         errors=_each.errors(),
+        strict_gradient=StrictGradient([values.spike], _each.by_torch),
         huge={"rows": _each.huge} if _name in ("fft", "irfft") else {},
     )
 

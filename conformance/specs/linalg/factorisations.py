@@ -20,6 +20,7 @@ from conformance.specs.linalg.matrices import (
     check_orthogonal,
     check_solution,
     check_triangle,
+    differentiable,
     far_from_one,
     having,
     identity,
@@ -37,6 +38,7 @@ from conformance.specs.linalg.matrices import (
     rounding,
     row_sum_norm,
     second_is_zero,
+    separated_and_definite,
     side,
     sides,
     well_conditioned,
@@ -80,6 +82,9 @@ def _is_cholesky(got: Sequence[Tensor], slack: float, a: Tensor, upper: bool = F
 linalg_spec(
     "cholesky",
     cases=_cholesky_cases,
+    gradient_cases=lambda draw: call(
+        differentiable(draw, kind=separated_and_definite), upper=draw.flag("upper")
+    ),
     judge=having(_is_cholesky),
     usual=positive_definite,
     fails_on=second_is_zero,
@@ -134,7 +139,11 @@ linalg_spec(
 
 def _solve_cases(draw: Draw) -> Arguments:
     kinds = well_conditioned, needing_pivots, ill_conditioned, far_from_one
-    a, left = _square(draw, draw.choice("values", kinds)), not draw.flag("right", one_in=3)
+    return _system(draw, _square(draw, draw.choice("values", kinds)))
+
+
+def _system(draw: Draw, a: Recipe) -> Arguments:
+    left = not draw.flag("right", one_in=3)
     b = sides(draw, a, a.shape[-1], left=left)
     # A shape that could be a batch of vectors is taken for one.
     return call(a, b, left=left) if left or b.shape != a.shape[:-1] else call(a, b)
@@ -153,6 +162,7 @@ def _misfit(draw: Draw) -> tuple[Recipe, Recipe]:
 linalg_spec(
     "solve",
     cases=_solve_cases,
+    gradient_cases=lambda draw: _system(draw, differentiable(draw)),
     judge=having(_solves),
     usual=needing_pivots,
     build=with_sides,
@@ -194,6 +204,7 @@ def _solves_triangle(
 linalg_spec(
     "solve_triangular",
     cases=_triangular_cases,
+    gradient_cases=_triangular_cases,
     judge=having(_solves_triangle),
     usual=well_conditioned,
     build=lambda a, draw: replace(with_sides(a, draw), kwargs={"upper": False}),

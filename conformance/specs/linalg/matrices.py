@@ -67,6 +67,15 @@ def ill_conditioned(fill: Fill) -> Tensor:
     return with_spectrum(fill, lambda places: eps ** (places / 2), hermitian=False)
 
 
+def separated(fill: Fill) -> Tensor:
+    """Its singular values are distinct and near 1, so every factor has a modest derivative."""
+    return with_spectrum(fill, lambda places: 1.5 - places, hermitian=False)
+
+
+def separated_and_definite(fill: Fill) -> Tensor:
+    return with_spectrum(fill, lambda places: 1.5 - places, hermitian=True)
+
+
 def rank_deficient(fill: Fill) -> Tensor:
     """A product of small integers, so that no rounding adds to its rank."""
     *batch, rows, columns = fill.shape
@@ -140,6 +149,13 @@ def matrices(
         return draw.tensor(name, size, values=kind, layout="contiguous").expanded([count])
     batch = draw.choice("batch rank", {1: [count], 0: [], 2: [2, count // 2]})
     return draw.tensor(name, (*batch, *size), values=kind, lead=True)
+
+
+def differentiable(draw: Draw, *, square: bool = True, kind: Values = separated) -> Recipe:
+    """The lead operand in a case of the backward pass."""
+    options = (4, 0, 1, 2, 3, 7, 9, 16)
+    size = (side(draw, "n", options),) * 2 if square else rectangle(draw, options)
+    return matrices(draw, size, kind, cost=30)
 
 
 def sides(draw: Draw, a: Recipe, rows: int, *, vectors: bool = True, left: bool = True) -> Recipe:
@@ -224,6 +240,10 @@ def check_solution(x: Tensor, product: Tensor, b: Tensor, norm: Tensor, slack: f
     compare(product, b.expand(product.shape), allowed, name="product A·X", rule="2·slack·‖A‖·‖x‖")
 
 
+def _plain_copy(x: Tensor) -> Tensor:
+    return x.resolve_conj().resolve_neg().contiguous().cpu()
+
+
 def on_plain_copies(function: Callable[..., Any]) -> Callable[..., Any]:
     """LAPACK's answer on any device: cuSOLVER's has other strides, and is slow on large batches.
 
@@ -232,7 +252,7 @@ def on_plain_copies(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def reference(*args: Any, **kwargs: Any) -> Any:
         device = next(x.device for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor))
-        plain = tree_map_only(Tensor, lambda x: resolved(x).contiguous().cpu(), (args, kwargs))
+        plain = tree_map_only(Tensor, _plain_copy, (args, kwargs))
         return tree_map_only(Tensor, lambda x: x.to(device), function(*plain[0], **plain[1]))
 
     return reference
@@ -286,6 +306,7 @@ def linalg_spec(
         "light": True,
         "errors": refused | (errors or {}),
         "huge": huge,
+        "gradient_cases": lambda draw: build(differentiable(draw, square=square), draw),
         "fill": lambda **arguments: {"A": usual},
         "typical": lambda draw, rows, width: of(rows // 8, width // 64, width // 64)(draw),
     }

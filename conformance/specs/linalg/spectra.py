@@ -13,13 +13,14 @@ from conformance.bounds import Answer, Inputs, Verify, within
 from conformance.comparison import compare, require, widened
 from conformance.draw import Draw
 from conformance.recipes import Arguments, Recipe, call
-from conformance.spec import Invalid
+from conformance.spec import Invalid, StrictGradient
 from conformance.specs.common import some_values
 from conformance.specs.linalg.matrices import (
     ANY_MATRIX,
     ITERATED_SIDES,
     as_columns,
     check_orthogonal,
+    differentiable,
     far_from_one,
     having,
     identity,
@@ -36,6 +37,7 @@ from conformance.specs.linalg.matrices import (
     rectangle,
     rounding,
     second_holds_nan,
+    separated_and_definite,
     side,
     sides,
     well_conditioned,
@@ -84,7 +86,28 @@ def _is_eigh(got: Sequence[Tensor], slack: float, a: Tensor, UPLO: str = "L") ->
     compare(product, a, allowed, name="product V·Λ·Vᴴ", rule="4·slack·‖A‖")
 
 
-linalg_spec("eigh", cases=_eigh_cases, judge=having(_is_eigh), fails_on=second_holds_nan)
+def _phases(*pairs: tuple[Tensor, Tensor]) -> Tensor:
+    """What turns the columns of the second of each pair towards those of the first."""
+    overlap = sum((own.conj() * given).sum(-2, keepdim=True) for given, own in pairs)
+    assert isinstance(overlap, Tensor)
+    return overlap / overlap.abs()
+
+
+def _aligned_eigh(got: Sequence[Tensor], a: Tensor, UPLO: str) -> tuple[Tensor, Tensor]:
+    values, vectors = torch.linalg.eigh(a, UPLO)
+    return values, vectors * _phases((got[1], vectors))
+
+
+linalg_spec(
+    "eigh",
+    cases=_eigh_cases,
+    gradient_cases=lambda draw: call(
+        differentiable(draw, kind=separated_and_definite), draw.choice("UPLO", ("L", "U"))
+    ),
+    aligned=_aligned_eigh,
+    judge=having(_is_eigh),
+    fails_on=second_holds_nan,
+)
 
 
 def _svd_cases(draw: Draw) -> Arguments:
@@ -103,7 +126,21 @@ def _is_svd(got: Sequence[Tensor], slack: float, a: Tensor, *_: Any, **options: 
     compare(product, a, allowed, name="product U·S·Vh", rule="4·slack·‖A‖")
 
 
-linalg_spec("svd", cases=_svd_cases, judge=having(_is_svd), square=False, fails_on=second_holds_nan)
+def _aligned_svd(got: Sequence[Tensor], a: Tensor, full_matrices: bool) -> tuple[Tensor, ...]:
+    u, values, vh = torch.linalg.svd(a, full_matrices)
+    phases = _phases((got[0], u), (got[2].mH, vh.mH))
+    return u * phases, values, vh * phases.mH
+
+
+linalg_spec(
+    "svd",
+    cases=_svd_cases,
+    gradient_cases=lambda draw: call(differentiable(draw, square=False), full_matrices=False),
+    aligned=_aligned_svd,
+    judge=having(_is_svd),
+    square=False,
+    fails_on=second_holds_nan,
+)
 
 
 class _Truncated(NamedTuple):
@@ -194,6 +231,12 @@ def _pinv_cases(draw: Draw) -> Arguments:
     return call(a, hermitian=is_hermitian, **options)
 
 
+def _differentiable_pinv(draw: Draw) -> Arguments:
+    if draw.flag("hermitian", one_in=4):
+        return call(differentiable(draw, kind=separated_and_definite), hermitian=True)
+    return call(differentiable(draw, square=False))
+
+
 def _pinv_judge(inputs: Inputs) -> Verify:
     def truncated(
         a: Tensor, rcond: Any = None, hermitian: bool = False, atol: Any = None, rtol: Any = None
@@ -214,6 +257,7 @@ linalg_spec(
     "pinv",
     cases=_pinv_cases,
     judge=_pinv_judge,
+    gradient_cases=_differentiable_pinv,
     usual=well_conditioned,
     square=False,
     fails_on=second_holds_nan,
@@ -244,6 +288,21 @@ def _lstsq(
         none if driver == "gels" else found.rank[..., 0, 0].contiguous(),
         (none if driver in ("gels", "gelsy") else found.values[..., 0, :]).to(real).contiguous(),
     )
+
+
+def _differentiable_lstsq(draw: Draw) -> Arguments:
+    a, driver = differentiable(draw, square=False), draw.choice("driver", ("gels", "gelsy", None))
+    return call(a, sides(draw, a, a.shape[-2]), driver=driver)
+
+
+def _lstsq_at_full_rank(A: Tensor, B: Tensor, *, driver: str | None) -> tuple[Tensor, ...]:
+    """By the normal equations. The singular values count as constants, as they do in PyTorch."""
+    *constants, rank, values = _lstsq(A.detach(), B.detach(), driver=driver)
+    b, (rows, columns) = as_columns(A, B, B), A.shape[-2:]
+    inverse = (A.mH @ A).inverse() @ A.mH if rows > columns else A.mH @ (A @ A.mH).inverse()
+    x = inverse @ b
+    squares = (A @ x - b).abs().square().sum(-2) if constants[1].numel() else constants[1]
+    return x[..., 0] if is_vector(A, B) else x, squares, rank, values
 
 
 def _cutoff(a: Tensor, rcond: float | None, driver: str | None, strict: bool = False) -> float:
@@ -289,6 +348,8 @@ linalg_spec(
     reference=on_plain_copies(_lstsq),
     cases=_lstsq_cases,
     judge=_lstsq_judge,
+    gradient_cases=_differentiable_lstsq,
+    strict_gradient=StrictGradient((), _lstsq_at_full_rank),
     usual=well_conditioned,
     build=with_sides,
     square=False,
@@ -360,5 +421,7 @@ linalg_spec(
     dtypes=(*FLOATS, *COMPLEX),
     judge=within(_exponential_allowance, "1 ulp + 2·slack·(1 + ‖A‖)·e^μ"),
     usual=of_norm_two,
+    gradient_cases=lambda draw: call(differentiable(draw, kind=of_norm_two)),
+    strict_gradient=StrictGradient((), torch.linalg.matrix_exp),
     out=False,
 )

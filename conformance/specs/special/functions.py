@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy
@@ -17,7 +18,7 @@ from conformance import shapes, values
 from conformance.bounds import Answer, within
 from conformance.draw import Draw
 from conformance.recipes import Arguments, call
-from conformance.spec import built_in
+from conformance.spec import StrictGradient, built_in
 from conformance.specs.elementwise.cases import (
     NOT_A_TENSOR,
     function_error,
@@ -61,6 +62,16 @@ def _placeholder(value: Any, dtype: torch.dtype) -> Any:
     return torch.empty_strided(value.shape, value.stride(), dtype=dtype, device=value.device)
 
 
+def _sloped(derivative: Callable[..., Tensor], *constants: Any) -> Callable[[Tensor], Tensor]:
+    """Only its derivative matters. SciPy's functions have none, and PyTorch's are rough."""
+
+    def line(x: Tensor) -> Tensor:
+        given = (torch.as_tensor(each, dtype=torch.float64) for each in (*constants, x.detach()))
+        return x * derivative(*torch.broadcast_tensors(*given))
+
+    return line
+
+
 def _landmarks(*points: float) -> values.Values:
     def landmarks(fill: values.Fill) -> Tensor:
         """On and beside the poles, zeros and seams."""
@@ -95,6 +106,37 @@ def _declare(
     )
 
 
+def _by_order(name: str, order: int) -> Callable[[Tensor], Tensor]:
+    return lambda x: _scipy(name, torch.tensor(order), x)
+
+
+def _bell(x: Tensor) -> Tensor:
+    return 2 / math.sqrt(math.pi) * (-x * x).exp()
+
+
+def _trigamma(x: Tensor) -> Tensor:
+    """SciPy's takes time in proportion to a negative x."""
+    positive = _scipy("polygamma", torch.tensor(1), torch.where(x < 0, 1 - x, x))
+    return torch.where(
+        x < 0, (math.pi / (math.pi * (x - x.round())).sin()) ** 2 - positive, positive
+    )
+
+
+_DERIVATIVES: dict[str, Callable[[Tensor], Tensor]] = {
+    "erf": _bell,
+    "erfc": lambda x: -_bell(x),
+    "erfinv": lambda x: 1 / _bell(_scipy("erfinv", x)),
+    "gamma": lambda x: _scipy("gamma", x) * _scipy("psi", x),
+    "gammaln": lambda x: _scipy("psi", x),
+    "digamma": _trigamma,
+    **{f"bessel_{c}{n}": _by_order(f"{c}vp", n) for c in "jy" for n in (0, 1)},
+    **{f"i{n}": _by_order("ivp", n) for n in (0, 1)},
+    **{f"modified_bessel_k{n}": _by_order("kvp", n) for n in (0, 1)},
+}
+_DOMAINS = {"erfinv": values.between(-0.99, 0.99)}
+_DOMAINS |= {x: values.between(0.01, 20) for x in _DERIVATIVES if x[-2] in "yk" or "gamma" in x}
+
+
 def _unary(
     name: str,
     function: str | Callable[[Tensor], Tensor],
@@ -112,6 +154,13 @@ def _unary(
         kind = draw.choice("values", (scattered, _landmarks(*points), values.special))
         return call(draw.tensor("input", shapes.shape(draw), values=kind, lead=True))
 
+    def gradient_cases(draw: Draw) -> Arguments:
+        kind = _DOMAINS.get(name, values.between(-20, 20))
+        return call(draw.tensor("input", shapes.shape(draw), values=kind, lead=True))
+
+    if derivative := _DERIVATIVES.get(name):
+        fields["strict_gradient"] = StrictGradient((), _sloped(derivative))
+        fields["gradient_cases"] = gradient_cases
     errors = {"number": NOT_A_TENSOR, "complex": unsupported(torch.complex64, "input")}
     _declare(
         name, reference, slack, rule and f", + eps·{rule}", cases=cases, errors=errors, **fields
@@ -164,6 +213,7 @@ _unary("erfinv", "erfinv", (0, 1, -1, 0.5, 0.99903))
 _unary("gamma", _gamma, _POLES, _growth, "4·|x·result|")
 _unary("gammaln", torch.lgamma, _POLES, _reflection, "8·log(3 + |x|) below 3")
 _unary("digamma", "psi", _POLES, _cotangent, "(8·log(3 + |x|) below 3, + 4·result² below -1/2)")
+_unary("trigamma", _trigamma, _POLES, lambda exact, x: 8 * exact.abs(), "8·|result|")
 _ZEROS = (0, 4, 0.8935769662791675, 2.197141326031017, 2.404825557695773, 3.831705970207512, 1e4)
 for _name in ("j0", "j1", "y0", "y1"):
     _unary(f"bessel_{_name}", _name, _ZEROS, _waves, "(8 + |x|)/√|x|")
@@ -269,7 +319,18 @@ def _upper_gamma(a: Tensor, x: Tensor) -> Tensor:
     return torch.where(is_doubtful & (x > 0), stepped_down, _scipy("gammaincc", a, x))
 
 
-def _incomplete_gamma(name: str, function: Callable[[Tensor, Tensor], Tensor]) -> None:
+def _gamma_density(a: Tensor, x: Tensor) -> Tensor:
+    return (_scipy("xlogy", a - 1, x) - x - _scipy("gammaln", a)).exp()
+
+
+def _of_a_constant_shape(draw: Draw) -> Arguments:
+    shape, kind = shapes.shape(draw), values.between(0.01, 30)
+    constant = replace(draw.tensor("input", shape[-1:], values=kind), frozen=True)
+    x = draw.tensor("other", shape, values=kind, lead=True)
+    return call(draw.choice("input", {"a tensor": constant, **_NUMBERS}), x)
+
+
+def _incomplete_gamma(name: str, function: Callable[[Tensor, Tensor], Tensor], sign: int) -> None:
     _declare(
         name,
         lambda input, other: _in_double(function, input, other),
@@ -278,8 +339,10 @@ def _incomplete_gamma(name: str, function: Callable[[Tensor, Tensor], Tensor]) -
         cases=_pair("input", "other", _ends),
         fill=lambda input, other: {"input": _shapes, "other": _shapes},
         errors={"shapes": mismatched("input", "other")},
+        gradient_cases=_of_a_constant_shape,
+        strict_gradient=StrictGradient((), lambda a, x: sign * _sloped(_gamma_density, a)(x)),
     )
 
 
-_incomplete_gamma("gammainc", lambda a, x: _scipy("gammainc", a, x))
-_incomplete_gamma("gammaincc", _upper_gamma)
+_incomplete_gamma("gammainc", lambda a, x: _scipy("gammainc", a, x), 1)
+_incomplete_gamma("gammaincc", _upper_gamma, -1)

@@ -40,13 +40,13 @@ class _Shift(Roll):
 _fftshift, _ifftshift = _Shift("fft.fftshift", 1), _Shift("fft.ifftshift", -1)
 
 
-@operation
+@operation(gradient="fourier.FFTSHIFT")
 def fftshift(input: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
     """A spectrum with frequency zero moved to the middle of `dim`, as `torch.fft.fftshift`."""
     return _fftshift(input, dim)
 
 
-@operation
+@operation(gradient="fourier.IFFTSHIFT")
 def ifftshift(input: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
     """The inverse of `fftshift`, from which it differs at odd sizes, as `torch.fft.ifftshift`."""
     return _ifftshift(input, dim)

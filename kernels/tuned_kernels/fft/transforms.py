@@ -21,7 +21,7 @@ _rfft2 = Fourier("rfft2", "s", half="sink")
 _irfft2 = Fourier("irfft2", "s", half="source", is_inverse=True)
 
 
-@operation
+@operation(gradient="fourier.FFT")
 def fft(
     input: Tensor,
     n: int | None = None,
@@ -34,7 +34,7 @@ def fft(
     return _fft.along_one(input, n, dim, norm, out)
 
 
-@operation
+@operation(gradient="fourier.IFFT")
 def ifft(
     input: Tensor,
     n: int | None = None,
@@ -47,7 +47,7 @@ def ifft(
     return _ifft.along_one(input, n, dim, norm, out)
 
 
-@operation
+@operation(gradient="fourier.RFFT")
 def rfft(
     input: Tensor,
     n: int | None = None,
@@ -60,7 +60,7 @@ def rfft(
     return _rfft.along_one(input, n, dim, norm, out)
 
 
-@operation
+@operation(gradient="fourier.IRFFT")
 def irfft(
     input: Tensor,
     n: int | None = None,
@@ -73,7 +73,7 @@ def irfft(
     return _irfft.along_one(input, n, dim, norm, out)
 
 
-@operation
+@operation(gradient="fourier.FFT2")
 def fft2(
     input: Tensor,
     s: Sequence[int] | None = None,
@@ -86,7 +86,7 @@ def fft2(
     return _fft2.along_many(input, s, dim, norm, out)
 
 
-@operation
+@operation(gradient="fourier.IFFT2")
 def ifft2(
     input: Tensor,
     s: Sequence[int] | None = None,
@@ -99,7 +99,7 @@ def ifft2(
     return _ifft2.along_many(input, s, dim, norm, out)
 
 
-@operation
+@operation(gradient="fourier.RFFT2")
 def rfft2(
     input: Tensor,
     s: Sequence[int] | None = None,
@@ -112,7 +112,7 @@ def rfft2(
     return _rfft2.along_many(input, s, dim, norm, out)
 
 
-@operation
+@operation(gradient="fourier.IRFFT2")
 def irfft2(
     input: Tensor,
     s: Sequence[int] | None = None,

@@ -11,7 +11,7 @@ from tuned_kernels.runtime.gradient import CallCondition, Gradient, NoRules, Rul
 from tuned_kernels.runtime.op import OPS, Op
 from tuned_kernels.runtime.registry import DECLARED
 
-_RESULTS = {"result": 0, "second_result": 1}
+_RESULTS = {"result": 0, "second_result": 1, "third_result": 2}
 
 
 class Saved(NamedTuple):

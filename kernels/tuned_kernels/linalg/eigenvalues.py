@@ -74,7 +74,7 @@ class _Eigh(LinalgOp):
 _eigh = _Eigh("eigh", "eigh", options=("UPLO",), has_vendor=True)
 
 
-@operation
+@operation(gradient="factorisations.EIGH")
 def eigh(
     A: Tensor, UPLO: str = "L", *, out: Sequence[Tensor] | None = None
 ) -> tuple[Tensor, Tensor]:

@@ -137,7 +137,7 @@ _solve = _Solve("solve", "lu", operands=("A", "B"), options=("left",), has_vendo
 _det, _slogdet = _Determinant("det", "lu"), _Determinant("slogdet", "lu")
 
 
-@operation
+@operation(gradient="factorisations.LU_FACTOR")
 def lu_factor(
     A: Tensor, *, pivot: bool = True, out: Sequence[Tensor] | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -149,13 +149,13 @@ def lu_factor(
     return returns.linalg_lu_factor(_lu_factor.run((A,), options, out))
 
 
-@operation
+@operation(gradient="solvers.INV")
 def inv(A: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The inverse of each matrix, as `torch.linalg.inv`. Raises `LinAlgError` if one has none."""
     return _inv.run((A,), (), out)
 
 
-@operation
+@operation(gradient="solvers.SOLVE")
 def solve(A: Tensor, B: Tensor, *, left: bool = True, out: Tensor | None = None) -> Tensor:
     """The X with `A @ X = B`, or unless `left` with `X @ A = B`, as `torch.linalg.solve`.
 
@@ -164,13 +164,13 @@ def solve(A: Tensor, B: Tensor, *, left: bool = True, out: Tensor | None = None)
     return _solve.run((A, B), (flag(_solve.name, "left", left),), out)
 
 
-@operation
+@operation(gradient="solvers.DET")
 def det(A: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The determinant of each matrix, as `torch.linalg.det`."""
     return _det.run((A,), (), out)
 
 
-@operation
+@operation(gradient="solvers.SLOGDET")
 def slogdet(A: Tensor, *, out: Sequence[Tensor] | None = None) -> tuple[Tensor, Tensor]:
     """Each determinant's sign, and the logarithm of its size, as `torch.linalg.slogdet`."""
     return returns.linalg_slogdet(_slogdet.run((A,), (), out))

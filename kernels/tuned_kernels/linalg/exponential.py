@@ -34,7 +34,7 @@ class _Exponential(LinalgOp):
 _matrix_exp = _Exponential("matrix_exp", "exponential")
 
 
-@operation
+@operation(gradient="solvers.MATRIX_EXP")
 def matrix_exp(A: Tensor) -> Tensor:
     """The sum of `A^k / k!`, as `torch.linalg.matrix_exp`."""
     return _matrix_exp.run((A,))

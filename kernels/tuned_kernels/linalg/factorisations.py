@@ -81,7 +81,7 @@ _cholesky = _Cholesky("cholesky", "cholesky", options=("upper",), has_vendor=Tru
 _qr = _QR("qr", "qr", options=("mode",), has_vendor=True)
 
 
-@operation
+@operation(gradient="factorisations.CHOLESKY")
 def cholesky(A: Tensor, *, upper: bool = False, out: Tensor | None = None) -> Tensor:
     """The triangle L with `A = L @ L.mH`, as `torch.linalg.cholesky`.
 
@@ -90,7 +90,7 @@ def cholesky(A: Tensor, *, upper: bool = False, out: Tensor | None = None) -> Te
     return _cholesky.run((A,), (flag(_cholesky.name, "upper", upper),), out)
 
 
-@operation
+@operation(gradient="factorisations.QR")
 def qr(
     A: Tensor, mode: str = "reduced", *, out: Sequence[Tensor] | None = None
 ) -> tuple[Tensor, Tensor]:

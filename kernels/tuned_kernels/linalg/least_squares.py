@@ -169,7 +169,7 @@ def _tolerance(name: str, value: Any, A: Any) -> tuple[Tensor | None, float | No
     return None, real(_pinv.name, name, value)
 
 
-@operation
+@operation(gradient="solvers.PINV")
 def pinv(
     A: Tensor,
     rcond: float | Tensor | None = None,
@@ -192,7 +192,7 @@ def pinv(
     return _pinv.run((A, atol_tensor, rtol_tensor), options, out)
 
 
-@operation
+@operation(gradient="solvers.LSTSQ")
 def lstsq(
     A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | None = None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:

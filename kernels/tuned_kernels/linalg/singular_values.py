@@ -142,7 +142,7 @@ class _Svd(LinalgOp):
 _svd = _Svd("svd", "svd", options=("full_matrices",), has_vendor=True)
 
 
-@operation
+@operation(gradient="factorisations.SVD")
 def svd(
     A: Tensor,
     full_matrices: bool = True,

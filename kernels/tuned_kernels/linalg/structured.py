@@ -87,7 +87,7 @@ _banded = _Banded(
 )
 
 
-@operation
+@operation(gradient="solvers.SOLVE_TRIANGULAR")
 def solve_triangular(
     A: Tensor,
     B: Tensor,

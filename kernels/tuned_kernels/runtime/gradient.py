@@ -4,7 +4,7 @@ A rule is a function whose parameters say what it needs, and only that is saved 
 
     an operand or option   by its name; "*tensors" gives `tensors`, a list
     `input_shape`          an operand's shape, and likewise `tensors_shape`
-    `result`               the op's first result, and likewise `second_result`
+    `result`               the op's first result, and likewise `second_result` and `third_result`
     `grad`, `grads`        the gradient of the first result, or of each, with None for any unused
     `needs`                the names of the operands that need a gradient
 

@@ -20,6 +20,7 @@ from tuned_kernels.special.functions import (
     i1,
     modified_bessel_k0,
     modified_bessel_k1,
+    trigamma,
 )
 
 __all__ = [
@@ -41,4 +42,5 @@ __all__ = [
     "i1",
     "modified_bessel_k0",
     "modified_bessel_k1",
+    "trigamma",
 ]

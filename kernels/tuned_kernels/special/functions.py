@@ -35,6 +35,15 @@ modified_bessel_k0 = _bessel("modified_bessel_k0", "k", 0, f"modified {_SECOND}"
 modified_bessel_k1 = _bessel("modified_bessel_k1", "k", 1, f"modified {_SECOND}")
 
 
+_trigamma = Special("trigamma", "Polygamma<T>::trigamma(input)", "polygamma.cuh", "input")
+
+
+@operation(is_internal=True)
+def trigamma(input: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """The derivative of `digamma`."""
+    return _trigamma.run((input,), (), out)
+
+
 def _incomplete(name: str, formula: str, *operands: str) -> Special:
     return Special(name, f"Incomplete<T>::{formula}", "incomplete.cuh", *operands)
 
@@ -62,7 +71,7 @@ def betainc(
     return _betainc.run((a, b, x), (), out)
 
 
-@operation
+@operation(gradient="special.GAMMAINC")
 def gammainc(input: Tensor | float, other: Tensor | float, *, out: Tensor | None = None) -> Tensor:
     """The share of the gamma distribution of shape `input` that lies below `other`.
 
@@ -71,7 +80,7 @@ def gammainc(input: Tensor | float, other: Tensor | float, *, out: Tensor | None
     return _gammainc.run((input, other), (), out)
 
 
-@operation
+@operation(gradient="special.GAMMAINCC")
 def gammaincc(input: Tensor | float, other: Tensor | float, *, out: Tensor | None = None) -> Tensor:
     """`1 - gammainc(input, other)` without the cancellation, as `torch.special.gammaincc`."""
     return _gammaincc.run((input, other), (), out)

@@ -55,6 +55,6 @@ def unary(name: str, function: str, doc: str, header: str | None = None) -> Unar
     def run(input: Tensor, *, out: Tensor | None = None) -> Tensor:
         return op.run((input,), (), out)
 
-    public = operation(named(run, name, doc))
+    public = operation(named(run, name, doc), gradient=f"special.{name.upper()}")
     public.__module__ = __package__
     return public
