@@ -24,14 +24,26 @@ _OVERWRITING = ("copy_", "fill_")
 
 
 class _Tape(NamedTuple):
-    """If a call `writes`, its first input is the tensor written. `first` is that of an operand."""
+    """If a call `writes`, its first input is the tensor written. `first` is that of an operand.
+
+    The steps read the operands in the slots `reads`, and the `results` of those numbers.
+    """
 
     op: Op[Any]
-    options: tuple[Any, ...]
     steps: Sequence[Step]
     forward: Callable[..., tuple[Any, ...]] | None
     writes: bool
     first: int
+    reads: frozenset[int]
+    results: frozenset[int]
+    has_conditions: bool
+
+    @classmethod
+    def of(cls, op: Op[Any], steps: list[Step], forward: Any, writes: bool) -> _Tape:
+        reads = frozenset().union(*[step.reads for step in steps])
+        results = frozenset().union(*[step.results for step in steps])
+        first, has_conditions = int(op.name in _OVERWRITING), any(x.only_for for x in steps)
+        return cls(op, steps, forward, writes, first, reads, results, has_conditions)
 
 
 def differentiate(
@@ -44,29 +56,31 @@ def differentiate(
         with torch.no_grad():
             return op.run(operands, options, out)
     needed = tuple([n for n, each in enumerate(operands) if getattr(each, "requires_grad", False)])
+    call = op, options, len(operands), needed, out is not None
     try:
-        steps, forward = _steps(op, options, len(operands), needed)
+        tape = _tape(*call)
     except TypeError:  # A symbolic size, or a bad option, has no hash.
-        steps, forward = _steps.__wrapped__(op, options, len(operands), needed)
-    if steps is None:
+        tape = _tape.__wrapped__(*call)
+    if tape is None:
         return None
-    steps = [step for step in steps if not step.only_for or step.only_for(operands, options)]
-    first = int(op.name in _OVERWRITING)
+    if tape.has_conditions:
+        steps = [x for x in tape.steps if not x.only_for or x.only_for(operands, options)]
+        tape = _Tape.of(op, steps, tape.forward, tape.writes)
     if out is not None:
-        _check_target(op, out, is_allowed=bool(first) or out is operands[0])
-    tape = _Tape(op, options, steps, forward, out is not None, first)
-    return _Recorded.apply(tape, *[out] * first, *operands)  # type: ignore[no-untyped-call]
+        _check_target(op, out, is_allowed=bool(tape.first) or out is operands[0])
+    inputs = (out, *operands) if tape.first else operands
+    return _Recorded.apply(tape, options, *inputs)  # type: ignore[no-untyped-call]
 
 
 @lru_cache(maxsize=4096)
-def _steps(
-    op: Op[Any], options: tuple[Any, ...], count: int, needed: tuple[int, ...]
-) -> tuple[list[Step] | None, Callable[..., tuple[Any, ...]] | None]:
-    """With the op's own forward pass. There are none unless each needed gradient has a rule."""
+def _tape(
+    op: Op[Any], options: tuple[Any, ...], count: int, needed: tuple[int, ...], writes: bool
+) -> _Tape | None:
+    """None unless each needed gradient has a rule."""
     makers, forward = backward_of(op)
     steps = [step for make in makers for step in make(op, options, count, needed)]
     covered = {slot for step in steps for slot in step.slots}
-    return steps if makers and covered.issuperset(needed) else None, forward
+    return _Tape.of(op, steps, forward, writes) if makers and covered.issuperset(needed) else None
 
 
 def _check_target(op: Op[Any], out: Any, *, is_allowed: bool) -> None:
@@ -91,10 +105,9 @@ def _check_target(op: Op[Any], out: Any, *, is_allowed: bool) -> None:
 
 class _Recorded(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tape: _Tape, *inputs: Any) -> Any:
+    def forward(ctx: Any, tape: _Tape, options: tuple[Any, ...], *inputs: Any) -> Any:
         op, operands, out = tape.op, inputs[tape.first :], inputs[0] if tape.writes else None
-        reads = frozenset().union(*[step.reads for step in tape.steps])
-        kept = [each if slot in reads else None for slot, each in enumerate(operands)]
+        kept = [each if slot in tape.reads else None for slot, each in enumerate(operands)]
         # Autograd does not know what a tensor that is made in here depends on.
         ctx.saves_untracked = tape.forward is not None
         if out is not None:
@@ -105,17 +118,18 @@ class _Recorded(torch.autograd.Function):
                 kept = [before if each is out else each for each in kept]
             ctx.mark_dirty(out)
         if tape.forward:
-            results = tape.forward(op, operands, tape.options)
+            results = tape.forward(op, operands, options)
             result = results[0]
         else:
-            result = op.run(operands, tape.options, out)
+            result = op.run(operands, options, out)
             results = result if isinstance(result, tuple) else (result,)
-        wanted = frozenset().union(*[step.results for step in tape.steps])
-        kept += [each if n in wanted else None for n, each in enumerate((*results, None))]
+        if tape.results:
+            kept += [each if n in tape.results else None for n, each in enumerate((*results, None))]
 
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*[each if isinstance(each, Tensor) else None for each in kept])
-        ctx.tape, ctx.numbers = tape, [None if isinstance(each, Tensor) else each for each in kept]
+        ctx.tape, ctx.options = tape, options
+        ctx.numbers = [None if isinstance(each, Tensor) else each for each in kept]
         ctx.kinds = [
             (each.shape, each.dtype, each.device) if isinstance(each, Tensor) else ((), None, None)
             for each in inputs
@@ -125,26 +139,30 @@ class _Recorded(torch.autograd.Function):
     @staticmethod
     @never_compiled
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        tape, kinds, needs = ctx.tape, ctx.kinds, ctx.needs_input_grad[1:]
+        tape, kinds, needs = ctx.tape, ctx.kinds, ctx.needs_input_grad[2:]
         if ctx.saves_untracked and torch.is_grad_enabled():
             refuse_second_gradient(tape.op.operation, " in place" if tape.writes else "")
         found: list[Tensor | None] = [None] * len(kinds)
-        if not all(each is None or is_empty(each.shape) for each in grads):
+        if [each for each in grads if each is not None and not is_empty(each.shape)]:
             pairs = zip(ctx.saved_tensors, ctx.numbers, strict=True)
             kept = [number if tensor is None else tensor for tensor, number in pairs]
             shapes = [shape for shape, _, _ in kinds[tape.first :]]
-            saved = Saved(kept[: len(shapes)], shapes, tape.options, kept[len(shapes) :], grads)
+            saved = Saved(kept[: len(shapes)], shapes, ctx.options, kept[len(shapes) :], grads)
             # Autocast has had its say, in the dtypes that were saved.
             with compat.DisableAutocast():
                 for step in tape.steps:
                     places = [tape.first + slot for slot in step.slots]
-                    if all(is_empty(kinds[place][0]) for place in places if needs[place]):
+                    if not [at for at in places if needs[at] and not is_empty(kinds[at][0])]:
                         continue
                     for place, grad in zip(places, step.run(saved), strict=False):
                         if needs[place] and grad is not None:
                             found[place] = fitted(grad, *kinds[place])
         # Where a view was written, autograd would take None for the gradient of its whole base.
-        return None, *[
-            zero(*kind) if is_needed and grad is None else grad
-            for grad, kind, is_needed in zip(found, kinds, needs, strict=True)
-        ]
+        return (
+            None,
+            None,
+            *[
+                zero(*kind) if is_needed and grad is None else grad
+                for grad, kind, is_needed in zip(found, kinds, needs, strict=True)
+            ],
+        )

@@ -18,7 +18,10 @@ from tuned_kernels.runtime.operands import Number
 
 def is_empty(shape: Sequence[int]) -> bool:
     """A symbolic size is never asked, as it may depend on data."""
-    return any(type(size) is int and not size for size in shape)
+    for size in shape:  # noqa: SIM110 (A generator would cost each backward pass a microsecond.)
+        if type(size) is int and not size:
+            return True
+    return False
 
 
 def refuse_second_gradient(op: str, where: str = "") -> NoReturn:
@@ -73,6 +76,9 @@ def summed_dims(grad: Tensor, shape: Sequence[int]) -> list[int]:
 
 def fitted(grad: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """The gradient of an operand of this shape, from that of the operand as it was broadcast."""
+    is_plain = type(grad) is Tensor  # A traced one may have sizes that must not be compared.
+    if is_plain and grad.shape == shape and grad.dtype is dtype and grad.device == device:
+        return grad
     if grad.ndim < len(shape):
         grad = grad[(None,) * (len(shape) - grad.ndim)]
     if dims := summed_dims(grad, shape):
