@@ -99,7 +99,7 @@ def test_a_norm_is_swapped_however_it_is_written(formula, kind, device):
     ],
 )
 def test_a_look_alike_of_a_norm_is_left_alone_with_a_reason(formula, device):
-    report, ran = patched_and_same(Norm(formula), device)
+    report, ran = patched_and_same(Norm(formula).eval(), device)
     assert not report.swapped
     assert not ran
     assert sum(each.total() for each in report.left.values()) == 1

@@ -1,6 +1,7 @@
 """The logits that a patched model does not compute, unless they are read."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -135,3 +136,10 @@ def test_without_a_gradient_or_with_a_hook_the_logits_are_plain(heads):
         assert type(patched(x)) is torch.Tensor
     patched.register_forward_hook(lambda *_: None)
     assert type(patched(x)) is torch.Tensor
+
+
+def test_the_loss_is_swapped_where_products_may_use_tf32(device, request):
+    settings = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, settings, "fp32_precision", settings.fp32_precision))
+    settings.fp32_precision = "tf32"
+    assert kernels.patch(nn.Linear(WIDTH, CLASSES), device=device).swapped == {"loss": 1}

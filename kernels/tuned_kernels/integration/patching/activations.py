@@ -79,8 +79,8 @@ def recognise(module: nn.Module, trace: Trace, probe: Probe) -> ActivationSwap |
 
 
 def is_pointwise(trace: Trace) -> bool:
-    """As far as its inputs show. A layer that reads `training` may draw random numbers."""
-    return trace.is_leaf and not any(node.op == "get_attr" for node in trace.graph.nodes)
+    """As far as its inputs show."""
+    return trace.is_leaf and not (trace.tensors or trace.reads_its_mode)
 
 
 def key_of(module: nn.Module, trace: Trace) -> object:

@@ -44,6 +44,8 @@ _PRODUCTS, _SUMS = (operator.mul, torch.mul, "mul"), (operator.add, torch.add, "
 _ACTIVATION_NAMES = ("silu", "gelu", "relu", "sigmoid")
 # Parts of the names of the instructions whose effects a trace would miss.
 _UNTRACED = ("JUMP", "WITH", "DEREF", "STORE_SUBSCR", "STORE_GLOBAL", "STORE_ATTR", "IS_OP")
+# These names of torch's reach beyond tensors.
+_EFFECTS = ("cuda", "distributed", "profiler", "random", "manual_seed", "item", "tolist")
 
 
 class BlockSwap(Swap):
@@ -126,7 +128,7 @@ def _is_torchs(value: Any) -> bool:
 
 def _is_pure(module: nn.Module, name: str) -> bool:
     """Not a write in place, a question about torch's modes, or a function of the user's."""
-    if name.endswith("_") or name.startswith(("is_", "get_", "set_")):
+    if name.endswith("_") or name.startswith(("is_", "get_", "set_")) or name in _EFFECTS:
         return False
     member = vars(module).get(name, getattr(type(module), name, None))
     is_code = callable(member) or isinstance(member, property)

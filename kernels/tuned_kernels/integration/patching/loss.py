@@ -73,5 +73,7 @@ def recognise(head: nn.Module, probe: Probe) -> HeadSwap:
     def swapped(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return loss(deferred_linear(x, weight, bias, x.dtype))
 
-    probe.confirm(LOSS, swapped, own, [[probe.randn(6, 16), probe.randn(40, 16), probe.randn(40)]])
+    # In float32, the user's settings might let the products use TF32.
+    call = [probe.randn(*shape).double() for shape in ((6, 16), (40, 16), (40,))]
+    probe.confirm(LOSS, swapped, own, [call])
     return HeadSwap(probe.device)

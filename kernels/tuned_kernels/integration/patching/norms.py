@@ -91,9 +91,9 @@ class NormSwap(Swap):
         parameters, shape = [getattr(module, name) for name in self.norm.names], (self.norm.width,)
         if not (takes(self._device, x, *parameters) and self._settings.hold_for(module)):
             return None
-        if x.shape[-1:] != shape or any(each.shape != shape for each in parameters):
+        if not (1 < x.ndim < 5 and x.shape[-1] == shape[0] and _is_row_major(x)):
             return None
-        if not (1 < x.ndim < 5 and _is_row_major(x)):
+        if [each for each in parameters if each.shape != shape]:
             return None
         key = autocast_dtype(self._device), x.dtype, *[each.dtype for each in parameters]
         dtype = self._dtypes.of(key, lambda: own_forward(module)(module, x.new_ones(1, *shape)))
@@ -113,6 +113,8 @@ def _is_row_major(*tensors: Tensor) -> bool:
 def recognise(module: nn.Module, trace: Trace, probe: Probe) -> NormSwap | None:
     if not (trace.is_leaf and (_STEPS_OF_A_NORM & {*trace.steps} or is_named_a_norm(module))):
         return None
+    if trace.reads_its_mode:
+        raise LeftAlone(kind_by_name(module), "it may differ between training and evaluation")
     shapes = [tuple(getattr(module, name).shape) for name in trace.tensors]
     key = original_class(module), trace.settings, trace.tensors, *shapes
     norm = probe.once(key, partial(_identify, module, trace, shapes, probe))

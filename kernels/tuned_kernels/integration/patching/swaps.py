@@ -17,6 +17,7 @@ from tuned_kernels import _torch_compat as compat
 from tuned_kernels.runtime.dtypes import FLOATS
 
 _SWAP, _ORIGINAL = "_tuned_kernels_swap", "_tuned_kernels_original"
+_PLAIN = Tensor, nn.Parameter
 
 
 class LeftAlone(Exception):
@@ -39,15 +40,14 @@ class Swap(ABC):
 
 def takes(device: str, *tensors: object) -> bool:
     """Sharded and quantised tensors are subclasses. A memory-mapped one may be misaligned."""
-    return all(
-        type(each) in (Tensor, nn.Parameter)
-        and isinstance(each, Tensor)
-        and each.device.type == device
-        and each.dtype in FLOATS
-        and each.layout is torch.strided
-        and not (each.is_nested or each.data_ptr() % each.itemsize)
-        for each in tensors
-    )
+    each: Any
+    for each in tensors:
+        if type(each) not in _PLAIN or each.dtype not in FLOATS or each.is_nested:
+            return False
+        is_there = each.is_cuda if device == "cuda" else each.is_cpu
+        if not is_there or each.layout is not torch.strided or each.data_ptr() % each.itemsize:
+            return False
+    return True
 
 
 def autocast_dtype(device: str) -> torch.dtype | None:

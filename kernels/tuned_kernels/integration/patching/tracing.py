@@ -51,6 +51,11 @@ class Trace(NamedTuple):
         return self.arity == 1 and not self.children
 
     @property
+    def reads_its_mode(self) -> bool:
+        """Then it may differ in training, as dropout does."""
+        return any((x.op, x.target) == ("get_attr", "training") for x in self.graph.nodes)
+
+    @property
     def numbers(self) -> list[float]:
         """Every float among its settings and its constants."""
         found = [value for _, value in self.settings.values]
