@@ -296,12 +296,13 @@ def _differentiable_lstsq(draw: Draw) -> Arguments:
 
 
 def _lstsq_at_full_rank(A: Tensor, B: Tensor, *, driver: str | None) -> tuple[Tensor, ...]:
-    """By the normal equations. The singular values count as constants, as they do in PyTorch."""
-    *constants, rank, values = _lstsq(A.detach(), B.detach(), driver=driver)
+    """By the normal equations. The other reference tells which results are empty."""
+    _, squares, rank, values = _lstsq(A.detach(), B.detach(), driver=driver)
     b, (rows, columns) = as_columns(A, B, B), A.shape[-2:]
     inverse = (A.mH @ A).inverse() @ A.mH if rows > columns else A.mH @ (A @ A.mH).inverse()
     x = inverse @ b
-    squares = (A @ x - b).abs().square().sum(-2) if constants[1].numel() else constants[1]
+    squares = (A @ x - b).abs().square().sum(-2) if squares.numel() else squares
+    values = torch.linalg.svdvals(A) if values.numel() else values
     return x[..., 0] if is_vector(A, B) else x, squares, rank, values
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from tuned_kernels import linalg
 from tuned_kernels.elementwise import abs, add, div, eq, mul, neg, sub, where
 from tuned_kernels.gradients.matrices import on_diagonal, product, total
-from tuned_kernels.gradients.tensors import wide, zero
+from tuned_kernels.gradients.tensors import fitted, wide, zero
 from tuned_kernels.layout import cat, tril, triu
 from tuned_kernels.products import matmul
 from tuned_kernels.reduce import amax, prod
@@ -48,7 +48,7 @@ def _of_triangular(
     left: bool,
     unitriangular: bool,
 ) -> tuple[Tensor | None, Tensor]:
-    options = {"upper": not upper, "left": left, "unitriangular": unitriangular}
+    options: Any = {"upper": not upper, "left": left, "unitriangular": unitriangular}
     of_sides = linalg.solve_triangular(A.mH, grad, **options)
     if "A" not in needs:
         return None, of_sides
@@ -124,9 +124,8 @@ PINV: Gradient = by_operand(A=_of_pinv, atol=lambda: None, rtol=lambda: None)
 
 def _of_lstsq(
     grads: Sequence[Any], A: Tensor, B: Tensor, result: Tensor, rcond: Any, driver: Any
-) -> tuple[Tensor, Tensor]:
-    """Of the solution and the residuals. As in PyTorch, the singular values are constants."""
-    of_x, of_squares, *_ = grads
+) -> list[Tensor | None]:
+    of_x, of_squares, _, of_values = grads
     is_vector = _is_vector(A, B.shape)
     b, x = (each[..., None] if is_vector else each for each in (B, result))
     miss = sub(b, matmul(A, x))
@@ -141,9 +140,13 @@ def _of_lstsq(
     if of_squares is not None and of_squares.numel():
         of_b.append(mul(miss, mul(of_squares, 2)[..., None, :]))
         of_a.append(neg(matmul(of_b[-1], x.mH)))
-    if not of_b:
-        return zero(A.shape, A.dtype, A.device), zero(B.shape, B.dtype, B.device)
-    return total(*of_a), total(*of_b)[..., 0] if is_vector else total(*of_b)
+    if of_values is not None and of_values.numel():
+        u, _, vh = linalg.svd(A, full_matrices=False)
+        of_a.append(matmul(mul(u, of_values[..., None, :]), vh))
+    # The terms of a matrix that was broadcast over many systems have different shapes.
+    of_matrix = [fitted(each, A.shape, A.dtype, A.device) for each in of_a]
+    of_sides = [each[..., 0] if is_vector else each for each in of_b]
+    return [total(*terms) if terms else None for terms in (of_matrix, of_sides)]
 
 
 def _cutoff(a: Tensor, rcond: float | None, driver: str | None) -> float | None:

@@ -38,9 +38,9 @@ modified_bessel_k1 = _bessel("modified_bessel_k1", "k", 1, f"modified {_SECOND}"
 _trigamma = Special("trigamma", "Polygamma<T>::trigamma(input)", "polygamma.cuh", "input")
 
 
-@operation(is_internal=True)
+@operation
 def trigamma(input: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """The derivative of `digamma`."""
+    """The derivative of `digamma`, as `torch.special.polygamma(1, input)`."""
     return _trigamma.run((input,), (), out)
 
 

@@ -92,6 +92,7 @@ UNARY = {
     "gamma": (mp.gamma, [*GAMMAS, *POLES], relative, 10),
     "gammaln": (lambda x: mp.loggamma(x).real, [*GAMMAS, *POLES], reflected, 6),
     "digamma": (mp.digamma, [*GAMMAS, *POLES], reflected, 4),
+    "trigamma": (lambda x: mp.psi(1, x), [*GAMMAS, *POLES], relative, 5),
     **{
         f"bessel_j{n}": (bessel(mp.besselj, n), mirrored(WAVES + beside(*zeros)), envelope, 6)
         for n in (0, 1)
@@ -247,3 +248,16 @@ def test_the_second_kind_and_its_reference_are_right_at_subnormal_arguments(orde
     exact = torch.tensor([float(mp.besselk(order, each)) for each in x.tolist()], dtype=float)
     for function in (getattr(special, name), find_spec(f"special.{name}").reference):
         torch.testing.assert_close(function(x), exact, rtol=1e-15, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "right"), [("bessel_j1", 0.5), ("i1", 0.5), ("modified_bessel_k1", -inf)]
+)
+def test_a_gradient_at_zero_is_its_limit(name, right, device):
+    x = torch.zeros(1, device=device, requires_grad=True)
+    assert torch.autograd.grad(getattr(special, name)(x), x)[0].item() == right
+
+
+def test_a_shape_that_requires_a_gradient_is_refused(device):
+    with pytest.raises(RuntimeError, match="no backward"):
+        special.gammainc(torch.ones(1, device=device, requires_grad=True), 2.0)
