@@ -1,4 +1,4 @@
-"""The kernels that may spill registers in a default configuration, and why.
+"""The kernels, or the ops, that may spill registers in a default configuration, and why.
 
 Each has a limit, in bytes of spill stores as ptxas counts them, a little above the most that any
 supported NVRTC gives for any architecture. Stores on a path that seldom runs count too.
@@ -46,6 +46,10 @@ REASONS = {
         "sort_by_network": 16,
         "substitute": 32,
         "tridiagonal": 16,
+    },
+    "These ops save a few words around a call that runs for thousands of instructions.": {
+        "special.betaincinv": 96,
+        "special.gammaincinv": 128,
     },
     "`swept` holds 48 gathers in flight, which on sm_120 passes a thread's 255 registers.": {
         "gather_flat": 128,

@@ -28,7 +28,7 @@ def complaints(job):
     lines = compiled.log.splitlines()
     found = [line for line in lines if line.startswith("ptxas") and not _USUAL_LINE.match(line)]
     spilt = max(map(int, re.findall(r"(\d+) bytes spill stores", compiled.log)))
-    if spilt > (allowed := ALLOWED_BYTES.get(job.kernel.name, 0)):
+    if spilt > (allowed := ALLOWED_BYTES.get(job.op) or ALLOWED_BYTES.get(job.kernel.name, 0)):
         found.append(f"it spills {spilt} bytes, and spills.py allows {allowed}")
     return found
 

@@ -15,51 +15,28 @@ import torch
 from torch import Tensor
 
 from conformance import shapes, values
-from conformance.bounds import Answer, within
 from conformance.draw import Draw
 from conformance.recipes import Arguments, call
-from conformance.spec import StrictGradient, built_in
+from conformance.spec import StrictGradient
 from conformance.specs.elementwise.cases import (
     NOT_A_TENSOR,
-    function_error,
     lead,
     mismatched,
     operand,
-    promoted,
     scattered,
     unsupported,
 )
+from conformance.specs.special.common import (
+    NUMBERS,
+    Slack,
+    by_scipy,
+    declare,
+    in_double,
+    landmarks,
+    shape_parameters,
+    shares,
+)
 from tuned_kernels.runtime.dtypes import FLOATS
-
-_NUMBERS = {"3": 3, "0.5": 0.5, "1": 1}
-# SciPy gives 0 for some results below this, as a factor of them has underflowed.
-_SCIPY_UNDERFLOW = 1e-290
-Slack = Callable[..., Tensor | float]
-
-
-def _scipy(name: str, *arguments: Tensor) -> Tensor:
-    import scipy.special  # It takes a while, and most checks do not need it.
-
-    with numpy.errstate(all="ignore"):
-        result = getattr(scipy.special, name)(*(each.numpy(force=True) for each in arguments))
-    return torch.as_tensor(result, device=arguments[0].device)
-
-
-def _in_double(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    """`function` in double precision, with the dtype and strides of an elementwise result."""
-    operation = (torch.sqrt, torch.div, torch.addcmul)[len(arguments) - 1]
-    like = operation(*arguments)
-    if any(each.dtype != like.dtype for each in arguments if isinstance(each, Tensor)):
-        # On the CPU, PyTorch converts an operand by a copy, which may have other strides.
-        like = operation(*(_placeholder(each, like.dtype) for each in arguments))
-    wide = (torch.as_tensor(each, dtype=torch.float64, device=like.device) for each in arguments)
-    return like.copy_(function(*torch.broadcast_tensors(*wide)))
-
-
-def _placeholder(value: Any, dtype: torch.dtype) -> Any:
-    if not isinstance(value, Tensor):
-        return value
-    return torch.empty_strided(value.shape, value.stride(), dtype=dtype, device=value.device)
 
 
 def _sloped(derivative: Callable[..., Tensor], *constants: Any) -> Callable[[Tensor], Tensor]:
@@ -72,42 +49,8 @@ def _sloped(derivative: Callable[..., Tensor], *constants: Any) -> Callable[[Ten
     return line
 
 
-def _landmarks(*points: float) -> values.Values:
-    def landmarks(fill: values.Fill) -> Tensor:
-        """On and beside the poles, zeros and seams."""
-        if not fill.is_inexact:
-            return values.small_integers(fill)
-        offsets = fill.gaussian() * 2.0 ** fill.integers(-30, -3).float() * fill.one_in(2)
-        return fill.among(torch.tensor(points, dtype=torch.float64)) + offsets
-
-    return landmarks
-
-
-def _declare(
-    name: str, reference: Callable[..., Tensor], slack: Slack, rule: str, **fields: Any
-) -> None:
-    """`slack(exact, *arguments)` is the error allowed beyond 10 ulp, in epsilons."""
-
-    def allowance(answer: Answer, *arguments: Any) -> Tensor:
-        exact = answer.exact
-        wide = (torch.as_tensor(each, dtype=exact.dtype, device=exact.device) for each in arguments)
-        extra = torch.as_tensor(slack(exact, *wide)).nan_to_num(0.0)
-        return function_error(answer, 10) + answer.accumulator.eps * extra + _SCIPY_UNDERFLOW
-
-    fields.setdefault("dtypes", FLOATS)
-    built_in(
-        f"special.{name}",
-        reference=reference,
-        baseline=getattr(torch.special, name, None),
-        judge=promoted(within(allowance, f"10 ulp, or 1 for halves{rule}")),
-        out=True,
-        light=True,
-        **fields,
-    )
-
-
 def _by_order(name: str, order: int) -> Callable[[Tensor], Tensor]:
-    return lambda x: _scipy(name, torch.tensor(order), x)
+    return lambda x: by_scipy(name, torch.tensor(order), x)
 
 
 def _bell(x: Tensor) -> Tensor:
@@ -116,7 +59,7 @@ def _bell(x: Tensor) -> Tensor:
 
 def _trigamma(x: Tensor) -> Tensor:
     """SciPy's takes time in proportion to a negative x."""
-    positive = _scipy("polygamma", torch.tensor(1), torch.where(x < 0, 1 - x, x))
+    positive = by_scipy("polygamma", torch.tensor(1), torch.where(x < 0, 1 - x, x))
     return torch.where(
         x < 0, (math.pi / (math.pi * (x - x.round())).sin()) ** 2 - positive, positive
     )
@@ -125,9 +68,9 @@ def _trigamma(x: Tensor) -> Tensor:
 _DERIVATIVES: dict[str, Callable[[Tensor], Tensor]] = {
     "erf": _bell,
     "erfc": lambda x: -_bell(x),
-    "erfinv": lambda x: 1 / _bell(_scipy("erfinv", x)),
-    "gamma": lambda x: _scipy("gamma", x) * _scipy("psi", x),
-    "gammaln": lambda x: _scipy("psi", x),
+    "erfinv": lambda x: 1 / _bell(by_scipy("erfinv", x)),
+    "gamma": lambda x: by_scipy("gamma", x) * by_scipy("psi", x),
+    "gammaln": lambda x: by_scipy("psi", x),
     "digamma": _trigamma,
     **{f"bessel_{c}{n}": _by_order(f"{c}vp", n) for c in "jy" for n in (0, 1)},
     **{f"i{n}": _by_order("ivp", n) for n in (0, 1)},
@@ -146,12 +89,12 @@ def _unary(
     **fields: Any,
 ) -> None:
     def reference(input: Tensor) -> Tensor:
-        return _in_double(
-            lambda x: function(x) if callable(function) else _scipy(function, x), input
+        return in_double(
+            lambda x: function(x) if callable(function) else by_scipy(function, x), input
         )
 
     def cases(draw: Draw) -> Arguments:
-        kind = draw.choice("values", (scattered, _landmarks(*points), values.special))
+        kind = draw.choice("values", (scattered, landmarks(*points), values.special))
         return call(draw.tensor("input", shapes.shape(draw), values=kind, lead=True))
 
     def gradient_cases(draw: Draw) -> Arguments:
@@ -162,20 +105,20 @@ def _unary(
         fields["strict_gradient"] = StrictGradient((), _sloped(derivative))
         fields["gradient_cases"] = gradient_cases
     errors = {"number": NOT_A_TENSOR, "complex": unsupported(torch.complex64, "input")}
-    _declare(
+    declare(
         name, reference, slack, rule and f", + eps·{rule}", cases=cases, errors=errors, **fields
     )
 
 
 def _gamma(x: Tensor) -> Tensor:
     """SciPy's answer at a pole depends on its version."""
-    result = torch.where(x == 0, 1 / x, _scipy("gamma", x))
+    result = torch.where(x == 0, 1 / x, by_scipy("gamma", x))
     return result.masked_fill((x < 0) & (x == x.floor()), math.nan)
 
 
 def _modified_first_kind(order: int) -> Callable[[Tensor], Tensor]:
     """SciPy's own overflows before the result does."""
-    return lambda x: (x.abs() / 2).exp() * _scipy(f"i{order}e", x) * (x.abs() / 2).exp()
+    return lambda x: (x.abs() / 2).exp() * by_scipy(f"i{order}e", x) * (x.abs() / 2).exp()
 
 
 def _modified_second_kind(order: int) -> Callable[[Tensor], Tensor]:
@@ -183,7 +126,7 @@ def _modified_second_kind(order: int) -> Callable[[Tensor], Tensor]:
 
     def function(x: Tensor) -> Tensor:
         first_term = 1 / x if order else math.log(2) - numpy.euler_gamma - x.log()
-        return torch.where((x > 0) & (x < 1e-300), first_term, _scipy(f"k{order}", x))
+        return torch.where((x > 0) & (x < 1e-300), first_term, by_scipy(f"k{order}", x))
 
     return function
 
@@ -223,11 +166,6 @@ for _order in (0, 1):
     _unary(f"modified_bessel_k{_order}", _second_kind, (0, 1, 2, 80, 700), _growth, "4·|x·result|")
 
 
-def _shapes(fill: values.Fill) -> Tensor:
-    """From a thousandth to a thousand, evenly in their logarithm."""
-    return 2.0 ** (fill.integers(-1000, 1000) / 100)
-
-
 def _alike(fill: values.Fill) -> Tensor:
     """Near one another, where a large shape's distribution has its weight."""
     return 150 + 20 * fill.gaussian().clamp(-7, 7)
@@ -237,37 +175,33 @@ def _ends(fill: values.Fill) -> Tensor:
     return fill.among(torch.tensor([0, 1, 0.5, 2, 200, -1, math.inf, math.nan]))
 
 
-def _shares(fill: values.Fill) -> Tensor:
-    return torch.sigmoid(fill.gaussian() * 2.0 ** fill.integers(-4, 4).float())
-
-
 def _pair(first: str, second: str, *kinds: values.Values) -> Callable[[Draw], Arguments]:
     def cases(draw: Draw) -> Arguments:
-        shape, kind = shapes.shape(draw), draw.choice("values", (_shapes, _alike, *kinds))
+        shape, kind = shapes.shape(draw), draw.choice("values", (shape_parameters, _alike, *kinds))
         one = lead(draw, shape, kind, first)
-        return call(one, operand(draw, second, shape, kind, draw.dtypes, _NUMBERS))
+        return call(one, operand(draw, second, shape, kind, draw.dtypes, NUMBERS))
 
     return cases
 
 
 def _betainc_cases(draw: Draw) -> Arguments:
-    shape, kind = shapes.shape(draw), draw.choice("values", (_shapes, _alike, _ends))
+    shape, kind = shapes.shape(draw), draw.choice("values", (shape_parameters, _alike, _ends))
     a = draw.tensor("a", shape, values=kind, lead=True)
     b = draw.tensor("b", shape[-1:] if draw.flag("b is a row") else shape, values=kind)
-    return call(a, b, draw.tensor("x", shape, values=_ends if kind is _ends else _shares))
+    return call(a, b, draw.tensor("x", shape, values=_ends if kind is _ends else shares))
 
 
 def _beta(a: Tensor, b: Tensor) -> Tensor:
-    return _scipy("beta", a, b)
+    return by_scipy("beta", a, b)
 
 
 def _beta_share(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
     """SciPy loses digits, or gives 0, where x^a underflows and the result does not."""
     import mpmath
 
-    result = _scipy("betainc", a, b, x)
+    result = by_scipy("betainc", a, b, x)
     power = a * x.log()
-    first_term = power + b * (-x).log1p() - a.log() - _scipy("betaln", a, b)  # Its logarithm.
+    first_term = power + b * (-x).log1p() - a.log() - by_scipy("betaln", a, b)  # Its logarithm.
     is_doubtful = (power < -700) & (first_term > -750) & (result < 1e-200)
     given = torch.stack([each[is_doubtful] for each in (a, b, x)], 1).tolist()
     with mpmath.workdps(30):
@@ -292,57 +226,57 @@ def _exponent(exact: Tensor, a: Tensor, b: Tensor, *x: Tensor) -> Tensor:
 
 
 _RULE = ", + eps·|result|·(64 + 4·the size of its exponent's terms)"
-_declare(
+declare(
     "beta",
-    lambda a, b: _in_double(_beta, a, b),
+    lambda a, b: in_double(_beta, a, b),
     _exponent,
     _RULE,
     cases=_pair("a", "b"),
-    fill=lambda a, b: {"a": _shapes, "b": _shapes},
+    fill=lambda a, b: {"a": shape_parameters, "b": shape_parameters},
     errors={"shapes": mismatched("a", "b")},
 )
-_declare(
+declare(
     "betainc",
-    lambda a, b, x: _in_double(_betainc, a, b, x),
+    lambda a, b, x: in_double(_betainc, a, b, x),
     _exponent,
     _RULE,
     cases=_betainc_cases,
-    fill=lambda a, b, x: {"a": _shapes, "b": _shapes, "x": _shares},
+    fill=lambda a, b, x: {"a": shape_parameters, "b": shape_parameters, "x": shares},
     errors={"shapes": mismatched("a", "b", "x")},
 )
 
 
 def _upper_gamma(a: Tensor, x: Tensor) -> Tensor:
     """Near a shape of 1/2 and an x of 1 SciPy is off by up to 260 ulp, so a + 1 stands in."""
-    stepped_down = _scipy("gammaincc", a + 1, x) - x**a * (-x).exp() / _scipy("gamma", a + 1)
+    stepped_down = by_scipy("gammaincc", a + 1, x) - x**a * (-x).exp() / by_scipy("gamma", a + 1)
     is_doubtful = ((a - 0.5).abs() < 0.1) & (x <= 1.1)
-    return torch.where(is_doubtful & (x > 0), stepped_down, _scipy("gammaincc", a, x))
+    return torch.where(is_doubtful & (x > 0), stepped_down, by_scipy("gammaincc", a, x))
 
 
 def _gamma_density(a: Tensor, x: Tensor) -> Tensor:
-    return (_scipy("xlogy", a - 1, x) - x - _scipy("gammaln", a)).exp()
+    return (by_scipy("xlogy", a - 1, x) - x - by_scipy("gammaln", a)).exp()
 
 
 def _of_a_constant_shape(draw: Draw) -> Arguments:
     shape, kind = shapes.shape(draw), values.between(0.01, 30)
     constant = replace(draw.tensor("input", shape[-1:], values=kind), frozen=True)
     x = draw.tensor("other", shape, values=kind, lead=True)
-    return call(draw.choice("input", {"a tensor": constant, **_NUMBERS}), x)
+    return call(draw.choice("input", {"a tensor": constant, **NUMBERS}), x)
 
 
 def _incomplete_gamma(name: str, function: Callable[[Tensor, Tensor], Tensor], sign: int) -> None:
-    _declare(
+    declare(
         name,
-        lambda input, other: _in_double(function, input, other),
+        lambda input, other: in_double(function, input, other),
         _exponent,
         _RULE,
         cases=_pair("input", "other", _ends),
-        fill=lambda input, other: {"input": _shapes, "other": _shapes},
+        fill=lambda input, other: {"input": shape_parameters, "other": shape_parameters},
         errors={"shapes": mismatched("input", "other")},
         gradient_cases=_of_a_constant_shape,
         strict_gradient=StrictGradient((), lambda a, x: sign * _sloped(_gamma_density, a)(x)),
     )
 
 
-_incomplete_gamma("gammainc", lambda a, x: _scipy("gammainc", a, x), 1)
+_incomplete_gamma("gammainc", lambda a, x: by_scipy("gammainc", a, x), 1)
 _incomplete_gamma("gammaincc", _upper_gamma, -1)

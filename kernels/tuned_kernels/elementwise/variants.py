@@ -128,5 +128,5 @@ def _tiles(problem: MapProblem) -> Sweep:
 
 
 VARIANTS = (Tiled(), Packed(), Strided())
-# For a step whose operands are never transposed, as an earlier step made them.
+# For an op whose result always lies as its operands do.
 UNTILED = VARIANTS[1:]

@@ -1,4 +1,4 @@
-"""The error, gamma, beta and Bessel functions."""
+"""The error, gamma, beta, Bessel and Airy functions, and the elliptic and Fresnel integrals."""
 
 from __future__ import annotations
 
@@ -84,3 +84,51 @@ def gammainc(input: Tensor | float, other: Tensor | float, *, out: Tensor | None
 def gammaincc(input: Tensor | float, other: Tensor | float, *, out: Tensor | None = None) -> Tensor:
     """`1 - gammainc(input, other)` without the cancellation, as `torch.special.gammaincc`."""
     return _gammaincc.run((input, other), (), out)
+
+
+_gammaincinv = Special("gammaincinv", "Inverses<T>::gamma(a, y)", "inverses.cuh", "a", "y")
+_betaincinv = Special("betaincinv", "Inverses<T>::beta(a, b, y)", "inverses.cuh", "a", "b", "y")
+_ellipk = Special("ellipk", "Elliptic<T>::first_kind(input)", "elliptic.cuh", "input")
+_ellipe = Special("ellipe", "Elliptic<T>::second_kind(input)", "elliptic.cuh", "input")
+_FRESNEL, _AI, _BI = "Fresnel<T>::integrals(input)", "Airy<T>::ai(input)", "Airy<T>::bi(input)"
+_fresnel = Special("fresnel", f"{_FRESNEL}.im", "fresnel.cuh", "input", c=f"{_FRESNEL}.re")
+_OF_AIRY = {"aip": f"{_AI}.slope", "bi": f"{_BI}.value", "bip": f"{_BI}.slope"}
+_airy = Special("airy", f"{_AI}.value", "airy.cuh", "input", **_OF_AIRY)
+
+
+@operation
+def gammaincinv(a: Tensor | float, y: Tensor | float, *, out: Tensor | None = None) -> Tensor:
+    """The x at which `gammainc(a, x)` is `y`, as `scipy.special.gammaincinv`."""
+    return _gammaincinv.run((a, y), (), out)
+
+
+@operation
+def betaincinv(
+    a: Tensor | float, b: Tensor | float, y: Tensor | float, *, out: Tensor | None = None
+) -> Tensor:
+    """The x at which `betainc(a, b, x)` is `y`, as `scipy.special.betaincinv`."""
+    return _betaincinv.run((a, b, y), (), out)
+
+
+@operation
+def ellipk(input: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """The complete elliptic integral of the first kind K(m), as `scipy.special.ellipk`."""
+    return _ellipk.run((input,), (), out)
+
+
+@operation
+def ellipe(input: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """The complete elliptic integral of the second kind E(m), as `scipy.special.ellipe`."""
+    return _ellipe.run((input,), (), out)
+
+
+@operation
+def fresnel(input: Tensor) -> tuple[Tensor, Tensor]:
+    """The Fresnel integrals S and C, as `scipy.special.fresnel`."""
+    return _fresnel.every_form(input)
+
+
+@operation
+def airy(input: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Ai, its derivative, Bi and its derivative, as `scipy.special.airy`."""
+    return _airy.every_form(input)

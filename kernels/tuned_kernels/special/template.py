@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from tuned_kernels.elementwise.headers import beyond_math
 from tuned_kernels.elementwise.problem import Input
 from tuned_kernels.elementwise.rules import FLOATING, Role
 from tuned_kernels.elementwise.template import Definition, Elementwise, Form
+from tuned_kernels.elementwise.variants import UNTILED, VARIANTS
 from tuned_kernels.runtime.dtypes import FLOATS, computed_ctype
 from tuned_kernels.runtime.public import Namespace
 
@@ -25,18 +27,32 @@ class Special(Elementwise):
 
     is_elementwise = False  # A user's formula is built without the header.
 
-    def __init__(self, name: str, formula: str, header: str | None, *operands: str) -> None:
+    def __init__(
+        self, name: str, formula: str, header: str | None, *operands: str, **forms: str
+    ) -> None:
         roles = dict.fromkeys(operands, Role.VALUE if len(operands) > 1 else Role.TENSOR)
-        super().__init__(f"special.{name}", formula, operands=roles, dtypes=FLOATS, rules=FLOATING)
+        super().__init__(
+            f"special.{name}",
+            formula,
+            operands=roles,
+            dtypes=FLOATS,
+            rules=FLOATING,
+            forms=forms,
+            variants=UNTILED if forms else VARIANTS,
+        )
         self._header = header and _HERE / header
 
     @property
     def generated_source(self) -> str:
-        return self._included + self.usual.code
+        return self._included + "; ".join(x.code for x in (self.usual, *self.forms.values()))
 
     @property
     def _included(self) -> str:
         return beyond_math(self._header) if self._header else ""
+
+    def every_form(self, input: Tensor) -> Any:
+        """A function with several results has a form for each but the first."""
+        return self.run((input,)), *(self.run((input,), (form,)) for form in self.forms)
 
     def definition(self, form: Form, inputs: Sequence[Input], dtype: torch.dtype) -> Definition:
         parameters = ", ".join(f"T {each.operand.name}" for each in inputs)
