@@ -43,7 +43,7 @@ __global__ void sum_kernel(torch::PackedTensorAccessor32<float, 2, torch::Restri
   row[threadIdx.x] = x[rows[blockIdx.y]][threadIdx.x] * weights[blockIdx.y];
   __syncthreads();
   atomicAdd(total, row[blockDim.x - 1 - threadIdx.x]);
-  if (*total > 1e6f) asm("bar.sync 1;");
+  if (*total > fminf(1e6f, FLT_MAX)) asm("bar.sync 1;");
 }
 
 float weighted_sum(const torch::Tensor& x, std::vector<int> rows) {

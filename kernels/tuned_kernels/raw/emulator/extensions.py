@@ -48,6 +48,8 @@ _HOST_HEADERS = (
 _NEEDS_ALL_OF_TORCH = re.compile(
     r"\b(nn|autograd|fft|special|linalg|nested|jit)\s*::|torch::(cuda|save|load|manual_seed)"
 )
+# Under nvcc, all of torch/extension.h brings these with it, and sources rely on that.
+_COMING_WITH_TORCH = ("iostream", "cfloat", "cinttypes", "queue", "span", "stack")
 _NEEDS_BINDINGS = re.compile(r"PYBIND11_MODULE|\bpy(bind11)?::")
 _TORCH_INCLUDE = re.compile(r'#\s*include\s*[<"]((?:ATen|c10|torch)/(?!cuda/)[\w/]+\.h)[>"]')
 
@@ -195,7 +197,7 @@ def _text(file: str, source: Source, ending: str, card: Card) -> str:
     included = ["torch/types.h", "torch/utils.h", "ATen/Dispatch.h", "ATen/AccumulateType.h"]
     if ending or _NEEDS_BINDINGS.search(source.code):
         included += ["torch/csrc/Exceptions.h", "torch/csrc/utils/pybind.h"]
-    included += ["torch/extension.h", *_TORCH_INCLUDE.findall(source.code), "iostream"]
+    included += ["torch/extension.h", *_TORCH_INCLUDE.findall(source.code), *_COMING_WITH_TORCH]
     lines = [f"#include <{each}>" for each in included]
     if file.endswith(".cu"):
         lines.append("#define __CUDA_ARCH__ {}{}0".format(*card.capability))
