@@ -19,21 +19,29 @@ from tuned_kernels.runtime.registry import DECLARED, OPERATIONS
 
 @pytest.mark.parametrize("name", [n for n in OPERATIONS if not DECLARED[n].is_internal])
 def test_an_operation_has_a_gradient_only_if_it_declares_one(name, device):
-    def needing_grad(tensor):
-        is_inexact = tensor.is_floating_point() or tensor.is_complex()
-        if not is_inexact or tensor.layout != torch.strided:
-            return tensor
-        return tensor.detach().requires_grad_().clone()  # No leaf, so it may be written in place.
-
     (trial,) = trials(name, device)
-    args, kwargs = tree_map_only(torch.Tensor, needing_grad, (trial.args, trial.kwargs))
-    try:
-        results = tensors_in(OPERATIONS[name](*args, **kwargs))
-    except RuntimeError as error:
-        if "has no backward" not in str(error):
-            raise
-        results = []
-    assert any(each.requires_grad for each in results) == has_gradient(name)
+    dense = [
+        each for each in tensors_in((trial.args, trial.kwargs)) if each.layout == torch.strided
+    ]
+    floats = [each for each in dense if each.is_floating_point() or each.is_complex()]
+
+    def is_differentiated_in(chosen):
+        def needing_grad(tensor):
+            if not any(tensor is each for each in chosen):
+                return tensor
+            return tensor.detach().requires_grad_().clone()  # No leaf, so it may be written to.
+
+        args, kwargs = tree_map_only(torch.Tensor, needing_grad, (trial.args, trial.kwargs))
+        try:
+            return any(x.requires_grad for x in tensors_in(OPERATIONS[name](*args, **kwargs)))
+        except RuntimeError as error:
+            if "has no backward" not in str(error):
+                raise
+            return False
+
+    # As in PyTorch, these have no gradient in their first argument.
+    is_partial = name in ("special.gammainc", "special.gammaincc")
+    assert is_differentiated_in(floats[is_partial:]) == has_gradient(name)
 
 
 def test_each_named_gradient_exists_and_reads_only_what_its_op_has():
