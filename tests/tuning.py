@@ -80,7 +80,7 @@ def wait_for(condition):
         time.sleep(0.1)
 
 
-def searchers(folder, size):
-    """The worker processes that tried the default at a size."""
+def searchers(folder, size, tried_mode="slow"):
+    """The worker processes that tried a mode at a size. A short budget times "slow" in each."""
     lines = (line.split(maxsplit=2) for line in (folder / "log").read_text().splitlines())
-    return {pid for pid, tried, mode in lines if (int(tried), mode) == (size, "slow")}
+    return {pid for pid, tried, mode in lines if (int(tried), mode) == (size, tried_mode)}

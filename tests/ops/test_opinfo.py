@@ -14,6 +14,10 @@ pytestmark = pytest.mark.slow
 
 # Where we differ on purpose, and why. `docs/reference/operations.md` gives the same list to users.
 ENTRIES_LEFT_OUT = {"nn.functional.silu.complex": "transcendental functions take real numbers"}
+ENTRIES_LEFT_OUT |= {
+    f"nn.functional.linear_cross_entropy{form}": "its arguments are those of `linear` and the loss"
+    for form in ("", ".chunked", ".chunked_none")
+}
 ARGUMENTS_REFUSED = {
     ("embedding", "max_norm"): "it would rewrite weight",
     ("cross_entropy", "weight"): "it is for a language model's classes",

@@ -102,13 +102,13 @@ def test_a_dead_workers_key_is_taken_up_when_its_lease_ends(python, tmp_path, st
     try:
         # While it lives it renews its lease, however long the key takes.
         python(*shared, "--db", "other.db", "--budget", "20")
-        assert len(searchers(tmp_path, 100)) == 1
+        assert not searchers(tmp_path, 100, "good")
     finally:
         dying.kill()
         dying.communicate()
     python(*shared, "--db", "other.db")
     assert len(store.read(tmp_path / "other.db")) == 2
-    assert len(searchers(tmp_path, 10_000)) == 1
+    assert len(searchers(tmp_path, 10_000, "good")) == 1
 
 
 def test_a_key_without_a_winner_is_tried_again(python, tmp_path, storage, database):

@@ -30,7 +30,12 @@ _NAME = "linear_cross_entropy"
 # should be few.
 MOST_LOGITS = 1 << 28
 
-_cap = Elementwise(
+
+class _Cap(Elementwise):
+    is_elementwise = False  # It is only a step, which no formula may call.
+
+
+_cap = _Cap(
     f"{_NAME}/cap",
     "cap * tanh(logits / cap)",
     forms={"gradient": "grad / (cosh(logits / cap) * cosh(logits / cap))"},
