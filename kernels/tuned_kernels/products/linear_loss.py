@@ -86,6 +86,10 @@ def _chunks(rows: int, classes: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, rows, step)]
 
 
+def _flat(by_row: Tensor) -> Tensor:
+    return by_row if by_row.ndim == 1 else contiguous(by_row).view(by_row.numel())
+
+
 def _joined(parts: Sequence[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else cat(parts)
 
@@ -103,6 +107,7 @@ def _passes(
 ) -> tuple[Tensor, list[Tensor | None]]:
     """Each row's loss. With a `grad` for each, also the gradients of x, weight and bias."""
     x, weight, bias, target = tensors
+    target, grad = _flat(target), None if grad is None else _flat(grad)
     losses, of_x, of_weight, of_bias = [], [], None, None
     for rows in _chunks(x.shape[0], weight.shape[0]):
         logits = linear(x[rows], weight, bias)
@@ -128,7 +133,7 @@ def _count(loss: _Loss, target: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _reduced(loss: _Loss, losses: Tensor, target: Tensor) -> Tensor:
     if loss.reduction == "none":
-        return losses
+        return losses.view(target.shape).detach()  # Autograd would let no one write to a view.
     total = sum(losses)
     return total if loss.reduction == "sum" else div(total, _count(loss, target, total.dtype))
 
@@ -196,16 +201,12 @@ def linear_cross_entropy(
     loss = _parsed(ignore_index, reduction, label_smoothing, softcap)
     _check_shapes(x, weight, target, bias)
     floats = _in_one_dtype({"x": x, "weight": weight, "bias": bias})
-    rows = target.numel()
     if x.ndim != 2:
-        floats[0] = contiguous(floats[0]).view(rows, x.shape[-1])
-    flat = target if target.ndim == 1 else contiguous(target).view(rows)
+        floats[0] = contiguous(floats[0]).view(target.numel(), x.shape[-1])
     with compat.DisableAutocast():
         if torch.is_grad_enabled() and compat.any_requires_grad(*floats):
-            result = _Differentiable.apply(loss, *floats, flat)  # type: ignore[no-untyped-call]
-        else:
-            result = _reduced(loss, _passes(loss, (*floats, flat), None, ())[0], flat)
-    return result.view(target.shape) if reduction == "none" and x.ndim != 2 else result
+            return _Differentiable.apply(loss, *floats, target)  # type: ignore[no-untyped-call]
+        return _reduced(loss, _passes(loss, (*floats, target), None, ())[0], target)
 
 
 def _parsed(ignore_index: int, reduction: str, smoothing: float, cap: float | None) -> _Loss:

@@ -51,3 +51,16 @@ def test_with_every_target_ignored_the_gradients_are_pytorchs(device):
     losses = kernels.linear_cross_entropy(x, weight, target), F.cross_entropy(x @ weight.T, target)
     got, right = ((loss, torch.autograd.grad(loss, (x, weight))) for loss in losses)
     torch.testing.assert_close(got, right, equal_nan=True)
+
+
+def test_the_losses_of_a_batch_may_be_masked_in_place(device):
+    x, weight = (torch.randn(n, device=device, requires_grad=True) for n in [(2, 15, 16), (40, 16)])
+    target = torch.randint(40, (15, 2), device=device).T
+
+    def outcome(losses):
+        losses *= target > 9
+        return losses, torch.autograd.grad(losses.T.square().sum(), (x, weight))
+
+    ours = kernels.linear_cross_entropy(x, weight, target, reduction="none")
+    right = F.cross_entropy((x @ weight.T).mT, target, reduction="none").clone()
+    torch.testing.assert_close(outcome(ours), outcome(right), rtol=1e-4, atol=1e-3)
