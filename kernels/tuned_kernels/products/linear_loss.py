@@ -22,6 +22,7 @@ from tuned_kernels.rows import cross_entropy_backward, log_softmax, softmax
 from tuned_kernels.rows.losses import REDUCTIONS, losses_in
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.gradient import NoRules
+from tuned_kernels.runtime.layout import ceil_div, round_up
 from tuned_kernels.runtime.parsing import integer, real
 from tuned_kernels.runtime.public import never_compiled, operation
 
@@ -80,9 +81,9 @@ def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def _chunks(rows: int, classes: int) -> list[slice]:
     if rows * classes <= MOST_LOGITS:
         return [slice(None)]
-    count = min(-(-rows * classes // MOST_LOGITS), rows)
-    step = -(-rows // count)
-    step += -step % 128 if step > 128 else 0  # Whole tiles.
+    count = min(ceil_div(rows * classes, MOST_LOGITS), rows)
+    step = ceil_div(rows, count)
+    step = round_up(step, 128) if step > 128 else step  # Whole tiles.
     return [slice(start, start + step) for start in range(0, rows, step)]
 
 
@@ -103,16 +104,22 @@ def _added(total: Tensor | None, part: Tensor) -> Tensor:
 
 
 def _passes(
-    loss: _Loss, tensors: Sequence[Any], grad: Tensor | None, needs: Sequence[bool]
-) -> tuple[Tensor, list[Tensor | None]]:
-    """Each row's loss. With a `grad` for each, also the gradients of x, weight and bias."""
+    loss: _Loss,
+    tensors: Sequence[Any],
+    grad: Tensor | None,
+    needs: Sequence[bool],
+    *,
+    finds_losses: bool = True,
+) -> tuple[list[Tensor], list[Tensor | None]]:
+    """Each chunk's losses. With a `grad` for each row, also the gradients of x, weight and bias."""
     x, weight, bias, target = tensors
     target, grad = _flat(target), None if grad is None else _flat(grad)
     losses, of_x, of_weight, of_bias = [], [], None, None
     for rows in _chunks(x.shape[0], weight.shape[0]):
         logits = linear(x[rows], weight, bias)
         capped = _cap.run((logits, loss.cap)) if loss.cap else logits
-        losses.append(loss.of_rows(capped, target[rows]))
+        if finds_losses:
+            losses.append(loss.of_rows(capped, target[rows]))
         if grad is not None:
             slopes = loss.gradient(grad[rows], capped, target[rows])
             slopes = _cap.run((logits, loss.cap, slopes), ("gradient",)) if loss.cap else slopes
@@ -124,14 +131,15 @@ def _passes(
             if needs[2]:
                 of_bias = _added(of_bias, sum(slopes, 0, dtype=dtypes.accumulator(x.dtype)))
             del slopes
-    return _joined(losses), [_joined(of_x) if of_x else None, of_weight, of_bias]
+    return losses, [_joined(of_x) if of_x else None, of_weight, of_bias]
 
 
 def _count(loss: _Loss, target: Tensor, dtype: torch.dtype) -> Tensor:
     return sum(ne(target, loss.ignore_index), dtype=dtype)
 
 
-def _reduced(loss: _Loss, losses: Tensor, target: Tensor) -> Tensor:
+def _reduced(loss: _Loss, by_chunk: Sequence[Tensor], target: Tensor) -> Tensor:
+    losses = _joined(by_chunk)
     if loss.reduction == "none":
         return losses.view(target.shape).detach()  # Autograd would let no one write to a view.
     total = sum(losses)
@@ -171,8 +179,8 @@ class _Differentiable(torch.autograd.Function):
             if context.is_early:
                 gradients = [x if x is None else _scaled(x, grad, dtype) for x in gradients]
             else:
-                needs = context.needs_input_grad[1:]
-                gradients = _passes(loss, saved, grad.expand(target.shape), needs)[1]
+                by_row, needs = grad.expand(target.shape), context.needs_input_grad[1:]
+                gradients = _passes(loss, saved, by_row, needs, finds_losses=False)[1]
             return None, *(x if x is None else _as(x, dtype) for x in gradients), None
 
 
