@@ -22,7 +22,7 @@ import tuned_kernels
 from conformance.engine import triton_launches
 from conformance.engine.worker import untimed
 from tuned_kernels._torch_compat import tree_leaves
-from tuned_kernels.raw.observing import Launched, observers, observing_launches
+from tuned_kernels.raw.observing import Launched, observing_launches, report_launch
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -89,15 +89,10 @@ def _reported(function: Callable[P, T]) -> Callable[P, T]:
 
     def reporting(*args: P.args, **kwargs: P.kwargs) -> T:
         result = function(*args, **kwargs)
-        _report(Launched("an extension"))
+        report_launch(Launched("an extension"))
         return result
 
     return reporting
-
-
-def _report(launch: Launched) -> None:
-    for observer in list(observers):
-        observer(launch)
 
 
 def _built_apart(load_inline: Callable[..., T], given: dict[str, Any]) -> T:
@@ -125,7 +120,7 @@ def _report_triton_launches() -> None:
             # A descriptor, or a tensor that is read as another dtype, holds its tensor.
             given = (getattr(each, "base", each) for each in tree_leaves((args, kwargs)))
             reach = [extent(each) for each in given if isinstance(each, Tensor)]
-            _report(Launched("a Triton kernel", reach, reach))
+            report_launch(Launched("a Triton kernel", reach, reach))
             return result
 
         return launch

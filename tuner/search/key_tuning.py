@@ -18,7 +18,7 @@ from tuner.measure.checker import summary
 from tuner.measure.client import WorkerClient
 from tuner.measure.scopes import EVERY_CALL, Candidate, Scope
 from tuner.measure.worker import Final, Measurement, Nearby, Space
-from tuner.search.sampler import LOOKAHEAD, Search
+from tuner.search.sampler import LOOKAHEAD, NOT_RUN, Search
 from tuner.workloads import entries
 from tuning_db import rows
 from tuning_db.rows import Row
@@ -109,7 +109,7 @@ class KeyTuning:
         self.was_cut_short = bool(self._pending)
         for choice, compiling in self._pending:
             compiling.cancel()
-            self.search.tell(choice, "out of time", None)
+            self.search.tell(choice, NOT_RUN, None)
 
     def recheck(self) -> None:
         """In place of a search: only the default and the incumbent."""
@@ -198,7 +198,7 @@ class KeyTuning:
 
     def _note_time(self, choice: Choice, status: str, time_us: float) -> None:
         self._times[choice] = time_us
-        self._note_trial(choice, status, max(round(time_us, 2), 0.01), "")
+        self._note_trial(choice, status, _as_stored(time_us), "")
 
     def _note_trial(self, choice: Choice, status: str, time_us: float | None, detail: str) -> None:
         source = self._space.source_hashes[choice.variant]
@@ -262,7 +262,7 @@ class KeyTuning:
 
     def _row(self, choice: Choice, lends: bool, default_us: float | None, final: Final) -> Row:
         def rounded(time: float | None) -> float | None:
-            return time and max(round(time, 2), 0.01)
+            return time and _as_stored(time)
 
         return Row(
             gpu=self._space.info.gpu,
@@ -272,10 +272,15 @@ class KeyTuning:
             lends=lends,
             source_hash=self._space.source_hashes[choice.variant],
             toolchain=self._space.toolchain,
-            time_us=max(round(self._times[choice], 2), 0.01),
+            time_us=_as_stored(self._times[choice]),
             default_us=rounded(default_us),
             torch_us=rounded(final.torch_us),
             roof_us=rounded(final.roof_us),
             call=self._entry.to_json(),
             tuned_at=rows.now(),
         )
+
+
+def _as_stored(time_us: float) -> float:
+    """The database takes no time of 0."""
+    return max(round(time_us, 2), 0.01)

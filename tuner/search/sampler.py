@@ -26,7 +26,7 @@ LOOKAHEAD = 6
 _SMALL_SPACE, _SHARE_TRIED = 24, 5
 _VARIANT = "(variant)"
 # The status of a trial that was asked for and never run, which says nothing of its configuration.
-_NOT_RUN = "out of time"
+NOT_RUN = "out of time"
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
@@ -62,7 +62,7 @@ class Search:
 
         A choice that is no longer legal, was tried already or was never run is ignored.
         """
-        if status != _NOT_RUN and self._sampler.put_first(choice):
+        if status != NOT_RUN and self._sampler.put_first(choice):
             self._finish(self._start(), status, time_us)
 
     def _start(self) -> Choice:
@@ -148,7 +148,7 @@ class ChoiceSampler(optuna.samplers.BaseSampler):
     ) -> None:
         """Optuna gives a pruned trial the value that it last reported."""
         row = self._row_of_trial[trial.number]
-        if trial.user_attrs.get("status") == _NOT_RUN:
+        if trial.user_attrs.get("status") == NOT_RUN:
             self._acquisition.abandon(row)
         else:
             self._acquisition.finish(row, values[0] if values else None)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from conformance.judge.problem import is_users
-from tuned_kernels.runtime.cards import CARDS, requested_card
+from tuned_kernels.raw.emulator.launching import emulated_card
 
 
 class Stream:
@@ -79,7 +79,7 @@ class Event:
 
 def install() -> None:
     """For the rest of this process."""
-    card = requested_card() or CARDS["h100"]
+    card = emulated_card()
     major, minor = card.capability
     properties = SimpleNamespace(
         name=card.name,

@@ -9,13 +9,12 @@ import numpy
 import torch
 from torch import Tensor
 
-from conformance import values
+from conformance import shapes, values
 from conformance.bounds import Answer, within
-from conformance.spec import built_in
-from conformance.specs.elementwise.cases import (
-    function_error,
-    promoted,
-)
+from conformance.draw import Draw
+from conformance.recipes import Arguments, call
+from conformance.spec import Cases, built_in
+from conformance.specs.elementwise.cases import function_error, promoted, scattered
 from tuned_kernels.runtime.dtypes import FLOATS
 
 NUMBERS = {"3": 3, "0.5": 0.5, "1": 1}
@@ -49,16 +48,19 @@ def _placeholder(value: Any, dtype: torch.dtype) -> Any:
     return torch.empty_strided(value.shape, value.stride(), dtype=dtype, device=value.device)
 
 
-def landmarks(*points: float) -> values.Values:
-    def beside(fill: values.Fill) -> Tensor:
+def cases_around(*points: float) -> Cases:
+    def landmarks(fill: values.Fill) -> Tensor:
         """On and beside the poles, zeros and seams."""
         if not fill.is_inexact:
             return values.small_integers(fill)
         offsets = fill.gaussian() * 2.0 ** fill.integers(-30, -3).float() * fill.one_in(2)
         return fill.among(torch.tensor(points, dtype=torch.float64)) + offsets
 
-    beside.__name__ = "landmarks"
-    return beside
+    def cases(draw: Draw) -> Arguments:
+        kind = draw.choice("values", (scattered, landmarks, values.special))
+        return call(draw.tensor("input", shapes.shape(draw), values=kind, lead=True))
+
+    return cases
 
 
 def declare(

@@ -23,16 +23,15 @@ from conformance.specs.elementwise.cases import (
     lead,
     mismatched,
     operand,
-    scattered,
     unsupported,
 )
 from conformance.specs.special.common import (
     NUMBERS,
     Slack,
     by_scipy,
+    cases_around,
     declare,
     in_double,
-    landmarks,
     shape_parameters,
     shares,
 )
@@ -93,10 +92,6 @@ def _unary(
             lambda x: function(x) if callable(function) else by_scipy(function, x), input
         )
 
-    def cases(draw: Draw) -> Arguments:
-        kind = draw.choice("values", (scattered, landmarks(*points), values.special))
-        return call(draw.tensor("input", shapes.shape(draw), values=kind, lead=True))
-
     def gradient_cases(draw: Draw) -> Arguments:
         kind = _DOMAINS.get(name, values.between(-20, 20))
         return call(draw.tensor("input", shapes.shape(draw), values=kind, lead=True))
@@ -104,6 +99,7 @@ def _unary(
     if derivative := _DERIVATIVES.get(name):
         fields["strict_gradient"] = StrictGradient((), _sloped(derivative))
         fields["gradient_cases"] = gradient_cases
+    cases = cases_around(*points)
     errors = {"number": NOT_A_TENSOR, "complex": unsupported(torch.complex64, "input")}
     declare(
         name, reference, slack, rule and f", + eps·{rule}", cases=cases, errors=errors, **fields

@@ -10,17 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conformance import shapes, values
+from conformance import shapes
 from conformance.draw import Draw
 from conformance.recipes import Arguments, call
 from conformance.spec import Cases
-from conformance.specs.elementwise.cases import NOT_A_TENSOR, mismatched, scattered
+from conformance.specs.elementwise.cases import NOT_A_TENSOR, mismatched
 from conformance.specs.special.common import (
     Slack,
     by_scipy,
+    cases_around,
     declare,
     in_double,
-    landmarks,
     shape_parameters,
     shares,
 )
@@ -29,11 +29,7 @@ _FARTHEST_WAVE = -(2.0**18)
 
 
 def _around(*points: float) -> dict[str, Any]:
-    def cases(draw: Draw) -> Arguments:
-        kind = draw.choice("values", (scattered, landmarks(*points), values.special))
-        return call(draw.tensor("input", shapes.shape(draw), values=kind, lead=True))
-
-    return {"cases": cases, "errors": {"number": NOT_A_TENSOR}}
+    return {"cases": cases_around(*points), "errors": {"number": NOT_A_TENSOR}}
 
 
 def _each_result(function: Callable[[Tensor], Tensor], count: int) -> Callable[[Tensor], Any]:

@@ -8,15 +8,12 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.elementwise import add, mul, sub, where
-from tuned_kernels.gradients.tensors import as_dtype
 from tuned_kernels.layout import eye
 from tuned_kernels.products import matmul
 
 
 def product(*factors: Tensor) -> Tensor:
-    """In the widest of their dtypes, as real values meet complex vectors."""
-    dtype = reduce(torch.promote_types, (each.dtype for each in factors))
-    return reduce(matmul, (as_dtype(each, dtype) for each in factors))
+    return reduce(matmul, factors)
 
 
 def total(*terms: Tensor | None) -> Tensor:

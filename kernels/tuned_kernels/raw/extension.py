@@ -13,6 +13,7 @@ import torch
 from tuned_kernels.raw.emulator import extensions
 from tuned_kernels.raw.source import Source
 from tuned_kernels.runtime.errors import NotEmulated
+from tuned_kernels.runtime.parsing import device_type
 
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _OPTIONS = {
@@ -55,8 +56,7 @@ def load_inline(
     from torch.utils import cpp_extension  # It imports setuptools.
 
     default = "cuda" if torch.cuda.is_available() else "cpu"
-    if (kind := str(device or default).partition(":")[0]) not in ("cuda", "cpu"):
-        raise ValueError(f'load_inline: device must be "cuda" or "cpu", not {device!r}')
+    kind = device_type("load_inline", str(device or default))
     given = {"name": name, "cpp_sources": cpp_sources, "cuda_sources": cuda_sources} | options
     if kind == "cuda":
         return cpp_extension.load_inline(**given)

@@ -13,7 +13,7 @@ from torch import Tensor
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels.raw import nvrtc_headers
 from tuned_kernels.raw.launch import Launch
-from tuned_kernels.raw.observing import Launched, observers
+from tuned_kernels.raw.observing import Launched, report_launch
 from tuned_kernels.raw.signature import parameters_of
 from tuned_kernels.raw.source import Source
 from tuned_kernels.runtime import log
@@ -54,8 +54,7 @@ class GpuKernel:
         sizes = *launch.grid, *launch.block, launch.shared_bytes
         stream = compat.current_raw_stream(self._backend.device.index)
         self._launch(self._function, sizes, stream, parameters, launch.is_cooperative)
-        for observer in observers:
-            observer(Launched(self._name))
+        report_launch(Launched(self._name))
 
 
 load = cache(GpuKernel)

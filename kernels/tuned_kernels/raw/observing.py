@@ -29,3 +29,8 @@ def observing_launches(observer: Callable[[Launched], None]) -> Iterator[None]:
         yield
     finally:
         observers.remove(observer)
+
+
+def report_launch(launch: Launched) -> None:
+    for observer in list(observers):  # Another thread may stop observing meanwhile.
+        observer(launch)

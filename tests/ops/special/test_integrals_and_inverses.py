@@ -22,12 +22,6 @@ from against_mpmath import (
 from tuned_kernels import special
 
 
-@pytest.fixture(autouse=True)
-def _digits():
-    with mp.workdps(40):
-        yield
-
-
 def airy_scale(is_slope, dtype):
     """In double precision, the exponent or the phase is rounded. Waves count by their height."""
 

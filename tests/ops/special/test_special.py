@@ -31,12 +31,6 @@ from conformance.spec import find_spec
 from tuned_kernels import special
 
 
-@pytest.fixture(autouse=True)
-def _digits():
-    with mp.workdps(40):
-        yield
-
-
 def envelope(value, x):
     """Beside a zero, the error is relative to the height of the waves."""
     return max(abs(value), 0.8 / math.sqrt(abs(x)) if abs(x) > 0.5 else 0)

@@ -15,7 +15,7 @@ from functools import cache
 from tuned_kernels.raw.emulator import toolchain
 from tuned_kernels.raw.emulator.faults import Built, Report, error_of
 from tuned_kernels.raw.launch import Launch
-from tuned_kernels.raw.observing import Launched, observers
+from tuned_kernels.raw.observing import Launched, report_launch
 from tuned_kernels.runtime.backends import cache as disk
 from tuned_kernels.runtime.backends.emulator.backend import reverse_order
 from tuned_kernels.runtime.backends.emulator.compiler import from_cache
@@ -104,9 +104,8 @@ def launching(name: str, built: Built, card: Card) -> Iterator[OpenLaunch]:
             runtime.emulator_end(launch.launched is not None)
             if printed:
                 sys.stdout.write(printed)
-    for observer in observers:
-        if launch.launched:
-            observer(launch.launched)
+    if launch.launched:
+        report_launch(launch.launched)
 
 
 def emulated_card() -> Card:
