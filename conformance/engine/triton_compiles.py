@@ -1,7 +1,8 @@
 """Compiling the Triton kernels of a check side by side, ahead of the cases that need them.
 
 Nearly every case is a new specialisation. A dry run, in which no Triton kernel is launched, lists
-them. Forked processes then compile them into Triton's own cache while the check goes on.
+them. Forked processes then compile them into Triton's own cache while the check goes on. The tuner
+compiles a launcher's next candidates in the same way.
 """
 
 from __future__ import annotations
@@ -43,23 +44,73 @@ class _NotTriton(Exception):
     pass
 
 
+class Compiles:
+    """Starts the jobs in forked processes, as many at a time as there are cores to spare."""
+
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        count = min(_spare_cores(), len(jobs))
+        self._workers = [_forked(jobs[number::count]) for number in range(count)]
+
+    def wait(self) -> None:
+        while self._workers:
+            os.waitpid(self._workers.pop(), 0)
+
+    def stop(self) -> None:
+        for each in self._workers:
+            os.kill(each, signal.SIGKILL)  # Triton's cache is written by renames.
+        self.wait()
+
+
+class Listing:
+    """The specialisations that were asked for and that this process has not compiled."""
+
+    def __init__(self) -> None:
+        self.has_launched = False
+        self._jobs: dict[tuple[int, str], Job] = {}
+
+    @property
+    def jobs(self) -> list[Job]:
+        return list(self._jobs.values())
+
+    @contextmanager
+    def in_place_of_launches(self) -> Iterator[None]:
+        from triton.runtime.jit import JITFunction
+
+        run = JITFunction.run
+
+        def not_launched(kernel: Any, /, *args: Any, warmup: bool, **kwargs: Any) -> None:
+            self.has_launched = True
+            run(kernel, *args, warmup=True, **kwargs)
+
+        with (
+            mock.patch.object(JITFunction, "run", not_launched),
+            mock.patch.object(JITFunction, "_do_compile", lambda *args: self._note(*args)),
+            AllocationTracker(0),  # What a kernel would have written holds zeros.
+        ):
+            yield
+
+    def _note(self, kernel: Any, key: str, signature: Any, device: int, *rest: Any) -> None:
+        constants, options, attributes, _ = rest
+        source = kernel.ASTSource(kernel, signature, constants, attributes)
+        target = kernel.device_caches[device][2]
+        self._jobs.setdefault((id(kernel), key), partial(_compile, source, target, options))
+
+
+def can_compile_ahead(subject: Subject, device: torch.device) -> bool:
+    is_compiled = device.type == "cuda" and triton_launches.is_imported()
+    return is_compiled and not subject.is_ours and _spare_cores() > 0
+
+
 @contextmanager
 def compiling_ahead(
     campaign: Campaign, groups: Sequence[Group], device: torch.device
 ) -> Iterator[None]:
-    workers: list[int] = []
+    is_useful = can_compile_ahead(campaign.subject, device)
+    compiles = Compiles(_needed(campaign, groups, device) if is_useful else [])
     try:
-        is_compiled = device.type == "cuda" and triton_launches.is_imported()
-        if is_compiled and not campaign.subject.is_ours and (spare := _spare_cores()):
-            jobs = _needed(campaign, groups, device)
-            for number in range(min(spare, len(jobs))):
-                workers.append(_forked(jobs[number::spare]))
         yield
     finally:
-        for each in workers:
-            os.kill(each, signal.SIGKILL)  # Triton's cache is written by renames.
-        for each in workers:
-            os.waitpid(each, 0)
+        compiles.stop()
 
 
 def _spare_cores() -> int:
@@ -67,42 +118,24 @@ def _spare_cores() -> int:
 
 
 def _needed(campaign: Campaign, groups: Sequence[Group], device: torch.device) -> list[Job]:
-    from triton.runtime.jit import JITFunction
-
     runner = _DryRunner(campaign.subject, device)
-    dry, report, run = campaign.with_runner(runner), Report("", ""), JITFunction.run
-
-    def not_launched(kernel: Any, /, *args: Any, warmup: bool, **kwargs: Any) -> None:
-        runner.has_launched = True
-        run(kernel, *args, warmup=True, **kwargs)
-
-    with (
-        mock.patch.object(JITFunction, "run", not_launched),
-        mock.patch.object(JITFunction, "_do_compile", lambda *args: runner.note(*args)),
-        suppress(_NotTriton, Failure),
-    ):
+    dry, report = campaign.with_runner(runner), Report("", "")
+    with suppress(_NotTriton, Failure):
         for group in groups:
             if group.sort not in ("invalid", "huge"):
                 dry.run(group, report)
-    return list(runner.jobs.values())
+    return runner.listing.jobs
 
 
 class _DryRunner(CaseRunner):
-    """It calls the kernel and judges nothing. What the kernel allocates holds zeros."""
+    """It calls the kernel and judges nothing."""
 
     def __init__(self, subject: Subject, device: torch.device) -> None:
         super().__init__(subject, device, every_variant=False)
-        self.jobs: dict[tuple[int, str], Job] = {}
-        self.has_launched, self._calls = False, 0
-
-    def note(self, kernel: Any, key: str, signature: Any, device: int, *rest: Any) -> None:
-        constants, options, attributes, _ = rest
-        source = kernel.ASTSource(kernel, signature, constants, attributes)
-        target = kernel.device_caches[device][2]
-        self.jobs.setdefault((id(kernel), key), partial(_compile, source, target, options))
+        self.listing, self._calls = Listing(), 0
 
     def _build_and_judge(self, drawn: Drawn, device: torch.device) -> Outcome:
-        if self._calls >= _CALLS_WITHOUT_A_LAUNCH and not self.has_launched:
+        if self._calls >= _CALLS_WITHOUT_A_LAUNCH and not self.listing.has_launched:
             raise _NotTriton
         try:
             if not any(map(is_far, drawn.arguments.recipes)):
@@ -115,14 +148,14 @@ class _DryRunner(CaseRunner):
         return Outcome("passed")
 
     def _call(self, drawn: Drawn, device: torch.device) -> Outcome:
-        tensors = {each: _roughly_filled(each, device) for each in drawn.arguments.recipes}
+        tensors = {each: roughly_filled(each, device) for each in drawn.arguments.recipes}
         floats = [x for recipe, x in tensors.items() if has_gradient(x) and not recipe.frozen]
         leaves = floats[drawn.backward.arguments] if drawn.backward else []
         args, kwargs = drawn.arguments.made_with(tensors.__getitem__, device)
         if not self._subject.claims(args, kwargs):
             return Outcome("declined")
         self._calls += 1
-        with AllocationTracker(0), torch.set_grad_enabled(bool(leaves)):
+        with self.listing.in_place_of_launches(), torch.set_grad_enabled(bool(leaves)):
             for each in leaves:
                 each.requires_grad_()
             result = self._subject.function(*args, **kwargs)
@@ -140,7 +173,7 @@ class _DryRunner(CaseRunner):
         """Our own kernels are compiled when the real cases come to them."""
 
 
-def _roughly_filled(recipe: Recipe, device: torch.device) -> torch.Tensor:
+def roughly_filled(recipe: Recipe, device: torch.device) -> torch.Tensor:
     """A launcher may read lengths or indices, and so those have their values."""
     if recipe.dtype.is_floating_point or recipe.dtype.is_complex:
         tensor = unfilled(recipe, device)

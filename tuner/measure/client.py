@@ -66,6 +66,11 @@ class WorkerClient:
         """Starts on the kernels of an entry's first so many choices."""
         return list(map(self.compile, self._call("first_kernels", entry, choices)))
 
+    def compile_triton(self, calls: Sequence[Entry], forced: ForcedConfig) -> None:
+        """The worker waits for these compiles when it comes to the candidate."""
+        if calls and self.target and self.device.type == "cuda":
+            self._risk("compile_triton", calls, forced)
+
     def glance(self, entry: Entry) -> Measurement:
         self._opened = None
         with self._gpu.alone():

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from conformance.comparison import POISONS, Wrong, first_line
-from conformance.engine import triton_launches
+from conformance.engine import triton_compiles, triton_launches
 from conformance.engine.devices import is_usable, toolchain
 from conformance.engine.forcing import Declined, ForcedConfig, ForcedFunction
 from conformance.engine.memory_budget import release_memory
@@ -103,6 +103,7 @@ class TimingWorker:
         self._catalog, self._device = catalog_of(target), device
         self._open: tuple[Entry, Trial] | None = None
         self._admitted: timing.Work | None = None
+        self._compiling: dict[Choice, triton_compiles.Compiles] = {}
         warnings.simplefilter("ignore", EmulationWarning)
         warnings.simplefilter("ignore", DatabaseWarning)
         warnings.filterwarnings("ignore", "Sparse (invariant checks|CS. tensor support)")
@@ -146,6 +147,21 @@ class TimingWorker:
                 return [call.plan(each).kernels for each in chosen]
         return []
 
+    def compile_triton(self, calls: Sequence[Entry], forced: ForcedConfig) -> Measurement:
+        """Starts on the Triton kernels that a launcher will need for these calls."""
+        subject, listing = self._catalog.find(calls[0]), triton_compiles.Listing()
+        if triton_compiles.can_compile_ahead(subject, self._device):
+            fill = partial(triton_compiles.roughly_filled, device=self._device)
+            for entry in calls:
+                with suppress(Exception):  # Its trial says what is wrong.
+                    arguments, _ = entries.to_arguments(entry, subject)
+                    args, kwargs = arguments.made_with(fill, self._device)
+                    with listing.in_place_of_launches():
+                        ForcedFunction(subject.function, forced)(*args, **kwargs)
+            self._await_compiles(forced)
+            self._compiling[forced.choice] = triton_compiles.Compiles(listing.jobs)
+        return Measurement("declined" if is_usable(self._device) else "illegal access")
+
     def glance(self, entry: Entry) -> Measurement:
         """Times the call as it is dispatched. Nothing is stored, so nothing need be checked."""
 
@@ -169,6 +185,7 @@ class TimingWorker:
         """One run on poisoned memory, so that a candidate that is plainly wrong is not timed."""
 
         def check() -> Measurement:
+            self._await_compiles(forced)
             self._admitted = self._checked(entry, self._trial(entry), forced)
             return Measurement("timed")
 
@@ -235,6 +252,7 @@ class TimingWorker:
     def confirm(self, nearby: Nearby, forced: ForcedConfig) -> Measurement:
         """Every run and check that the checker gives a case of its own."""
         self._release()
+        self._await_compiles(forced)
         subject = replace(self._catalog.find(nearby.entry), only=None, forced=forced)
         try:
             arguments, trial = self._build(*nearby)
@@ -261,6 +279,10 @@ class TimingWorker:
 
     def _release(self) -> None:
         self._open = self._admitted = None
+
+    def _await_compiles(self, forced: ForcedConfig) -> None:
+        if compiles := self._compiling.pop(forced.choice, None):
+            compiles.wait()
 
     def _first_call(self, entry: Entry) -> Call | None:
         subject = self._catalog.find(entry)

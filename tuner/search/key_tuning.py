@@ -214,6 +214,7 @@ class KeyTuning:
             choice := self.search.ask(past_limit=is_desperate)
         ):
             compiling = self._client.compile(self._space.kernels[choice])
+            self._client.compile_triton([self._entry], self._forced(choice))
             self._pending.append((choice, compiling))
         if not self._pending:
             return False
@@ -243,6 +244,7 @@ class KeyTuning:
         self, calls: list[Nearby], choice: Choice, unless: Check | None = None
     ) -> str | None:
         """A call at which it is wrong moves to the front, for the next choice to meet first."""
+        self._client.compile_triton([each.entry for each in calls], self._forced(choice))
         for number, call in enumerate(calls):
             if unless and unless.failure:
                 break
