@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -18,6 +19,7 @@ from conformance.measuring import timing
 from conformance.oracles.one_call import backward_pass, verify_gradients
 from conformance.recipes import Arguments
 from conformance.spec import own_spec, suggest
+from tuned_kernels import preload
 from tuned_kernels.runtime.backends.devices import backend_for
 from tuned_kernels.runtime.planning.call import Call
 from tuned_kernels.runtime.planning.introspection import planned_by
@@ -34,6 +36,8 @@ from tuner.workloads import entries
 
 # CUDA events cannot tell calls apart that differ by less.
 TIE_US = 2.0
+# Calls that take so long vary little, and would be most of the run.
+_LONG_US, _REPEATS_IF_LONG = 20_000, 3
 
 
 def calls_of(seed: int, ops: Sequence[str]) -> list[SweptCall]:
@@ -51,7 +55,9 @@ def as_workload(calls: Sequence[SweptCall]) -> str:
 def run(calls: Sequence[SweptCall], device: torch.device) -> Record:
     """Prints the tables, and returns the same figures."""
     console, rows, wrong = terminal.console(), [], []
-    with console.status("") as status:
+    with console.status("Compiling") as status:
+        if device.type == "cuda":
+            compile_ahead(calls, device)
         for each in calls:
             status.update(name := _name(each))
             try:
@@ -77,6 +83,13 @@ def run(calls: Sequence[SweptCall], device: torch.device) -> Record:
     }
 
 
+def compile_ahead(calls: Sequence[SweptCall], device: torch.device) -> None:
+    """The kernels of the forward calls, on every core."""
+    with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as workload:
+        print(file_text(each.entry() for each in calls), file=workload, flush=True)
+        preload(workload.name, device)
+
+
 def profile(calls: Sequence[SweptCall], device: torch.device) -> None:
     for each in calls:
         op, call = each.on(device)
@@ -97,7 +110,9 @@ def measure(swept: SweptCall, device: torch.device) -> Record:
         spec.judge(Inputs(spec.reference, call.args, call.kwargs))(as_outputs(results))
     del results
     eager = _work(swept, spec.baseline or spec.reference, call)
-    ours_us, eager_us = timing.median_us([ours, eager], device, benchmark.REPEATS)
+    ours_us, eager_us = timing.median_us([ours, eager], device, 1)
+    repeats = benchmark.REPEATS if ours_us + eager_us < _LONG_US else _REPEATS_IF_LONG
+    ours_us, eager_us = timing.median_us([ours, eager], device, repeats, warm_up=False)
     return {
         "name": _name(swept),
         "family": swept.family,
