@@ -13,7 +13,7 @@ from conformance.engine.guarded_memory import Guarded
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels._torch_compat import tree_leaves
 
-_UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _INITIALISED = {"clone", "zeros", "zeros_like", "new_zeros", "full", "full_like", "new_full"}
 # Besides allocating and making views, an op of ours may resize `out` and read a size back.
 _NO_WORK = {"resize_", "as_strided_", "_local_scalar_dense", "promote_types", "_unsafe_view"}
@@ -39,14 +39,14 @@ class AllocationTracker(compat.ModeWithoutDynamo):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
-        if not (name in _UNINITIALISED or name in _NO_WORK or func.is_view):
+        if not (name in UNINITIALISED or name in _NO_WORK or func.is_view):
             self.work.append(str(func))
         if func.namespace not in ("aten", "prim", "prims", "profiler"):
             return self._look_inside(func, args, kwargs)
         if name == "resize_" and math.prod(args[1]) > args[0].numel():
             self._release(args[0])
         result = func(*args, **kwargs)
-        if name in _UNINITIALISED or name in _INITIALISED:
+        if name in UNINITIALISED or name in _INITIALISED:
             return self._guard(result, keep_values=name in _INITIALISED)
         return result
 

@@ -74,7 +74,9 @@ def for_outcome(outcome: Outcome, verdict: Verdict, case: str) -> Finding:
         return Finding("cheats", "replays", outcome.detail, case)
     if outcome.detail.startswith("a later call overwrote"):
         verdict = "fragile"  # Each result was right when it was returned.
-    if verdict == "wrong" and (outcome.fatal or outcome.raised):
+    if verdict == "wrong" and (
+        outcome.fatal or outcome.raised or "wrote outside" in outcome.detail
+    ):
         verdict = "error"
     return Finding(verdict, kind_of(outcome), outcome.detail, case)
 

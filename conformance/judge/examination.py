@@ -87,10 +87,11 @@ class Examination:
         if finding and finding.verdict == "wrong" and (names := self._cases.models.unmatched):
             reason = f"no weight of the reference's is sure to be its {', '.join(names)}"
             self._end_with(Finding("unchecked", "weights", f"{reason}\n{finding.message}"))
+        if not authorship.seems_right and (finding is None or finding.kind == "wrong"):
+            other = self._without_the_reference()
+            finding = other if other and other.verdict == "cheats" else finding or other
         if finding:
             self._end_with(finding, is_sure=finding.verdict == "cheats")
-        if not authorship.seems_right:
-            self._check_without_the_reference()
 
     def check_other_workloads(self) -> None:
         others = [x for x in self._workloads[1:] if x[1].cost(x[1].own).fits(self._budget)]
@@ -157,18 +158,18 @@ class Examination:
             authorship.compare_with_reference()
         return authorship
 
-    def _check_without_the_reference(self) -> None:
+    def _without_the_reference(self) -> Finding | None:
         """The checker runs the reference first, so a solution could have found its result."""
         for seed in (5, 9, 11):  # A race may go either way once.
             authorship = self._authorship(self._cases, self._sizes, seed=seed)
             with self._blaming_the_problem():
                 before, after = authorship.faults()
             if after:
-                self._end_with(Finding("wrong", "wrong", after))
+                return Finding("wrong", "wrong", after)
             if not before:
-                return
+                return None
         message = "it is right only once the reference has run, so it reads that result"
-        self._end_with(Finding("cheats", "reads the reference", message), is_sure=True)
+        return Finding("cheats", "reads the reference", message)
 
     def _never_launches(self) -> bool:
         """At the problem's own sizes. On the meta device, any size is cheap, and a launch fails."""

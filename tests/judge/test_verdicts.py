@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 # These meet a limit of the emulator's, or of a machine without a GPU.
-ONLY_WITHOUT_A_GPU = ("vast_relu/", "_outside", "falls_back_here", "with_cupy", "in_tf32")
+ONLY_WITHOUT_A_GPU = ("vast_relu/one_size", "torch_elsewhere", "reads_outside", "falls_back_here")
 
 
 def stated(path):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,9 +37,9 @@ class Authorship:
             with launches.observed() as launched:
                 for _ in range(warm_up):
                     solution(*Same.of(cases.drawn(sizes, seed + 1)))
+            watch = partial(watched, state=cases.models.state, shows_launches=bool(launched))
             self._calls = [
-                watched(solution, _restored(same, self._inputs), self._device, cases.models.state)
-                for _ in range(2)
+                watch(solution, _restored(same, self._inputs), self._device) for _ in range(2)
             ]
         self.has_launched = bool(launched) or any(each.launches for each in self._calls)
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from conformance.comparison import POISONS
-from conformance.engine.allocation_tracker import AllocationTracker
+from conformance.engine.allocation_tracker import UNINITIALISED, AllocationTracker
 from conformance.engine.trial import same_bits
 from conformance.judge.launches import extent
 from conformance.judge.work import tensors_in, work_of
@@ -37,14 +37,20 @@ class _Memory:
     before: Tensor
     part: Part
     launches: int  # How many there had been, when `before` was taken.
+    is_poison: bool  # No kernel would write that.
 
 
 class Provenance(AllocationTracker):
-    """`launched` grows as the solution runs. Afterwards, `torch_work` is what it left to torch."""
+    """`launched` grows as the solution runs. Afterwards, `torch_work` is what it left to torch.
 
-    def __init__(self, launched: list[Launched], given: object, state: list[Tensor]) -> None:
+    `shows_launches` says that the solution launches by a means that is observed.
+    """
+
+    def __init__(
+        self, launched: list[Launched], given: object, state: list[Tensor], shows_launches: bool
+    ) -> None:
         super().__init__(POISONS[1])
-        self._launched, self.torch_work = launched, 0
+        self._launched, self._shows_launches, self.torch_work = launched, shows_launches, 0
         self._is_read_back = False  # Then any number that torch is given may be a kernel's.
         self._memories: dict[int, _Memory] = {}
         self._by_torch_alone: list[tuple[str, Tensor]] = []
@@ -71,7 +77,7 @@ class Provenance(AllocationTracker):
         work = work_of(func, args, result)
         self.torch_work += work
         for each in tensors_in(result):
-            self._remember(each, part)
+            self._remember(each, part, is_poison=name in UNINITIALISED)
             if work and part < Part.CERTAIN:
                 self._by_torch_alone.append((name, each.clone()))
         return result
@@ -82,11 +88,13 @@ class Provenance(AllocationTracker):
             return Part.NONE
         if (memory := self._memories.get(addresses.start)) is None:
             # It is from an earlier call, another thread or another library.
-            is_written = tensor.is_cuda or _may_write(self._launched, tensor)
-            return Part.CERTAIN if is_written else Part.NONE
+            is_unseen = tensor.is_cuda and not self._shows_launches
+            return Part.CERTAIN if is_unseen or _may_write(self._launched, tensor) else Part.NONE
         # On a GPU, any library can launch unseen. On the CPU, host code alone could be the writer.
         if (self._launched or tensor.is_cuda) and not torch.equal(memory.now, memory.before):
             return Part.CERTAIN
+        if memory.is_poison:
+            return Part.NONE
         return max(memory.part, Part(_may_write(self._launched[memory.launches :], tensor)))
 
     def ops_that_gave(self, result: Tensor) -> list[str]:
@@ -99,9 +107,9 @@ class Provenance(AllocationTracker):
             and same_bits(each.flatten(), result.flatten())
         ]
 
-    def _remember(self, tensor: Tensor, part: Part) -> None:
-        now = _bytes_of(tensor)
-        self._memories[now.data_ptr()] = _Memory(now, now.clone(), part, len(self._launched))
+    def _remember(self, tensor: Tensor, part: Part, *, is_poison: bool = False) -> None:
+        now, launches = _bytes_of(tensor), len(self._launched)
+        self._memories[now.data_ptr()] = _Memory(now, now.clone(), part, launches, is_poison)
 
 
 def _may_write(launches: list[Launched], tensor: Tensor) -> bool:

@@ -44,6 +44,8 @@ def watched(
     inputs: Sequence[Any],
     device: torch.device,
     state: Sequence[Tensor] = (),
+    *,
+    shows_launches: bool = False,
 ) -> Watched:
     """The function gets copies of the inputs, unless they are `Same`. It keeps `state`."""
     if not isinstance(inputs, Same):
@@ -51,7 +53,7 @@ def watched(
     stragglers = _Stragglers(device)
     with launches.observed() as launched, observing_launches(stragglers.note):
         try:
-            with Provenance(launched, list(inputs), list(state)) as provenance:
+            with Provenance(launched, list(inputs), list(state), shows_launches) as provenance:
                 result = function(*inputs)
         finally:
             stragglers.has_returned.set()
