@@ -136,7 +136,8 @@ def _refusal(output: str, source: Source, rewritten: Rewritten) -> NotEmulated |
     if numbers := re.findall(rf"undefined \w+.*{REFUSAL}(\d+)", output):
         what, place = rewritten.refusals[min(map(int, numbers))]
         return NotEmulated(f"{source.name}: the emulator cannot run {what}, at {place}")
-    if match := re.search(r"([^/\s]+:\d+): undefined reference to [`'](.+)'", output):
+    # After the line, newer linkers give the place in the section too.
+    if match := re.search(r"([^/\s:]+:\d+):\S* undefined reference to [`'](.+)'", output):
         return NotEmulated(f"{source.name}: the emulator has no {match[2]}, at {match[1]}")
     return None
 
