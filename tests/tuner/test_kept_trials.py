@@ -80,6 +80,9 @@ class Client:
     def nearby(self, entry):
         return [SimpleNamespace(entry=entry)], None
 
+    def compile_triton(self, calls, forced):
+        pass
+
     def confirm(self, nearby, forced):
         self.checked.append(n := forced.config["n"])
         return Measurement("wrong", None, "at the edge") if n in self._wrong else timed(n)

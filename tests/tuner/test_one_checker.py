@@ -63,6 +63,9 @@ class HonestIsTrusted(FaultsAreFastest):
             passed if "honest" in each.config else start(each, *args)
         )
 
+    def compile_triton(self, calls, forced):
+        pass
+
     def confirm(self, nearby, forced):
         is_honest = forced.config["setting"] == "honest"
         return Measurement("timed") if is_honest else super().confirm(nearby, forced)

@@ -1,4 +1,4 @@
-"""The order of a workload's keys and the overlap of their checks, on a scripted client."""
+"""The order of a workload's keys and of their checks, on a scripted client."""
 
 import time
 from concurrent.futures import Future
@@ -55,6 +55,9 @@ class Client:
         (done := Future()).set_result(None)
         return done
 
+    def compile_triton(self, calls, forced):
+        pass
+
     def compile_ahead(self, call, choices):
         self.events.append(("compile", size_of(call)))
         return []
@@ -107,7 +110,7 @@ def test_keys_are_searched_by_the_time_above_the_roof_and_not_by_their_bytes(run
     client = run(glances, counts={1000: 10})
     assert client.sizes("search") == [100, 1000, 2_000_000, 4_000_000]
     kinds = [kind for kind, _ in client.events]
-    assert kinds[: kinds.index("search")] == ["compile"] * 4 + ["glance"] * 4
+    assert kinds[:8] == ["compile"] * 4 + ["glance"] * 4
 
 
 def test_a_key_that_fails_its_first_timing_is_still_searched(run, database):
@@ -123,13 +126,29 @@ def test_with_ample_time_each_key_is_finished_before_the_next(run):
     ]
 
 
-def test_later_keys_are_searched_while_a_winner_is_checked_and_none_escapes(run, database):
-    sizes = list(range(80, 0, -10))
-    client = run({size: (size, 0) for size in sizes}, wrong={0})
-    first_check = client.events.index(("check", 80))
-    assert {size for kind, size in client.events[:first_check] if kind == "search"} == {*sizes[:5]}
-    assert client.sizes("check") == sizes
-    assert [row.config for row in store.read(database)] == [{"n": 1}] * 8
+def test_winners_are_checked_by_what_they_gain_and_none_escapes(run, database):
+    glances = {30: (900, 0), 20: (20, 0), 10: (1, 0)}
+    client = run(glances, counts={20: 3, 10: 5}, wrong={0})
+    assert client.sizes("search") == [30, 20, 10]
+    assert client.events.index(("check", 10)) > client.events.index(("search", 10))
+    assert client.sizes("check") == [10, 20, 30]
+    assert [row.config for row in store.read(database)] == [{"n": 1}] * 3
+
+
+def test_when_half_the_time_is_gone_only_large_gains_hold_up_the_search(run, monkeypatch):
+    measure, spent = Client.measure, set()
+
+    def slowly(client, call, *rest):
+        spent.add(size_of(call))
+        return measure(client, call, *rest)
+
+    monkeypatch.setattr(Client, "measure", slowly)
+    monkeypatch.setattr(Clock, "remaining", property(lambda _: 45 - 13 * len(spent)))
+    client = run({30: (9000, 0), 20: (2, 0), 10: (1, 0)}, counts={20: 1000})
+    assert [each for each in dict.fromkeys(client.events) if each[0] in ("search", "check")] == [
+        *(("search", 30), ("search", 20), ("check", 20)),
+        *(("search", 10), ("check", 30), ("check", 10)),
+    ]
 
 
 def test_a_winner_whose_check_was_cut_off_is_not_stored_and_keeps_its_trials(run, database):

@@ -249,6 +249,9 @@ class ScriptedClient:
     def free_memory(self):
         pass
 
+    def compile_triton(self, calls, forced):
+        pass
+
     def confirm(self, entry, forced):
         return Measurement("wrong" if forced.config["block"] in self.wrong else "timed")
 

@@ -10,7 +10,7 @@ _EXIT_SECONDS = 3.0
 # A search gets this long whatever its share, unless the keys that follow would then get nothing.
 FULL_SEARCH_SECONDS = 4.0
 _LEAST_SEARCH_SECONDS = 0.4
-# With this long for each key, the order of the keys and the overlap of their checks gain nothing.
+# With this long for each key, the order of the keys and of their checks gains nothing.
 _AMPLE_SECONDS = 20.0
 # The last search leaves its winner's check this long, or half of the time if that is less.
 _CHECK_SECONDS = 45.0
@@ -51,9 +51,9 @@ class Budget:
     clock: Clock
     finishing_seconds: float = 0.5
 
-    def has_time(self, unfinished: int = 0) -> bool:
-        """For one more key, and then for the checks of so many that are `unfinished`."""
-        return self.clock.remaining > (1 + unfinished) * self.finishing_seconds
+    def has_time(self) -> bool:
+        """For one more key."""
+        return self.clock.remaining > self.finishing_seconds
 
     def is_short_for(self, keys: int) -> bool:
         return keys > 1 and self.clock.remaining < keys * _AMPLE_SECONDS

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -16,7 +17,6 @@ from conformance.comparison import Wrong
 from conformance.engine.trial import BadSpec
 from conformance.engine.worker import WorkerLost
 from tuned_kernels.tuning.workload import Entry
-from tuner.measure.check_queue import Check
 from tuner.measure.checker import summary
 from tuner.measure.client import WorkerClient
 from tuner.measure.clock import Budget, OutOfTime
@@ -28,6 +28,11 @@ from tuner.search.listener import NOT_CHECKABLE, Listener
 from tuning_db import store
 from tuning_db.rows import Gpu
 from tuning_db.searches import KeptSearch
+
+# While one winner is decided, the checks of so many more run.
+_CHECKED_AHEAD = 4
+# A gain under this share of all that has been found waits until every key has been searched.
+_LEAST_GAIN = 0.01
 
 
 class _Unlent(NamedTuple):
@@ -43,7 +48,6 @@ class Undecided(NamedTuple):
     entry: Entry
     space: Space
     tuning: KeyTuning
-    check: Check | None
     lease: Lease
     is_finished: bool
 
@@ -60,43 +64,48 @@ class Finisher:
         self._client, self._database, self._kept = client, database, kept
         self._budget, self._listener = budget, listener
         self._unlent: list[_Unlent] = []
-        self._undecided: deque[Undecided] = deque()
+        self._undecided: list[Undecided] = []
+        self._found_us = 0.0
 
     def add(self, key: Undecided) -> None:
         """Its lease is now the finisher's to release."""
         self._undecided.append(key)
+        self._undecided.sort(key=lambda each: -each.tuning.result.saved_us)
+        self._found_us += key.tuning.result.saved_us
+
+    def save_trials(self) -> None:
+        self._kept.save_unfinished(*((x.entry, x.space, x.tuning.trials) for x in self._undecided))
 
     @contextmanager
     def deciding(self) -> Iterator[None]:
         """The block's keys are decided as far as time allows. The others keep their trials."""
         try:
             yield
-            self.decide(leaving=0)
+            self.decide()
         finally:
-            while self._undecided:
-                each = self._undecided.popleft()
-                with ExitStack() as held:
+            with ExitStack() as held:
+                held.callback(self._undecided.clear)
+                for each in self._undecided:
                     held.callback(each.lease.release)
-                    self._kept.save_unfinished(each.entry, each.space, each.tuning.trials)
+                self.save_trials()
 
-    def decide(self, *, leaving: int) -> None:
-        """Decides the oldest keys, until at most so many are left, whose checks are running."""
-        while self._undecided:
-            oldest, count = self._undecided[0], len(self._undecided)
-            is_running = oldest.check is not None and not oldest.check.is_done
-            if is_running and count <= leaving and self._budget.has_time(2 * count):
-                return
-            self.surviving(oldest.space.info.gpu, oldest.entry, self._decide_oldest)
+    def decide(self, *, only_gains: bool = False) -> None:
+        """Decides the keys, those that gain most first."""
+        least = _LEAST_GAIN * self._found_us if only_gains else -math.inf
+        while due := [x for x in self._undecided if x.tuning.result.saved_us > least]:
+            for each in due[: 1 + _CHECKED_AHEAD]:
+                each.tuning.start_check()
+            self.surviving(due[0].space.info.gpu, due[0].entry, self._decide_first)
 
-    def _decide_oldest(self) -> bool:
-        entry, space, tuning, _, lease, is_finished = self._undecided.popleft()
+    def _decide_first(self) -> bool:
+        entry, space, tuning, lease, is_finished = self._undecided.pop(0)
         started, lost = time.monotonic(), self._client.lost_seconds
         with ExitStack() as held:
             held.callback(lease.release)
             try:
                 tuning.decide()
             except OutOfTime:
-                self._kept.save_unfinished(entry, space, tuning.trials)
+                self._kept.save_unfinished((entry, space, tuning.trials))
                 raise
             spent = time.monotonic() - started - (self._client.lost_seconds - lost)
             self._budget.finishing_seconds = (self._budget.finishing_seconds + spent) / 2

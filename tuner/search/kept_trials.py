@@ -67,7 +67,7 @@ class KeptTrials:
     def is_due(self) -> bool:
         return time.monotonic() > self._saved_at + _SAVING_SECONDS
 
-    def save_unfinished(self, entry: Entry, space: Space, trials: Mapping[Choice, Trial]) -> None:
-        if trials:
-            store.save(self._database, [], [self.record(entry, space, trials, is_finished=False)])
+    def save_unfinished(self, *searches: tuple[Entry, Space, Mapping[Choice, Trial]]) -> None:
+        if records := [self.record(*each, is_finished=False) for each in searches if each[2]]:
+            store.save(self._database, [], records)
         self._saved_at = time.monotonic()

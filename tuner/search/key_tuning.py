@@ -38,7 +38,8 @@ class Result:
     """`faults` holds one example of each way in which a candidate failed.
 
     `limit` is a case that the row cannot serve, given when every candidate failed some such case.
-    `reused` counts the trials of earlier runs that this one built on.
+    `reused` counts the trials of earlier runs that this one built on. `saved_us` is what the
+    entry's calls gain, together, over the choice that dispatch made before.
     """
 
     entry: Entry
@@ -49,6 +50,7 @@ class Result:
     was_removed: bool = False
     limit: str | None = None
     reused: int = 0
+    saved_us: float = 0.0
 
     def note_wrong(self, fault: str) -> None:
         self.trials[WRONG_AT_AN_EDGE] += 1
@@ -92,7 +94,9 @@ class KeyTuning:
             if time_us is not None:
                 self._times[choice] = time_us
 
-    def search_until(self, deadline: float, on_trial: Callable[[int, int], None]) -> None:
+    def search_until(
+        self, deadline: float, on_trial: Callable[[int, int], None], *, checks_leader: bool = True
+    ) -> None:
         """Neither the first trial nor the time that crashes and hangs cost is held against it."""
         started = time.monotonic()
         self._try_next()
@@ -100,7 +104,7 @@ class KeyTuning:
         while self._try_next():
             counted = self.result.trials.total() - self.result.trials["declined"]
             on_trial(counted, self.search.limit)
-            if self._times and 2 * counted > self.search.limit:
+            if checks_leader and self._times and 2 * counted > self.search.limit:
                 leader = self._candidate(min(self._times, key=self._handicapped), self._scopes[0])
                 self._client.checker.start(leader, Urgency.LEADING)
             is_late = time.monotonic() > deadline + self._client.lost_seconds - lost
@@ -116,11 +120,11 @@ class KeyTuning:
         for choice in dict.fromkeys((self._space.first[0], self._space.incumbent)):
             self._measure(choice, math.inf)
 
-    def run_final(self) -> Check | None:
-        """Races the fastest against the incumbent, and starts the check of the winner."""
+    def run_final(self) -> None:
+        """Races the fastest against the incumbent."""
         self._confirm_leaders()
         if not self._times:
-            return None
+            return
         default, ranked = self._space.first[0], sorted(self._times, key=self._times.__getitem__)
         rivals = [each for each in (self._space.incumbent, default) if each in self._times]
         finalists = list(dict.fromkeys([*ranked[:_FINALISTS], *rivals]))
@@ -131,9 +135,13 @@ class KeyTuning:
         last = max(self._times[each] for each in ranked[:_FINALISTS])
         ranked.sort(key=lambda x: max(self._handicapped(x), last * (x not in finalists)))
         self._outcome = ranked, final
-        return self._client.checker.start(
-            self._candidate(ranked[0], self._scopes[0]), Urgency.WINNING
-        )
+        self.result.saved_us = self._saved_by(ranked[0])
+
+    def start_check(self) -> None:
+        """Of the final's winner, ahead of `decide`."""
+        if self._outcome:
+            winner = self._candidate(self._outcome[0][0], self._scopes[0])
+            self._client.checker.start(winner, Urgency.WINNING)
 
     def decide(self) -> Result:
         """After the final, takes the best that passes the checker."""
@@ -142,8 +150,13 @@ class KeyTuning:
             with self._client.checker.accounted():
                 if found := self._first_to_pass(ranked):
                     self.result.row = self._row(*found, self._times.get(default), final)
+                self.result.saved_us = self._saved_by(found[0]) if found else 0.0
             self._client.free_memory()
         return self.result
+
+    def _saved_by(self, winner: Choice) -> float:
+        before = self._times.get(self._space.incumbent, self._times[winner])
+        return self._entry.count * (before - self._times[winner])
 
     def _confirm_leaders(self) -> None:
         """Measures again those of the fastest whose times are of an earlier run."""

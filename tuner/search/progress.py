@@ -121,6 +121,8 @@ class Display:
             self._say(f"The searches went on from {reused:,} trials of earlier runs.")
         if self._checking:
             self._say(self._checking)
+        if (saved_us := sum(result.saved_us for result, _ in tuned)) >= 1:
+            self._say(f"The winners save {saved_us:,.0f} µs on the workload's calls together.")
 
         passed_over = Counter(filter(None, self._fates.values()))
         counts = [f"{len(tuned)} tuned", *(f"{n} {why}" for why, n in passed_over.items())]

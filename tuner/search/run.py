@@ -28,8 +28,8 @@ _POLL_SECONDS = 0.5
 # Of the time that is left, so much may go on finding keys before any is tuned.
 _PLANNING_SHARE = 0.12
 _SURVEY_SHARE = 0.15
-# When time is short, the search goes on while the winners of so many keys are being checked.
-_MOST_UNDECIDED = 4
+# When time is short, this share of it goes on searches before any of their winners is checked.
+_SEARCH_SHARE = 0.5
 
 
 class Run:
@@ -76,20 +76,30 @@ class Run:
         waiting.sort(key=lambda task: (task.info.is_tuned, -task.weight))  # New keys gain more.
         while waiting and self._budget.has_time():
             with self._finisher.deciding():
-                waiting = self._tune_each(waiting, _MOST_UNDECIDED if is_short else 0)
+                waiting = self._tune_each(waiting, is_short)
             if waiting:
                 self._finisher.lend(wait=True)  # The others may be waiting for these keys.
                 time.sleep(_POLL_SECONDS)
 
-    def _tune_each(self, tasks: Sequence[Task], most_undecided: int) -> list[Task]:
-        """Returns those that other workers hold."""
+    def _tune_each(self, tasks: Sequence[Task], is_short: bool) -> list[Task]:
+        """Returns those that other workers hold.
+
+        A check takes longer than a search, and holds up its timings. So with little time, many keys
+        are searched first, and the checks then go to the winners that gain most.
+        """
         held_by_others, to_come, keys_to_come = [], sum(x.weight for x in tasks), len(tasks)
+        clock = self._budget.clock
+        checks_at = (1 - _SEARCH_SHARE) * clock.remaining
         for task, following in zip_longest(tasks, tasks[1:]):
+            if clock.remaining < checks_at:
+                self._finisher.decide(only_gains=True)
+                checks_at = (1 - _SEARCH_SHARE) * clock.remaining
             if not self._budget.has_time():
                 break
             to_come, keys_to_come = max(to_come - task.weight, 0), keys_to_come - 1
-            seconds = partial(self._budget.seconds_for, task.weight, to_come, keys_to_come)
-            step = partial(self._tune, task, seconds, following, most_undecided)
+            weight = task.weight * (_SEARCH_SHARE if is_short else 1)
+            seconds = partial(self._budget.seconds_for, weight, to_come, keys_to_come)
+            step = partial(self._tune, task, seconds, following, is_short)
             if not self._finisher.surviving(task.info.gpu, task.entry, step):
                 held_by_others.append(task)
         return held_by_others
@@ -119,7 +129,7 @@ class Run:
                 self._finisher.surviving(row.gpu, entry, partial(recheck, row, entry))
 
     def _tune(
-        self, task: Task, seconds: Callable[[], float], following: Task | None, most_undecided: int
+        self, task: Task, seconds: Callable[[], float], following: Task | None, is_short: bool
     ) -> bool:
         """False if another worker holds one of the task's keys."""
         spaces = None if task.is_only_call else self._client.open(task.entry)
@@ -144,30 +154,34 @@ class Run:
                 space = next(s for s in self._client.open(task.entry) if s.info.key == info.key)
                 if self._kept.is_done(space.info):
                     continue
-                self._finisher.add(self._search(task.entry, space, lease, seconds()))
+                if following and is_short:
+                    self._client.compile_ahead(following.entry, LOOKAHEAD)
+                self._finisher.add(self._search(task.entry, space, lease, seconds(), is_short))
                 held.pop_all()
                 was_tuned_here = True
-            if following and most_undecided:
-                self._client.compile_ahead(following.entry, LOOKAHEAD)
-            self._finisher.decide(leaving=most_undecided)
+            if not is_short:
+                self._finisher.decide()
         if is_complete and not was_tuned_here:
             self._listener.passed_over(task.info.gpu, task.entry, "tuned already")
         return is_complete
 
-    def _search(self, entry: Entry, space: Space, lease: Lease, seconds: float) -> Undecided:
+    def _search(
+        self, entry: Entry, space: Space, lease: Lease, seconds: float, is_short: bool
+    ) -> Undecided:
         tuning = KeyTuning(self._client, entry, space, self._kept.reusable(space))
-        save = partial(self._kept.save_unfinished, entry, space, tuning.trials)
+        save = partial(self._kept.save_unfinished, (entry, space, tuning.trials))
 
         def on_trial(trial: int, trials: int) -> None:
             self._listener.trying(self._client.device, entry, trial, trials)
             if self._kept.is_due:
                 save()
+                self._finisher.save_trials()
 
         try:
-            tuning.search_until(time.monotonic() + seconds, on_trial)
-            check = tuning.run_final()
+            tuning.search_until(time.monotonic() + seconds, on_trial, checks_leader=not is_short)
+            tuning.run_final()
         except OutOfTime:
             save()
             raise
         is_finished = seconds >= FULL_SEARCH_SECONDS or not tuning.was_cut_short
-        return Undecided(entry, space, tuning, check, lease, is_finished)
+        return Undecided(entry, space, tuning, lease, is_finished)
