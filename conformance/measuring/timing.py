@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -26,26 +26,30 @@ def median_us(
     before: Work | None = None,
     *,
     warm_up: bool = True,
+    calls: int = 1,
 ) -> list[float]:
     """The median time of each work. They take turns, so that drift affects them alike.
 
-    `before` runs ahead of each measurement, and is not timed.
+    `before` runs ahead of each measurement, and is not timed. The host is given the time to make
+    so many `calls` before the GPU starts on a work.
     """
     for work in works if warm_up else ():
         work()
-    measure = _time_on_gpu if device.type == "cuda" else _time_on_host
+    measure = partial(_time_on_gpu, calls) if device.type == "cuda" else _time_on_host
     times = measure([*works] * repeats, device, before or (lambda: None))
     return [statistics.median(times[number :: len(works)]) for number in range(len(works))]
 
 
-def _time_on_gpu(works: Sequence[Work], device: torch.device, before: Work) -> list[float]:
+def _time_on_gpu(
+    calls: int, works: Sequence[Work], device: torch.device, before: Work
+) -> list[float]:
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in works]
     with torch.cuda.device(device):
         for work, (start, end) in zip(works, events, strict=True):
             before()
             # Evicting by a write would leave dirty lines, whose write-back the work would pay for.
             _eviction_buffer(device).sum()
-            compat.cuda_sleep(_SPIN_CYCLES)
+            compat.cuda_sleep(calls * _SPIN_CYCLES)
             start.record()
             work()
             end.record()

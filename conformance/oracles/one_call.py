@@ -11,8 +11,14 @@ from torch import Tensor
 
 from conformance.bounds import Inputs, as_outputs, is_inexact
 from conformance.comparison import Wrong, compare, widened
-from conformance.oracles.gradient_bounds import GRADIENT_RULE, gradient_allowances
+from conformance.oracles.gradient_bounds import (
+    GRADIENT_RULE,
+    allowances_from,
+    epsilon_of,
+    rounded_runs,
+)
 from conformance.oracles.measured import measured
+from conformance.oracles.perturbation import TF32_BITS
 
 Function = Callable[..., Any]
 
@@ -48,13 +54,18 @@ def backward_pass(
     return partial(torch.autograd.grad, results, leaves, incoming, True, materialize_grads=True)
 
 
-def verify_gradients(reference: Function, args: Sequence[Any], got: Sequence[Tensor]) -> None:
+def verify_gradients(
+    reference: Function, args: Sequence[Any], got: Sequence[Tensor], *, tf32: bool = False
+) -> None:
     """`got` are those of a `backward_pass`. Raises `Wrong`."""
 
     def gradients(change: Callable[[Tensor], Tensor]) -> Sequence[Tensor]:
         return backward_pass(reference, args, lambda tensor: change(widened(tensor)))()
 
     exact, involved = gradients(Tensor.detach), list(filter(is_inexact, args))
-    allowances = gradient_allowances(gradients, exact, [each.dtype for each in got], involved)
+    eps = epsilon_of(involved)
+    eps = 2.0 ** (1 - TF32_BITS) if tf32 and eps == torch.finfo(torch.float32).eps else eps
+    reruns, dtypes = rounded_runs(gradients, eps), [each.dtype for each in got]
+    allowances = allowances_from(reruns, exact, dtypes, involved, eps)
     for number, judged in enumerate(zip(got, exact, allowances, strict=True)):
         compare(*judged, name=f"gradient of argument {number}", rule=GRADIENT_RULE)

@@ -21,6 +21,7 @@ from conformance.recipes import Arguments
 from conformance.spec import own_spec, suggest
 from tuned_kernels import preload
 from tuned_kernels.runtime.backends.devices import backend_for
+from tuned_kernels.runtime.flags import conv_precision, matmul_precision
 from tuned_kernels.runtime.planning.call import Call
 from tuned_kernels.runtime.planning.introspection import planned_by
 from tuned_kernels.runtime.planning.plan import Plan
@@ -38,6 +39,7 @@ from tuner.workloads import entries
 TIE_US = 2.0
 # Calls that take so long vary little, and would be most of the run.
 _LONG_US, _REPEATS_IF_LONG = 20_000, 3
+_CALLS_IN_A_BACKWARD_PASS = 8
 
 
 def calls_of(seed: int, ops: Sequence[str]) -> list[SweptCall]:
@@ -105,14 +107,16 @@ def measure(swept: SweptCall, device: torch.device) -> Record:
     with _noting_choices() as choices:
         results = ours()
     if swept.family == BACKWARD:
-        verify_gradients(partial(spec.reference, **call.kwargs), call.args, results)
+        tf32 = (conv_precision if op.startswith("conv") else matmul_precision)() == "tf32"
+        verify_gradients(partial(spec.reference, **call.kwargs), call.args, results, tf32=tf32)
     else:
         spec.judge(Inputs(spec.reference, call.args, call.kwargs))(as_outputs(results))
     del results
     eager = _work(swept, spec.baseline or spec.reference, call)
     ours_us, eager_us = timing.median_us([ours, eager], device, 1)
+    calls = _CALLS_IN_A_BACKWARD_PASS if swept.family == BACKWARD else 1
     repeats = benchmark.REPEATS if ours_us + eager_us < _LONG_US else _REPEATS_IF_LONG
-    ours_us, eager_us = timing.median_us([ours, eager], device, repeats, warm_up=False)
+    ours_us, eager_us = timing.median_us([ours, eager], device, repeats, warm_up=False, calls=calls)
     return {
         "name": _name(swept),
         "family": swept.family,
