@@ -222,7 +222,7 @@ def test_a_bad_device_is_refused():
         ("add", 1024, "packed", (9.0, 10.0), None),
         ("add", 1024, "packed", (11.0, 10.0), "measured faster"),
         ("mm", 1024, None, None, "not been tuned"),
-        ("mm", 1024, "vendor", (10.0, 10.0), "tuning chose"),
+        ("mm", 1024, "vendor", (10.0, 10.0), "dispatch chose"),
         ("mm", 1024, "registers", (9.0, 10.0), None),
     ],
 )

@@ -36,7 +36,7 @@ _CHANNELS = {
 _VALUES = (values.normal, values.small_integers, values.ones)
 
 
-def _cases(rank: int, draw: Draw) -> Arguments:
+def convolution_cases(rank: int, draw: Draw) -> Arguments:
     groups, depth, filters = draw.choice("channels", _CHANNELS)
     is_pointwise = draw.flag("pointwise", one_in=4)
 
@@ -80,6 +80,11 @@ def _convolve(
     return result if input.ndim == weight.ndim else result[0]
 
 
+def precision() -> str:
+    settings: Any = torch.backends.cudnn
+    return settings.conv.fp32_precision if torch.cuda.is_available() else "ieee"
+
+
 def _allowance(
     answer: Answer,
     input: Tensor,
@@ -88,9 +93,7 @@ def _allowance(
     *rest: Any,
     **named: Any,
 ) -> Tensor:
-    settings: Any = torch.backends.cudnn
-    precision = settings.conv.fp32_precision if torch.cuda.is_available() else "ieee"
-    allowed = product_error(answer, math.prod(weight.shape[1:]) + 1, precision)
+    allowed = product_error(answer, math.prod(weight.shape[1:]) + 1, precision())
     if bias is None:
         return allowed
     # On a GPU, PyTorch adds the bias to a sum that it has already rounded.
@@ -111,7 +114,7 @@ for _rank in (1, 2):
     built_in(
         f"conv{_rank}d",
         reference=partial(_convolve, _rank),
-        cases=partial(_cases, _rank),
+        cases=partial(convolution_cases, _rank),
         dtypes=(*FLOATS, *COMPLEX),
         judge=within(_allowance, f"{SUM_RULE}, and ½ ulp of the sum before a bias"),
         errors={

@@ -26,8 +26,10 @@ _MOST_DIGITS, _MOST_THREADS = 12, 512  # As in `staged.cu`.
 _LINE = 128  # The bytes of a cache line, and of one word from each bank of shared memory.
 _USUAL_TILE_KIB = 64
 # Fewer points take microseconds under any kernel, and are not worth compiling one for each length.
-_FEWEST_UNROLLED = 1 << 18
+_FEWEST_UNROLLED = 1 << 16
 _SHORTEST_UNROLLED = 128  # Of the powers of two, which are few and common.
+# Between so many points, cuFFT is often the faster.
+_FEWEST_BY_VENDOR, _MOST_BY_VENDOR = 1 << 12, 1 << 22
 
 
 @dataclass(frozen=True)
@@ -171,6 +173,12 @@ class ByCufft(Vendor[FourierProblem]):
         keeps_range = problem.scale == 1 and not any(map(_is_convolved, lengths))
         is_small = 0 < problem.input.span < 2**31 and problem.points < 2**31
         return keeps_range and is_small and not is_paired
+
+    def suits(self, problem: FourierProblem) -> bool:
+        is_quick = all(map(factors.is_smooth, problem.lengths.values()))
+        return problem.points >= _FEWEST_BY_VENDOR and not (
+            is_quick and problem.points >= _MOST_BY_VENDOR
+        )
 
     def delegate(self, problem: FourierProblem) -> Delegate:
         by_torch, output = problem.by_torch, problem.output

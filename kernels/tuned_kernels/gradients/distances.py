@@ -1,6 +1,7 @@
 """Gradients of the products whose terms are not products: distances, and other semirings.
 
-Each has a term for every pair of rows and every column. Those are made for a few rows at a time.
+Each has a term for every pair of rows and every column. The usual distances have a kernel that sums
+them. For the others, they are made for a few rows at a time.
 """
 
 from __future__ import annotations
@@ -30,7 +31,8 @@ from tuned_kernels.elementwise.backward import pointwise_backward
 from tuned_kernels.gradients.products import with_both_sides
 from tuned_kernels.gradients.tensors import refuse_second_gradient, wide
 from tuned_kernels.layout import cat, triu
-from tuned_kernels.products import squareform
+from tuned_kernels.products import cdist, squareform
+from tuned_kernels.products.distance_gradients import cdist_backward
 from tuned_kernels.reduce import amax, amin, sum
 from tuned_kernels.runtime.gradient import by_operand, joint_rule
 
@@ -50,9 +52,7 @@ def _over_pairs(of_terms: Terms, grad: Tensor, first: Tensor, second: Tensor) ->
     return [sum(of_first, -2), sum(of_second, -3)]
 
 
-def _of_difference(grad: Tensor, difference: Tensor, p: float, metric: str | None) -> Tensor:
-    if metric:  # The angles are squared distances too, between rows that were normalised.
-        return mul(difference, div(grad, 0.5 if metric == "sqeuclidean" else difference.shape[-1]))
+def _of_difference(grad: Tensor, difference: Tensor, p: float) -> Tensor:
     sizes = abs(difference)
     largest = amax(sizes, -1, True)
     if p == math.inf:
@@ -66,20 +66,48 @@ def _of_difference(grad: Tensor, difference: Tensor, p: float, metric: str | Non
     return where(eq(difference, 0), 0, mul(mul(sign(difference), weights), grad))
 
 
-def _of_cdist(grad: Tensor, x1: Tensor, x2: Tensor, p: float, metric: Any) -> Sequence[Any]:
+def _of_points(
+    needs: set[str], grad: Tensor, x1: Tensor, x2: Tensor, result: Any, p: float, metric: Any
+) -> Sequence[Any]:
     def of_terms(grad: Tensor, first: Tensor, second: Tensor) -> Sequence[Tensor]:
-        return [_of_difference(grad, sub(first, second), p, metric)] * 2
+        return [_of_difference(grad, sub(first, second), p)] * 2
 
     if p == 0 or metric in ("hamming", "jaccard"):
         return None, None
     # The terms are masked where a difference is 0, and their own derivatives would be lost there.
     if torch.is_grad_enabled():
         refuse_second_gradient("pdist" if x1 is x2 else "cdist")
-    of_first, of_second = _over_pairs(of_terms, grad, x1, x2)
-    return of_first, neg(of_second)
+    if p not in (1, 2):
+        of_first, of_second = _over_pairs(of_terms, grad, x1, x2)
+        return of_first, neg(of_second)
+
+    grad, first, second = map(wide, (grad, x1, x2))
+    if metric:  # The angles are squared distances too, between rows that were normalised.
+        grad = div(grad, 0.5 if metric == "sqeuclidean" else x1.shape[-1])
+    elif p == 2 and first is not x1:  # A distance in a half type has too few digits.
+        result = cdist(first, second)
+    first, second = (each.expand(*grad.shape[:-2], -1, -1) for each in (first, second))
+    turned = None if result is None else result.mT
+    return (
+        cdist_backward(grad, first, second, result, p) if "x1" in needs else None,
+        cdist_backward(grad.mT, second, first, turned, p) if "x2" in needs else None,
+    )
 
 
-CDIST = joint_rule(_of_cdist, of=["x1", "x2"])
+def _is_euclidean(options: Sequence[Any]) -> bool:
+    """Only then is the result saved."""
+    return options[0] == 2 and options[1] is None
+
+
+def _is_other(options: Sequence[Any]) -> bool:
+    return not _is_euclidean(options)
+
+
+CDIST = joint_rule(_of_points, of=["x1", "x2"], when=_is_euclidean) + joint_rule(
+    lambda needs, grad, x1, x2, p, metric: _of_points(needs, grad, x1, x2, None, p, metric),
+    of=["x1", "x2"],
+    when=_is_other,
+)
 
 
 def _of_squareform(grad: Tensor) -> Tensor:
@@ -87,9 +115,14 @@ def _of_squareform(grad: Tensor) -> Tensor:
 
 
 SQUAREFORM = by_operand(input=_of_squareform)
-PDIST = by_operand(
-    input=lambda grad, input, p, metric: _of_cdist(squareform(grad), input, input, p, metric)[0]
-)
+
+
+def _of_pdist(grad: Tensor, input: Tensor, p: float, metric: Any) -> Tensor:
+    result = cdist(input, input) if _is_euclidean((p, metric)) and input.itemsize > 2 else None
+    return _of_points({"x1"}, squareform(grad), input, input, result, p, metric)[0]
+
+
+PDIST = by_operand(input=_of_pdist)
 
 _INNER = {"plus": add, "max": maximum, "min": minimum}
 

@@ -13,16 +13,19 @@ from tuned_kernels import elementwise
 from tuned_kernels.elementwise import mul
 from tuned_kernels.elementwise.backward import pointwise_backward
 from tuned_kernels.gradients.tensors import reshaped, scaled, wide, zero, zeros
-from tuned_kernels.layout import contiguous, copy_, flip, pad
+from tuned_kernels.layout import contiguous, copy_, flip
 from tuned_kernels.products import addmm, conv1d, conv2d, linear, matmul
+from tuned_kernels.products.convolution_gradients import conv2d_input, conv2d_weight
 from tuned_kernels.reduce import sum
 from tuned_kernels.rows.backward import activation_backward
 from tuned_kernels.runtime.gradient import Gradient, by_operand, joint_rule
 from tuned_kernels.runtime.observing import restated
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import Number
+from tuned_kernels.runtime.vendor import vendors_are_allowed
 
 Shape = Sequence[int]
+_FEW_FILTERS = 8
 
 
 def _window(tensor: Tensor, last_dims: Iterable[slice]) -> Tensor:
@@ -164,6 +167,17 @@ class _Filtering:
         else:
             padding = (0,) if padding == "valid" else padding
             self.before = self.after = list(padding * (rank // len(padding)))
+        ones = (1,) * (2 - rank)
+        padding = padding if padding == "same" else (0,) * (2 - rank) + tuple(self.before)
+        self.in_2d = ones + self.stride, padding, ones + self.dilation
+
+    def in_four_dims(self, shape: Shape) -> list[int]:
+        rank = len(self.taps)
+        return [*[1] * (rank + 2 - len(shape)), *shape[:-rank], *[1] * (2 - rank), *shape[-rank:]]
+
+    def as_images(self, tensor: Tensor) -> Tensor:
+        tensor = self.batched(tensor)
+        return tensor if tensor.ndim == 4 else tensor[:, :, None]
 
     def batched(self, tensor: Tensor) -> Tensor:
         return tensor if tensor.ndim == len(self.taps) + 2 else tensor[None]
@@ -178,8 +192,22 @@ def _of_image(
     dilation: Any,
     groups: int,
 ) -> Tensor:
-    """A convolution with the filters turned round, of the gradient spread out by the stride."""
+    """cuDNN's, or for a few strided filters a direct sum. Our tiled kernels want a convolution."""
     how = _Filtering(weight.shape, stride, padding, dilation)
+    is_few = len(weight) <= _FEW_FILTERS * groups and max(how.stride) > 1
+    has_vendor = grad.is_cuda and vendors_are_allowed() and not grad.is_complex()
+    if is_few or (has_vendor and groups == 1 and how.before == how.after):
+        size = how.in_four_dims(input_shape)
+        return conv2d_input(size, *map(how.as_images, (weight, grad)), *how.in_2d, groups).view(
+            input_shape
+        )
+    return _by_turned_filters(how, grad, weight, input_shape, groups)
+
+
+def _by_turned_filters(
+    how: _Filtering, grad: Tensor, weight: Tensor, input_shape: Shape, groups: int
+) -> Tensor:
+    """A convolution with the filters turned round, of the gradient spread out by the stride."""
     filters, depth = weight.shape[:2]
     turned = (
         flip(weight, list(range(2, weight.ndim))).conj().unflatten(0, (groups, filters // groups))
@@ -207,19 +235,10 @@ def _of_filters(
     dilation: Any,
     groups: int,
 ) -> Tensor:
-    """The gradient filters the input, with the batch for channels and the stride for dilation."""
     how = _Filtering(weight_shape, stride, padding, dilation)
-    grad, input = how.batched(_solid(grad)), how.batched(input).conj()
-    if how.before != how.after:
-        extra = [n for a, b in zip(how.after, how.before, strict=True) for n in (a - b, 0)]
-        input = pad(input, extra[::-1])
-    batch, depth, sizes = input.shape[0], weight_shape[1], input.shape[2:]
-    by_depth = input.unflatten(1, (groups, depth)).transpose(0, 2)
-    image = reshaped(by_depth, depth, groups * batch, *sizes)
-    found = how.convolve(
-        image, grad.transpose(0, 1), None, how.dilation, how.before, how.stride, groups
-    )
-    return _window(found, map(slice, how.taps)).transpose(0, 1)
+    input, grad = how.as_images(input), how.as_images(_solid(grad))
+    size = how.in_four_dims(weight_shape)
+    return conv2d_weight(input, size, grad, *how.in_2d, groups).view(weight_shape)
 
 
 def _of_bias(grad: Tensor, weight_shape: Shape) -> Tensor:
@@ -228,6 +247,23 @@ def _of_bias(grad: Tensor, weight_shape: Shape) -> Tensor:
 
 
 CONVOLUTION = by_operand(input=_of_image, weight=_of_filters, bias=_of_bias)
+# Each of those gradients is linear in both its tensors.
+CONV2D_INPUT = by_operand(
+    weight=lambda grad, grad_output, weight_shape, stride, padding, dilation, groups: conv2d_weight(
+        grad, weight_shape, grad_output, stride, padding, dilation, groups
+    ),
+    grad_output=lambda grad, weight, stride, padding, dilation, groups: conv2d(
+        grad, weight, None, stride, padding, dilation, groups
+    ),
+)
+CONV2D_WEIGHT = by_operand(
+    input=lambda grad, grad_output, input_shape, stride, padding, dilation, groups: conv2d_input(
+        input_shape, grad, grad_output, stride, padding, dilation, groups
+    ),
+    grad_output=lambda grad, input, stride, padding, dilation, groups: conv2d(
+        input, grad, None, stride, padding, dilation, groups
+    ),
+)
 
 
 def _of_factor(grad: Tensor, other: Tensor, shape: Shape, *, is_outer: bool) -> Tensor:

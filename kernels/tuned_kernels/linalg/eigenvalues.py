@@ -36,7 +36,9 @@ from tuned_kernels.runtime.operands import (
 _LARGEST_BY_JACOBI = 512
 
 
-def _by_vendor(matrices: Tensor, *, triangle: str) -> tuple[Tensor, Tensor]:
+def _by_vendor(matrices: Tensor, *, triangle: str, report: Report) -> tuple[Tensor, Tensor]:
+    read = matrices.tril() if triangle == "L" else matrices.triu()
+    report.raise_unless(read.isfinite().all((-2, -1)))
     dtype = matrices.dtype
     drifts = dtype == torch.float32 and matrices.shape[-1] <= _LARGEST_BY_JACOBI
     values, vectors = torch.linalg.eigh(matrices.double() if drifts else matrices, triangle)
@@ -67,7 +69,7 @@ class _Eigh(LinalgOp):
             kernel=self.kernel,
             task=Task(dtype, a.batch, batched, pieces),
             matrix=a,
-            vendor=vendor(partial(_by_vendor, triangle=triangle), to, tensor),
+            vendor=vendor(partial(_by_vendor, triangle=triangle, report=report), to, tensor),
         )
 
 

@@ -128,13 +128,14 @@ class _Determinant(LinalgOp):
         if self is _slogdet:
             outputs.append(result(to.other(1), tensor, a.batch, tensor.dtype.to_real()))
             work = replace(work, logarithm=Matrices.of(outputs[1], 0))
+            return work.problem(*outputs, vendor=vendor(torch.linalg.slogdet, to, tensor))
         return work.problem(*outputs)
 
 
 _lu_factor = _Factor("lu_factor", "lu", options=("pivot",), has_vendor=True)
 _inv = _Inverse("inv", "lu", has_vendor=True)
 _solve = _Solve("solve", "lu", operands=("A", "B"), options=("left",), has_vendor=True)
-_det, _slogdet = _Determinant("det", "lu"), _Determinant("slogdet", "lu")
+_det, _slogdet = _Determinant("det", "lu"), _Determinant("slogdet", "lu", has_vendor=True)
 
 
 @operation(gradient="factorisations.LU_FACTOR")

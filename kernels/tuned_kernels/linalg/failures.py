@@ -62,12 +62,23 @@ class Report:
             details = max(self.tensor.shape[-1], 2)
         return Argument("Report", (address, *(("q", each) for each in (kind, details, *strides))))
 
+    def raise_unless(self, is_sound: torch.Tensor) -> None:
+        """For a vendor variant, given whether each matrix is free of the first kind of failure."""
+        assert self.explain
+        if not is_sound.all():
+            number = int(is_sound.flatten().logical_not().nonzero()[0]) if self.batch else None
+            raise _error(self.op, self.tensor.name, number, self.explain(0))
+
+
+def _error(op: str, name: str, number: int | None, cause: str) -> Exception:
+    place = "" if number is None else f"(Batch element {number}): "
+    return torch.linalg.LinAlgError(f"{op}: {place}{name} {cause}")  # type: ignore[attr-defined]
+
 
 @cache
 def _kind(op: str, name: str, explain: Explain, is_batched: bool) -> int:
     def describe(precedence: int, details: int) -> Exception:
         number, detail = divmod(~precedence, details)
-        place = f"(Batch element {number}): " if is_batched else ""
-        return torch.linalg.LinAlgError(f"{op}: {place}{name} {explain(detail)}")  # type: ignore[attr-defined]
+        return _error(op, name, number if is_batched else None, explain(detail))
 
     return fault_id(describe)

@@ -117,6 +117,12 @@ def is_wide(tensor: TensorInfo) -> bool:
     return tensor.shape[-2] < tensor.shape[-1]
 
 
+def _by_vendor(matrices: Tensor, *, is_full: bool, report: Report) -> Any:
+    report.raise_unless(matrices.isfinite().all((-2, -1)))
+    # torch's default driver stops well short of the bound.
+    return torch.linalg.svd(matrices, is_full, driver="gesvd")
+
+
 class _Svd(LinalgOp):
     def prepare(
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
@@ -132,8 +138,8 @@ class _Svd(LinalgOp):
         if is_wide(tensor):
             left, right = right.transposed(), left.transposed()
         work = Decomposition(self.name, tensor, Goal.FACTORS, left, Matrices.of(values, 1), right)
-        # torch's default driver stops well short of the bound.
-        theirs = partial(torch.linalg.svd, full_matrices=is_full, driver="gesvd")
+        report = Report(self.name, tensor, unconverged)
+        theirs = partial(_by_vendor, is_full=is_full, report=report)
         return work.problem(
             u, values, vh, traits={"full": is_full}, vendor=vendor(theirs, to, tensor)
         )

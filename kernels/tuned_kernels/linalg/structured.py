@@ -3,19 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tuned_kernels.linalg.failures import Report, singular, zero_on_diagonal
 from tuned_kernels.linalg.matrices import require_matrices
 from tuned_kernels.linalg.problem import LinalgProblem, Piece, Role, Task
 from tuned_kernels.linalg.sides import system
-from tuned_kernels.linalg.template import LinalgOp, operation
+from tuned_kernels.linalg.template import LinalgOp, operation, vendor
 from tuned_kernels.linalg.variants import Tridiagonal
 from tuned_kernels.runtime.arguments import u32
 from tuned_kernels.runtime.operands import Destination, Operand
 from tuned_kernels.runtime.parsing import flag, integers
+
+
+def _by_vendor(report: Report, A: Tensor, B: Tensor, **options: bool) -> Tensor:
+    """cuBLAS divides by a zero. The diagonal's check comes back while the solution is found."""
+    if not report.explain:
+        return torch.linalg.solve_triangular(A, B, **options)
+    is_sound = A.diagonal(0, -2, -1).all(-1).to("cpu", non_blocking=True)
+    checked = torch.cuda.current_stream(A.device).record_event()
+    solution = torch.linalg.solve_triangular(A, B, **options)
+    checked.synchronize()
+    report.raise_unless(is_sound)
+    return solution
 
 
 class _Triangular(LinalgOp):
@@ -34,8 +48,15 @@ class _Triangular(LinalgOp):
             [report, a, b, x, u32(is_unit)],
             [Piece(tensor.dtype, x.rows, x.columns, Role.RESULT)],
         )
+        assert b.tensor
+        theirs = partial(_by_vendor, report, upper=upper, left=left, unitriangular=is_unit)
         return LinalgProblem(
-            output=output, kernel=self.kernel, task=task, matrix=a, sides=x.columns
+            output=output,
+            kernel=self.kernel,
+            task=task,
+            matrix=a,
+            sides=x.columns,
+            vendor=vendor(theirs, to, tensor, b.tensor),
         )
 
 
@@ -81,6 +102,7 @@ _triangular = _Triangular(
     "triangular",
     operands=("A", "B"),
     options=("upper", "left", "unitriangular"),
+    has_vendor=True,
 )
 _banded = _Banded(
     "solve_banded", "banded", operands=("ab", "b"), options=("l_and_u",), special=[Tridiagonal()]

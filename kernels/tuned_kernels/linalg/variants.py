@@ -10,10 +10,10 @@ import torch
 
 from tuned_kernels.linalg.problem import LinalgProblem, Piece, Role, Stages, Task
 from tuned_kernels.runtime.arguments import Argument, compound, pointer, u32, u64
-from tuned_kernels.runtime.layout import ceil_div, power_of_two, round_up, same_layout
+from tuned_kernels.runtime.layout import ceil_div, power_of_two, round_up
 from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Delegate, Variant
-from tuned_kernels.runtime.vendor import Vendor
+from tuned_kernels.runtime.vendor import Vendor, with_strides
 from tuned_kernels.scan.clear import CLEAR, clear
 
 _MOST_BLOCKS = 2**30  # In one launch.
@@ -237,20 +237,29 @@ class Blocked(_Crewed):
 
 
 class ByVendor(Vendor[LinalgProblem]):
+    waits = True
+
     def takes(self, problem: LinalgProblem) -> bool:
         return problem.has_vendor
+
+    def suits(self, problem: LinalgProblem) -> bool:
+        """We win where the matrices are many and of middling size, as cuSOLVER takes them in turn.
+
+        It has a batched form only for Cholesky's factorisation, as cuBLAS has for triangles.
+        """
+        side, count = problem.side, problem.task.count
+        if problem.kernel in ("cholesky", "triangular"):
+            return side > 64 or count <= 2
+        return side > 256 or count <= max(side // 64, 1)
 
     def delegate(self, problem: LinalgProblem) -> Delegate:
         function, outputs = problem.vendor, problem.outputs
         assert function
 
         def call(operands: tuple[Any, ...], out: Any) -> Any:
-            """The layouts of torch's results depend on which library it chose."""
             found = function(*operands)
-            results = list(found) if problem.others else [found]
-            for number, (got, wanted) in enumerate(zip(results, outputs, strict=True)):
-                if got.is_conj() or not same_layout(wanted.shape, got.stride(), wanted.strides):
-                    results[number] = got.new_empty_strided(wanted.shape, wanted.strides).copy_(got)
-            return tuple(results) if problem.others else results[0]
+            if not problem.others:
+                return with_strides(found, problem.output.strides)
+            return tuple(with_strides(x, y.strides) for x, y in zip(found, outputs, strict=True))
 
         return call

@@ -1,7 +1,9 @@
 """Ops that combine the rows of one operand with the columns of another."""
 
 # `make generate` adds the imports of new operations, and writes `__all__`.
+from tuned_kernels.products.convolution_gradients import conv2d_input, conv2d_weight
 from tuned_kernels.products.convolutions import conv1d, conv2d
+from tuned_kernels.products.distance_gradients import cdist_backward
 from tuned_kernels.products.distances import cdist, pdist
 from tuned_kernels.products.kronecker import khatri_rao, kron
 from tuned_kernels.products.layers import linear, linear_act, linear_residual, scaled_mm
@@ -13,8 +15,11 @@ __all__ = [
     "addmm",
     "bmm",
     "cdist",
+    "cdist_backward",
     "conv1d",
     "conv2d",
+    "conv2d_input",
+    "conv2d_weight",
     "khatri_rao",
     "kron",
     "linear",

@@ -5,20 +5,25 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from tuned_kernels.layout.formats import format_strides, looks_channels_last
+from tuned_kernels.products.convolution_rules import (
+    OPTIONS,
+    Sizes,
+    check_operands,
+    options_of,
+    sweeps_of,
+)
 from tuned_kernels.products.cublas import with_float_sums
 from tuned_kernels.products.depthwise import Depthwise
-from tuned_kernels.products.filtering import Convolution, Sweep, as_product
+from tuned_kernels.products.filtering import Convolution, as_product
 from tuned_kernels.products.halo import WithHalo
-from tuned_kernels.products.template import arithmetic, check_dtypes, refusal
+from tuned_kernels.products.template import arithmetic
 from tuned_kernels.products.variants import ARITHMETIC_VARIANTS
-from tuned_kernels.runtime import dtypes
-from tuned_kernels.runtime.flags import conv_precision
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import (
     Destination,
@@ -28,18 +33,15 @@ from tuned_kernels.runtime.operands import (
     optional_tensor,
     require_tensor,
 )
-from tuned_kernels.runtime.parsing import integer, integers
 from tuned_kernels.runtime.public import operation
 from tuned_kernels.runtime.route import Aten, Unsupported, Use
-
-Sizes: TypeAlias = int | Sequence[int]
+from tuned_kernels.runtime.vendor import with_strides
 
 
 class _Convolve(Op[Convolution]):
     optional = ("bias",)
 
     def __init__(self, rank: int) -> None:
-        options = "stride", "padding", "dilation", "groups", "conv_precision"
         variants: Any = (
             Depthwise(),
             *ARITHMETIC_VARIANTS[:2],
@@ -47,18 +49,14 @@ class _Convolve(Op[Convolution]):
             *ARITHMETIC_VARIANTS[2:],
         )
         super().__init__(
-            f"conv{rank}d", operands=("input", "weight", "bias"), options=options, variants=variants
+            f"conv{rank}d", operands=("input", "weight", "bias"), options=OPTIONS, variants=variants
         )
         self._rank = rank
 
     def __call__(
         self, operands: tuple[Any, ...], stride: Any, padding: Any, dilation: Any, groups: Any
     ) -> Tensor:
-        name = self.name
-        padding = padding if isinstance(padding, str) else integers(name, "padding", padding)
-        stride, dilation = integers(name, "stride", stride), integers(name, "dilation", dilation)
-        groups = integer(name, "groups", groups)
-        return self.run(operands, (stride, padding, dilation, groups, conv_precision()))
+        return self.run(operands, options_of(self.name, stride, padding, dilation, groups))
 
     def prepare(
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
@@ -66,9 +64,9 @@ class _Convolve(Op[Convolution]):
         name, (*steps, groups, precision) = self.name, options
         input, weight = (require_tensor(name, each) for each in operands[:2])
         bias = optional_tensor(name, operands[2])
-        self._check(input, weight, bias, groups)
+        check_operands(name, self._rank, input, weight, bias, groups)
         device = common_device(name, filter(None, (input, weight, bias)))
-        sweeps = self._sweeps(input, weight, *steps)
+        sweeps = sweeps_of(name, input, weight, *steps)
         image, filters = self._in_four_dims(input), self._in_four_dims(weight)
 
         is_last = self._rank == 2 and any(
@@ -105,63 +103,7 @@ class _Convolve(Op[Convolution]):
     def _by_cudnn(
         self, options: Sequence[Any], strides: tuple[int, ...], operands: tuple[Any, ...], out: None
     ) -> Tensor:
-        result: Tensor = getattr(F, self.name)(*operands, *options)
-        if result.stride() == strides:
-            return result
-        return result.new_empty_strided(result.shape, strides).copy_(result)
-
-    def _check(
-        self, input: TensorInfo, weight: TensorInfo, bias: TensorInfo | None, groups: int
-    ) -> None:
-        name, rank = self.name, self._rank
-        if len(weight.shape) != rank + 2 or len(input.shape) - rank not in (1, 2):
-            cause = f"weight needs {rank + 2} dimensions, and input as many or one fewer"
-            raise refusal(name, cause, input, weight)
-        check_dtypes(name, dtypes.INEXACT, input, weight, bias)
-        channels, (filters, depth) = input.shape[-rank - 1], weight.shape[:2]
-        if groups < 1 or filters < groups or filters % groups or channels != depth * groups:
-            cause = (
-                f"groups={groups} must divide the filters, and the channels into sets of {depth}"
-            )
-            raise refusal(name, cause, input, weight)
-        if bias and bias.shape != (filters,):
-            raise refusal(name, "bias must have an element for each filter", weight, bias)
-
-    def _sweeps(
-        self, input: TensorInfo, weight: TensorInfo, strides: Any, padding: Any, dilations: Any
-    ) -> list[Sweep]:
-        """For x and then y."""
-        name, sweeps = self.name, []
-        strides, dilations = self._each("stride", strides, 1), self._each("dilation", dilations, 1)
-        if isinstance(padding, str) and (
-            padding not in ("valid", "same") or (padding == "same" and max(strides) > 1)
-        ):
-            raise RuntimeError(
-                f"{name}: padding is {padding!r}, and must be sizes, 'valid', or at stride 1 'same'"
-            )
-        paddings = self._each("padding", (0,) if isinstance(padding, str) else padding, 0)
-        for dim in range(-1, -1 - self._rank, -1):
-            size, taps = input.shape[dim], weight.shape[dim]
-            reach = (taps - 1) * dilations[dim]
-            added = reach if padding == "same" else 2 * paddings[dim]
-            if taps < 1 or reach >= size + added:
-                raise refusal(
-                    name,
-                    "the filter must not be empty, or larger than the padded input",
-                    input,
-                    weight,
-                )
-            output = (size + added - reach - 1) // strides[dim] + 1
-            sweeps.append(Sweep(size, output, taps, strides[dim], dilations[dim], added // 2))
-        return [*sweeps, Sweep(1, 1, 1, 1, 1, 0)][:2]
-
-    def _each(self, name: str, sizes: tuple[int, ...], least: int) -> tuple[int, ...]:
-        if len(sizes) not in (1, self._rank) or not least <= min(sizes) <= max(sizes) < 2**30:
-            raise RuntimeError(
-                f"{self.name}: {name} is {list(sizes)}, and must be a number from {least} to 2^30, "
-                "or one for each dimension of the filter"
-            )
-        return sizes * (self._rank // len(sizes))
+        return with_strides(getattr(F, self.name)(*operands, *options), strides)
 
     def _in_four_dims(self, tensor: TensorInfo) -> TensorInfo:
         dims = list(zip(tensor.shape, tensor.strides, strict=True))

@@ -31,6 +31,10 @@ class Sweep(NamedTuple):
         return self.padding > 0 or last >= self.input
 
 
+def filter_trait(x: Sweep, y: Sweep) -> str:
+    return " ".join(f"{each.taps}/{each.stride}/{each.dilation}" for each in (y, x))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Convolution(Product):
     """`image`, `weight` and `result` have four dimensions, in PyTorch's order."""
@@ -55,9 +59,16 @@ class Convolution(Product):
         """On tensor cores cuDNN joins groups with zeros between them, through which NaN spreads."""
         return super().has_vendor and not (self.groups > 1 and self.suits_tensor_cores)
 
+    def beats_vendor(self, *, by_tma: bool) -> bool:
+        """cuDNN first turns a channels-first image, which `halo` reads as it lies."""
+        if self.is_tiny or self.weight.shape[1] == 1:
+            return True
+        is_first = self.image.strides[3] == 1 and self.image.strides[1] > 1
+        is_reused = self.taps > 1 and (self.y.input == 1 or self.x.stride == self.y.stride == 1)
+        return self.card.has_wgmma and self.suits_tensor_cores and is_first and is_reused
+
     def features(self) -> Features:
-        features, sweeps = super().features(), (self.y, self.x)
-        filter = " ".join(f"{each.taps}/{each.stride}/{each.dilation}" for each in sweeps)
+        features, filter = super().features(), filter_trait(self.x, self.y)
         traits = {**features.traits, "filter": filter, "depthwise": self.weight.shape[1] == 1}
         return replace(features, key_prefix="convolution/1", traits=traits)
 
@@ -91,13 +102,17 @@ def as_product(
     if image.strides[1] > image.strides[3] or not image.strides[1]:
         taps.append(taps.pop(0))
 
-    border = None
-    if any(each.leaves_input for each in sweeps):
-        x, y = sweeps
-        start = -x.padding * image.strides[3] - y.padding * image.strides[2]
-        border = Border((x.padding, y.padding), (x.input, y.input), start)
+    border = border_of(image, sweeps)
     by_image = Loop(images, {"b": image.strides[0], "out": result.strides[0]})
     is_matrix = not border and count(taps) == depth and count(pixels) >= _PIXELS_OF_A_MATRIX
     (batch if is_matrix else pixels).append(by_image)
     axes = Axes(tuple(batch), (Loop(filters // groups, by_filter),), tuple(pixels), tuple(taps))
     return axes.folded() if is_matrix else axes, border
+
+
+def border_of(image: TensorInfo, sweeps: Sequence[Sweep]) -> Border | None:
+    x, y = sweeps
+    if not (x.leaves_input or y.leaves_input):
+        return None
+    start = -x.padding * image.strides[3] - y.padding * image.strides[2]
+    return Border((x.padding, y.padding), (x.input, y.input), start)

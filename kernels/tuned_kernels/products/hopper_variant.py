@@ -47,17 +47,12 @@ class ByWgmma(Tiled):
         return card.has_wgmma and card.has_tma
 
     def takes(self, problem: Product) -> bool:
-        """Only halves can be turned on their way to the tensor cores."""
         return (
             super().takes(problem)
             and problem.suits_tensor_cores
             and problem.indexer.bits == 32
             and min(problem.sizes[1:]) > 1
-            and all(
-                _can_be_mapped(side, side.is_by_column)
-                and (side.is_by_column or side.tensor.dtype.itemsize == 2)
-                for side in problem.sides
-            )
+            and all(map(is_readable, problem.sides))
         )
 
     def suits(self, problem: Product) -> bool:
@@ -88,9 +83,9 @@ class ByWgmma(Tiled):
             candidates += self.with_splits(problem, alone)
             if self.tiling(problem, alone).count > problem.multiprocessors:
                 candidates += self.with_splits(problem, {**alone, "cluster": 2})
-        return min(candidates, key=lambda config: self._microseconds(problem, config))
+        return min(candidates, key=lambda config: self.microseconds(problem, config))
 
-    def _microseconds(self, problem: Product, config: Config) -> float:
+    def microseconds(self, problem: Product, config: Config) -> float:
         """A fit to an H100's times. A slice waits for the tensor cores or for L2."""
         tiling, rows, cluster = self.tiling(problem, config), _rows(config), config["cluster"]
         (batch, m, n, k), columns = problem.sizes, tiling.columns
@@ -168,6 +163,12 @@ def _reading(problem: Product, role: str) -> str:
         return "row" if alignment > 1 else "late"
     has_room = role == "residual" or "residual" not in problem.extras
     return "matrix" if alignment == 8 and has_room else "late"
+
+
+def is_readable(side: Matrices) -> bool:
+    """Only halves can be turned on their way to the tensor cores."""
+    is_turnable = side.is_by_column or side.tensor.dtype.itemsize == 2
+    return is_turnable and _can_be_mapped(side, side.is_by_column)
 
 
 def _can_be_mapped(matrices: Matrices, by_column: bool) -> bool:

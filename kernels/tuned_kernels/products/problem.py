@@ -24,6 +24,7 @@ from tuning_db.rows import Setting
 
 DIRECT = Path(__file__).with_name("direct.cu")
 EXTRAS = ("alpha", "scale", "beta", "bias", "residual")
+_TINY_TERMS, _TINY_DEPTH = 1 << 20, 512
 
 
 class Ring(NamedTuple):
@@ -92,6 +93,11 @@ class Product(Problem):
         return (b, a) if self._is_turned else (a, b)
 
     @cached_property
+    def roles(self) -> dict[str, Matrices]:
+        """The `sides` by their roles."""
+        return dict(zip("ba" if self._is_turned else "ab", self.sides, strict=True))
+
+    @cached_property
     def out(self) -> Matrices:
         return Matrices.of(self.output, "out", self._turned[:3])
 
@@ -148,6 +154,25 @@ class Product(Problem):
         is_plain = self.indexer.bits == 32 and not any(each.is_lazy for each in self.operands)
         is_inexact = self.output.dtype.is_floating_point or self.output.dtype.is_complex
         return bool(self.vendor) and is_plain and is_inexact and vendors_are_allowed()
+
+    @property
+    def is_tiny(self) -> bool:
+        """Any kernel then takes about as long as its launch, and ours cost the host less."""
+        return math.prod(self.sizes) <= _TINY_TERMS and self.sizes[3] <= _TINY_DEPTH
+
+    def beats_vendor(self, *, by_tma: bool) -> bool:
+        """Whether our default is known to be as fast, from sweeps on Hopper.
+
+        `by_tma` says that our default is fed by TMA. cuBLAS has only old kernels for halves in
+        unaligned rows, and its float32 tiles are mostly empty in a batch of small matrices.
+        """
+        batch, m, n, k = self.sizes
+        if self.is_tiny or not self.card.has_wgmma:
+            return self.is_tiny
+        if self.operands[0].dtype.itemsize == 2:
+            alignments = [each.alignment(each.is_by_column) for each in (*self.sides, self.out)]
+            return m > 1 and min(alignments) < (8 if by_tma else 2)
+        return self.ring.value is torch.float32 and batch > 1 and max(m, n, k) <= 64
 
     @property
     def sizes_argument(self) -> Argument:

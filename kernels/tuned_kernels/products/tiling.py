@@ -14,7 +14,6 @@ from tuned_kernels.runtime.sources import WARP
 from tuned_kernels.runtime.variant import Config, Variant
 
 SPLITS = (1, 2, 4, 8, 16, 32, 64)
-_LEAST_SPLIT_DEPTH = 256
 _FEWEST_CORES = 8  # So that the emulator splits too.
 
 
@@ -65,6 +64,7 @@ class Tiled(Variant[Product]):
 
     other_sources = (DIRECT,)  # It merges the splits.
     blocks_per_core = 2
+    least_split_depth = 256
 
     @abstractmethod
     def tiling(self, problem: Product, config: Config) -> Tiling: ...
@@ -81,7 +81,7 @@ class Tiled(Variant[Product]):
     def allows(self, problem: Product, config: Config) -> bool:
         """Splits are for filling the GPU, which also bounds their scratch memory."""
         if config["splits"] > 1:
-            is_deep = problem.sizes[3] >= config["splits"] * _LEAST_SPLIT_DEPTH
+            is_deep = problem.sizes[3] >= config["splits"] * self.least_split_depth
             room = self.blocks_per_core * max(problem.multiprocessors, _FEWEST_CORES)
             if problem.condensed or not is_deep or self.tiling(problem, config).count > room:
                 return False

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tuned_kernels.products.hopper_variant import ByWgmma
+from tuned_kernels.products.padding import Padded
 from tuned_kernels.products.problem import DIRECT, Product
 from tuned_kernels.products.tiled_variants import ByMma, InRegisters
 from tuned_kernels.reduce.team import Team
@@ -70,6 +71,11 @@ class ByVendor(Vendor[Product]):
     def takes(self, problem: Product) -> bool:
         return problem.has_vendor
 
+    def suits(self, problem: Product) -> bool:
+        backend = problem.backend
+        by_tma = (x for x in (WGMMA, PADDED) if x.runs_on(backend) and x.takes(problem))
+        return not problem.beats_vendor(by_tma=any(each.suits(problem) for each in by_tma))
+
     def delegate(self, problem: Product) -> Delegate | None:
         return problem.vendor
 
@@ -92,8 +98,8 @@ class Direct(Variant[Product]):
 
 
 GEMV, WGMMA, MMA, REGISTERS = WithVector(), ByWgmma(), ByMma(), InRegisters()
-VENDOR, DIRECTLY = ByVendor(), Direct()
-ARITHMETIC_VARIANTS = (GEMV, WGMMA, MMA, REGISTERS, VENDOR, DIRECTLY)
+PADDED, VENDOR, DIRECTLY = Padded(), ByVendor(), Direct()
+ARITHMETIC_VARIANTS = (GEMV, WGMMA, PADDED, MMA, REGISTERS, VENDOR, DIRECTLY)
 
 
 def built_from(name: str, *variants: Variant[Product]) -> list[Variant[Product]]:

@@ -122,6 +122,7 @@ class Variant(ABC, Generic[P]):
     other_sources: ClassVar[tuple[Path | str, ...]] = ()
     space: ClassVar[Mapping[str, tuple[Setting, ...]]]
     needs_ptx: ClassVar[bool] = False  # Whether it has no form that the emulator can run.
+    waits: ClassVar[bool] = False  # Whether it waits for the GPU, which no CUDA graph can capture.
 
     @property
     def sources(self) -> tuple[Path | str, ...]:

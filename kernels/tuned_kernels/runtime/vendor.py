@@ -1,14 +1,19 @@
 """The one kind of variant that is not our kernel: NVIDIA's library, called through torch.
 
-It is never a default. It takes part in tuning, so that tuned dispatch cannot lose to it.
+It is the default wherever our kernel is not known to be as fast, and it takes part in tuning.
 """
 
 from __future__ import annotations
 
 import threading
+from collections.abc import Sequence
 from typing import Any
 
+import torch
+
+from tuned_kernels import _torch_compat as compat
 from tuned_kernels.runtime.backends.base import Backend
+from tuned_kernels.runtime.layout import same_layout
 from tuned_kernels.runtime.parsing import is_switched_on
 from tuned_kernels.runtime.sources import Launch
 from tuned_kernels.runtime.variant import Config, Delegate, P, Variant
@@ -34,8 +39,15 @@ def vendors_are_allowed() -> bool:
     return not is_switched_on("KERNELS_NO_VENDOR")
 
 
+def with_strides(result: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """The layout of torch's result may depend on which library it chose."""
+    if result.is_conj() or not same_layout(result.shape, result.stride(), strides):
+        return result.new_empty_strided(result.shape, strides).copy_(result)
+    return result
+
+
 class Vendor(Variant[P]):
-    """A subclass says what it `takes`, and gives the `delegate`."""
+    """A subclass says what it `takes` and `suits`, and gives the `delegate`."""
 
     name = "vendor"
     space = {}
@@ -45,10 +57,8 @@ class Vendor(Variant[P]):
         return ()
 
     def runs_on(self, backend: Backend) -> bool:
-        return backend.device.type == "cuda" and vendors_are_allowed()
-
-    def suits(self, problem: P) -> bool:
-        return False
+        is_usable = backend.device.type == "cuda" and vendors_are_allowed()
+        return is_usable and not (self.waits and compat.is_stream_capturing())
 
     def default(self, problem: P) -> Config:
         return {}

@@ -7,12 +7,18 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from as_card import as_card
 from torch.overrides import TorchFunctionMode
 from variants import default_kernels, results_under, under_every_variant
 
 import conformance
 import tuned_kernels as kernels
-from tuned_kernels.products.variants import VENDOR
+from tuned_kernels.elementwise.copy import COPY_SOURCES
+from tuned_kernels.products.hopper_variant import is_readable
+from tuned_kernels.products.padding import Padding
+from tuned_kernels.products.variants import VENDOR, Direct
+from tuned_kernels.runtime.cards import CARDS
+from tuned_kernels.runtime.op import OPS
 from tuned_kernels.runtime.planning.introspection import capture
 from tuned_kernels.runtime.variant import Choice
 from tuned_kernels.runtime.vendor import vendors_are_allowed
@@ -372,7 +378,7 @@ def test_the_vendor_adds_in_floats_whatever_torch_allows(device, request, reduct
     assert flags() == before
 
 
-def test_the_vendor_is_a_candidate_but_never_a_default(device, monkeypatch):
+def test_the_vendor_is_a_candidate_even_where_it_is_no_default(device, monkeypatch):
     monkeypatch.setattr(VENDOR, "runs_on", lambda backend: vendors_are_allowed())
     a = counts(device, torch.bfloat16, 16, 16)
     call = capture(kernels.mm, a, a)
@@ -388,6 +394,51 @@ def test_the_vendor_is_a_candidate_but_never_a_default(device, monkeypatch):
     own = capture(kernels.mm, a, a)
     assert "vendor" not in own.variants
     assert own.key != key
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes", "dtype", "variant"),
+    [
+        ("mm", [(888, 888)] * 2, torch.bfloat16, "vendor"),
+        ("mm", [(3000, 3000)] * 2, torch.float64, "vendor"),
+        ("mm", [(4095, 4095)] * 2, torch.bfloat16, "padded"),
+        ("linear", [(2048, 3420), (1280, 3420)], torch.bfloat16, "padded"),
+        ("linear", [(2048, 768), (30522, 768)], torch.bfloat16, "wgmma"),
+        ("bmm", [(33, 197, 197), (33, 197, 32)], torch.bfloat16, "mma"),
+        ("mm", [(64, 64)] * 2, torch.float32, "registers"),
+        ("conv2d", [(8, 64, 28, 28), (64, 64, 3, 3)], torch.bfloat16, "halo"),
+        ("conv2d", [(8, 64, 28, 28), (256, 64, 1, 1)], torch.bfloat16, "vendor"),
+    ],
+)
+def test_the_vendor_is_the_default_unless_we_are_known_to_be_as_fast(
+    op, shapes, dtype, variant, monkeypatch
+):
+    monkeypatch.setattr(VENDOR, "runs_on", lambda backend: vendors_are_allowed())
+    with as_card(CARDS["h100"], runs_ptx=True):
+        call = capture(getattr(kernels, op), *(torch.empty(each, dtype=dtype) for each in shapes))
+        assert call.default().variant == variant
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_padded_copies_can_be_read_by_tma_and_give_the_same_product(dtype, monkeypatch):
+    """`wgmma` cannot be emulated, so the portable variant multiplies the copies."""
+
+    class AfterCopies(Direct):
+        other_sources = COPY_SOURCES
+
+        def scratch(self, problem, config):
+            return Padding.of(problem).scratch(())
+
+        def launches(self, problem, config):
+            padding = Padding.of(problem)
+            assert len(padding.copies) == 2
+            assert all(map(is_readable, padding.problem.sides))
+            return [*padding.launches(), *super().launches(padding.problem, config)]
+
+    monkeypatch.setattr(OPS["matmul"], "variants", {"direct": AfterCopies()})
+    a, b = counts("cpu", dtype, 3, 5, 7), counts("cpu", dtype, 3, 7, 9)
+    for left, right in ((a, b), (a, b[0]), (a[0], b), (b.mT, a.mT), (a[..., ::2], b[:, ::2])):
+        assert torch.equal(kernels.matmul(left, right), (left.double() @ right.double()).to(dtype))
 
 
 def test_the_vendor_is_not_offered_an_addmm_that_it_would_round_twice(device, monkeypatch):

@@ -56,7 +56,7 @@ def estimate_for(call: Call) -> Estimate:
 
     choice, row = dispatch.chosen_row(call, call.backend.gpu)
     if choice.variant == "vendor":
-        return Estimate("tuning chose PyTorch's kernel", estimate)
+        return Estimate("dispatch chose PyTorch's kernel", estimate)
     if row and row.torch_us and choice.source == "tuned":
         if row.time_us > row.torch_us * _NOISE:
             return Estimate("PyTorch's kernel measured faster", row.torch_us)

@@ -25,6 +25,7 @@ from tuned_kernels.runtime.planning import dispatch
 from tuned_kernels.runtime.planning.plan import Plan
 from tuned_kernels.runtime.sources import Launch
 from tuned_kernels.runtime.variant import Choice, Problem, Variant
+from tuned_kernels.runtime.vendor import Vendor
 from tuning_db.rows import Key
 
 # While set, this supplies the plan for every call in place of the cache. See `introspection.py`.
@@ -96,10 +97,17 @@ class Call:
             if each is portable or (each.runs_on(self.backend) and each.takes(self.problem))
         }
 
+    @cached_property
+    def prefers_vendor(self) -> bool:
+        """Whether no kernel of ours is known to be as fast."""
+        return Vendor.name in self.variants and self.variants[Vendor.name].suits(self.problem)
+
     def default(self, variant: str | None = None) -> Choice:
         """The choice that needs no database, or else one variant's own default."""
         *fast, portable = self.variants.values()
-        if variant is None:
+        if variant is None and self.prefers_vendor:
+            variant = Vendor.name
+        elif variant is None:
             variant = next((each for each in fast if each.suits(self.problem)), portable).name
         return Choice(variant, dict(self.variants[variant].default(self.problem)), "default")
 

@@ -15,6 +15,9 @@ from tuning_db.text import printable
 
 # Beyond this many doublings of its sizes, a winner is a worse guess than the default rule.
 MAX_DISTANCE = 4
+# Where the vendor variant is the default, a kernel that won at other sizes is trusted only if it
+# led PyTorch by this much, within so many doublings. A ragged size can cost it a fifth.
+_SURE_LEAD, _SURE_DISTANCE = 1.2, 1
 
 
 class Dispatchable(Protocol):
@@ -22,6 +25,9 @@ class Dispatchable(Protocol):
 
     @property
     def key(self) -> Key: ...
+
+    @property
+    def prefers_vendor(self) -> bool: ...
 
     def default(self) -> Choice: ...
 
@@ -40,7 +46,10 @@ def choose(call: Dispatchable, gpu: Gpu) -> Choice:
 def chosen_row(call: Dispatchable, gpu: Gpu) -> tuple[Choice, Row | None]:
     """`choose`, with any row that the choice came from."""
     passed_over: Counter[str] = Counter()
-    choice, row = next(_usable(call, gpu, passed_over), None) or (call.default(), None)
+    usable = _usable(call, gpu, passed_over)
+    if call.prefers_vendor:
+        usable = _sure_to_win(usable, call.key, gpu, passed_over)
+    choice, row = next(usable, None) or (call.default(), None)
     if log.dispatch.isEnabledFor(logging.DEBUG):
         key, reasons = call.key, ", ".join(f"{n} {why}" for why, n in passed_over.items())
         line = f"{key.op}({key.dtypes}) {key.traits} {key.sizes} on {gpu.name}: {choice}"
@@ -67,6 +76,19 @@ def _usable(
             passed_over["beyond this card's limits"] += 1
         else:
             yield choice, row
+
+
+def _sure_to_win(
+    usable: Iterator[tuple[Choice, Row]], key: Key, gpu: Gpu, passed_over: Counter[str]
+) -> Iterator[tuple[Choice, Row]]:
+    """The user's own winner for the key has raced the vendor variant on the user's own call."""
+    for choice, row in usable:
+        has_led = bool(row.torch_us and row.torch_us >= _SURE_LEAD * row.time_us)
+        is_near = key.distance(row.key) <= _SURE_DISTANCE
+        if (has_led and is_near) or row in lookups()[0].exact(gpu, key):
+            yield choice, row
+        else:
+            passed_over["not known to beat the vendor variant here"] += 1
 
 
 def _rows(key: Key, gpu: Gpu) -> Iterator[tuple[Source, Row]]:

@@ -81,6 +81,8 @@ class Plan:
         function = Function()
         self._start(function)
         add_guards(function, operands, options, out)
+        if self._op.variants[self.choice.variant].waits:
+            function.add("if {capturing}(): return None", capturing=compat.is_stream_capturing)
         return self._finish(function)
 
     def _start(self, function: Function) -> None:

@@ -1,0 +1,172 @@
+"""A convolution's gradients as problems, and the variants that only they have."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tuned_kernels.products.filtering import Sweep, filter_trait
+from tuned_kernels.products.problem import DIRECT, Product
+from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.arguments import Indexer, compound, u32
+from tuned_kernels.runtime.layout import ceil_div
+from tuned_kernels.runtime.operands import TensorInfo
+from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
+from tuned_kernels.runtime.variant import Config, Delegate, Features, Problem, Variant
+from tuned_kernels.runtime.vendor import Vendor, vendors_are_allowed
+from tuning_db.rows import Setting
+
+_THREADS = 128  # As in `depthwise_filters.cu`.
+_MOST_FILTER_BYTES, _MOST_LINE_BYTES = 256, 128  # A thread keeps both in registers.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageGradient(Problem):
+    weight: TensorInfo
+    grad: TensorInfo
+    x: Sweep
+    y: Sweep
+    groups: int
+    vendor: Delegate | None
+
+    @property
+    def indexer(self) -> Indexer:
+        """32 bits also hold any coordinate in the padded image."""
+        is_small = all(each.input + each.padding < 2**30 for each in (self.x, self.y))
+        return Indexer.for_tensors(self.output, self.weight, self.grad) if is_small else Indexer(64)
+
+    @property
+    def is_channels_last(self) -> bool:
+        return self.output.strides[1] == 1
+
+    @property
+    def has_vendor(self) -> bool:
+        is_plain = self.indexer.bits == 32 and not (self.weight.is_lazy or self.grad.is_lazy)
+        return bool(self.vendor) and is_plain and vendors_are_allowed()
+
+    def features(self) -> Features:
+        traits: dict[str, Setting] = {
+            "filter": filter_trait(self.x, self.y),
+            "channels last": self.is_channels_last,
+            "vendor": self.has_vendor,
+        }
+        sizes = {"elements": self.output.numel, "filters": self.weight.shape[0] // self.groups}
+        return Features("image gradient/1", [self.output.dtype], traits, sizes)
+
+
+class ByCudnn(Vendor[ImageGradient]):
+    def takes(self, problem: ImageGradient) -> bool:
+        return problem.has_vendor
+
+    def delegate(self, problem: ImageGradient) -> Delegate | None:
+        return problem.vendor
+
+
+class Transposed(Variant[ImageGradient]):
+    name = "transposed"
+    source = Path(__file__).with_name("transposed.cu")
+    space = {"threads": (128, 256)}
+
+    def default(self, problem: ImageGradient) -> Config:
+        return {"threads": 256}
+
+    def launches(self, problem: ImageGradient, config: Config) -> list[Launch]:
+        indexer, out, threads = problem.indexer, problem.output, config["threads"]
+        tensors = [indexer.tensor(x, x.strides[::-1]) for x in (problem.grad, problem.weight, out)]
+        images, channels, rows, columns = out.shape
+        order = (channels, columns, rows) if problem.is_channels_last else (columns, rows, channels)
+        sweeps = (
+            compound(
+                "Sweep",
+                indexer.divisor(each.stride),
+                *map(indexer.offset, (each.output, each.taps, each.dilation, each.padding)),
+            )
+            for each in (problem.x, problem.y)
+        )
+        filters, depth = problem.weight.shape[0] // problem.groups, problem.weight.shape[1]
+        arguments = [*tensors, indexer.shape([*order, images]), *sweeps]
+        arguments += [indexer.divisor(depth), indexer.offset(filters)]
+        value = dtypes.stored_ctype(dtypes.accumulator(out.dtype))
+        settings = value, problem.is_channels_last, *tensors, f"u{indexer.bits}"
+        kernel = Kernel(self.source, instantiate("convolve_transposed", *settings))
+        return [Launch(kernel, ceil_div(out.numel, threads), threads, arguments)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FilterGradient(Product):
+    """Its operands are the gradient and the image."""
+
+    x: Sweep
+    y: Sweep
+
+    def beats_vendor(self, *, by_tma: bool) -> bool:
+        return self.is_tiny
+
+    def features(self) -> Features:
+        features = super().features()
+        traits = {**features.traits, "filter": filter_trait(self.x, self.y)}
+        return replace(features, key_prefix="filter gradient/1", traits=traits)
+
+
+class DepthwiseFilters(Variant[FilterGradient]):
+    """A thread takes `width` gradients at a time. Splits give each core `per_core` blocks."""
+
+    name = "depthwise"
+    source = Path(__file__).with_name("depthwise_filters.cu")
+    other_sources = (DIRECT,)
+    space = {"width": (1, 4, 7, 8), "per_core": (2, 4, 8)}
+
+    def takes(self, problem: FilterGradient) -> bool:
+        (filters, depth, *taps), (groups, *_) = problem.output.shape, problem.sizes
+        is_small = math.prod(taps) * problem.ring.state_bytes <= _MOST_FILTER_BYTES
+        is_depthwise = depth == 1 and filters == groups and problem.sizes[3] > 0
+        return is_depthwise and is_small and self.allows(problem, {"width": 1})
+
+    def allows(self, problem: FilterGradient, config: Config) -> bool:
+        x, width = problem.x, config["width"]
+        line = (width - 1) * x.stride + (x.taps - 1) * x.dilation + 1
+        return width <= x.output and line * problem.ring.state_bytes <= _MOST_LINE_BYTES
+
+    def default(self, problem: FilterGradient) -> Config:
+        def loads(config: Config) -> int:
+            x, width = problem.x, config["width"]
+            return int(ceil_div(x.output, width) * (width * x.stride + x.taps))
+
+        return {**min(self.configs(problem), key=loads), "per_core": 4}
+
+    def scratch(self, problem: FilterGradient, config: Config) -> Sequence[int]:
+        return problem.partial_bytes(self._splits(problem, config))
+
+    def launches(self, problem: FilterGradient, config: Config) -> list[Launch]:
+        indexer, x, y, splits = problem.indexer, problem.x, problem.y, self._splits(problem, config)
+        tensors = [indexer.tensor(each, each.strides[::-1]) for each in problem.operands]
+        typed = [problem.sizes_argument, *tensors, problem.sink(splits)]
+        settings = x.taps, y.taps, x.stride, x.dilation, config["width"], self._channels(problem)
+        value = dtypes.stored_ctype(problem.ring.value)
+        kernel = Kernel(self.source, instantiate("total_depthwise", value, *settings, *typed))
+        geometry = x.input, x.output, x.padding, y.input, y.stride, y.dilation, y.padding
+        arguments = [*typed, indexer.shape(self._strips(problem, config))]
+        arguments += [compound("Geometry", *map(indexer.offset, geometry)), u32(splits)]
+        blocks = self._tiles(problem) * splits
+        return [Launch(kernel, blocks, _THREADS, arguments), *problem.merging(splits)]
+
+    @staticmethod
+    def _channels(problem: FilterGradient) -> int:
+        """Those of a block. Its lanes take neighbours in the image's memory."""
+        return WARP if problem.operands[1].strides[1] == 1 and problem.sizes[0] > 1 else 1
+
+    def _tiles(self, problem: FilterGradient) -> int:
+        return ceil_div(problem.sizes[0], self._channels(problem))
+
+    @staticmethod
+    def _strips(problem: FilterGradient, config: Config) -> list[int]:
+        images = problem.operands[0].shape[0]
+        return [ceil_div(problem.x.output, config["width"]), problem.y.output, images]
+
+    def _splits(self, problem: FilterGradient, config: Config) -> int:
+        """A thread should have a few strips, to repay its share of the block's reduction."""
+        workers = _THREADS // self._channels(problem)
+        wanted = ceil_div(config["per_core"] * problem.multiprocessors, self._tiles(problem))
+        return max(min(wanted, math.prod(self._strips(problem, config)) // (2 * workers)), 1)
