@@ -46,7 +46,7 @@ def needing_pivots(fill: Fill) -> Tensor:
     return noise * (1 - diagonal) + (2 * fill.width + 4) * diagonal.roll(1, 0)
 
 
-def _orthogonal(fill: Fill, rows: int, columns: int) -> Tensor:
+def orthogonal(fill: Fill, rows: int, columns: int) -> Tensor:
     noise = replace(fill, shape=(*fill.shape[:-2], rows, columns)).gaussian()
     return torch.linalg.qr(widened(noise)).Q
 
@@ -55,8 +55,8 @@ def with_spectrum(fill: Fill, spectrum: Callable[[Tensor], Tensor], *, hermitian
     """`spectrum` maps evenly spaced numbers from 0 to 1 to singular values, or to eigenvalues."""
     rows, columns = fill.shape[-2:]
     count = min(rows, columns)
-    left = _orthogonal(fill, rows, count)
-    right = left if hermitian and rows == columns else _orthogonal(fill, columns, count)
+    left = orthogonal(fill, rows, count)
+    right = left if hermitian and rows == columns else orthogonal(fill, columns, count)
     places = torch.linspace(0, 1, count, dtype=torch.float64, device=left.device)
     return left * spectrum(places) @ right.mH
 
@@ -272,6 +272,7 @@ def with_sides(a: Recipe, draw: Draw) -> Arguments:
 def linalg_spec(
     name: str,
     *,
+    operand: str = "A",
     usual: Values = normal,
     build: Builder = alone,
     square: bool = True,
@@ -282,32 +283,33 @@ def linalg_spec(
     """`build` makes a whole call of one matrix, which may hold `usual` values at any size."""
 
     def of(*shape: int, kind: Values = usual, dtype: torch.dtype | None = None) -> Cases:
-        return lambda draw: build(draw.tensor("A", shape, dtype, kind, layout="contiguous"), draw)
+        return lambda draw: build(draw.tensor(operand, shape, dtype, kind, layout="contiguous"), draw)
 
     refused = {
-        "a vector": Invalid(of(3, kind=normal), RuntimeError, names="A"),
-        "integers": Invalid(of(3, 3, kind=normal, dtype=torch.int64), RuntimeError, names="A"),
+        "a vector": Invalid(of(3, kind=normal), RuntimeError, names=operand),
+        "integers": Invalid(of(3, 3, kind=normal, dtype=torch.int64), RuntimeError, names=operand),
     }
     huge = {"one large matrix": of(600, 600), "many matrices": of(70_001, 3, 3)}
     huge["matrices past shared memory"] = of(3, 260, 260)
     if square:
-        refused["not square"] = Invalid(of(3, 4, kind=normal), RuntimeError, names="A")
+        refused["not square"] = Invalid(of(3, 4, kind=normal), RuntimeError, names=operand)
     else:
         huge |= {"tall": of(3000, 70), "wide": of(70, 3000)}
     if fails_on:
         refused["one bad matrix"] = Invalid(
-            of(2, 3, 3, kind=fails_on), LinAlgError, names="A", mentions=r"(element|matrix) 1\b"
+            of(2, 3, 3, kind=fails_on), LinAlgError, names=operand, mentions=r"(element|matrix) 1\b"
         )
+    pytorchs = getattr(torch.linalg, name, None)
     defaults = {
-        "reference": on_plain_copies(getattr(torch.linalg, name)),
-        "baseline": getattr(torch.linalg, name),
+        "reference": pytorchs and on_plain_copies(pytorchs),
+        "baseline": pytorchs,
         "dtypes": DTYPES,
         "out": True,
         "light": True,
         "errors": refused | (errors or {}),
         "huge": huge,
         "gradient_cases": lambda draw: build(differentiable(draw, square=square), draw),
-        "fill": lambda **arguments: {"A": usual},
+        "fill": lambda **arguments: {operand: usual},
         "typical": lambda draw, rows, width: of(rows // 8, width // 64, width // 64)(draw),
     }
     built_in(f"linalg.{name}", **defaults | fields)

@@ -392,7 +392,7 @@ def _exponential_cases(draw: Draw) -> Arguments:
     return call(matrices(draw, (n, n), kind, cost=4))
 
 
-def _exponential(A: Tensor) -> Tensor:
+def exponential(A: Tensor) -> Tensor:
     """The series itself, of a matrix scaled so that 20 terms are exact."""
     a = widened(A)
     squarings = largest(a.abs().sum(-1))[..., None].clamp(min=1).log2().ceil()
@@ -417,7 +417,7 @@ def _exponential_allowance(answer: Answer, a: Tensor) -> Tensor:
 
 linalg_spec(
     "matrix_exp",
-    reference=on_plain_copies(_exponential),
+    reference=on_plain_copies(exponential),
     cases=_exponential_cases,
     dtypes=(*FLOATS, *COMPLEX),
     judge=within(_exponential_allowance, "1 ulp + 2·slack·(1 + ‖A‖)·e^μ"),

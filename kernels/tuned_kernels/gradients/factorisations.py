@@ -20,7 +20,7 @@ from tuned_kernels.gradients.matrices import (
 from tuned_kernels.gradients.tensors import as_dtype
 from tuned_kernels.indexing import gather
 from tuned_kernels.layout import arange, cat, pad, tril, triu
-from tuned_kernels.linalg import solve_triangular
+from tuned_kernels.linalg import solve, solve_triangular
 from tuned_kernels.products import matmul
 from tuned_kernels.runtime.gradient import by_operand
 
@@ -100,6 +100,19 @@ def _of_eigh(grads: Grads, result: Tensor, second_result: Tensor) -> Tensor:
     return matmul(total(scaled, turned), vectors.mH)
 
 
+def _of_eig(grads: Grads, result: Tensor, second_result: Tensor) -> Tensor:
+    """V⁻ᴴ·M·Vᴴ (Giles, 2008), where M also allows for each vector's keeping its length."""
+    (of_values, of_vectors), vectors = grads, second_result
+    scaled = None if of_values is None else mul(of_values[..., None], vectors.mH)
+    turned = None
+    if of_vectors is not None:
+        overlaps = matmul(vectors.mH, of_vectors)
+        stretches = mul(vectors, overlaps.diagonal(0, -2, -1).real[..., None, :])
+        turns = sub(overlaps, matmul(vectors.mH, stretches))
+        turned = matmul(_over_gaps(turns, result.conj()), vectors.mH)
+    return solve(vectors.mH, total(scaled, turned))
+
+
 def _turned_by(u: Tensor, of_u: Tensor, values: Tensor) -> Tensor:
     """What the gradient of one side's vectors adds, before the product with the other side's."""
     turns, by_column = skew(matmul(u.mH, of_u)), values[..., None, :]
@@ -125,4 +138,4 @@ def _of_svd(grads: Grads, result: Tensor, second_result: Tensor, third_result: T
 
 
 CHOLESKY, LU_FACTOR, QR = (by_operand(A=each) for each in (_of_cholesky, _of_lu, _of_qr))
-EIGH, SVD = by_operand(A=_of_eigh), by_operand(A=_of_svd)
+EIG, EIGH, SVD = (by_operand(A=each) for each in (_of_eig, _of_eigh, _of_svd))

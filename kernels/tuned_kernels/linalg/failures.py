@@ -40,11 +40,15 @@ def unconverged(cause: int) -> str:
 
 @dataclass(frozen=True)
 class Report:
-    """`Report` in `failures.cuh`, for the matrices of `tensor`. With no `explain`, none fails."""
+    """`Report` in `failures.cuh`, for the matrices of `tensor`. With no `explain`, none fails.
+
+    A detail is the number of a row, or of one of so many `causes`.
+    """
 
     op: str
     tensor: TensorInfo
     explain: Explain | None
+    causes: int = 2
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -59,7 +63,7 @@ class Report:
         kind = details = 0
         if self.explain:
             kind = _kind(self.op, self.tensor.name, self.explain, bool(self.batch))
-            details = max(self.tensor.shape[-1], 2)
+            details = max(self.tensor.shape[-1], self.causes)
         return Argument("Report", (address, *(("q", each) for each in (kind, details, *strides))))
 
 

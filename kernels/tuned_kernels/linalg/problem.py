@@ -35,6 +35,7 @@ class Role(Enum):
     RESULT = auto()  # It works in the memory of a result instead.
     BLOCKED_ONLY = auto()  # It is scratch that the shared variant does without.
     SHARED = auto()  # Each block has its own, in shared memory.
+    WINDOW = auto()  # It is empty, but for the windowed variant, which makes it a shared one.
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tuned_kernels.linalg.problem import MEETING, MOST_RUNS, PANEL, RUN, LinalgProblem, Piece, Role
-from tuned_kernels.linalg.variants import Blocked, ByVendor, Registers, Shared
+from tuned_kernels.linalg.variants import Blocked, ByVendor, Registers, Shared, Windowed
 from tuned_kernels.linalg.widening import WideningBlocked, WideningShared
 from tuned_kernels.runtime import layout
 from tuned_kernels.runtime.backends.cuda.faults import awaited_fault
@@ -45,13 +45,15 @@ class LinalgOp(Op[LinalgProblem]):
         options: Sequence[str] = (),
         has_vendor: bool = False,
         widens: bool = False,
+        has_windows: bool = False,
         special: Sequence[Variant[LinalgProblem]] = (),
     ) -> None:
         variants = list(special)
         if kernel in _LINES:
             variants.append(Registers(kernel, _LINES[kernel]))
         shared, blocked = (WideningShared, WideningBlocked) if widens else (Shared, Blocked)
-        variants += [shared(kernel), *([ByVendor()] if has_vendor else []), blocked(kernel)]
+        portable = Windowed(kernel) if has_windows else blocked(kernel)
+        variants += [shared(kernel), *([ByVendor()] if has_vendor else []), portable]
         super().__init__(f"linalg.{name}", operands=operands, options=options, variants=variants)
         self.kernel = kernel
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -22,6 +23,7 @@ _RESIDENT_THREADS = 512  # Of a crew's kernel on one multiprocessor, at 128 regi
 _QUEUE_BYTES = 16
 _IN_SHARED, _IN_SCRATCH, _IN_RESULT = range(3)  # `Piece::Place` in `crew.cuh`.
 _NULL = u64(0)
+WINDOWS = (16, 32, 48, 64)  # The sides that `windows.cuh` can work with.
 
 
 class _OfKernel(Variant[LinalgProblem]):
@@ -234,6 +236,35 @@ class Blocked(_Crewed):
 
     def _queue_bytes(self, problem: LinalgProblem, task: Task, config: Config) -> int:
         return task.count * _QUEUE_BYTES * (self._blocks(problem, task, config) > 1)
+
+
+class Windowed(Blocked):
+    """One block at a time iterates on a window of the diagonal, in shared memory."""
+
+    name = "windowed"
+    space = {**Blocked.space, "window": WINDOWS}
+
+    def allows(self, problem: LinalgProblem, config: Config) -> bool:
+        memory = _place(self._fitted(problem, config).task.pieces, is_blocked=True)
+        return problem.card.has_room(memory.shared_bytes, _STATIC_SHARED_BYTES)
+
+    def default(self, problem: LinalgProblem) -> Config:
+        """A wider window holds more bulges, and needs fewer rounds."""
+        configs = [{**Blocked.default(self, problem), "window": side} for side in WINDOWS]
+        return [each for each in configs if self.allows(problem, each)][-1]
+
+    def scratch(self, problem: LinalgProblem, config: Config) -> list[int]:
+        return super().scratch(self._fitted(problem, config), config)
+
+    def launches(self, problem: LinalgProblem, config: Config) -> list[Launch]:
+        return super().launches(self._fitted(problem, config), config)
+
+    def _fitted(self, problem: LinalgProblem, config: Config) -> LinalgProblem:
+        """With its windows, and with the breadth that gives each strip of a round a block."""
+        side, task, n = config["window"], problem.task, problem.side
+        window = Piece(task.dtype, side, side, Role.SHARED)
+        pieces = [window if each.role is Role.WINDOW else each for each in task.pieces]
+        return replace(problem, task=replace(task, pieces=pieces, breadth=n * min(2 * n, 256)))
 
 
 class ByVendor(Vendor[LinalgProblem]):
