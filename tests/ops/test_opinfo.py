@@ -30,6 +30,7 @@ TWO_NUMBERS_TAKEN = dict.fromkeys(("pow", "remainder"), "all arithmetic does, as
 JUDGED_IN_DOUBLE = {"cov": "PyTorch's degrees of freedom cancel in float32, and ours are doubles"}
 JUDGED_BY_BOUND = dict.fromkeys(("conv1d", "conv2d"), "sums cancel, and on a GPU are in TF32")
 JUDGED_BY_BOUND |= dict.fromkeys(("linalg.eigh", "linalg.svd"), "a vector may have either sign")
+JUDGED_BY_BOUND |= dict.fromkeys(("linalg.eig", "linalg.eigvals"), "values come in any order")
 JUDGED_BY_BOUND |= dict.fromkeys(
     ("randn", "randint", "bernoulli", "multinomial", "dropout"), "our numbers are not PyTorch's"
 )

@@ -1,8 +1,12 @@
-"""Batches of small matrices."""
+"""Batches of small matrices, and the general eigenproblem at one large one too."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from typing import Any
+
 import torch
+from torch import Tensor
 
 from conformance.recipes import Arguments, call
 from tuner.benchmarks import Benchmark, HostCost, Inputs, Tensors
@@ -20,11 +24,53 @@ def _positive_definite(batch: int, n: int) -> Inputs:
     return inputs
 
 
+def _doubles(batch: int, n: int, count: int = 1) -> Inputs:
+    return lambda t: call(*(t.randn(batch, n, n, dtype=torch.float64) for _ in range(count)))
+
+
+def _right_of_zero(batch: int, n: int) -> Inputs:
+    """Its root and its logarithm are real."""
+
+    def inputs(t: Tensors) -> Arguments:
+        noise = t.randn(batch, n, n, dtype=torch.float64) / n**0.5
+        return call(noise + 2 * torch.eye(n, device=t.device))
+
+    return inputs
+
+
+def _by_scipy(name: str) -> Callable[..., Any]:
+    """PyTorch has no such op, so its users copy their matrices to the host."""
+
+    def baseline(*matrices: Tensor) -> Any:
+        import scipy.linalg
+
+        function = torch.compiler.disable(getattr(scipy.linalg, name))  # type: ignore[no-untyped-call]
+        return function(*(each.numpy(force=True) for each in matrices))
+
+    return baseline
+
+
+def _general(batch: int, n: int, speedup: float) -> Iterator[Benchmark]:
+    for name, inputs in (
+        ("eig", _doubles(batch, n)),
+        ("schur", _doubles(batch, n)),
+        ("qz", _doubles(batch, n, 2)),
+        ("sqrtm", _right_of_zero(batch, n)),
+        ("logm", _right_of_zero(batch, n)),
+    ):
+        baseline = None if name == "eig" else _by_scipy(name)
+        yield Benchmark(
+            f"{name} {n}×{n}", f"linalg.{name}", inputs, speedup=speedup, baseline=baseline
+        )
+
+
 ROWS = [
     Benchmark("cholesky 16×16", "linalg.cholesky", _positive_definite(65536, 16), speedup=4),
     Benchmark("inv 16×16", "linalg.inv", _random(65536, 16), speedup=3),
     Benchmark("eigh 16×16", "linalg.eigh", _positive_definite(4096, 16), speedup=1.5),
     Benchmark("qr 16×16", "linalg.qr", _random(512, 16), speedup=100),
+    *_general(4096, 16, speedup=20),
+    *_general(1, 512, speedup=1),
     HostCost("linalg.inv", "linalg.inv", _random(2, 4)),
     HostCost("linalg.det", "linalg.det", _random(2, 4)),
 ]

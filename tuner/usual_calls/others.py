@@ -77,6 +77,11 @@ def _matrices() -> Iterator[Entry]:
         for name in ("cholesky", "inv", "qr", "eigh", "svd", "matrix_exp"):
             yield entry(f"linalg.{name}", matrices)
         yield entry("linalg.solve_triangular", matrices, sides, upper=False)
+    for count, side in ((4096, 16), (1, 256)):
+        matrices = tensor(torch.float64, count, side, side)
+        for name in ("eig", "eigvals", "schur", "sqrtm", "logm"):
+            yield entry(f"linalg.{name}", matrices)
+        yield entry("linalg.qz", matrices, matrices)
     yield entry("linalg.lstsq", single(512, 256, 8), single(512, 256, 1))
     for count, size, reach in ((4096, 256, 1), (512, 256, 2), (16, 16_384, 4)):
         bands = single(count, 2 * reach + 1, size)

@@ -283,7 +283,9 @@ def linalg_spec(
     """`build` makes a whole call of one matrix, which may hold `usual` values at any size."""
 
     def of(*shape: int, kind: Values = usual, dtype: torch.dtype | None = None) -> Cases:
-        return lambda draw: build(draw.tensor(operand, shape, dtype, kind, layout="contiguous"), draw)
+        return lambda draw: build(
+            draw.tensor(operand, shape, dtype, kind, layout="contiguous"), draw
+        )
 
     refused = {
         "a vector": Invalid(of(3, kind=normal), RuntimeError, names=operand),

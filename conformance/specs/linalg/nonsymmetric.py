@@ -119,7 +119,14 @@ def semidefinite(fill: Fill) -> Tensor:
     return factor @ factor.mH
 
 
-WITH_A_LOGARITHM = (right_of_zero, defective, wide_rotation, widely_spread, vast_or_tiny, indefinite)
+WITH_A_LOGARITHM = (
+    right_of_zero,
+    defective,
+    wide_rotation,
+    widely_spread,
+    vast_or_tiny,
+    indefinite,
+)
 
 
 def second_is_nilpotent(fill: Fill) -> Tensor:
@@ -134,6 +141,13 @@ def quasi_triangular(fill: Fill) -> Tensor:
     noise, columns = fill.gaussian(), fill.columns()
     has_block = (columns % 2 == 0) & ~fill.one_in(3)
     return noise.triu() + noise.triu(-1).tril(-1) * has_block
+
+
+def second_is_full(fill: Fill) -> Tensor:
+    """The first matrix is a Schur form."""
+    matrices = quasi_triangular(fill)
+    matrices[1] = 1
+    return matrices
 
 
 def unitary(fill: Fill) -> Tensor:

@@ -156,8 +156,8 @@ def _beside(draw: Draw, first: Recipe, name: str, kind: Values) -> Recipe:
 
 def _with_second(name: str, kind: Values) -> Callable[[Recipe, Draw], Arguments]:
     def build(first: Recipe, draw: Draw) -> Arguments:
-        values = kind if first.dtype == draw.dtype and first.shape[1:] else normal
-        return call(first, draw.tensor(name, first.shape, first.dtype, values, layout="contiguous"))
+        shape = *first.shape[:-2], first.shape[-1], first.shape[-1]
+        return call(first, draw.tensor(name, shape, values=kind, layout="contiguous"))
 
     return build
 
@@ -189,7 +189,7 @@ _scipys_spec(
     usual=kinds.quasi_triangular,
     build=_with_second("Z", kinds.unitary),
     fill=lambda **arguments: {"T": kinds.quasi_triangular, "Z": kinds.unitary},
-    fails_on=second_holds_nan,
+    fails_on=kinds.second_is_full,
     errors=_of_two_sizes("T", "Z"),
 )
 

@@ -101,14 +101,14 @@ def _of_eigh(grads: Grads, result: Tensor, second_result: Tensor) -> Tensor:
 
 
 def _of_eig(grads: Grads, result: Tensor, second_result: Tensor) -> Tensor:
-    """V⁻ᴴ·M·Vᴴ (Giles, 2008), where M also allows for each vector's keeping its length."""
+    """V⁻ᴴ·M·Vᴴ (Giles, 2008), where each vector's length and phase are held."""
     (of_values, of_vectors), vectors = grads, second_result
     scaled = None if of_values is None else mul(of_values[..., None], vectors.mH)
     turned = None
     if of_vectors is not None:
         overlaps = matmul(vectors.mH, of_vectors)
-        stretches = mul(vectors, overlaps.diagonal(0, -2, -1).real[..., None, :])
-        turns = sub(overlaps, matmul(vectors.mH, stretches))
+        along = mul(vectors, overlaps.diagonal(0, -2, -1)[..., None, :])
+        turns = sub(overlaps, matmul(vectors.mH, along))
         turned = matmul(_over_gaps(turns, result.conj()), vectors.mH)
     return solve(vectors.mH, total(scaled, turned))
 

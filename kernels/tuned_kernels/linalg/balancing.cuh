@@ -16,7 +16,8 @@ INLINE Core isolate(Matrix<T> a, int* order, int* in_row, int* in_column) {
   for_range(0, n, [&](int i) {
     int across = 0, down = 0;
 #pragma unroll 4
-    for (int j = 0; j < n; ++j) across += j != i && a(i, j) != T{}, down += j != i && a(j, i) != T{};
+    for (int j = 0; j < n; ++j)
+      across += j != i && a(i, j) != T{}, down += j != i && a(j, i) != T{};
     in_row[i] = across, in_column[i] = down;
   });
   Core core = {0, n};
@@ -52,13 +53,16 @@ INLINE void equalise_norms(Matrix<T> a, Core core, int* exponents) {
     for (int k = core.begin; k < core.end; ++k) {
       const int so_far = exponents[k];
       Complex<R> sums = {};
-      for_range(0, a.rows, [&](int i) { sums = sums + Complex<R>{extent(a(i, k)), extent(a(k, i))}; });
+      for_range(0, a.rows,
+                [&](int i) { sums = sums + Complex<R>{extent(a(i, k)), extent(a(k, i))}; });
       sums = across_block<Sum>(sums);
       const R column = sums.re, row = sums.im;
       const int wanted = so_far + (exponent_of(row) - exponent_of(column)) / 2;
-      const int change = held_exponent<R>(larger(-MOST_EXPONENT, smaller(wanted, MOST_EXPONENT)) - so_far);
+      const int change =
+          held_exponent<R>(larger(-MOST_EXPONENT, smaller(wanted, MOST_EXPONENT)) - so_far);
       const R up = two_to<R>(change), down = two_to<R>(-change);
-      if (!is_finite(column + row) || column * up + row * down >= R(0.95) * (column + row)) continue;
+      if (!is_finite(column + row) || column * up + row * down >= R(0.95) * (column + row))
+        continue;
       for_range(0, a.rows, [&](int i) {
         if (i == k) exponents[k] = so_far + change;
         if (i != k) a(i, k) = a(i, k) * up, a(k, i) = a(k, i) * down;

@@ -86,7 +86,8 @@ OUTLINE void chase(const Pencil<T>& p, Sweep sweep, const Shifts<Real<T>>* shift
       const int width = right_edge - k;
 #pragma unroll 1
       for (int j = lane; j < width << is_pair; j += lanes) {
-        turn.apply((j < width ? a + j * pitch : b + (j - width) * pitch) + k + k * pitch, 1, has_third);
+        turn.apply((j < width ? a + j * pitch : b + (j - width) * pitch) + k + k * pitch, 1,
+                   has_third);
       }
     }
     turn = turn.conjugated();

@@ -11,7 +11,9 @@ struct Planes {
   Matrix<R> re, im;
 
   INLINE bool is_real() const { return !im.data; }
-  OUTLINE Complex<R> get(int i, int j) const { return {re.get(i, j), is_real() ? 0 : im.get(i, j)}; }
+  OUTLINE Complex<R> get(int i, int j) const {
+    return {re.get(i, j), is_real() ? 0 : im.get(i, j)};
+  }
   OUTLINE void set(int i, int j, Complex<R> value) const {
     re.set(i, j, value.re);
     if (!is_real()) im.set(i, j, value.im);
@@ -35,7 +37,9 @@ struct ComplexForm {
 // Whether a 2 × 2 block starts at line k. Beside another, an element of rounding's size is none.
 template <typename R>
 OUTLINE bool starts_block(const Planes<R>& t, int k) {
-  const auto below = [&](int j) { return j >= 0 && j + 1 < t.re.rows ? extent(t.get(j + 1, j)) : 0; };
+  const auto below = [&](int j) {
+    return j >= 0 && j + 1 < t.re.rows ? extent(t.get(j + 1, j)) : 0;
+  };
   if (below(k) == 0) return false;
   if (below(k - 1) == 0 && below(k + 1) == 0) return true;
   return below(k) > Format<R>::EPSILON * (extent(t.get(k, k)) + extent(t.get(k + 1, k + 1)));
@@ -65,7 +69,8 @@ OUTLINE void make_complex(Crew& crew, const ComplexForm<T>& form, const Planes<R
   });
   crew.elements(n, n, [&](int i, int j) {
     const auto mix_columns = [&](auto element) {
-      return M::conjugate(mixes(j, 0)) * element(j) + M::conjugate(mixes(j, 1)) * element(form.partners(j));
+      return M::conjugate(mixes(j, 0)) * element(j) +
+             M::conjugate(mixes(j, 1)) * element(form.partners(j));
     };
     // Shifting a block changes nothing off its diagonal, and keeps a small element accurate. Near
     // the negative axis, a root's being real depends on that.

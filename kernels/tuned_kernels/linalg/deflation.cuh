@@ -3,8 +3,9 @@
 
 #include "pencil.cuh"
 
-// After so many sweeps that deflate nothing, an iteration gives up relative accuracy, and fails.
-constexpr int PATIENCE = 20, MOST_STALLED = 300;
+// After PATIENCE sweeps that deflate nothing, an iteration gives up relative accuracy, and after
+// MOST_STALLED it fails. Two conjugate pairs that rounding cannot tell apart may take hundreds.
+constexpr int PATIENCE = 20, MOST_STALLED = 3000;
 
 // Whether element (k, k - 1) may count as zero. For one matrix this is the test of Ahues and
 // Tisseur (1997), which keeps the small eigenvalues of a graded matrix.
@@ -14,7 +15,8 @@ INLINE bool is_negligible(const Pencil<T>& p, int k, int stalled) {
   constexpr R EPSILON = Format<R>::EPSILON;
   const auto m = block_at(p.a, k - 1);
   const R below = extent(m.c), last = extent(m.d);
-  if (below <= larger(underflow_level<R>(), stalled / PATIENCE * EPSILON * p.largest)) return true;
+  const R tolerated = smaller(stalled / PATIENCE, 8) * EPSILON * p.largest;
+  if (below <= larger(underflow_level<R>(), tolerated)) return true;
   if (below > EPSILON * (extent(m.a) + last)) return false;
   if (p.is_pair() || stalled >= PATIENCE) return true;
   const R above = extent(m.b), gap = extent(m.a - m.d);
@@ -25,7 +27,8 @@ INLINE bool is_negligible(const Pencil<T>& p, int k, int stalled) {
 // The first line of the unreduced block that ends at `high`.
 template <typename T>
 OUTLINE int split(const Pencil<T>& p, int high, int stalled) {
-  const int low = largest_key(1, high + 1, [&](int k) { return is_negligible(p, k, stalled) ? k : -1; });
+  const int low =
+      largest_key(1, high + 1, [&](int k) { return is_negligible(p, k, stalled) ? k : -1; });
   if (low > 0) clear_element(p.a(low, low - 1));
   return larger(low, 0);
 }
@@ -34,7 +37,8 @@ OUTLINE int split(const Pencil<T>& p, int high, int stalled) {
 template <typename T>
 OUTLINE int last_infinite(const Pencil<T>& p, int low, int high) {
   if (!p.is_pair()) return -1;
-  return largest_key(low, high + 1, [&](int k) { return extent(p.b(k, k)) <= p.least_pivot ? k : -1; });
+  return largest_key(low, high + 1,
+                     [&](int k) { return extent(p.b(k, k)) <= p.least_pivot ? k : -1; });
 }
 
 // Moves that zero down from line k, and splits it off at `high` unless the window ends first.

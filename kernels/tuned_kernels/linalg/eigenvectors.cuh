@@ -4,9 +4,9 @@
 #include "blas.cuh"
 #include "complex_form.cuh"
 
-// Column k of x, by back substitution. As in LAPACK, a gap between eigenvalues is raised to the size
-// of rounding, so a defective matrix gets vectors that are nearly parallel. The column is scaled
-// down whenever it grows, and cannot overflow.
+// Column k of x, by back substitution. As in LAPACK, a gap between eigenvalues is raised to the
+// size of rounding, so a defective matrix gets vectors that are nearly parallel. The column is
+// scaled down whenever it grows, and cannot overflow.
 template <typename T>
 INLINE void substitute_back(Matrix<T> t, Matrix<T> x, int k, Real<T> scale) {
   using R = Real<T>;

@@ -94,7 +94,8 @@ OUTLINE void reduce_pair_column(Crew& crew, const Pencil<T>& p, int k, Matrix<T>
       __syncthreads();
     }
   });
-  crew.items(2 * n, [&](int item) { rotate_along(item < n ? a : p.z, item % n, lines, k + 1, n - 2); });
+  crew.items(2 * n,
+             [&](int item) { rotate_along(item < n ? a : p.z, item % n, lines, k + 1, n - 2); });
 }
 
 template <typename T>

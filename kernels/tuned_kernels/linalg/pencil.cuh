@@ -71,7 +71,8 @@ OUTLINE void clear_element(T& element) {
 // An element of a, divided by the diagonal of b in its column.
 template <typename T>
 OUTLINE T over_pivot(const Pencil<T>& p, T element, int j) {
-  return M::divide(element, extent(p.b(j, j)) > p.least_pivot ? p.b(j, j) : convert<T>(p.least_pivot));
+  return M::divide(element,
+                   extent(p.b(j, j)) > p.least_pivot ? p.b(j, j) : convert<T>(p.least_pivot));
 }
 
 // The block of a at (k, k), times the inverse of that of b.

@@ -36,7 +36,8 @@ INLINE Array<R, 4> solve_sylvester(const Matrix<R>& a, int k, int upper, int low
 #pragma unroll 1
     for (int e = step * count; e < count * count; ++e) {
       const R size = M::fabs(system[e / count][e % count]);
-      if (free_columns >> e % count & 1 && !(size <= best)) best = size, row = e / count, column = e % count;
+      if (free_columns >> e % count & 1 && !(size <= best))
+        best = size, row = e / count, column = e % count;
     }
     pivots[step] = column, free_columns ^= 1 << column;
 #pragma unroll 1

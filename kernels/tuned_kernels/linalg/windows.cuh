@@ -108,7 +108,8 @@ class Windows {
     const int end = smaller(top + side, sweep.high + 1);
     const int until = end > sweep.high ? sweep.steps() : end - BULGE - sweep.low;
     const auto window = open(top, end, true);
-    chase(window, {sweep.low - top, sweep.high - top, sweep.bulges}, progress.shifts, now.step, until);
+    chase(window, {sweep.low - top, sweep.high - top, sweep.bulges}, progress.shifts, now.step,
+          until);
     now.step = end > sweep.high ? 0 : until;
     return close(window, top, now);
   }
@@ -121,7 +122,8 @@ class Windows {
     by_one_thread([&] {
       Shifts<R>* next = progress.shifts;
       if (!are_found) {
-        for (int k = 0; k < count; k += 2) *next++ = exceptional_shifts(whole, sweep.high - k, stalled);
+        for (int k = 0; k < count; k += 2)
+          *next++ = exceptional_shifts(whole, sweep.high - k, stalled / 6);
         return;
       }
       Complex<R> single = {};
@@ -132,7 +134,8 @@ class Windows {
           *next++ = usual_shifts(corner, k--);
           continue;
         }
-        const auto value = as_complex(corner.is_pair() ? over_pivot(corner, diagonal, k) : diagonal);
+        const auto value =
+            as_complex(corner.is_pair() ? over_pivot(corner, diagonal, k) : diagonal);
         if (has_single) *next++ = {single, value};
         single = value, has_single = !has_single;
       }
@@ -143,7 +146,8 @@ class Windows {
   OUTLINE Outcome move_once(int* chosen) const {
     const int n = whole.a.rows, side = room.a.rows;
     const auto first_with = [&](int mark, int begin) {
-      return n - 1 - largest_key(begin, n, [&](int k) { return chosen[k] == mark ? n - 1 - k : -1; });
+      return n - 1 -
+             largest_key(begin, n, [&](int k) { return chosen[k] == mark ? n - 1 - k : -1; });
     };
     const int gap = first_with(0, 0), next = first_with(1, gap);
     if (next == n) return FINISHED;
@@ -166,9 +170,12 @@ class Windows {
 
   OUTLINE Pencil<T> open(int top, int end, bool has_vectors) const {
     const int size = end - top, vectors = has_vectors ? size : 0;
-    const Pencil<T> window = {room.a.from(0, 0, size, size),       room.b.from(0, 0, size, size),
-                              room.q.from(0, 0, vectors, vectors), room.z.from(0, 0, vectors, vectors),
-                              whole.largest,                       whole.least_pivot};
+    const Pencil<T> window = {room.a.from(0, 0, size, size),
+                              room.b.from(0, 0, size, size),
+                              room.q.from(0, 0, vectors, vectors),
+                              room.z.from(0, 0, vectors, vectors),
+                              whole.largest,
+                              whole.least_pivot};
     __syncthreads();
     move(window.a, whole.a.from(top, top));
     move(window.b, whole.b.from(top, top));
@@ -201,7 +208,8 @@ class Windows {
       const Matrix<T>& m = part < 3 ? whole.a : whole.b;
       const Matrix<T>& of_rows = whole.is_pair() ? left : right;
       Matrix<T> lines = m.from(0, top, top), factor = right;
-      if (part % 3 == 1) lines = m.transposed().from(top + size, top), factor = of_rows.conjugated();
+      if (part % 3 == 1)
+        lines = m.transposed().from(top + size, top), factor = of_rows.conjugated();
       if (part == 2) lines = whole.z.from(0, top);
       if (part == 5) lines = whole.q.from(0, top), factor = left;
       if (first >= lines.rows) return;
