@@ -61,6 +61,10 @@ class _Rounded(compat.ModeWithoutDynamo):
                 usual = grad.nan_to_num(0.0, 0.0, 0.0).abs().mean() * abs(self._sum_scale - 1) / 2
                 result += weights * usual * self._signs(weights.sum(dim, keepdim=True))
             return result
+        if func is _aten.linalg_eig.default and args[0].numel():
+            # Its sweeps mix all the elements, so it solves for a matrix that is near only in norm.
+            largest = args[0].abs().amax((-2, -1), keepdim=True)
+            args = [args[0] + largest * (self._sum_scale - 1) * self._signs(args[0]).to(largest)]
         result = func(*args, **kwargs or {})
         if func.is_view or compat.schema_of(func).is_mutable or "empty" in name:
             return result

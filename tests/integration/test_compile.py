@@ -20,6 +20,8 @@ pytestmark = pytest.mark.slow
 
 # An argument of theirs states a size, or the result's rank or side depends on one.
 _GIVEN_SIZES = ("_norm", "_norm_backward", "conv1d", "conv2d", "gather_nd", "squareform", "_banded")
+# A graph's dtypes are fixed, and a negative eigenvalue would make these results complex.
+_FEATURES = {name: {"negative": False} for name in ("linalg.sqrtm", "linalg.logm")}
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +31,7 @@ def _no_earlier_graphs():
 
 @pytest.mark.parametrize("name", DENSE_OPERATIONS)
 def test_a_traced_call_describes_its_results(name):
-    for trial in trials(name, "cpu", 4):
+    for trial in trials(name, "cpu", 4, **_FEATURES.get(name, {})):
         fakes, fixed = traced_on_fakes(name, trial)
         # The bounds of a slice in a key are compared with a size, which can leave it one value.
         has_bounds = any(isinstance(x, slice) and x != slice(None) for x in tree_leaves(trial.args))
@@ -45,7 +47,7 @@ def test_a_traced_call_describes_its_results(name):
 
 @pytest.mark.parametrize("name", DENSE_OPERATIONS)
 def test_every_operation_passes_its_spec_when_compiled(device, name):
-    for trial in trials(name, device, 2):
+    for trial in trials(name, device, 2, **_FEATURES.get(name, {})):
         function = torch.compile(
             OPERATIONS[name], fullgraph=True, dynamic=True, backend="aot_eager"
         )

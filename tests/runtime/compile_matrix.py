@@ -130,7 +130,9 @@ def _cases_that_take(name, missing):
         if drawn.deterministic or any(op != name for op, _ in missing):
             calls = _calls_made(subject, drawn, trial)
         else:
-            calls = filter(None, [first_call(subject.function, *trial.args, **trial.kwargs)])
+            first = first_call(subject.function, *trial.args, **trial.kwargs)
+            is_later = first and first.op.name.startswith(f"{name}/")  # A helper op runs before it.
+            calls = _calls_made(subject, drawn, trial) if is_later else filter(None, [first])
         for call in calls:
             for variant in call.variants if not call.problem.is_empty else ():
                 if (call.op.name, variant) in missing:

@@ -81,7 +81,8 @@ def _matrices() -> Iterator[Entry]:
         matrices = tensor(torch.float64, count, side, side)
         for name in ("eig", "eigvals", "schur", "sqrtm", "logm"):
             yield entry(f"linalg.{name}", matrices)
-        yield entry("linalg.qz", matrices, matrices)
+        for name in ("qz", "rsf2csf"):
+            yield entry(f"linalg.{name}", matrices, matrices)
     yield entry("linalg.lstsq", single(512, 256, 8), single(512, 256, 1))
     for count, size, reach in ((4096, 256, 1), (512, 256, 2), (16, 16_384, 4)):
         bands = single(count, 2 * reach + 1, size)

@@ -108,9 +108,8 @@ def vast_or_tiny(fill: Fill) -> Tensor:
 def indefinite(fill: Fill) -> Tensor:
     """A real one has negative eigenvalues, so its root and its logarithm are complex."""
     turn = 1 + 0.5j if fill.dtype.is_complex else 1
-    return turn * _rotated(fill, (4 * _places(fill) - 3).floor().add(0.5).diag_embed()).add(
-        0.1 * _rotated(fill, _places(fill).diag_embed())
-    )
+    values = 4 * _places(fill) - 3
+    return turn * _rotated(fill, (values + torch.where(values < 0, -0.5, 0.5)).diag_embed())
 
 
 def semidefinite(fill: Fill) -> Tensor:
@@ -119,14 +118,7 @@ def semidefinite(fill: Fill) -> Tensor:
     return factor @ factor.mH
 
 
-WITH_A_LOGARITHM = (
-    right_of_zero,
-    defective,
-    wide_rotation,
-    widely_spread,
-    vast_or_tiny,
-    indefinite,
-)
+WITH_A_LOGARITHM = (right_of_zero, defective, wide_rotation, widely_spread, vast_or_tiny)
 
 
 def second_is_nilpotent(fill: Fill) -> Tensor:

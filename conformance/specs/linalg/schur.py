@@ -325,10 +325,16 @@ def _is_logarithm(got: Sequence[Tensor], slack: float, a: Tensor) -> None:
 
 
 def _function_spec(name: str, properties: Callable[..., None], *values: Values) -> None:
+    def cases(draw: Draw) -> Arguments:
+        is_negative = draw.flag("negative", one_in=5)
+        return call(
+            _square(draw, kinds.indefinite if is_negative else draw.choice("values", values))
+        )
+
     _scipys_spec(
         name,
         _function(name),
-        cases=lambda draw: call(_square(draw, draw.choice("values", values))),
+        cases=cases,
         judge=having(properties),
         usual=kinds.right_of_zero,
         fails_on=kinds.second_is_nilpotent,

@@ -213,6 +213,14 @@ def test_one_negative_eigenvalue_makes_the_batch_complex(device):
     assert roots[1].diagonal().tolist() == [2, 3j, 1]
 
 
+def test_a_compiled_graph_refuses_a_result_that_is_not_real(device):
+    root = torch.compile(linalg.sqrtm, fullgraph=True, backend="aot_eager")
+    a = matrix(4, 9).diag().to(device)
+    assert root(a).diagonal().tolist() == [2, 3]
+    with pytest.raises(LinAlgError, match=r"negative eigenvalue.*pass a complex matrix"):
+        root(-a)
+
+
 NILPOTENT = matrix([2, 2, -2], [5, 1, -3], [1, 5, -3])  # No eigenvalue comes out near 0.
 SPOILT = matrix([1, 0, 0], [0, 1, math.inf], [0, 0, 1])
 FAILURES = {
@@ -243,7 +251,7 @@ def test_the_first_bad_matrix_is_named_and_the_next_call_works(case, is_shared, 
 def test_the_gradient_of_a_loss_that_ignores_phases_is_pytorchs(device):
     def gradient(eig, a):
         values, vectors = eig(a := a.detach().requires_grad_())
-        return torch.autograd.grad((vectors.abs() ** 3 * values.abs()).sum(), a)[0].cpu()
+        return torch.autograd.grad((vectors.abs() ** 3 * values.abs()[:, None]).sum(), a)[0].cpu()
 
     a = random(2, 4, 4)
     torch.testing.assert_close(gradient(linalg.eig, a.to(device)), gradient(torch.linalg.eig, a))
