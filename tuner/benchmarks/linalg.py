@@ -44,7 +44,7 @@ def _by_scipy(name: str) -> Callable[..., Any]:
     def baseline(*matrices: Tensor) -> Any:
         import scipy.linalg
 
-        function = torch.compiler.disable(getattr(scipy.linalg, name))  # type: ignore[no-untyped-call]
+        function = torch.compiler.disable(getattr(scipy.linalg, name))
         return function(*(each.numpy(force=True) for each in matrices))
 
     return baseline

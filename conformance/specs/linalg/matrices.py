@@ -302,7 +302,7 @@ def linalg_spec(
             of(2, 3, 3, kind=fails_on), LinAlgError, names=operand, mentions=r"(element|matrix) 1\b"
         )
     pytorchs = getattr(torch.linalg, name, None)
-    defaults = {
+    defaults: dict[str, Any] = {
         "reference": pytorchs and on_plain_copies(pytorchs),
         "baseline": pytorchs,
         "dtypes": DTYPES,

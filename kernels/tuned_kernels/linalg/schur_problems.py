@@ -177,7 +177,7 @@ def from_schur(
     a = Matrices.of(given) if goal in (Goal.SQUARE_ROOT, Goal.LOGARITHM) else NONE
     first, second, *_ = (*(Matrices.of(x, len(x.shape) - len(batch)) for x in outputs), NONE)
     matrices = a, Matrices.of(t), Matrices.of(z), first, second
-    operands = _report(op, given), *(x for each in matrices for x in _planes(each)), u64(goal)
+    planes = [plane for each in matrices for plane in _planes(each)]
     square, absent = Piece(dtype, n, n), Piece(dtype, 0, 0)
     pieces = [
         *(square, square, Piece(dtype, n), Piece(torch.int32, n), Piece(dtype, n, 2)),
@@ -189,7 +189,7 @@ def from_schur(
         output=outputs[0],
         others=tuple(outputs[1:]),
         kernel="from_schur",
-        task=Task(dtype, batch, operands, pieces),
+        task=Task(dtype, batch, [_report(op, given), *planes, u64(goal)], pieces),
         matrix=Matrices.of(t),
         traits={"goal": goal.name.lower()},
     )

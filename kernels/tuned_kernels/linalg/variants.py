@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -197,7 +197,7 @@ class Blocked(_Crewed):
 
     name = "blocked"
     other_sources: ClassVar[tuple[Path | str, ...]] = (CLEAR,)
-    space = {"threads": (32, 64, 128, 256, 512)}
+    space: ClassVar[Mapping[str, tuple[int, ...]]] = {"threads": (32, 64, 128, 256, 512)}
 
     def default(self, problem: LinalgProblem) -> Config:
         return {"threads": _threads_for(problem, 256)}
