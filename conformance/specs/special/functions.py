@@ -64,6 +64,14 @@ def _trigamma(x: Tensor) -> Tensor:
     )
 
 
+def _tetragamma(x: Tensor) -> Tensor:
+    positive = by_scipy("polygamma", torch.tensor(2), torch.where(x < 0, 1 - x, x))
+    past_pole = x - x.round()
+    cosine = (math.pi * (0.5 - past_pole.abs())).sin()
+    poles = 2 * cosine * (math.pi / (math.pi * past_pole).sin()) ** 3
+    return torch.where(x < 0, positive - poles, positive)
+
+
 _DERIVATIVES: dict[str, Callable[[Tensor], Tensor]] = {
     "erf": _bell,
     "erfc": lambda x: -_bell(x),
@@ -71,6 +79,7 @@ _DERIVATIVES: dict[str, Callable[[Tensor], Tensor]] = {
     "gamma": lambda x: by_scipy("gamma", x) * by_scipy("psi", x),
     "gammaln": lambda x: by_scipy("psi", x),
     "digamma": _trigamma,
+    "trigamma": _tetragamma,
     **{f"bessel_{c}{n}": _by_order(f"{c}vp", n) for c in "jy" for n in (0, 1)},
     **{f"i{n}": _by_order("ivp", n) for n in (0, 1)},
     **{f"modified_bessel_k{n}": _by_order("kvp", n) for n in (0, 1)},
@@ -153,6 +162,14 @@ _unary("gamma", _gamma, _POLES, _growth, "4·|x·result|")
 _unary("gammaln", torch.lgamma, _POLES, _reflection, "8·log(3 + |x|) below 3")
 _unary("digamma", "psi", _POLES, _cotangent, "(8·log(3 + |x|) below 3, + 4·result² below -1/2)")
 _unary("trigamma", _trigamma, _POLES, lambda exact, x: 8 * exact.abs(), "8·|result|")
+_unary(
+    "tetragamma",
+    _tetragamma,
+    _POLES,
+    lambda exact, x: 12 * exact.abs() + 12 * (x < 0),
+    "(12·|result|, + 12 below 0)",
+    dtypes=(torch.float32, torch.float64),
+)
 _ZEROS = (0, 4, 0.8935769662791675, 2.197141326031017, 2.404825557695773, 3.831705970207512, 1e4)
 for _name in ("j0", "j1", "y0", "y1"):
     _unary(f"bessel_{_name}", _name, _ZEROS, _waves, "(8 + |x|)/√|x|")

@@ -42,8 +42,11 @@ class Strided(_MapVariant):
     source = _HERE / "strided.cu"
     space = {"threads": (128, 256, 512), "unroll": (1, 2, 4, 8)}
 
+    def __init__(self, threads: int = 256, unroll: int = 4) -> None:
+        self._default = {"threads": threads, "unroll": unroll}
+
     def default(self, problem: MapProblem) -> Config:
-        return {"threads": 256, "unroll": 4}
+        return dict(self._default)
 
     def launches(self, problem: MapProblem, config: Config) -> list[Launch]:
         sizes, per_block = [dim.size for dim in problem.dims], config["threads"] * config["unroll"]

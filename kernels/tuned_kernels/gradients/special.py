@@ -13,6 +13,7 @@ from tuned_kernels.elementwise import add, div, eq, exp, log, mul, neg, square, 
 from tuned_kernels.gradients.tensors import as_dtype, wide
 from tuned_kernels.layout import full
 from tuned_kernels.runtime.gradient import Gradient, by_operand
+from tuned_kernels.special.functions import tetragamma
 
 Unary = Callable[[Tensor], Tensor]
 _BELL = 2 / math.sqrt(math.pi)
@@ -43,6 +44,7 @@ ERFINV = _by(lambda x: div(exp(square(special.erfinv(x))), _BELL))
 GAMMA = _by(lambda x: mul(special.gamma(x), special.digamma(x)))
 GAMMALN = _by(special.digamma)
 DIGAMMA = _by(special.trigamma)
+TRIGAMMA = _by(tetragamma)
 BESSEL_J0 = _by(_negated(special.bessel_j1))
 BESSEL_J1 = _by(_of_order_one(special.bessel_j0, special.bessel_j1, 0.5))
 BESSEL_Y0 = _by(_negated(special.bessel_y1))

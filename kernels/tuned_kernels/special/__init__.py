@@ -28,6 +28,7 @@ from tuned_kernels.special.functions import (
     modified_bessel_k1,
     trigamma,
 )
+from tuned_kernels.special.hypergeometric import eval_legendre, hyp1f1, hyp2f1, lpmv, sph_harm_y
 
 __all__ = [
     "airy",
@@ -44,15 +45,20 @@ __all__ = [
     "erf",
     "erfc",
     "erfinv",
+    "eval_legendre",
     "fresnel",
     "gamma",
     "gammainc",
     "gammaincc",
     "gammaincinv",
     "gammaln",
+    "hyp1f1",
+    "hyp2f1",
     "i0",
     "i1",
+    "lpmv",
     "modified_bessel_k0",
     "modified_bessel_k1",
+    "sph_harm_y",
     "trigamma",
 ]

@@ -36,12 +36,19 @@ modified_bessel_k1 = _bessel("modified_bessel_k1", "k", 1, f"modified {_SECOND}"
 
 
 _trigamma = Special("trigamma", "Polygamma<T>::trigamma(input)", "polygamma.cuh", "input")
+_tetragamma = Special("tetragamma", "Polygamma<T>::tetragamma(input)", "polygamma.cuh", "input")
 
 
-@operation
+@operation(gradient="special.TRIGAMMA")
 def trigamma(input: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The derivative of `digamma`, as `torch.special.polygamma(1, input)`."""
     return _trigamma.run((input,), (), out)
+
+
+@operation(is_internal=True)
+def tetragamma(input: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """The derivative of `trigamma`."""
+    return _tetragamma.run((input,), (), out)
 
 
 def _incomplete(name: str, formula: str, *operands: str) -> Special:

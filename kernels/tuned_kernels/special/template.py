@@ -11,12 +11,14 @@ from torch import Tensor
 
 from tuned_kernels.elementwise.declare import Unary, named
 from tuned_kernels.elementwise.headers import beyond_math
-from tuned_kernels.elementwise.problem import Input
+from tuned_kernels.elementwise.problem import Input, MapProblem
 from tuned_kernels.elementwise.rules import FLOATING, Role
 from tuned_kernels.elementwise.template import Definition, Elementwise, Form
-from tuned_kernels.elementwise.variants import UNTILED, VARIANTS
+from tuned_kernels.elementwise.variants import UNTILED, VARIANTS, Strided
 from tuned_kernels.runtime.dtypes import FLOATS, computed_ctype
+from tuned_kernels.runtime.operands import Operand
 from tuned_kernels.runtime.public import Namespace
+from tuned_kernels.runtime.variant import Variant
 
 operation = Namespace("special").operation
 _HERE = Path(__file__).parent
@@ -26,6 +28,8 @@ class Special(Elementwise):
     """Integers are taken as floats. Of several operands, any may be a number."""
 
     is_elementwise = False  # A user's formula is built without the header.
+    rules, result_ctype = FLOATING, "T"
+    offered: Sequence[Variant[MapProblem]] = ()  # If not the usual variants.
 
     def __init__(
         self, name: str, formula: str, header: str | None, *operands: str, **forms: str
@@ -36,9 +40,9 @@ class Special(Elementwise):
             formula,
             operands=roles,
             dtypes=FLOATS,
-            rules=FLOATING,
+            rules=self.rules,
             forms=forms,
-            variants=UNTILED if forms else VARIANTS,
+            variants=self.offered or (UNTILED if forms else VARIANTS),
         )
         self._header = header and _HERE / header
 
@@ -55,13 +59,26 @@ class Special(Elementwise):
         return self.run((input,)), *(self.run((input,), (form,)) for form in self.forms)
 
     def definition(self, form: Form, inputs: Sequence[Input], dtype: torch.dtype) -> Definition:
-        parameters = ", ".join(f"T {each.operand.name}" for each in inputs)
+        parameters = ", ".join(f"{each.computed} {each.operand.name}" for each in inputs)
         return Definition(
             "special_formula",
             f"\n{self._included}\n"
             f"struct special_formula : Math<> {{ using T = {computed_ctype(dtype)}; "
-            f"static INLINE T apply({parameters}) {{ return {form.code}; }} }};",
+            f"static INLINE {self.result_ctype} apply({parameters}) {{ return {form.code}; }} }};",
         )
+
+
+class Iterated(Special):
+    """Each element runs long loops in double precision, beside which its loads do not count.
+
+    A parameter is never rounded to the result's dtype, where a degree could become another.
+    """
+
+    # A small block frees its registers sooner, where one element takes far longer than the others.
+    offered = (Strided(threads=128, unroll=1),)
+
+    def input(self, form: Form, operand: Operand, dtype: torch.dtype) -> Input:
+        return Input(operand, torch.float64, "double")
 
 
 def unary(name: str, function: str, doc: str, header: str | None = None) -> Unary:

@@ -29,6 +29,7 @@ from against_mpmath import (
 
 from conformance.spec import find_spec
 from tuned_kernels import special
+from tuned_kernels.special import functions
 
 
 def envelope(value, x):
@@ -39,6 +40,11 @@ def envelope(value, x):
 def reflected(value, x):
     """For a negative x, terms of about this size may cancel."""
     return max(abs(value), math.log(3 - x) * 2 if x < 0 else 0)
+
+
+def beside_halves(value, x):
+    """It has a zero near each negative half."""
+    return max(abs(value), x < 0)
 
 
 def or_pole(function, at_pole):
@@ -63,6 +69,7 @@ UNARY = {
     "gammaln": (lambda x: mp.loggamma(x).real, [*GAMMAS, *POLES], reflected, 6),
     "digamma": (mp.digamma, [*GAMMAS, *POLES], reflected, 4),
     "trigamma": (lambda x: mp.psi(1, x), [*GAMMAS, *POLES], relative, 5),
+    "tetragamma": (lambda x: mp.psi(2, x), [*GAMMAS, *POLES], beside_halves, 10),
     **{
         f"bessel_j{n}": (bessel(mp.besselj, n), mirrored(WAVES + beside(*zeros)), envelope, 6)
         for n in (0, 1)
@@ -82,7 +89,7 @@ UNARY = {
 @pytest.mark.parametrize("name", UNARY)
 def test_functions_of_one_argument(name, dtype, device):
     exact, points, scale, bound = UNARY[name]
-    worst, point = max(errors(getattr(special, name), exact, scale, points, dtype, device))
+    worst, point = max(errors(getattr(functions, name), exact, scale, points, dtype, device))
     print(name, dtype, round(worst, 2), point)
     assert worst <= bound, point
 
