@@ -305,14 +305,14 @@ def test_a_row_that_torch_cannot_compile_is_still_timed(monkeypatch, capsys):
         raise RuntimeError("no lowering")
 
     monkeypatch.setattr(torch, "compile", lambda function, dynamic: refuse)
-    row = replace(all_benchmarks()[-1], op="relu", inputs=all_host_costs()[6].inputs, baseline=None)
+    row = replace(all_benchmarks()[0], op="relu", inputs=all_host_costs()[6].inputs, baseline=None)
     record = benchmark.measure(row, torch.device("cpu"), with_compile=True)
     assert (record["compile_us"], record["ours_us"] > 0) == (None, True)
     assert "torch.compile failed: no lowering" in capsys.readouterr().out
 
 
 def test_the_benchmark_checks_a_result_before_it_times_it(monkeypatch):
-    row = replace(all_benchmarks()[-1], op="relu", inputs=all_host_costs()[6].inputs, baseline=None)
+    row = replace(all_benchmarks()[0], op="relu", inputs=all_host_costs()[6].inputs, baseline=None)
     record = benchmark.measure(row, torch.device("cpu"), with_compile=False)
     assert record["choice"].endswith("[default]")
     monkeypatch.setitem(benchmark.OPERATIONS, "relu", torch.abs)

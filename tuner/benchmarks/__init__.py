@@ -49,6 +49,8 @@ class Benchmark:
     roof: the least share of the memory roof. It also demands at most 3% more than eager's time.
     speedup: the least ratio of eager's time to ours.
     baseline: what a PyTorch user would write, if it is not the spec's baseline.
+    checks_every: for an elementwise op of vectors whose reference would take minutes, the step
+        between the elements that are checked.
     """
 
     name: str
@@ -58,6 +60,7 @@ class Benchmark:
     roof: float | None = None
     speedup: float | None = None
     baseline: Callable[..., Any] | None = None
+    checks_every: int = 1
 
     @property
     def target(self) -> str:

@@ -13,12 +13,12 @@ import torch
 
 import tuned_kernels as kernels
 from conformance import terminal
-from conformance.bounds import Inputs, as_outputs
+from conformance.bounds import Inputs, Verify, as_outputs
 from conformance.comparison import Wrong, first_line
 from conformance.engine.devices import toolchain
 from conformance.measuring import timing, traffic
 from conformance.recipes import Arguments
-from conformance.spec import own_spec, suggest
+from conformance.spec import Spec, own_spec, suggest
 from tuned_kernels.runtime.backends.devices import backend_for
 from tuned_kernels.runtime.planning.call import Call
 from tuned_kernels.runtime.planning.introspection import planned_by
@@ -85,7 +85,7 @@ def measure(row: Benchmark, device: torch.device, *, with_compile: bool) -> Reco
     torch.manual_seed(0)
     call, spec = row.inputs(Tensors(device)), own_spec(row.op)
     dispatched, baseline = OPERATIONS[row.op], _baseline(row)
-    verify = spec.judge(Inputs(spec.reference, call.args, call.kwargs))
+    verify = _verifier(spec, call, row.checks_every)
     result = dispatched(*call.args, **call.kwargs)
     verify(as_outputs(result))
     ours, choice = _without_vendor(dispatched, call)
@@ -121,6 +121,14 @@ def measure(row: Benchmark, device: torch.device, *, with_compile: bool) -> Reco
         "choice": str(choice),
         "dispatched_choice": str(kernels.explain(dispatched, *call.args, **call.kwargs)),
     }
+
+
+def _verifier(spec: Spec, call: Arguments, step: int) -> Verify:
+    inputs = Inputs(spec.reference, call.args, call.kwargs)
+    if step == 1:
+        return spec.judge(inputs)
+    verify = spec.judge(inputs.mapped(lambda x: x[::step] if isinstance(x, torch.Tensor) else x))
+    return lambda got: verify([each[::step] for each in got])
 
 
 def compiled(
