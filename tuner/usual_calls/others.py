@@ -60,6 +60,7 @@ def _order() -> Iterator[Entry]:
 def _random() -> Iterator[Entry]:
     yield entry("random.gamma", single(_MANY // 4))
     yield entry("multinomial", single(1024, 4096), 16)
+    yield entry("random.multinomial_counts", 1000, single(65_536, 64))
     for name in ("philox", "pcg64", "xoshiro256"):
         yield entry(f"random.{name}", _MANY // 4, 1, device=ANY_DEVICE)
     yield entry("random.sobol", 1 << 16, 32, device=ANY_DEVICE)

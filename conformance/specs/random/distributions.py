@@ -6,10 +6,11 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 from torch import Tensor, distributions
 
-from conformance import values
+from conformance import shapes, values
 from conformance.comparison import require
 from conformance.draw import Draw
 from conformance.oracles.goodness_of_fit import require_distribution
@@ -225,6 +226,72 @@ built_in(
         ),
         "0-d": Invalid(
             lambda draw: call(draw.tensor("concentration", ())), RuntimeError, names="concentration"
+        ),
+    },
+)
+
+
+def _multinomial_counts(total_count: Any, probs: Tensor, *, size: Any = None) -> Tensor:
+    weights = probs.double().resolve_neg().numpy(force=True)
+    counts = torch.as_tensor(total_count).long().numpy(force=True)
+    batch = None if size is None else tuple(size)[:-1]
+    shares = weights / weights.sum(-1, keepdims=True)
+    drawn = numpy.random.default_rng(0).multinomial(counts, shares, batch)
+    return torch.from_numpy(drawn).to(probs.device)
+
+
+def require_multinomial(got: Tensor, total_count: Any, probs: Tensor, **options: Any) -> None:
+    """Given the counts before it, each is binomial. Those draws are independent of one another."""
+    totals = torch.as_tensor(total_count, device=got.device).long().expand(got.shape[:-1])
+    require(got.sum(-1) == totals, got.sum(-1), "total_count", name="row sums")
+    weights = probs.double().expand(got.shape)
+    require((got >= 0) & ((weights > 0) | (got == 0)), got, "a count, and 0 for a weight of 0")
+    left, rest = (each.flip(-1).cumsum(-1).flip(-1) for each in (got, weights))
+    LAWS["binomial"].require(got.double(), left, (weights / rest).nan_to_num(0.0).clamp(max=1))
+
+
+def _weights(fill: values.Fill) -> Tensor:
+    """Some are zero, but never all."""
+    return fill.integers(0, 6) ** 2 / 4 + (fill.columns() == 0)
+
+
+def _multinomial_counts_cases(draw: Draw) -> Arguments:
+    # Either side of the widths at which there is another level of groups.
+    width = draw.size("width", (5, 1, 16, 17, 100, 256, 257, 4100), most=8192)
+    rows = shapes.size_within(draw, "rows", (1000, 100, 7, 1, 0), 8 * width, least=0)
+    if draw.flag("one row for all", one_in=4):
+        probs = draw.tensor("probs", (width,), values=_weights, lead=True)
+        return call(draw.choice("count", (1000, 0, 3, 10**9)), probs, size=(rows, width))
+    probs = draw.tensor("probs", (rows, width), values=_weights, lead=True)
+    return call(draw.tensor("total_count", (rows,), torch.int64, _among(_COUNTS)), probs)
+
+
+def _bad_counts(count: Any, *weights: float, names: str) -> Invalid:
+    def arguments(draw: Draw) -> Arguments:
+        total = holding(draw, "total_count", *count) if isinstance(count, tuple) else count
+        return call(total, holding(draw, "probs", *weights))
+
+    return Invalid(arguments, _OUT_OF_RANGE, names=names)
+
+
+_COUNTS = (200, 0, 1, 30, 100_000)
+built_in(
+    "random.multinomial_counts",
+    reference=_multinomial_counts,
+    cases=_multinomial_counts_cases,
+    dtypes=(torch.bfloat16, torch.float32, torch.float64),
+    judge=drawn_from(require_multinomial),
+    light=True,
+    fill=lambda **named: {"total_count": _among(_COUNTS), "probs": _weights},
+    errors={
+        "negative count": _bad_counts(-1, 1, 1, names="total_count"),
+        "half a draw": _bad_counts((3, 2.5), 1, 1, names="total_count"),
+        "negative weight": _bad_counts(3, 2, -1, names="probs"),
+        "no weight": _bad_counts(3, 0, 0, names="probs"),
+        "shapes": Invalid(
+            lambda draw: call(holding(draw, "total_count", 1, 2), draw.tensor("probs", (3, 4))),
+            RuntimeError,
+            names="total_count",
         ),
     },
 )

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from conformance import shapes
-from conformance.bounds import Answer, within
-from conformance.comparison import require
+from conformance.bounds import Answer, Inputs, Verify, exact, within
+from conformance.comparison import compare, require
 from conformance.draw import Draw
 from conformance.oracles.goodness_of_fit import require_distribution
 from conformance.recipes import DEVICE, Arguments, call
@@ -26,6 +26,7 @@ from conformance.specs.random.basic import drawn_from, refused, require_shuffle
 
 Size = Sequence[int] | int
 _WORDS = (torch.uint64, torch.uint32)
+_FLOATS = (torch.float32, torch.float64)
 _THREEFRY_TURNS = {
     32: ((10, 26), (11, 21), (13, 27), (23, 5), (6, 20), (17, 11), (25, 10), (18, 20)),
     64: ((14, 16), (52, 57), (23, 40), (5, 37), (25, 33), (46, 12), (58, 22), (32, 32)),
@@ -125,13 +126,51 @@ def _xoshiro256(size: Size, seed: Any, skip: int = 0, *, device: Any = None) -> 
     return _filled(size, words, torch.uint64, device)
 
 
+def _with_floats(words: Callable[..., Tensor], *, has_narrow_words: bool) -> Callable[..., Tensor]:
+    def reference(*args: Any, dtype: Any = None, distribution: Any = None, **named: Any) -> Tensor:
+        import scipy.special  # It takes a while, and most checks do not need it.
+
+        dtype = dtype or (torch.get_default_dtype() if distribution else torch.uint64)
+        is_narrow = has_narrow_words and dtype.itemsize == 4
+        made = words(*args, **named, **{"dtype": torch.uint32} if is_narrow else {})
+        if dtype not in _FLOATS:
+            return made
+        bits = 53 if dtype is torch.float64 else 32 if distribution == "normal" else 24
+        cells = (made.numpy(force=True).reshape(-1) >> 8 * made.itemsize - bits).astype("i8")
+        found = cells / 2**bits
+        if distribution == "normal":
+            tails = (numpy.minimum(cells, 2**bits - 1 - cells) + 0.5) / 2**bits
+            found = numpy.copysign(scipy.special.ndtri(tails), found - 0.5)
+        return torch.from_numpy(found).reshape(made.shape).to(made.device, dtype)
+
+    return reference
+
+
+def _judge_words(inputs: Inputs) -> Verify:
+    """At the result's own dtype, since that decides which words it is made from."""
+    if inputs.kwargs.get("distribution") != "normal":
+        return exact(inputs)
+    (expected,) = inputs.native
+    allowed = 6 * torch.finfo(expected.dtype).eps * expected.double().abs()
+    return lambda got: compare(got[0], expected.double(), allowed, rule="6 eps")
+
+
+def _kind(draw: Draw) -> dict[str, Any]:
+    is_normal = draw.dtype in _FLOATS and draw.flag("normal")
+    return {
+        "dtype": draw.dtype,
+        "device": DEVICE,
+        **({"distribution": "normal"} if is_normal else {}),
+    }
+
+
 def _counter_cases(key_words: int) -> Cases:
     def cases(draw: Draw) -> Arguments:
         bits = 8 * draw.dtype.itemsize
         key = draw.choice("key", {"small": 1, "full": 3**200 % 2 ** (key_words * bits)})
         starts = {"0": 0, "before a carry": 2**64 - 3, "before the end": 2 ** (4 * bits) - 2}
         counter = draw.choice("counter", starts)
-        return call(shapes.shape(draw), key, counter, dtype=draw.dtype, device=DEVICE)
+        return call(shapes.shape(draw), key, counter, **_kind(draw))
 
     return cases
 
@@ -141,35 +180,49 @@ def _seeded_cases(seeds: dict[str, Any], *skips: int) -> Cases:
         shapes.shape(draw),
         draw.choice("seed value", seeds),
         draw.choice("skip", skips),
-        device=DEVICE,
+        **_kind(draw),
     )
 
 
 for _name, _reference, _key_words in (("philox", _philox, 2), ("threefry", _threefry, 4)):
     built_in(
         f"random.{_name}",
-        reference=_reference,
+        reference=_with_floats(_reference, has_narrow_words=True),
         cases=_counter_cases(_key_words),
-        dtypes=_WORDS,
+        dtypes=(*_WORDS, *_FLOATS),
+        judge=_judge_words,
         light=True,
         errors={
             "long key": refused(3, 2**256, names="key", raises=ValueError),
-            "floats": refused(3, 1, dtype=torch.float32, names="dtype", raises=NotImplementedError),
+            "halves": refused(3, 1, dtype=torch.float16, names="dtype", raises=NotImplementedError),
+            "normal words": refused(
+                3,
+                1,
+                dtype=torch.uint64,
+                distribution="normal",
+                names="dtype",
+                raises=NotImplementedError,
+            ),
+            "unknown distribution": refused(
+                3, 1, distribution="gamma", names="distribution", raises=ValueError
+            ),
         },
     )
 built_in(
     "random.pcg64",
-    reference=_pcg64,
+    reference=_with_floats(_pcg64, has_narrow_words=False),
     cases=_seeded_cases({"small": 1, "large": 3**70}, 0, 5, 2**100),
-    dtypes=_WORDS[:1],
+    dtypes=(torch.uint64, *_FLOATS),
+    judge=_judge_words,
     light=True,
     errors={"negative seed": refused(3, -1, names="seed", raises=ValueError)},
 )
 built_in(
     "random.xoshiro256",
-    reference=_xoshiro256,
+    reference=_with_floats(_xoshiro256, has_narrow_words=False),
     cases=_seeded_cases({"word": 1, "state": (3**40, 0, 5, 2**64 - 1)}, 0, 5, 1000),
-    dtypes=_WORDS[:1],
+    dtypes=(torch.uint64, *_FLOATS),
+    judge=_judge_words,
     light=True,
     errors={"zero state": refused(3, (0, 0, 0, 0), names="seed", raises=ValueError)},
 )

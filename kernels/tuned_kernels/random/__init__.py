@@ -18,6 +18,7 @@ from tuned_kernels.random.distributions import (
 from tuned_kernels.random.dropouts import dropout
 from tuned_kernels.random.generators import pcg64, philox, threefry, xoshiro256
 from tuned_kernels.random.sequences import halton, latin_hypercube, sobol
+from tuned_kernels.random.shares import multinomial_counts
 
 __all__ = [
     "bernoulli",
@@ -33,6 +34,7 @@ __all__ = [
     "laplace",
     "latin_hypercube",
     "multinomial",
+    "multinomial_counts",
     "pcg64",
     "philox",
     "poisson",

@@ -59,7 +59,7 @@ _randperm = Sample(
     "randperm",
     Sampler(OWN_STREAM, "i64(permuted(noise.other(0), noise.number, n))"),
     {"n": int},
-    dtypes=REALS,
+    dtypes=(*REALS, *WIDE_UNSIGNED),
 )
 _bernoulli = Sample(
     "bernoulli",

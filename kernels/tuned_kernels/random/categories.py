@@ -168,7 +168,7 @@ class _Rescaled(Elementwise):
 _rescaled = _Rescaled()
 
 
-def _in_range(weights: Tensor) -> Tensor:
+def in_range(weights: Tensor) -> Tensor:
     """Sums are kept in doubles, so a sum of doubles may overflow, or be subnormal and coarse."""
     if weights.dtype is not torch.float64:
         return weights
@@ -198,7 +198,7 @@ def multinomial(
         raise RuntimeError(f"{_OP}: num_samples must be positive, and is {count}")
     seed, weights = seeds.next_seed(_OP, generator, device), detached(input)
     if flag(_OP, "replacement", replacement) or count == 1:
-        return _draws.run((*seed, _in_range(weights)), (count,), out)
+        return _draws.run((*seed, in_range(weights)), (count,), out)
     if count > input.shape[-1]:
         raise RuntimeError(
             f"{_OP}: num_samples is {count}, and without replacement must not exceed the "

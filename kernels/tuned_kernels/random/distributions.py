@@ -237,7 +237,7 @@ def dirichlet(
     They are the softmax of the logarithms of gamma draws, as the draws may all underflow.
     """
     op = _log_gamma.operation
-    device = device_of(op, concentration, FLOATS)
+    device = device_of(op, concentration, FLOATS, "concentration")
     if not concentration.ndim:
         raise RuntimeError(f"{op}: concentration is 0-d, and must have a dimension of categories")
     dtype = check_result_dtype(op, dtype_for(op, dtype, None, concentration.dtype), FLOATS)

@@ -30,13 +30,17 @@ from tuned_kernels.runtime.variant import Config, Features, Problem, Variant
 class ListingProblem(Problem):
     key_prefix: str
     operands: Sequence[Operand]
+    form: str | None = None
 
     @property
     def ctype(self) -> str:
         return stored_ctype(self.output.dtype)
 
     def features(self) -> Features:
-        return Features(self.key_prefix, [self.output.dtype], {}, {"elements": self.output.numel})
+        traits: dict[str, str | int] = {"form": self.form} if self.form else {}
+        return Features(
+            self.key_prefix, [self.output.dtype], traits, {"elements": self.output.numel}
+        )
 
     def number(self, slot: int, size_bytes: int, alignment: int = 8) -> Argument:
         """An operand that is a number, as so many bytes, lowest first."""
@@ -80,14 +84,14 @@ class Listing(Op[ListingProblem]):
     def __init__(
         self, name: str, operands: Sequence[str], lister: Lister, dtypes: tuple[torch.dtype, ...]
     ) -> None:
-        options = ("size", "dtype", "device")
+        options = ("size", "dtype", "device", "form")
         super().__init__(f"random.{name}", operands=operands, options=options, variants=(lister,))
         self._dtypes = dtypes
 
     def prepare(
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
     ) -> ListingProblem:
-        size, dtype, device = options
+        size, dtype, device, *form = options
         check_size(self.name, size)
         check_result_dtype(self.name, dtype, self._dtypes)
         return ListingProblem(
@@ -95,6 +99,7 @@ class Listing(Op[ListingProblem]):
             encoders={each.slot: _as_bytes for each in operands if isinstance(each, ScalarInfo)},
             key_prefix=f"{self.name}/1",
             operands=operands,
+            form=form[0] if form else None,
         )
 
 

@@ -161,14 +161,16 @@ class Sample(Op[SampleProblem]):
         return Input(parameter, real, types.stored_ctype(real))
 
 
-def device_of(op: str, input: object, dtypes: tuple[torch.dtype, ...]) -> torch.device:
+def device_of(
+    op: str, input: object, dtypes: tuple[torch.dtype, ...], name: str = "input"
+) -> torch.device:
     """The device of `input`, a tensor of one of `dtypes`. The seed is drawn for it before a plan
     is looked up, so this much is checked at each call."""
     if not isinstance(input, torch.Tensor):
-        raise TypeError(f"{op}: input must be a tensor, not {type(input).__name__}")
+        raise TypeError(f"{op}: {name} must be a tensor, not {type(input).__name__}")
     if input.dtype not in dtypes:
         raise NotImplementedError(
-            f"{op}: input is {types.name(input.dtype)}, and must be one of {types.names(dtypes)}"
+            f"{op}: {name} is {types.name(input.dtype)}, and must be one of {types.names(dtypes)}"
         )
     return input.device if input.is_cuda else device_for(op, input.device, None)
 
