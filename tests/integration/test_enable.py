@@ -101,10 +101,10 @@ def test_a_declined_call_gets_pytorch_s_result_and_a_reason(device, eager):
     z = torch.tensor([1 + 2j, 3j], device=device)
     halves = torch.tensor([1 + 2j], dtype=torch.complex64, device=device)
     with eager() as routed:
-        got = z.exp(), z**2.5, F.conv_transpose1d(halves.real[None], halves.imag[None, None])
-    torch.testing.assert_close(got[:2], (z.exp(), z**2.5))
+        got = z.sin(), z.rsqrt(), F.conv_transpose1d(halves.real[None], halves.imag[None, None])
+    torch.testing.assert_close(got[:2], (z.sin(), z.rsqrt()))
     assert got[2].item() == 2
-    assert "complex64" in next(iter(routed.declined["exp"]))
+    assert "complex64" in next(iter(routed.declined["sin"]))
     assert "transposed" in str(routed)
 
 

@@ -154,7 +154,24 @@ def _pow_cases(draw: Draw) -> Arguments:
     return call(base, draw.choice("exponent number", (2, 3, 0.5, -0.5, 0, 1, 5, 1.5, *negative)))
 
 
+def _complex_pow_allowance(answer: Answer, input: Any, exponent: Any) -> Tensor:
+    """The exponential magnifies the error of exponent·log(input), which ours finds in doubles."""
+    base, power = (
+        torch.as_tensor(x).to(answer.exact) if isinstance(x, Tensor) else answer.exact.new_tensor(x)
+        for x in (input, exponent)
+    )
+    eps = torch.finfo(torch.float64).eps if answer.inputs.strict else answer.accumulator.eps
+    turned = 4 * eps * power.abs() * (1 + base.log().abs())
+    allowed = 4 * answer.ulp + turned * answer.exact.abs()
+    is_open = ~(turned < 1) | ~(answer.exact.abs() < answer.accumulator.max)
+    if not isinstance(exponent, Tensor) and exponent in (2, 3, -1, -2):
+        is_open |= is_extreme(answer, base)  # PyTorch multiplies or divides.
+    return allowed.masked_fill(is_open, torch.inf)
+
+
 def _pow_allowance(answer: Answer, input: Any, exponent: Any) -> Tensor:
+    if answer.dtype.is_complex:
+        return _complex_pow_allowance(answer, input, exponent)
     allowed = function_error(answer, 4)
     if isinstance(exponent, Tensor) or exponent not in (3, -2, 0.5, -0.5):
         return allowed
@@ -204,8 +221,10 @@ _binary(
 _binary(
     "pow",
     cases=_pow_cases,
-    dtypes=REALS,
-    judge=promoted(within(_pow_allowance, "4 ulp")),
+    dtypes=(*REALS, *COMPLEX),
+    judge=promoted(
+        within(_pow_allowance, "4 ulp; if complex, + 4·eps·|result·exponent|·(1 + |log input|)")
+    ),
     errors={
         "shapes": mismatched("input", "exponent"),
         "negative power of integers": Invalid(

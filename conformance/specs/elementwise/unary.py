@@ -65,11 +65,16 @@ def _library_function(name: str) -> Judge:
 
     def allowance(answer: Answer, input: Tensor) -> Tensor:
         allowed = function_error(answer, 4)
+        if answer.dtype.is_complex:
+            # The rounded modulus of a number near the unit circle moves its logarithm by this.
+            allowed = 2 * allowed + answer.accumulator.eps * (name == "log")
+            # PyTorch's devices differ from one another, and from C, beside an infinity or a NaN.
+            return allowed.masked_fill(~input.isfinite(), torch.inf)
         if name == "rsqrt":  # On the CPU, PyTorch rounds the root of a half before inverting it.
             return allowed.maximum(2 * answer.ulp)
         return allowed
 
-    judge = within(allowance, "4 ulp, and 1 for halves")
+    judge = within(allowance, "4 ulp, 1 for halves, and 8 if complex")
     return lambda inputs: (judge if is_inexact(inputs.args[0]) else promoted(judge))(inputs)
 
 
@@ -95,13 +100,14 @@ def _by_numpy(name: str) -> Callable[[Tensor], Tensor]:
 
 # PyTorch's CPU kernels overflow in exp(x), before they halve it.
 _REFERENCES = {name: _by_numpy(name) for name in ("sinh", "cosh")}
+_ANALYTIC = ("sqrt", "exp", "log")
 for _name in ELEMENTARY:
     _torchs = getattr(torch, _name)
     _unary(
         _name,
         reference=_REFERENCES.get(_name, _torchs),
         baseline=_torchs,
-        dtypes=_ORDERED,
+        dtypes=NUMBERS if _name in _ANALYTIC else _ORDERED,
         judge=_library_function(_name),
     )
 _unary("cbrt", reference=_cbrt, dtypes=_ORDERED, judge=_library_function("cbrt"))

@@ -16,7 +16,7 @@ from tuned_kernels.elementwise.problem import Input
 from tuned_kernels.elementwise.rules import FLOATING, Role, Rules
 from tuned_kernels.elementwise.template import Definition, Elementwise, Form
 from tuned_kernels.runtime import layout
-from tuned_kernels.runtime.dtypes import COMPLEX, FLOATS, INEXACT, NUMBERS, REALS
+from tuned_kernels.runtime.dtypes import COMPLEX, FLOATS, INEXACT, NUMBERS, NUMBERS_BUT_BOOL, REALS
 from tuned_kernels.runtime.operands import Number, Operand, ScalarInfo
 from tuned_kernels.runtime.promotion import kind
 from tuned_kernels.runtime.public import operation
@@ -133,11 +133,16 @@ _pow = _Power(
         "rsqrt": "rsqrt(input)",
         "inverse": "1 / input",
     },
+    by_dtype=dict.fromkeys(COMPLEX, "Analytic::pow(input, exponent)"),
     operands={"input": Role.VALUE, "exponent": Role.LIMITED},
-    dtypes=REALS,
+    dtypes=NUMBERS_BUT_BOOL,
     derivatives={
         "input": "exponent == 0 ? 0 : " + chained("Base", "input, exponent"),
         "exponent": "input == 0 && exponent >= 0 ? 0 : " + chained("Exponent", "input, exponent"),
+    },
+    complex_derivatives={
+        "input": times("Analytic::by_base(input, exponent)"),
+        "exponent": times("Analytic::by_exponent(input, exponent)"),
     },
     form_derivatives={
         "sqrt": {"input": "grad * (rsqrt(input) / 2)"},
@@ -219,14 +224,14 @@ def div(
 
 @operation(aten=["pow.Tensor_Scalar", "pow.Tensor_Tensor"])
 def pow(input: Tensor | Number, exponent: Tensor | Number, *, out: Tensor | None = None) -> Tensor:
-    """`input ** exponent`, as `torch.pow`, for real numbers."""
+    """`input ** exponent`, as `torch.pow`."""
     if isinstance(exponent, int | float) and isinstance(input, Tensor):
         if isinstance(exponent, int) and exponent < 0 and kind(input.dtype) < 2:
             raise RuntimeError(
                 f"pow: integers cannot be raised to the negative integer exponent {exponent}. "
                 "Make one of them a float."
             )
-        if form := _EXPONENTS.get(exponent):
+        if (form := _EXPONENTS.get(exponent)) and not input.dtype.is_complex:
             return _pow.run((input, exponent), (form,), out)
     return _pow.run((input, exponent), (), out)
 

@@ -82,7 +82,7 @@ class _Backward(Op[MapProblem]):
         )
 
         parameters = [f"{each.computed} operand{each.operand.slot}" for each in saved_inputs]
-        gradients, functions, statements = forward.gradient_code(form, slots, saved_inputs)
+        gradients, functions, statements, own = forward.gradient_code(form, slots, saved_inputs)
         code = f"{statements} return {{{', '.join(f'T({each})' for each in gradients)}}};"
         base = instantiate("Slopes", forward.is_built_in and dtype.itemsize == 2)
         preamble = with_headers(
@@ -96,7 +96,7 @@ class _Backward(Op[MapProblem]):
             problem,
             others=tuple(others),
             twin=Twin(others[0].slot) if others else None,
-            form=" ".join([label, *map(str, slots)]),
+            form=" ".join(filter(None, [label, *map(str, slots), own])),
         )
 
     def _find(

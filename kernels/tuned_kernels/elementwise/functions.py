@@ -5,11 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tuned_kernels.elementwise.declare import Unary, unary
-from tuned_kernels.elementwise.derivatives import ZERO, chained
-from tuned_kernels.elementwise.rules import SAME_DTYPE, Role, Rules
+from tuned_kernels.elementwise.declare import Unary, named, unary
+from tuned_kernels.elementwise.derivatives import ZERO, chained, times
+from tuned_kernels.elementwise.rules import FLOATING, SAME_DTYPE, Role, Rules
 from tuned_kernels.elementwise.template import Elementwise, Form
 from tuned_kernels.runtime.dtypes import (
+    COMPLEX,
     FLOATS,
     INEXACT,
     NUMBERS,
@@ -25,6 +26,26 @@ def _elementary(name: str, meaning: str, derivative: str) -> Unary:
     """The function of this name in `math.cuh`. Integers are taken as floats."""
     doc, aten = f"{meaning}, as `torch.{name}`.", Aten(name, in_place=True)
     return unary(name, f"{name}(input)", doc, derivative=derivative, aten=aten)
+
+
+def _analytic(name: str, meaning: str, derivative: str, complex_derivative: str) -> Unary:
+    """An elementary function that `analytic.cuh` has for complex numbers too."""
+    op = Elementwise(
+        name,
+        f"{name}(input)",
+        by_dtype=dict.fromkeys(COMPLEX, f"Analytic::{name}(input)"),
+        operands={"input": Role.TENSOR},
+        dtypes=INEXACT,
+        rules=FLOATING,
+        derivatives={"input": derivative},
+        complex_derivatives={"input": complex_derivative},
+    )
+
+    def function(input: Tensor, *, out: Tensor | None = None) -> Tensor:
+        return op.run((input,), (), out)
+
+    doc = f"{meaning}, as `torch.{name}`."
+    return operation(named(function, name, doc), aten=Aten(name, in_place=True))
 
 
 def _rounding(name: str, direction: str) -> Unary:
@@ -82,12 +103,19 @@ cbrt = unary(
     "The real cube root, as `numpy.cbrt`.",
     derivative="grad / (3 * cbrt(input) * cbrt(input))",
 )
-sqrt = _elementary("sqrt", "The square root", "grad * (rsqrt(input) / 2)")
+sqrt = _analytic(
+    "sqrt",
+    "The square root",
+    "grad * (rsqrt(input) / 2)",
+    "Ranged::div(grad, conjugate(Analytic::sqrt(input) * T{2, 0}))",
+)
 rsqrt = _elementary("rsqrt", "`1 / sqrt(input)`", "grad * (rsqrt(input) / -2) / input")
-exp = _elementary("exp", "`e ** input`", chained("Exp", "input"))
+exp = _analytic("exp", "`e ** input`", chained("Exp", "input"), times("Analytic::exp(input)"))
 exp2 = _elementary("exp2", "`2 ** input`", chained("Exp2", "input"))
 expm1 = _elementary("expm1", "`exp(input) - 1`, accurate near 0", chained("Exp", "input"))
-log = _elementary("log", "The natural logarithm", "grad / input")
+log = _analytic(
+    "log", "The natural logarithm", "grad / input", "Ranged::div(grad, conjugate(input))"
+)
 log2 = _elementary("log2", "The logarithm to base 2", "grad / input * T(1.44269504088896340736)")
 log10 = _elementary("log10", "The logarithm to base 10", "grad * T(0.43429448190325182765) / input")
 log1p = _elementary("log1p", "`log(1 + input)`, accurate near 0", "grad / (1 + input)")

@@ -11,7 +11,8 @@ from tuned_kernels.runtime.sources import flatten
 _HERE = Path(__file__).parent
 _MATH = _HERE.parent / "runtime" / "include" / "math.cuh"
 # By the name of the struct that each defines.
-_OPTIONAL = {"Divided": "divided.cuh", "Exact": "exact.cuh", "Ranged": "ranged.cuh"}
+_OF_REALS = {"Divided": "divided.cuh", "Exact": "exact.cuh", "Ranged": "ranged.cuh"}
+_OPTIONAL = {**_OF_REALS, "Analytic": "analytic.cuh"}
 
 
 @cache
@@ -21,7 +22,8 @@ def beyond_math(header: Path) -> str:
 
 
 def every_header() -> str:
-    return with_headers(" ".join(_OPTIONAL))
+    """Those that a user's formula, which is real, may need."""
+    return with_headers(" ".join(_OF_REALS))
 
 
 def with_headers(code: str) -> str:

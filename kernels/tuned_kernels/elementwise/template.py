@@ -40,7 +40,8 @@ class Form(NamedTuple):
     """A formula, with the dtypes that it takes and its rules for them.
 
     `by_dtype` has other code for some of the dtypes. Its digest is part of those calls' keys, so an
-    edit to it leaves the tuned rows of the other dtypes current.
+    edit to it leaves the tuned rows of the other dtypes current. So is that of the
+    `complex_derivatives`, which stand in for `derivatives` where the operands are complex.
     """
 
     code: str
@@ -48,6 +49,7 @@ class Form(NamedTuple):
     rules: Rules = ARITHMETIC
     by_dtype: Mapping[torch.dtype, str] = {}
     derivatives: Mapping[str, str] = {}
+    complex_derivatives: Mapping[str, str] = {}
 
 
 class Definition(NamedTuple):
@@ -67,6 +69,7 @@ class GradientCode(NamedTuple):
     results: Sequence[str]
     functions: str = ""
     statements: str = ""
+    label: str = ""  # For the key, where the code is not part of the op's source.
 
 
 class Elementwise(Op[MapProblem]):
@@ -96,12 +99,15 @@ class Elementwise(Op[MapProblem]):
         forms: Mapping[str, str | Form] | None = None,
         by_dtype: Mapping[torch.dtype, str] | None = None,
         derivatives: Mapping[str, str] | None = None,
+        complex_derivatives: Mapping[str, str] | None = None,
         form_derivatives: Mapping[str, Mapping[str, str]] | None = None,
         variants: Sequence[Variant[MapProblem]] = VARIANTS,
     ) -> None:
         super().__init__(name, operands=list(operands), options=["form"], variants=variants)
         self.roles = operands
-        self.usual = Form(formula, dtypes, rules, by_dtype or {}, derivatives or {})
+        self.usual = Form(
+            formula, dtypes, rules, by_dtype or {}, derivatives or {}, complex_derivatives or {}
+        )
         self.forms: dict[str, Form] = {}
         for key, form in (forms or {}).items():
             whole = Form(form, dtypes, rules) if isinstance(form, str) else form
@@ -146,6 +152,9 @@ class Elementwise(Op[MapProblem]):
     def derivatives(self, form: str | None) -> dict[int, Derivative]:
         """By the operand's slot. One that has no derivative is left out."""
         known = self.form(form).derivatives if not form or form in self.forms else {}
+        return self._by_slot(known)
+
+    def _by_slot(self, known: Mapping[str, str]) -> dict[int, Derivative]:
         slots = {name: slot for slot, name in enumerate(self.operands)}
         pattern = re.compile(rf"\b({'|'.join(slots)})\b")
         return {
@@ -166,6 +175,10 @@ class Elementwise(Op[MapProblem]):
         self, form: str | None, slots: Sequence[int], saved: Sequence[Input]
     ) -> GradientCode:
         """The gradients of the operands in `slots`, in `grad`, `operand0`, `operand1` and so on."""
+        own = self.form(form).complex_derivatives
+        if own and any(each.dtype.is_complex for each in saved):
+            results = [self._by_slot(own)[slot].code for slot in slots]
+            return GradientCode(results, label=source_hash(with_headers("; ".join(results)))[:8])
         derivatives = self.derivatives(form)
         return GradientCode([derivatives[slot].code for slot in slots])
 
