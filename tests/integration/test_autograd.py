@@ -76,7 +76,7 @@ def test_the_families_that_models_use_all_have_gradients():
     }
     no_floats = {
         *("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "any", "all", "argmax", "argmin"),
-        *("logical_and", "logical_or", "logical_xor", "logical_not", "nonzero"),
+        *("logical_and", "logical_or", "logical_xor", "logical_not", "nonzero", "count_nonzero"),
     }
     none_in_pytorch = {"bincount", "scaled_mm"}
     assert without == no_floats | none_in_pytorch

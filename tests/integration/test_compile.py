@@ -156,9 +156,9 @@ def test_more_operations_can_be_compiled_than_a_function_has_graphs():
 def test_a_bad_call_is_refused_while_it_is_traced():
     with pytest.raises(RuntimeError, match=r"add: shapes .* do not broadcast"):
         torch.compile(kernels.add, fullgraph=True, backend="eager")(torch.ones(2), torch.ones(3))
-    with pytest.raises(RuntimeError, match=r"cumprod: .* no backward"):
-        torch.compile(kernels.cumprod, fullgraph=True, backend="eager")(
-            torch.ones(2, requires_grad=True), 0
+    with pytest.raises(RuntimeError, match=r"ellipk: .* no backward"):
+        torch.compile(kernels.special.ellipk, fullgraph=True, backend="eager")(
+            torch.ones(2, requires_grad=True)
         )
 
 

@@ -13,7 +13,7 @@ from tuned_kernels.runtime.registry import OPERATIONS
 pytestmark = pytest.mark.slow
 
 # Where we differ on purpose, and why. `docs/reference/operations.md` gives the same list to users.
-ENTRIES_LEFT_OUT = {"nn.functional.silu.complex": "transcendental functions take real numbers"}
+ENTRIES_LEFT_OUT = {"nn.functional.silu.complex": "activations take real numbers"}
 ENTRIES_LEFT_OUT |= {
     f"nn.functional.linear_cross_entropy{form}": "its arguments are those of `linear` and the loss"
     for form in ("", ".chunked", ".chunked_none")

@@ -163,10 +163,10 @@ def test_a_tensor_that_requires_grad_is_never_silently_detached(device):
     x = torch.ones(3, device=device, requires_grad=True)
     with torch.no_grad():
         for _ in range(3):
-            kernels.relu(x), kernels.cumprod(x, 0)
+            kernels.relu(x), kernels.special.ellipk(x)
     assert kernels.relu(x).requires_grad
-    with pytest.raises(RuntimeError, match="cumprod: input requires grad"):
-        kernels.cumprod(x, 0)
+    with pytest.raises(RuntimeError, match="ellipk: input requires grad"):
+        kernels.special.ellipk(x)
 
 
 def test_autograd_notices_a_write_to_a_tensor_that_it_saved(device):

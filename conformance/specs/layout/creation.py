@@ -17,7 +17,9 @@ from conformance.recipes import DEVICE, Arguments, call
 from conformance.spec import Cases, Invalid, built_in
 from conformance.specs.common import EVERY_DTYPE
 from conformance.specs.layout.copies import fill_value, plain
-from tuned_kernels.runtime.dtypes import COMPLEX, FLOAT8, NUMBERS, REALS
+from tuned_kernels.runtime.dtypes import COMPLEX, FLOAT8, NUMBERS, REALS, WIDE_UNSIGNED
+
+_UNSIGNED = (torch.uint32, torch.uint64)
 
 
 def _made(draw: Draw, *args: Any, inferred: torch.dtype) -> Arguments:
@@ -65,11 +67,18 @@ def _eye_cases(draw: Draw) -> Arguments:
     return _made(draw, *sizes, inferred=torch.float32)
 
 
+def _eye(*args: Any, **options: Any) -> Tensor:
+    if (dtype := options.get("dtype")) in WIDE_UNSIGNED:
+        return torch.eye(*args, **{**options, "dtype": torch.int64}).to(dtype)
+    return torch.eye(*args, **options)
+
+
 built_in(
     "eye",
-    reference=torch.eye,
+    reference=_eye,
+    baseline=torch.eye,
     cases=_eye_cases,
-    dtypes=(*NUMBERS, *FLOAT8),
+    dtypes=(*NUMBERS, *FLOAT8, *_UNSIGNED),
     out=True,
     light=True,
     errors={"negative n": _refused(-1, names="n"), "negative m": _refused(2, -1, names="m")},
@@ -83,11 +92,13 @@ def _arange_cases(draw: Draw) -> Arguments:
     if draw.flag("end alone", one_in=4):
         return _made(draw, count, inferred=torch.int64)
     starts = (0, 5, -7, *[0.25, -1000.1] * is_float, *[2**53 + 1] * (draw.dtype is torch.int64))
+    if draw.dtype in WIDE_UNSIGNED:  # Across the sign bit, and at the top.
+        starts = (10**6, torch.iinfo(draw.dtype).max // 2, torch.iinfo(draw.dtype).max - 10**6)
     start = draw.choice("start", starts)
     step = draw.choice("step", (1, 3, -1, -2, *[0.5, 0.1, -0.001] * is_float))
     short = draw.flag("ends within a step") and count > 0 and step not in (1, -1)
     end = start + step * count - short * (step / 2 if is_float else step // abs(step))
-    return _made(draw, start, end, step, inferred=torch.tensor(start + end + step).dtype)
+    return _made(draw, start, end, step, inferred=torch.tensor(0 * (start + end + step)).dtype)
 
 
 def _ramp_allowance(answer: Answer, *args: Any, **kwargs: Any) -> Tensor:
@@ -104,6 +115,8 @@ def _ramp_allowance(answer: Answer, *args: Any, **kwargs: Any) -> Tensor:
 def _arange(start: float = 0, end: float | None = None, step: float = 1, **options: Any) -> Tensor:
     """Takes each argument by name, as a recorded workload gives them."""
     start, end = (0, start) if end is None else (start, end)
+    if options.get("dtype") in WIDE_UNSIGNED:
+        return torch.tensor(range(int(start), int(end), int(step)), **options)
     return torch.arange(start, end, step, **options)
 
 
@@ -112,7 +125,7 @@ built_in(
     reference=_arange,
     baseline=torch.arange,
     cases=_arange_cases,
-    dtypes=REALS,
+    dtypes=(*REALS, *_UNSIGNED),
     judge=within(_ramp_allowance, "1 ulp + eps·(|value| + 32·|step|) + 2·eps(accumulator)·max"),
     out=True,
     light=True,
@@ -149,7 +162,12 @@ def _linspace_cases(draw: Draw) -> Arguments:
 
 def _linspace(start: Any, end: Any, steps: int, **options: Any) -> Tensor:
     """Integers by Python's own, and floats by their halves, whose span cannot overflow."""
-    like = torch.linspace(0 * start, 0 * end, steps, **options)
+    is_unsigned = options.get("dtype") in WIDE_UNSIGNED
+    like = (
+        torch.empty(steps, **options)
+        if is_unsigned
+        else torch.linspace(0 * start, 0 * end, steps, **options)
+    )
     if is_inexact(like):
         return like.copy_(2 * torch.linspace(start / 2, end / 2, steps, **options))
     start, end, gaps = int(start), int(end), max(steps - 1, 1)
@@ -157,7 +175,7 @@ def _linspace(start: Any, end: Any, steps: int, **options: Any) -> Tensor:
         scaled = start * gaps + (end - start) * torch.arange(steps, device=like.device)
         return like.copy_(scaled.div(gaps, rounding_mode="trunc"))
     exact = (Fraction(start * gaps + (end - start) * n, gaps) for n in range(steps))
-    return like.copy_(torch.tensor(list(map(int, exact)), dtype=torch.int64))
+    return like.copy_(torch.tensor(list(map(int, exact)), dtype=like.dtype))
 
 
 def _linspace_allowance(
@@ -172,7 +190,7 @@ built_in(
     reference=_linspace,
     baseline=torch.linspace,
     cases=_linspace_cases,
-    dtypes=(*REALS, *COMPLEX),
+    dtypes=(*REALS, *COMPLEX, *_UNSIGNED),
     judge=within(_linspace_allowance, "1 ulp + 3·eps·max(|start|, |end|)"),
     out=True,
     light=True,

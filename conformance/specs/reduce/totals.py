@@ -222,6 +222,11 @@ def rare_zeros(fill: Fill) -> Tensor:
     return ~rare_truths(fill) * fill.integers(1, 4)
 
 
+def _counted(draw: Draw) -> Arguments:
+    return call(*over_dims((values.small_integers, rare_truths, values.special))(draw).args)
+
+
+reduction("count_nonzero", reference=torch.count_nonzero, cases=_counted, dtypes=NUMBERS, out=False)
 for _name, _kind in (("any", rare_truths), ("all", rare_zeros)):
     reduction(
         _name,

@@ -123,6 +123,8 @@ _scan(
     torch.cumprod,
     ours_against(cumprod_in_range, within(_product_allowance, PRODUCT_RULE)),
     cases=_cases(PRODUCT_VALUES, FAR_PRODUCT_VALUES),
+    # Products that leave the range of a double and return are beyond autograd's reference.
+    gradient_cases=_cases(PRODUCT_VALUES, ()),
     errors=_ERRORS,
     huge={"vector": _huge_vector(near_one)},
 )

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -25,7 +26,7 @@ from conformance.specs.sorting.listings import (
     rows_to_order,
     stably_sorted,
 )
-from tuned_kernels.runtime.dtypes import REALS
+from tuned_kernels.runtime.dtypes import REALS, WIDE_UNSIGNED
 
 _INTERPOLATIONS = ("linear", "lower", "higher", "midpoint", "nearest")
 
@@ -75,11 +76,25 @@ def _mode(input: Tensor, dim: int) -> Tensor:
     return ordered.gather(-1, lengths.argmax(-1, keepdim=True)).movedim(-1, dim)
 
 
+def _as_signed(unsigned: Tensor) -> Tensor:
+    """Numbers in the same order, of a dtype that PyTorch can sort."""
+    return unsigned.to(torch.uint64).view(torch.int64) ^ -(2**63)
+
+
+def _is_the_mode(got: Sequence[Tensor], input: Tensor, *args: Any, **kwargs: Any) -> None:
+    if input.dtype in WIDE_UNSIGNED:
+        got, input = (_as_signed(got[0]), got[1]), _as_signed(input)
+    _is_the(_mode, got, input, *args, **kwargs)
+
+
 def _mode_without_nan(input: Tensor, dim: int = -1, keepdim: bool = False) -> Any:
     """For the results' form. PyTorch sorts with `<`, which a NaN makes unsafe.
 
     On a GPU it would also take long rows one at a time, which for a huge case is many minutes.
     """
+    if input.dtype in WIDE_UNSIGNED:
+        found, indices = _mode_without_nan(_as_signed(input), dim, keepdim)
+        return (found ^ -(2**63)).view(torch.uint64).to(input.dtype), indices
     input = input.nan_to_num() if input.is_floating_point() else input
     if not (input.is_cuda and input.ndim):
         return torch.mode(input, dim, keepdim)
@@ -114,8 +129,8 @@ built_in(
     baseline=torch.mode,
     picked=picked,
     cases=partial(_cases, may_be_whole=False),
-    dtypes=(*REALS, torch.bool),
-    judge=satisfies(partial(_is_the, _mode)),
+    dtypes=(*REALS, torch.bool, torch.uint32, torch.uint64),
+    judge=satisfies(_is_the_mode),
     out=True,
     errors=_ERRORS,
     huge={"rows": huge_by_rows(-1)},
@@ -149,6 +164,36 @@ def _quantile_cases(draw: Draw) -> Arguments:
     over = None if draw.flag("over everything", one_in=4) else dim
     interpolation = draw.choice("interpolation", _INTERPOLATIONS)
     return call(input, q, over, draw.flag("keepdim", one_in=4), interpolation=interpolation)
+
+
+def _quantile(
+    input: Tensor,
+    q: Any,
+    dim: int | None = None,
+    keepdim: bool = False,
+    *,
+    interpolation: str = "linear",
+) -> Tensor:
+    """A gradient's bound rounds each step, which would carry PyTorch's last rank past the row."""
+    if not (input.requires_grad or getattr(q, "requires_grad", False)):
+        return torch.quantile(input, q, dim, keepdim, interpolation=interpolation)
+    rows = input.flatten() if dim is None or not input.ndim else input.movedim(dim, -1)
+    ordered, last = rows.sort(stable=True).values, rows.shape[-1] - 1
+    fractions = torch.as_tensor(q, dtype=input.dtype, device=input.device)
+    ranks = torch.where(ordered[..., -1:].isnan(), last, fractions.reshape(-1) * last)
+
+    def at(rounding: Callable[..., Any]) -> Tensor:
+        """NumPy's steps are not rounded."""
+        places = rounding(ranks.numpy(force=True)).astype("int64").clip(0, last)
+        return torch.from_numpy(places).to(input.device)
+
+    ways = {"lower": numpy.floor, "higher": numpy.ceil, "nearest": numpy.rint}
+    found = ordered.gather(-1, at(ways.get(interpolation, numpy.floor)))
+    if interpolation not in ways:
+        weight = ranks - at(numpy.floor) if interpolation == "linear" else 0.5
+        found = found + (ordered.gather(-1, at(numpy.ceil)) - found) * weight
+    shape = torch.empty_like(input).sum(dim, keepdim).shape
+    return found.movedim(-1, 0).reshape(fractions.shape + shape)
 
 
 def _between_neighbours(inputs: Inputs) -> Verify:
@@ -186,7 +231,8 @@ def _bad_quantile(q: Callable[[Draw], object], names: str = "q", **options: Any)
 
 built_in(
     "quantile",
-    reference=torch.quantile,
+    reference=_quantile,
+    baseline=torch.quantile,
     cases=_quantile_cases,
     dtypes=(torch.float32, torch.float64),
     judge=_between_neighbours,

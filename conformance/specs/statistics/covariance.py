@@ -75,7 +75,7 @@ def _cov(input: Tensor, **options: Any) -> Tensor:
     if matrix.shape[1] != 1:
         return result
     deviations = matrix - matrix
-    return result + (deviations * deviations.T).reshape(result.shape)
+    return result * (1 + deviations * deviations.T).reshape(result.shape)
 
 
 def _computed_in_double(function: Callable[..., Tensor]) -> Callable[..., Tensor]:

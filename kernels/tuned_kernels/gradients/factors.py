@@ -1,4 +1,4 @@
-"""The gradient of `prod`: for each factor, the product of the others, wherever that fits."""
+"""The gradients of `prod` and `cumprod`: for each factor, the product of the others."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from tuned_kernels.elementwise import (
     isinf,
     isnan,
     log2,
+    logical_and,
     logical_or,
     lt,
     mul,
@@ -27,9 +28,10 @@ from tuned_kernels.elementwise import (
     where,
 )
 from tuned_kernels.gradients.tensors import as_dtype, refuse_second_gradient
-from tuned_kernels.layout import cat
+from tuned_kernels.layout import cat, flip
 from tuned_kernels.reduce import any as any_true
 from tuned_kernels.reduce import prod, sum
+from tuned_kernels.scan import cumprod, cumsum
 
 
 def of_factors(grad: Tensor, rows: Tensor) -> Tensor:
@@ -50,6 +52,25 @@ def of_factors(grad: Tensor, rows: Tensor) -> Tensor:
     infinite = mul(mul(signed, math.inf), abs(grad.detach()))
     found = mul(mul(div(where(meets_infinity, infinite, product), ordinary), root), root)
     return where(meets_zero, where(meets_infinity, math.nan, 0), found)
+
+
+def of_running_factors(grad: Tensor, input: Tensor, dim: int) -> Tensor:
+    """In double precision, as a product may leave the range where its quotient does not."""
+    factors = as_dtype(as_dtype(input, grad.dtype), torch.promote_types(grad.dtype, torch.float64))
+    is_zero = eq(factors, 0)
+    if torch.is_grad_enabled() and input.requires_grad and any_true(is_zero):
+        refuse_second_gradient("cumprod", " where a factor is 0")
+    zeros_so_far = cumsum(is_zero, dim)
+    is_before = eq(zeros_so_far, 0)
+    is_first_zero = logical_and(is_zero, eq(zeros_so_far, 1))
+    factors = where(is_first_zero, 1, factors).conj()
+    terms = mul(grad, cumprod(factors, dim))
+
+    def from_here_on(terms: Tensor) -> Tensor:
+        return flip(cumsum(flip(terms, [dim]), dim), [dim])
+
+    before = div(from_here_on(where(is_before, terms, 0)), where(is_before, factors, 1))
+    return where(is_first_zero, sum(where(is_before, 0, terms), dim, True), before)
 
 
 def _product_in_range(rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -24,7 +24,7 @@ from tuned_kernels.elementwise import (
     sub,
     where,
 )
-from tuned_kernels.gradients.factors import of_factors
+from tuned_kernels.gradients.factors import of_factors, of_running_factors
 from tuned_kernels.gradients.tensors import as_dtype, reshaped, wide, zeros
 from tuned_kernels.indexing import scatter
 from tuned_kernels.layout import copy_, flip
@@ -175,6 +175,7 @@ def _of_kurtosis(grad: Tensor, input: Tensor, dim: Any, bias: bool) -> Tensor:
 
 SKEW = by_operand(input=_of_skew)
 KURTOSIS = by_operand(input=_of_kurtosis)
+CUMPROD = by_operand(input=of_running_factors)
 CUMSUM = by_operand(input=lambda grad, dim: flip(cumsum(flip(grad, [dim]), dim), [dim]))
 EXCLUSIVE_CUMSUM = by_operand(
     input=lambda grad, dim: flip(exclusive_cumsum(flip(grad, [dim]), dim), [dim])

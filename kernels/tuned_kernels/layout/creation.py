@@ -41,6 +41,7 @@ from tuned_kernels.runtime.public import operation
 from tuned_kernels.runtime.sources import flatten
 
 _WIDEST = (torch.int64, torch.int64, torch.float64, torch.complex128)  # By `kind`.
+_WHOLE = (*dtypes.INTEGERS, *dtypes.WIDE_UNSIGNED)
 _FLOATS = (float, torch.SymFloat)
 _SPACED = Path(__file__).with_name("spaced.cuh")
 
@@ -70,11 +71,12 @@ class _Arange(Assembly):
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
     ) -> AssemblyProblem:
         count, dtype, device = options
-        check_result_dtype(self.name, dtype, dtypes.REALS)
+        check_result_dtype(self.name, dtype, (*dtypes.FLOATS, *_WHOLE))
         numbers, wide = _numbers(operands), _WIDEST[kind(dtype)]
         start, step = (scalar_argument(each, wide) for each in numbers)
         rule = rules.ramp(start, step, rules.Linear((1,)), dtype)
-        encoders = {each.slot: number_encoder(self.name, each, wide) for each in numbers}
+        fits = dtype if dtype is torch.uint64 else wide
+        encoders = {each.slot: number_encoder(self.name, each, fits) for each in numbers}
         return replace(by_rule(result(to, (count,), dtype, device), rule), encoders=encoders)
 
 
@@ -91,7 +93,7 @@ class _Linspace(Assembly):
         count, dtype, device = options
         if count < 0:
             raise RuntimeError(f"{self.name}: steps must not be negative, and is {count}")
-        check_result_dtype(self.name, dtype, dtypes.NUMBERS_BUT_BOOL)
+        check_result_dtype(self.name, dtype, (*dtypes.INEXACT, *_WHOLE))
         output, index = result(to, (count,), dtype, device), rules.Linear((1,))
         numbers, wide = _numbers(operands), _WIDEST[kind(dtype)]
         passed = [scalar_argument(each, wide) for each in numbers]
@@ -191,7 +193,7 @@ def arange(
 
 def _count(start: Any, end: Any, step: Any, dtype: torch.dtype) -> int:
     """As in PyTorch, floats are truncated first for int64, and for no other dtype."""
-    if dtype in dtypes.INTEGERS and isinstance(step, float) and 0 < abs(step) < 1:
+    if dtype in _WHOLE and isinstance(step, float) and 0 < abs(step) < 1:
         raise ValueError(f"arange: step={step} is zero in {dtypes.name(dtype)}")
     if dtype is torch.int64 and isinstance(end, int | float) and math.inf > abs(end) > 2**63:
         raise RuntimeError(f"arange: end={end} overflows int64")
@@ -235,7 +237,7 @@ def linspace(
     steps = integer(op, "steps", steps)
     dtype = dtype_for(op, dtype, out, _inferred(first + last + 0.0))
     gaps, options = max(int(steps) - 1, 1), (steps, dtype, device_for(op, device, out))
-    if dtype in dtypes.INTEGERS:
+    if dtype in _WHOLE:
         first, last = _truncated("start", first, dtype), _truncated("end", last, dtype)
         whole_step, left = divmod(last - first, gaps)
         return _linspace.run((first, whole_step % 2**64, left, gaps), options, out)

@@ -104,13 +104,13 @@ def tril(input: Tensor, diagonal: int = 0, *, out: Tensor | None = None) -> Tens
     return _tril.run((input,), (integer("tril", "diagonal", diagonal),), out)
 
 
-@operation
+@operation(gradient="layout.DIAG")
 def diag(input: Tensor, diagonal: int = 0, *, out: Tensor | None = None) -> Tensor:
     """A matrix with a vector on `diagonal`, or that diagonal of a matrix, as `torch.diag`."""
     return _diag.run((input,), (integer("diag", "diagonal", diagonal),), out)
 
 
-@operation
+@operation(gradient="layout.DIAGFLAT")
 def diagflat(input: Tensor, offset: int = 0) -> Tensor:
     """A matrix with the flattened `input` on the diagonal `offset`, as `torch.diagflat`."""
     return _diagflat.run((input,), (integer("diagflat", "offset", offset),))

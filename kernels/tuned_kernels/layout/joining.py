@@ -229,7 +229,7 @@ def stack(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None)
     return _stack.run(_listed("stack", tensors, RuntimeError), (integer("stack", "dim", dim),), out)
 
 
-@operation
+@operation(gradient="layout.SLICE_SCATTER")
 def slice_scatter(
     input: Tensor,
     src: Tensor,

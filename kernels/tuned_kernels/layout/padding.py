@@ -122,7 +122,7 @@ def _framed_strides(input: TensorInfo, shape: Sequence[int], pad: Sequence[int])
 _pad = _Pad("pad", operands=("input", "value"), options=("pad", "mode"))
 
 
-@operation
+@operation(gradient="layout.PAD")
 def pad(
     input: Tensor, pad: Sequence[int], mode: str = "constant", value: Number | None = None
 ) -> Tensor:

@@ -23,7 +23,7 @@ from tuned_kernels.runtime.operands import (
     require_tensor,
     wrap_dim,
 )
-from tuned_kernels.runtime.parsing import integer
+from tuned_kernels.runtime.parsing import detached, integer
 from tuned_kernels.runtime.public import operation
 from tuned_kernels.scan import Offsets
 
@@ -111,7 +111,10 @@ def _has_counts(input: Tensor, repeats: Any = None, *others: Any, **options: Any
     return isinstance(repeats, Tensor | None)
 
 
-@operation(gradient="layout.REPEAT_INTERLEAVE", fake=Fake(_fake, when=_has_counts))
+@operation(
+    gradient={_OP: "layout.REPEAT_INTERLEAVE", _stretch.name: "layout.STRETCH"},
+    fake=Fake(_fake, when=_has_counts),
+)
 def repeat_interleave(
     input: Tensor,
     repeats: Tensor | int | None = None,
@@ -134,7 +137,8 @@ def repeat_interleave(
     if not isinstance(repeats, Tensor):
         return _evenly.run((input,), (integer(_OP, "repeats", repeats), dim, size))
 
-    source, counts = require_tensor(_OP, describe(_OP, "input", 0, input)), _counts(repeats)
+    source = require_tensor(_OP, describe(_OP, "input", 0, detached(input)))
+    counts = _counts(repeats)
     common_device(_OP, (source, counts))
     dim = None if dim is None else _axis(source, dim)
     slices = source.numel if dim is None else source.shape[dim]

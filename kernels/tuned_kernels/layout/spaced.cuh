@@ -15,6 +15,6 @@ struct Spaced : ByElements<Word<sizeof(To)>> {
     const u64 carried = spare >> 64 ? u64(spare / u64(gaps)) : u64(spare) / u64(gaps);
     const i64 below = u64(start) + u64(step) * steps + carried;
     const bool is_between = u64(spare) != carried * u64(gaps);
-    return bit_cast<Word<sizeof(To)>>(To(below + (below < 0 && is_between)));
+    return bit_cast<Word<sizeof(To)>>(To(below + (To(below) < 0 && is_between)));
   }
 };

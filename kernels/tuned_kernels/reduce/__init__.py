@@ -3,7 +3,7 @@
 # `make generate` adds the imports of new operations, and writes `__all__`.
 from tuned_kernels.reduce.extremes import amax, amin, argmax, argmin, max, min
 from tuned_kernels.reduce.moments import kurtosis, logsumexp, skew, std, var
-from tuned_kernels.reduce.totals import all, any, dot, mean, prod, sum, trace
+from tuned_kernels.reduce.totals import all, any, count_nonzero, dot, mean, prod, sum, trace
 
 __all__ = [
     "all",
@@ -12,6 +12,7 @@ __all__ = [
     "any",
     "argmax",
     "argmin",
+    "count_nonzero",
     "dot",
     "kurtosis",
     "logsumexp",

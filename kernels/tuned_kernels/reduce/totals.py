@@ -101,6 +101,16 @@ class _Test(Reduce):
         return [torch.uint8 if (to.out or rows.tensors[0]).dtype is torch.uint8 else torch.bool]
 
 
+class _Count(Reduce):
+    def reducer(self, rows: Rows, to: Destination, *options: Any) -> Reducer:
+        check_dtype(self.name, rows.tensors[0], dtypes.READABLE)
+        counter = torch.int32 if rows.indexer.bits == 32 else torch.int64
+        return folded("Sum", counter)._replace(via=torch.bool)
+
+    def result_dtypes(self, rows: Rows, reducer: Reducer, to: Destination) -> Sequence[torch.dtype]:
+        return [torch.int64]
+
+
 _sum, _prod = _Total("sum", "Sum"), _Total("prod", "Product")
 _mean = _Total("mean", "Sum", averages=True)
 _dot, _trace = (
@@ -108,6 +118,7 @@ _dot, _trace = (
     _Trace("trace", "Sum", whole=True),
 )
 _any, _all = _Test("any"), _Test("all")
+_count_nonzero = _Count("count_nonzero")
 
 
 @operation(gradient="reductions.SUM", aten="sum.dim_IntList")
@@ -175,3 +186,9 @@ def all(
 ) -> Tensor:
     """Whether no element over `dim` is zero, as `torch.all`."""
     return _all.run((detached(input),), (frozen("all", dim), keepdim), out)
+
+
+@operation
+def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
+    """How many elements over `dim` are not zero, as `torch.count_nonzero`. A NaN counts."""
+    return _count_nonzero.run((detached(input),), (frozen("count_nonzero", dim), False))

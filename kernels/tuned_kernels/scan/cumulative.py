@@ -81,7 +81,7 @@ def cumsum(
     return _cumsum.run((input,), (dim, dtype), out)
 
 
-@operation(aten="cumprod")
+@operation(gradient="reductions.CUMPROD", aten="cumprod")
 def cumprod(
     input: Tensor, dim: int, *, dtype: torch.dtype | None = None, out: Tensor | None = None
 ) -> Tensor:

@@ -117,7 +117,7 @@ _quantile = _Quantile(
 )
 
 
-@operation
+@operation(gradient="statistics.QUANTILE")
 def quantile(
     input: Tensor,
     q: float | Tensor,

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tuned_kernels.layout import full
 from tuned_kernels.runtime.arguments import Argument, compound
-from tuned_kernels.runtime.dtypes import ORDERED, REALS
+from tuned_kernels.runtime.dtypes import ORDERED, REALS, WIDE_UNSIGNED
 from tuned_kernels.runtime.layout import dense_strides
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import (
@@ -83,7 +83,7 @@ class _Median(Op[OrderProblem]):
 
 
 class _Mode(_Median):
-    problem, dtypes = _ModeProblem, ORDERED
+    problem, dtypes = _ModeProblem, (*ORDERED, *WIDE_UNSIGNED)
 
 
 RANK_VARIANTS = (InBlock(), AcrossGrid(), ByNetwork(), ByRadix())

@@ -119,7 +119,7 @@ def _has_weights(input: Tensor, **options: Any) -> bool:
     return options.get("fweights") is not None or options.get("aweights") is not None
 
 
-@operation(fake=Fake(_fake, when=_has_weights))
+@operation(gradient="statistics.COV", fake=Fake(_fake, when=_has_weights))
 def cov(
     input: Tensor,
     *,
@@ -146,7 +146,7 @@ def cov(
     return result
 
 
-@operation
+@operation(gradient="statistics.CORRCOEF")
 def corrcoef(input: Tensor) -> Tensor:
     """Pearson's correlation of each pair of rows of `input`, as `torch.corrcoef`."""
     result: Tensor = _corrcoef.run((input,), (1,))

@@ -215,3 +215,10 @@ def test_every_rule_compiles_for_a_gpu(arch: str) -> None:
     ]
     for kernel in {kernel for each in plans for kernel in each.kernels}:
         assert nvrtc.compile_kernel(kernel, arch).image
+
+
+def test_uint64_ramps_keep_the_top_bit(device):
+    top, options = 2**64 - 1, {"dtype": torch.uint64, "device": device}
+    assert kernels.arange(top, top - 5, -2, **options).tolist() == [top, top - 2, top - 4]
+    assert kernels.linspace(0, top, 5, **options).tolist() == [top * n // 4 for n in range(5)]
+    assert kernels.full((1,), top, **options).item() == top
