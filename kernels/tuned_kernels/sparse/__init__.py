@@ -2,7 +2,16 @@
 
 # `make generate` adds the imports of new operations, and writes `__all__`.
 from tuned_kernels.sparse.arithmetic import add, div, mul, sub
-from tuned_kernels.sparse.formats import coalesce, to_coo, to_csc, to_csr, to_dense, transpose
+from tuned_kernels.sparse.direct import LU, QR, lstsq, qr, splu, spsolve
+from tuned_kernels.sparse.formats import (
+    coalesce,
+    drop_small,
+    to_coo,
+    to_csc,
+    to_csr,
+    to_dense,
+    transpose,
+)
 from tuned_kernels.sparse.multiply import spmm, spmv
 from tuned_kernels.sparse.pruned import Pruned, matmul_24, prune_24, to_dense_24
 from tuned_kernels.sparse.solvers import Solution, bicgstab, cg, gmres

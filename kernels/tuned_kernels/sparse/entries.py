@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tuned_kernels.indexing import nonzero
 from tuned_kernels.runtime import sparsity
+from tuned_kernels.runtime.arguments import f64
 from tuned_kernels.sorting import SortKeys
 from tuned_kernels.sparse.matrix import COO, CSC, CSR, Form, Matrix, Pattern
 from tuned_kernels.sparse.steps import TALLY, New, Step, summed_as
@@ -28,6 +29,7 @@ _find_starts = Step("sparse.to_dense/find_starts", "scatter.cu")
 _compress = Step("sparse.to_csr/compress", "entries.cu")
 _list_coordinates = Step("sparse.to_coo/list_coordinates", "entries.cu")
 _pick = Step("sparse.to_coo/pick", "entries.cu")
+_mark_large = Step("sparse.drop_small/mark_large", "dropping.cu")
 
 
 def bits_for(size: int) -> int:
@@ -52,6 +54,11 @@ def marked(marks: Tensor) -> Tensor:
     return nonzero(marks).view(-1)
 
 
+def _large(values: Tensor, threshold: float) -> Tensor:
+    count, marks = values.numel(), New(torch.bool, tuple(values.shape))
+    return _mark_large(count, (values, count, values.shape[1], f64(threshold)), marks)
+
+
 class Entries(NamedTuple):
     """`values` may be the very tensor that the entries were made from."""
 
@@ -65,10 +72,11 @@ class Entries(NamedTuple):
         return cls(matrix.shape, keys_of(matrix.pattern), matrix.values).coalesced()
 
     @classmethod
-    def of_dense(cls, form: Form, dense: Tensor) -> Entries:
-        """The elements that are not zero. It waits for the GPU."""
+    def of_dense(cls, form: Form, dense: Tensor, threshold: float | None = None) -> Entries:
+        """The elements that are not zero, or not small. It waits for the GPU."""
         shape = dense.shape[0], dense.shape[1]
-        keys = keys_of(Pattern(Form(form.op, form.name, COO, *shape), *nonzero(dense).unbind(1)))
+        places = nonzero(dense if threshold is None else _large(dense, threshold)).unbind(1)
+        keys = keys_of(Pattern(Form(form.op, form.name, COO, *shape), *places))
         return cls(shape, keys, keys).with_values_from(dense)
 
     @property
@@ -87,6 +95,14 @@ class Entries(NamedTuple):
         arguments, types = (self.values, order, starts), (summed_as(dtype),)
         sums = _sum_runs(count, arguments, New(dtype, (count,)), types=types)
         return Entries(self.shape, take(keys, starts), sums)
+
+    def above(self, threshold: float) -> Entries:
+        """Without the entries that are small. It waits for the GPU."""
+        return self.only(_large(self.values[:, None], threshold).view(-1))
+
+    def only(self, marks: Tensor) -> Entries:
+        kept = marked(marks)
+        return Entries(self.shape, take(self.keys, kept), take(self.values, kept))
 
     def with_totals(self) -> Entries:
         """Sorted, with no wait. A place's first entry holds its total, and the rest zero."""

@@ -69,12 +69,18 @@ class Matrix(NamedTuple):
 
     @classmethod
     def of(
-        cls, op: str, name: str, tensor: Any, takes: tuple[torch.dtype, ...] = dtypes.NUMBERS
+        cls,
+        op: str,
+        name: str,
+        tensor: Any,
+        takes: tuple[torch.dtype, ...] = dtypes.NUMBERS,
+        *,
+        has_gradient: bool = False,
     ) -> Matrix:
         """Checks all that can be checked without reading the device's memory."""
         if not sparsity.is_sparse(tensor):
             raise TypeError(f"{op}: {name} must be a COO, CSR or CSC tensor, not {_kind(tensor)}")
-        if tensor.requires_grad and torch.is_grad_enabled():
+        if tensor.requires_grad and torch.is_grad_enabled() and not has_gradient:
             raise RuntimeError(
                 f"{op}: {name} requires grad, and this op has no backward. Detach it, or use "
                 "torch.no_grad()."

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tuned_kernels.runtime import dtypes, sparsity
+from tuned_kernels.runtime.gradient import NoRules
 from tuned_kernels.runtime.layout import dense_strides
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import Destination, Operand, optional_tensor, require_tensor
+from tuned_kernels.runtime.parsing import detached
 from tuned_kernels.sparse.entries import by_rows
+from tuned_kernels.sparse.gradients import Operator, Term
 from tuned_kernels.sparse.matrix import Matrix, check_dense, check_rank, operation
 from tuned_kernels.sparse.multiply_variants import (
     BalancedMatrix,
@@ -78,23 +82,41 @@ def check_inner_sizes(op: str, input: Tensor, other: Tensor) -> None:
         )
 
 
+@dataclass(frozen=True, kw_only=True)
+class Product(Operator):
+    """M times a vector or a matrix."""
+
+    @property
+    def solves(self) -> bool:
+        return False
+
+    def apply(self, dense: Tensor) -> Tensor:
+        op = multiply_vector if dense.ndim == 1 else _multiply_matrix
+        return op(self.oriented, dense, dense.dtype)
+
+    def terms(self, dense: Tensor, result: Tensor, grad: Tensor, of_dense: Tensor) -> list[Term]:
+        return [(1, grad, dense)]
+
+
 def _product(op: Multiply, rank: int, input: Tensor, other: Tensor) -> Tensor:
     """Dense times sparse is the transpose of sparse times dense."""
     if not sparsity.is_sparse(input) and sparsity.is_sparse(other):
-        matrix = Matrix.of(op.name, "other", other, MULTIPLIED)
-        check_dense(op.name, "input", input, (rank,))
+        matrix = Matrix.of(op.name, "other", other, MULTIPLIED, has_gradient=True)
+        check_dense(op.name, "input", detached(input), (rank,))
         matrix.check_partner("input", input)
         check_inner_sizes(op.name, input, other)
-        return op(matrix.transposed(), input.t(), input.dtype).t()
-    matrix = Matrix.of(op.name, "input", input, MULTIPLIED)
+        return Product(matrix=matrix, is_transposed=True)(input.t(), other).t()
+    matrix = Matrix.of(op.name, "input", input, MULTIPLIED, has_gradient=True)
     check_rank(op.name, "other", other, (rank,))  # The op checks the rest, once for each plan.
     matrix.check_partner("other", other)
     if matrix.pattern.form.columns != other.shape[0]:
         check_inner_sizes(op.name, input, other)
+    if input.requires_grad or other.requires_grad:
+        return Product(matrix=matrix)(other, input)
     return op(matrix, other, other.dtype)
 
 
-@operation
+@operation(gradient=NoRules.COMPOSED)
 def spmv(input: Tensor, other: Tensor) -> Tensor:
     """A sparse matrix times a dense vector, or a dense vector times a sparse matrix.
 
@@ -103,7 +125,7 @@ def spmv(input: Tensor, other: Tensor) -> Tensor:
     return _product(multiply_vector, 1, input, other)
 
 
-@operation
+@operation(gradient=NoRules.COMPOSED)
 def spmm(input: Tensor, other: Tensor) -> Tensor:
     """A sparse matrix times a dense one, or a dense one times a sparse one. The result is dense.
 

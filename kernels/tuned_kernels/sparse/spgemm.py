@@ -17,14 +17,18 @@ from tuned_kernels.elementwise import cast
 from tuned_kernels.runtime import dtypes, sparsity
 from tuned_kernels.runtime.arguments import pointer, u32
 from tuned_kernels.runtime.backends.devices import backend_for
+from tuned_kernels.runtime.gradient import NoRules
 from tuned_kernels.runtime.layout import ceil_div, power_of_two
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo, require_tensor
+from tuned_kernels.runtime.public import never_compiled
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Features, Problem, Variant
 from tuned_kernels.scan import Offsets
 from tuned_kernels.sparse import row_lengths
 from tuned_kernels.sparse.entries import KEY, Entries, bits_for, by_rows, keys_of
+from tuned_kernels.sparse.formats import to_coo
+from tuned_kernels.sparse.gradients import conjugated, needs_gradient, refuse_second_gradient
 from tuned_kernels.sparse.matrix import COO, CSC, Form, Matrix, Pattern, operation, vector
 from tuned_kernels.sparse.multiply import MULTIPLIED, check_inner_sizes
 from tuned_kernels.sparse.steps import HERE, New, Step, summed_as
@@ -39,6 +43,7 @@ _count_products = Step(f"{_OP}/count_products", "spgemm.cu")
 _offsets = Offsets(f"{_OP}/offsets")
 _expand = Step(f"{_OP}/expand", "spgemm.cu")
 _close_gaps = Step(f"{_OP}/close_gaps", "spgemm.cu")
+_sample = Step(f"{_OP}/backward/sample_sparse_product", "sampling.cu")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -180,15 +185,74 @@ def _by_sorting(form: Form, rows: Pattern, products: _Products, total: int) -> E
     return sums if terms.dtype == dtype else sums._replace(values=cast(sums.values, dtype))
 
 
-@operation
+def _sampled(wanted: Matrix, left: Matrix, right: Matrix) -> Entries:
+    """`left @ right.mH` on the pattern of `wanted`."""
+    dtype = dtypes.accumulator(wanted.values.dtype)
+
+    def sorted_rows(matrix: Matrix) -> Matrix:
+        wide = matrix._replace(values=_as_dtype(matrix.values, dtype))
+        return Entries.of(wide).as_rows(matrix.form, torch.int32)
+
+    entries, (first, second) = Entries.of(wanted), map(sorted_rows, (left, right))
+    count, arguments = (
+        len(entries.keys),
+        (entries.keys, entries.column_bits, *first[:2], *second[:2]),
+    )
+    values = _sample(count, arguments, New(dtype, (count,)))
+    return entries._replace(values=_as_dtype(values, wanted.values.dtype))
+
+
+def _as_dtype(values: Tensor, dtype: torch.dtype) -> Tensor:
+    return values if values.dtype is dtype else cast(values, dtype)
+
+
+def _gradient(of: Matrix, left: Matrix, right: Matrix, *, is_conjugated: bool) -> Tensor:
+    if of.form.layout == CSC:
+        entries, is_conjugated = _sampled(of.transposed(), right, left), not is_conjugated
+    else:
+        entries = _sampled(of, left, right)
+    values = conjugated(entries.values) if is_conjugated else entries.values
+    return entries._replace(values=values).tensor(of.form, of.index_dtype)
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, input: Tensor, other: Tensor) -> Tensor:
+        context.save_for_backward(input, other)
+        return _spgemm(input, other)
+
+    @staticmethod
+    @never_compiled
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        refuse_second_gradient(_OP)
+        left, right = _operands(*context.saved_tensors)
+        needs_left, needs_right = context.needs_input_grad
+        given = Matrix.of(_OP, "the gradient", grad if sparsity.is_sparse(grad) else to_coo(grad))
+        transposes = left.transposed(), given.transposed()
+        return (
+            _gradient(left, given, right, is_conjugated=False) if needs_left else None,
+            _gradient(right, *transposes, is_conjugated=True) if needs_right else None,
+        )
+
+
+def _operands(input: Tensor, other: Tensor) -> tuple[Matrix, Matrix]:
+    left = Matrix.of(_OP, "input", input, MULTIPLIED, has_gradient=True)
+    return left, Matrix.of(_OP, "other", other, MULTIPLIED, has_gradient=True)
+
+
+@operation(gradient=NoRules.COMPOSED)
 def spgemm(input: Tensor, other: Tensor) -> Tensor:
     """The product of two sparse matrices, coalesced and in the layout of `input`.
 
     It has an entry wherever two stored entries meet, even if their products cancel.
     """
-    left, right = (
-        Matrix.of(_OP, *each, MULTIPLIED) for each in (("input", input), ("other", other))
-    )
+    if needs_gradient(input, other):
+        return _Differentiable.apply(input, other)  # type: ignore[no-untyped-call]
+    return _spgemm(input, other)
+
+
+def _spgemm(input: Tensor, other: Tensor) -> Tensor:
+    left, right = _operands(input, other)
     left.check_partner("other", right.values)
     check_inner_sizes(_OP, input, other)
     layout, shape = input.layout, (left.form.rows, right.form.columns)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from tuned_kernels.runtime import sparsity
 from tuned_kernels.runtime.arguments import Argument, i64, u32
-from tuned_kernels.runtime.parsing import flag
+from tuned_kernels.runtime.gradient import NoRules
+from tuned_kernels.runtime.parsing import detached, flag
 from tuned_kernels.runtime.sources import instantiate
-from tuned_kernels.sparse.entries import Entries, by_rows, marked, take
+from tuned_kernels.sparse.entries import Entries, by_rows
+from tuned_kernels.sparse.gradients import Operator, Term
 from tuned_kernels.sparse.matrix import CSR, Matrix, check_dense, operation, vector
 from tuned_kernels.sparse.steps import HERE, New, Step, strided
 from tuned_kernels.sparse.sweeps import (
@@ -63,8 +66,8 @@ class Factors(NamedTuple):
     U: Tensor
 
 
-def square(op: str, tensor: Tensor) -> Matrix:
-    matrix = Matrix.of(op, "A", tensor, SOLVED)
+def square(op: str, tensor: Tensor, *, has_gradient: bool = False) -> Matrix:
+    matrix = Matrix.of(op, "A", tensor, SOLVED, has_gradient=has_gradient)
     matrix.require_square()
     return matrix
 
@@ -84,8 +87,7 @@ def _triangle(entries: Entries, *, upper: bool, unit: bool = False) -> Entries:
     count, arguments = len(entries.keys), (*entries[1:], entries.column_bits, int(upper), int(unit))
     results = New(torch.bool, (count,)), New(entries.values.dtype, (count,))
     marks, values = _mark_triangle(count, arguments, *results)
-    kept = marked(marks)
-    return Entries(entries.shape, take(entries.keys, kept), take(values, kept))
+    return entries._replace(values=values).only(marks)
 
 
 def lu_factors(matrix: Matrix) -> tuple[Matrix, Matrix]:
@@ -108,7 +110,34 @@ def _as_tensor(rows: Matrix) -> Tensor:
     return sparsity.assemble(CSR, rows.shape, *rows.pattern[1:], rows.values)
 
 
-@operation
+@dataclass(frozen=True, kw_only=True)
+class _TriangularInverse(Operator):
+    """`is_upper` is of `matrix`, before any transposing."""
+
+    is_upper: bool
+    is_unit: bool
+    is_checked: bool
+
+    @property
+    def diagonals(self) -> tuple[int, int]:
+        nearest, side = int(self.is_unit), self.matrix.form.rows
+        return (nearest, side) if self.is_upper else (-side, -nearest)
+
+    def adjoint(self) -> Self:
+        return replace(super().adjoint(), is_checked=False)  # It has the same pivots.
+
+    def apply(self, dense: Tensor) -> Tensor:
+        flags = self.is_upper != self.is_transposed, self.is_unit
+        solution, failure = substitute(by_rows(self.oriented), dense, flags=flags)
+        if self.is_checked:
+            raise_failure(self.matrix.form, failure)
+        return solution
+
+    def terms(self, dense: Tensor, result: Tensor, grad: Tensor, of_dense: Tensor) -> list[Term]:
+        return [(-1, of_dense, result)]
+
+
+@operation(gradient=NoRules.COMPOSED)
 def solve_triangular(
     A: Tensor, B: Tensor, *, upper: bool, unitriangular: bool = False, check_errors: bool = True
 ) -> Tensor:
@@ -118,14 +147,15 @@ def solve_triangular(
     its row. Without `check_errors` it gives infinities or NaN, and the call does not wait.
     """
     op = "sparse.solve_triangular"
-    matrix = square(op, A)
-    check_right_side(matrix, "B", B, (1, 2))
-    flags = flag(op, "upper", upper), flag(op, "unitriangular", unitriangular)
-    is_checked = flag(op, "check_errors", check_errors)
-    solution, failure = substitute(by_rows(matrix), B, flags=flags)
-    if is_checked:
-        raise_failure(matrix.form, failure)
-    return solution
+    matrix = square(op, A, has_gradient=True)
+    check_right_side(matrix, "B", detached(B), (1, 2))
+    inverse = _TriangularInverse(
+        matrix=matrix,
+        is_upper=flag(op, "upper", upper),
+        is_unit=flag(op, "unitriangular", unitriangular),
+        is_checked=flag(op, "check_errors", check_errors),
+    )
+    return inverse(B, A)
 
 
 @operation
