@@ -170,6 +170,37 @@ def symmetric_like(entry: SparseEntry) -> Pattern:
     return Pattern("symmetric", entry, find)
 
 
+def mesh_like(entry: SparseEntry) -> Pattern:
+    """A pattern with the entry's sizes, in which each line has the nearest points of a 2-D grid."""
+
+    def find(device: torch.device) -> Places:
+        short, long = sorted(max(each, 1) for each in entry.shape)
+        number = torch.arange(entry.entries, device=device)
+        line, turn = number % long, number // long
+        reach = math.isqrt(entry.entries // long) + 1
+        steps = torch.cartesian_prod(*[torch.arange(-reach, reach + 1, device=device)] * 2)
+        down, across = steps[steps.square().sum(1).argsort(stable=True)].T
+        places = line, (line + (down * math.isqrt(short) + across)[turn]) % short
+        is_wide = entry.shape[0] < entry.shape[1]
+        return Places(*places[:: -1 if is_wide else 1]).sorted(by_column=True).sorted()
+
+    return Pattern("mesh", entry, find)
+
+
+def dominant_along(pattern: Pattern, partner: Callable[[Tensor, int], Tensor]) -> Values:
+    """Values of full rank. Line i of the shorter side has a large one at `partner(i, longer)`."""
+
+    def dominant_off_the_diagonal(fill: Fill) -> Tensor:
+        (rows, columns), (height, width) = pattern.places(fill), pattern.entry.shape
+        long, short = (rows, columns) if height >= width else (columns, rows)
+        raw, lengths = fill.gaussian(), torch.bincount(rows)[rows]
+        off = raw / (1 + raw.abs()) / lengths.maximum(torch.bincount(columns)[columns])
+        is_large = long == partner(short, max(height, width))
+        return torch.where(is_large, (1 + raw.abs().clamp(max=0.5)) * (1 - short % 2 * 2), off)
+
+    return dominant_off_the_diagonal
+
+
 def dominant(pattern: Pattern, *, hermitian: bool) -> Values:
     """Values for a symmetric pattern, whose positive diagonal outweighs the rest of each row."""
 

@@ -97,6 +97,11 @@ class Spec:
         aligned: For an op whose results are right with either sign, as eigenvectors are. It is
             given the op's results and then the call's arguments, and returns the reference's
             results with the same signs. The op's gradient is compared with the gradient of those.
+        dense_reference: For the gradient of an op on sparse matrices. It is given them as dense
+            ones, and returns dense results.
+        used: For an op that returns an object, such as factors with a method `solve`. It is given
+            the object and then the call's arguments, and returns the tensors that are checked. The
+            reference returns those tensors.
     """
 
     name: str
@@ -118,6 +123,8 @@ class Spec:
     strict_gradient: StrictGradient | None = None
     gradient_cases: Cases | None = None
     aligned: Callable[..., Any] | None = None
+    dense_reference: Callable[..., Any] | None = None
+    used: Callable[..., Any] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

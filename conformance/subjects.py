@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import wraps
 from typing import Any, Unpack
 
 import torch
@@ -55,7 +56,16 @@ def make_subject(fn: Callable[..., Any], **given: Unpack[Claims]) -> Subject:
         bool(claims.get("invalid")) or is_ours,
         _reproducer(fn, told, spec, chosen),
     )
+    function = _using(function, spec.used) if spec.used else function
     return Subject(function, spec, chosen, claims.get("only"), invalid, reproducer, grad)
+
+
+def _using(function: Callable[..., Any], used: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def using(*args: Any, **kwargs: Any) -> Any:
+        return used(function(*args, **kwargs), *args, **kwargs)
+
+    return using
 
 
 def _described(fn: Callable[..., Any], claims: Any) -> tuple[Callable[..., Any], Spec, bool]:

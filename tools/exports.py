@@ -61,7 +61,11 @@ def files() -> dict[Path, str]:
     ]
     wanted = {PACKAGE: exported}
     for family in families():
-        own = (home for home in homes().values() if home.family == family)
+        # A namespace is itself public, so it leaves out what is internal.
+        shown = (
+            x for name, x in homes().items() if "." not in name or not DECLARED[name].is_internal
+        )
+        own = (home for home in shown if home.family == family)
         wanted[PACKAGE / family] = [(home.module, home.attribute) for home in own]
     paths = {folder / "__init__.py": imports for folder, imports in wanted.items()}
     return {path: _rewritten(path, imports) for path, imports in paths.items()}

@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from conformance.bounds import Inputs, as_outputs, is_inexact, with_writes
 from conformance.comparison import POISONS, Wrong, first_line, resolved, widened
+from conformance.engine import sparse_gradients
 from conformance.engine.allocation_tracker import AllocationTracker
 from conformance.engine.forcing import Declined, ForcedFunction
 from conformance.engine.guarded_memory import Placed
@@ -72,9 +73,10 @@ class GradientTrial:
             writes = written_by(self._subject.spec, self._arguments.args, self._arguments.kwargs)
             for written in filter(None, (self._arguments.mutates, *writes.values())):
                 given[written] = given[written].clone()  # A leaf may not be written.
-            args, kwargs = self._made(given.__getitem__, in_place=True)
+            join = partial(sparse_gradients.as_sparse, strict=self._subject.is_ours)
+            args, kwargs = self._made(given.__getitem__, join, in_place=True)
             with self._tracker:
-                result = self._subject.function(*args, **kwargs)
+                result = sparse_gradients.values_of(self._subject.function(*args, **kwargs))
                 results = as_outputs(
                     with_writes(result, written_by(self._subject.spec, args, kwargs))
                 )
@@ -163,6 +165,7 @@ class GradientTrial:
         incoming = list(map(changed, self._incoming_on_cpu))
         strict = self._backward.strict
         reference = (strict and strict.reference) or self._subject.spec.reference
+        reference = self._subject.spec.dense_reference or reference
         if (picked := self._subject.spec.picked) and self._indices:
             reference = partial(picked, self._indices[0].cpu())
         if aligned := self._subject.spec.aligned:
@@ -170,9 +173,11 @@ class GradientTrial:
             known = self._results or self._inputs.native
             reference = partial(aligned, [_copied(each.detach()) for each in known])
         with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
-            inputs = Inputs(reference, *self._made(made))
+            inputs = Inputs(reference, *self._made(made, sparse_gradients.as_dense))
             with Perturbed(self._picks) if self._follows_picks else nullcontext():
                 outputs = (inputs.wide if change else inputs).native
+            if self._subject.spec.dense_reference:
+                outputs = sparse_gradients.at_places_of(self._inputs.results, outputs)
             self._own_indices = [each for each in outputs if not is_inexact(each)]
             floats = list(filter(has_gradient, outputs))
             results = floats[self._backward.results]
@@ -184,8 +189,17 @@ class GradientTrial:
             found = _gradients(results, wanted, incoming)
         return [torch.zeros_like(x) if g is None else g for g, x in zip(found, wanted, strict=True)]
 
-    def _made(self, make: Callable[[Recipe], Tensor], *, in_place: bool = False) -> Any:
-        args, kwargs = self._arguments.made_with(make)
+    def _made(
+        self,
+        make: Callable[[Recipe], Tensor],
+        join: sparse_gradients.Join | None = None,
+        *,
+        in_place: bool = False,
+    ) -> Any:
+        arguments = self._arguments
+        if join and self._subject.spec.dense_reference:
+            arguments = sparse_gradients.joined(arguments, join)
+        args, kwargs = arguments.made_with(make)
         if not in_place:
             kwargs.pop("inplace", None)
         return args, kwargs

@@ -55,7 +55,8 @@ class Subject:
 
     @cached_property
     def is_ours(self) -> bool:
-        return is_operation(self.function, self.spec.name)
+        function = vars(self.function)["__wrapped__"] if self.spec.used else self.function
+        return is_operation(function, self.spec.name)
 
     @property
     def name(self) -> str:

@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_map_only
 
 import tuned_kernels as kernels
 from conformance.spec import family_of
+from conformance.subjects import make_subject
 from tools import exports
 from tuned_kernels.gradients import has_gradient
 from tuned_kernels.gradients.steps import backward_of
@@ -20,10 +21,11 @@ from tuned_kernels.runtime.registry import DECLARED, OPERATIONS
 @pytest.mark.parametrize("name", [n for n in OPERATIONS if not DECLARED[n].is_internal])
 def test_an_operation_has_a_gradient_only_if_it_declares_one(name, device):
     (trial,) = trials(name, device)
-    dense = [
-        each for each in tensors_in((trial.args, trial.kwargs)) if each.layout == torch.strided
-    ]
-    floats = [each for each in dense if each.is_floating_point() or each.is_complex()]
+    function, given = (
+        make_subject(OPERATIONS[name]).function,
+        tensors_in((trial.args, trial.kwargs)),
+    )
+    floats = [each for each in given if each.is_floating_point() or each.is_complex()]
 
     def is_differentiated_in(chosen):
         def needing_grad(tensor):
@@ -33,7 +35,7 @@ def test_an_operation_has_a_gradient_only_if_it_declares_one(name, device):
 
         args, kwargs = tree_map_only(torch.Tensor, needing_grad, (trial.args, trial.kwargs))
         try:
-            return any(x.requires_grad for x in tensors_in(OPERATIONS[name](*args, **kwargs)))
+            return any(x.requires_grad for x in tensors_in(function(*args, **kwargs)))
         except RuntimeError as error:
             if "has no backward" not in str(error):
                 raise

@@ -1,4 +1,4 @@
-"""Sparse products, beside cuSPARSE through torch, and the 2:4 product beside the dense one."""
+"""Sparse products beside cuSPARSE, the 2:4 product beside the dense one, and LU beside SciPy's."""
 
 from __future__ import annotations
 
@@ -10,12 +10,14 @@ from torch import Tensor
 
 import tuned_kernels as kernels
 from conformance.recipes import Arguments, call
+from conformance.specs.sparse.reference import array, scipy_sparse, to_scipy, to_torch
 from tuned_kernels.runtime import sparsity
+from tuned_kernels.runtime.public import never_compiled
 from tuned_kernels.sparse.pruned import positions_shape
 from tuned_kernels.tuning.workload import SparseEntry
 from tuner.benchmarks import Benchmark, HostCost, N, Tensors
 
-_F32 = torch.float32
+_F32, _F64 = torch.float32, torch.float64
 
 
 def even(side: int, length: int) -> Tensor:
@@ -83,6 +85,30 @@ def _matmul_24(side: int) -> Benchmark:
     )
 
 
+def poisson(t: Tensors, side: int) -> Tensor | SparseEntry:
+    """The five-point Laplacian of a square grid."""
+    shape = side**2, side**2
+    if t.device.type == "meta":
+        return SparseEntry(torch.sparse_csr, shape, _F64, 5 * side**2 - 4 * side).fitted()
+    line = scipy_sparse().diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(side, side))
+    matrix = scipy_sparse().kronsum(line, line, format="csr")
+    return to_torch(matrix, torch.sparse_csr, _F64, torch.int64, t.device)
+
+
+class _SciPySolve:
+    """SciPy's `splu` and its solve. The operands go to the host once, which is not timed."""
+
+    def __init__(self) -> None:
+        self._on_host: dict[tuple[int, ...], tuple[Any, Any]] = {}
+
+    @never_compiled
+    def __call__(self, A: Tensor, B: Tensor) -> Any:
+        if (key := (B.data_ptr(), *B.shape)) not in self._on_host:
+            self._on_host = {key: (to_scipy(A).tocsc(), array(B))}
+        matrix, sides = self._on_host[key]
+        return scipy_sparse().linalg.splu(matrix).solve(sides)
+
+
 ROWS = [
     _spmv("even", lambda: even(2**20, 32)),
     _spmv("skewed", lambda: skewed(2**20)),
@@ -97,6 +123,13 @@ ROWS = [
         "sparse.spgemm",
         lambda t: call(csr(t, even(2**18, 8)), csr(t, even(2**18, 8))),
         speedup=1,
+    ),
+    Benchmark(
+        "splu and 32 solves, beside SciPy",
+        "sparse.spsolve",
+        lambda t: call(poisson(t, 500), t.randn(500**2, 32, dtype=_F64)),
+        speedup=2,
+        baseline=_SciPySolve(),
     ),
     *map(_matmul_24, (4096, N)),
     HostCost("spmv", "sparse.spmv", lambda t: call(csr(t, even(64, 4)), t.randn(64, dtype=_F32))),

@@ -57,15 +57,19 @@ def pattern(
     dtype: torch.dtype | None = None,
     patterns: Sequence[str] = PATTERNS,
     symmetric: bool = False,
+    full_rank: bool = False,
 ) -> Pattern:
-    """A `symmetric` one has its whole diagonal. Only our kernels take CSR or CSC out of order."""
+    """A `symmetric` one has its whole diagonal, and one of `full_rank` its `transversal`.
+
+    Only our kernels take CSR or CSC out of order.
+    """
     layout = LAYOUTS[draw.choice(f"{name} format", _FORMATS)]
     is_coo = layout == torch.sparse_coo
     index_dtype = torch.int64 if is_coo else draw.choice("index dtype", INDEX_DTYPES[::-1])
     orders = ("sorted", "unsorted", "repeated") if is_coo or draw.extended else ("sorted",)
     order, kind = draw.choice(f"{name} order", orders), draw.choice(f"{name} pattern", patterns)
     length = draw.size(f"{name} row length", (3, 1, 8, 20, 70), most=100)
-    places = _places(name, size, kind, length, order, symmetric)
+    places = _places(name, size, kind, length, order, symmetric, full_rank)
     places = places if is_coo else places.sorted()
     coalesced = is_coo and order == "sorted"
     entry = SparseEntry(
@@ -104,8 +108,15 @@ def matrix(
     return filled(draw, name, where, draw.choice(f"{name} values", kinds))
 
 
+def transversal(short: Tensor, longer: int) -> Tensor:
+    """A line of the longer side for each of the shorter, and seldom the one of the same number."""
+    return (longer // 3 - short) % max(longer, 1)
+
+
 @lru_cache(maxsize=256)
-def _places(name: str, size: Shape, kind: str, length: int, order: str, symmetric: bool) -> Places:
+def _places(
+    name: str, size: Shape, kind: str, length: int, order: str, symmetric: bool, full_rank: bool
+) -> Places:
     generator = torch.Generator().manual_seed(zlib.crc32(f"{name} {size} {length}".encode()))
     keys = _keys(size, kind, length, generator) if min(size) else torch.arange(0)
     width = max(size[1], 1)
@@ -113,6 +124,10 @@ def _places(name: str, size: Shape, kind: str, length: int, order: str, symmetri
         keys = torch.cat(
             (keys, keys % width * width + keys // width, torch.arange(size[0]) * (width + 1))
         )
+    if full_rank:
+        short = torch.arange(min(size))
+        rows, columns = (transversal(short, max(size)), short)[:: 1 if size[0] >= size[1] else -1]
+        keys = torch.cat((keys, rows * width + columns))
     keys = keys.unique()
     if order == "repeated":  # More of one place than a thread adds up alone, and a few of others.
         mirrored = keys // width + keys % width

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
 from conformance import shapes, values
-from conformance.bounds import Answer, sum_error, ulps, within
+from conformance.bounds import Answer, Inputs, Verify, exact, sum_error, ulps, within
 from conformance.draw import Draw
 from conformance.recipes import Arguments, Assembled, call
 from conformance.spec import Invalid, built_in
@@ -33,6 +34,7 @@ from tuned_kernels.runtime.sparsity import INDEX_DTYPES, LAYOUTS, is_sparse
 # Ops that share their kernels with `coalesce` or with a dense op meet a dtype of each kind.
 _SOME = (torch.float32, torch.bfloat16, torch.int64, torch.complex128)
 _REPEATED = (values.normal, values.small_integers, values.ones)
+_THRESHOLDS = (0.75, 0, 2, 2.0**70)  # Every float dtype that is checked holds them exactly.
 _BAD_INPUT = cases.bad_matrices("input", lambda draw, bad: call(bad))
 _BAD_DIM = Invalid(lambda draw: call(cases.valid(draw, "input"), 2), IndexError, names="dim")
 _DENSE = Invalid(lambda draw: call(draw.tensor("input", (3, 3))), TypeError, names="input")
@@ -47,22 +49,42 @@ def _typical(draw: Draw, rows: int, width: int) -> Arguments:
 
 
 def _converted(
-    layout: torch.layout, input: Tensor, index_dtype: torch.dtype | None = None
+    layout: torch.layout,
+    input: Tensor,
+    index_dtype: torch.dtype | None = None,
+    threshold: float | None = None,
 ) -> Tensor:
     index_dtype = index_dtype or index_dtype_of(input)
-    return to_torch(to_scipy(input), layout, input.dtype, index_dtype, input.device)
+    matrix = summed_up(to_scipy(input))
+    if threshold is not None:
+        sizes = abs(matrix.data.astype(numpy.result_type(matrix.dtype, float)))
+        matrix.data[sizes <= threshold] = 0
+        matrix.eliminate_zeros()
+    return to_torch(matrix, layout, input.dtype, index_dtype, input.device)
+
+
+def _with_small_entries(draw: Draw) -> Assembled:
+    """Repeated entries are integers, so that rounding cannot carry a total across a threshold."""
+    return cases.matrix(draw, "input", cases.shape(draw, cases.ROWS[:6], cases.COLUMNS[:7]))
 
 
 def _conversion_cases(layout: str, draw: Draw) -> Arguments:
+    options = (
+        {"threshold": draw.choice("threshold", _THRESHOLDS)} if draw.flag("drops", one_in=3) else {}
+    )
     if draw.flag("dense", one_in=3):
         kind = draw.choice("values", (values.small_integers, values.spike, values.special))
         size = cases.shape(draw, cases.ROWS[:6], cases.COLUMNS[:6])
         input: object = draw.tensor("input", size, values=kind, lead=True)
     else:
-        (input,) = _one_matrix(draw).args
+        input = _with_small_entries(draw) if options else _one_matrix(draw).args[0]
     if layout != "coo" and draw.flag("index_dtype", one_in=3):
-        return call(input, index_dtype=draw.choice("result index dtype", INDEX_DTYPES))
-    return call(input)
+        return call(input, index_dtype=draw.choice("result index dtype", INDEX_DTYPES), **options)
+    return call(input, **options)
+
+
+def _converts(inputs: Inputs) -> Verify:
+    return (exact if "threshold" in inputs.kwargs else added(only_moves=True))(inputs)
 
 
 _VECTOR = Invalid(lambda draw: call(draw.tensor("input", (3,))), RuntimeError, names="input")
@@ -72,11 +94,28 @@ for _name, _layout in LAYOUTS.items():
         reference=partial(_converted, _layout),
         cases=partial(_conversion_cases, _name),
         dtypes=_SOME,
-        judge=added(only_moves=True),
+        judge=_converts,
         errors={**_BAD_INPUT, "vector": _VECTOR},
         typical=_typical,
         light=True,
     )
+
+
+built_in(
+    "sparse.drop_small",
+    reference=lambda input, threshold=0.0: _converted(input.layout, input, None, threshold),
+    cases=lambda draw: call(_with_small_entries(draw), draw.choice("threshold", _THRESHOLDS)),
+    dtypes=_SOME,
+    errors={
+        **_BAD_INPUT,
+        "dense": _DENSE,
+        "negative": Invalid(
+            lambda draw: call(cases.valid(draw, "input"), -1.0), ValueError, names="threshold"
+        ),
+    },
+    typical=_typical,
+    light=True,
+)
 
 
 def _transposed(input: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ from conformance import values
 from conformance.bounds import Answer, summed
 from conformance.draw import Draw
 from conformance.recipes import Arguments, Assembled, Recipe, call
-from conformance.spec import Invalid, built_in
+from conformance.spec import Invalid, StrictGradient, built_in
 from conformance.specs.sparse import cases as cases
 from conformance.specs.sparse import triples
 from conformance.specs.sparse.reference import (
@@ -34,6 +35,7 @@ from tuned_kernels.runtime.layout import ceil_div
 
 _SOME = (torch.float32, torch.bfloat16, torch.int32, torch.complex128)
 _FINITE = (values.normal, values.small_integers, values.ones)
+_SMALL = cases.ROWS[:6], cases.COLUMNS[:7]  # A gradient's reference is dense.
 
 
 def _stays_on_device(tensor: Tensor) -> bool:
@@ -58,13 +60,15 @@ def _line_lengths(answer: Answer, input: Tensor, other: Tensor) -> Tensor:
     return counts[:, None] if is_left and partner.ndim == 2 else counts
 
 
-def _dense_cases(widths: Sequence[int], draw: Draw) -> Arguments:
-    rows, inner = cases.shape(draw)
+def _dense_cases(widths: Sequence[int], draw: Draw, *, for_gradient: bool = False) -> Arguments:
+    rows, inner = cases.shape(draw, *_SMALL if for_gradient else ())
     width = [draw.size("width", widths, least=0, most=max(widths))] if widths else []
     is_flipped = draw.flag("dense first", one_in=4)
     size = (inner, rows) if is_flipped else (rows, inner)
     names = ("other", "input") if is_flipped else ("input", "other")
-    sparse = cases.matrix(draw, names[0], size, cases.SUMMED, repeated=_FINITE)
+    sparse = cases.matrix(
+        draw, names[0], size, _FINITE if for_gradient else cases.SUMMED, repeated=_FINITE
+    )
     shape, kind = (
         (inner, *width)[:: -1 if is_flipped else 1],
         draw.choice("values", (*_FINITE, values.spike)),
@@ -103,6 +107,9 @@ for _name, _widths, _dtypes in (
         reference=_times_dense,
         baseline=torch.matmul,
         cases=partial(_dense_cases, _widths),
+        gradient_cases=partial(_dense_cases, _widths, for_gradient=True),
+        dense_reference=torch.matmul,
+        strict_gradient=StrictGradient(()),
         dtypes=_dtypes,
         judge=added(_line_lengths),
         errors=_dense_errors(_widths),
@@ -146,6 +153,8 @@ built_in(
     reference=_spgemm,
     baseline=torch.matmul,
     cases=_spgemm_cases,
+    dense_reference=torch.matmul,
+    strict_gradient=StrictGradient(()),
     dtypes=_SOME,
     judge=added(),
     errors={
@@ -158,6 +167,57 @@ built_in(
         ),
     },
     typical=_spgemm_typical,
+    light=True,
+)
+
+
+def _sampled(
+    input: Tensor,
+    left: Tensor,
+    right: Tensor,
+    *,
+    by_columns: bool = False,
+    diagonals: tuple[int, int] | None = None,
+) -> Tensor:
+    pattern = summed_up(to_scipy(input))
+    rows, columns = pattern.tocoo().coords
+    first, second = (to_scipy(x).tocsr() for x in (left, right))
+    first, second = (
+        (first.T.conj().tocsr(), second.T.tocsr()) if by_columns else (first, second.conj())
+    )
+    lowest, highest = diagonals or (-math.inf, math.inf)
+    is_read = (lowest <= columns - rows) & (columns - rows <= highest)
+    sums = first[rows].multiply(second[columns]).sum(1) * is_read
+    index_dtype = index_dtype_of(input)
+    return to_torch(pattern._with_data(sums), input.layout, input.dtype, index_dtype, input.device)
+
+
+def _sampled_cases(draw: Draw) -> Arguments:
+    size, depth = cases.shape(draw, *_SMALL), cases.side(draw, "depth", (3, 1, 9, 40, 130, 0))
+    by_columns, is_sparse = draw.flag("by_columns"), draw.flag("sparse factors")
+    sides: list[object] = []
+    for name, side in zip(("left", "right"), size, strict=True):
+        shape = (depth, side) if by_columns else (side, depth)
+        sides.append(
+            cases.matrix(draw, name, shape, _FINITE) if is_sparse else draw.tensor(name, shape)
+        )
+    diagonals = draw.choice("diagonals", (None, (0, 1000), (-1000, -1)))
+    input = cases.matrix(draw, "input", size, _FINITE)
+    return call(input, *sides, by_columns=by_columns, diagonals=diagonals)
+
+
+def _sampled_typical(draw: Draw, rows: int, width: int) -> Arguments:
+    sides = draw.tensor("left", (rows, 32)), draw.tensor("right", (width, 32))
+    return call(cases.typical(draw, "input", rows, width), *sides)
+
+
+built_in(
+    "sparse.sampled_product",
+    reference=_sampled,
+    cases=_sampled_cases,
+    dtypes=(torch.float32, torch.complex128),
+    judge=added(),
+    typical=_sampled_typical,
     light=True,
 )
 

@@ -107,6 +107,13 @@ def _solve_triangular(
     return dense(solution, B.dtype, B.device)
 
 
+def _dense_solve_triangular(
+    A: Tensor, B: Tensor, *, check_errors: bool = True, **flags: bool
+) -> Tensor:
+    sides = B if B.ndim == 2 else B[:, None]
+    return torch.linalg.solve_triangular(A, sides, **flags).view_as(B)
+
+
 def _substitution_allowance(
     answer: Answer, A: Tensor, B: Tensor, *, upper: bool, unitriangular: bool = False, **_: bool
 ) -> Tensor:
@@ -132,6 +139,7 @@ def _triangular_cases(draw: Draw) -> Arguments:
 built_in(
     "sparse.solve_triangular",
     reference=_solve_triangular,
+    dense_reference=_dense_solve_triangular,
     cases=_triangular_cases,
     dtypes=_SOLVED,
     judge=within(_substitution_allowance, "M(A)⁻¹·(n + 8)·eps·|A|·|X|"),

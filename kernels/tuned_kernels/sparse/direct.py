@@ -71,12 +71,12 @@ class _Inverse(Operator):
         times = Product(
             matrix=self.matrix, is_transposed=self.is_transposed, is_conjugated=self.is_conjugated
         )
-        terms = [(-1, of_dense, result)]
+        terms = [(elementwise.neg(of_dense), result)]
         if len(dense) > len(result):
-            terms.append((1, elementwise.sub(dense, times(result)), self(of_dense)))
+            terms.append((elementwise.sub(dense, times(result)), self(of_dense)))
         elif len(dense) < len(result):
             unreached = elementwise.sub(grad, times.adjoint()(of_dense))
-            terms.append((1, self.adjoint()(result), unreached))
+            terms.append((self.adjoint()(result), unreached))
         return terms
 
 

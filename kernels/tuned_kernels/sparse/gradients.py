@@ -1,7 +1,7 @@
 """Autograd for products and solves, which are linear in their dense operand.
 
-A sparse matrix's gradient is the dense one on its pattern, as in `torch.sparse.mm`. It is coalesced,
-and has the matrix's layout. The engine in `gradients/` cannot serve, as it sees only dense parts.
+A sparse matrix's gradient is the dense one on its pattern, as in `torch.sparse.mm`. It is
+coalesced, and has the matrix's layout. The engine in `gradients/` sees only an op's dense operands.
 """
 
 from __future__ import annotations
@@ -9,23 +9,19 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from tuned_kernels import _torch_compat as compat
-from tuned_kernels import elementwise
+from tuned_kernels.layout import cat
 from tuned_kernels.runtime.public import never_compiled
-from tuned_kernels.sparse.entries import bits_for, entries_for
-from tuned_kernels.sparse.matrix import CSC, Matrix
-from tuned_kernels.sparse.steps import New, Step, summed_as
+from tuned_kernels.sparse.matrix import Matrix
+from tuned_kernels.sparse.sampling import conjugated, sampled_product
 
-_sample = Step("sparse.spmm/backward/sample_product", "sampling.cu")
-
-# (sign, left, right) stands for `sign * left @ right.mH`.
-Term = tuple[int, Tensor, Tensor]
+# (left, right) stands for `left @ right.mH`.
+Term = tuple[Tensor, Tensor]
 
 
 def needs_gradient(*operands: Any) -> bool:
@@ -38,10 +34,6 @@ def refuse_second_gradient(op: str) -> None:
             f"{op}: the gradient of a sparse matrix has no backward, so create_graph=True cannot "
             "be used while one requires grad"
         )
-
-
-def conjugated(tensor: Tensor) -> Tensor:
-    return elementwise.conj_physical(tensor) if tensor.is_complex() else tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,9 +64,9 @@ class Operator(ABC):
         return False
 
     @property
-    def diagonals(self) -> tuple[int, int]:
-        """The first and the last that it reads of `matrix`."""
-        return -self.matrix.form.rows, self.matrix.form.columns
+    def diagonals(self) -> tuple[int, int] | None:
+        """The first and the last that it reads of `matrix`, unless it reads all."""
+        return None
 
     @property
     def oriented(self) -> Matrix:
@@ -93,29 +85,18 @@ class Operator(ABC):
             return self.apply(dense)
         return conjugated(self.apply(conjugated(dense)))
 
-    def gradient(self, terms: Sequence[Term]) -> Tensor:
+    def gradient(self, source: Tensor, terms: Sequence[Term]) -> Tensor:
         """That of the sparse tensor, from that of M."""
-        matrix, (lowest, highest) = self.matrix, self.diagonals
-        entries, is_flipped = entries_for(matrix.form.layout, matrix), self.is_transposed
-        if matrix.form.layout == CSC:
-            is_flipped, lowest, highest = not is_flipped, -highest, -lowest
-        count, dtype = len(entries.keys), matrix.values.dtype
+        left, right = (_side_by_side(each) for each in zip(*terms, strict=True))
+        if self.is_transposed != self.is_conjugated:
+            left, right = conjugated(left), conjugated(right)
+        pair = (right, left) if self.is_transposed else (left, right)
+        return sampled_product(source, *pair, diagonals=self.diagonals)
 
-        def sampled(sign: int, *sides: Tensor) -> Tensor:
-            left, right = (x if x.ndim == 2 else x[:, None] for x in sides)
-            width, pair = left.shape[1], (right, left) if is_flipped else (left, right)
-            lane_bits = min(bits_for(width // 4), 5)
-            arguments = entries.keys, entries.column_bits, *pair, width, lane_bits
-            return _sample(
-                count << lane_bits,
-                (*arguments, sign, lowest, highest),
-                New(dtype, (count,)),
-                types=(summed_as(dtype),),
-            )
 
-        values = reduce(elementwise.add, (sampled(*term) for term in terms))
-        values = conjugated(values) if is_flipped != self.is_conjugated else values
-        return entries._replace(values=values).tensor(matrix.form, matrix.index_dtype)
+def _side_by_side(tensors: Sequence[Tensor]) -> Tensor:
+    matrices = [each if each.ndim == 2 else each[:, None] for each in tensors]
+    return cat(matrices, 1) if matrices[1:] else matrices[0]
 
 
 class _Applied(torch.autograd.Function):
@@ -130,12 +111,12 @@ class _Applied(torch.autograd.Function):
     @staticmethod
     @never_compiled
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        operator, (_, dense, result) = context.operator, context.saved_tensors
+        operator, (source, dense, result) = context.operator, context.saved_tensors
         _, needs_dense, needs_matrix = context.needs_input_grad
         if needs_matrix:
             refuse_second_gradient(operator.matrix.form.op)
         of_dense = operator.adjoint()(grad) if needs_dense or operator.solves else None
         if not needs_matrix:
             return None, of_dense, None
-        of_matrix = operator.gradient(operator.terms(dense, result, grad, of_dense))
+        of_matrix = operator.gradient(source, operator.terms(dense, result, grad, of_dense))
         return None, of_dense if needs_dense else None, of_matrix

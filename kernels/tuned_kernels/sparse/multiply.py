@@ -95,7 +95,7 @@ class Product(Operator):
         return op(self.oriented, dense, dense.dtype)
 
     def terms(self, dense: Tensor, result: Tensor, grad: Tensor, of_dense: Tensor) -> list[Term]:
-        return [(1, grad, dense)]
+        return [(grad, dense)]
 
 
 def _product(op: Multiply, rank: int, input: Tensor, other: Tensor) -> Tensor:

@@ -28,9 +28,10 @@ from tuned_kernels.scan import Offsets
 from tuned_kernels.sparse import row_lengths
 from tuned_kernels.sparse.entries import KEY, Entries, bits_for, by_rows, keys_of
 from tuned_kernels.sparse.formats import to_coo
-from tuned_kernels.sparse.gradients import conjugated, needs_gradient, refuse_second_gradient
+from tuned_kernels.sparse.gradients import needs_gradient, refuse_second_gradient
 from tuned_kernels.sparse.matrix import COO, CSC, Form, Matrix, Pattern, operation, vector
 from tuned_kernels.sparse.multiply import MULTIPLIED, check_inner_sizes
+from tuned_kernels.sparse.sampling import sampled_product
 from tuned_kernels.sparse.steps import HERE, New, Step, summed_as
 
 _OP = "sparse.spgemm"
@@ -43,7 +44,6 @@ _count_products = Step(f"{_OP}/count_products", "spgemm.cu")
 _offsets = Offsets(f"{_OP}/offsets")
 _expand = Step(f"{_OP}/expand", "spgemm.cu")
 _close_gaps = Step(f"{_OP}/close_gaps", "spgemm.cu")
-_sample = Step(f"{_OP}/backward/sample_sparse_product", "sampling.cu")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -185,36 +185,6 @@ def _by_sorting(form: Form, rows: Pattern, products: _Products, total: int) -> E
     return sums if terms.dtype == dtype else sums._replace(values=cast(sums.values, dtype))
 
 
-def _sampled(wanted: Matrix, left: Matrix, right: Matrix) -> Entries:
-    """`left @ right.mH` on the pattern of `wanted`."""
-    dtype = dtypes.accumulator(wanted.values.dtype)
-
-    def sorted_rows(matrix: Matrix) -> Matrix:
-        wide = matrix._replace(values=_as_dtype(matrix.values, dtype))
-        return Entries.of(wide).as_rows(matrix.form, torch.int32)
-
-    entries, (first, second) = Entries.of(wanted), map(sorted_rows, (left, right))
-    count, arguments = (
-        len(entries.keys),
-        (entries.keys, entries.column_bits, *first[:2], *second[:2]),
-    )
-    values = _sample(count, arguments, New(dtype, (count,)))
-    return entries._replace(values=_as_dtype(values, wanted.values.dtype))
-
-
-def _as_dtype(values: Tensor, dtype: torch.dtype) -> Tensor:
-    return values if values.dtype is dtype else cast(values, dtype)
-
-
-def _gradient(of: Matrix, left: Matrix, right: Matrix, *, is_conjugated: bool) -> Tensor:
-    if of.form.layout == CSC:
-        entries, is_conjugated = _sampled(of.transposed(), right, left), not is_conjugated
-    else:
-        entries = _sampled(of, left, right)
-    values = conjugated(entries.values) if is_conjugated else entries.values
-    return entries._replace(values=values).tensor(of.form, of.index_dtype)
-
-
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, input: Tensor, other: Tensor) -> Tensor:
@@ -225,19 +195,12 @@ class _Differentiable(torch.autograd.Function):
     @never_compiled
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         refuse_second_gradient(_OP)
-        left, right = _operands(*context.saved_tensors)
-        needs_left, needs_right = context.needs_input_grad
-        given = Matrix.of(_OP, "the gradient", grad if sparsity.is_sparse(grad) else to_coo(grad))
-        transposes = left.transposed(), given.transposed()
+        (input, other), (needs_input, needs_other) = context.saved_tensors, context.needs_input_grad
+        grad = grad if sparsity.is_sparse(grad) else to_coo(grad)
         return (
-            _gradient(left, given, right, is_conjugated=False) if needs_left else None,
-            _gradient(right, *transposes, is_conjugated=True) if needs_right else None,
+            sampled_product(input, grad, other) if needs_input else None,
+            sampled_product(other, input, grad, by_columns=True) if needs_other else None,
         )
-
-
-def _operands(input: Tensor, other: Tensor) -> tuple[Matrix, Matrix]:
-    left = Matrix.of(_OP, "input", input, MULTIPLIED, has_gradient=True)
-    return left, Matrix.of(_OP, "other", other, MULTIPLIED, has_gradient=True)
 
 
 @operation(gradient=NoRules.COMPOSED)
@@ -252,7 +215,9 @@ def spgemm(input: Tensor, other: Tensor) -> Tensor:
 
 
 def _spgemm(input: Tensor, other: Tensor) -> Tensor:
-    left, right = _operands(input, other)
+    left, right = (
+        Matrix.of(_OP, *each, MULTIPLIED) for each in (("input", input), ("other", other))
+    )
     left.check_partner("other", right.values)
     check_inner_sizes(_OP, input, other)
     layout, shape = input.layout, (left.form.rows, right.form.columns)

@@ -122,7 +122,7 @@ class Step(Op[StepProblem]):
         return StepProblem(
             output=outputs[0],
             others=tuple(outputs[1:]),
-            kernel=instantiate(self.name.rpartition("/")[2], *types, *typed),
+            kernel=instantiate(self.name.partition("/")[2], *types, *typed),
             items=items,
             arguments=tuple(arguments),
             cleared=tuple(out for out, new in zip(outputs, results, strict=True) if new.is_cleared),

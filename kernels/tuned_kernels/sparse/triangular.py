@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from tuned_kernels.elementwise import neg
 from tuned_kernels.runtime import sparsity
 from tuned_kernels.runtime.arguments import Argument, i64, u32
 from tuned_kernels.runtime.gradient import NoRules
@@ -134,7 +135,7 @@ class _TriangularInverse(Operator):
         return solution
 
     def terms(self, dense: Tensor, result: Tensor, grad: Tensor, of_dense: Tensor) -> list[Term]:
-        return [(-1, of_dense, result)]
+        return [(neg(of_dense), result)]
 
 
 @operation(gradient=NoRules.COMPOSED)

@@ -209,10 +209,10 @@ def test_matmul_picks_the_sparse_product(device):
         kernels.matmul(matrix, a, out=a.clone())
 
 
-def test_a_matrix_that_requires_grad_is_refused(device):
+def test_an_op_with_no_gradient_refuses_a_matrix_that_requires_one(device):
     matrix = torch.eye(2, device=device).to_sparse_csr().requires_grad_()
-    with pytest.raises(RuntimeError, match="input requires grad"):
-        sparse.spmv(matrix, torch.ones(2, device=device))
+    with pytest.raises(RuntimeError, match="A requires grad"):
+        sparse.cg(matrix, torch.ones(2, device=device))
 
 
 def test_a_pivot_that_elimination_spoils_is_named(device):
@@ -362,6 +362,7 @@ def test_a_bad_sparse_argument_is_named(change):
         ("spmv", {"input": MATRIX | {"longest_row": 30}, "other": VECTOR}),
         ("spgemm", {"input": MATRIX, "other": MATRIX}),
         ("solve_triangular", {"A": MATRIX, "B": VECTOR, "upper": True}),
+        ("splu", {"A": MATRIX}),
         ("cg", {"A": MATRIX, "b": VECTOR, "rtol": 0.01}),
     ],
 )
@@ -372,7 +373,7 @@ def test_the_tuner_checks_and_times_a_sparse_call(op, args, device):
         space = timer.open(entry)[-1]
         forced = ForcedConfig(space.info.key.op, space.incumbent.variant, space.incumbent.config)
         assert timer.admit(entry, forced).status == timer.measure(entry, math.inf).status == "timed"
-        assert (timer.race(entry, [forced]).torch_us is None) == (op in ("solve_triangular", "cg"))
+        assert (timer.race(entry, [forced]).torch_us is None) == (op not in ("spmv", "spgemm"))
         measurements = [timer.confirm(each, forced).status for each in timer.nearby(entry)[0][:3]]
     assert measurements == ["timed"] * len(measurements)
 
@@ -395,3 +396,10 @@ def test_the_reference_for_large_matrices_agrees_with_scipy(name, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(products, "_stays_on_device", lambda tensor: True)
             trial.run(spec.reference, poison=None)
+
+
+def test_a_threshold_compares_as_torch_does(device):
+    x = torch.tensor([[0.1, -0.1, 0.10000001, math.nan, 0]], device=device)
+    assert listed(sparse.to_csr(x, threshold=0.1))[1] == [2, 3]
+    whole = torch.tensor([[-(2**63), 2**53, 2**53 + 1]], device=device).to_sparse_csr()
+    assert listed(sparse.drop_small(whole, 2**53))[1] == [0, 2]

@@ -8,10 +8,11 @@ import numpy
 from numpy.typing import NDArray
 
 Integers: TypeAlias = NDArray[Any]
+_SHORT_ROW, _LONG_COLUMN = 32, 512
 
 
 class Places(NamedTuple):
-    """Distinct places, of a matrix with at least as many rows as columns."""
+    """Distinct places. A matrix that is factored has at least as many rows as columns."""
 
     shape: tuple[int, int]
     rows: Integers
@@ -36,33 +37,75 @@ def starts_of(sizes: Integers) -> Integers:
 
 
 def matched_rows(places: Places) -> Integers:
-    """A row of its own for as many columns as can have one, and -1 for the others."""
-    from scipy.sparse.csgraph import maximum_bipartite_matching
+    """A row of its own for as many columns as can have one, and -1 for the others.
 
-    if numpy.count_nonzero(places.rows == places.columns) == places.shape[1]:
-        return numpy.arange(places.shape[1])
-    graph = places.as_scipy(numpy.ones(len(places.rows), numpy.int8)).tocsr()
-    return numpy.asarray(maximum_bipartite_matching(graph, "row"), numpy.int64)
+    It is a flow from the columns to the rows, by Dinic's method. SciPy's own matching can take
+    minutes on a mesh whose rows are shuffled.
+    """
+    from scipy.sparse.csgraph import maximum_flow
+
+    (height, count), rows, columns = places
+    if numpy.count_nonzero(rows == columns) == count:
+        return numpy.arange(count)
+    source, sink = count + height, count + height + 1
+    edges = Places(
+        (sink + 1, sink + 1),
+        numpy.concatenate((numpy.full(count, source), columns, numpy.arange(count, source))),
+        numpy.concatenate((numpy.arange(count), count + rows, numpy.full(height, sink))),
+    )
+    graph = edges.as_scipy(numpy.ones(len(edges.rows), numpy.intc)).tocsr()
+    flow = maximum_flow(graph, source, sink, method="dinic").flow[:count].tocoo()
+    matched, is_used = numpy.full(count, -1), flow.data > 0
+    matched[flow.row[is_used]] = flow.col[is_used] - count
+    return matched
 
 
 def column_order(places: Places, matched: Integers) -> Integers:
-    """COLAMD's order, as a postorder of its elimination tree.
+    """COLAMD's order, as a postorder of its elimination tree."""
+    height, count = places.shape
+    if height == count:
+        return _colamd(count, inverse(matched)[places.rows], places.columns)
+    # A tall matrix becomes [[1, 0], [A, 1]], which joins no columns that A does not. But each new
+    # column costs COLAMD the lengths of its row's columns, so long ones are left out and go last.
+    (height, _), rows, columns = _with_fewer_rows(places)
+    is_long = numpy.bincount(columns, minlength=count) > _LONG_COLUMN
+    is_kept = ~is_long[columns]
+    order = _colamd(count + height, count + rows[is_kept], columns[is_kept])
+    order = order[order < count]
+    return order[is_long[order].argsort(stable=True)]
 
-    SciPy offers it only as a part of a factorisation. So it is given a square matrix of the same
-    pattern whose incomplete factors are its diagonal, which takes no time to find. Each unmatched
-    row gets a column to itself, and that joins no columns which the row does not join already.
+
+def _with_fewer_rows(places: Places) -> Places:
+    """A pattern with the same AᴴA: if that is smaller, short rows become their pairs of columns."""
+    (height, count), rows, columns = places
+    is_short = numpy.bincount(rows)[rows] <= _SHORT_ROW
+    short = Places(places.shape, rows[is_short], columns[is_short])
+    matrix = short.as_scipy(numpy.ones(len(short.rows), bool)).tocsr()
+    first, second = (matrix.T @ matrix).tocoo().coords
+    first, second = first[first < second], second[first < second]
+    if 2 * len(first) >= len(short.rows):
+        return places
+    pairs = height + numpy.arange(len(first))
+    return Places(
+        (height + len(pairs), count),
+        numpy.concatenate((rows[~is_short], pairs, pairs)),
+        numpy.concatenate((columns[~is_short], first, second)),
+    )
+
+
+def _colamd(side: int, rows: Integers, columns: Integers) -> Integers:
+    """Of a square pattern, to which the diagonal is added.
+
+    SciPy offers it only as a part of a factorisation. So it is given the identity with zeros in the
+    other places, whose incomplete factors take no time to find.
     """
     from scipy.sparse.linalg import spilu
 
-    side, count = places.shape
-    spare = numpy.ones(side, bool)
-    spare[matched] = False
-    rows = inverse(numpy.concatenate((matched, spare.nonzero()[0])))[places.rows]
-    is_off, diagonal = rows != places.columns, numpy.arange(side)
+    is_off, diagonal = rows != columns, numpy.arange(side)
     square = Places(
         (side, side),
         numpy.concatenate((diagonal, rows[is_off])),
-        numpy.concatenate((diagonal, places.columns[is_off])),
+        numpy.concatenate((diagonal, columns[is_off])),
     )
     values = numpy.zeros(len(square.rows), numpy.float32)
     values[:side] = 1
@@ -76,5 +119,4 @@ def column_order(places: Places, matched: Integers) -> Integers:
         relax=1,
         panel_size=1,
     )
-    order = inverse(factors.perm_c.astype(numpy.int64))
-    return order[order < count]
+    return inverse(factors.perm_c.astype(numpy.int64))

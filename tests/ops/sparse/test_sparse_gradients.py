@@ -1,0 +1,66 @@
+"""What gradient cases cannot say: torch's own sparse tensors as leaves, and second gradients."""
+
+import pytest
+import torch
+
+from tuned_kernels import sparse
+
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse (CSR|CSC|invariant)")
+
+
+@pytest.fixture
+def dense(device):
+    return torch.tensor([[0.0, 2, 1], [1, 1, 0], [3, 0, 1]], device=device)
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_leaf_gets_the_gradient_that_torch_sparse_mm_gives(layout, dense):
+    ours, theirs = (dense.to_sparse(layout=layout).requires_grad_() for _ in range(2))
+    sparse.spmm(ours, dense).square().sum().backward()
+    torch.sparse.mm(theirs, dense).square().sum().backward()
+    torch.testing.assert_close(ours.grad, theirs.grad)
+
+
+def test_gradients_pass_through_a_sparse_product_and_reused_factors(dense):
+    def loss(solve, matrix):
+        return solve(matrix, dense[0]).square().sum()
+
+    def ours(matrix, b):
+        factors = sparse.splu(sparse.spgemm(matrix, matrix))
+        return factors.solve(factors.solve(b), "T")
+
+    def theirs(matrix, b):
+        return torch.linalg.solve((matrix @ matrix).T, torch.linalg.solve(matrix @ matrix, b))
+
+    leaf = dense.clone().requires_grad_()
+    (got,) = torch.autograd.grad(loss(ours, leaf.to_sparse()), leaf)
+    (expected,) = torch.autograd.grad(loss(theirs, leaf), leaf)
+    torch.testing.assert_close(got.to_dense(), expected * (dense != 0))
+
+
+def test_a_second_gradient_is_right_in_the_dense_operand_and_refused_in_the_matrix(dense):
+    def twice(solve, matrix):
+        b = dense[0].clone().requires_grad_()
+        (first,) = torch.autograd.grad(solve(matrix, b).pow(3).sum(), b, create_graph=True)
+        return torch.autograd.grad(first.sum(), b)
+
+    A = dense.to_sparse_csr()
+    torch.testing.assert_close(twice(sparse.spsolve, A), twice(torch.linalg.solve, dense))
+    with pytest.raises(RuntimeError, match="create_graph=True cannot be used"):
+        twice(sparse.spsolve, A.requires_grad_())
+
+
+def test_a_matrix_that_was_written_after_a_product_is_noticed(dense):
+    A, x = dense.to_sparse_csr(), dense[0].clone().requires_grad_()
+    y = sparse.spmv(A, x)
+    A.values().mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_the_parts_of_qr_refuse_a_gradient(dense):
+    factors = sparse.qr(dense.to_sparse_csr().requires_grad_())
+    with pytest.raises(RuntimeError, match="A requires grad, and R has no backward"):
+        _ = factors.R
+    with pytest.raises(RuntimeError, match="A requires grad, and apply_q has no backward"):
+        factors.apply_q(dense)
