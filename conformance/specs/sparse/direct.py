@@ -52,8 +52,16 @@ def _solve(A: Tensor, B: Tensor, *, rtol: float | None = None) -> Tensor:
     return dense(_solved(_on_host(A), array(B)), B.dtype, B.device)
 
 
-def _dense_solve(A: Tensor, B: Tensor, *, rtol: float | None = None) -> Tensor:
-    return torch.linalg.pinv(A) @ B
+def _dense_lstsq(A: Tensor, B: Tensor, *, rtol: float | None = None) -> Tensor:
+    """Reflectors spread their rounding along a whole column, and so must these steps."""
+    with compat.disable_current_modes():
+        generator = torch.Generator().manual_seed(0)
+        mixing = torch.linalg.qr(
+            torch.randn([max(A.shape)] * 2, generator=generator, dtype=A.dtype)
+        ).Q
+    if len(A) < A.shape[1]:
+        return mixing @ (torch.linalg.pinv(A @ mixing) @ B)
+    return torch.linalg.pinv(mixing @ A) @ (mixing @ B)
 
 
 def _errors_of(matrix: Any, size: float, given: Any, x: Any) -> dict[str, Any]:
@@ -126,7 +134,8 @@ def _uses(has_product: bool, A: Tensor, **options: Any) -> Tensor:
 
 def _dense_uses(has_product: bool, A: Tensor, **options: Any) -> Tensor:
     (rows, columns), fixed = (_probe(A, each) for each in A.shape), A.detach()
-    results = _dense_solve(A.mH, columns), _dense_solve(fixed, rows), fixed @ columns
+    solve = _dense_lstsq if has_product else torch.linalg.solve
+    results = solve(A.mH, columns), solve(fixed, rows), fixed @ columns
     return torch.cat(results[: 2 + has_product])
 
 
@@ -236,7 +245,7 @@ for _name, _form, _dtypes in (("spsolve", "square", _OTHERS), ("lstsq", "any", _
     built_in(
         f"sparse.{_name}",
         reference=_solve,
-        dense_reference=_dense_solve,
+        dense_reference=_dense_lstsq if _name == "lstsq" else torch.linalg.solve,
         cases=partial(_solve_cases, _form, _name == "lstsq"),
         gradient_cases=partial(_solve_cases, _form, True),
         dtypes=_dtypes,

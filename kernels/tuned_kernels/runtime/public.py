@@ -109,6 +109,21 @@ def _public(
     return public
 
 
+def between_graphs(method: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """For a method of what an untraceable operation returns, such as a sparse matrix's factors."""
+
+    @wraps(method)
+    def public(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        if is_compiling() or _compiles_frames():
+            from tuned_kernels.runtime.planning.dynamo import untraced_method
+
+            return untraced_method(method, *args, **kwargs)
+        return method(*args, **kwargs)
+
+    public.__code__ = public.__code__.replace(co_name=method.__name__)  # type: ignore[attr-defined]
+    return public
+
+
 def never_compiled(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """For what torch calls back between graphs. `torch.compiler.disable` would cost each call."""
     skip = compat.FrameAction.SKIP

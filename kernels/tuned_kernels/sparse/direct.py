@@ -15,6 +15,7 @@ from tuned_kernels.layout import full
 from tuned_kernels.runtime.arguments import f64
 from tuned_kernels.runtime.gradient import NoRules
 from tuned_kernels.runtime.parsing import detached, real
+from tuned_kernels.runtime.public import between_graphs
 from tuned_kernels.runtime.sources import WARP
 from tuned_kernels.sparse.entries import KEY, Entries, bits_for, marked, take
 from tuned_kernels.sparse.gradients import Operator, Term, needs_gradient
@@ -115,6 +116,7 @@ class _Factors:
         """How many numbers the two factors store, with the zeros in their dense blocks."""
         return self._inverse.structure.sizes.stored
 
+    @between_graphs
     def solve(self, B: Tensor, trans: Trans = "N") -> Tensor:
         """The X of `A @ X = B`, for a dense vector or matrix B. It does not wait for the GPU.
 
@@ -129,6 +131,7 @@ class _Factors:
         flags = {"is_transposed": trans != "N", "is_conjugated": trans == "H"}
         return _Inverse(**vars(inverse) | flags)(B, self._source)
 
+    @between_graphs
     def refactor(self, A: Tensor) -> Self:
         """The factors of another matrix with the same pattern, without its analysis on the host.
 
@@ -159,11 +162,13 @@ class QR(_Factors):
     """The factors that `qr` returns: `A[:, permutation]` is `Q @ R`."""
 
     @property
+    @between_graphs
     def permutation(self) -> Tensor:
         """The order of the columns, as int64."""
         return elementwise.cast(self._inverse.structure.tables.column_order, torch.int64)
 
     @property
+    @between_graphs
     def R(self) -> Tensor:
         """The square upper triangle as CSR, without its zeros. Each use makes it anew."""
         self._refuse_gradient("R", None)
@@ -175,6 +180,7 @@ class QR(_Factors):
         entries = Entries((side, side), keys, take(stored, kept)).sorted()
         return entries.tensor(inverse.matrix.form._replace(layout=CSR), inverse.matrix.index_dtype)
 
+    @between_graphs
     def apply_q(self, B: Tensor, *, adjoint: bool = False) -> Tensor:
         """`Q @ B`, or `Q.mH @ B`. Q has the shape of A and is dense, so it is never formed."""
         _check_sides(self._inverse.matrix, B, self.shape[not adjoint])

@@ -105,6 +105,12 @@ def test_new_values_get_new_pivots_and_no_new_analysis(device):
         factors.solve(b, "C")
 
 
+def test_factors_run_between_compiled_graphs(device):
+    factors = sparse.splu(csr([[0, 2], [4, 0]], device, torch.float32))
+    step = torch.compile(lambda b: factors.solve(b * 2) + factors.shape[0], backend="eager")
+    assert step(torch.tensor([1.0, 4.0], device=device)).tolist() == [4, 3]
+
+
 def test_fill_that_cannot_fit_is_refused_before_it_is_listed(device):
     side = 1 << 19
     tall = scipy.sparse.vstack((scipy.sparse.eye_array(side), numpy.ones((1, side))))

@@ -5,6 +5,7 @@ The next stage runs that call on tensors without data, and `integration/compile/
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,3 +30,8 @@ def untraced(name: str, /, *args: Any, **kwargs: Any) -> Any:
     if observers:
         return observed(name, function, function, args, kwargs)
     return function(*args, **kwargs)
+
+
+@torch.compiler.disable(reason="a graph cannot hold a sparse tensor")  # type: ignore[untyped-decorator]
+def untraced_method(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return method(*args, **kwargs)

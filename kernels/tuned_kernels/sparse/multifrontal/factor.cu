@@ -43,7 +43,7 @@ INLINE void gather(const Structure& structure, const Front& front, const i32* co
 // A pivot fails if it is zero, or no larger than its column's element of `floors`. `failure` starts
 // as zero, and ends as the number of columns from the first such to the end of `column_order`.
 template <typename Factors, typename Values, typename Floors>
-__global__ void __launch_bounds__(MOST_THREADS)
+__global__ void __launch_bounds__(MOST_THREADS, 1)
     factor(Structure structure, Values values, Floors floors, Factors factors,
            typename Factors::T* workspace, u64* counters, i64* failure, i64 all_columns) {
   using T = typename Factors::T;

@@ -165,7 +165,7 @@ class _Levels(Variant[_PassProblem]):
         return {"threads": problem.usual_threads, "columns": 4 if problem.width > 8 else 1}
 
     def allows(self, problem: _PassProblem, config: Config) -> bool:
-        return bool(config["columns"] <= problem.width)
+        return bool(config["columns"] <= max(problem.width, 1))
 
     def scratch(self, problem: _PassProblem, config: Config) -> list[int]:
         columns = ceil_div(problem.width, config["columns"]) * config["columns"]

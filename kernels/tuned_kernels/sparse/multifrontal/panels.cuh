@@ -17,7 +17,7 @@ struct Panel {
 template <int W, typename T, typename Left, typename Right>
 INLINE void subtract_product(Dense<T> strip, i32 begin, i32 end, i32 depth, Left left,
                              Right right) {
-  constexpr int IN_FLIGHT = W * sizeof(T) > 128 ? 2 : W > 4 ? 4 : 8;
+  constexpr int IN_FLIGHT = W * sizeof(T) > 128 ? 2 : W * sizeof(T) > 32 ? 4 : 8;
   for (i32 i = begin + threadIdx.x; i < end; i += blockDim.x) {
     auto sums = unrolled<W>([&](int w) { return strip(i, w); });
 #pragma unroll IN_FLIGHT

@@ -104,7 +104,7 @@ struct Visit {
 };
 
 template <int W, typename Given, typename Factors>
-__global__ void __launch_bounds__(MOST_THREADS)
+__global__ void __launch_bounds__(MOST_THREADS, 2)
     eliminate(Structure structure, Sides<Given> sides, Factors factors) {
   __shared__ Head<typename Factors::T, W> head;
   const Visit<W, Given> visit(structure, sides, true);
@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(MOST_THREADS)
 }
 
 template <int W, typename Given, typename Factors>
-__global__ void __launch_bounds__(MOST_THREADS)
+__global__ void __launch_bounds__(MOST_THREADS, 2)
     eliminate_adjoint(Structure structure, Sides<Given> sides, Factors factors, i64 empty_rows) {
   using T = typename Factors::T;
   __shared__ Head<T, W> head;
@@ -144,7 +144,7 @@ __global__ void __launch_bounds__(MOST_THREADS)
 }
 
 template <int W, typename Given>
-__global__ void __launch_bounds__(MOST_THREADS)
+__global__ void __launch_bounds__(MOST_THREADS, 2)
     substitute(Structure structure, Sides<Given> sides, typename Given::Element* factors) {
   using T = typename Given::Element;
   __shared__ Head<T, W> head;
@@ -168,7 +168,7 @@ __global__ void __launch_bounds__(MOST_THREADS)
 }
 
 template <int W, typename Given>
-__global__ void __launch_bounds__(MOST_THREADS)
+__global__ void __launch_bounds__(MOST_THREADS, 2)
     substitute_adjoint(Structure structure, Sides<Given> sides, typename Given::Element* factors) {
   using T = typename Given::Element;
   __shared__ Head<T, W> head;
