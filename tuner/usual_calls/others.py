@@ -98,6 +98,6 @@ def _sparse() -> Iterator[Entry]:
     yield entry("sparse.coalesce", replace(graph, layout=torch.sparse_coo))
     yield entry("sparse.solve_triangular", grid, single(1 << 18), upper=False)
     yield entry("sparse.ilu0", csr(1 << 16, 5, 5))
-    yield entry("sparse.spsolve", csr(1 << 14, 5, 5), single(1 << 14))
+    yield entry("sparse.splu", csr(1 << 14, 5, 5))
     tall = replace(csr(1 << 15, 3, 3), shape=(1 << 15, 1 << 14)).fitted()
     yield entry("sparse.lstsq", tall, single(1 << 15))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 import numpy
@@ -128,8 +128,8 @@ class _Factors:
                 f'{inverse.matrix.form.op}: trans is {trans!r}, and must be "N", "T" or "H"'
             )
         _check_sides(inverse.matrix, B, self.shape[trans != "N"])
-        flags = {"is_transposed": trans != "N", "is_conjugated": trans == "H"}
-        return _Inverse(**vars(inverse) | flags)(B, self._source)
+        inverse = replace(inverse, is_transposed=trans != "N", is_conjugated=trans == "H")
+        return inverse(B, self._source)
 
     @between_graphs
     def refactor(self, A: Tensor) -> Self:

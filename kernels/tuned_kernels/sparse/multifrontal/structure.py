@@ -61,7 +61,7 @@ class Structure:
             )
         keys, bits = keys_on_host(entries), entries.column_bits
         if not columns:
-            sizes, tables = _NO_SIZES, Tables._make([keys] * len(Tables._fields))
+            sizes, tables = _NO_SIZES, Tables(*[keys] * len(Tables._fields))
         else:
             places = Places(entries.shape, keys >> bits, keys & (1 << bits) - 1)
             matched = matched_rows(places)
@@ -72,7 +72,7 @@ class Structure:
             sizes, tables = analyse(
                 places, matched, stretches=not method.is_orthogonal, admit=admit
             )
-        moved = Tables._make(_on_device(each, values.device) for each in tables)
+        moved = Tables(*(_on_device(each, values.device) for each in tables))
         return cls(form, is_transposed, method, keys, sizes, moved)
 
     @property
