@@ -61,11 +61,11 @@ def files() -> dict[Path, str]:
     ]
     wanted = {PACKAGE: exported}
     for family in families():
-        # A family such as `special` is itself a public namespace.
-        listed = (
-            x for name, x in homes().items() if not ("." in name and DECLARED[name].is_internal)
+        # A namespace is itself public, so it leaves out what is internal.
+        shown = (
+            x for name, x in homes().items() if "." not in name or not DECLARED[name].is_internal
         )
-        own = (home for home in listed if home.family == family)
+        own = (home for home in shown if home.family == family)
         wanted[PACKAGE / family] = [(home.module, home.attribute) for home in own]
     paths = {folder / "__init__.py": imports for folder, imports in wanted.items()}
     return {path: _rewritten(path, imports) for path, imports in paths.items()}

@@ -2,7 +2,16 @@
 
 # `make generate` adds the imports of new operations, and writes `__all__`.
 from tuned_kernels.sparse.arithmetic import add, div, mul, sub
-from tuned_kernels.sparse.formats import coalesce, to_coo, to_csc, to_csr, to_dense, transpose
+from tuned_kernels.sparse.direct import LU, QR, lstsq, qr, splu, spsolve
+from tuned_kernels.sparse.formats import (
+    coalesce,
+    drop_small,
+    to_coo,
+    to_csc,
+    to_csr,
+    to_dense,
+    transpose,
+)
 from tuned_kernels.sparse.multiply import spmm, spmv
 from tuned_kernels.sparse.pruned import Pruned, matmul_24, prune_24, to_dense_24
 from tuned_kernels.sparse.solvers import Solution, bicgstab, cg, gmres
@@ -11,6 +20,8 @@ from tuned_kernels.sparse.summaries import count_nonzero, diagonal, sum
 from tuned_kernels.sparse.triangular import Factors, ic0, ilu0, solve_triangular
 
 __all__ = [
+    "LU",
+    "QR",
     "Factors",
     "Pruned",
     "Solution",
@@ -21,16 +32,21 @@ __all__ = [
     "count_nonzero",
     "diagonal",
     "div",
+    "drop_small",
     "gmres",
     "ic0",
     "ilu0",
+    "lstsq",
     "matmul_24",
     "mul",
     "prune_24",
+    "qr",
     "solve_triangular",
     "spgemm",
+    "splu",
     "spmm",
     "spmv",
+    "spsolve",
     "sub",
     "sum",
     "to_coo",

@@ -17,16 +17,21 @@ from tuned_kernels.elementwise import cast
 from tuned_kernels.runtime import dtypes, sparsity
 from tuned_kernels.runtime.arguments import pointer, u32
 from tuned_kernels.runtime.backends.devices import backend_for
+from tuned_kernels.runtime.gradient import NoRules
 from tuned_kernels.runtime.layout import ceil_div, power_of_two
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo, require_tensor
+from tuned_kernels.runtime.public import never_compiled
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Features, Problem, Variant
 from tuned_kernels.scan import Offsets
 from tuned_kernels.sparse import row_lengths
 from tuned_kernels.sparse.entries import KEY, Entries, bits_for, by_rows, keys_of
+from tuned_kernels.sparse.formats import to_coo
+from tuned_kernels.sparse.gradients import needs_gradient, refuse_second_gradient
 from tuned_kernels.sparse.matrix import COO, CSC, Form, Matrix, Pattern, operation, vector
 from tuned_kernels.sparse.multiply import MULTIPLIED, check_inner_sizes
+from tuned_kernels.sparse.sampling import sampled_product
 from tuned_kernels.sparse.steps import HERE, New, Step, summed_as
 
 _OP = "sparse.spgemm"
@@ -180,12 +185,36 @@ def _by_sorting(form: Form, rows: Pattern, products: _Products, total: int) -> E
     return sums if terms.dtype == dtype else sums._replace(values=cast(sums.values, dtype))
 
 
-@operation
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, input: Tensor, other: Tensor) -> Tensor:
+        context.save_for_backward(input, other)
+        return _spgemm(input, other)
+
+    @staticmethod
+    @never_compiled
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        refuse_second_gradient(_OP)
+        (input, other), (needs_input, needs_other) = context.saved_tensors, context.needs_input_grad
+        grad = grad if sparsity.is_sparse(grad) else to_coo(grad)
+        return (
+            sampled_product(input, grad, other) if needs_input else None,
+            sampled_product(other, input, grad, by_columns=True) if needs_other else None,
+        )
+
+
+@operation(gradient=NoRules.COMPOSED)
 def spgemm(input: Tensor, other: Tensor) -> Tensor:
     """The product of two sparse matrices, coalesced and in the layout of `input`.
 
     It has an entry wherever two stored entries meet, even if their products cancel.
     """
+    if needs_gradient(input, other):
+        return _Differentiable.apply(input, other)  # type: ignore[no-untyped-call]
+    return _spgemm(input, other)
+
+
+def _spgemm(input: Tensor, other: Tensor) -> Tensor:
     left, right = (
         Matrix.of(_OP, *each, MULTIPLIED) for each in (("input", input), ("other", other))
     )
