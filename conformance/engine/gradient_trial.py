@@ -75,9 +75,9 @@ class GradientTrial:
             args, kwargs = self._made(given.__getitem__, in_place=True)
             with self._tracker:
                 result = self._subject.function(*args, **kwargs)
-                results = as_outputs(
-                    with_writes(result, written_by(self._subject.spec, args, kwargs))
-                )
+                with compat.disable_current_modes():  # These copies are not the kernel's work.
+                    result = with_writes(result, written_by(self._subject.spec, args, kwargs))
+                results = as_outputs(result)
                 self._results = results
                 self._indices = [each for each in results if not is_inexact(each)]
                 results = tuple(filter(has_gradient, results))[self._backward.results]

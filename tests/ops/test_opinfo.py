@@ -20,7 +20,6 @@ ENTRIES_LEFT_OUT |= {
 }
 ARGUMENTS_REFUSED = {
     ("embedding", "max_norm"): "it would rewrite weight",
-    ("cross_entropy", "weight"): "it is for a language model's classes",
 }
 ARGUMENTS_DROPPED = {
     (name, "requires_grad"): "creation ops take only dtype, device and out"
@@ -55,8 +54,6 @@ def call(function, sample):
 
 
 def is_refused(name, sample):
-    if name == "cross_entropy" and sample.args[0].is_floating_point():
-        return True  # Its targets are probabilities.
     return any((name, argument) in ARGUMENTS_REFUSED for argument in sample.kwargs)
 
 

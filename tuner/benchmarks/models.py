@@ -1,4 +1,4 @@
-"""The ops that complete a language model, and the fused gradients, beside autograd's steps."""
+"""The ops that complete a model, and the fused gradients, beside autograd's steps."""
 
 from __future__ import annotations
 
@@ -45,7 +45,41 @@ def _norm_gradients(grad: Tensor, input: Tensor, shape: tuple[int], weight: Tens
     return _aten.native_layer_norm_backward(grad, input, shape, *statistics, weight, weight, wanted)
 
 
+def _images(t: Tensors) -> Tensor:
+    return t.randn(64, 56, 56, 256).permute(0, 3, 1, 2)
+
+
+def _by_channel(t: Tensors, channels: int = 256) -> list[Tensor]:
+    """A mean, a spread, a weight and a bias, in float32 as under autocast."""
+    return [t.randn(channels, dtype=torch.float32).abs() for _ in range(4)]
+
+
+def _batch_norm_gradients(grad: Tensor, input: Tensor, *vectors: Tensor) -> object:
+    """The deviation stands in for its inverse, which PyTorch would have saved."""
+    mean, spread, weight, _ = vectors
+    wanted = [True] * 3
+    return _aten.native_batch_norm_backward(
+        grad, input, weight, None, None, mean, spread, True, 1e-5, wanted
+    )
+
+
 ROWS = [
+    Benchmark(
+        "batch_norm", "batch_norm", lambda t: call(_images(t), *_by_channel(t), True), speedup=2.3
+    ),
+    Benchmark(
+        "batch_norm backward",
+        "channel_norm_backward",
+        lambda t: call(_images(t), _images(t), *_by_channel(t)),
+        speedup=1.5,
+        baseline=_batch_norm_gradients,
+    ),
+    _AHEAD(
+        "batch_norm_act",
+        "batch_norm_act",
+        lambda t: call(_images(t), *_by_channel(t), True, residual=_images(t)),
+    ),
+    _AHEAD("group_norm_act", "group_norm_act", lambda t: call(t.randn(8, 320, 64, 64), 32)),
     _AHEAD("cross_entropy", "cross_entropy", lambda t: call(*_loss(t)), baseline=F.cross_entropy),
     _AHEAD(
         "cross_entropy backward",
@@ -68,5 +102,6 @@ ROWS = [
         baseline=_gate_gradients,
     ),
     HostCost("cross_entropy", "cross_entropy", lambda t: call(*_loss(t, 8, 8))),
+    HostCost("batch_norm", "batch_norm", lambda t: call(t.randn(8, 8), *_by_channel(t, 8), True)),
     HostCost("rope", "rope", lambda t: _heads(t, 1, 1)),
 ]

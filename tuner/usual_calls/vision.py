@@ -22,6 +22,10 @@ def calls() -> Iterator[Entry]:
     yield entry("linear", x, half(384, 96), half(384))
     yield entry("linear", hidden, half(96, 384), half(96))
     yield entry("cross_entropy", half(1024, 1000), indices(1024))
+    for target in (indices(1024), single(1024, 1000)):  # The second is after mixup.
+        loss = half(1024, 1000), target
+        yield entry("cross_entropy", *loss, label_smoothing=0.1)
+        yield entry("cross_entropy_backward", single(), *loss, single(), label_smoothing=0.1)
     yield entry("conv2d", single(_BATCH, 128, 28, 28), single(128, 128, 3, 3), padding=1)
     # Whisper's first layer, over a spectrogram.
     yield entry("conv1d", half(16, 80, 3000), half(768, 80, 3), half(768), padding=1)
@@ -37,6 +41,8 @@ def _with_images(layout: torch.memory_format) -> Iterator[Entry]:
         x = maps(_BATCH, channels, side)
         yield entry("conv2d", x, maps(channels, channels, 3), padding=1)
         yield entry("conv2d", x, maps(4 * channels, channels, 1))
+    for channels, side in ((64, 56), (256, 56), (1024, 14), (2048, 7)):
+        yield from _batch_norms(maps(_BATCH, channels, side), has_residual=channels > 64)
     yield entry("mean", maps(_BATCH, 2048, 7), (2, 3))
     # ConvNeXt-T: its first and third stages.
     for channels, side in ((96, 56), (384, 14)):
@@ -47,3 +53,19 @@ def _with_images(layout: torch.memory_format) -> Iterator[Entry]:
     yield entry("conv2d", maps(_BATCH, 3, 224), maps(768, 3, 16), half(768), stride=16)
     # A diffusion model's U-Net.
     yield entry("group_norm", maps(8, 320, 64), 32, *half(2, 320))
+    x, (weight, bias), (mean, spread) = maps(8, 320, 64), half(2, 320), single(2, 8 * 32)
+    yield entry("group_norm_act", x, 32, weight, bias)
+    yield entry(
+        "channel_norm_backward", x, x, mean, spread, weight, bias, None, 32, activation="silu"
+    )
+
+
+def _batch_norms(x: Tensor, *, has_residual: bool) -> Iterator[Entry]:
+    """Under autocast, where the parameters stay in float32."""
+    vectors, residual = single(4, x.shape[1]), x if has_residual else None
+    for training in (True, False):
+        yield entry("batch_norm_act", x, *vectors, training, residual=residual)
+    yield entry("channel_norm_backward", x, x, *vectors, residual, activation="relu")
+    if has_residual:  # The norm of a shortcut.
+        yield entry("batch_norm", x, *vectors, True)
+        yield entry("channel_norm_backward", x, x, *vectors)

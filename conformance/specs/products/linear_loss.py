@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -29,13 +30,23 @@ def _reference(
     target: Tensor,
     bias: Tensor | None = None,
     softcap: float | None = None,
+    class_weight: Tensor | None = None,
+    dtype: torch.dtype | None = None,
     **how: Any,
 ) -> Tensor:
     logits = input @ weight.T
     logits = logits if bias is None else logits + bias
     logits = logits if softcap is None else softcap * torch.tanh(logits / softcap)
-    losses = F.cross_entropy(at_least_single(logits).flatten(0, -2), target.flatten(), **how)
-    return losses.view(target.shape) if losses.ndim else losses
+    rows, logits = logits.shape[:-1], at_least_single(logits).flatten(0, -2)
+    if class_weight is not None:
+        how["weight"] = class_weight.to(logits.dtype)
+    target = (
+        target.reshape_as(logits).to(logits.dtype)
+        if target.is_floating_point()
+        else target.flatten()
+    )
+    losses = F.cross_entropy(logits, target, **how).to(dtype or logits.dtype)
+    return losses.view(rows) if losses.ndim else losses
 
 
 def _cases(draw: Draw) -> Arguments:
@@ -60,10 +71,17 @@ def _cases(draw: Draw) -> Arguments:
     if draw.extended:
         kwargs |= options(draw, softcap=(None, None, 30.0, 0.5))
         rows = (2, tokens) if draw.flag("batched", one_in=4) else rows
+    target = draw.tensor("target", rows, torch.int64, targets)
+    if draw.extended and draw.flag("class weights", one_in=4):
+        weights = draw.tensor("class_weight", (classes,), values=values.between(0.1, 2))
+        kwargs["class_weight"] = replace(weights, frozen=True)
+    if draw.extended and "ignore_index" not in kwargs and draw.flag("probabilities", one_in=4):
+        target = draw.tensor("target", (*rows, classes), values=values.between(0, 1))
+        target = replace(target, frozen=True)
     return call(
         draw.tensor("input", (*rows, width), values=kinds["input"], lead=True),
         draw.tensor("weight", (classes, width), values=kinds["weight"]),
-        draw.tensor("target", rows, torch.int64, targets),
+        target,
         **kwargs,
     )
 

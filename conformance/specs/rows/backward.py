@@ -22,6 +22,7 @@ from conformance.spec import Invalid, built_in
 from conformance.specs.common import dense, some_values
 from conformance.specs.fused_gradients import by_autograd, by_rounding
 from conformance.specs.ranges import linear_in_first
+from conformance.specs.rows.norms import weight_offset
 from conformance.specs.rows.softmaxes import softmax_error
 
 _MODERATE = (values.normal, values.small_integers)
@@ -85,19 +86,21 @@ _softmax_backward("softmax_backward", lambda grad, y: (grad * y, y, grad * y))
 _softmax_backward("log_softmax_backward", lambda grad, y: (grad, y.exp(), grad))
 
 
-def _norm_cases(draw: Draw) -> Arguments:
+def _norm_cases(draw: Draw, *, offsets: bool) -> Arguments:
     shape = shapes.shape(draw, shapes.RANKS[:-1])
     extent = shape[-draw.choice("normalized dims", (*[1] * 5, *[2] * (len(shape) > 1))) :]
     kind = some_values(draw, (*_MODERATE, values.tiny, values.spike), (values.near_limit,))
     is_huge = draw.extended and draw.flag("a huge gradient", one_in=4)
+    weight = None if draw.flag("no weight", one_in=5) else draw.tensor("weight", extent)
     return call(
         draw.tensor("grad", shape, values=values.near_limit if is_huge else values.normal),
         draw.tensor("input", shape, values=kind, lead=True),
         extent,
-        None if draw.flag("no weight", one_in=5) else draw.tensor("weight", extent),
+        weight,
         1e-5,
         draw.tensor("added", shape) if draw.flag("added", one_in=3) else None,
         not draw.flag("no parameters", one_in=3),
+        **weight_offset(draw, weight) if offsets else {},
     )
 
 
@@ -118,9 +121,10 @@ def _norm_backward(name: str, *, is_centred: bool) -> None:
         eps: float | None = usual_eps,
         added: Tensor | None = None,
         parameters: bool = True,
+        weight_offset: int = 0,
     ) -> tuple[Tensor, ...]:
         def norm(x: Tensor, weight: Tensor, bias: Tensor | float = 0) -> Tensor:
-            return normalised(x, len(normalized_shape), eps) * weight + bias
+            return normalised(x, len(normalized_shape), eps) * (weight + weight_offset) + bias
 
         scale = input.new_ones(normalized_shape) if weight is None else weight
         first, *others = by_autograd(norm, grad, input, scale, *[scale * 0] * is_centred)
@@ -142,7 +146,7 @@ def _norm_backward(name: str, *, is_centred: bool) -> None:
     built_in(
         name,
         reference=reference,
-        cases=_norm_cases,
+        cases=lambda draw: _norm_cases(draw, offsets=not is_centred),
         judge=lambda x: by_rounding(x, totals(*x.wide.args, **x.wide.kwargs)),
         errors=_mismatch("input", (4,)),
         light=True,

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,8 @@ from conformance.recipes import Arguments, Recipe, call
 from conformance.spec import Invalid, built_in
 from conformance.specs.common import ROW_VALUES, dense, huge_matrix, some_values
 from tuned_kernels.runtime.dtypes import INDICES
+
+_WEIGHTS, _PROBABILITIES = values.between(0.1, 2), values.between(0, 1)
 
 
 def _classes(input: Any) -> int:
@@ -40,40 +43,114 @@ def _logits_and_targets(draw: Draw) -> tuple[Recipe, Recipe, int]:
     return input, target, -100 if ignored is None else ignored
 
 
+def _soft_form(draw: Draw, input: Recipe, target: Recipe, ignored: int) -> tuple[Recipe, int, Any]:
+    """Now and then, for our own kernels: probabilities, class weights, a smoothing, or several."""
+    forms, options = (*[""] * 9, "s", "w", "p", "sw", "swp", "sp"), dict[str, Any]()
+    form = draw.choice("smoothed, weighted, probabilities", forms) if draw.extended else ""
+    if "s" in form:
+        options["label_smoothing"] = draw.choice("label_smoothing", (0.1, 0.1, 1.0))
+    if "w" in form:
+        weight = draw.tensor("weight", (_classes(input),), values=_WEIGHTS)
+        options["weight"] = replace(weight, frozen=True)
+    if "p" in form:
+        return draw.tensor("target", input.shape, values=_PROBABILITIES), -100, options
+    return target, ignored, options
+
+
 def _loss_cases(draw: Draw) -> Arguments:
     input, target, ignored = _logits_and_targets(draw)
-    options: dict[str, Any] = {} if ignored == -100 else {"ignore_index": ignored}
+    target, ignored, options = _soft_form(draw, input, target, ignored)
+    if ignored != -100:
+        options["ignore_index"] = ignored
     if (reduction := draw.choice("reduction", ("mean", "none", "sum"))) != "mean":
         options["reduction"] = reduction
+    if draw.extended and draw.dtype.itemsize == 2 and draw.flag("a wider result", one_in=4):
+        options["dtype"] = torch.float32
     return call(input, target, **options)
 
 
-def _cross_entropy(input: Tensor, target: Tensor, weight: None = None, **options: Any) -> Tensor:
-    """PyTorch's CPU kernel adds halves up in halves."""
-    wide = input.to(torch.promote_types(input.dtype, torch.float32))
-    return F.cross_entropy(wide, target.long(), **options).to(input.dtype).contiguous()
-
-
-def _cross_entropy_in_range(
-    input: Tensor, target: Tensor, weight: None = None, **options: Any
+def _cross_entropy(
+    input: Tensor, target: Tensor, weight: Any = None, dtype: Any = None, **options: Any
 ) -> Tensor:
+    """PyTorch's CPU kernel adds halves up in halves."""
+    wide = torch.promote_types(input.dtype, torch.float32)
+    target = target.to(wide) if target.is_floating_point() else target.long()
+    weight = weight if weight is None else weight.to(wide)
+    found = F.cross_entropy(input.to(wide), target, weight, **options)
+    return found.to(dtype or input.dtype).contiguous()
+
+
+class _Masses(NamedTuple):
+    """A row's loss is the sum of `-log softmax` times the mass of each class.
+
+    Each term is a mask of the classes that it is of, and their masses. A mean divides by `divisor`.
+    """
+
+    terms: list[tuple[Tensor, Tensor]]
+    divisor: Tensor | int
+
+    @classmethod
+    def of(
+        cls,
+        input: Tensor,
+        target: Tensor,
+        weight: Tensor | None = None,
+        ignore_index: int = -100,
+        label_smoothing: float = 0.0,
+        **_: object,
+    ) -> _Masses:
+        dim, width, everywhere = (
+            int(input.ndim > 1),
+            _classes(input),
+            torch.ones_like(input, dtype=torch.bool),
+        )
+        by_class = -1, *[1] * (input.ndim - dim - 1)
+        weights = (input.new_ones(width) if weight is None else weight).double().view(by_class)
+        kept, evened = weights * (1 - label_smoothing), weights * label_smoothing / width
+        if target.is_floating_point():
+            return cls([(everywhere, kept * target + evened)], input.numel() // width)
+        chosen = _by_row(target.long(), input)
+        counts = everywhere & (chosen != ignore_index)
+        is_chosen = counts & (torch.arange(width, device=input.device).view(by_class) == chosen)
+        spread = [(counts, evened)] if label_smoothing else []
+        return cls([(is_chosen, kept), *spread], (weights * is_chosen).sum())
+
+    def times(self, factors: Tensor | float) -> Any:
+        return sum(torch.where(mask, masses * factors, 0) for mask, masses in self.terms)
+
+    def reduced(self, factors: Tensor | float, reduction: str = "mean", **_: object) -> Tensor:
+        terms = self.times(factors)
+        if reduction == "none":
+            return terms.sum(int(terms.ndim > 1))
+        return terms.sum() / (self.divisor if reduction == "mean" else 1)
+
+
+def _cross_entropy_in_range(input: Tensor, *args: Any, **options: Any) -> Tensor:
     """Losses of doubles overflow where their mean does not. Those are found at a smaller scale."""
-    plain, shrink = _cross_entropy(input, target, **options), 2.0**-64
-    if input.dtype is not torch.float64 or plain.isfinite().all():
+    plain, shrink = _cross_entropy(input, *args, **options), 2.0**-64
+    if input.dtype is not torch.float64 or plain.isfinite().all() or not input.numel():
         return plain
     dim = int(input.ndim > 1)
     top = input.amax(dim, keepdim=True)
     logs = input * shrink - top * shrink - (input - top).logsumexp(dim, keepdim=True) * shrink
-    return torch.where(plain.isinf(), F.nll_loss(logs, target.long(), **options) / shrink, plain)
+    scaled = _Masses.of(input, *args, **options).reduced(-logs, **options)
+    return torch.where(plain.isfinite(), plain, scaled / shrink)
 
 
-def _loss_allowance(answer: Answer, input: Tensor, target: Tensor, **options: Any) -> Tensor:
-    width, rows = _classes(input), target.numel()
-    reduction = options.get("reduction", "mean")
-    per_row = (growth(width) + drift(width)) * (rows if reduction == "sum" else 1)
+def _is_plain(target: Tensor, weight: Any = None, label_smoothing: float = 0, **_: object) -> bool:
+    return weight is None and not label_smoothing and not target.is_floating_point()
+
+
+def _loss_allowance(answer: Answer, input: Tensor, *args: Any, **options: Any) -> Tensor:
+    width, reduction = _classes(input), options.get("reduction", "mean")
+    rows, of_a_row = input.numel() // max(width, 1), growth(width) + drift(width)
     relative = 2 if reduction == "none" else 2 + growth(rows) + drift(rows)
+    mass: Any = rows if reduction == "sum" else 1
+    if not _is_plain(*args, **options):
+        mass = _Masses.of(input, *args, **options).reduced(1.0, **options).nan_to_num(0.0)
+        relative += of_a_row
     eps, size = answer.accumulator.eps, answer.exact.abs().nan_to_num(0.0, 0.0)
-    return 2 * answer.ulp + per_row * eps + relative * eps * size
+    return 2 * answer.ulp + of_a_row * mass * eps + relative * eps * size
 
 
 def _with_targets(*targets: int, shape: tuple[int, ...] = (2,), **options: Any) -> Any:
@@ -96,8 +173,9 @@ def _typical_loss(draw: Draw, rows: int, width: int) -> tuple[Recipe, Recipe]:
     return *dense(draw, input=(rows, 8 * width)), target  # type: ignore[return-value]
 
 
-def _fill_targets(input: Any, **others: Any) -> dict[str, values.Values]:
-    return {"target": values.below(_classes(input)), "count": values.ones}
+def _fill_targets(input: Any, target: Any, **others: Any) -> dict[str, values.Values]:
+    targets = _PROBABILITIES if target.dtype.is_floating_point else values.below(_classes(input))
+    return {"target": targets, "count": values.ones, "weight": _WEIGHTS}
 
 
 built_in(
@@ -114,6 +192,9 @@ built_in(
         ),
         "class out of range": Invalid(_with_targets(0, 3), IndexError, names="index", mentions="3"),
         "reduction": Invalid(_with_targets(0, reduction="max"), ValueError, names="reduction"),
+        "smoothing": Invalid(
+            _with_targets(0, label_smoothing=1.5), RuntimeError, names="label_smoothing"
+        ),
     },
     huge={"rows": _huge_loss},
     baseline=F.cross_entropy,
@@ -129,7 +210,8 @@ def _loss_gradient_cases(draw: Draw) -> Arguments:
     count = None
     if draw.flag("a mean"):
         count = draw.tensor("count", (), torch.float32, values.listed(7), layout="contiguous")
-    return call(grad, input, target, count, ignored)
+    target, ignored, options = _soft_form(draw, input, target, ignored)
+    return call(grad, input, target, count, ignored, **options)
 
 
 def _by_row(tensor: Tensor, input: Tensor) -> Tensor:
@@ -137,14 +219,22 @@ def _by_row(tensor: Tensor, input: Tensor) -> Tensor:
 
 
 def _loss_gradient(
-    grad: Tensor, input: Tensor, target: Tensor, count: Any = None, ignore_index: int = -100
+    grad: Tensor,
+    input: Tensor,
+    target: Tensor,
+    count: Any = None,
+    ignore_index: int = -100,
+    **options: Any,
 ) -> Tensor:
-    dim, chosen = int(input.ndim > 1), _by_row(target.long(), input)
-    classes = torch.arange(_classes(input), device=input.device)
-    is_chosen = classes.view(-1, *[1] * (input.ndim - dim - 1)) == chosen
+    dim, masses = (
+        int(input.ndim > 1),
+        _Masses.of(input, target, ignore_index=ignore_index, **options).times(1.0),
+    )
     scale = _by_row(grad, input).double() / (1 if count is None else count)
-    found = (input.double().softmax(dim) - is_chosen.double()) * scale
-    return found.masked_fill(chosen == ignore_index, 0).to(input.dtype).contiguous()
+    found = (input.double().softmax(dim) * masses.sum(dim, keepdim=True) - masses) * scale
+    if not target.is_floating_point():
+        found = found.masked_fill(_by_row(target.long(), input) == ignore_index, 0)
+    return found.to(input.dtype).contiguous()
 
 
 def _loss_gradient_allowance(
@@ -154,6 +244,7 @@ def _loss_gradient_allowance(
     target: Tensor,
     count: Any = None,
     ignore_index: int = -100,
+    **options: Any,
 ) -> Tensor:
     if not input.numel():
         return input
@@ -162,6 +253,9 @@ def _loss_gradient_allowance(
     epsilons = (growth(width) + drift(width) + 2 * below_maximum) * input.softmax(dim)
     scale = _by_row(grad, input).abs() / (1 if count is None else count)
     limits = answer.accumulator
+    if not _is_plain(target, **options):  # The masses are rounded, and so is their sum.
+        masses = _Masses.of(input, target, ignore_index=ignore_index, **options).times(1.0)
+        epsilons = 2 * epsilons * masses.sum(dim, keepdim=True) + 4 * masses
     return 2 * answer.ulp + (epsilons * limits.eps * scale).nan_to_num(0.0) + limits.tiny
 
 

@@ -48,13 +48,20 @@ def _parameters(draw: Draw, shape: Sequence[int], *names: str) -> list[Recipe | 
     ]
 
 
-def _cases(*parameters: str, adds: bool = False) -> Cases:
+def weight_offset(draw: Draw, weight: Recipe | None) -> dict[str, int]:
+    is_offset = draw.extended and weight and draw.flag("a weight offset", one_in=3)
+    return {"weight_offset": 1} if is_offset else {}
+
+
+def _cases(*parameters: str, adds: bool = False, offsets: bool = False) -> Cases:
     def cases(draw: Draw) -> Arguments:
         shape = shapes.shape(draw, shapes.RANKS[:-1])
         extent = shape[-draw.choice("normalized dims", (*[1] * 5, *[2] * (len(shape) > 1))) :]
         inputs = [_input(draw, shape, "x" if adds else "input")]
         inputs += [draw.tensor("residual", shape)] if adds else []
-        return call(*inputs, extent, *_parameters(draw, extent, *parameters), _eps(draw))
+        given = _parameters(draw, extent, *parameters)
+        offset = weight_offset(draw, given[0]) if offsets else {}
+        return call(*inputs, extent, *given, _eps(draw), **offset)
 
     return cases
 
@@ -77,7 +84,7 @@ def _errors(parameters: int, inputs: Sequence[str] = ("input",)) -> dict[str, In
     }
 
 
-class _Measured(NamedTuple):
+class Measured(NamedTuple):
     """Rows in their `unit`s, in which doubles neither overflow nor underflow.
 
     `deviation` is the root of the mean square of `distances`, with eps added under it.
@@ -89,7 +96,7 @@ class _Measured(NamedTuple):
     deviation: Tensor
 
     @classmethod
-    def of(cls, rows: Tensor, eps: float, *, is_centred: bool) -> _Measured:
+    def of(cls, rows: Tensor, eps: float, *, is_centred: bool) -> Measured:
         # The largest lies well above 1, or a small element would underflow before its result.
         unit = (unit_of(rows, -1) * 2.0**-40).clamp(min=torch.finfo(torch.float64).tiny)
         distances = rows = rows.double() / unit
@@ -101,7 +108,7 @@ class _Measured(NamedTuple):
 
 
 def _normalised(rows: Tensor, eps: float, *, is_centred: bool = True) -> Tensor:
-    measured = _Measured.of(rows, eps, is_centred=is_centred)
+    measured = Measured.of(rows, eps, is_centred=is_centred)
     return measured.distances / measured.deviation
 
 
@@ -110,11 +117,19 @@ def _weighted(z: Tensor, input: Tensor, weight: Tensor | None, bias: Tensor | No
     return (z if bias is None else z + bias).to(input.dtype)
 
 
+def _offset(weight: Tensor | None, offset: int) -> Tensor | None:
+    return weight.double() + offset if offset and weight is not None else weight
+
+
 def _rms_norm_in_range(
-    input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float = 0
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float = 0,
+    weight_offset: int = 0,
 ) -> Tensor:
     z = _normalised(input.flatten(-len(normalized_shape)), eps, is_centred=False)
-    return _weighted(z, input, weight, None)
+    return _weighted(z, input, _offset(weight, weight_offset), None)
 
 
 def _layer_norm_in_range(
@@ -158,8 +173,9 @@ def _rms_norm_allowance(
     normalized_shape: Sequence[int],
     weight: Tensor | None = None,
     eps: float | None = None,
+    weight_offset: int = 0,
 ) -> Tensor:
-    width = math.prod(normalized_shape)
+    width, weight = math.prod(normalized_shape), _offset(weight, weight_offset)
     relative = (growth(width) + drift(width)) * answer.accumulator.eps
     return (
         2 * answer.ulp + relative * answer.exact.abs().nan_to_num(0.0) + _underflow(answer, weight)
@@ -167,7 +183,7 @@ def _rms_norm_allowance(
 
 
 def _centred_error(answer: Answer, rows: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    _, rows, distances, deviation = _Measured.of(rows, eps, is_centred=True)
+    _, rows, distances, deviation = Measured.of(rows, eps, is_centred=True)
     spread = Spread.of(rows, answer.accumulator)
     relative = spread.variance_error / deviation / deviation + torch.finfo(answer.dtype).eps
     error = (relative * distances.abs() + spread.mean_error) / deviation
@@ -212,8 +228,13 @@ def _rms_norm(
     normalized_shape: Sequence[int],
     weight: Tensor | None = None,
     eps: float | None = None,
+    weight_offset: int = 0,
 ) -> Tensor:
     """As on a GPU, the result is contiguous."""
+    if weight_offset:
+        wide = input.to(torch.promote_types(input.dtype, torch.float32))
+        z = _rms_norm(wide, normalized_shape, None, eps)
+        return _weighted(z, input, _offset(weight, weight_offset), None).contiguous()
     return F.rms_norm(input, list(normalized_shape), weight, eps).contiguous()
 
 
@@ -238,7 +259,7 @@ def _huge_rms_norm(draw: Draw) -> Arguments:
 built_in(
     "rms_norm",
     reference=_rms_norm,
-    cases=_cases("weight"),
+    cases=_cases("weight", offsets=True),
     judge=_with_default_eps(_RMS_NORM),
     strict_gradient=StrictGradient(RANGE_VALUES, _rms_norm_in_range),
     errors=_errors(1),
@@ -325,7 +346,7 @@ def _add_norm(name: str, norm: Callable[..., Tensor], judge: Judge, *parameters:
         name,
         has_baseline=True,
         reference=reference,
-        cases=_cases(*parameters, adds=True),
+        cases=_cases(*parameters, adds=True, offsets="bias" not in parameters),
         judge=judge_both,
         errors={**_errors(len(parameters), ("x", "residual")), "residual": mismatch},
         light=True,
@@ -342,7 +363,7 @@ def _with_statistics(
     is_centred = "bias" in parameters
 
     def statistics(input: Tensor, extent: Sequence[int], *rest: Any) -> tuple[Tensor, ...]:
-        unit, rows, _, deviation = _Measured.of(
+        unit, rows, _, deviation = Measured.of(
             input.flatten(-len(extent)), rest[-1], is_centred=is_centred
         )
         mean, inverse = rows.mean(-1, keepdim=True) * unit, 1 / (deviation * unit)
@@ -351,7 +372,7 @@ def _with_statistics(
         return tuple(each.reshape(shape).to(dtype) for each in (*[mean] * is_centred, inverse))
 
     def allowance(answer: Answer, input: Tensor, extent: Sequence[int], *rest: Any) -> Tensor:
-        unit, rows, _, deviation = _Measured.of(
+        unit, rows, _, deviation = Measured.of(
             input.flatten(-len(extent)), rest[-1], is_centred=is_centred
         )
         spread = Spread.of(rows, answer.accumulator)

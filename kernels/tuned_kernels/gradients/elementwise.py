@@ -15,8 +15,8 @@ from tuned_kernels.elementwise.derivatives import SAME, ZERO
 from tuned_kernels.elementwise.rotary import rope_backward
 from tuned_kernels.elementwise.template import Elementwise
 from tuned_kernels.gradients.steps import Saved, Step
-from tuned_kernels.gradients.tensors import scaled, summed_dims, wide
-from tuned_kernels.layout import cat
+from tuned_kernels.gradients.tensors import reshaped, scaled, summed_dims, wide
+from tuned_kernels.layout import cat, stack
 from tuned_kernels.runtime.gradient import by_operand
 from tuned_kernels.runtime.registry import short_name
 
@@ -65,19 +65,38 @@ RSUB = by_operand(other=lambda grad: grad, input=_subtracted)
 RELU = by_operand(input=lambda grad, result: pointwise_backward("relu", (0,), grad, (result,)))
 
 
-def _of_table(first: Tensor, second: Tensor, table_shape: Sequence[int]) -> Tensor:
-    """From the gradients of a table's two halves, which may be one and the same."""
-    return add(first, second) if table_shape[-1] == first.shape[-1] else cat([first, second], -1)
+def _paired(tensor: Tensor, interleaved: bool, rotary_dim: int | None) -> Sequence[Tensor]:
+    """The first and the second of each pair."""
+    turned = tensor[..., :rotary_dim]
+    return (turned[..., 0::2], turned[..., 1::2]) if interleaved else turned.chunk(2, -1)
 
 
-def _of_cos(grad: Tensor, x: Tensor, cos_shape: Sequence[int]) -> Tensor:
-    first, second = mul(wide(grad), x).chunk(2, -1)
-    return _of_table(first, second, cos_shape)
+def _of_table(first: Tensor, second: Tensor, shape: Sequence[int], interleaved: bool) -> Tensor:
+    """From the gradients of a pair's two entries, which may be one and the same."""
+    if shape[-1] == first.shape[-1]:
+        return add(first, second)
+    if not interleaved:
+        return cat([first, second], -1)
+    return reshaped(stack([first, second], -1), *first.shape[:-1], shape[-1])
 
 
-def _of_sin(grad: Tensor, x: Tensor, sin_shape: Sequence[int]) -> Tensor:
-    (grad0, grad1), (x0, x1) = wide(grad).chunk(2, -1), x.chunk(2, -1)
-    return _of_table(neg(mul(grad0, x1)), mul(grad1, x0), sin_shape)
+def _of_cos(
+    grad: Tensor, x: Tensor, cos_shape: Sequence[int], interleaved: bool, rotary_dim: int | None
+) -> Tensor:
+    first, second = _paired(mul(wide(grad), x), interleaved, rotary_dim)
+    return _of_table(first, second, cos_shape, interleaved)
 
 
-ROPE = by_operand(x=rope_backward, cos=_of_cos, sin=_of_sin)
+def _of_sin(
+    grad: Tensor, x: Tensor, sin_shape: Sequence[int], interleaved: bool, rotary_dim: int | None
+) -> Tensor:
+    (grad0, grad1), (x0, x1) = (_paired(each, interleaved, rotary_dim) for each in (wide(grad), x))
+    return _of_table(neg(mul(grad0, x1)), mul(grad1, x0), sin_shape, interleaved)
+
+
+OTHER_ROPE = by_operand(x=rope_backward, cos=_of_cos, sin=_of_sin)
+ROPE = by_operand(
+    x=lambda grad, cos, sin: rope_backward(grad, cos, sin),
+    cos=lambda grad, x, cos_shape: _of_cos(grad, x, cos_shape, False, None),
+    sin=lambda grad, x, sin_shape: _of_sin(grad, x, sin_shape, False, None),
+)

@@ -1,21 +1,24 @@
-"""Gradients of the ops on rows. Each is one kernel of `rows/backward.py` or `rows/losses.py`."""
+"""Gradients of the ops on rows. Nearly all are one fused op of that family."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from inspect import Parameter, Signature
+from itertools import product, starmap
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tuned_kernels.elementwise import mul
+from tuned_kernels.elementwise import div, mul
 from tuned_kernels.gradients.tensors import as_dtype, wide
-from tuned_kernels.layout import full
+from tuned_kernels.layout import copy_, full
 from tuned_kernels.reduce import sum
-from tuned_kernels.rows import backward, group_norm
+from tuned_kernels.rows import backward, group_norm, log_softmax
+from tuned_kernels.rows.channels import ACTIVATIONS, channel_norm_backward
 from tuned_kernels.rows.losses import cross_entropy_backward
-from tuned_kernels.runtime.gradient import Gradient, by_operand, joint_rule
+from tuned_kernels.runtime.gradient import Gradient, Rule, by_operand, joint_rule
 
 
 def _gives_halves(operands: Sequence[Any], options: Sequence[Any]) -> bool:
@@ -45,6 +48,33 @@ CROSS_ENTROPY = by_operand(
 )
 
 
+def _of_soft_loss(
+    grad: Tensor,
+    input: Tensor,
+    target: Tensor,
+    weight: Any,
+    second_result: Any,
+    ignore_index: int,
+    label_smoothing: float,
+) -> Tensor:
+    return cross_entropy_backward(
+        grad, input, target, second_result, ignore_index, weight, label_smoothing
+    )
+
+
+def _of_probabilities(
+    grad: Tensor, input: Tensor, weight: Any, second_result: Any, label_smoothing: float
+) -> Tensor:
+    dim = int(input.ndim > 1)
+    scale = mul(wide(grad.unsqueeze(dim) if grad.ndim else grad), label_smoothing - 1)
+    scale = scale if second_result is None else div(scale, second_result)
+    found = mul(log_softmax(wide(input), dim), scale)
+    return found if weight is None else mul(found, weight[:, *[None] * (input.ndim - dim - 1)])
+
+
+SOFT_CROSS_ENTROPY = by_operand(input=_of_soft_loss, target=_of_probabilities)
+
+
 def _as_wide_as(bias: Tensor, weight: Tensor | None, input: Tensor) -> Tensor | None:
     """The kernel gives the bias's gradient in the weight's dtype, or else in the input's."""
     given = (input if weight is None else weight).dtype
@@ -61,11 +91,21 @@ def _of_norm(
     """The gradient of the norm, and that of the norm which first adds a residual."""
 
     def gradients(
-        bias: Any, needs: set[str], grad: Tensor, input: Tensor, shape: Any, weight: Any, *rest: Any
+        bias: Any,
+        needs: set[str],
+        offset: Any,
+        grad: Tensor,
+        input: Tensor,
+        shape: Any,
+        weight: Any,
+        *rest: Any,
     ) -> Sequence[Tensor]:
         has_parameters = not needs.isdisjoint(parameters)
         weight = _as_wide_as(bias, weight, input) if "bias" in needs else weight
-        found = differentiate(grad, input, shape, weight, *rest, parameters=has_parameters)
+        options = {"weight_offset": offset} if offset else {}
+        found = differentiate(
+            grad, input, shape, weight, *rest, parameters=has_parameters, **options
+        )
         return found if has_parameters else [found]
 
     def plain(
@@ -76,8 +116,9 @@ def _of_norm(
         normalized_shape: Any,
         weight: Any,
         eps: Any,
+        weight_offset: Any,
     ) -> Sequence[Tensor]:
-        return gradients(bias, needs, grad, input, normalized_shape, weight, eps)
+        return gradients(bias, needs, weight_offset, grad, input, normalized_shape, weight, eps)
 
     def after_a_sum(
         bias: Any,
@@ -87,11 +128,14 @@ def _of_norm(
         normalized_shape: Any,
         weight: Any,
         eps: Any,
+        weight_offset: Any,
     ) -> Sequence[Tensor]:
         normed, summed = grads
         if normed is None:
             return summed, summed
-        found = gradients(bias, needs, normed, second_result, normalized_shape, weight, eps, summed)
+        found = gradients(
+            bias, needs, weight_offset, normed, second_result, normalized_shape, weight, eps, summed
+        )
         return found[0], *found
 
     no_bias = () if "bias" in parameters else (None,)
@@ -117,3 +161,41 @@ GROUP_NORM = by_operand(
     ),
     bias=lambda grad, bias: _by_channel(grad, bias),
 )
+
+
+def _of_channel_norm(
+    options: Sequence[Any],
+    grad: Tensor,
+    input: Tensor,
+    residual_shape: Any,
+    vectors: Sequence[Any],
+    saved: Tensor | None = None,
+) -> Sequence[Tensor]:
+    inner = 1 if input.stride(1) == 1 else -1
+    if input.stride(inner) == 1 and grad.stride(inner) != 1:  # Or both would be read singly.
+        grad = copy_(torch.empty_like(input, dtype=grad.dtype), grad)
+    saved = saved if residual_shape else None
+    found = channel_norm_backward(grad, input, *(*vectors, saved, *options))
+    return (*found, grad) if saved is None else found
+
+
+def _channel_norm_rule(training: bool, activation: str | None) -> Rule:
+    """Its parameters, and so what is saved, depend on the call's options."""
+    statistics = ("second_result", "third_result") if training else ("running_mean", "running_var")
+    names = ["num_groups", "training", "eps", "activation", "grad", "input", "residual_shape"]
+    names += [*statistics, "weight", "bias"]
+    if activation:
+        names.append("result" if activation == "relu" else "residual")
+
+    def rule(*given: Any) -> Sequence[Tensor]:
+        grad, input, residual_shape = given[4:7]
+        return _of_channel_norm(given[:4], grad, input, residual_shape, given[7:11], *given[11:])
+
+    vars(rule)["__signature__"] = Signature(
+        [Parameter(x, Parameter.POSITIONAL_ONLY) for x in names]
+    )
+    of = "input", "weight", "bias", "residual"
+    return Rule(of, rule, lambda options: (options[1], options[3]) == (training, activation))
+
+
+CHANNEL_NORM = Gradient(tuple(starmap(_channel_norm_rule, product((False, True), ACTIVATIONS))))

@@ -32,8 +32,10 @@ _TWINS = {
     "linear_residual": ["linear"],
     "add_layer_norm": ["layer_norm"],
     "add_rms_norm": ["rms_norm"],
+    "group_norm_act": ["group_norm"],
     "square": ["pow"],
     "cross_entropy": ["cross_entropy_loss", "nll_loss"],
+    "cross_entropy/soft": ["cross_entropy_loss", "nll_loss"],
     "exclusive_cumsum": ["cumsum"],
     "trace": ["trace", "sum"],
     "cov": ["mm"],
@@ -48,12 +50,15 @@ def _linear_and_add(x: Tensor, weight: Tensor, residual: Any, bias: Any, precisi
     return lambda: add(linear(x, weight, bias), residual)
 
 
-def _add_and_norm(norm: Callable[..., Tensor]) -> Callable[..., Any]:
+def _add_and_norm(norm: Callable[..., Tensor], count: int) -> Callable[..., Any]:
+    """The norm has `count` parameters."""
+
     def unfused(x: Tensor, residual: Tensor, *others: Any) -> Any:
-        *parameters, shape, eps = others
+        parameters, (shape, eps, *offset) = others[:count], others[count:]
+        named = {"weight_offset": offset[0]} if offset else {}
         if any(getattr(each, "dtype", None) is torch.float32 for each in (x, residual)):
             return None
-        return lambda: (norm(sums := add(x, residual), shape, *parameters, eps), sums)
+        return lambda: (norm(sums := add(x, residual), shape, *parameters, eps, **named), sums)
 
     return unfused
 
@@ -62,8 +67,8 @@ def _add_and_norm(norm: Callable[..., Tensor]) -> Callable[..., Any]:
 # them one by one.
 _UNFUSED: dict[str, Callable[..., Any]] = {
     "linear_residual": _linear_and_add,
-    "add_layer_norm": _add_and_norm(layer_norm),
-    "add_rms_norm": _add_and_norm(rms_norm),
+    "add_layer_norm": _add_and_norm(layer_norm, 2),
+    "add_rms_norm": _add_and_norm(rms_norm, 1),
 }
 
 

@@ -10,19 +10,21 @@ import torch
 from torch import Tensor
 
 from tuned_kernels import _torch_compat as compat
-from tuned_kernels.elementwise import add, cast, div, mul, mul_add, ne, sub, where
+from tuned_kernels.elementwise import add, cast, div, mul, ne, where
 from tuned_kernels.elementwise.rules import Role
 from tuned_kernels.elementwise.template import Elementwise
 from tuned_kernels.elementwise.variants import UNTILED
+from tuned_kernels.indexing import index_select
 from tuned_kernels.layout import cat, contiguous, full
 from tuned_kernels.products.layers import linear
 from tuned_kernels.products.matmuls import matmul
-from tuned_kernels.reduce import mean, sum
-from tuned_kernels.rows import cross_entropy_backward, log_softmax, softmax
-from tuned_kernels.rows.losses import REDUCTIONS, losses_in
+from tuned_kernels.reduce import sum
+from tuned_kernels.rows import cross_entropy, cross_entropy_backward
+from tuned_kernels.rows.losses import REDUCTIONS, parsed_smoothing
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.gradient import NoRules
 from tuned_kernels.runtime.layout import ceil_div, round_up
+from tuned_kernels.runtime.operands import check_result_dtype
 from tuned_kernels.runtime.parsing import integer, real
 from tuned_kernels.runtime.public import never_compiled, operation
 
@@ -51,27 +53,25 @@ class _Loss(NamedTuple):
     reduction: str
     smoothing: float
     cap: float | None
+    class_weight: Tensor | None
 
     def of_rows(self, logits: Tensor, target: Tensor) -> Tensor:
         """The logits are capped already."""
-        wide = dtypes.accumulator(logits.dtype)
-        losses = losses_in(wide, logits, target, self.ignore_index)
-        if not self.smoothing:
-            return losses
-        uniform = mul(mean(log_softmax(logits, 1, dtype=wide), 1), -self.smoothing)
-        return where(ne(target, self.ignore_index), mul_add(losses, 1 - self.smoothing, uniform), 0)
+        return cross_entropy(
+            logits,
+            target,
+            self.class_weight,
+            ignore_index=self.ignore_index,
+            reduction="none",
+            label_smoothing=self.smoothing,
+            dtype=dtypes.accumulator(logits.dtype),
+        )
 
     def gradient(self, grad: Tensor, logits: Tensor, target: Tensor) -> Tensor:
         """That of the capped logits, given that of each row's loss."""
-        if not self.smoothing:
-            return cross_entropy_backward(grad, logits, target, None, self.ignore_index)
-        wide = _as(logits, dtypes.accumulator(logits.dtype))
-        sharp = cross_entropy_backward(grad, wide, target, None, self.ignore_index)
-        uniform = mul(
-            sub(softmax(wide, 1), 1 / logits.shape[1]), mul(grad, self.smoothing)[:, None]
+        return cross_entropy_backward(
+            grad, logits, target, None, self.ignore_index, self.class_weight, self.smoothing
         )
-        both = mul_add(sharp, 1 - self.smoothing, uniform)
-        return _as(where(ne(target, self.ignore_index)[:, None], both, 0), logits.dtype)
 
 
 def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -87,8 +87,15 @@ def _chunks(rows: int, classes: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, rows, step)]
 
 
-def _flat(by_row: Tensor) -> Tensor:
-    return by_row if by_row.ndim == 1 else contiguous(by_row).view(by_row.numel())
+def _row_shape(target: Tensor) -> torch.Size:
+    return target.shape[:-1] if target.is_floating_point() else target.shape
+
+
+def _flat(tensor: Tensor, rows: torch.Size) -> Tensor:
+    """Its first dimensions, which are `rows`, as one."""
+    if len(rows) == 1:
+        return tensor
+    return contiguous(tensor).view(math.prod(rows), *tensor.shape[len(rows) :])
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
@@ -113,7 +120,8 @@ def _passes(
 ) -> tuple[list[Tensor], list[Tensor | None]]:
     """Each chunk's losses. With a `grad` for each row, also the gradients of x, weight and bias."""
     x, weight, bias, target = tensors
-    target, grad = _flat(target), None if grad is None else _flat(grad)
+    grad = None if grad is None else _flat(grad, grad.shape)
+    target = _flat(target, _row_shape(target))
     losses, of_x, of_weight, of_bias = [], [], None, None
     for rows in _chunks(x.shape[0], weight.shape[0]):
         logits = linear(x[rows], weight, bias)
@@ -135,13 +143,21 @@ def _passes(
 
 
 def _count(loss: _Loss, target: Tensor, dtype: torch.dtype) -> Tensor:
-    return sum(ne(target, loss.ignore_index), dtype=dtype)
+    """The divisor of a mean."""
+    if target.is_floating_point():
+        return full((), math.prod(target.shape[:-1]), dtype=dtype, device=target.device)
+    if loss.class_weight is None:
+        return sum(ne(target, loss.ignore_index), dtype=dtype)
+    classes = _flat(_as(target, torch.int64), target.shape)
+    counts = ne(classes, loss.ignore_index)
+    weights = index_select(loss.class_weight, 0, where(counts, classes, 0))
+    return sum(where(counts, weights, 0), dtype=dtype)
 
 
 def _reduced(loss: _Loss, by_chunk: Sequence[Tensor], target: Tensor) -> Tensor:
     losses = _joined(by_chunk)
     if loss.reduction == "none":
-        return losses.view(target.shape).detach()  # Autograd would let no one write to a view.
+        return losses.view(_row_shape(target)).detach()  # Autograd lets no one write to a view.
     total = sum(losses)
     return total if loss.reduction == "sum" else div(total, _count(loss, target, total.dtype))
 
@@ -158,9 +174,13 @@ class _Differentiable(torch.autograd.Function):
         context.loss, context.dtype = loss, x.dtype
         context.is_early = loss.reduction != "none" and x.dtype is not torch.float16
         wide = dtypes.accumulator(x.dtype)
-        ones = full(target.shape, 1, dtype=wide, device=x.device) if context.is_early else None
+        ones = (
+            full(_row_shape(target), 1, dtype=wide, device=x.device) if context.is_early else None
+        )
         losses, gradients = _passes(loss, tensors, ones, context.needs_input_grad[1:])
-        context.save_for_backward(*(gradients if context.is_early else tensors[:3]), target)
+        context.save_for_backward(
+            *(gradients if context.is_early else tensors[:3]), target, loss.class_weight
+        )
         return _reduced(loss, losses, target)
 
     @staticmethod
@@ -170,7 +190,8 @@ class _Differentiable(torch.autograd.Function):
             raise RuntimeError(
                 f"{_NAME}: its gradient has no backward, so create_graph=True cannot be used"
             )
-        loss, dtype, saved = context.loss, context.dtype, context.saved_tensors
+        *saved, _ = context.saved_tensors  # The class weights are there so that a write is noticed.
+        loss, dtype = context.loss, context.dtype
         *gradients, target = saved
         with compat.DisableAutocast():
             if loss.reduction == "mean":
@@ -179,7 +200,7 @@ class _Differentiable(torch.autograd.Function):
             if context.is_early:
                 gradients = [x if x is None else _scaled(x, grad, dtype) for x in gradients]
             else:
-                by_row, needs = grad.expand(target.shape), context.needs_input_grad[1:]
+                by_row, needs = grad.expand(_row_shape(target)), context.needs_input_grad[1:]
                 gradients = _passes(loss, saved, by_row, needs, finds_losses=False)[1]
             return None, *(x if x is None else _as(x, dtype) for x in gradients), None
 
@@ -200,49 +221,65 @@ def linear_cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     softcap: float | None = None,
+    class_weight: Tensor | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`cross_entropy(linear(x, weight, bias).float(), target, ...)`, in bounded memory.
 
-    It holds at most about 2^28 logits at once. `target` has a class for each row of `x`, which may
-    have any leading dimensions. A `softcap` makes each logit `softcap * tanh(logit / softcap)`.
+    It holds at most about 2^28 logits at once. `target` has a class, or probabilities, for each row
+    of `x`, which may have any leading dimensions. `class_weight` is the loss's `weight`. A
+    `softcap` makes each logit `softcap * tanh(logit / softcap)`. The loss is cast to any `dtype`.
     """
-    loss = _parsed(ignore_index, reduction, label_smoothing, softcap)
-    _check_shapes(x, weight, target, bias)
+    loss = _parsed(ignore_index, reduction, label_smoothing, softcap, class_weight)
+    _check_shapes(x, weight, target, {"bias": bias, "class_weight": class_weight})
+    if dtype is not None:
+        check_result_dtype(_NAME, dtype, dtypes.FLOATS)
     floats = _in_one_dtype({"x": x, "weight": weight, "bias": bias})
-    if x.ndim != 2:
-        floats[0] = contiguous(floats[0]).view(target.numel(), x.shape[-1])
+    floats[0] = _flat(floats[0], x.shape[:-1])
     with compat.DisableAutocast():
         if torch.is_grad_enabled() and compat.any_requires_grad(*floats):
-            return _Differentiable.apply(loss, *floats, target)  # type: ignore[no-untyped-call]
-        return _reduced(loss, _passes(loss, (*floats, target), None, ())[0], target)
+            found = _Differentiable.apply(loss, *floats, target)  # type: ignore[no-untyped-call]
+        else:
+            found = _reduced(loss, _passes(loss, (*floats, target), None, ())[0], target)
+        return _as(found, dtype or found.dtype)
 
 
-def _parsed(ignore_index: int, reduction: str, smoothing: float, cap: float | None) -> _Loss:
+def _parsed(
+    ignore_index: int, reduction: str, smoothing: float, cap: float | None, class_weight: Any
+) -> _Loss:
     if reduction not in REDUCTIONS:
         raise ValueError(f"{_NAME}: reduction is {reduction!r}, and must be in {REDUCTIONS}")
-    if not 0 <= (smoothing := real(_NAME, "label_smoothing", smoothing)) <= 1:
-        raise ValueError(f"{_NAME}: label_smoothing must be from 0 to 1, and is {smoothing}")
     if cap is not None and not 0 < (cap := real(_NAME, "softcap", cap)) < math.inf:
         raise ValueError(f"{_NAME}: softcap must be positive and finite, and is {cap}")
-    return _Loss(integer(_NAME, "ignore_index", ignore_index), reduction, smoothing, cap)
+    ignored = integer(_NAME, "ignore_index", ignore_index)
+    return _Loss(ignored, reduction, parsed_smoothing(_NAME, smoothing), cap, class_weight)
 
 
-def _check_shapes(x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None) -> None:
-    for name, each in {"x": x, "weight": weight, "target": target, "bias": bias}.items():
-        if not isinstance(each, Tensor) and (name, each) != ("bias", None):
+def _check_shapes(x: Tensor, weight: Tensor, target: Tensor, by_class: dict[str, Any]) -> None:
+    given = {"x": x, "weight": weight, "target": target}
+    given |= {name: each for name, each in by_class.items() if each is not None}
+    for name, each in given.items():
+        if not isinstance(each, Tensor):
             raise TypeError(f"{_NAME}: {name} must be a tensor, not {type(each).__name__}")
+        if name in ("target", "class_weight") and each.requires_grad and torch.is_grad_enabled():
+            raise RuntimeError(f"{_NAME}: {name} requires grad, and it has no backward. Detach it.")
     if not x.ndim or weight.ndim != 2 or weight.shape[1] != x.shape[-1]:
         raise RuntimeError(
             f"{_NAME}: weight has shape {list(weight.shape)}, and must have a row for each class, "
             f"as long as the rows of x, which has shape {list(x.shape)}"
         )
-    for name, each, shape in (("target", target, x.shape[:-1]), ("bias", bias, weight.shape[:1])):
-        if each is not None and each.shape != shape:
+    if target.dtype not in (*dtypes.INDICES, *dtypes.FLOATS):
+        raise RuntimeError(
+            f"{_NAME}: target is {target.dtype}, and must be classes or probabilities"
+        )
+    classes, rows = weight.shape[:1], x.shape[:-1]
+    shapes = dict.fromkeys(by_class, classes)
+    shapes["target"] = rows + classes if target.is_floating_point() else rows
+    for name, shape in shapes.items():
+        if name in given and given[name].shape != shape:
             raise RuntimeError(
-                f"{_NAME}: {name} has shape {list(each.shape)}, and must have {list(shape)}"
+                f"{_NAME}: {name} has shape {list(given[name].shape)}, and must have {list(shape)}"
             )
-    if target.dtype not in dtypes.INDICES:
-        raise RuntimeError(f"{_NAME}: target is {target.dtype}, and must hold class indices")
 
 
 def _in_one_dtype(floats: dict[str, Any]) -> list[Any]:

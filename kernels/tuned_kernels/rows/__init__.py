@@ -9,6 +9,12 @@ from tuned_kernels.rows.backward import (
     rms_norm_backward,
     softmax_backward,
 )
+from tuned_kernels.rows.channels import (
+    batch_norm,
+    batch_norm_act,
+    channel_norm_backward,
+    group_norm_act,
+)
 from tuned_kernels.rows.losses import cross_entropy, cross_entropy_backward
 from tuned_kernels.rows.norms import (
     add_layer_norm,
@@ -25,9 +31,13 @@ __all__ = [
     "activation_backward",
     "add_layer_norm",
     "add_rms_norm",
+    "batch_norm",
+    "batch_norm_act",
+    "channel_norm_backward",
     "cross_entropy",
     "cross_entropy_backward",
     "group_norm",
+    "group_norm_act",
     "group_norm_backward",
     "layer_norm",
     "layer_norm_backward",

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tuned_kernels.reduce.team import Team
 from tuned_kernels.rows.extents import Extent, channel_groups, given_floats, last_dims
-from tuned_kernels.rows.norms import eps_argument, parsed_eps
+from tuned_kernels.rows.norms import eps_argument, offset_option, parsed_eps
 from tuned_kernels.rows.problem import DIFFERENTIATE, Geometry, GradientInputs, RowProblem
 from tuned_kernels.rows.variants import variants_in
 from tuned_kernels.runtime import dtypes
@@ -128,7 +128,7 @@ class _NormBackward(Op[RowProblem]):
         super().__init__(
             name,
             operands=("grad", "input", "weight", "added"),
-            options=("extent", "eps", "parameters"),
+            options=("extent", "eps", "parameters", "weight_offset"),
             variants=variants_in(DIFFERENTIATE),
         )
         self._extent, self._is_centred = extent, "rms" not in name
@@ -136,7 +136,7 @@ class _NormBackward(Op[RowProblem]):
     def prepare(
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
     ) -> RowProblem:
-        name, (extent, eps, parameters) = self.name, options
+        name, (extent, eps, parameters, *offset) = self.name, options
         given = given_floats(name, operands, "input")
         input, device = given["input"], given["input"].device
         dims, view = self._extent(name, input, given, extent)
@@ -159,11 +159,12 @@ class _NormBackward(Op[RowProblem]):
             anchor=view(out),
             copies=2,
             in_order=bool(totals),
+            offset_by_one=read.weight if offset else None,
         )
 
-    def __call__(self, operands: tuple[Any, ...], shape: Any, eps: Any, parameters: bool) -> Any:
+    def __call__(self, operands: tuple[Any, ...], shape: Any, eps: Any, *options: Any) -> Any:
         extent = integers(self.name, "normalized_shape", shape)
-        return self.run(operands, (extent, parsed_eps(self.name, eps), parameters))
+        return self.run(operands, (extent, parsed_eps(self.name, eps), *options))
 
 
 class _ActivationBackward(Op[RowProblem]):
@@ -257,9 +258,12 @@ def rms_norm_backward(
     eps: float | None = None,
     added: Tensor | None = None,
     parameters: bool = True,
+    *,
+    weight_offset: int = 0,
 ) -> Any:
     """The input's gradient plus `added`, and with `parameters` the weight's too."""
-    return _rms_norm((grad, input, weight, added), normalized_shape, eps, parameters)
+    offset = offset_option(_rms_norm.name, weight, weight_offset)
+    return _rms_norm((grad, input, weight, added), normalized_shape, eps, parameters, *offset)
 
 
 @operation(is_internal=True)

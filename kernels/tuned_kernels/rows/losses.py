@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tuned_kernels.elementwise import cast
 from tuned_kernels.reduce.team import Team
-from tuned_kernels.rows.problem import CROSS_ENTROPY, Geometry, RowProblem
+from tuned_kernels.rows.problem import CROSS_ENTROPY, SOFT_TARGETS, Geometry, RowProblem
 from tuned_kernels.rows.variants import variants_in
 from tuned_kernels.runtime import dtypes, faults
-from tuned_kernels.runtime.arguments import bounds, compound, i64, pointer, u64
+from tuned_kernels.runtime.arguments import Argument, bounds, compound, f64, i64, pointer, u64
 from tuned_kernels.runtime.dtypes import accumulator
 from tuned_kernels.runtime.layout import dense_strides
 from tuned_kernels.runtime.op import Op
@@ -23,11 +24,11 @@ from tuned_kernels.runtime.operands import (
     TensorInfo,
     check_dtype,
     check_index_dtype,
+    check_result_dtype,
     common_device,
     optional_tensor,
-    require_tensor,
 )
-from tuned_kernels.runtime.parsing import integer
+from tuned_kernels.runtime.parsing import integer, real
 from tuned_kernels.runtime.public import operation
 from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Features
@@ -36,19 +37,39 @@ REDUCTIONS = ("mean", "sum", "none")
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Losses(RowProblem):
+class _LogitRows(RowProblem):
+    """With a `smoothing`, if only 0, it also reads any probabilities and class weights."""
+
+    smoothing: float | None
+
+    def launches(self, geometry: Geometry) -> list[Launch]:
+        return [self.launch("cross_entropy_rows", geometry)]
+
+    def tensor_arguments(self) -> list[Argument]:
+        if self.smoothing is None:
+            return super().tensor_arguments()
+        logits, probabilities, weight, index, *others = super().tensor_arguments()
+        parts = index, probabilities, weight
+        labels = instantiate("Labels", bool(self.smoothing), *parts)
+        return [logits, compound(labels, *parts, f64(self.smoothing)), *others]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Losses(_LogitRows):
     def features(self) -> Features:
-        """A workload cannot say that autocast widened the loss, so that shares the plain key."""
-        return RowProblem.features(replace(self, formula=_loss_in(self.input.dtype)))
+        """A wider result costs no more, so it shares the plain key."""
+        formula = _formula("Loss", self.smoothing, self.input.dtype)
+        return RowProblem.features(replace(self, formula=formula))
 
 
-def _loss_in(dtype: torch.dtype) -> str:
-    return instantiate("Loss", dtype.itemsize == 2)
+def _formula(name: str, smoothing: float | None, *kinds: torch.dtype) -> str:
+    is_rough = all(each.itemsize == 2 for each in kinds)
+    return instantiate(name if smoothing is None else f"Soft{name}", is_rough)
 
 
 @dataclass(frozen=True, kw_only=True)
 class _TotalLoss(_Losses):
-    """The rows' losses go to scratch memory. A mean has their count in `others`."""
+    """The rows' losses go to scratch memory. A mean has its divisor in `others`."""
 
     def scratch(self, geometry: Geometry) -> Sequence[int]:
         return [self.rows.count * 2 * self.computed.itemsize]
@@ -65,73 +86,125 @@ class _TotalLoss(_Losses):
 
 
 class _OnLogits(Op[RowProblem]):
-    optional = ("count",)
+    """An op named ".../soft" ends in class weights and a smoothing, and takes probabilities."""
+
+    optional = ("count", "weight")
 
     def __init__(self, name: str, operands: Sequence[str], options: Sequence[str]) -> None:
-        variants = variants_in(CROSS_ENTROPY)
-        super().__init__(name, operands=operands, options=options, variants=variants)
+        self._is_soft = name.endswith("/soft")
+        self._source = SOFT_TARGETS if self._is_soft else CROSS_ENTROPY
+        if self._is_soft:
+            operands, options = (*operands, "weight"), (*options, "label_smoothing")
+        super().__init__(
+            name, operands=operands, options=options, variants=variants_in(self._source)
+        )
 
-    def fields(self, input: TensorInfo, target: TensorInfo, ignored: int) -> dict[str, Any]:
-        """Validates the logits and the targets. Gives the fields of a problem that those decide."""
-        name, dim = self.name, _class_dim(input)
-        check_dtype(name, input, dtypes.FLOATS, NotImplementedError)
-        if target.dtype.is_floating_point and target.shape == input.shape:
-            raise NotImplementedError(f"{name}: target holds probabilities, and must hold classes")
+    def fields(
+        self, operands: Sequence[Operand], options: Sequence[Any]
+    ) -> tuple[dict[str, TensorInfo], dict[str, Any]]:
+        """The validated tensors by name, and the fields of a problem that both directions share.
+
+        The target is renamed "index" or "probabilities".
+        """
+        name, ignored = self.operation, options[0]
+        present = filter(None, (optional_tensor(name, each) for each in operands))
+        given = {each.name: each for each in present}
+        common_device(name, given.values())
+        input, target, weight = given["input"], given.pop("target"), given.get("weight")
+        given[self._kind_of(target, input, ignored)], dim = target, _class_dim(input)
+        for role, each in given.items():
+            if role != "index":
+                check_dtype(name, each, dtypes.FLOATS, NotImplementedError)
+        if weight and weight.shape != input.shape[dim : dim + 1]:
+            raise RuntimeError(
+                f"{name}: weight has shape {list(weight.shape)}, and must have an element for each "
+                f"of the {input.shape[dim]} classes"
+            )
+        if not -(2**63) <= ignored < 2**63:
+            raise ValueError(f"{name}: ignore_index={ignored} does not fit in 64 bits")
+        read: tuple[TensorInfo | None, ...] = (input,)
+        if self._is_soft:
+            read += given.get("probabilities"), weight and _per_class(weight, input)
+        classes = bounds(faults.op_id(name), input.shape[dim]), i64(ignored)
+        return given, {
+            "source": self._source,
+            "dims": (dim,),
+            "settings": compound("Classes", *classes),
+            "read": read,
+            "smoothing": options[-1] if self._is_soft else None,
+        }
+
+    def _kind_of(self, target: TensorInfo, input: TensorInfo, ignored: int) -> str:
+        name, dim = self.operation, _class_dim(input)
+        if input.shape and target.dtype.is_floating_point and target.shape == input.shape:
+            if ignored >= 0:
+                raise RuntimeError(
+                    f"{name}: ignore_index is {ignored}, and probabilities have none"
+                )
+            return "probabilities"
         check_index_dtype(name, target)
-        if not input.shape or target.shape != input.shape[:dim] + input.shape[dim + 1 :]:
+        if not input.shape or target.shape != _row_shape(input):
             raise _Mismatch(
                 f"{name}: target has shape {list(target.shape)}, and must have that of input, "
                 f"{list(input.shape)}, without the classes in dimension {dim}"
             )
-        if not -(2**63) <= ignored < 2**63:
-            raise ValueError(f"{name}: ignore_index={ignored} does not fit in 64 bits")
-        classes = bounds(faults.op_id(name), input.shape[dim]), i64(ignored)
-        settings = compound("Classes", *classes)
-        return {"source": CROSS_ENTROPY, "dims": (dim,), "settings": settings, "read": (input,)}
+        return "index"
 
 
 class _Mismatch(ValueError, RuntimeError):
-    """PyTorch raises one or the other, by the dimension that differs."""
+    """PyTorch raises one or the other."""
 
 
 def _class_dim(input: TensorInfo) -> int:
     return int(len(input.shape) > 1)
 
 
-def _per_row(tensor: TensorInfo, input: TensorInfo) -> TensorInfo:
-    """A tensor of the targets' shape, or of none, as it broadcasts to the logits."""
+def _row_shape(input: TensorInfo) -> tuple[int, ...]:
+    dim = _class_dim(input)
+    return input.shape[:dim] + input.shape[dim + 1 :]
+
+
+def _per_row(tensor: TensorInfo | None, input: TensorInfo) -> TensorInfo | None:
+    """A tensor with an element for each row, or with one, as it broadcasts to the logits."""
+    if tensor is None or not tensor.shape:
+        return tensor
     dim, shape, strides = _class_dim(input), list(tensor.shape), list(tensor.strides)
-    if shape:
-        shape.insert(dim, 1)
-        strides.insert(dim, 0)
+    shape.insert(dim, 1)
+    strides.insert(dim, 0)
     return replace(tensor, shape=tuple(shape), strides=tuple(strides))
 
 
-class _CrossEntropy(_OnLogits):
-    """A mean comes with the count of the targets that were not ignored, for its gradient.
+def _per_class(weight: TensorInfo, input: TensorInfo) -> TensorInfo:
+    ones = (1,) * (len(input.shape) - _class_dim(input) - 1)
+    return replace(weight, shape=(*weight.shape, *ones), strides=(*weight.strides, *ones))
 
-    Autocast may ask for the loss in another `dtype`.
-    """
+
+class _CrossEntropy(_OnLogits):
+    """A mean comes with its divisor, for its gradient."""
 
     def prepare(
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
     ) -> RowProblem:
-        name, (ignored, reduction, dtype) = self.name, options
-        input, target = (require_tensor(name, each) for each in operands)
+        name, (_, reduction, dtype, *_) = self.operation, options
+        given, fields = self.fields(operands, options)
         if reduction not in REDUCTIONS:
             raise ValueError(f"{name}: reduction is {reduction!r}, and must be in {REDUCTIONS}")
-        fields, device = self.fields(input, target, ignored), common_device(name, (input, target))
-        shape, wide = target.shape if reduction == "none" else (), accumulator(input.dtype)
-        losses = output = to.describe(shape, dense_strides(shape), dtype or input.dtype, device)
+        input, rows, device = given["input"], _row_shape(given["input"]), given["input"].device
+        dtype = dtype or torch.promote_types(input.dtype, given.get("probabilities", input).dtype)
+        check_result_dtype(name, dtype, dtypes.FLOATS)
+        shape, wide = rows if reduction == "none" else (), accumulator(input.dtype)
+        losses = output = to.describe(shape, dense_strides(shape), dtype, device)
         others = (to.other(1).describe((), (), wide, device),) if reduction == "mean" else ()
         if reduction != "none":
-            slot, strides = to.slot + 1 + len(others), dense_strides(target.shape)
-            losses = TensorInfo("losses", slot, wide.to_complex(), device, target.shape, strides)
+            slot = to.slot + 1 + len(others)
+            losses = TensorInfo(
+                "losses", slot, wide.to_complex(), device, rows, dense_strides(rows)
+            )
         return (_Losses if reduction == "none" else _TotalLoss)(
             output=output,
             others=others,
-            formula=_loss_in(output.dtype),
-            plain=(_per_row(target, input), None, None, _per_row(losses, input)),
+            formula=_formula("Loss", fields["smoothing"], input.dtype, output.dtype),
+            plain=(_per_row(given.get("index"), input), None, None, _per_row(losses, input)),
             anchor=input,
             **fields,
         )
@@ -141,60 +214,80 @@ class _CrossEntropyBackward(_OnLogits):
     def prepare(
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
     ) -> RowProblem:
-        name = self.name
-        grad, input, target = (require_tensor(name, each) for each in operands[:3])
-        fields, count = self.fields(input, target, *options), optional_tensor(name, operands[3])
-        for each in filter(None, (grad, count)):
-            check_dtype(name, each, dtypes.FLOATS)
-            if each.shape and each.shape != target.shape:
+        given, fields = self.fields(operands, options)
+        input, by_row = given["input"], list(map(given.get, ("index", "grad", "count")))
+        for each in filter(None, by_row):
+            if each.shape and each.shape != _row_shape(input):
                 raise RuntimeError(
-                    f"{name}: {each.name} has shape {list(each.shape)}, and must have none, or "
-                    f"{list(target.shape)} as target does"
+                    f"{self.operation}: {each.name} has shape {list(each.shape)}, and must have "
+                    f"none, or {list(_row_shape(input))} as the losses do"
                 )
-        device = common_device(name, filter(None, (input, target, grad, count)))
-        out = to.describe(input.shape, dense_strides(input.shape), input.dtype, device)
-        return RowProblem(
+        out = to.describe(input.shape, dense_strides(input.shape), input.dtype, input.device)
+        return _LogitRows(
             output=out,
-            formula=instantiate("LossGradient", input.dtype.itemsize == 2),
-            plain=(*(each and _per_row(each, input) for each in (target, grad, count)), out),
+            formula=_formula("LossGradient", fields["smoothing"], input.dtype),
+            plain=(*(_per_row(each, input) for each in by_row), out),
             anchor=out,
             **fields,
         )
 
 
-_forward = _CrossEntropy(
-    "cross_entropy", ("input", "target"), ("ignore_index", "reduction", "dtype")
+_forward, _soft_forward = (
+    _CrossEntropy(name, ("input", "target"), ("ignore_index", "reduction", "dtype"))
+    for name in ("cross_entropy", "cross_entropy/soft")
 )
-_backward = _CrossEntropyBackward(
-    "cross_entropy_backward", ("grad", "input", "target", "count"), ("ignore_index",)
+_backward, _soft_backward = (
+    _CrossEntropyBackward(name, ("grad", "input", "target", "count"), ("ignore_index",))
+    for name in ("cross_entropy_backward", "cross_entropy_backward/soft")
 )
 
 
-def losses_in(dtype: torch.dtype, logits: Tensor, target: Tensor, ignore_index: int) -> Tensor:
-    """Each row's loss, which may be wider than the logits."""
-    return _forward.run((logits, target), (ignore_index, "none", dtype))
+def parsed_smoothing(op: str, smoothing: Any) -> float:
+    if not 0 <= (smoothing := real(op, "label_smoothing", smoothing)) <= 1:
+        raise _Mismatch(f"{op}: label_smoothing must be from 0 to 1, and is {smoothing}")
+    return smoothing
 
 
-@operation(gradient="rows.CROSS_ENTROPY")
+def _is_plain(target: Any, weight: Any, smoothing: Any) -> bool:
+    return weight is None and smoothing == 0 and getattr(target, "dtype", None) not in dtypes.FLOATS
+
+
+def _as_wide_as(target: Any, logits: Any) -> Any:
+    """The kernel computes as the logits need, and probabilities in float64 need more."""
+    is_wider = getattr(target, "dtype", None) is torch.float64
+    is_narrow = getattr(logits, "dtype", None) in (torch.float16, torch.bfloat16, torch.float32)
+    return cast(logits, torch.float64) if is_wider and is_narrow else logits
+
+
+@operation(
+    gradient={
+        "cross_entropy": "rows.CROSS_ENTROPY",
+        "cross_entropy/soft": "rows.SOFT_CROSS_ENTROPY",
+    }
+)
 def cross_entropy(
     input: Tensor,
     target: Tensor,
-    weight: None = None,
+    weight: Tensor | None = None,
     *,
     ignore_index: int = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """The loss of logits against class indices, as `torch.nn.functional.cross_entropy`.
+    """The loss of logits against classes or probabilities, as `F.cross_entropy`.
 
-    Half types are computed in float32, so the logits need no cast. A target out of range counts as
-    ignored, and raises `IndexError`. A `weight` and `label_smoothing` are refused.
+    Half types are computed in float32, and `dtype=torch.float32` returns the loss in that, so the
+    logits need no cast. A class out of range counts as ignored, and raises `IndexError`.
     """
-    if weight is not None or label_smoothing:
-        name = "label_smoothing" if weight is None else "weight"
-        raise NotImplementedError(f"cross_entropy: {name} is not implemented")
-    options = integer("cross_entropy", "ignore_index", ignore_index), reduction, None
-    result = _forward.run((input, target), options)
+    options = integer("cross_entropy", "ignore_index", ignore_index), reduction, dtype
+    if _is_plain(target, weight, label_smoothing):
+        result = _forward.run((input, target), options)
+    else:
+        smoothing = parsed_smoothing("cross_entropy", label_smoothing)
+        result = _soft_forward.run(
+            (_as_wide_as(target, input), target, weight), (*options, smoothing)
+        )
     return result[0] if reduction == "mean" else result
 
 
@@ -205,7 +298,13 @@ def cross_entropy_backward(
     target: Tensor,
     count: Tensor | None = None,
     ignore_index: int = -100,
+    weight: Tensor | None = None,
+    label_smoothing: float = 0.0,
 ) -> Tensor:
     """The gradient of the logits, given that of each row's loss, or of all. `count` divides it."""
-    ignored = integer("cross_entropy_backward", "ignore_index", ignore_index)
-    return _backward.run((grad, input, target, count), (ignored,))
+    name, operands = "cross_entropy_backward", (grad, input, target, count)
+    ignored = integer(name, "ignore_index", ignore_index)
+    if _is_plain(target, weight, label_smoothing):
+        return _backward.run(operands, (ignored,))
+    smoothing = parsed_smoothing(name, label_smoothing)
+    return _soft_backward.run((*operands, weight), (ignored, smoothing))

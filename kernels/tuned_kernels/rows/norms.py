@@ -31,6 +31,17 @@ def eps_argument(eps: float | None, dtype: torch.dtype) -> Argument:
     return f64(torch.finfo(accumulator(dtype)).eps if eps is None else eps)
 
 
+def offset_option(op: str, weight: Any, offset: Any) -> tuple[int, ...]:
+    """The last option of an RMS norm, which is left out if it is 0."""
+    if offset == 0:
+        return ()
+    if offset != 1:
+        raise ValueError(f"{op}: weight_offset is {offset!r}, and must be 0 or 1")
+    if weight is None:
+        raise ValueError(f"{op}: weight_offset is 1, and there is no weight to add it to")
+    return (1,)
+
+
 class _Norm(Op[RowProblem]):
     """Its first option says what a row is. It also returns those `statistics` of each row."""
 
@@ -43,14 +54,18 @@ class _Norm(Op[RowProblem]):
         extent: Extent = last_dims,
         statistics: Sequence[str] = (),
     ) -> None:
-        options = "normalized_shape" if extent is last_dims else "num_groups", "eps"
+        options = (
+            "normalized_shape" if extent is last_dims else "num_groups",
+            "eps",
+            "weight_offset",
+        )
         super().__init__(name, operands=operands, options=options, variants=variants_in(NORMALISE))
         self._extent, self._statistics = extent, statistics
 
     def prepare(
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
     ) -> RowProblem:
-        name, (extent, eps) = self.name, options
+        name, (extent, eps, *offset) = self.name, options
         given = given_floats(name, operands, self.operands[0])
         input, residual = given[self.operands[0]], given.get("residual")
         dims, view = self._extent(name, input, given, extent)
@@ -75,12 +90,14 @@ class _Norm(Op[RowProblem]):
             read=tuple(each and view(each) for each in read),
             plain=tuple(each and view(each) for each in plain),
             anchor=view(out),
+            offset_by_one=read.weight if offset else None,
         )
 
-    def __call__(self, operands: tuple[Any, ...], extent: Any, eps: Any) -> Any:
-        return self.run(
-            operands, (extent, eps if type(eps) is float else parsed_eps(self.name, eps))
-        )
+    def __call__(self, operands: tuple[Any, ...], extent: Any, eps: Any, offset: Any = 0) -> Any:
+        options = extent, eps if type(eps) is float else parsed_eps(self.name, eps)
+        if offset == 0:
+            return self.run(operands, options)
+        return self.run(operands, (*options, *offset_option(self.name, operands[-1], offset)))
 
 
 _layer_norm = _Norm("layer_norm", ("input", "weight", "bias"))
@@ -113,10 +130,15 @@ def rms_norm(
     normalized_shape: Sequence[int],
     weight: Tensor | None = None,
     eps: float | None = None,
+    *,
+    weight_offset: int = 0,
 ) -> Tensor:
-    """Divides the last dimensions by their root mean square, as `F.rms_norm`."""
+    """Divides the last dimensions by their root mean square, as `F.rms_norm`.
+
+    With a `weight_offset` of 1, the result is multiplied by `1 + weight`.
+    """
     extent = integers("rms_norm", "normalized_shape", normalized_shape)
-    return _rms_norm((input, weight), extent, eps)
+    return _rms_norm((input, weight), extent, eps, weight_offset)
 
 
 @operation(gradient="rows.GROUP_NORM")
@@ -153,10 +175,12 @@ def add_rms_norm(
     normalized_shape: Sequence[int],
     weight: Tensor | None = None,
     eps: float | None = None,
+    *,
+    weight_offset: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """`(rms_norm(x + residual, ...), x + residual)` in one pass."""
     extent = integers("add_rms_norm", "normalized_shape", normalized_shape)
-    return _add_rms_norm((x, residual, weight), extent, eps)
+    return _add_rms_norm((x, residual, weight), extent, eps, weight_offset)
 
 
 def _as_layer_norm(input: Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> Use:

@@ -20,10 +20,11 @@ from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Features, Problem
 from tuning_db.rows import Setting
 
-NORMALISE, DIFFERENTIATE, CROSS_ENTROPY = (
+NORMALISE, DIFFERENTIATE, CROSS_ENTROPY, SOFT_TARGETS = (
     Path(__file__).with_name(f"{name}.cu")
-    for name in ("normalise", "differentiate", "cross_entropy")
+    for name in ("normalise", "differentiate", "cross_entropy", "soft_targets")
 )
+_PLUS_ONE = Path(__file__).with_name("plus_one.cuh").read_text(encoding="utf-8")
 _MAILBOX_BYTES = 144  # Both of a `Cluster` in `cluster.cuh`.
 
 
@@ -76,6 +77,7 @@ class RowProblem(Problem):
     copies: int = 1
     in_order: bool = False  # Whether the kernel needs the columns' own numbers.
     can_peel: bool = True  # Whether rows may be ragged, with their ends read singly.
+    offset_by_one: TensorInfo | None = None  # One of `read`, whose values are stored less 1.
     can_cluster = True
 
     @cached_property
@@ -149,21 +151,27 @@ class RowProblem(Problem):
         held = instantiate(
             "Holding", computed, self.pack, items, f"Kept::{kept}", self.is_ragged, peers
         )
-        tensors = [*map(self._operand, self.read), *map(rows.argument, self.plain)]
+        tensors, preamble = self.tensor_arguments(), _PLUS_ONE if self.offset_by_one else ""
         expression = instantiate(
             kernel, self.formula, held, most_threads, *parameters, *rows.shapes(), *tensors
         )
         every = [*rows.shapes(), self.settings, *arguments, *tensors]
         launch = team.launch(
-            Kernel(self.source, expression), rows.count, self.computed.itemsize, every
+            Kernel(self.source, expression, preamble), rows.count, self.computed.itemsize, every
         )
         mailboxes = _MAILBOX_BYTES if team.blocks > 1 else 0
         return launch._replace(cluster=team.blocks, static_bytes=mailboxes)
+
+    def tensor_arguments(self) -> list[Argument]:
+        return [*map(self._operand, self.read), *map(self.rows.argument, self.plain)]
 
     def _operand(self, tensor: TensorInfo | None) -> Argument:
         view = self.rows.argument(tensor)
         if tensor is None:
             return view
+        if tensor == self.offset_by_one:
+            wide = dtypes.stored_ctype(torch.promote_types(tensor.dtype, self.computed))
+            view = replace(view, ctype=instantiate("PlusOne", view, wide))
         return replace(view, ctype=f"Operand<Access::{self._access(tensor)}, {view.ctype}>")
 
     def _access(self, tensor: TensorInfo) -> str:
