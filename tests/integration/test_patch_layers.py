@@ -273,6 +273,16 @@ def turn_neighbours(x, cos, sin):
     return x * cos[:, None] + swapped * sin[:, None]
 
 
+def turn_first_pairs(x, sin, cos):
+    width = cos.shape[-1]
+    cos, sin = (each[..., : width // 2].repeat_interleave(2, -1) for each in (cos, sin))
+    return torch.cat([turn_neighbours(x[..., :width], cos, sin), x[..., width:]], -1)
+
+
+def turn_back(x, cos, sin):
+    return turn(x, cos, -sin)
+
+
 OFFSET = 0.0
 
 
@@ -287,23 +297,39 @@ class Interleaved(nn.Module):
         return turn_neighbours(x, angles.detach().cos(), angles.detach().sin())
 
 
-@pytest.mark.parametrize("turned", [16, 8])
-def test_rope_is_swapped_in_one_instance_under_its_decorator(turned, device, monkeypatch):
+@pytest.mark.parametrize(("turned", "form"), [(16, ""), (8, "/other")])
+def test_rope_is_swapped_in_one_instance_under_its_decorator(turned, form, device, monkeypatch):
     model, other, shapes = Rotary(), Rotary(), [(2, 3, 5, 16), (1, 5, turned)]
     report, ran = patched_and_same(model, device, *shapes)
-    assert (report.swapped, ran) == ({"rope": 1}, {"rope": 1, "rope_backward": 1})
+    assert (report.swapped, ran) == ({"rope": 1}, {f"rope{form}": 1, f"rope_backward{form}": 1})
     inputs = [torch.randn(each, device=device) for each in shapes]
     monkeypatch.setitem(globals(), "OFFSET", 1.0)
     with ops_run() as ran:
         torch.testing.assert_close(model(*inputs), other(*inputs))
         monkeypatch.setitem(globals(), "turn", lambda x, cos, sin: x)
         assert torch.equal(model(*inputs), inputs[0] + 1)
-    assert ran == {"rope": 1}
+    assert ran == {f"rope{form}": 1}
 
 
-def test_interleaved_rope_is_left_alone(device):
-    report, ran = patched_and_same(Interleaved(), device, (2, 3, 5, 16), (1, 5, 16))
-    assert ("two halves" in str(report), ran) == (True, {})
+class ByPairs(nn.Module):
+    def forward(self, x, angles):
+        return turn_first_pairs(x, angles.detach().sin(), angles.detach().cos())
+
+
+class Backwards(nn.Module):
+    def forward(self, x, angles):
+        return turn_back(x, angles.detach().cos(), angles.detach().sin())
+
+
+@pytest.mark.parametrize(("make", "width"), [(Interleaved, 16), (ByPairs, 8)])
+def test_interleaved_rope_is_swapped(make, width, device):
+    report, ran = patched_and_same(make(), device, (2, 3, 5, 16), (1, 5, width))
+    assert (report.swapped, ran) == ({"rope": 1}, {"rope/other": 1, "rope_backward/other": 1})
+
+
+def test_a_rotation_the_other_way_is_left_alone(device):
+    report, ran = patched_and_same(Backwards(), device, (2, 3, 5, 16), (1, 5, 16))
+    assert ("turns neither" in str(report), ran) == (True, {})
 
 
 def small_model():

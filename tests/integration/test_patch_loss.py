@@ -50,13 +50,13 @@ FUSED = {
     "capped": lambda x, t: flat(torch.tanh(x / 2.0) * 2.0, t),
     "capped otherwise": lambda x, t: flat(3 * (x * 0.5).tanh(), t),
     "smoothed": lambda x, t: nn.CrossEntropyLoss(label_smoothing=0.1)(x.flatten(0, 1), t.flatten()),
+    "weighted": lambda x, t: flat(x, t, weight=torch.arange(1.0, 41, device=t.device)),
 }
 COMPUTED = {
     "some classes": lambda x, t: flat(x[..., :30], t % 30),
     "pairs of rows": lambda x, t: F.cross_entropy(x.view(-1, 2 * CLASSES), t.flatten()[:5]),
     "negated": lambda x, t: flat(x * -1, t),
     "twice capped": lambda x, t: flat(x.tanh().tanh(), t),
-    "weighted": lambda x, t: flat(x, t, weight=torch.arange(1.0, 41, device=t.device)),
     "probabilities": lambda x, t: F.cross_entropy(x[0], F.one_hot(t[0], CLASSES).float()),
     "classes second": lambda x, t: F.cross_entropy(x.transpose(1, 2), t),
     "masked": lambda x, t: F.cross_entropy(x[t > 9], t[t > 9]),

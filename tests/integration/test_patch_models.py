@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 _SIZES = {"hidden_size": 32, "intermediate_size": 64, "vocab_size": 96, "num_hidden_layers": 1}
 _SIZES |= {"num_attention_heads": 2, "initializer_range": 0.2, "pad_token_id": 0}
-_DECODER = {"rms_norm", "gated_mlp", "rope", "loss"}
+_DECODER = {"rms_norm", "add_norm", "gated_mlp", "rope", "loss"}
 _GROUPED = {"num_key_value_heads": 1, "head_dim": 16}
 # Each has its options, and the kinds of layer that must be swapped.
 ARCHITECTURES = {
@@ -26,12 +26,14 @@ ARCHITECTURES = {
     "gemma2": ({**_GROUPED, "final_logit_softcapping": 2.0}, _DECODER),
     "granite": ({**_GROUPED, "logits_scaling": 4.0}, _DECODER),
     "phi3": ({"partial_rotary_factor": 0.5}, _DECODER),
-    "mixtral": ({**_GROUPED, "num_local_experts": 4}, {"rms_norm", "rope", "loss"}),
-    "cohere": (_GROUPED, {"layer_norm", "gated_mlp", "loss"}),
-    "gpt_neox": ({}, {"layer_norm", "rope", "loss"}),
+    "mixtral": ({**_GROUPED, "num_local_experts": 4}, {"rms_norm", "add_norm", "rope", "loss"}),
+    "cohere": (_GROUPED, {"layer_norm", "gated_mlp", "rope", "loss"}),
+    "gpt_neox": ({"use_parallel_residual": False}, {"layer_norm", "add_norm", "rope", "loss"}),
     "bert": ({"is_decoder": True}, {"layer_norm", "add_norm", "loss"}),
 }
+# The start of the name of an op that each kind must run.
 _OPS = {"rms_norm": "rms_norm", "layer_norm": "layer_norm", "rope": "rope", "loss": "cross_entropy"}
+_OPS |= {"add_norm": ("add_rms_norm", "add_layer_norm")}
 
 
 def made(name, device):
@@ -65,10 +67,11 @@ def test_losses_gradients_and_greedy_tokens_are_the_same(name, device):
     own, tokens = made(name, device)
     report = kernels.patch(patched := copy.deepcopy(own), device=device)
     assert set(report.swapped) == ARCHITECTURES[name][1], report
-    assert set(report.left) == ({"rope"} if name == "cohere" else set()), report
+    assert not report.left, report
     with ops_run() as ran:
         assert_close(step(patched, tokens), step(own, tokens))
-    assert all(ran[op] for kind, op in _OPS.items() if kind in report.swapped)
+    for kind in _OPS.keys() & report.swapped:
+        assert any(op.startswith(_OPS[kind]) for op in ran), kind
     assert torch.equal(greedy(patched, tokens), greedy(own, tokens))
 
 
@@ -81,16 +84,40 @@ def test_a_pretrained_model_gives_the_same(device):
     patched, right = copy.deepcopy(own), step(own, tokens)
     assert kernels.patch(patched, device=device).swapped == {
         "layer_norm": 13,
+        "add_norm": 6,
         "activation": 6,
         "loss": 1,
     }
     with ops_run() as ran:
         torch.testing.assert_close(step(patched, tokens), right, rtol=1e-3, atol=1e-3)
-    assert (ran["layer_norm"], ran["gelu"]) == (13, 6)
+    assert (ran["layer_norm"], ran["add_layer_norm"], ran["gelu"]) == (7, 6, 6)
     expected = greedy(own, tokens)
     kernels.patch(own, device=device)
     assert torch.equal(greedy(patched, tokens), expected)
     assert torch.equal(greedy(own, tokens), expected)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_resnet_trains_and_evaluates_the_same(layout, device):
+    torch.manual_seed(0)
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16], depths=[2])
+    own = transformers.ResNetForImageClassification(config).to(device, memory_format=layout)
+    report = kernels.patch(patched := copy.deepcopy(own), device=device)
+    assert (report.swapped, report.left) == ({"batch_norm": 8, "norm_act": 7, "residual": 2}, {})
+    images = torch.randn(2, 3, 16, 16, device=device).contiguous(memory_format=layout)
+
+    def outcome(model):
+        logits = model(images).logits
+        return logits, torch.autograd.grad(logits.square().sum(), [*model.parameters()])
+
+    for training in (True, False):
+        with torch.backends.cudnn.flags(allow_tf32=False):
+            right = outcome(own.train(training))
+            with ops_run() as ran, torch.profiler.profile() as profile:
+                got = outcome(patched.train(training))
+        assert_close((got, patched.state_dict()), (right, own.state_dict()))
+        assert ran["batch_norm_act"] == ran["channel_norm_backward"] == 8
+        assert not [x.name for x in profile.events() if "relu" in x.name or "batch_norm" in x.name]
 
 
 @pytest.fixture

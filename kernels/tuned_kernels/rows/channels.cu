@@ -320,14 +320,19 @@ struct Gather {
     const u64 planes = is_channel ? samples : is_group ? grouping.per_group.value : 0;
     const u64 first = is_channel ? place.row : group * planes, step = is_channel ? channels : 1;
     Pair<T> own = {};
-#pragma unroll 8
-    for (u64 number = place.member; number < planes * grouping.blocks; number += place.members) {
-      const u64 nth = blocks.divide(number), plane = first + nth * step;
-      const Pair<T> part =
-          static_cast<const Pair<T>*>(partials)[(plane - nth) * grouping.blocks + number];
-      const T factor = read_or(T(1), weight, grouping.channel_of(plane));
-      own[0] += part[0] * (is_channel ? 1 : factor);
-      own[1] += part[1] * (is_channel ? 1 : factor);
+    const u64 count = planes * grouping.blocks;
+#pragma unroll 1
+    for (u64 start = place.member; start < count; start += 8 * place.members) {
+      const auto batch = unrolled<8>([&](int item) {
+        const bool exists = start + item * place.members < count;
+        const u64 number = start + (exists ? item * place.members : 0);
+        const u64 nth = blocks.divide(number), plane = first + nth * step;
+        const auto part = static_cast<const Pair<T>*>(partials)[(plane - nth) * blocks.value + number];
+        const T given = read_or(T(1), weight, grouping.channel_of(plane));
+        const T factor = is_channel ? 1 : given;
+        return Pair<T>{{exists ? part[0] * factor : 0, exists ? part[1] * factor : 0}};
+      });
+      own = Each<Sum, T, 2>::combine(own, fold<Each<Sum, T, 2>>(batch));
     }
     own = team.total<Each<Sum, T, 2>, false>(own);
     if (place.leads_block && is_channel) {

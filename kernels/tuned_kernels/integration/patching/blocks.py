@@ -28,7 +28,6 @@ from tuned_kernels.integration.patching.swaps import (
     may_be_bypassed,
     original_class,
     own_forward,
-    swap_of,
     takes,
 )
 from tuned_kernels.integration.patching.tracing import (
@@ -92,11 +91,8 @@ class _Gate:
 
 
 def _norm_of_a_sum(norm: nn.Module, a: Tensor, b: Tensor) -> Tensor:
-    if isinstance(swap := swap_of(norm), NormSwap) and may_be_bypassed(norm):
-        result = swap.of_a_sum(norm, a, b)
-        if result is not None:
-            return result
-    return norm(a + b)
+    both = norms.norm_and_sum(norm, a, b)
+    return both[0] if both else norm(a + b)
 
 
 def is_straight(module: nn.Module) -> bool:

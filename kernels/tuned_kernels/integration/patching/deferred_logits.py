@@ -204,12 +204,15 @@ def _loss(
     func: Any, logits: DeferredLogits, target: Tensor, *args: Any, **options: Any
 ) -> Tensor | None:
     """`F.cross_entropy` passes every option by name."""
-    refused = [options.pop(name, None) for name in ("weight", "size_average", "reduce")]
+    refused = [options.pop(name, None) for name in ("size_average", "reduce")]
+    weight = options["class_weight"] = options.pop("weight", None)
     like, formula = logits.values_.like, logits.formula
     is_classes = type(target) is Tensor and target.dtype is torch.int64
     if args or any(each is not None for each in refused) or not is_classes or like.ndim != 2:
         return None
     if target.shape != like.shape[:1] or target.device != formula.x.device:
+        return None
+    if weight is not None and (type(weight) is not Tensor or weight.requires_grad):
         return None
     is_widened = torch.is_autocast_enabled(target.device.type)
     with compat.DisableAutocast():

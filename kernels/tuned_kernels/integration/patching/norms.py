@@ -24,8 +24,10 @@ from tuned_kernels.integration.patching.swaps import (
     LeftAlone,
     Swap,
     autocast_dtype,
+    may_be_bypassed,
     original_class,
     own_forward,
+    swap_of,
     takes,
 )
 from tuned_kernels.integration.patching.tracing import Settings, Trace, with_tensors
@@ -50,12 +52,16 @@ class Norm(NamedTuple):
         return norm(x, (self.width,), *self._affine(parameters), eps=self.eps)
 
     def by_kernel(self, x: Tensor, *parameters: Tensor) -> Tensor:
-        norm: Any = rows.layer_norm if self.is_centred else rows.rms_norm
-        return norm(x, (self.width,), *self._affine(parameters), eps=self.eps)
+        return self._run(rows.layer_norm if self.is_centred else rows.rms_norm, (x,), parameters)
 
-    def of_a_sum(self, a: Tensor, b: Tensor, *parameters: Tensor) -> Tensor:
-        norm: Any = rows.add_layer_norm if self.is_centred else rows.add_rms_norm
-        return norm(a, b, (self.width,), *self._affine(parameters), eps=self.eps)[0]
+    def with_sum(self, a: Tensor, b: Tensor, *parameters: Tensor) -> tuple[Tensor, Tensor]:
+        norm = rows.add_layer_norm if self.is_centred else rows.add_rms_norm
+        return self._run(norm, (a, b), parameters)
+
+    def _run(self, norm: Any, inputs: Sequence[Tensor], parameters: Sequence[Tensor]) -> Any:
+        if self.is_centred:
+            return norm(*inputs, (self.width,), *self._affine(parameters), eps=self.eps)
+        return norm(*inputs, (self.width,), *parameters, eps=self.eps, weight_offset=self.offset)
 
     def _affine(self, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
         if not self.offset:
@@ -76,7 +82,7 @@ class NormSwap(Swap):
         with compat.DisableAutocast():
             return in_dtype(taken[0], self.norm.by_kernel, args[0], *taken[1])
 
-    def of_a_sum(self, module: nn.Module, a: Tensor, b: Tensor) -> Tensor | None:
+    def with_sum(self, module: nn.Module, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor] | None:
         if not (takes(self._device, a, b) and a.shape == b.shape and _is_row_major(a, b)):
             return None
         widest = a if a.itemsize >= b.itemsize else b
@@ -84,7 +90,7 @@ class NormSwap(Swap):
         if not taken or not taken[0] is widest.dtype is torch.promote_types(a.dtype, b.dtype):
             return None
         with compat.DisableAutocast():
-            return self.norm.of_a_sum(a, b, *taken[1])
+            return self.norm.with_sum(a, b, *taken[1])
 
     def _taken(self, module: nn.Module, x: Tensor) -> tuple[torch.dtype, list[Tensor]] | None:
         """The result's dtype and the parameters, if the call is one that was checked."""
@@ -98,6 +104,13 @@ class NormSwap(Swap):
         key = autocast_dtype(self._device), x.dtype, *[each.dtype for each in parameters]
         dtype = self._dtypes.of(key, lambda: own_forward(module)(module, x.new_ones(1, *shape)))
         return dtype, parameters
+
+
+def norm_and_sum(norm: nn.Module, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor] | None:
+    """`norm(a + b)` and `a + b`, if the norm is swapped and takes them."""
+    if isinstance(swap := swap_of(norm), NormSwap) and may_be_bypassed(norm):
+        return swap.with_sum(norm, a, b)
+    return None
 
 
 def _is_row_major(*tensors: Tensor) -> bool:
@@ -132,13 +145,13 @@ def kind_by_name(module: nn.Module) -> str:
 
 
 def confirm_sum(module: nn.Module, norm: Norm, probe: Probe) -> None:
-    def own(a: Tensor, b: Tensor, *parameters: Tensor) -> Tensor:
-        return _own(module, norm.names, a + b, *parameters)
+    def own(a: Tensor, b: Tensor, *parameters: Tensor) -> tuple[Tensor, Tensor]:
+        return _own(module, norm.names, total := a + b, *parameters), total
 
     calls = ([x, probe.randn(*x.shape), *rest] for x, *rest in _calls(norm, probe))
     key = ADD_NORM, original_class(module), norm
     probe.once(
-        key, partial(probe.confirm, ADD_NORM, norm.of_a_sum, own, itertools.islice(calls, 1))
+        key, partial(probe.confirm, ADD_NORM, norm.with_sum, own, itertools.islice(calls, 1))
     )
 
 

@@ -10,7 +10,16 @@ import torch
 from torch import nn
 
 from tuned_kernels import _torch_compat as compat
-from tuned_kernels.integration.patching import activations, blocks, loss, norms, rope, swaps
+from tuned_kernels.integration.patching import (
+    activations,
+    around_norms,
+    blocks,
+    loss,
+    norms,
+    rope,
+    swaps,
+)
+from tuned_kernels.integration.patching.pending import BATCH_NORM, GROUP_NORM
 from tuned_kernels.integration.patching.probing import Probe
 from tuned_kernels.integration.patching.swaps import LeftAlone, Swap
 from tuned_kernels.integration.patching.tracing import Untraceable, trace
@@ -19,9 +28,9 @@ from tuned_kernels.runtime.parsing import device_type, names_among
 
 KINDS = (
     *(norms.RMS_NORM, norms.LAYER_NORM, norms.ADD_NORM),
+    *(BATCH_NORM, GROUP_NORM, around_norms.NORM_ACT, around_norms.RESIDUAL),
     *(activations.ACTIVATION, activations.GATED_MLP, rope.ROPE, loss.LOSS),
 )
-_WITHOUT_A_SWAP = ("batch_norm", "group_norm")
 
 
 class Patched:
@@ -59,8 +68,8 @@ def patch(
 
     Args:
         model: The model, on any device.
-        exclude: Kinds of layer to leave alone: "rms_norm", "layer_norm", "add_norm", "activation",
-            "gated_mlp", "rope" or "loss".
+        exclude: Kinds of layer to leave alone: "rms_norm", "layer_norm", "add_norm", "batch_norm",
+            "group_norm", "norm_act", "residual", "activation", "gated_mlp", "rope" or "loss".
         device: `"cuda"`, or `"cpu"` for testing. Tensors on other devices take the layers' own
             code. With `"cpu"`, CPU tensors go through the emulator, however slow that is.
 
@@ -78,10 +87,11 @@ def patch(
 
     report, probe, head = Patched(), Probe(kind), loss.head_of(model)
     found: dict[nn.Module, Swap] = {}
+    rewriter = around_norms.Recogniser(probe, found, exclude)
     with torch.inference_mode(False), compat.DisableAutocast(), torch.random.fork_rng([]):
         for module in _children_first(model):
             try:
-                if swap := _swap_for(module, module is head, probe, found, exclude):
+                if swap := _swap_for(module, module is head, probe, found, exclude, rewriter):
                     found[module] = swap
                     report.swapped.update(swap.kinds)
             except LeftAlone as refusal:
@@ -108,7 +118,7 @@ def _require_a_module(function: str, model: object) -> None:
 
 def _children_first(model: nn.Module) -> list[nn.Module]:
     modules = [x for x in model.modules() if not isinstance(x, torch.jit.ScriptModule)]
-    return sorted(modules, key=lambda module: next(module.children(), None) is not None)
+    return sorted(modules[::-1], key=lambda module: next(module.children(), None) is not None)
 
 
 def _swap_for(
@@ -117,18 +127,24 @@ def _swap_for(
     probe: Probe,
     found: Mapping[nn.Module, Swap],
     exclude: Collection[str],
+    rewriter: around_norms.Recogniser,
 ) -> Swap | None:
     swap: Swap | None = None
+    is_a_norm = next(module.children(), None) is None and norms.is_named_a_norm(module)
     if is_head and loss.LOSS not in exclude:
         swap = loss.recognise(module, probe)
+    elif is_a_norm and (kind := norms.kind_by_name(module)) in (BATCH_NORM, GROUP_NORM):
+        if not (swap := rewriter.recognise(module)):
+            raise LeftAlone(kind, f"no call of F.{kind} was found in its forward's source")
     elif not is_head:
         swap = _by_its_trace(module, probe, found, exclude)
         swap = swap or (None if rope.ROPE in exclude else rope.recognise(module, probe))
-    if swap is None or swap.kinds[0] in exclude:
+        swap = swap or rewriter.recognise(module)
+    if swap is None or any(kind in exclude for kind in swap.kinds):
         return None
-    if reason := swaps.why_not_installable(module):
+    if (reason := swaps.why_not_installable(module)) and swap.kinds:
         raise LeftAlone(swap.kinds[0], reason)
-    return swap
+    return None if reason else swap
 
 
 def _by_its_trace(
@@ -136,8 +152,6 @@ def _by_its_trace(
 ) -> Swap | None:
     is_leaf, is_straight = next(module.children(), None) is None, blocks.is_straight(module)
     is_a_norm = is_leaf and norms.is_named_a_norm(module)
-    if is_a_norm and norms.kind_by_name(module) in _WITHOUT_A_SWAP:
-        raise LeftAlone(norms.kind_by_name(module), "we have no faster kernel for it")
     if not (is_leaf or is_straight):
         return None
     try:

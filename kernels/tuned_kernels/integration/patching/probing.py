@@ -80,8 +80,10 @@ class ResultDtypes(dict[Hashable, torch.dtype]):
         return self[key]
 
 
-def in_dtype(dtype: torch.dtype, function: Function, x: Tensor, *others: Any) -> Tensor:
+def in_dtype(
+    dtype: torch.dtype, function: Function, x: Tensor, *others: Any, **options: Any
+) -> Tensor:
     """A result that is wider than `x` is not first rounded to the dtype of `x`."""
     if dtype is x.dtype:
-        return function(x, *others)
-    return function(x.to(torch.promote_types(x.dtype, dtype)), *others).to(dtype)
+        return function(x, *others, **options)
+    return function(x.to(torch.promote_types(x.dtype, dtype)), *others, **options).to(dtype)

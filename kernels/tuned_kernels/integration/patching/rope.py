@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dis
 import inspect
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from types import CellType, FunctionType
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor, fx, nn
 
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels import elementwise
+from tuned_kernels.integration.patching.functions import copied, redecorated
 from tuned_kernels.integration.patching.probing import Probe, ResultDtypes, in_dtype, resembles
 from tuned_kernels.integration.patching.swaps import (
     LeftAlone,
@@ -32,12 +34,15 @@ _DEPTH = 16
 class Form(NamedTuple):
     """Tables get a dimension for the heads at `heads`. They turn `turned` times their own width.
 
-    If `is_partial`, that is less than a head's depth, and the rest of it passes through.
+    If `is_partial`, that is less than a head's depth, and the rest of it passes through. If
+    `is_halved`, only their first half is read, which has an entry for each pair.
     """
 
     heads: int
     turned: int
+    is_halved: bool
     is_partial: bool
+    interleaved: bool
 
     def fits(self, x: Tensor, table: Tensor) -> bool:
         width, depth = self.turned * table.shape[-1], x.shape[-1]
@@ -46,20 +51,26 @@ class Form(NamedTuple):
         is_as_wide = 0 < width < depth if self.is_partial else width == depth
         return broadcasts and is_as_wide and not width % 2
 
-    def apply(self, turn: Callable[..., Tensor], x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        cos, sin = cos.unsqueeze(self.heads), sin.unsqueeze(self.heads)
-        if not self.is_partial:
-            return turn(x, cos, sin)
-        width = self.turned * cos.shape[-1]
-        return torch.cat([turn(x[..., :width], cos, sin), x[..., width:]], -1)
-
     def apply_to_all(self, turn: Callable[..., Tensor], *args: Tensor) -> Any:
+        """`turn` is called as `rope` is."""
         *turned, cos, sin = args
-        results = tuple(self.apply(turn, x, cos.detach(), sin.detach()) for x in turned)
+        width = self.turned * cos.shape[-1]
+        tables = [each.detach().unsqueeze(self.heads) for each in (cos, sin)]
+        if self.is_halved:
+            tables = [each[..., : width // 2] for each in tables]
+        rotary_dim = width if self.is_partial else None
+        results = tuple(
+            turn(x, *tables, interleaved=self.interleaved, rotary_dim=rotary_dim) for x in turned
+        )
         return results if results[1:] else results[0]
 
 
-_FORMS = [Form(heads, n, is_part) for heads in (1, 2) for n in (1, 2) for is_part in (False, True)]
+_FORMS = [
+    Form(heads, *tables, is_partial, interleaved)
+    for heads in (1, 2)
+    for tables in ((1, False), (2, False), (1, True))
+    for is_partial, interleaved in itertools.product((False, True), (False, True))
+]
 
 
 class _Rotation:
@@ -68,7 +79,7 @@ class _Rotation:
     def __init__(self, names: dict[str, Any], name: str, forms: list[Form], device: str) -> None:
         self._names, self._name, self._function = names, name, names[name]
         self._forms, self._device, self._dtypes = forms, device, ResultDtypes()
-        self._arity = len(_arguments(self._function))
+        self._arity, self._order = len(_arguments(self._function)), _ordering(self._function)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         function = self._names[self._name]
@@ -80,7 +91,7 @@ class _Rotation:
         corners = (each[(slice(1),) * (each.ndim - 1)] for each in args)
         dtype = self._dtypes.of(key, lambda: function(*corners))
         with compat.DisableAutocast():
-            return form.apply_to_all(partial(in_dtype, dtype, elementwise.rope), *args)
+            return form.apply_to_all(partial(in_dtype, dtype, elementwise.rope), *self._order(args))
 
     def _form_of(self, *args: Tensor) -> Form | None:
         *turned, cos, sin = args
@@ -95,6 +106,7 @@ class _Rotation:
 
 class RopeSwap(Swap):
     kinds = (ROPE,)
+    takes_every_call = True
 
     def __init__(self, forward: Callable[..., Any]) -> None:
         self._forward = forward
@@ -126,7 +138,9 @@ def _swap_for(forward: Any, probe: Probe) -> RopeSwap | None:
             refusals.append(refusal)
     if not rotations:
         raise refusals[0]
-    return RopeSwap(_with_globals(forward, _Overlay(names, rotations)))
+    if not (changed := redecorated(forward, copied(inner, globals=_Overlay(names, rotations)))):
+        raise LeftAlone(ROPE, "the layer that applies it has a decorator that hides it")
+    return RopeSwap(changed)
 
 
 def _takes_tables(function: object) -> bool:
@@ -134,7 +148,16 @@ def _takes_tables(function: object) -> bool:
     if not isinstance(function, FunctionType | nn.Module):
         return False
     names = [each.lower() for each in _arguments(function)]
-    return len(names) in (3, 4) and "cos" in names[-2] and "sin" in names[-1]
+    if len(names) not in (3, 4):
+        return False
+    return any("cos" in a and "sin" in b for a, b in (names[-2:], names[:-3:-1]))
+
+
+def _ordering(function: Callable[..., Any]) -> Callable[[Sequence[Tensor]], Sequence[Tensor]]:
+    """From its arguments to those with the cosine before the sine, and back."""
+    if "sin" in _arguments(function)[-1].lower():
+        return tuple
+    return lambda args: (*args[:-2], args[-1], args[-2])
 
 
 def _arguments(function: Callable[..., Any]) -> list[str]:
@@ -151,7 +174,7 @@ def _forms_of(function: Callable[..., Any], probe: Probe) -> list[Form]:
         raise LeftAlone(ROPE, str(reason)) from None
 
     def own(*args: Tensor) -> Any:
-        return function(*args[:-2], args[-2].detach(), args[-1].detach())
+        return function(*_ordering(function)((*args[:-2], args[-2].detach(), args[-1].detach())))
 
     def calls(form: Form) -> Iterator[list[Tensor]]:
         for depth, scale in ((_DEPTH, 1.0), (3 * _DEPTH, 1e4)):
@@ -160,18 +183,23 @@ def _forms_of(function: Callable[..., Any], probe: Probe) -> list[Form]:
             turned = [scale * probe.randn(*shape) for _ in range(count - 2)]
             yield [*turned, probe.randn(2, 5, width), probe.randn(2, 5, width)]
 
-    forms = [x for x in _FORMS if resembles(partial(x.apply_to_all, _by_halves), own, calls(x))]
+    forms = [x for x in _FORMS if resembles(partial(x.apply_to_all, _by_torch), own, calls(x))]
     if not forms:
-        raise LeftAlone(ROPE, "it does not pair the two halves of each head, as ours does")
+        raise LeftAlone(ROPE, "it turns neither the halves of a head nor its neighbouring elements")
     for form in forms:
         probe.confirm(ROPE, partial(form.apply_to_all, elementwise.rope), own, calls(form))
     return forms
 
 
-def _by_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = x.chunk(2, -1)
-    cos, sin = (each.tile(x.shape[-1] // each.shape[-1]) for each in (cos, sin))
-    return x * cos + torch.cat([-second, first], -1) * sin
+def _by_torch(
+    x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool, rotary_dim: int | None
+) -> Tensor:
+    x, rest = x.tensor_split([rotary_dim or x.shape[-1]], -1)
+    dim, pairs = (-1, (-1, 2)) if interleaved else (-2, (2, -1))
+    first, second = x.unflatten(-1, pairs).unbind(dim)
+    if cos.shape[-1] < x.shape[-1]:
+        cos, sin = (torch.stack([each, each], dim).flatten(-2) for each in (cos, sin))
+    return torch.cat([x * cos + torch.stack([-second, first], dim).flatten(-2) * sin, rest], -1)
 
 
 class _Overlay(dict[str, Any]):
@@ -184,18 +212,3 @@ class _Overlay(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         return self._names[name]
-
-
-def _with_globals(function: Any, names: dict[str, Any]) -> FunctionType:
-    """A copy of the function, under copies of its decorators, that sees other globals."""
-    closure = getattr(function, "__closure__", None)
-    if inner := getattr(function, "__wrapped__", None):
-        holders = [cell for cell in closure or () if cell == CellType(inner)]
-        if not holders:
-            raise LeftAlone(ROPE, "the layer that applies it has a decorator that hides it")
-        rebound = CellType(_with_globals(inner, names))
-        closure = tuple(rebound if cell in holders else cell for cell in closure or ())
-        names = function.__globals__
-    twin = FunctionType(function.__code__, names, function.__name__, function.__defaults__, closure)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    return twin

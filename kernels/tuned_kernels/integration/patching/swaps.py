@@ -32,6 +32,7 @@ class Swap(ABC):
     """Runs in the place of a module's `forward`. It holds no module, so a copy can share it."""
 
     kinds: tuple[str, ...]
+    takes_every_call = False  # Then None is the module's own result.
 
     @abstractmethod
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -73,7 +74,8 @@ def swap_of(module: nn.Module) -> Swap | None:
 
 def may_be_bypassed(module: nn.Module) -> bool:
     """Whether a call of it would do nothing but run its class's `forward`."""
-    return "forward" not in vars(module) and not compat.has_hooks(module)
+    is_plain = type(module).__call__ is nn.Module.__call__ and not compat.compiled_call_of(module)
+    return is_plain and "forward" not in vars(module) and not compat.has_hooks(module)
 
 
 def why_not_installable(module: nn.Module) -> str | None:
@@ -117,7 +119,7 @@ def _subclass(original: type[nn.Module]) -> type[nn.Module]:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not _is_traced() and (swap := vars(self).get(_SWAP)):
             result = swap(self, *args, **kwargs)
-            if result is not None:
+            if result is not None or swap.takes_every_call:
                 return result
         return original.forward(self, *args, **kwargs)
 

@@ -1,0 +1,221 @@
+"""What a rewritten `forward` calls, to put off a norm or a sum until it sees the next step.
+
+A pending value never leaves rewritten code: `rewriting.py` settles it before anything else can
+look. Each step here checks its operands again, and otherwise does what the layer's own code does.
+"""
+
+from __future__ import annotations
+
+import operator
+from abc import abstractmethod
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tuned_kernels import rows
+from tuned_kernels.integration.patching.norms import norm_and_sum
+from tuned_kernels.integration.patching.probing import ResultDtypes
+from tuned_kernels.integration.patching.swaps import (
+    Swap,
+    autocast_dtype,
+    may_be_bypassed,
+    original_class,
+    own_forward,
+    swap_of,
+    takes,
+)
+from tuned_kernels.integration.patching.tracing import Settings
+
+BATCH_NORM, GROUP_NORM, IDENTITY = "batch_norm", "group_norm", "identity"
+NORMS: dict[Any, str] = {F.batch_norm: BATCH_NORM, F.group_norm: GROUP_NORM}
+ACTIVATIONS: dict[Any, str] = {
+    **{getattr(F, name): name for name in ("relu", "relu6", "hardswish", "silu", "gelu")},
+    **dict.fromkeys((torch.relu, torch.relu_), "relu"),
+}
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_LEAST_EPS = torch.finfo(torch.float32).tiny
+
+
+class _Normed:
+    """A batch or group norm of `x` that has not run. It is used once, as it updates statistics."""
+
+    def __init__(self, op: Callable[..., Tensor], x: Tensor, *others: Any) -> None:
+        self._run, self.x = partial(op, x, *others), x
+        self.residual: Tensor | None = None
+
+    def value(self, activation: str | None = None) -> Tensor:
+        return self._run(residual=self.residual, activation=activation)
+
+
+class _Summed:
+    """It may have several names, so it keeps its value."""
+
+    def __init__(self, a: Tensor, b: Tensor) -> None:
+        self.terms: tuple[Tensor, ...] = a, b
+
+    def value(self) -> Tensor:
+        if len(self.terms) == 2:
+            self.terms = (self.terms[0] + self.terms[1],)
+        return self.terms[0]
+
+
+def settled(value: Any) -> Any:
+    return value.value() if type(value) in (_Normed, _Summed) else value
+
+
+class DeferringSwap(Swap):
+    """`tails` are the norms that it may return pending, each with whether it has a residual."""
+
+    takes_every_call = True
+    tails: frozenset[tuple[str, bool]]
+
+    @abstractmethod
+    def deferred(self, module: Any, /, *args: Any, **kwargs: Any) -> Any: ...
+
+    def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return settled(self.deferred(module, *args, **kwargs))
+
+
+class KnownActivation(NamedTuple):
+    name: str
+    settings: Settings
+    dtypes: ResultDtypes
+
+
+class Steps:
+    """`known` has the classes of module that were found to be an activation, or the identity."""
+
+    settled = staticmethod(settled)
+
+    def __init__(self, device: str) -> None:
+        self._device = device
+        self.known: dict[type, list[KnownActivation]] = {}
+
+    def normed(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Stands for a call of `F.batch_norm` or `F.group_norm`."""
+        defer: Any = {BATCH_NORM: self._by_batch, GROUP_NORM: self._by_group}.get(
+            NORMS.get(function, "")
+        )
+        return (defer and defer(*args, **kwargs)) or function(*args, **kwargs)
+
+    def deferred(self, module: Any, x: Any) -> Any:
+        """`module(x)`, with any norm at its end still pending."""
+        swap = swap_of(module) if original_class(module) is not type(module) else None
+        if isinstance(swap, DeferringSwap) and swap.tails and may_be_bypassed(module):
+            return swap.deferred(module, x)
+        return module(x)
+
+    def activated(self, function: Any, value: Any, /, **options: Any) -> Any:
+        """The only option is `inplace`, which no one could tell from a fused activation."""
+        name = self._name_of(function, value)
+        if name is None or name == IDENTITY:
+            return function(settled(value), **options)
+        return value.value(name)
+
+    def passed(self, function: Any, value: Any) -> Any:
+        """For what should be the identity."""
+        return value if self._name_of(function, value) == IDENTITY else function(settled(value))
+
+    def through(self, module: Any, value: Any) -> Any:
+        """For the next module of a sequence, whatever it is."""
+        if (name := self._name_of(module, value)) is None:
+            return self.deferred(module, settled(value))
+        return value if name == IDENTITY else value.value(name)
+
+    def apart(self, value: Any, argument: Any) -> Any:
+        """A norm stays pending over another call, if that cannot write to the norm's operands."""
+        if (
+            type(value) is not _Normed
+            or value.residual is not None
+            or not takes(self._device, argument)
+        ):
+            return settled(value)
+        return value.value() if value.x.untyped_storage() is argument.untyped_storage() else value
+
+    def added(self, a: Any, b: Any, is_in_place: bool) -> Any:
+        """At most one of them is pending."""
+        normed, other = (a, b) if type(a) is _Normed else (b, a)
+        if type(normed) is _Normed and normed.residual is None and takes(self._device, other):
+            x = normed.x
+            if (x.shape, x.stride(), x.dtype) == (other.shape, other.stride(), other.dtype):
+                normed.residual = other
+                return normed
+        return (operator.iadd if is_in_place else operator.add)(settled(a), settled(b))
+
+    @staticmethod
+    def summed(a: Any, b: Any) -> Any:
+        return _Summed(a, b) if type(a) is type(b) is Tensor else a + b
+
+    @staticmethod
+    def norm_of(norm: Any, value: Any) -> Any:
+        """An RMS or layer norm, which also finds the sum that it is given."""
+        is_open = type(value) is _Summed and len(value.terms) == 2 and isinstance(norm, nn.Module)
+        if is_open and (both := norm_and_sum(norm, *value.terms)):
+            value.terms = both[1:]
+            return both[0]
+        return norm(settled(value))
+
+    def _name_of(self, function: Any, value: Any) -> str | None:
+        """The activation that `function` is, if the value is a norm that could end in it."""
+        if type(value) is not _Normed:
+            return None
+        if not isinstance(function, nn.Module):
+            return next((name for each, name in ACTIVATIONS.items() if each is function), None)
+        for name, settings, dtypes in self.known.get(original_class(function), ()):
+            if settings.hold_for(function) and may_be_bypassed(function):
+                x, key = value.x, (autocast_dtype(self._device), value.x.dtype)
+                dtype = dtypes.of(key, partial(_on_one, function, x))
+                return name if dtype is x.dtype else None
+        return None
+
+    def _by_batch(
+        self,
+        input: Any,
+        running_mean: Any,
+        running_var: Any,
+        weight: Any = None,
+        bias: Any = None,
+        training: Any = False,
+        momentum: Any = 0.1,
+        eps: Any = 1e-5,
+    ) -> _Normed | None:
+        running = [each for each in (running_mean, running_var) if each is not None]
+        if not self._takes(input, eps, weight, bias, *running) or type(training) is not bool:
+            return None
+        if any(each.requires_grad for each in running):
+            return None
+        vectors = running_mean, running_var, weight, bias
+        return _Normed(rows.batch_norm_act, input, *vectors, training, momentum, eps)
+
+    def _by_group(
+        self, input: Any, num_groups: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5
+    ) -> _Normed | None:
+        if not self._takes(input, eps, weight, bias):
+            return None
+        if not _group_norm_keeps_order(self._device):
+            input = input.contiguous()
+        return _Normed(rows.group_norm_act, input, num_groups, weight, bias, eps)
+
+    def _takes(self, x: Any, eps: Any, *vectors: Any) -> bool:
+        """In any other layout, PyTorch's result might not lie as ours does."""
+        given = [each for each in vectors if each is not None]
+        if not (takes(self._device, x, *given) and x.ndim > 1 and x.numel() > x.shape[1] > 0):
+            return False
+        order = _CHANNELS_LAST.get(x.ndim, torch.contiguous_format)
+        is_dense = x.is_contiguous() or x.is_contiguous(memory_format=order)
+        return is_dense and eps >= _LEAST_EPS and all(each.ndim == 1 for each in given)
+
+
+def _on_one(module: nn.Module, like: Tensor) -> Any:
+    return own_forward(module)(module, like.new_ones(1))
+
+
+@cache
+def _group_norm_keeps_order(device: str) -> bool:
+    """Whether PyTorch's does, for channels-last images."""
+    x = torch.ones(2, 2, 2, 2, device=device).permute(0, 3, 1, 2)
+    return not torch.group_norm(x, 1).is_contiguous()
