@@ -77,7 +77,11 @@ make_wrapper_subclass = _bind("torch:Tensor._make_wrapper_subclass")
 _HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
 _global_hooks = [_bind(f"torch.nn.modules.module:_global_{each}") for each in _HOOKS]
 _own_hooks = attrgetter(*(f"_{each}" for each in _HOOKS))
-compiled_call_of = _attribute("torch.nn:Module._compiled_call_impl")
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether its method `compile` has been called."""
+    return vars(module).get("_compiled_call_impl") is not None
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

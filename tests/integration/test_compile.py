@@ -33,8 +33,10 @@ def test_a_traced_call_describes_its_results(name):
         fakes, fixed = traced_on_fakes(name, trial)
         # The bounds of a slice in a key are compared with a size, which can leave it one value.
         has_bounds = any(isinstance(x, slice) and x != slice(None) for x in tree_leaves(trial.args))
-        assert not fixed or has_bounds or "size" in trial.kwargs or name.endswith(_GIVEN_SIZES)
+        has_a_size = bool({"size", "rotary_dim"} & trial.kwargs.keys())
+        assert not fixed or has_bounds or has_a_size or name.endswith(_GIVEN_SIZES)
         expected = trial.args[:1] if name.endswith("_") else trial._expected
+        expected = expected[: len(expected) - len(trial._written)]
         for fake, right in zip(as_outputs(fakes), expected, strict=True):
             assert (fake.dtype, fake.ndim) == (right.dtype, right.ndim)
             if not has_free_unbacked_symbols(fake):

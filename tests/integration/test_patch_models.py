@@ -113,11 +113,13 @@ def test_a_resnet_trains_and_evaluates_the_same(layout, device):
     for training in (True, False):
         with torch.backends.cudnn.flags(allow_tf32=False):
             right = outcome(own.train(training))
-            with ops_run() as ran, torch.profiler.profile() as profile:
+            with ops_run() as ran, torch.autograd.profiler.profile() as profile:
                 got = outcome(patched.train(training))
         assert_close((got, patched.state_dict()), (right, own.state_dict()))
         assert ran["batch_norm_act"] == ran["channel_norm_backward"] == 8
-        assert not [x.name for x in profile.events() if "relu" in x.name or "batch_norm" in x.name]
+        # One ReLU runs once, on one element, to show the dtype of its result.
+        steps = [x.name for x in profile.function_events if x.name.endswith(("relu", "batch_norm"))]
+        assert steps == ["aten::relu"] * training
 
 
 @pytest.fixture

@@ -93,6 +93,11 @@ def in_a_branch(self, x, scale=None, **kwargs):
     return F.silu(y)
 
 
+def by_a_choice(self, x):
+    y = self.stack(x)
+    return x + y if self.twice else y
+
+
 def as_a_decoder(self, x):
     x = x + self.skip(x).sin()
     residual = x
@@ -179,6 +184,7 @@ FORWARDS = {
     as_torchvision: ["batch", "batch+ relu"],
     nested: ["batch relu", "batch+ relu"],
     in_a_branch: ["group silu"],
+    by_a_choice: ["batch+"],
     as_a_decoder: ["add_layer_norm"],
     read_again: ["batch"],
     read_earlier_in_the_line: ["batch"],

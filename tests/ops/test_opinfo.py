@@ -14,6 +14,7 @@ pytestmark = pytest.mark.slow
 
 # Where we differ on purpose, and why. `docs/reference/operations.md` gives the same list to users.
 ENTRIES_LEFT_OUT = {"nn.functional.silu.complex": "transcendental functions take real numbers"}
+ENTRIES_LEFT_OUT["nn.functional.batch_norm.without_cudnn"] = "it repeats the plain entry's samples"
 ENTRIES_LEFT_OUT |= {
     f"nn.functional.linear_cross_entropy{form}": "its arguments are those of `linear` and the loss"
     for form in ("", ".chunked", ".chunked_none")

@@ -75,14 +75,14 @@ def _rotation(name: str, turned: str, *, inverse: bool) -> None:
         result = torch.empty_like(-x) if is_whole else x.new_empty(x.shape)
         return result.copy_(baseline(x, cos, sin, **options))
 
-    def allowance(answer: Answer, *operands: Tensor, **options: Any) -> Tensor:
+    def allowance(answer: Answer, *operands: Any, **options: Any) -> Tensor:
         sizes = combined(lambda a, b: a.abs() + b.abs(), *operands, **options).abs()
         allowed = answer.ulp + answer.accumulator.eps * sizes.nan_to_num(0.0)
         allowed[..., options.get("rotary_dim") or allowed.shape[-1] :] = 0
         return allowed
 
-    def shaped(x: tuple[int, ...], table: tuple[int, ...]) -> Any:
-        return lambda draw: call(*dense(draw, **{turned: x}, cos=table, sin=table))
+    def shaped(x: tuple[int, ...], table: tuple[int, ...], **options: Any) -> Any:
+        return lambda draw: call(*dense(draw, **{turned: x}, cos=table, sin=table), **options)
 
     built_in(
         name,
@@ -92,6 +92,9 @@ def _rotation(name: str, turned: str, *, inverse: bool) -> None:
         errors={
             "odd width": Invalid(shaped((2, 5), (2, 5)), RuntimeError, names=turned, mentions="5"),
             "tables": Invalid(shaped((2, 8), (3, 8)), RuntimeError, names="cos", mentions="3"),
+            "rotary_dim": Invalid(
+                shaped((2, 8), (2, 5), rotary_dim=10), ValueError, names="rotary_dim"
+            ),
         },
         baseline=baseline,
         typical=lambda draw, rows, width: shaped((max(width // 128, 1), rows, 128), (rows, 128))(

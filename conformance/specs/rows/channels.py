@@ -79,7 +79,7 @@ class _Call:
         residual = 0.0 if self.residual is None else self.residual
         return [z * self.by_channel(self.weight, 1.0), self.by_channel(self.bias, 0.0), residual]
 
-    def finished(self, y: Tensor, running: dict[str, Tensor]) -> object:
+    def finished(self, y: Any, running: dict[str, Tensor]) -> object:
         result = torch.empty_like(-self.input.detach(), dtype=self.result_dtype)
         result.copy_(_ACTIVATIONS[self.activation](y))
         return with_writes(result, {n: running[n].to(x.dtype) for n, x in self.running.items()})
@@ -103,22 +103,20 @@ def _of_group_norm_act(
     return replace(given, groups=num_groups)
 
 
-def _by_torch(given: _Call) -> object:
-    """PyTorch's CPU kernels take few mixtures of dtypes."""
-    wide = torch.promote_types(given.result_dtype, torch.float32)
-    x, *vectors = (
-        each if each is None else each.to(wide, copy=True, memory_format=torch.contiguous_format)
-        for each in (given.input, given.running_mean, given.running_var, given.weight, given.bias)
-    )
-    mean, variance, weight, bias = vectors
-    assert x is not None
-    if given.groups:
-        z = torch.group_norm(x, given.groups, eps=given.eps)
-        y = sum(given.terms(z)[:2])
+def _in_steps(given: _Call) -> object:
+    """PyTorch's fused kernel for the CPU adds in one chain, which in float64 drifts too far."""
+    rows = given.rows(given.input.to(torch.promote_types(given.result_dtype, torch.float32)))
+    running = {name: each.to(rows.dtype, copy=True) for name, each in given.running.items()}
+    if given.training:
+        mean = rows.mean(-1)
+        variance, count = (rows - mean[:, None]).square().mean(-1), rows.shape[-1]
+        if running and count:
+            running["running_mean"].lerp_(mean.detach(), given.momentum)
+            running["running_var"].lerp_(variance.detach() * count / (count - 1), given.momentum)
     else:
-        y = F.batch_norm(x, mean, variance, weight, bias, given.training, given.momentum, given.eps)
-    running: Any = dict(zip(_RUNNING, (mean, variance), strict=True))
-    return given.finished(y if given.residual is None else y + given.residual, running)
+        mean, variance = running.values()
+    z = given.from_rows((rows - mean[:, None]) * (variance[:, None] + given.eps).rsqrt())
+    return given.finished(sum(given.terms(z)), running)
 
 
 def _normalised(given: _Call) -> tuple[Tensor, Measured | None]:
@@ -264,7 +262,7 @@ def _fill(**_: Any) -> dict[str, values.Values]:
     return dict.fromkeys(("running_var", "spread"), _POSITIVE)
 
 
-def _steps(given: _Call) -> Tensor:
+def _by_torch(given: _Call) -> Tensor:
     """As a user of PyTorch would write them."""
     vectors = given.running_mean, given.running_var, given.weight, given.bias
     if given.groups:
@@ -283,7 +281,7 @@ def _norm(name: str, parse: Callable[..., _Call], **fields: Any) -> None:
         "1 ulp + the bounds of the mean and the variance + 4 eps·Σ|terms|",
     )
     judge = ours_against(parsing(_in_range), bound)
-    reference, baseline = parsing(_by_torch), parsing(_steps)
+    reference, baseline = parsing(_in_steps), parsing(_by_torch)
     built_in(name, reference=reference, judge=judge, baseline=baseline, light=True, **fields)
 
 

@@ -175,7 +175,8 @@ def _of_channel_norm(
     if input.stride(inner) == 1 and grad.stride(inner) != 1:  # Or both would be read singly.
         grad = copy_(torch.empty_like(input, dtype=grad.dtype), grad)
     saved = saved if residual_shape else None
-    found = channel_norm_backward(grad, input, *(*vectors, saved, *options))
+    others: list[Any] = [*vectors, saved, *options]
+    found = channel_norm_backward(grad, input, *others)
     return (*found, grad) if saved is None else found
 
 

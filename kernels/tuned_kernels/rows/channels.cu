@@ -327,7 +327,8 @@ struct Gather {
         const bool exists = start + item * place.members < count;
         const u64 number = start + (exists ? item * place.members : 0);
         const u64 nth = blocks.divide(number), plane = first + nth * step;
-        const auto part = static_cast<const Pair<T>*>(partials)[(plane - nth) * blocks.value + number];
+        const auto part =
+            static_cast<const Pair<T>*>(partials)[(plane - nth) * blocks.value + number];
         const T given = read_or(T(1), weight, grouping.channel_of(plane));
         const T factor = is_channel ? 1 : given;
         return Pair<T>{{exists ? part[0] * factor : 0, exists ? part[1] * factor : 0}};

@@ -36,6 +36,20 @@ def test_chunks_give_the_same_loss_and_gradients(dtype, options, device, monkeyp
     assert ran["linear"] == 4
 
 
+@pytest.mark.parametrize("are_probabilities", [False, True])
+def test_chunks_take_class_weights_and_probabilities(are_probabilities, device, monkeypatch):
+    monkeypatch.setattr(linear_loss, "MOST_LOGITS", 8 * 40)
+    torch.manual_seed(0)
+    x, weight, scores = (
+        torch.randn(n, device=device) for n in [(2, 15, 16), (40, 16), (2, 15, 40)]
+    )
+    classes = scores.argmax(-1).masked_fill(scores[..., 0] > 0.5, -100)
+    options = {"class_weight": scores[0, 0].abs(), "label_smoothing": 0.1}
+    options["target"] = scores.softmax(-1) if are_probabilities else classes
+    ours, right = kernels.linear_cross_entropy, own_spec("linear_cross_entropy").reference
+    assert fault_in(partial(ours, **options), partial(right, **options), (x, weight)) is None
+
+
 def test_a_weights_gradient_is_not_totalled_in_a_half_type(device, monkeypatch):
     monkeypatch.setattr(linear_loss, "MOST_LOGITS", 2)
     x = torch.ones(600, 1, dtype=torch.bfloat16, device=device)

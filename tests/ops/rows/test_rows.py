@@ -159,3 +159,12 @@ def test_a_bias_gradient_of_odd_width_does_not_depend_on_the_order_of_warps(devi
         backwards = under_every_variant(activation_backward, grad, saved, "gelu")
     for (_, first), (_, second) in zip(forwards, backwards, strict=True):
         assert torch.equal(first, second)
+
+
+def test_a_small_weight_keeps_its_digits_beside_an_offset(device):
+    x = torch.ones(2, 64, device=device)
+    weight = torch.full((64,), 2.0**-12, device=device, dtype=torch.bfloat16)
+    assert (kernels.rms_norm(x, (64,), weight, 0.0, weight_offset=1) == 1 + 2.0**-12).all()
+    for given, offset, cause in ((weight, 2, "must be 0 or 1"), (None, 1, "no weight")):
+        with pytest.raises(ValueError, match=f"weight_offset is {offset}, and .*{cause}"):
+            kernels.rms_norm(x, (64,), given, weight_offset=offset)

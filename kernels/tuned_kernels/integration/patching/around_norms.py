@@ -59,7 +59,7 @@ class SequenceSwap(DeferringSwap):
     def __init__(self, steps: Steps) -> None:
         self._steps = steps
 
-    def deferred(self, module: Any, /, input: Any) -> Any:  # type: ignore[override]
+    def deferred(self, module: Any, /, input: Any) -> Any:
         for child in module:
             input = self._steps.through(child, input)
         return input

@@ -118,7 +118,8 @@ def _require_a_module(function: str, model: object) -> None:
 
 def _children_first(model: nn.Module) -> list[nn.Module]:
     modules = [x for x in model.modules() if not isinstance(x, torch.jit.ScriptModule)]
-    return sorted(modules[::-1], key=lambda module: next(module.children(), None) is not None)
+    modules.reverse()
+    return sorted(modules, key=lambda module: next(module.children(), None) is not None)
 
 
 def _swap_for(

@@ -144,7 +144,8 @@ class Steps:
             if (x.shape, x.stride(), x.dtype) == (other.shape, other.stride(), other.dtype):
                 normed.residual = other
                 return normed
-        return (operator.iadd if is_in_place else operator.add)(settled(a), settled(b))
+        add: Any = operator.iadd if is_in_place else operator.add
+        return add(settled(a), settled(b))
 
     @staticmethod
     def summed(a: Any, b: Any) -> Any:

@@ -120,6 +120,10 @@ class _Rewriter:
     def _rewrite(self, statement: ast.stmt) -> None:
         self._statement = statement
         match statement:
+            case ast.Assign(value=ast.IfExp() as choice) | ast.Return(ast.IfExp() as choice):
+                first, second = copy.copy(statement), copy.copy(statement)
+                first.value, second.value = choice.body, choice.orelse
+                self._branch(ast.copy_location(ast.If(choice.test, [first], [second]), statement))
             case ast.Assign([ast.Name(target)], value):
                 self._assign(target, value)
             case ast.AugAssign(ast.Name(target), ast.Add(), value):

@@ -74,7 +74,7 @@ def swap_of(module: nn.Module) -> Swap | None:
 
 def may_be_bypassed(module: nn.Module) -> bool:
     """Whether a call of it would do nothing but run its class's `forward`."""
-    is_plain = type(module).__call__ is nn.Module.__call__ and not compat.compiled_call_of(module)
+    is_plain = type(module).__call__ is nn.Module.__call__ and not compat.is_compiled(module)
     return is_plain and "forward" not in vars(module) and not compat.has_hooks(module)
 
 
