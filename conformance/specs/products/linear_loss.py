@@ -22,6 +22,7 @@ from conformance.specs.foreign.common import (
 )
 
 _CLASSES = (64, 2, 3, 17, 100, 128, 257, 1000, 1024, 4097, 32_769, 50_257)
+_WEIGHTS, _PROBABILITIES = values.between(0.1, 2), values.between(0, 1)
 
 
 def _reference(
@@ -73,10 +74,10 @@ def _cases(draw: Draw) -> Arguments:
         rows = (2, tokens) if draw.flag("batched", one_in=4) else rows
     target = draw.tensor("target", rows, torch.int64, targets)
     if draw.extended and draw.flag("class weights", one_in=4):
-        weights = draw.tensor("class_weight", (classes,), values=values.between(0.1, 2))
+        weights = draw.tensor("class_weight", (classes,), values=_WEIGHTS)
         kwargs["class_weight"] = replace(weights, frozen=True)
     if draw.extended and "ignore_index" not in kwargs and draw.flag("probabilities", one_in=4):
-        target = draw.tensor("target", (*rows, classes), values=values.between(0, 1))
+        target = draw.tensor("target", (*rows, classes), values=_PROBABILITIES)
         target = replace(target, frozen=True)
     return call(
         draw.tensor("input", (*rows, width), values=kinds["input"], lead=True),
@@ -102,6 +103,11 @@ def _typical(draw: Draw, rows: int, width: int) -> Arguments:
     return call(draw.tensor("input", (rows, depth)), draw.tensor("weight", (width, depth)), target)
 
 
+def _fill(weight: Any, target: Any, **_: Any) -> dict[str, values.Values]:
+    targets = _PROBABILITIES if target.dtype.is_floating_point else values.below(weight.shape[0])
+    return {"target": targets, "class_weight": _WEIGHTS}
+
+
 foreign(
     "linear_cross_entropy",
     reference=_reference,
@@ -112,7 +118,7 @@ foreign(
         "unknown reduction": _invalid("reduction", ValueError, reduction="total"),
         "smoothing over 1": _invalid("label_smoothing", ValueError, label_smoothing=2.0),
     },
-    fill=lambda weight, **_: {"target": values.below(weight.shape[0])},
+    fill=_fill,
     typical=_typical,
     may_round_result=True,
     has_baseline=True,

@@ -131,6 +131,7 @@ class _OnLogits(Op[RowProblem]):
             "dims": (dim,),
             "settings": compound("Classes", *classes),
             "read": read,
+            "copies": 2 if any(read[1:]) else 1,  # Their loads need registers too.
             "smoothing": options[-1] if self._is_soft else None,
         }
 

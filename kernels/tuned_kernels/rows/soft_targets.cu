@@ -55,10 +55,10 @@ struct Masses {
   }
 
   // The sum of each spread mass times `factor` of its logit.
-  template <typename Factor>
-  INLINE T total(Factor factor) const {
+  template <typename Held, typename Factor>
+  INLINE T total(const Held& held, Factor factor) const {
     if constexpr (!Given::IS_SPREAD) return 0;
-    return row.template total_by_packs<Sum>(
+    return held.template total_by_packs<Sum>(
         [&](const auto& window, auto column, const auto&, const auto& x) {
           const auto masses = spread(window, column);
           return unrolled<sizeof(x) / sizeof(T)>([&](int i) { return masses[i] * factor(x[i]); });
@@ -81,7 +81,7 @@ struct SoftLoss {
     constexpr T SMALL = 0x1p-32;
     const T logarithm = Math<>::log(powers.sum) * SMALL, top = powers.top * SMALL;
     const auto surprise = [&](T x) { return fma(x, -SMALL, top) + logarithm; };
-    const T sum = masses.total(surprise) + (has_peak ? masses.peak * surprise(chosen) : 0);
+    const T sum = masses.total(row, surprise) + (has_peak ? masses.peak * surprise(chosen) : 0);
     constexpr T SCALE = is_complex<typename decltype(tensors.out)::Element> ? LOSS_SCALE : 1;
     const T loss = masses.counts ? sum * (SCALE / SMALL) : 0;
     if (row.is_led_here) store_if_given(tensors.out, Complex<T>{loss, masses.weight});
@@ -101,7 +101,8 @@ struct SoftLossGradient {
 
     T mass = 1;
     if constexpr (Given::IS_WEIGHTED || !Given::IS_INDEX) {
-      mass = masses.peak + masses.total([](T) { return T(1); });
+      // In a loop, or the masses would stay in registers beside the logits until the last pass.
+      mass = masses.peak + masses.total(row.reread(), [](T) { return T(1); });
     }
     const Exponentials<T, ROUGH> powers(row);
     const T per_power = mass / powers.sum;
