@@ -79,6 +79,11 @@ _global_hooks = [_bind(f"torch.nn.modules.module:_global_{each}") for each in _H
 _own_hooks = attrgetter(*(f"_{each}" for each in _HOOKS))
 
 
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether its method `compile` has been called."""
+    return vars(module).get("_compiled_call_impl") is not None
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether a call of the module runs anything but its `forward`."""
     return any(_own_hooks(module)) or any(_global_hooks)

@@ -14,13 +14,13 @@ pytestmark = pytest.mark.slow
 
 # Where we differ on purpose, and why. `docs/reference/operations.md` gives the same list to users.
 ENTRIES_LEFT_OUT = {"nn.functional.silu.complex": "activations take real numbers"}
+ENTRIES_LEFT_OUT["nn.functional.batch_norm.without_cudnn"] = "it repeats the plain entry's samples"
 ENTRIES_LEFT_OUT |= {
     f"nn.functional.linear_cross_entropy{form}": "its arguments are those of `linear` and the loss"
     for form in ("", ".chunked", ".chunked_none")
 }
 ARGUMENTS_REFUSED = {
     ("embedding", "max_norm"): "it would rewrite weight",
-    ("cross_entropy", "weight"): "it is for a language model's classes",
 }
 ARGUMENTS_DROPPED = {
     (name, "requires_grad"): "creation ops take only dtype, device and out"
@@ -56,8 +56,6 @@ def call(function, sample):
 
 
 def is_refused(name, sample):
-    if name == "cross_entropy" and sample.args[0].is_floating_point():
-        return True  # Its targets are probabilities.
     return any((name, argument) in ARGUMENTS_REFUSED for argument in sample.kwargs)
 
 
