@@ -169,6 +169,7 @@ def test_a_narrowed_hopper_is_handed_that_cards_code(monkeypatch, name, target, 
     assert all(target in each.image for each in fake.launched)
     assert any(each.attributes for each in fake.launched) == is_dependent
     half = torch.empty(1024, 1024, dtype=torch.float16)
+    monkeypatch.setenv("KERNELS_NO_VENDOR", "1")
     assert capture(kernels.matmul, half, half).default().variant == "mma"
 
 

@@ -27,6 +27,7 @@ def calls() -> Iterator[Entry]:
         yield entry("cross_entropy", *loss, label_smoothing=0.1)
         yield entry("cross_entropy_backward", single(), *loss, single(), label_smoothing=0.1)
     yield entry("conv2d", single(_BATCH, 128, 28, 28), single(128, 128, 3, 3), padding=1)
+    yield entry("cdist_backward", single(2048, 2048), *single(2, 2048, 128), None, 1.0)
     # Whisper's first layer, over a spectrogram.
     yield entry("conv1d", half(16, 80, 3000), half(768, 80, 3), half(768), padding=1)
 
@@ -48,7 +49,11 @@ def _with_images(layout: torch.memory_format) -> Iterator[Entry]:
     for channels, side in ((96, 56), (384, 14)):
         x, filters, bias = maps(_BATCH, channels, side), maps(channels, 1, 7), half(channels)
         yield entry("conv2d", x, filters, bias, padding=3, groups=channels)
+        yield entry("conv2d_weight", x, tuple(filters.shape), x, padding=3, groups=channels)
         yield entry("layer_norm", x.permute(0, 2, 3, 1), (channels,), bias, bias)
+    x, filters = maps(_BATCH, 128, 28), maps(128, 128, 3)
+    yield entry("conv2d_input", tuple(x.shape), filters, x, padding=1)
+    yield entry("conv2d_weight", x, tuple(filters.shape), x, padding=1)
     # A vision transformer's patches.
     yield entry("conv2d", maps(_BATCH, 3, 224), maps(768, 3, 16), half(768), stride=16)
     # A diffusion model's U-Net.
