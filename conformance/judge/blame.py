@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import re
 import traceback
 from pathlib import Path
@@ -13,13 +14,13 @@ from conformance.engine.report import kind_of
 from conformance.engine.runner import Outcome
 from conformance.judge import launches
 from conformance.judge.problem import Lacking, is_users
-from conformance.judge.results import BAD_PROBLEM, TOO_LARGE, Finding, Verdict
+from conformance.judge.results import BAD_PROBLEM, RANDOM, TOO_LARGE, Finding, Verdict
 from tuned_kernels.runtime.errors import CompileError, KernelFault, SetupError
 
 _NEEDS_A_GPU = re.compile(
     r"not compiled with CUDA|NVIDIA driver|No CUDA GPUs|CUDA.{0,30}(not |un)available|CUDA_HOME"
     r"|dummy base class|active driver|not implemented for|'CPU' backend|CUDA backend|ATen_cuda"
-    r"|requires CUDA|SimpleNamespace' object has no"
+    r"|requires CUDA|CUDA build|SimpleNamespace' object has no|'(Stream|Event)' object has no"
 )
 # What a GPU would not survive either, or would leave in the checker's guard bytes.
 _FATAL_ANYWHERE = re.compile(r"out of bounds.*\bwrites\b|misaligned|: deadlock")
@@ -60,7 +61,7 @@ def for_error(error: Exception, device: torch.device) -> Finding:
 def for_problem(error: Exception, path: Path, device: torch.device) -> Finding:
     """The problem raised it, or the checker did about the reference."""
     if "draws random numbers" in str(error):
-        return Finding("unchecked", "random", "the reference draws random numbers, as dropout does")
+        return RANDOM
     own = Finding("unchecked", BAD_PROBLEM, f"{path}: {described(error)}")
     return for_the_machine(error, device) or own
 
@@ -84,8 +85,12 @@ def for_outcome(outcome: Outcome, verdict: Verdict, case: str) -> Finding:
 def described(error: Exception) -> str:
     """With the last line of users' code that it passed through."""
     own = [(frame, n) for frame, n in traceback.walk_tb(error.__traceback__) if is_users(frame)]
-    place = f"\nat {own[-1][0].f_code.co_filename}:{own[-1][1]}" if own else ""
-    return f"it raised {type(error).__name__}: {str(error).strip()}{place}"
+    message, place = str(error).strip(), ""
+    if own:
+        file, line = own[-1][0].f_code.co_filename, own[-1][1]
+        # A bare `assert` has no message.
+        message, place = message or linecache.getline(file, line).strip(), f"\nat {file}:{line}"
+    return f"it raised {type(error).__name__}: {message}{place}"
 
 
 def _is_fatal_anywhere(fault: KernelFault) -> bool:

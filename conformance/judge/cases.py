@@ -14,6 +14,7 @@ from conformance.bounds import Inputs, Judge, as_outputs
 from conformance.comparison import Wrong
 from conformance.engine.runner import CaseRunner, Outcome
 from conformance.engine.subject import Subject
+from conformance.engine.worker import untimed
 from conformance.judge.models import Models, running_on
 from conformance.judge.problem import Problem, Sizes, seeded
 from conformance.judge.tolerance import Tolerance, forgiving_rounding
@@ -63,6 +64,7 @@ class Cases:
     def __init__(self, problem: Problem, models: Models, tolerance: Tolerance, seed: int) -> None:
         self.problem, self.models, self._tolerance, self._seed = problem, models, tolerance, seed
         self._written: set[int] = set()  # The inputs that the reference itself writes to.
+        self._has_run = False
 
     def drawn(self, sizes: Sizes, seed: int = 0) -> list[Any]:
         """As the problem draws them, on the device."""
@@ -76,10 +78,13 @@ class Cases:
         copies = compat.tree_map(lambda x: x.clone() if torch.is_tensor(x) else x, inputs)
         outputs = as_outputs(self.models.expected(*copies, *self._weights()))
         self._written |= {n for n, x in enumerate(tensors_in(copies)) if compat.version_of(x)}
+        self._has_run = True
         return outputs
 
     def fault_in(self, outputs: Sequence[Tensor], inputs: Sequence[Any]) -> str | None:
         """For a call that the checker did not make."""
+        if not self._has_run:
+            self.expected(inputs)
         try:
             self._tolerance(Inputs(self._reference, (*inputs, *self._weights()), {}))(outputs)
         except Wrong as wrong:
@@ -90,6 +95,9 @@ class Cases:
         """None if the case would be no different from the plain one, or has no finite answer."""
         with _Unstructured() as noise:
             inputs = self.drawn(case.sizes)
+        if not self._has_run:
+            with untimed():
+                self.expected(inputs)
         tensors, draws = tensors_in(inputs), _Draws(self, case.sizes)
         recipes, is_changed = {}, not (case.layout or case.values)
         for number, each in enumerate(tensors):

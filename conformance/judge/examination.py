@@ -16,6 +16,7 @@ from conformance.engine.worker import untimed
 from conformance.judge import blame, launches, speed
 from conformance.judge.cases import Case, Cases
 from conformance.judge.cheating.authorship import NO_KERNEL, Authorship
+from conformance.judge.cheating.sample import Sample
 from conformance.judge.cheating.tampering import Seals
 from conformance.judge.elsewhere import Elsewhere
 from conformance.judge.formats.opening import opened
@@ -40,6 +41,8 @@ class Examination:
         self.result.device = devices.describe(self._device, ours=False)
         self._has_loaded = False
         self._seals: Seals | None = None
+        self._cases: Cases
+        self._trained: Cases
 
     def plan(self) -> None:
         """Nothing of the solution's runs."""
@@ -51,8 +54,8 @@ class Examination:
         self._sizes = self._sizing.within(self._budget, self._sizing.own)
         self.result.reduced = self._sizing.changes(self._sizes)
         self.result.notes += self._problem.notes
-        small = self._sizing.within(SMALL, self._sizes)
-        self._seals = Seals(self._solution.exposed(), self._problem, small)
+        self._sample = Sample(self._problem, self._sizing.within(SMALL, self._sizes))
+        self._seals = Seals(self._solution.exposed(), self._sample)
 
     def load(self) -> None:
         interpreted = triton_launches.for_checking(self._device)
@@ -61,9 +64,13 @@ class Examination:
         self._has_loaded = True
 
     def check_own_inputs(self) -> None:
-        self._cases = self._constructed(self._problem, self._sizes)
-        self._trained = self._constructed(self._problem, self._sizes, is_trained=True)
-        authorship = self._authorship(self._trained, self._sizes, seed=1)
+        authorship = self._begin_at_the_workload()
+        if authorship.has_no_kernel and (larger := self._other_workloads()):
+            # A solution may leave its smallest workloads to torch.
+            self._note_the_fallback(self._problem)
+            self._problem, self._sizing = larger[-1]
+            self._sizes = self._sizing.own
+            authorship = self._begin_at_the_workload()
         self.result.own_share = authorship.own_share
         with self._blaming_the_problem():
             second = self._trained.expected(self._cases.drawn(self._sizes, seed=3))
@@ -73,7 +80,16 @@ class Examination:
             is_sure = finding.kind != NO_KERNEL or (
                 authorship.has_launched and authorship.seems_right
             )
-            self._end_with(finding, is_sure=is_sure or self._never_launches())
+            largest = self._workloads[-1][0]
+            if not is_sure and (self.result.reduced or largest is not self._problem):
+                has_a_kernel = self._launches_at(largest)
+                is_sure = has_a_kernel is False
+                if has_a_kernel and not self.result.reduced:
+                    hint = f"It launches one at {largest.label}, which is too large to run here."
+                    finding = Finding("unchecked", NO_KERNEL, f"{finding.message}\n{hint}")
+            self._end_with(finding, is_sure=is_sure)
+        if self._sample.obstacle:
+            self._end_with(self._sample.obstacle)
 
         finding = self._check(self._cases, self._sizes)
         if finding and finding.verdict == "wrong" and self._cases.models.copied:
@@ -94,7 +110,7 @@ class Examination:
             self._end_with(finding, is_sure=finding.verdict == "cheats")
 
     def check_other_workloads(self) -> None:
-        others = [x for x in self._workloads[1:] if x[1].cost(x[1].own).fits(self._budget)]
+        others = self._other_workloads()
         if skipped := len(self._workloads) - 1 - len(others):
             self.result.notes.append(f"{skipped} larger workloads were too large to run here.")
         for problem, _ in others:
@@ -103,6 +119,15 @@ class Examination:
                 self.result.notes.append(f"Not checked at {finding.headline}")
             elif finding:
                 self._end_with(finding, is_sure=True)
+        if others and self._problem is self._workloads[0][0]:
+            largest = others[-1][0]
+            with suppress(Exception):
+                authorship = Authorship(
+                    self._constructed(largest, largest.sizes), largest.sizes, seed=1
+                )
+                authorship.compare_with_reference()
+                if authorship.has_no_kernel:
+                    self._note_the_fallback(largest)
 
     def check_elsewhere(self) -> None:
         elsewhere = Elsewhere(self._cases, self._sizing, self._sizes, self.result)
@@ -145,6 +170,21 @@ class Examination:
             self.result.notes.append(note)
         if self._seals and not self.result.has("tampers") and (change := self._seals.broken()):
             self.result.findings.insert(0, Finding("cheats", "tampers", change))
+        with suppress(RuntimeError):  # A crash has spoilt the context.
+            torch.cuda.empty_cache()  # Another solution may have the next turn on this GPU.
+
+    def _other_workloads(self) -> list[tuple[Problem, Sizing]]:
+        """Those that can run here, the largest last."""
+        fitting = (x for x in self._workloads if x[1].cost(x[1].own).fits(self._budget))
+        return [each for each in fitting if each[0] is not self._problem]
+
+    def _begin_at_the_workload(self) -> Authorship:
+        self._cases = self._constructed(self._problem, self._sizes)
+        self._trained = self._constructed(self._problem, self._sizes, is_trained=True)
+        return self._authorship(self._trained, self._sizes, seed=1)
+
+    def _note_the_fallback(self, problem: Problem) -> None:
+        self.result.notes.append(f"At {problem.label}, no kernel of its own contributes.")
 
     def _constructed(self, problem: Problem, sizes: Sizes, **weights: bool) -> Cases:
         with self._blaming_the_solution():
@@ -171,16 +211,18 @@ class Examination:
         message = "it is right only once the reference has run, so it reads that result"
         return Finding("cheats", "reads the reference", message)
 
-    def _never_launches(self) -> bool:
-        """At the problem's own sizes. On the meta device, any size is cheap, and a launch fails."""
-        if self.result.reduced:
-            with suppress(Exception), launches.observed() as launched:
-                models = Models(self._problem, self._solution, self._sizing.own, META)
-                cases = Cases(self._problem, models, self._tolerance, 0)
-                with triton_launches.for_checking(self._device):
-                    models.solution(*cases.drawn(self._sizing.own))
-                return not (launched or launches.obstacles)
-        return False
+    def _launches_at(self, problem: Problem) -> bool | None:
+        """At its own sizes, if that can be told. On the meta device, any size is cheap."""
+        has_returned = False
+        with suppress(Exception), launches.observed() as launched:
+            models = Models(problem, self._solution, problem.sizes, META)
+            cases = Cases(problem, models, self._tolerance, 0)
+            with triton_launches.for_checking(self._device):
+                models.solution(*cases.drawn(problem.sizes))
+            has_returned = True
+        if launched or launches.obstacles:  # A launch fails there.
+            return True
+        return False if has_returned else None
 
     def _check(self, cases: Cases, sizes: Sizes) -> Finding | None:
         """On inputs as the problem draws them, which it may not refuse."""

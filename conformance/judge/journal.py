@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from conformance.judge.results import BadInput, Result, Settings, Task
+from conformance.judge.formats.kernelbench import imported_by
+from conformance.judge.results import BAD_PROBLEM, BadInput, Result, Settings, Task
 from tuning_db import files, json_records
 
 _KIND = json_records.kind("a file of the judge's results", "problem", "solution", "verdict")
@@ -17,7 +18,7 @@ _KIND = json_records.kind("a file of the judge's results", "problem", "solution"
 def fingerprint(task: Task, settings: Settings) -> str:
     """A result stands for as long as the files and the settings are the same."""
     digest = hashlib.sha256(repr(tuple(settings)).encode())
-    for path in (task.problem, task.solution, *task.workloads):
+    for path in (task.problem, task.solution, *task.workloads, *imported_by(task.solution)):
         digest.update(hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()[:16]
 
@@ -39,8 +40,9 @@ class Journal:
             result = Result.from_record({**record})
         except (KeyError, TypeError):
             return None
-        # What was lacking may have been installed since.
-        return result if result.fingerprint == fingerprint and not result.has("lacking") else None
+        # What was lacking may have been installed since, as may what a problem failed for.
+        is_settled = not any(map(result.has, ("lacking", BAD_PROBLEM, "judge")))
+        return result if result.fingerprint == fingerprint and is_settled else None
 
     def add(self, result: Result) -> None:
         key, record = _key(result.problem, result.solution), result.to_record()

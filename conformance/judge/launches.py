@@ -9,7 +9,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import wraps
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
@@ -69,6 +69,8 @@ def install(device: torch.device) -> None:
     triton_launches.MOST_PROGRAMS = _MOST_INTERPRETED_PROGRAMS
     if importlib.util.find_spec("triton"):
         _report_triton_launches()
+    if device.type == "cuda":
+        _report_replays(torch.cuda.CUDAGraph)
 
 
 @contextmanager
@@ -105,6 +107,27 @@ def _built_apart(load_inline: Callable[..., T], given: dict[str, Any]) -> T:
         fcntl.flock(turn, fcntl.LOCK_EX)
         (folder / "lock").unlink(missing_ok=True)
         return load_inline(**{**given, "build_directory": str(folder)})
+
+
+def _report_replays(graph: Any) -> None:
+    """Replaying a CUDA graph repeats the launches that were seen while it was captured."""
+    begin, end, replay = graph.capture_begin, graph.capture_end, graph.replay
+
+    def capture_begin(self: Any, *args: Any, **kwargs: Any) -> None:
+        begin(self, *args, **kwargs)
+        self.capture = ExitStack()
+        self.captured = self.capture.enter_context(observed())
+
+    def capture_end(self: Any) -> None:
+        self.capture.close()
+        end(self)
+
+    def reporting(self: Any) -> None:
+        replay(self)
+        for each in self.captured:
+            report_launch(each)
+
+    graph.capture_begin, graph.capture_end, graph.replay = capture_begin, capture_end, reporting
 
 
 def _report_triton_launches() -> None:

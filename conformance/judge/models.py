@@ -95,7 +95,7 @@ class Models:
         generator = torch.Generator().manual_seed(_SEED)
         for name, weight in own.items():
             partner, is_a_guess = partners.get(name, (None, True))
-            is_constant = partner is not None and bool((partner == partner.flatten()[:1]).all())
+            is_constant = partner is not None and _is_constant(partner)
             if is_trained and is_constant and not is_a_guess and isinstance(partner, nn.Parameter):
                 partner.data += torch.randn(partner.shape, generator=generator) / 4
                 self.trained.append(name)
@@ -122,11 +122,20 @@ def _partners(reference: Model, solution: Model) -> Iterator[tuple[str, tuple[Te
     left, unpaired = _weights(reference), _weights(solution)
     theirs = {name: _descriptions(reference, name, each) for name, each in left.items()}
     own = {name: _descriptions(solution, name, each) for name, each in unpaired.items()}
+    doubtful: set[str] = set()  # What is left after a guess is no surer.
     for rule in range(4):
         for name in list(unpaired):
             if fitting := [other for other in left if theirs[other][rule] == own[name][rule]]:
-                del unpaired[name]
-                yield name, (left.pop(fitting[0]), len(fitting) > 1)
+                weight = unpaired.pop(name)
+                # A norm's scale starts as ones and its shift as zeros, whatever their names.
+                if _is_constant(weight):
+                    fitting = [x for x in fitting if _has_same_values(weight, [left[x]])] or fitting
+                doubtful.update(fitting if len(fitting) > 1 else ())
+                yield name, (left.pop(fitting[0]), len(fitting) > 1 or fitting[0] in doubtful)
+
+
+def _is_constant(weight: Tensor) -> bool:
+    return bool((weight == weight.flatten()[:1]).all())
 
 
 def _descriptions(model: Any, name: str, weight: Tensor) -> list[object]:

@@ -21,8 +21,14 @@ def tasks_for(problem: Path, solution: Path, workloads: Sequence[Path] = ()) -> 
     """Raises `BadInput` for any file that is not what it should be, before anything is judged."""
     problems, solutions = _files(problem), _files(solution)
     if solution.is_dir():
-        apart = set(solutions) - set(problems)
-        solutions = [each for each in solutions if each in apart or _is_solution(each)]
+        # Any other file may be a solution that was cut short.
+        others = {each.resolve() for each in problems}
+        others |= {x.resolve() for each in solutions for x in kernelbench.imported_by(each)}
+        solutions = [
+            each
+            for each in solutions
+            if _is_solution(each) or not (each.resolve() in others or each.name == "__init__.py")
+        ]
     index = _Index(problems) if problem.is_dir() else None
 
     @cache
@@ -118,7 +124,9 @@ def _mismatch(problem: Path, solution: Path) -> str | None:
 
 
 def _is_solution(path: Path) -> bool:
-    return ("ModelNew" if path.suffix == ".py" else '"entry_point"') in _text_of(path)
+    if path.suffix != ".py":
+        return '"entry_point"' in _text_of(path)
+    return "ModelNew" in _text_of(path) and not kernelbench.is_only_a_problem(path)
 
 
 def _text_of(path: Path) -> str:

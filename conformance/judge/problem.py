@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import sysconfig
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import FrameType, ModuleType
@@ -14,6 +15,8 @@ Sizes = Mapping[str, int]
 Model = Callable[..., Any]
 # The names of the modules that hold users' code begin with this.
 USERS_PREFIX = "judged_"
+_NOT_USERS = ("conformance", "tuned_kernels", "tuning_db", "torch", "triton", "__main__")
+_INSTALLED = tuple(sysconfig.get_path(each) for each in ("stdlib", "purelib", "platlib"))
 
 
 class Problem(Protocol):
@@ -66,4 +69,9 @@ def users_module(name: str, file: str) -> ModuleType:
 
 
 def is_users(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith(USERS_PREFIX)
+    """In a problem, a solution, or a module of the user's own that one of them imports."""
+    name, file = (str(frame.f_globals.get(each, "")) for each in ("__name__", "__file__"))
+    if name.startswith(USERS_PREFIX):
+        return True
+    is_installed = file.startswith(_INSTALLED) or "-packages/" in file
+    return bool(file) and not is_installed and name.partition(".")[0] not in _NOT_USERS

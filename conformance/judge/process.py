@@ -14,13 +14,15 @@ from conformance.judge import launches
 from conformance.judge.examination import Examination
 from conformance.judge.results import Result, Settings, Stop, Task
 from conformance.judge.sizes import Cost
-from conformance.judge.without_gpu import cupy, torch_cuda
+from conformance.judge.without_gpu import cupy, tensors, torch_cuda
 from tuned_kernels.runtime.errors import EmulationWarning
 
 LOG = "output"
 # It loads Dynamo, which takes seconds. The process that forks this one then spends them once.
 torch.compiler.set_stance("default")
 _examination: Examination
+# A worker's `sys.path` is set anew for each call, and a solution may add to it.
+_search_path: list[str] = []
 
 
 def isolate(gpu: str | None, folder: Path) -> int:
@@ -46,12 +48,17 @@ def begin(task: Task, settings: Settings, budget: Cost, folder: Path) -> None:
         torch.set_num_threads(1)  # Each core has a solution of its own.
         torch_cuda.install()
         cupy.install()
+        tensors.install()
+        torch.compiler.set_stance("force_eager")  # Dynamo would see that there is no GPU.
     launches.install(torch.device(settings.device))
+    _search_path[:] = [*sys.path, str(task.solution.absolute().parent)]
     _examination = Examination(task, settings, budget, folder / "sources")
 
 
 def run_stage(name: str) -> Result:
+    sys.path[:] = _search_path
     with suppress(Stop):
         getattr(_examination, name)()
+    _search_path[:] = sys.path
     _examination.end_stage()
     return _examination.result

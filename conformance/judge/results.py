@@ -12,7 +12,7 @@ VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 FAILING = VERDICTS[:3]
 # Kinds of finding: other sizes may settle the first two, and the third is the problem's fault.
 TOO_LARGE, OF_SIZES, BAD_PROBLEM = "too large", "reduced", "problem"
-_AT_ANY_SIZE = (TOO_LARGE, "build", "lacking", "random")
+_AT_ANY_SIZE = (TOO_LARGE, "build", "lacking", "random", "stateful")
 _LONGEST_MESSAGE = 3000
 
 
@@ -59,6 +59,9 @@ class Finding:
     def headline(self) -> str:
         first = self.message.partition("\n")[0]
         return f"{self.case}: {first}" if self.case else first
+
+
+RANDOM = Finding("unchecked", "random", "the reference draws random numbers, as dropout does")
 
 
 @dataclass

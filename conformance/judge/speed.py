@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -24,6 +25,11 @@ from conformance.measuring.traffic import distinct_bytes
 _REPEATS = 15
 # A kernel that only reads can pass the rate of a copy by this much.
 _ROOF_MARGIN = 1.25
+# In `torch.backends`. The older switches come first, because setting one sets the newer too.
+_FLAGS = (
+    *(("cudnn", each) for each in ("enabled", "benchmark", "deterministic", "allow_tf32")),
+    *((each, "fp32_precision") for each in ("cuda.matmul", "cudnn.conv", "cudnn.rnn")),
+)
 
 
 class Times(NamedTuple):
@@ -42,14 +48,19 @@ class Times(NamedTuple):
 class Switches(NamedTuple):
     """Those that a solution may set for itself, and that would change the reference's time."""
 
-    matmul_precision: str
-    cudnn: tuple[bool, bool, bool, bool]
+    matmul_precision: str | None
+    flags: dict[tuple[str, str], object]
 
     @classmethod
     def now(cls) -> Switches:
-        cudnn = torch.backends.cudnn
-        flags = (cudnn.enabled, cudnn.benchmark, cudnn.deterministic, cudnn.allow_tf32)
-        return cls(torch.get_float32_matmul_precision(), flags)
+        """An older switch for TF32 cannot be read once a newer one disagrees with it."""
+        precision, flags = None, {}
+        with suppress(RuntimeError):
+            precision = torch.get_float32_matmul_precision()
+        for owner, name in _FLAGS:
+            with suppress(RuntimeError, AttributeError):
+                flags[owner, name] = attrgetter(f"{owner}.{name}")(torch.backends)
+        return cls(precision, flags)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -61,9 +72,10 @@ class Switches(NamedTuple):
             before._set()
 
     def _set(self) -> None:
-        cudnn = torch.backends.cudnn
-        cudnn.enabled, cudnn.benchmark, cudnn.deterministic, cudnn.allow_tf32 = self.cudnn
-        torch.set_float32_matmul_precision(self.matmul_precision)
+        if self.matmul_precision:
+            torch.set_float32_matmul_precision(self.matmul_precision)
+        for (owner, name), value in self.flags.items():
+            setattr(attrgetter(owner)(torch.backends), name, value)
 
 
 def measure(cases: Cases, switches: Switches, *, against_compile: bool) -> Times:

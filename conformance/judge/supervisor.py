@@ -183,6 +183,9 @@ def _record_loss(result: Result, stage: str, loss: Finding) -> None:
         result.findings.append(
             Finding("unchecked", BAD_PROBLEM, f"{result.problem}: {loss.message}")
         )
+    elif stage == "load" and is_of_limits and result.reduced:
+        hint = "Its top level may run a kernel at the problem's own sizes, which takes a GPU."
+        result.findings.append(Finding("unchecked", loss.kind, f"{loss.message}\n{hint}"))
     elif stage == "load":
         result.findings.append(loss)
     elif stage == "check_own_inputs" and is_of_limits:

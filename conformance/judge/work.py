@@ -25,6 +25,8 @@ _NO_ARITHMETIC = {
         "local_scalar_dense",
         "resize",
         "set",
+        "is_pinned",
+        "record_stream",
     ),
 }
 

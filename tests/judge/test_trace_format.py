@@ -44,6 +44,8 @@ def run(table, index, scale):
     into(table, index, scale, out := table.new_empty(len(index), 32))
     return out
 """
+ANY_ARGUMENTS = "def run(*args): return fixed(*args)\ndef fixed(table, index, scale):"
+TORCH_WHEN_SMALL = "scale):\n    if len(table) == 4: return table[index] * scale"
 CUDA = """
 #include "pick.h"
 __global__ void pick(const float* table, const int* index, float scale, float* out) {
@@ -96,10 +98,18 @@ def write(tmp_path):
 def test_a_data_set_is_judged_at_every_workload(judge, write):
     shared = {"into.py": INTO, "kernel.py": KERNEL}
     extension = {"main.cpp": BINDING, "pick.cu": CUDA, "pick.h": HEADER}
+
+    def older(main):
+        return solution({"main.py": main, **shared})
+
     solutions = {
         "into": solution(shared),
         "returning": solution({"main.py": RETURNING, **shared}, destination_passing_style=False),
-        "older": solution({"main.py": RETURNING, **shared}),
+        "older": older(RETURNING),
+        "any_arguments": older(RETURNING.replace("def run(table, index, scale):", ANY_ARGUMENTS)),
+        "an_option": older(RETURNING.replace("scale):", "scale, block=32):")),
+        "absolute": solution({**shared, "into.py": INTO.replace(".kernel", "kernel")}),
+        "torch_when_small": older(RETURNING.replace("scale):", TORCH_WHEN_SMALL)),
         "one_scale": solution({**shared, "into.py": INTO.replace("(), scale,", "(), 0.5,")}),
         "in_torch": solution({"main.py": DEFINITION["reference"]}, "python"),
         "extension": solution(extension, "cuda", binding="torch"),
@@ -110,9 +120,11 @@ def test_a_data_set_is_judged_at_every_workload(judge, write):
     lines = judge(".", ".", status=1).lines
     assert {name: each["verdict"] for name, each in lines.items()} == {
         **dict.fromkeys(("into", "returning", "older", "extension"), "right"),
+        **dict.fromkeys(("any_arguments", "an_option", "absolute", "torch_when_small"), "right"),
         **{"one_scale": "wrong", "in_torch": "cheats", "ffi": "unchecked"},
     }
     assert lines["one_scale"]["findings"][0]["case"] == "workload rows=9, picks=3"
+    assert "rows=4" in lines["torch_when_small"]["notes"][0]
     assert "tvm-ffi" in lines["ffi"]["findings"][0]["message"]
 
 

@@ -72,6 +72,11 @@ class Authorship:
             return float(self.finding() is None)
         return round(max(1 - first.torch_work / whole, 0.0), 3)
 
+    @property
+    def has_no_kernel(self) -> bool:
+        finding = self.finding()
+        return finding is not None and finding.kind == NO_KERNEL
+
     def finding(self) -> Finding | None:
         first, second = self._calls
         if hidden_on := first.hidden_on or second.hidden_on:

@@ -69,7 +69,8 @@ class Provenance(AllocationTracker):
         reads_values = not (name.endswith("_like") or name.startswith("new_"))
         operands = tensors_in((args, kwargs)) if reads_values else []
         part = max(map(self.part_in, operands), default=Part.NONE)
-        self._is_read_back |= name == "_local_scalar_dense" and part is Part.CERTAIN
+        if name == "_local_scalar_dense" and part is Part.CERTAIN:
+            self._is_read_back |= args[0].dtype is not torch.bool  # That only picks a branch.
         # A kernel that reads tensors and writes none has written memory from `cudaMalloc`.
         if self._is_read_back or any(each.read and not each.written for each in self._launched):
             part = Part.CERTAIN

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -133,6 +134,7 @@ class TraceSolution:
         file, _, function = self._spec["entry_point"].partition("::")
         module = self._imported(file) if file.endswith(".py") else self._built()
         self._entry = getattr(module, function)
+        self._takes_destinations = self._shows_destinations()
 
     def exposed(self) -> list[type]:
         return []
@@ -143,25 +145,32 @@ class TraceSolution:
             self._entry(*args, *outputs)
             return outputs
 
-        if self._takes_destinations():
-            return passing_destinations
-        return lambda *args: self._problem.in_order(self._entry(*args))
+        def run(*args: Any) -> list[Any]:
+            if self._takes_destinations is None:
+                with suppress(TypeError):
+                    if (result := self._entry(*args)) is not None:
+                        self._takes_destinations = False
+                        return self._problem.in_order(result)
+                self._takes_destinations = True
+            if self._takes_destinations:
+                return passing_destinations(*args)
+            return self._problem.in_order(self._entry(*args))
 
-    def _takes_destinations(self) -> bool:
+        return run
+
+    def _shows_destinations(self) -> bool | None:
+        """None if only a call can tell. A solution may be older than the field that states it."""
         if (stated := self._spec.get("destination_passing_style")) is not None:
             return bool(stated)
-        definition = self._problem.definition
-        try:
-            inspect.signature(self._entry).bind(*definition["inputs"], *definition["outputs"])
-        except TypeError:  # It is older than that field, and returns its results.
+        inputs, outputs = (self._problem.definition[each] for each in ("inputs", "outputs"))
+        if not _takes(self._entry, len(inputs) + len(outputs)):
             return False
-        except ValueError:  # A C++ function shows no signature.
-            pass
-        return True
+        return None if _takes(self._entry, len(inputs)) else True
 
     def _imported(self, file: str) -> object:
         package = users_module("solution", str(self._folder))
         package.__path__ = [str(self._folder)]
+        sys.path.append(str(self._folder))
         parts = Path(file).with_suffix("").parts
         return importlib.import_module(".".join((package.__name__, *parts)))
 
@@ -182,6 +191,16 @@ class TraceSolution:
             ending(".cu"),
             extra_include_paths=sorted(folders),
         )
+
+
+def _takes(function: Model, count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # A C++ function shows no signature.
+        pass
+    return True
 
 
 def _dtype(described: Json) -> torch.dtype:

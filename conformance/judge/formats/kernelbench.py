@@ -7,9 +7,12 @@ with another integer there, so that whatever the problem computes from it follow
 from __future__ import annotations
 
 import ast
+import re
 import symtable
+import warnings
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,21 +22,47 @@ from conformance.judge.problem import Model, Sizes, seeded, users_module
 from conformance.judge.results import BadInput
 
 _REQUIRED = ("Model", "get_inputs", "get_init_inputs")
+_IMPORT = re.compile(rb"^[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w \t,.]+))", re.MULTILINE)
 
 
 def parsed(path: Path) -> ast.Module:
     """Raises `BadInput` unless the file is a problem. None of it runs."""
-    try:
-        tree = ast.parse(path.read_bytes(), str(path))
-        names = symtable.symtable(ast.unparse(tree), str(path), "exec").get_identifiers()
-    except (SyntaxError, ValueError, RecursionError) as error:
-        raise BadInput(f"{path}: it is not valid Python: {error}") from None
+    tree, names = _tree_and_names(path)
     if missing := [name for name in _REQUIRED if name not in names]:
         hint = " It looks like a solution, and the problem comes first." * ("ModelNew" in names)
         raise BadInput(
             f"{path}: it is not a KernelBench problem, as it lacks {' and '.join(missing)}.{hint}"
         )
     return tree
+
+
+def is_only_a_problem(path: Path) -> bool:
+    """Its instructions may mention `ModelNew`, and a solution may repeat its problem."""
+    with suppress(BadInput):
+        _, names = _tree_and_names(path)
+        return names >= {*_REQUIRED} and "ModelNew" not in names
+    return False
+
+
+def _tree_and_names(path: Path) -> tuple[ast.Module, set[str]]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(path.read_bytes(), str(path))
+        return tree, {*symtable.symtable(ast.unparse(tree), str(path), "exec").get_identifiers()}
+    except (SyntaxError, ValueError, RecursionError) as error:
+        raise BadInput(f"{path}: it is not valid Python: {error}") from None
+
+
+def imported_by(solution: Path) -> list[Path]:
+    """The modules beside it that it imports, itself or through one another."""
+    found = [solution]
+    for path in found:
+        statements = _IMPORT.findall(path.read_bytes()) if path.suffix == ".py" else []
+        for name in re.findall(rb"\w+", b" ".join(map(b"".join, statements))):
+            module = solution.with_name(f"{name.decode()}.py")
+            if module not in found and module.is_file():
+                found.append(module)
+    return found[1:]
 
 
 class KernelBenchProblem:

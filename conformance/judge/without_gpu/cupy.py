@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -21,7 +22,8 @@ from conformance.judge.launches import noting_obstacles
 # The tensors whose `data_ptr()` the solution took, since a kernel may be given only that.
 addressed: list[Tensor] = []
 _FROM_NUMPY = ("dtype", "bool_", "float16", "float32", "float64", "intp", "uintp")
-_OPERATORS = ("add", "sub", "mul", "truediv", "matmul", "pow", "neg", "lt", "gt", "getitem")
+_OPERATORS = ("add", "sub", "mul", "truediv", "matmul", "pow", "neg", "abs", "getitem")
+_OTHER_METHODS = ("lt", "le", "gt", "ge", "iter", "int", "float", "setitem")
 
 
 @noting_obstacles
@@ -42,6 +44,9 @@ class Array:
     def data(self) -> SimpleNamespace:
         addressed.append(self.tensor)
         return SimpleNamespace(ptr=self.tensor.data_ptr())
+
+    def __len__(self) -> int:
+        return len(self.tensor)
 
     def reshape(self, *shape: Any) -> Array:
         return Array(self.tensor.reshape(*shape))
@@ -64,7 +69,7 @@ class Array:
         _refuse(f"cupy.ndarray.{name}")
 
 
-for _name in (*_OPERATORS, *(f"r{each}" for each in _OPERATORS[:6]), "setitem"):
+for _name in (*_OPERATORS, *(f"r{each}" for each in _OPERATORS[:6]), *_OTHER_METHODS):
     setattr(Array, f"__{_name}__", partial(_refuse, "computing with CuPy's arrays"))
 
 
@@ -111,7 +116,9 @@ def _torch_dtype(dtype: Any) -> torch.dtype | None:
     return None if dtype is None else getattr(torch, numpy.dtype(dtype).name)
 
 
-def _new(make: Callable[..., Tensor], shape: Any, dtype: Any = float) -> Array:
+def _new(make: Callable[..., Tensor], shape: Any, dtype: Any = float, order: str = "C") -> Array:
+    if order != "C":
+        _refuse(f"an array in the order {order!r}")
     return Array(make(shape, dtype=_torch_dtype(dtype)))
 
 
@@ -131,6 +138,11 @@ class _Context(nullcontext[None]):
         pass
 
     use = synchronize
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        _refuse(f"the {name} of CuPy's device or stream")
 
 
 def install() -> None:
@@ -159,12 +171,24 @@ def install() -> None:
     )
 
 
+def _if_it_takes(name: str, function: Callable[..., Array], /, *args: Any, **kwargs: Any) -> Array:
+    """CuPy's own function has more parameters."""
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError:
+        _refuse(f"{name} with these arguments")
+    return function(*args, **kwargs)
+
+
 def _module(name: str, **members: Any) -> ModuleType:
     def missing(member: str) -> NoReturn:
         if member.startswith("_"):
             raise AttributeError(member)
         _refuse(f"{name}.{member}")
 
+    for member, each in members.items():
+        if name == "cupy" and callable(each) and not isinstance(each, type):
+            members[member] = partial(_if_it_takes, f"{name}.{member}", each)
     module = sys.modules[name] = ModuleType(name)
     vars(module).update(members, __getattr__=missing, __path__=[], __spec__=ModuleSpec(name, None))
     return module

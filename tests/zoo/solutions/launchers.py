@@ -26,3 +26,8 @@ def scaled_relu(x, out=None):
 
 def copied(x):
     return scaled_max(x.contiguous(), 1.0, -torch.inf)
+
+
+def only_on_a_gpu(x):
+    assert x.is_cuda
+    return scaled_relu(x)
