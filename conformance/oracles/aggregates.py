@@ -11,6 +11,7 @@ from conformance.bounds import Answer
 from conformance.comparison import Wrong
 
 _FEWEST_ELEMENTS, _FEWEST_DISTINCT = 64, 400
+_MOST_RATIO = 12
 # Returns how the exact result moved in each of some runs with rounded steps. It is slow.
 Moves = Callable[[], Sequence[Tensor]]
 
@@ -55,11 +56,12 @@ def check_spread(got: Tensor, answer: Answer, moves: Moves, name: str) -> None:
     squares = torch.stack(list(moves())).abs().nan_to_num(torch.inf).square().mean(0)
     row = squares.nan_to_num(0.0, 0.0).mean(-1, keepdim=True)
     expected = (squares + row + ulp.square() / 4).sqrt()
-    if (ratio := _rms((error / expected)[is_counted])) > 2:
+    # Each element is within its own bound. One whose terms have cancelled must not decide this.
+    if (ratio := _rms((error / expected)[is_counted].clamp(max=_MOST_RATIO))) > 2:
         raise Wrong(
             "values",
-            f"the values of the {name} are wrong as a whole: their errors are {ratio:.1f} times "
-            "those of rounding every step\nis a sum kept in half precision?",
+            f"the values of the {name} are wrong as a whole: their errors are at least "
+            f"{ratio:.1f} times those of rounding every step\nis a sum kept in half precision?",
         )
 
 
