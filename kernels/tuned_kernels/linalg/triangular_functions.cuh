@@ -26,7 +26,9 @@ OUTLINE void take_root(Crew& crew, Matrix<T> t, Real<T> zero) {
         if (i == j) {
           t(i, j) = principal_root(rest);
         } else {
-          t(i, j) = divisor == T{} && extent(rest) <= zero ? T{} : M::divide(rest, divisor);
+          // Between eigenvalues that are rounding errors, the quotient would magnify another.
+          const bool is_noise = extent(divisor) <= M::sqrt(zero) && extent(rest) <= zero;
+          t(i, j) = is_noise ? T{} : M::divide(rest, divisor);
         }
       });
 }

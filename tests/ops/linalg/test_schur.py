@@ -192,7 +192,7 @@ def test_the_longest_chain_of_bulges(device):
 def test_a_singular_matrix_gets_its_principal_root(device):
     projector = matrix([0, 1, 1], [0, 1, 1], [0, 0, 0])
     torch.testing.assert_close(check("sqrtm", device, projector)[0], projector)
-    root = check("sqrtm", device, made(kinds.semidefinite, 8, 6, 6))[0]
+    root = check("sqrtm", device, made(kinds.semidefinite, 200, 6, 6))[0]
     torch.testing.assert_close(root, root.real.mT, rtol=0, atol=1e-6)
 
 
