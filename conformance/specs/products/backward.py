@@ -63,9 +63,16 @@ def _image_allowance(answer: Answer, input_size: Any, weight: Tensor, *_: Any, *
 
 
 def _filter_allowance(
-    answer: Answer, input: Tensor, weight_size: Any, grad_output: Tensor, *_: Any, **__: Any
+    answer: Answer, input: Tensor, weight_size: Any, grad_output: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
-    return product_error(answer, grad_output[:, 0].numel(), precision())
+    """The padding may be zeros that multiply a NaN, or terms that are left out."""
+    allowed = product_error(answer, grad_output[:, 0].numel(), precision())
+    if not answer.exact.isnan().any():
+        return allowed
+    marks = [(~each.isfinite()).double() for each in (input, grad_output)]
+    pairs = (marks[0], torch.ones_like(marks[1])), (torch.ones_like(marks[0]), marks[1])
+    reached = sum(_by_autograd(x, weight_size, grad, *args, **kwargs) for x, grad in pairs)
+    return allowed.masked_fill(answer.exact.isnan() & (reached == 0), torch.inf)
 
 
 def _layer(draw: Draw, rows: int, width: int, *, of_image: bool) -> Arguments:

@@ -17,6 +17,7 @@ from tuned_kernels.runtime.operands import (
 from tuned_kernels.runtime.planning.call import Call, planner
 from tuned_kernels.runtime.planning.plan import PlanFunction
 from tuned_kernels.runtime.variant import P, Variant
+from tuned_kernels.runtime.vendor import Vendor
 
 OPS: dict[str, Op[Any]] = {}
 # An op's cache holds this many sets of shapes, each with plans for so many layouts and dtypes.
@@ -102,6 +103,8 @@ class Op(Declaration[P]):
             )
         call.backend.check_setup()
         function = call.plan(call.choose()).guarded(call.operands, call.options, call.out)
+        if Vendor.name in self.variants and call.backend.is_capturing():
+            return function  # That variant was ruled out, and later calls may want it.
         if len(self._plans) >= MAX_SHAPES:
             # Dropping the oldest half costs a hit nothing, which tracking recency would.
             for old in list(self._plans)[: MAX_SHAPES // 2]:

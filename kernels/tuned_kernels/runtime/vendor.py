@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from tuned_kernels import _torch_compat as compat
 from tuned_kernels.runtime.backends.base import Backend
 from tuned_kernels.runtime.layout import same_layout
 from tuned_kernels.runtime.parsing import is_switched_on
@@ -57,8 +56,9 @@ class Vendor(Variant[P]):
         return ()
 
     def runs_on(self, backend: Backend) -> bool:
+        """A library allocates at its first call, which would end the capture of a CUDA graph."""
         is_usable = backend.device.type == "cuda" and vendors_are_allowed()
-        return is_usable and not (self.waits and compat.is_stream_capturing())
+        return is_usable and not backend.is_capturing()
 
     def default(self, problem: P) -> Config:
         return {}

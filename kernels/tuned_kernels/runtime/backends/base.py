@@ -77,6 +77,10 @@ class Backend(ABC):
         """See `tensor_maps.py`."""
         raise NotImplementedError(f"{self.gpu.name} has no TMA")
 
+    def is_capturing(self) -> bool:
+        """Whether launches now go into a CUDA graph."""
+        return False
+
     def on_device(self, function: Wrapped) -> Wrapped:
         """`function`, made to run with this back end's device as the current one."""
         return function

@@ -113,6 +113,9 @@ class CudaBackend(Backend):
     ) -> bytes:
         return self.context.encode_tensor_map(address, itemsize, sizes, strides, box)
 
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
     def on_device(self, function: Wrapped) -> Wrapped:
         if torch.cuda.device_count() == 1:
             return function
