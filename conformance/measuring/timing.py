@@ -14,7 +14,7 @@ from tuned_kernels import _torch_compat as compat
 Work = Callable[[], object]
 
 _EVICTION_BYTES = 256 << 20
-_ROOF_BYTES = 1 << 30
+_ROOF_BYTES, _ROOF_SIDE = 1 << 30, 4096
 # About 150 µs: time for the host to queue the timed call while the GPU is still busy.
 _SPIN_CYCLES = 300_000
 
@@ -96,3 +96,10 @@ def host_us(works: Sequence[Work], device: torch.device, calls: int = 200) -> li
                 work()
             bursts.append(1e6 * (time.perf_counter() - start) / calls)
     return [statistics.median(bursts) for bursts in times]
+
+
+@cache
+def roof_terms_per_us(device: torch.device, dtype: torch.dtype) -> float:
+    """The rate at which PyTorch multiplies and adds in a large product."""
+    matrix = torch.randn(_ROOF_SIDE, _ROOF_SIDE, device=device).to(dtype)
+    return _ROOF_SIDE**3 / median_us([lambda: matrix @ matrix.T], device, 3)[0]

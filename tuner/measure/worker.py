@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
@@ -23,6 +24,7 @@ from conformance.engine.trial import BadSpec, Trial
 from conformance.measuring import timing, traffic
 from conformance.recipes import Arguments
 from tuned_kernels import EmulationWarning, SetupError
+from tuned_kernels.products.problem import Product
 from tuned_kernels.runtime import sources
 from tuned_kernels.runtime.op import OPS
 from tuned_kernels.runtime.planning import dispatch
@@ -170,7 +172,7 @@ class TimingWorker:
             if not is_claimed(subject, trial):
                 return Measurement("declined")
             work = partial(subject.function, *trial.args, **trial.kwargs)
-            roof_us = self._roof_us(subject, trial, work())
+            roof_us = max(self._roof_us(subject, trial, work()), self._arithmetic_us(entry))
             (time_us,) = self._time(trial, [work], _REPEATS[self._device.type][0], warm_up=False)
             return Measurement("timed", time_us, roof_us=roof_us)
 
@@ -308,6 +310,14 @@ class TimingWorker:
             return 0.0
         size = traffic.least_bytes(subject.spec.name, trial.args, trial.kwargs, result)
         return size / timing.roof_bytes_per_us(self._device)
+
+    def _arithmetic_us(self, entry: Entry) -> float:
+        """A large product is far above the memory roof, and yet has little to gain."""
+        problem = getattr(self._first_call(entry), "problem", None)
+        if self._device.type != "cuda" or not isinstance(problem, Product):
+            return 0.0
+        dtype = torch.bfloat16 if problem.suits_tensor_cores else torch.float32
+        return math.prod(problem.sizes) / timing.roof_terms_per_us(self._device, dtype)
 
     def _trial(self, entry: Entry) -> Trial:
         if self._open is None or self._open[0] != entry:
