@@ -173,19 +173,20 @@ def tune_apart(name, side):
         environment = {each: f"{folder}/{each}" for each in (*caches, "KERNELS_DB")}
         command = sys.executable, __file__, "--tune", name, side
         output = subprocess.check_output(command, env=os.environ | environment, text=True)
-    return json.loads(output.splitlines()[-1])
+    seconds, config = json.loads(output.splitlines()[-1])
+    print(f"{name}, {side}: tuned in {seconds:.1f} s, and chose {config}", flush=True)
+    return config
 
 
 def race(name):
     found = {side: tune_apart(name, side) for side in ("ours", "theirs")}
     launcher, args, times = RACES[name][0], arguments(name), {side: [] for side in found}
     for _ in range(7):
-        for side, (_, config) in found.items():
+        for side, config in found.items():
             work = functools.partial(launcher, *args, **config)
             times[side].append(1e3 * triton.testing.do_bench(work, return_mode="median"))
-    for side, (seconds, config) in found.items():
-        winner = f"{statistics.median(times[side]):.1f} µs"
-        print(f"{name}, {side}: tuned in {seconds:.1f} s, and runs in {winner} with {config}")
+    for side, each in times.items():
+        print(f"{name}, {side}: the winner takes {statistics.median(each):.1f} µs")
 
 
 if __name__ == "__main__":
