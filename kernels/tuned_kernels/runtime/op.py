@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from itertools import repeat
 from typing import Any
 
@@ -35,6 +36,14 @@ _autocasts, _modes = compat.is_any_autocast_enabled, compat.len_dispatch_stack
 _SHAPE, _NONE = repeat("shape"), repeat(None)
 
 
+@dataclass(slots=True)
+class Repeats:
+    """Autograd's fast paths for one set of shapes, and a count of the calls that took none."""
+
+    paths: list[PlanFunction] = field(default_factory=list)
+    misses: int = 0
+
+
 class Op(Declaration[P]):
     """An op, declared once for dispatch, the checker, the tuner and the benchmark.
 
@@ -54,6 +63,7 @@ class Op(Declaration[P]):
         # A plan that has served two calls in a row is tried before the lookup, which costs more.
         self._hot: PlanFunction | None = None
         self._latest: PlanFunction | None = None
+        self.repeats: dict[tuple[Any, ...], Repeats] = {}
         OPS[name] = self
 
     def is_current(self, op: str, variant: str, source_hash: str) -> bool:
@@ -94,6 +104,7 @@ class Op(Declaration[P]):
 
     def forget_plans(self) -> None:
         self._plans.clear()
+        self.repeats.clear()
         self._hot = self._latest = None
 
     def _remember(self, call: Call) -> PlanFunction:

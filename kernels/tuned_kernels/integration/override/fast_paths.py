@@ -7,7 +7,6 @@ a loop. Both functions here take the `args` and `kwargs` that the dispatcher pas
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from tuned_kernels.runtime import flags
 from tuned_kernels.runtime.backends.codegen import Function
 from tuned_kernels.runtime.planning.call import Call, planner
 from tuned_kernels.runtime.planning.guards import Guarded, add_tensor_guard
-from tuned_kernels.runtime.planning.introspection import planned_by
+from tuned_kernels.runtime.planning.introspection import run_watched
 from tuned_kernels.runtime.planning.plan import Plan
 
 FastPath = Callable[[Sequence[Any], Mapping[str, Any]], Any]
@@ -69,33 +68,15 @@ def run_and_learn(
     The fast path returns None for a call that may need another plan: it is not like
     this one, or its floats differ, or PyTorch's flags do.
     """
-    steps: list[tuple[Call, Plan, Any]] = []
-
-    def watched(call: Call) -> Any:
-        def launch(*given: Any) -> Any:
-            steps.append((call, plan, plan.run(*given)))
-            return steps[-1][2]
-
-        plan = call.plan(call.choose())
-        return SimpleNamespace(run=launch)
-
-    with planned_by(watched):
-        result = run()
+    result, steps = run_watched(run)
     if len(steps) == 1:
         call, plan, made = steps[0]
-        if may_have_fast_path(call, args, kwargs) and _is_untouched(result, made, call):
+        results = [result] if isinstance(result, Tensor) else result
+        is_untouched = [*map(id, results)] == [*map(id, steps[0].untouched)]
+        is_untouched &= isinstance(result, Tensor) == isinstance(made, Tensor)
+        if is_untouched and may_have_fast_path(call, args, kwargs):
             return result, _fast_path(call, plan, args, kwargs)
     return result, None
-
-
-def _is_untouched(result: Any, made: Any, call: Call) -> bool:
-    results, mades = ((each,) if isinstance(each, Tensor) else each for each in (result, made))
-    return isinstance(result, Tensor) == isinstance(made, Tensor) and [
-        (id(each), each.shape, each.stride()) for each in results
-    ] == [
-        (id(each), output.shape, output.strides)
-        for each, output in zip(mades, call.problem.outputs, strict=True)
-    ]
 
 
 def _fast_path(call: Call, plan: Plan, args: Sequence[Any], kwargs: Mapping[str, Any]) -> FastPath:

@@ -20,11 +20,17 @@ class Guarded(NamedTuple):
 
 
 def add_guards(
-    function: Function, operands: tuple[Any, ...], options: tuple[Any, ...], out: Out
+    function: Function,
+    operands: tuple[Any, ...],
+    options: tuple[Any, ...],
+    out: Out,
+    *,
+    records: bool = False,
 ) -> None:
     """Makes `function` return None for any call that needs another plan than this one does.
 
-    Each tensor's address is left in its slot.
+    Each tensor's address is left in its slot. Unless the function `records` the call for autograd,
+    it turns away one that needs a gradient.
     """
     if out is None:
         function.add("if out is not None: return None")
@@ -63,7 +69,7 @@ def add_guards(
     else:
         for each in tensors:
             add_tensor_guard(function, each)
-    if any(each.like.requires_grad for each in tensors):
+    if not records and any(each.like.requires_grad for each in tensors):
         function.add("if {grad_enabled}(): return None", grad_enabled=torch.is_grad_enabled)
 
 

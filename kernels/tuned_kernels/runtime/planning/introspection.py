@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from types import SimpleNamespace
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+from torch import Tensor
 
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels.runtime.planning.call import Call, planner
 from tuned_kernels.runtime.planning.plan import Plan
 from tuned_kernels.runtime.variant import Choice
 
+T = TypeVar("T")
 _Mode = compat.DispatchModeKey
 
 
@@ -36,6 +40,37 @@ def planned_by(make_plan: Callable[[Call], Plan]) -> Iterator[None]:
         yield
     finally:
         planner.reset(token)
+
+
+class Ran(NamedTuple):
+    """A call of an op, its plan, and what that returned."""
+
+    call: Call
+    plan: Plan
+    made: Any
+
+    @property
+    def untouched(self) -> list[Tensor]:
+        """Its results, unless the shape or the strides of any have changed since."""
+        results = [self.made] if isinstance(self.made, Tensor) else list(self.made)
+        now = [(each.shape, each.stride()) for each in results]
+        return results if now == [(x.shape, x.strides) for x in self.call.problem.outputs] else []
+
+
+def run_watched(run: Callable[[], T]) -> tuple[T, list[Ran]]:
+    """The result of `run`, and the plans that it ran."""
+    steps: list[Ran] = []
+
+    def watched(call: Call) -> Any:
+        def launch(*given: Any) -> Any:
+            steps.append(Ran(call, plan, plan.run(*given)))
+            return steps[-1].made
+
+        plan = call.plan(call.choose())
+        return SimpleNamespace(run=launch)
+
+    with planned_by(watched):
+        return run(), steps
 
 
 def first_call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Call | None:

@@ -1,0 +1,149 @@
+"""Recording a call that keeps coming back, with little more Python than its two launches.
+
+All that the engine works out for a call is fixed by the guards of its plan, so it is worked out
+once. If the backward pass turns out to be one plan on the saved tensors, that is kept too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuned_kernels import _torch_compat as compat
+from tuned_kernels.gradients.tape import Tape, kinds_of
+from tuned_kernels.runtime import flags
+from tuned_kernels.runtime.backends.codegen import Function
+from tuned_kernels.runtime.observing import observers
+from tuned_kernels.runtime.op import Op
+from tuned_kernels.runtime.planning.call import Call, planner
+from tuned_kernels.runtime.planning.guards import add_guards
+from tuned_kernels.runtime.planning.introspection import Ran, run_watched
+from tuned_kernels.runtime.planning.plan import Plan, PlanFunction
+from tuned_kernels.runtime.public import never_compiled
+
+# Takes the incoming gradients and the saved tensors. It returns None if they are not as it expects.
+_Backward = Callable[..., tuple[Any, ...] | None]
+
+
+def fast_path_for(
+    tape: Tape, operands: tuple[Any, ...], options: tuple[Any, ...]
+) -> PlanFunction | None:
+    """It records any call like this one, and returns None for another."""
+    saves_numbers = any(not isinstance(operands[slot], Tensor | None) for slot in tape.reads)
+    if tape.forward or tape.writes or saves_numbers:
+        return None
+    with torch.no_grad():
+        call = Call(tape.op, operands, options, None)
+        plan = call.plan(call.choose())
+    if not _is_whole(call, plan):
+        return None
+    function = Function()
+    names = "".join(f"operand{slot}, " for slot in range(len(operands)))
+    function.add(f"if len(operands) != {len(operands)}: return None")
+    function.add(f"({names}) = operands")
+    add_guards(function, operands, options, None, records=True)
+    repeated = _Repeated(tape, call, plan)
+    function.add(f"return {{apply}}({{repeated}}, {names})", apply=_apply, repeated=repeated)
+    return function.build()
+
+
+def _is_whole(call: Call, plan: Plan) -> bool:
+    """Whether the plan is all that such a call does, now and after a graph's capture."""
+    is_plain = type(call.op).run is Op.run and not call.problem.allocate
+    return is_plain and not (plan.delegate or call.backend.is_capturing())
+
+
+class _Repeated:
+    """What all calls under one guard share. `places` are those in `kept` of the saved tensors."""
+
+    def __init__(self, tape: Tape, call: Call, plan: Plan) -> None:
+        operands, count = call.operands, len(call.operands)
+        self.tape, self.options, self.kinds = tape, call.options, kinds_of(operands)
+        self.places = [slot for slot in sorted(tape.reads) if operands[slot] is not None]
+        self.places += [count + n for n in sorted(tape.results) if n < len(call.problem.outputs)]
+        self.run, self.has_several_results = plan.run, bool(call.problem.others)
+        self.backward: _Backward | None = None
+        self._has_learnt = False
+
+    def by_the_rules(
+        self, needs: Sequence[bool], saved: Sequence[Tensor], grads: Sequence[Tensor | None]
+    ) -> Sequence[Tensor | None]:
+        kept: list[Tensor | None] = [None] * (len(self.kinds) + len(grads) + 1)
+        for place, tensor in zip(self.places, saved, strict=True):
+            kept[place] = tensor
+        run = partial(self.tape.gradients, self.kinds, needs, self.options, kept, grads)
+        if self._has_learnt or torch.is_grad_enabled() or _is_watched():
+            return run()
+        self._has_learnt = True
+        found, steps = run_watched(run)
+        if len(steps) == 1:
+            self.backward = _backward_path(steps[0], [*grads, *saved], found)
+        return found
+
+
+def _is_watched() -> bool:
+    return bool(observers or planner.get() or compat.len_dispatch_stack())
+
+
+def _backward_path(
+    step: Ran, given: Sequence[Tensor | None], found: Sequence[Tensor | None]
+) -> _Backward | None:
+    """None unless the plan read only `given` tensors, all of them, and made all that was `found`.
+
+    A number among its operands might come from data, so only a placeholder may be one.
+    """
+    call, plan, _ = step
+    names = {id(each): f"given{n}" for n, each in enumerate(given) if each is not None}
+    tensors = {id(each) for each in call.operands if not isinstance(each, bool | None)}
+    is_distinct = len(names) == sum(each is not None for each in given)
+    if call.out is not None or tensors != names.keys() or not is_distinct:
+        return None
+    made = {id(each): f"made[{n}]" for n, each in enumerate(step.untouched)}
+    if not _is_whole(call, plan) or any(x is not None and id(x) not in made for x in found):
+        return None
+
+    function = Function(", ".join(f"given{n}" for n in range(len(given))))
+    for number, each in enumerate(given):
+        if each is None:
+            function.add(f"if given{number} is not None: return None")
+    for read in (flags.BY_OPTION[name] for name in call.op.options if name in flags.BY_OPTION):
+        function.add("if {read}() != {value}: return None", read=read, value=read())
+    operands = "".join(f"{names.get(id(each)) or repr(each)}, " for each in call.operands)
+    function.add(
+        f"made = {{run}}(({operands}), {{options}}, None)",
+        run=plan.guarded(call.operands, call.options, None),
+        options=call.options,
+    )
+    function.add("if made is None: return None")
+    if not call.problem.others:
+        function.add("made = (made,)")
+    function.add(f"return None, {', '.join(made.get(id(each), 'None') for each in found)}")
+    return function.build()
+
+
+class _Recorded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, repeated: _Repeated, *operands: Any) -> Any:
+        result = repeated.run(operands, repeated.options, None)
+        every = operands + result if repeated.has_several_results else (*operands, result)
+        ctx.save_for_backward(*map(every.__getitem__, repeated.places))
+        ctx.set_materialize_grads(False)
+        ctx.repeated = repeated
+        return result
+
+    @staticmethod
+    @never_compiled
+    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        repeated, saved = ctx.repeated, ctx.saved_tensors
+        is_plain = repeated.backward and not (torch.is_grad_enabled() or observers or planner.get())
+        if is_plain and (found := repeated.backward(*grads, *saved)):
+            return found
+        return None, *repeated.by_the_rules(ctx.needs_input_grad[1:], saved, grads)
+
+
+# The Python above this only serves `torch.func`, whose tensors fail the guards.
+_apply = super(torch.autograd.Function, _Recorded).apply  # type: ignore[misc]
