@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn import grad as nn_grad
 
 from conformance import shapes, values
 from conformance.bounds import SUM_RULE, Answer, drift, growth, within
@@ -26,10 +27,10 @@ from tuned_kernels.runtime.dtypes import COMPLEX, FLOATS
 def _convolution_cases(draw: Draw, *, of_image: bool) -> Arguments:
     input, weight, _, *options = convolution_cases(2, draw).args
     shape = input.shape if len(input.shape) == 4 else (1, *input.shape)
-    blanks = (torch.empty(each, device="meta") for each in (shape, weight.shape))
+    image, filters = (torch.empty(each, device="meta") for each in (shape, weight.shape))
     result = (shape[0], weight.shape[0], *shape[2:])
     if options[1] != "same":
-        result = F.conv2d(*blanks, None, *options).shape
+        result = F.conv2d(image, filters, None, *options).shape
     grad = draw.tensor("grad_output", tuple(result), values=input.values, lead=True)
     if of_image:
         return call(shape, weight, grad, *options)
@@ -93,18 +94,20 @@ for _name, _reference, _allowance in (
     ("conv2d_input", _of_image, _image_allowance),
     ("conv2d_weight", _by_autograd, _filter_allowance),
 ):
-    _which = {"of_image": _name == "conv2d_input"}
+    _of_the_image = _name == "conv2d_input"
     built_in(
         _name,
         reference=_reference,
-        cases=partial(_convolution_cases, **_which),
+        cases=partial(_convolution_cases, of_image=_of_the_image),
         dtypes=(*FLOATS, *COMPLEX),
         judge=within(_allowance, SUM_RULE),
         errors={
-            "shape": Invalid(partial(_wrong_gradient, **_which), RuntimeError, names="grad_output")
+            "shape": Invalid(
+                partial(_wrong_gradient, of_image=_of_the_image), RuntimeError, names="grad_output"
+            )
         },
-        baseline=getattr(torch.nn.grad, _name),
-        typical=partial(_layer, **_which),
+        baseline=getattr(nn_grad, _name),
+        typical=partial(_layer, of_image=_of_the_image),
         light=True,
     )
 

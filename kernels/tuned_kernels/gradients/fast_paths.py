@@ -146,4 +146,4 @@ class _Recorded(torch.autograd.Function):
 
 
 # The Python above this only serves `torch.func`, whose tensors fail the guards.
-_apply = super(torch.autograd.Function, _Recorded).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, _Recorded).apply

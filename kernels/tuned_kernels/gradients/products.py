@@ -197,10 +197,9 @@ def _of_image(
     is_few = len(weight) <= _FEW_FILTERS * groups and max(how.stride) > 1
     has_vendor = grad.is_cuda and vendors_are_allowed() and not grad.is_complex()
     if is_few or (has_vendor and groups == 1 and how.before == how.after):
-        size = how.in_four_dims(input_shape)
-        return conv2d_input(size, *map(how.as_images, (weight, grad)), *how.in_2d, groups).view(
-            input_shape
-        )
+        size, filters = how.in_four_dims(input_shape), how.as_images(weight)
+        found = conv2d_input(size, filters, how.as_images(grad), *how.in_2d, groups)
+        return found.view(input_shape)
     return _by_turned_filters(how, grad, weight, input_shape, groups)
 
 

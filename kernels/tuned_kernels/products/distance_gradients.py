@@ -52,9 +52,12 @@ class _Derivatives(Product):
         return Indexer(max(super().indexer.bits, more.bits))
 
     def features(self) -> Features:
-        traits = {"derivative": self.derivative, "turned": not self.sides[0].is_by_column}
-        sizes = dict(zip(Axes._fields, self.sizes, strict=True))
-        return Features("distance gradient/1", [self.output.dtype], traits, sizes)
+        return Features(
+            "distance gradient/1",
+            [self.output.dtype],
+            {"derivative": self.derivative, "turned": not self.sides[0].is_by_column},
+            dict(zip(Axes._fields, self.sizes, strict=True)),
+        )
 
 
 class _InTiles(Tiled):

@@ -35,7 +35,8 @@ class Padding(NamedTuple):
 
     @classmethod
     def of(cls, problem: Product) -> Padding:
-        axes, operands, copies = problem.axes, list(problem.operands), []
+        axes, operands = problem.axes, list(problem.operands)
+        copies: list[tuple[TensorInfo, TensorInfo]] = []
         for number, (role, across) in enumerate((("a", "m"), ("b", "n"))):
             side = problem.roles[role]
             if not is_readable(side):
