@@ -135,6 +135,7 @@ def test_a_data_set_is_judged_at_every_workload(judge, write):
         ("solutions/a.json", solution({"a.py": ""}, entry_point="b.py::run"), "SOURCE::FUNCTION"),
         ("solutions/a.json", {**solution({"a.py": ""}), "definition": "other"}, "is 'other'"),
         ("workloads/pick_h32.jsonl", {"axes": {"rows": 1}, "inputs": {}}, "'picks' is missing"),
+        ("workloads/pick_h32.jsonl", {**workload(4, 1), "definition": "pick_32"}, "is 'pick_32'"),
         ("definitions/gather/pick_h32.json", {**DEFINITION, "axes": {}}, "should list axes"),
         ("definitions/gather/pick_h32.json", {**DEFINITION, "inputs": []}, "should be an object"),
     ],

@@ -91,7 +91,9 @@ def workloads(files: Iterable[Path], of: Json) -> list[Workload]:
     for path in files:
         for place, record in records_in(path):
             _require(record, place)
-            if record.get("definition", of["name"]) != of["name"]:
+            if (named := record.get("definition", of["name"])) != of["name"]:
+                if path.stem == of["name"]:  # Any other file may mix several definitions.
+                    raise BadInput(f"{place}: definition is {named!r}, and not {path.stem!r}")
                 continue
             _require(own := record.get("workload", record), place, axes=dict, inputs=dict)
             _require(own["axes"], f"{place}: axes", **variable)
