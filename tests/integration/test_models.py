@@ -98,3 +98,13 @@ def test_the_example_runs(python):
     example = Path(fused_models.__file__).with_name("faster_models.py")
     table = python(example, "--budget", "0", "--no-compile").stdout.partition("On the emulator")[2]
     assert table.count("fused") == table.count("enable(workload)") == 4
+
+
+def test_the_example_of_patched_models_runs(python):
+    if torch.cuda.is_available():
+        pytest.skip("on a GPU it is a benchmark, and takes minutes")
+    example = Path(fused_models.__file__).with_name("patched_models.py")
+    skipped = (f"--skip={way}" for way in ("enable", "compile", "patch+compile"))
+    swaps, _, table = python(example, "--only=llama", *skipped).stdout.partition("on the emulator")
+    assert "gated_mlp" in swaps
+    assert [line.split()[0] for line in table.strip().splitlines()] == ["eager", "patch"]
