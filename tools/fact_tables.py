@@ -11,6 +11,7 @@ import torch
 import pytest_tuned_kernels
 from conformance.engine.templates import fully_crossed
 from conformance.judge.command import judge
+from conformance.oracles.float8 import stores_float8
 from conformance.spec import family_of, find_spec
 from tuned_kernels.gradients import has_gradient
 from tuned_kernels.integration.override import cost_model
@@ -66,7 +67,9 @@ def operations(family: str) -> str:
     routed = {name for route in routes() for name in route.operations}
     alike = defaultdict(list)
     for name in _operations_of(family):
-        facts = _dtype_words(find_spec(name).dtypes), _yes(has_gradient(name)), _yes(name in routed)
+        spec = find_spec(name)
+        checked = dtypes.with_float8(tuple(spec.dtypes)) if stores_float8(spec) else spec.dtypes
+        facts = _dtype_words(checked), _yes(has_gradient(name)), _yes(name in routed)
         alike[facts].append(name)
     header = "ops", "checked in", "gradient", "used by `enable`"
     return markdown(header, ((_listed(names), *facts) for facts, names in alike.items()))

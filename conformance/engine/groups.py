@@ -29,6 +29,11 @@ _OUR_CASES_PER_SHARE = 1
 _FULL_DEPTH_FACTOR = 3
 _MANY_CALLS = 140  # More than a signed byte counts.
 _GRADIENT_CASES_PER_CHECK = 120
+# At the default depth, these answer for float8 in their kernel templates.
+_FLOAT8_TEMPLATES = (
+    *("add", "sum", "cumsum", "softmax", "cross_entropy", "batch_norm"),
+    *("sort", "topk", "searchsorted", "unique", "cov", "cdist", "conv2d"),
+)
 
 
 @dataclass(frozen=True)
@@ -64,7 +69,8 @@ def groups(subject: Subject, depth: str, *, every_variant: bool) -> list[Group]:
         found.append(Group(f"{name}-accepted", "accepted", {}, 100))
     elif variants_of(name):
         found.append(Group(f"{name}-variants", "variants", {}, 400))
-    return [*found, *_gradients(subject, depth, is_our_suite)]
+    found += _gradients(subject, depth, is_our_suite)
+    return [*found, *_in_float8(subject, depth)] if is_our_suite else found
 
 
 def runs_at(group: Group, depth: str, device: torch.device) -> bool:
@@ -117,6 +123,26 @@ def _of_a_sibling(name: str, dtype_names: Sequence[str]) -> Iterator[tuple[Case,
         turn = zlib.crc32(name.encode()) + number
         if number == 0 or turn % 2:
             yield {"dtype": dtype, "layout": others[turn % len(others)]}, 1
+
+
+def _in_float8(subject: Subject, depth: str) -> Iterator[Group]:
+    """The two formats take the layouts in turn. PyTorch cannot read a negated float8."""
+    name, formats = subject.spec.name, list(subject.float8_dtypes)
+    layouts = [each for each in LAYOUTS if each != "lazy"]
+    turn, count = zlib.crc32(name.encode()), 1
+    if depth != "full":
+        layouts = layouts[: name in _FLOAT8_TEMPLATES]
+    elif name in _FLOAT8_TEMPLATES or name in fully_crossed():
+        count = 2
+    else:
+        layouts = [layouts[0], layouts[1 + turn % len(layouts[1:])]]
+    for number, layout in enumerate(layouts if formats else ()):
+        pins = {
+            "dtype": formats[(turn + number) % 2],
+            "layout": layout,
+            "unsampled": depth != "full",
+        }
+        yield Group(f"{name}-{pins['dtype']}-{layout}", "layout", pins, count)
 
 
 def _gradients(subject: Subject, depth: str, is_our_suite: bool) -> Iterator[Group]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,8 +14,10 @@ from conformance.engine.forcing import ForcedConfig
 from conformance.engine.gradient_cases import Backward
 from conformance.engine.reproducer import Reproducer
 from conformance.engine.trial import OUT_KINDS
+from conformance.oracles import float8
 from conformance.recipes import Arguments
 from conformance.spec import Invalid, Spec, suggest
+from tuned_kernels.runtime import dtypes as types
 from tuned_kernels.runtime.registry import is_operation
 from tuned_kernels.tuning.only import Only, signature_of
 
@@ -25,7 +27,7 @@ CARRIED = ("seed", "invalid", "huge", "grad", "forced", "dispatched", "unsampled
 
 @dataclass(frozen=True)
 class Drawn:
-    """A case with every feature settled."""
+    """A case with every feature settled. It may have a `spec` of its own."""
 
     draw: Draw
     case: Case
@@ -35,6 +37,7 @@ class Drawn:
     deterministic: bool = False
     invalid: Invalid | None = None
     backward: Backward | None = None
+    spec: Spec | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +67,23 @@ class Subject:
         own = getattr(self.function, "__name__", self.spec.name)
         return self.spec.name if self.is_ours else str(own)
 
+    @cached_property
+    def float8_dtypes(self) -> dict[str, torch.dtype]:
+        """By name, those that a case may ask for besides `dtypes`."""
+        has_them = (
+            self.is_ours and float8.STAND_IN in self.dtypes and float8.stores_float8(self.spec)
+        )
+        return {types.name(each): each for each in types.FLOAT8} if has_them else {}
+
     def draw(self, given: Case, pick: Picker = first_option) -> Drawn:
+        if dtype := self.float8_dtypes.get(str(given.get("dtype"))):
+            drawn = self.draw({**given, "dtype": types.name(float8.STAND_IN)}, pick)
+            return replace(
+                drawn,
+                case={**drawn.case, "dtype": given["dtype"]},
+                arguments=float8.arguments_in(dtype, drawn.arguments),
+                spec=float8.spec_in(dtype, self.spec),
+            )
         # float32 is the simplest: a fault that survives shrinking to it is not about precision.
         dtypes = sorted(self.dtypes, key=lambda dtype: dtype is not torch.float32)
         draw = Draw(given, dtypes, extended=self.is_ours, pick=pick)

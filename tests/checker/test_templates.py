@@ -17,7 +17,7 @@ def is_crossed(name):
         for group in groups(subject, "quick", every_variant=True)
         if group.sort == "layout" and not group.pins.get("dispatched")
     }
-    return varied == set(product(map(dtypes.name, subject.dtypes), LAYOUTS))
+    return varied >= set(product(map(dtypes.name, subject.dtypes), LAYOUTS))
 
 
 def test_the_default_depth_crosses_an_op_of_each_template_and_not_its_siblings():

@@ -20,19 +20,42 @@ from tuned_kernels import _torch_compat as compat
 from tuned_kernels.runtime.dtypes import COMPLEX, FLOAT8, REALS
 
 _FORMS = ("matrices", "matrices", "batch by matrix", "vector by matrix")
+_BATCH_FORMS = ("batches", "matrix by batch", "broadcast batches")
+_ACTIVATIONS = ("gelu", "relu", "silu", "sigmoid", "tanh")
 _STEEPEST_SLOPE = 1.13  # That of GELU.
 # Hopper adds float8 products in 14 bits, and so many of them before they move to a float.
 _FLOAT8_EPS, _FLOAT8_RUN = 2.0**-13, 128
 
 
 def _layer(draw: Draw, input: str = "x") -> tuple[Operands, Recipe | None]:
-    drawn = operands(draw, (input, "weight"), _FORMS, by_rows=True)
+    """Our fused layers also take a weight for each matrix of a batch."""
+    forms = (*_FORMS, *_BATCH_FORMS) if draw.extended and input == "x" else _FORMS
+    drawn = operands(draw, (input, "weight"), forms, by_rows=True)
     if draw.flag("no bias", one_in=4):
         return drawn, None
-    return drawn, draw.tensor("bias", drawn.second.shape[:1], values=drawn.values)
+    shape = drawn.second.shape[:-1]
+    is_shared = len(shape) == 1 or draw.flag("one bias for all")
+    return drawn, draw.tensor("bias", shape[-1:] if is_shared else shape, values=drawn.values)
 
 
-_linear = on_dense(F.linear)
+def _with_bias(product: Tensor, bias: Tensor | None, weight: Tensor) -> Tensor:
+    if bias is None:
+        return product
+    is_batch = weight.ndim > 2 and bias.ndim == weight.ndim - 1 and product.ndim >= weight.ndim
+    return product + (bias[..., None, :] if is_batch else bias)
+
+
+def _affine(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return F.linear(x, weight, bias) if weight.ndim < 3 else _with_bias(x @ weight.mT, bias, weight)
+
+
+def _activated(x: Tensor, activation: str | None) -> Tensor:
+    if activation == "gelu_tanh":
+        return F.gelu(x, approximate="tanh")
+    return x if activation is None else getattr(F, activation)(x)
+
+
+_linear = on_dense(_affine)
 
 
 def _linear_cases(draw: Draw) -> Arguments:
@@ -44,7 +67,7 @@ _SUMMED = within(lambda answer, x, *rest, **named: product_error(answer, x.shape
 
 built_in(
     "linear",
-    reference=_linear,
+    reference=on_dense(F.linear),
     cases=_linear_cases,
     dtypes=(*REALS, *COMPLEX),
     judge=_SUMMED,
@@ -56,20 +79,22 @@ built_in(
 
 def _linear_act_cases(draw: Draw) -> Arguments:
     (x, weight, _), bias = _layer(draw)
-    return call(
-        x, weight, bias, draw.choice("activation", ("gelu", "relu", "silu", "sigmoid", "tanh"))
-    )
+    kinds = (*_ACTIVATIONS, "gelu_tanh", None) if draw.extended else _ACTIVATIONS
+    return call(x, weight, bias, draw.choice("activation", kinds))
 
 
 def _linear_act(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "gelu"
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = "gelu"
 ) -> Tensor:
-    activated: Tensor = getattr(F, activation)(_linear(x, weight, bias))
-    return activated
+    return _activated(_linear(x, weight, bias), activation)
 
 
 def _linear_act_allowance(
-    answer: Answer, x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "gelu"
+    answer: Answer,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = "gelu",
 ) -> Tensor:
     inputs, limits = Inputs(_linear, (x, weight, bias), {}), answer.accumulator
     wide = torch.promote_types(answer.dtype, torch.float32)
@@ -85,8 +110,8 @@ built_in(
     reference=_linear_act,
     cases=_linear_act_cases,
     judge=within(_linear_act_allowance, "4 ulp + eps·|x| + 1.13 × the bound of the sum x"),
-    baseline=lambda x, weight, bias=None, activation="gelu": getattr(F, activation)(
-        F.linear(x, weight, bias)
+    baseline=lambda x, weight, bias=None, activation="gelu": _activated(
+        _affine(x, weight, bias), activation
     ),
     errors={
         "activation": Invalid(
@@ -102,9 +127,9 @@ built_in(
 
 def _linear_residual_cases(draw: Draw) -> Arguments:
     (x, weight, kind), bias = _layer(draw)
-    return call(
-        x, weight, draw.tensor("residual", (*x.shape[:-1], weight.shape[0]), values=kind), bias
-    )
+    batch = torch.broadcast_shapes(x.shape[:-2], weight.shape[:-2])
+    shape = (*batch, *x.shape[-2:-1], weight.shape[-2])
+    return call(x, weight, draw.tensor("residual", shape, values=kind), bias)
 
 
 built_in(
@@ -114,7 +139,7 @@ built_in(
     ).contiguous(),
     cases=_linear_residual_cases,
     judge=_SUMMED,
-    baseline=lambda x, weight, residual, bias=None: F.linear(x, weight, bias) + residual,
+    baseline=lambda x, weight, residual, bias=None: _affine(x, weight, bias) + residual,
     errors={
         "residual": Invalid(
             lambda draw: call(
@@ -129,16 +154,27 @@ built_in(
 
 
 def _scaled_mm_cases(draw: Draw) -> Arguments:
-    a, b, kind = operands(draw, "ab", ["matrices"], dtype=draw.choice("b dtype", FLOAT8))
-    if draw.choice("b by columns", (True, True, False)):  # As a weight is, and the GPU prefers.
-        b = replace(b, strides=layouts.dense(b.shape, (1, 0)).strides, offset=0)
-    is_by_row, (m, n) = draw.flag("a scale for each row"), (a.shape[0], b.shape[1])
-    scales = (
-        draw.tensor(name, shape if is_by_row else (), torch.float32, kind)
-        for name, shape in (("scale_a", (m, 1)), ("scale_b", (1, n)))
+    forms = (
+        ("matrices", "matrices", "batch by matrix", *_BATCH_FORMS)
+        if draw.extended
+        else ("matrices",)
     )
+    a, b, kind = operands(draw, "ab", forms, dtype=draw.choice("b dtype", FLOAT8))
+    if draw.choice("b by columns", (True, True, False)):  # As a weight is, and the GPU prefers.
+        *steps, right, down = layouts.dense(
+            (*b.shape[:-2], *b.shape[:-3:-1]), range(len(b.shape))
+        ).strides
+        b = replace(b, strides=(*steps, down, right), offset=0)
+    is_by_row, n = draw.flag("a scale for each row"), b.shape[-1]
+    is_by_matrix = len(a.shape) + len(b.shape) > 4 and draw.flag("a scale for each matrix")
+    scales = []
+    for name, side, shape in (("scale_a", a, (a.shape[-2], 1)), ("scale_b", b, (1, n))):
+        shape = shape if is_by_row else (1, 1) if is_by_matrix else ()
+        batch = side.shape[:-2] if is_by_matrix else ()
+        scales.append(draw.tensor(name, (*batch, *shape), torch.float32, kind))
     dtype = draw.choice("out_dtype", (torch.bfloat16, torch.float16, torch.float32))
-    bias = draw.tensor("bias", (n,), dtype, kind) if draw.flag("bias") else None
+    batch = b.shape[:-2] if is_by_matrix else ()
+    bias = draw.tensor("bias", (*batch, n), dtype, kind) if draw.flag("bias") else None
     return call(a, b, *scales, bias, dtype)
 
 
@@ -152,11 +188,11 @@ def _scaled_mm(
 ) -> Tensor:
     product = a.double() @ b.double() * scale_a.double() * scale_b.double()
     usual = torch.float64 if a.dtype is torch.float64 else torch.bfloat16
-    return (product if bias is None else product + bias).to(out_dtype or usual).contiguous()
+    return _with_bias(product, bias, b).to(out_dtype or usual).contiguous()
 
 
 def _scaled_mm_allowance(answer: Answer, a: Tensor, *rest: Any, **named: Any) -> Tensor:
-    terms, limits = a.shape[1] + 2, answer.accumulator
+    terms, limits = a.shape[-1] + 2, answer.accumulator
     rough = growth(min(terms, _FLOAT8_RUN)) * _FLOAT8_EPS / limits.eps
     return sum_error(answer, growth(terms) + rough, limits, drift(terms))
 

@@ -34,6 +34,8 @@ from tuned_kernels.runtime.public import operation
 from tuned_kernels.runtime.route import Aten, Use
 from tuned_kernels.runtime.sources import digest, instantiate
 
+_GRADIENTS = dtypes.with_float8(dtypes.INEXACT)
+
 
 @lru_cache(maxsize=1024)
 def derivatives_of(op: Elementwise, form: str | None) -> dict[int, Derivative]:
@@ -53,7 +55,7 @@ class _Backward(Op[MapProblem]):
         name, form, slots, asked = options
         forward, derivatives = self._find(name, form, slots)
         grad, saved = require_tensor(self.name, operands[0]), operands[1:]
-        check_dtype(self.name, grad, dtypes.INEXACT, NotImplementedError)
+        check_dtype(self.name, grad, _GRADIENTS, NotImplementedError)
         reads = sorted(frozenset().union(*(each.reads for each in derivatives)))
         if reads and reads[-1] >= len(saved):
             raise TypeError(f"{self.name}: operands has {len(saved)} items, and {name} takes more")
@@ -64,7 +66,7 @@ class _Backward(Op[MapProblem]):
         values = [each for each in read if forward.roles[each.name].is_value]
         dtype = promote(self.name, [grad, *values])
         computed = dtypes.computed_ctype(dtype)
-        result = check_result_dtype(self.name, asked or dtype, dtypes.INEXACT)
+        result = check_result_dtype(self.name, asked or dtype, _GRADIENTS)
         saved_inputs = [forward.saved_input(forward.form(form), each, dtype) for each in read]
         inputs = [Input(grad, dtype, computed)]
         for each in saved_inputs:

@@ -118,7 +118,7 @@ class _Custom(Elementwise):
             return Input(operand, operand.dtype, INT128)
         if isinstance(operand, ScalarInfo) and not operand.is_tensor:
             return Input(operand, torch.float64, "double")
-        return super().input(form, operand, torch.promote_types(dtype, torch.float32))
+        return super().input(form, operand, dtypes.promoted(dtype, torch.float32))
 
     def definition(self, form: Form, inputs: Sequence[Input], dtype: torch.dtype) -> Definition:
         """Never the rough functions: a later step may cancel all but their last bits."""

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from tuned_kernels.elementwise.declare import Binary, binary, unary
-from tuned_kernels.elementwise.rules import PREDICATE, Role
+from tuned_kernels.elementwise.rules import EQUALITY, PREDICATE, Role
 from tuned_kernels.runtime.dtypes import NUMBERS, ORDERED
 
 
 def _comparison(name: str, operator: str) -> Binary:
     formula = f"input {operator} other"
-    dtypes = NUMBERS if operator in ("==", "!=") else ORDERED
+    dtypes, rules = (NUMBERS, EQUALITY) if operator in ("==", "!=") else (ORDERED, PREDICATE)
     doc = f"`{formula}`, as `torch.{name}`."
     roles = (Role.TENSOR, Role.VALUE)
     return binary(
-        name, formula, doc, dtypes, PREDICATE, roles, aten=[f"{name}.Tensor", f"{name}.Scalar"]
+        name, formula, doc, dtypes, rules, roles, aten=[f"{name}.Tensor", f"{name}.Scalar"]
     )
 
 

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tuned_kernels.elementwise.problem import Input, MapProblem, Sweep, Twin, map_problem
@@ -39,7 +37,7 @@ def _checked(
     x, *tables = tensors = [require_tensor(op, each) for each in operands]
     common_device(op, tensors)
     for each in tensors:
-        check_dtype(op, each, dtypes.FLOATS, NotImplementedError)
+        check_dtype(op, each, dtypes.STORED_FLOATS, NotImplementedError)
     if not x.shape or (rotary_dim is None and x.shape[-1] % 2):
         raise RuntimeError(
             f"{op}: {x.name} has shape {list(x.shape)}, whose last size must be even"
@@ -57,7 +55,7 @@ def _checked(
                 f"{op}: {each.name} has shape {list(each.shape)}. It must broadcast to {x.name}, "
                 f"of shape {list(x.shape)}, but for a last size of {width} or {width // 2}."
             )
-    return tensors, dtypes.computed_ctype(reduce(torch.promote_types, (t.dtype for t in tensors)))
+    return tensors, dtypes.computed_ctype(dtypes.promoted(*(each.dtype for each in tensors)))
 
 
 class _Rotation(Op[MapProblem]):

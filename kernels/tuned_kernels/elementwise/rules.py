@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 import torch
@@ -44,6 +44,7 @@ class Rules:
     lift: from the values' promoted dtype, the one that they are converted to.
     result: from that, the result's.
     rounds_numbers: a number beside halves is rounded to their dtype, and not just to float32.
+    rounds_to_float8: an operand beside float8 is rounded to that, and not just to float32.
     scales: a second operand that is a 0-d CPU tensor counts as a number, on the CPU too.
     casts_out: `out=` may have another dtype than the result, if it is not of a lower kind.
     takes_bools: a value may be a bool.
@@ -52,6 +53,7 @@ class Rules:
     lift: Callable[[torch.dtype], torch.dtype] = unchanged
     result: Callable[[torch.dtype], torch.dtype] = unchanged
     rounds_numbers: bool = False
+    rounds_to_float8: bool = False
     scales: bool = False
     casts_out: bool = True
     takes_bools: bool = True
@@ -61,3 +63,5 @@ ARITHMETIC = Rules()
 SAME_DTYPE = Rules(casts_out=False)
 FLOATING = Rules(lift=at_least_float)
 PREDICATE = Rules(result=to_bool, rounds_numbers=True)
+# PyTorch has these for float8, and `enable` must not change their answers.
+EQUALITY = replace(PREDICATE, rounds_to_float8=True)

@@ -76,8 +76,8 @@ class Elementwise(Op[MapProblem]):
     """An op that is a C++ expression in the names of its `operands`, whose type is `T`.
 
     The formula may call the functions in `math.cuh` and `ranged.cuh`. `dtypes` are those that the
-    op computes in, with halves widened to float. None means that it only moves values: it takes
-    every dtype, and keeps every bit.
+    op computes in, with halves widened to float. If both halves are among them, so is float8. None
+    means that it only moves values: it takes every dtype, and keeps every bit.
 
     A call with the name of one of `forms` as its option runs that formula instead. It passes as
     many of the operands, from the first on, as the formula needs.
@@ -136,7 +136,7 @@ class Elementwise(Op[MapProblem]):
         shape = layout.broadcast_shape(self.operation, tensors)
         output = to.describe(shape, self.strides(shape, operands), result, device)
         inputs = [self.input(form, each, dtype) for each in operands]
-        own_code = form.by_dtype.get(dtype)
+        own_code = form.by_dtype.get(torch.float32 if dtype in types.FLOAT8 else dtype)
         formula, code, divisors = self.definition(
             form._replace(code=own_code or form.code), inputs, dtype
         )
@@ -224,11 +224,14 @@ class Elementwise(Op[MapProblem]):
 
     def _check_dtypes(self, form: Form, operands: Sequence[Operand], dtype: torch.dtype) -> None:
         common = types.name(dtype)
-        if form.dtypes is not None and dtype not in form.dtypes:
+        taken = form.dtypes
+        if taken is not None and set(_HALVES) <= set(taken):
+            taken = types.with_float8(taken)
+        if taken is not None and dtype not in taken:
             subject = " and ".join(each.name for each in operands if self.roles[each.name].is_value)
             raise NotImplementedError(
                 f"{self.operation}: not implemented for {common}, the dtype of {subject}. It takes "
-                f"{types.names(form.dtypes)}."
+                f"{types.names(taken)}."
             )
         for each in operands:
             role, own = self.roles[each.name], types.name(each.dtype)
@@ -260,12 +263,11 @@ class Elementwise(Op[MapProblem]):
         is_scale = form.rules.scales and operand.slot == 1
         is_number = isinstance(as_number(operand) if is_scale else operand, ScalarInfo)
         stays_wide = is_number and not form.rules.rounds_numbers
-        return Input(
-            operand,
-            torch.float64 if stays_wide and dtype in _HALVES else dtype,
-            _computed(form, dtype),
-            must_fit=role in (Role.LIMITED, Role.COEFFICIENT),
-        )
+        rounded = torch.float64 if stays_wide and dtype in _HALVES else dtype
+        if dtype in types.FLOAT8 and form.dtypes is not None and not form.rules.rounds_to_float8:
+            rounded = torch.float32  # A scale or a limit would keep few digits, or saturate.
+        must_fit = role in (Role.LIMITED, Role.COEFFICIENT)
+        return Input(operand, rounded, _computed(form, dtype), must_fit=must_fit)
 
 
 def _computed(form: Form, dtype: torch.dtype) -> str:

@@ -17,6 +17,7 @@ from tuned_kernels.elementwise.template import Elementwise
 from tuned_kernels.gradients.steps import Saved, Step
 from tuned_kernels.gradients.tensors import reshaped, scaled, summed_dims, wide
 from tuned_kernels.layout import cat, stack
+from tuned_kernels.runtime.dtypes import FLOAT8
 from tuned_kernels.runtime.gradient import by_operand
 from tuned_kernels.runtime.registry import short_name
 
@@ -44,8 +45,8 @@ def _of_operands(
 ) -> Sequence[Tensor]:
     name, grad = op.name if op.is_built_in else short_name(op.name), saved.grads[0]
     operands = tuple([each if n in reads else False for n, each in enumerate(saved.operands)])
-    if grad.dtype is torch.float16:
-        # A term may be too large for float16 where its sum over a broadcast is not.
+    if grad.dtype is torch.float16 or grad.dtype in FLOAT8:
+        # A term may be too large for such a dtype where its sum over a broadcast is not.
         dtypes = [torch.float32 if summed_dims(grad, saved.shapes[n]) else None for n in slots]
         if any(dtypes):
             pairs = zip(slots, dtypes, strict=True)

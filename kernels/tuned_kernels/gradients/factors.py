@@ -31,6 +31,7 @@ from tuned_kernels.gradients.tensors import as_dtype, refuse_second_gradient
 from tuned_kernels.layout import cat, flip
 from tuned_kernels.reduce import any as any_true
 from tuned_kernels.reduce import prod, sum
+from tuned_kernels.runtime.dtypes import promoted
 from tuned_kernels.scan import cumprod, cumsum
 
 
@@ -56,7 +57,7 @@ def of_factors(grad: Tensor, rows: Tensor) -> Tensor:
 
 def of_running_factors(grad: Tensor, input: Tensor, dim: int) -> Tensor:
     """In double precision, as a product may leave the range where its quotient does not."""
-    factors = as_dtype(as_dtype(input, grad.dtype), torch.promote_types(grad.dtype, torch.float64))
+    factors = as_dtype(as_dtype(input, grad.dtype), promoted(grad.dtype, torch.float64))
     is_zero = eq(factors, 0)
     if torch.is_grad_enabled() and input.requires_grad and any_true(is_zero):
         refuse_second_gradient("cumprod", " where a factor is 0")

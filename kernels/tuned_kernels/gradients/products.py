@@ -18,6 +18,7 @@ from tuned_kernels.products import addmm, conv1d, conv2d, linear, matmul
 from tuned_kernels.products.convolution_gradients import conv2d_input, conv2d_weight
 from tuned_kernels.reduce import sum
 from tuned_kernels.rows.backward import activation_backward
+from tuned_kernels.runtime.dtypes import FLOATS
 from tuned_kernels.runtime.gradient import Gradient, by_operand, joint_rule
 from tuned_kernels.runtime.observing import restated
 from tuned_kernels.runtime.op import Op
@@ -26,6 +27,11 @@ from tuned_kernels.runtime.vendor import vendors_are_allowed
 
 Shape = Sequence[int]
 _FEW_FILTERS = 8
+# The activations of `linear_act` whose input is saved, each as an elementwise op and its form.
+_CURVES: dict[str, tuple[str, ...]] = {
+    name: (name,) for name in ("gelu", "silu", "sigmoid", "tanh")
+}
+_CURVES["gelu_tanh"] = "gelu", "tanh"
 
 
 def _window(tensor: Tensor, last_dims: Iterable[slice]) -> Tensor:
@@ -90,19 +96,24 @@ ADDMM = by_operand(
 )
 
 
-def _of_features(grad: Tensor, weight: Tensor) -> Tensor:
+def _of_features(grad: Tensor, weight: Tensor, x_shape: Shape) -> Tensor:
     if weight.ndim == 1:
         return mul(grad[..., None], weight.conj())
+    if weight.ndim > 2:
+        return _of_left(grad, weight.mT, x_shape)
     return matmul(_solid(grad), weight.conj())
 
 
 def _of_weight(grad: Tensor, x: Tensor, weight_shape: Shape) -> Tensor:
+    if len(weight_shape) > 2:
+        grad = _solid(with_both_sides(grad, x.ndim, 2))
+        return matmul(grad.mT, torch.atleast_2d(x).conj())
     grad = _solid(grad if len(weight_shape) > 1 else grad[..., None])
     return matmul(_as_matrix(grad).T, _as_matrix(x).conj())
 
 
 LINEAR = by_operand(
-    input=_of_features,
+    input=lambda grad, weight, input_shape: _of_features(grad, weight, input_shape),
     weight=lambda grad, input, weight_shape: _of_weight(grad, input, weight_shape),
     bias=lambda grad: grad,
 )
@@ -115,10 +126,11 @@ def _activate_and_keep(
     op: Op[Any], operands: tuple[Any, ...], options: tuple[Any, ...]
 ) -> tuple[Tensor, Tensor]:
     """Only ReLU's derivative follows from its result: a sigmoid rounds to 1 before it is flat."""
-    if options[1] in ("gelu", "silu", "sigmoid", "tanh") and torch.is_floating_point(operands[0]):
+    if options[1] in tuple(_CURVES) and torch.is_floating_point(operands[0]):
+        (name, *form), is_batch = _CURVES[options[1]], operands[1].ndim > 2
         with restated(lambda call: None):
-            before = linear(*operands)
-            return getattr(elementwise, options[1])(before), before
+            before = op.run(operands, (options[0], None)) if is_batch else linear(*operands)
+            return getattr(elementwise, name)(before, *form), before
     result = op.run(operands, options)
     return result, result
 
@@ -129,11 +141,16 @@ def _of_linear_act(
     x: Tensor,
     weight: Tensor,
     bias_shape: Shape,
-    activation: str,
+    activation: str | None,
     needs: set[str],
 ) -> Sequence[Tensor | None]:
-    if activation in ("sigmoid", "tanh"):
-        grad = of_bias = pointwise_backward(activation, (0,), grad, (second_result,))
+    if activation is None:
+        of_bias = grad
+    elif activation in ("gelu_tanh", "sigmoid", "tanh"):
+        name, *form = _CURVES[activation]
+        grad = of_bias = pointwise_backward(
+            name, (0,), grad, (second_result,), next(iter(form), None)
+        )
     else:
         shape, features = grad.shape, ([None] if weight.ndim == 1 else [])
         grad, totals = activation_backward(
@@ -142,7 +159,7 @@ def _of_linear_act(
         grad = grad.view(shape)
         of_bias = totals if len(bias_shape) <= 1 - len(features) else grad
     return (
-        _of_features(grad, weight) if "x" in needs else None,
+        _of_features(grad, weight, x.shape) if "x" in needs else None,
         _of_weight(grad, x, weight.shape) if "weight" in needs else None,
         of_bias,
     )
@@ -195,7 +212,7 @@ def _of_image(
     """cuDNN's, or for a few strided filters a direct sum. Our tiled kernels want a convolution."""
     how = _Filtering(weight.shape, stride, padding, dilation)
     is_few = len(weight) <= _FEW_FILTERS * groups and max(how.stride) > 1
-    has_vendor = grad.is_cuda and vendors_are_allowed() and not grad.is_complex()
+    has_vendor = grad.is_cuda and vendors_are_allowed() and grad.dtype in FLOATS
     if is_few or (has_vendor and groups == 1 and how.before == how.after):
         size = how.in_four_dims(input_shape)
         return conv2d_input(size, *map(how.as_images, (weight, grad)), *how.in_2d, groups).view(

@@ -29,6 +29,7 @@ from tuned_kernels.gradients.tensors import as_dtype, reshaped, wide, zeros
 from tuned_kernels.indexing import scatter
 from tuned_kernels.layout import copy_, flip
 from tuned_kernels.reduce import amax, mean, std, sum
+from tuned_kernels.runtime.dtypes import promoted
 from tuned_kernels.runtime.gradient import by_operand
 from tuned_kernels.scan import cumsum, exclusive_cumsum
 
@@ -88,7 +89,7 @@ DOT = by_operand(
 
 def _shared_by_ties(grad: Tensor, input: Tensor, result: Tensor, dim: Any) -> Tensor:
     is_chosen = logical_or(eq(input, _kept(result, dim, input.shape)), isnan(input))
-    ties = sum(is_chosen, dim, True, dtype=torch.promote_types(input.dtype, torch.float32))
+    ties = sum(is_chosen, dim, True, dtype=promoted(input.dtype, torch.float32))
     share = as_dtype(div(_kept(grad, dim, input.shape), ties), input.dtype)
     return where(is_chosen, share, 0)
 
@@ -111,7 +112,7 @@ def _deviations(input: Tensor, dim: Any) -> tuple[Tensor, Tensor]:
 
     It is 1 unless a distance could overflow. The mean is rounded, so it is taken away twice.
     """
-    rough = mean(input.detach(), dim, True, dtype=torch.promote_types(input.dtype, torch.float32))
+    rough = mean(input.detach(), dim, True, dtype=promoted(input.dtype, torch.float32))
     scale = as_dtype(where(gt(abs(rough), 2.0**60), 0.25, 1.0), rough.dtype.to_real())
     distances = mul_add(input, scale, mul(rough, neg(scale)))
     return sub(distances, mean(distances, dim, True)), scale

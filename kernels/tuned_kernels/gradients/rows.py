@@ -18,21 +18,22 @@ from tuned_kernels.reduce import sum
 from tuned_kernels.rows import backward, group_norm, log_softmax
 from tuned_kernels.rows.channels import ACTIVATIONS, channel_norm_backward
 from tuned_kernels.rows.losses import cross_entropy_backward
+from tuned_kernels.runtime.dtypes import promoted
 from tuned_kernels.runtime.gradient import Gradient, Rule, by_operand, joint_rule
 
 
-def _gives_halves(operands: Sequence[Any], options: Sequence[Any]) -> bool:
-    return (options[1] or operands[0].dtype) in (torch.float16, torch.bfloat16)
+def _is_narrow(operands: Sequence[Any], options: Sequence[Any]) -> bool:
+    return bool((options[1] or operands[0].dtype).itemsize < 4)
 
 
 def _of_softmax(differentiate: Callable[..., Tensor]) -> Gradient:
-    """A result in a half type has too few digits for the gradient, so then the input is saved."""
+    """A half type or float8 has too few digits for the gradient, so then the input is saved."""
     of_result = by_operand(
-        only_for=lambda *call: not _gives_halves(*call),
+        only_for=lambda *call: not _is_narrow(*call),
         input=lambda grad, result, dim: differentiate(grad, result, dim),
     )
     return of_result + by_operand(
-        only_for=_gives_halves,
+        only_for=_is_narrow,
         input=lambda grad, input, dim: differentiate(
             grad, as_dtype(input, grad.dtype), dim, from_input=True
         ),
@@ -78,7 +79,7 @@ SOFT_CROSS_ENTROPY = by_operand(input=_of_soft_loss, target=_of_probabilities)
 def _as_wide_as(bias: Tensor, weight: Tensor | None, input: Tensor) -> Tensor | None:
     """The kernel gives the bias's gradient in the weight's dtype, or else in the input's."""
     given = (input if weight is None else weight).dtype
-    if (dtype := torch.promote_types(given, bias.dtype)) is given:
+    if (dtype := promoted(given, bias.dtype)) is given:
         return weight
     if weight is None:
         return full(bias.shape, 1, dtype=dtype, device=bias.device)
@@ -150,7 +151,7 @@ RMS_NORM, ADD_RMS_NORM = _of_norm(backward.rms_norm_backward, ["weight"])
 
 
 def _by_channel(terms: Tensor, parameter: Tensor) -> Tensor:
-    dtype = torch.promote_types(terms.dtype, parameter.dtype)
+    dtype = promoted(terms.dtype, parameter.dtype)
     return sum(terms, [0, *range(2, terms.ndim)], dtype=None if dtype is terms.dtype else dtype)
 
 

@@ -13,6 +13,7 @@ from tuned_kernels.elementwise import cast, div, eq, mul, where
 from tuned_kernels.layout import contiguous, full
 from tuned_kernels.reduce import any as any_true
 from tuned_kernels.reduce import sum
+from tuned_kernels.runtime.dtypes import FLOAT8, promoted
 from tuned_kernels.runtime.operands import Number
 
 
@@ -49,7 +50,7 @@ def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def wide(tensor: Tensor) -> Tensor:
-    """Halves as float32, for a rule of many steps or one that adds atomically."""
+    """Halves and float8 as float32, for a rule of many steps or one that adds atomically."""
     return cast(tensor, torch.float32) if tensor.dtype.itemsize <= 2 else tensor
 
 
@@ -64,6 +65,8 @@ def scaled(tensor: Tensor, factor: Number | None) -> Tensor:
     """`tensor` times the conjugate of an op's coefficient."""
     if factor is None or factor == 1:
         return tensor
+    if tensor.dtype in FLOAT8:  # It may yet be summed over a broadcast.
+        tensor = wide(tensor)
     return mul(tensor, factor.conjugate() if isinstance(factor, complex) else factor)
 
 
@@ -82,7 +85,7 @@ def fitted(grad: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch
     if grad.ndim < len(shape):
         grad = grad[(None,) * (len(shape) - grad.ndim)]
     if dims := summed_dims(grad, shape):
-        summed_in = torch.promote_types(grad.dtype, dtype)
+        summed_in = promoted(grad.dtype, dtype)
         grad = sum(grad, dims, True, dtype=None if summed_in is grad.dtype else summed_in)
         grad = grad.view(shape)
     grad = as_dtype(grad, dtype)

@@ -20,6 +20,7 @@ from tuned_kernels.products.convolution_gradient_variants import (
     Transposed,
 )
 from tuned_kernels.products.convolution_rules import (
+    CONVOLVED,
     OPTIONS,
     Sizes,
     check_operands,
@@ -70,7 +71,7 @@ class _Call(NamedTuple):
         name, (size, *steps, groups, precision) = op.name, options
         given, grad = (require_tensor(name, each) for each in operands)
         check_ranks(name, (4, 4), given, grad)
-        check_dtypes(name, dtypes.INEXACT, given, grad)
+        check_dtypes(name, CONVOLVED, given, grad)
         if len(size) != 4 or min(size) < 0:
             raise RuntimeError(f"{name}: {op.options[0]} is {list(size)}, and must be 4 sizes")
         device = common_device(name, (given, grad))
@@ -87,7 +88,7 @@ class _Call(NamedTuple):
         # cuDNN pads both ends alike. With groups, it lets a NaN spread from one to the next.
         is_even = steps[1] != "same" or not any((n.taps - 1) * n.dilation % 2 for n in sweeps)
         has_terms = all(each.numel for each in (given, grad))
-        if is_even and has_terms and groups == 1 and grad.dtype.is_floating_point:
+        if is_even and has_terms and groups == 1 and grad.dtype in dtypes.FLOATS:
             fields["vendor"] = _by_cudnn(wanted, sweeps, of_image=of_image)
         return cls(given, grad, wanted, sweeps, groups, fields)
 

@@ -14,6 +14,7 @@ from tuned_kernels.runtime.operands import TensorInfo
 from tuned_kernels.runtime.parsing import integer, integers
 
 Sizes: TypeAlias = int | Sequence[int]
+CONVOLVED = dtypes.with_float8(dtypes.INEXACT)
 OPTIONS = "stride", "padding", "dilation", "groups", "conv_precision"
 
 
@@ -34,7 +35,7 @@ def check_operands(
     if len(weight.shape) != rank + 2 or len(input.shape) - rank not in (1, 2):
         cause = f"weight needs {rank + 2} dimensions, and input as many or one fewer"
         raise refusal(name, cause, input, weight)
-    check_dtypes(name, dtypes.INEXACT, input, weight, bias)
+    check_dtypes(name, CONVOLVED, input, weight, bias)
     channels, (filters, depth) = input.shape[-rank - 1], weight.shape[:2]
     if groups < 1 or filters < groups or filters % groups or channels != depth * groups:
         cause = f"groups={groups} must divide the filters, and the channels into sets of {depth}"

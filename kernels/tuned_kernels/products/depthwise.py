@@ -16,6 +16,7 @@ from tuned_kernels.runtime.operands import WIDEST_ACCESS, TensorInfo
 from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Variant
 
+_BYTE_STORE = Path(__file__).with_name("byte_store.cuh").read_text(encoding="utf-8")
 _THREADS = 128
 # A turn is unrolled, and keeps the filter, its lines and the open rows in registers.
 _MOST_FILTER_BYTES, _MOST_SPAN, _MOST_REGISTERS = 512, 64, 240
@@ -81,14 +82,15 @@ class _Strips:
 
     @property
     def can_be_staged(self) -> bool:
-        """A block then has whole planes, in eights, which keeps them aligned."""
+        """A block then has whole planes, in eights or sixteens, which keeps them aligned."""
         problem = self.problem
+        planes = max(WIDEST_ACCESS // problem.image.dtype.itemsize, 8)
         return (
             not self.is_channels_last
             and problem.group_filters == 1
             and problem.indexer.bits == 32
             and all(map(_is_dense, (problem.image, problem.result)))
-            and _THREADS % (8 * math.prod(self.threads[:2])) == 0
+            and _THREADS % (planes * math.prod(self.threads[:2])) == 0
             and self.shared_bytes <= problem.card.shared_bytes // 3
         )
 
@@ -194,7 +196,8 @@ class Depthwise(Variant[Convolution]):
             indexer.divisor(problem.group_filters),
         ]
         blocks = ceil_div(math.prod(strips.threads), _THREADS)
-        kernel = Kernel(self.source, expression)
+        is_bytes = problem.result.dtype.itemsize == 1
+        kernel = Kernel(self.source, expression, _BYTE_STORE if is_bytes else "")
         return [Launch(kernel, blocks, _THREADS, arguments, strips.shared_bytes)]
 
 

@@ -22,6 +22,7 @@ from tuned_kernels.runtime.operands import Destination, Operand, require_tensor
 from tuned_kernels.runtime.parsing import real
 from tuned_kernels.runtime.public import operation
 from tuned_kernels.runtime.sources import instantiate
+from tuned_kernels.scan.scaled import can_leave_range
 
 _METRICS = ("sqeuclidean", "cosine", "correlation", "hamming", "jaccard")
 _COMPUTE_MODES = (
@@ -53,8 +54,8 @@ def _ring(op: str, p: float, metric: Any, dtype: torch.dtype, width: int) -> Rin
         raise RuntimeError(f"{op}: p is {p}, and must not be negative")
     if metric is not None and p != 2:
         raise TypeError(f"{op}: give p or metric, but not both")
-    # No power leaves the range if p is below 1, nor does the square of a float16.
-    if metric is None and 1 < p < math.inf and (p, dtype) != (2, torch.float16):
+    # No power leaves the range if p is below 1, nor does the square of a float16 or a float8.
+    if metric is None and 1 < p < math.inf and (p != 2 or can_leave_range(dtype)):
         template = instantiate("Minkowski", p == 2, "{}")
         return Ring(template, dtypes.accumulator(dtype), p, takes_powers=p != 2)
     return {
@@ -86,7 +87,7 @@ class _Distances(Op[Product]):
                 f"points are the rows of {'a matrix' if is_condensed else 'matrices'}",
                 *points,
             )
-        check_dtypes(name, dtypes.FLOATS, *points)
+        check_dtypes(name, dtypes.STORED_FLOATS, *points)
         ring = _ring(name, p, metric, first.dtype, first.shape[-1])
         problem = contract(name, first, second, to, by_rows=True, dtype=dtype, ring=ring)
         if ring.template.startswith("Minkowski"):
@@ -102,7 +103,7 @@ class _Distances(Op[Product]):
         if metric in ("cosine", "correlation") and all(_is_usable(each, dtype) for each in points):
             # Unlike 1 - u·v, the difference of unit vectors is accurate at small angles.
             norm = rms_norm if metric == "cosine" else layer_norm
-            wide = (cast(x, torch.float32) if x.dtype.itemsize == 2 else x for x in points)
+            wide = (cast(x, torch.float32) if x.dtype.itemsize <= 2 else x for x in points)
             points = tuple(norm(x, x.shape[-1:], eps=0.0) for x in wide)
         return self.run(points, (p, metric, dtype))
 
@@ -111,7 +112,7 @@ def _is_usable(points: object, dtype: torch.dtype | None) -> bool:
     """If not, the op itself will say what is wrong."""
     if not isinstance(points, Tensor):
         return False
-    return points.ndim >= 2 and points.dtype is dtype and dtype in dtypes.FLOATS
+    return points.ndim >= 2 and points.dtype is dtype and dtype in dtypes.STORED_FLOATS
 
 
 _OPTIONS = ("p", "metric", "dtype")

@@ -103,7 +103,7 @@ class WithHalo(Variant[Convolution]):
             problem.groups * problem.taps * (problem.group_filters + 256) * (depth + 64),
         )
         return (
-            problem.suits_tensor_cores
+            problem.suits_wgmma
             and problem.indexer.bits == 32
             and max(counts) < 2**30
             and problem.taps <= _TAP_TABLES[-1]

@@ -12,7 +12,7 @@ from tuned_kernels.products.tiling import SPLITS, Tiled, Tiling, is_filled, is_w
 from tuned_kernels.runtime.arguments import Argument, compound, u32
 from tuned_kernels.runtime.cards import Card
 from tuned_kernels.runtime.layout import ceil_div
-from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
+from tuned_kernels.runtime.sources import Launch, instantiate
 from tuned_kernels.runtime.tensor_maps import LINE_BYTES, NO_TENSOR_MAP, tensor_map
 from tuned_kernels.runtime.variant import Config
 
@@ -49,7 +49,7 @@ class ByWgmma(Tiled):
     def takes(self, problem: Product) -> bool:
         return (
             super().takes(problem)
-            and problem.suits_tensor_cores
+            and problem.suits_wgmma
             and problem.indexer.bits == 32
             and min(problem.sizes[1:]) > 1
             and all(map(is_readable, problem.sides))
@@ -115,7 +115,7 @@ class ByWgmma(Tiled):
         finish = instantiate("Staged", *readings) if is_staged else "Unstaged"
         (a, b), typed = problem.sides, (problem.sizes_argument, problem.sink(tiling.splits))
         settings = map(config.get, ("slabs", "stages", "cluster", "alternate"))
-        kernel = Kernel(
+        kernel = problem.kernel(
             self.source,
             instantiate("product_by_wgmma", "Mma", *settings, finish, *typed),
             wgmma(

@@ -16,7 +16,6 @@ from tuned_kernels.products.template import (
     MULTIPLIED,
     arithmetic,
     check_dtypes,
-    check_ranks,
     contract,
     refusal,
     shown,
@@ -24,7 +23,7 @@ from tuned_kernels.products.template import (
 from tuned_kernels.products.variants import ARITHMETIC_VARIANTS, VENDOR
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.flags import matmul_precision
-from tuned_kernels.runtime.layout import dense_strides
+from tuned_kernels.runtime.layout import broadcasts_to, dense_strides
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import (
     Destination,
@@ -36,7 +35,7 @@ from tuned_kernels.runtime.operands import (
 )
 from tuned_kernels.runtime.public import operation
 
-_ACTIVATIONS = ("relu", "gelu", "silu", "sigmoid", "tanh")
+_ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", None)
 _SCALED_RESULTS = (torch.bfloat16, torch.float16, torch.float32)
 # PyTorch would round between the steps, which is a different result.
 _FUSED_VARIANTS = tuple(each for each in ARITHMETIC_VARIANTS if each is not VENDOR)
@@ -51,7 +50,7 @@ class _Linear(Op[Product]):
         name, (precision, *activation) = self.name, options
         x, weight = (require_tensor(name, each) for each in operands[:2])
         extras = {each.name: optional_tensor(name, each) for each in operands[2:]}
-        if len(weight.shape) > 2:
+        if name == "linear" and len(weight.shape) > 2:
             raise refusal(name, "weight must be a matrix or a vector", x, weight)
         check_dtypes(name, dtypes.FLOATS if activation else MULTIPLIED, x, weight, *extras.values())
         if activation and activation[0] not in _ACTIVATIONS:
@@ -65,7 +64,7 @@ class _Linear(Op[Product]):
             to,
             by_rows=True,
             extras=extras,
-            activation=next(iter(activation), "none"),
+            activation=next(iter(activation), None) or "none",
             vendor=by_cublas(F.linear, x.dtype)
             if name == "linear" and _is_one_call(x, weight, extras["bias"])
             else None,
@@ -87,7 +86,8 @@ class _ScaledMm(Op[Product]):
     ) -> Product:
         name, (dtype,), bias = self.name, options, optional_tensor(self.name, operands[4])
         a, b, scale_a, scale_b = (require_tensor(name, each) for each in operands[:4])
-        check_ranks(name, (2, 2), a, b)
+        if min(len(a.shape), len(b.shape)) < 2:
+            raise refusal(name, "the operands must be matrices, or batches of them", a, b)
         if not {a.dtype, b.dtype} <= set(dtypes.FLOAT8):
             raise NotImplementedError(f"{name}: the operands must be float8: {shown(a, b)}")
         if dtype not in _SCALED_RESULTS:
@@ -95,14 +95,17 @@ class _ScaledMm(Op[Product]):
                 f"{name}: out_dtype is {dtype}, and must be one of {dtypes.names(_SCALED_RESULTS)}"
             )
         for scale, side, shape in (
-            (scale_a, a, (*a.shape[:1], 1)),
-            (scale_b, b, (1, *b.shape[1:])),
+            (scale_a, a, (*a.shape[:-1], 1)),
+            (scale_b, b, (*b.shape[:-2], 1, b.shape[-1])),
         ):
             check_dtype(name, scale, (torch.float32,))
-            if scale.numel != 1 and scale.shape != shape:
-                raise refusal(
-                    name, f"{scale.name} must be one element or {list(shape)}", side, scale
+            if scale.numel != 1 and not (
+                len(scale.shape) > 1 and broadcasts_to(scale.shape, shape)
+            ):
+                cause = (
+                    f"{scale.name} must be one element, or matrices that broadcast to {list(shape)}"
                 )
+                raise refusal(name, cause, side, scale)
         if bias:
             check_dtype(name, bias, _SCALED_RESULTS)
         extras = {"alpha": scale_a, "scale": scale_b, "bias": bias}
@@ -122,6 +125,8 @@ def _cublaslt_takes(
     bias: TensorInfo | None,
     dtype: torch.dtype,
 ) -> bool:
+    if len(a.shape) > 2 or len(b.shape) > 2:
+        return False
     (_, k), (_, n) = a.shape, b.shape
     is_laid_out = (a.strides, b.strides) == ((k, 1), (1, k)) and not (
         a.phase or b.phase or k % 16 or n % 16
@@ -179,6 +184,19 @@ _scaled_mm = _ScaledMm(
 )
 
 
+def _over_rows(bias: Tensor | None, x: Tensor, weight: Tensor) -> Tensor | None:
+    """Beside a batch of weights, a bias with one dimension fewer has a vector for each of them."""
+    rank = getattr(weight, "ndim", 0)
+    if (
+        rank > 2
+        and isinstance(bias, Tensor)
+        and bias.ndim == rank - 1
+        and getattr(x, "ndim", 0) > 1
+    ):
+        return bias.unsqueeze(-2)
+    return bias
+
+
 @operation(gradient="products.LINEAR")
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input @ weight.T + bias`, as `torch.nn.functional.linear`."""
@@ -187,9 +205,13 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 @operation(gradient="products.LINEAR_ACT")
 def linear_act(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "gelu"
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = "gelu"
 ) -> Tensor:
-    """`activation(linear(x, weight, bias))`, for "relu", "gelu", "silu", "sigmoid" or "tanh"."""
+    """`activation(x @ weight.mT + bias)`. `weight` and `bias` may be batches of them.
+
+    `activation` is "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh" or None.
+    """
+    bias = _over_rows(bias, x, weight)
     return _linear_act.run((x, weight, bias), (matmul_precision(), activation))
 
 
@@ -197,7 +219,11 @@ def linear_act(
 def linear_residual(
     x: Tensor, weight: Tensor, residual: Tensor, bias: Tensor | None = None
 ) -> Tensor:
-    """`linear(x, weight, bias) + residual`. The residual broadcasts to the result."""
+    """`x @ weight.mT + bias + residual`. `weight` and `bias` may be batches of them.
+
+    The residual broadcasts to the result.
+    """
+    bias = _over_rows(bias, x, weight)
     return _linear_residual.run((x, weight, residual, bias), (matmul_precision(),))
 
 
@@ -210,9 +236,10 @@ def scaled_mm(
     bias: Tensor | None = None,
     out_dtype: torch.dtype = torch.bfloat16,
 ) -> Tensor:
-    """`(a * scale_a) @ (b * scale_b) + bias`, for float8 matrices.
+    """`(a * scale_a) @ (b * scale_b) + bias`, for float8 matrices or batches of them.
 
-    A scale is float32: one element, or one for each row of `a` as [M, 1] and for each column of
-    `b` as [1, N].
+    A scale is float32. It has one element, or one for each matrix as [..., 1, 1], or one for each
+    row of `a` as [..., M, 1] and for each column of `b` as [..., 1, N].
     """
+    bias = _over_rows(bias, a, b)
     return _scaled_mm.run((a, b, scale_a, scale_b, bias), (out_dtype,))

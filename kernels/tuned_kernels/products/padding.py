@@ -90,7 +90,7 @@ class Padded(Variant[Product]):
 
     def takes(self, problem: Product) -> bool:
         """No copy may be much larger than its operand, as an image's overlapping view is."""
-        if problem.border or not problem.suits_tensor_cores or min(problem.sizes[1:]) <= 1:
+        if problem.border or not problem.suits_wgmma or min(problem.sizes[1:]) <= 1:
             return False
         padding = Padding.of(problem)
         is_lean = all(

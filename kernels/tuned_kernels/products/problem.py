@@ -17,13 +17,14 @@ from tuned_kernels.runtime.arguments import ABSENT, Argument, Indexer, compound,
 from tuned_kernels.runtime.layout import ceil_div
 from tuned_kernels.runtime.operands import WIDEST_ACCESS, Operand, ScalarInfo, TensorInfo
 from tuned_kernels.runtime.promotion import scalar_argument
-from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
+from tuned_kernels.runtime.sources import Kernel, Launch, instantiate, source_hash
 from tuned_kernels.runtime.variant import Delegate, Features, Problem
 from tuned_kernels.runtime.vendor import vendors_are_allowed
 from tuning_db.rows import Setting
 
 DIRECT = Path(__file__).with_name("direct.cu")
 EXTRAS = ("alpha", "scale", "beta", "bias", "residual")
+_TANH_GELU = Path(__file__).with_name("tanh_gelu.cuh").read_text(encoding="utf-8")
 _TINY_TERMS, _TINY_DEPTH = 1 << 20, 512
 
 
@@ -122,6 +123,11 @@ class Product(Problem):
         is_narrow = dtype.is_floating_point and dtype.itemsize < 4
         return self.is_arithmetic and (is_narrow or self.allows_tf32)
 
+    @property
+    def suits_wgmma(self) -> bool:
+        """It adds float8 products in 14 bits, which only `scaled_mm` allows."""
+        return self.suits_tensor_cores and self.output.dtype not in dtypes.FLOAT8
+
     @cached_property
     def indexer(self) -> Indexer:
         """32 bits also hold any result's number, and any coordinate in a padded image."""
@@ -132,6 +138,11 @@ class Product(Problem):
         return (
             Indexer.for_tensors(self.output, *self.operands, *extras) if is_small else Indexer(64)
         )
+
+    @property
+    def _own_sink(self) -> str:
+        """C++ for a sink that is not in `sinks.cuh`. Its digest is part of the key."""
+        return _TANH_GELU if self.activation == "gelu_tanh" else ""
 
     def features(self) -> Features:
         a, b = (f"{'k' if each.is_by_column else 'rows'} by {each.pack}" for each in self.sides)
@@ -144,15 +155,17 @@ class Product(Problem):
             "tf32": self.allows_tf32,
             "vendor": self.has_vendor,
         }
+        if self._own_sink:
+            traits["sink"] = source_hash(self._own_sink)[:8]
         kinds = [*(each.dtype for each in self.operands), self.output.dtype]
         sizes = dict(zip(Axes._fields, self.sizes, strict=True))
         return Features("product/1", kinds, traits, sizes)
 
     @property
     def has_vendor(self) -> bool:
-        """cuBLAS fails on vast strides, and PyTorch would copy a lazy view."""
+        """cuBLAS fails on vast strides, and PyTorch would copy a lazy view. It gives no float8."""
         is_plain = self.indexer.bits == 32 and not any(each.is_lazy for each in self.operands)
-        is_inexact = self.output.dtype.is_floating_point or self.output.dtype.is_complex
+        is_inexact = self.output.dtype in dtypes.INEXACT
         return bool(self.vendor) and is_plain and is_inexact and vendors_are_allowed()
 
     @property
@@ -178,6 +191,10 @@ class Product(Problem):
     def sizes_argument(self) -> Argument:
         return compound(f"Sizes<u{self.indexer.bits}>", *map(self.indexer.offset, self.sizes))
 
+    def kernel(self, source: Path, expression: str, preamble: str = "") -> Kernel:
+        """One that takes the `sink`."""
+        return Kernel(source, expression, preamble + self._own_sink)
+
     def arguments(self, splits: int = 1) -> list[Argument]:
         """What most kernels begin with: the sizes, `a`, `b`, the ring and the sink."""
         sides = (each.operand(self.indexer) for each in self.sides)
@@ -193,7 +210,10 @@ class Product(Problem):
             members = [ring, self.indexer.tensor(self.output, self.output.strides)]
             return compound(instantiate("Condensed", *members), *members)
         members = [ring, self.out.elements(self.indexer), *map(self._extra, EXTRAS)]
-        ctype = instantiate("Epilogue", self.out_pack, f"Activation::{self.activation}", *members)
+        activation = "Activation::" + ("none" if self._own_sink else self.activation)
+        ctype = instantiate("Epilogue", self.out_pack, activation, *members)
+        if self._own_sink:
+            ctype = instantiate("WithTanhGelu", self.out_pack, ctype)
         return compound(ctype, *members)
 
     def partial_bytes(self, splits: int) -> list[int]:
@@ -206,7 +226,7 @@ class Product(Problem):
         typed = [self.sizes_argument, self.ring.argument, self.sink()]
         results = self.indexer.shape(self.sizes[2::-1])
         arguments = [*typed, results, pointer("void", self.scratch_slot(0)), u32(splits)]
-        kernel = Kernel(DIRECT, instantiate("merge_splits", *typed))
+        kernel = self.kernel(DIRECT, instantiate("merge_splits", *typed))
         return [Launch(kernel, ceil_div(math.prod(self.sizes[:3]), 256), 256, arguments)]
 
     def _extra(self, role: str) -> Argument:

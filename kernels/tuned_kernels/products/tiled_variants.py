@@ -19,7 +19,7 @@ from tuned_kernels.products.tiling import (
 )
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.layout import ceil_div
-from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
+from tuned_kernels.runtime.sources import WARP, Launch, instantiate
 from tuned_kernels.runtime.variant import Config
 
 _SPLIT_SLICES = 4  # A split's totals go to memory and back, in the time of so many slices.
@@ -87,7 +87,7 @@ class _Staged(Tiled):
         expression = instantiate(
             self.kernel, *self.types(problem), *settings, max(blocks, 1), *typed
         )
-        kernel, arguments = Kernel(self.source, expression), [*typed, tiling.argument]
+        kernel, arguments = problem.kernel(self.source, expression), [*typed, tiling.argument]
         first = Launch(
             kernel, tiling.count, threads, arguments, self._shared_bytes(problem, config)
         )

@@ -13,7 +13,7 @@ from tuned_kernels.products.problem import DIRECT, Product
 from tuned_kernels.products.tiled_variants import ByMma, InRegisters
 from tuned_kernels.reduce.team import Team
 from tuned_kernels.runtime.layout import ceil_div, power_of_two
-from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
+from tuned_kernels.runtime.sources import WARP, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Delegate, Variant
 from tuned_kernels.runtime.vendor import Vendor
 
@@ -45,7 +45,10 @@ class WithVector(Variant[Product]):
         (batch, _, n, _), typed = problem.sizes, problem.arguments(team.blocks)
         expression = instantiate("product_with_vector", width, run, config["unroll"], *typed)
         arguments = [*typed, problem.indexer.shape([n // width, batch])]
-        kernel, state_bytes = Kernel(self.source, expression), width * problem.ring.state_bytes
+        kernel, state_bytes = (
+            problem.kernel(self.source, expression),
+            width * problem.ring.state_bytes,
+        )
         first = team.launch(kernel, batch * n // width, state_bytes, arguments)
         return [first, *problem.merging(team.blocks)]
 
@@ -91,7 +94,9 @@ class Direct(Variant[Product]):
     def launches(self, problem: Product, config: Config) -> list[Launch]:
         (batch, m, n, _), typed = problem.sizes, problem.arguments()
         run = math.gcd(problem.sides[1].alignment(by_column=False), 4)
-        kernel = Kernel(self.source, instantiate("product_directly", run, config["unroll"], *typed))
+        kernel = problem.kernel(
+            self.source, instantiate("product_directly", run, config["unroll"], *typed)
+        )
         arguments = [*typed, problem.indexer.shape([n // run, m, batch])]
         threads = config["threads"]
         return [Launch(kernel, ceil_div(batch * m * n // run, threads), threads, arguments)]

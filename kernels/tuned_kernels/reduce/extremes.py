@@ -37,7 +37,8 @@ class _Extreme(Reduce):
 
     def reducer(self, rows: Rows, to: Destination, *options: Any) -> Reducer:
         (input,) = rows.tensors
-        check_dtype(self.operation, input, dtypes.ORDERED if self._has_values else dtypes.REALS)
+        taken = dtypes.ORDERED if self._has_values else dtypes.REALS
+        check_dtype(self.operation, input, dtypes.with_float8(taken))
         if not self.is_indexed:
             return folded(f"Extreme<{self._largest}>", input.dtype)
         wide = dtypes.accumulator(input.dtype)

@@ -26,14 +26,14 @@ class _Statistic(Reduce):
     def result_dtypes(self, rows: Rows, reducer: Reducer, to: Destination) -> Sequence[torch.dtype]:
         if to.out is None:
             return [reducer.via.to_real()]
-        check_dtype(self.name, to.out, dtypes.FLOATS)
+        check_dtype(self.name, to.out, dtypes.STORED_FLOATS)
         return [to.out.dtype]
 
 
 class _Spread(_Statistic):
     def reducer(self, rows: Rows, to: Destination, *options: Any) -> Reducer:
         (input,), (correction,) = rows.tensors, options
-        check_dtype(self.name, input, dtypes.INEXACT)
+        check_dtype(self.name, input, dtypes.with_float8(dtypes.INEXACT))
         wide = dtypes.accumulator(input.dtype)
         state_bytes = wide.itemsize + 2 * wide.to_real().itemsize
         freedom = max(rows.width - correction, 0) if rows.width else 0
@@ -58,7 +58,7 @@ class _Spread(_Statistic):
 class _LogSumExp(_Statistic):
     def reducer(self, rows: Rows, to: Destination, *options: Any) -> Reducer:
         (input,) = rows.tensors
-        check_dtype(self.name, input, dtypes.ORDERED, NotImplementedError)
+        check_dtype(self.name, input, dtypes.with_float8(dtypes.ORDERED), NotImplementedError)
         dtype = input.dtype
         if not dtype.is_floating_point:
             dtype = dtype_for(self.name, None, to.out, torch.get_default_dtype())
@@ -72,7 +72,7 @@ class _Shape(_Statistic):
 
     def reducer(self, rows: Rows, to: Destination, *options: Any) -> Reducer:
         (input,), count = rows.tensors, rows.width
-        check_dtype(self.name, input, dtypes.FLOATS)
+        check_dtype(self.name, input, dtypes.STORED_FLOATS)
         bias, *fisher = map(flag, [self.name] * 2, self.options[2:], options)
         order, divisor, offset = 3 + len(fisher), 1.0, 0.0
         if order == 3 and not bias and count > 2:

@@ -26,7 +26,7 @@ def _widened(dtype: torch.dtype) -> torch.dtype:
 
 
 def _added(dtype: torch.dtype, divisor: int = 1, *, of_products: bool = False) -> Reducer:
-    if dtype not in dtypes.INEXACT:
+    if kind(dtype) < 2:
         return folded("Logical<0>" if dtype is torch.bool else "Sum", dtype)
     ctype = instantiate("FloatSum", *float_types(dtype), of_products)
     state_bytes = dtypes.accumulator(dtype).itemsize
@@ -34,7 +34,7 @@ def _added(dtype: torch.dtype, divisor: int = 1, *, of_products: bool = False) -
 
 
 def _multiplied(dtype: torch.dtype, factors: int) -> Reducer:
-    if dtype not in dtypes.INEXACT:
+    if kind(dtype) < 2:
         return folded("Logical<1>" if dtype is torch.bool else "Product", dtype)
     state, state_bytes = scaled_product(dtype, factors)
     return Reducer(instantiate("FloatProduct", state), state_bytes, dtype)
@@ -53,7 +53,7 @@ class _Total(Reduce):
 
     def reducer(self, rows: Rows, to: Destination, *options: Any) -> Reducer:
         (input,), (asked,) = rows.tensors, options
-        allowed = dtypes.INEXACT if self._averages else dtypes.NUMBERS
+        allowed = dtypes.with_float8(dtypes.INEXACT if self._averages else dtypes.NUMBERS)
         is_cast = asked is not None or (kind(input.dtype) < 2 and not self._averages)
         check_dtype(self.name, input, dtypes.READABLE if is_cast else allowed)
         dtype = dtype_for(self.name, asked, to.out, _widened(input.dtype))
@@ -76,7 +76,7 @@ class _Dot(Reduce):
     def reducer(self, rows: Rows, to: Destination, *options: Any) -> Reducer:
         input, tensor = rows.tensors
         check_same_dtype("dot", tensor, input)
-        check_dtype("dot", input, dtypes.NUMBERS_BUT_BOOL, NotImplementedError)
+        check_dtype("dot", input, dtypes.with_float8(dtypes.NUMBERS_BUT_BOOL), NotImplementedError)
         return _added(input.dtype, of_products=True)
 
 

@@ -70,7 +70,7 @@ class _OnPlanes(Op[PlanesProblem]):
         wanted = dict.fromkeys(("weight", "bias", *_RUNNING), (channels,))
         wanted |= dict.fromkeys(("mean", "spread"), (count,))
         for each in given.values():
-            check_dtype(name, each, dtypes.FLOATS, NotImplementedError)
+            check_dtype(name, each, dtypes.STORED_FLOATS, NotImplementedError)
             if each.shape != (right := wanted.get(each.name, shape)):
                 raise RuntimeError(
                     f"{name}: {each.name} has shape {list(each.shape)}, and must have "
@@ -82,7 +82,7 @@ class _OnPlanes(Op[PlanesProblem]):
         self, given: Mapping[str, TensorInfo], options: Sequence[Any], result: torch.dtype
     ) -> dict[str, Any]:
         groups, training, eps, activation, *_ = options
-        computed = dtypes.accumulator(torch.promote_types(given["input"].dtype, result))
+        computed = dtypes.accumulator(dtypes.promoted(given["input"].dtype, result))
         # Beside a normal number, the squares that underflow do not count.
         if not eps >= (least := torch.finfo(computed).tiny if training else 0):
             raise ValueError(f"{self.name}: eps is {eps}, and must be at least {least:.3g}")
@@ -104,8 +104,8 @@ class _Norm(_OnPlanes):
     ) -> Normalising:
         (given, count), (groups, training, *_, dtype) = self.checked(operands, options), options
         input, residual, device = given["input"], given.get("residual"), given["input"].device
-        dtype = check_result_dtype(self.name, dtype or input.dtype, dtypes.FLOATS)
-        dtype = torch.promote_types(dtype, residual.dtype) if residual else dtype
+        dtype = check_result_dtype(self.name, dtype or input.dtype, dtypes.STORED_FLOATS)
+        dtype = dtypes.promoted(dtype, residual.dtype) if residual else dtype
         fields, statistics = self.fields(given, options, dtype), self._running(given, training)
         if training and not groups and count and input.numel == count:
             raise ValueError(

@@ -29,7 +29,7 @@ def given_floats(op: str, operands: Sequence[Operand], lead: str) -> dict[str, T
     given = {each.name: each for each in present}
     common_device(op, given.values())
     for each in given.values():
-        check_dtype(op, each, dtypes.FLOATS, NotImplementedError)
+        check_dtype(op, each, dtypes.STORED_FLOATS, NotImplementedError)
         if each.name not in _PARAMETERS and each.shape != given[lead].shape:
             raise RuntimeError(
                 f"{op}: {each.name} has shape {list(each.shape)}, and must have "

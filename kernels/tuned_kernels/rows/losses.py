@@ -114,7 +114,7 @@ class _OnLogits(Op[RowProblem]):
         given[self._kind_of(target, input, ignored)], dim = target, _class_dim(input)
         for role, each in given.items():
             if role != "index":
-                check_dtype(name, each, dtypes.FLOATS, NotImplementedError)
+                check_dtype(name, each, dtypes.STORED_FLOATS, NotImplementedError)
         if weight and weight.shape != input.shape[dim : dim + 1]:
             raise RuntimeError(
                 f"{name}: weight has shape {list(weight.shape)}, and must have an element for each "
@@ -191,8 +191,8 @@ class _CrossEntropy(_OnLogits):
         if reduction not in REDUCTIONS:
             raise ValueError(f"{name}: reduction is {reduction!r}, and must be in {REDUCTIONS}")
         input, rows, device = given["input"], _row_shape(given["input"]), given["input"].device
-        dtype = dtype or torch.promote_types(input.dtype, given.get("probabilities", input).dtype)
-        check_result_dtype(name, dtype, dtypes.FLOATS)
+        dtype = dtype or dtypes.promoted(input.dtype, given.get("probabilities", input).dtype)
+        check_result_dtype(name, dtype, dtypes.STORED_FLOATS)
         shape, wide = rows if reduction == "none" else (), accumulator(input.dtype)
         losses = output = to.describe(shape, dense_strides(shape), dtype, device)
         others = (to.other(1).describe((), (), wide, device),) if reduction == "mean" else ()
@@ -250,13 +250,17 @@ def parsed_smoothing(op: str, smoothing: Any) -> float:
 
 
 def _is_plain(target: Any, weight: Any, smoothing: Any) -> bool:
-    return weight is None and smoothing == 0 and getattr(target, "dtype", None) not in dtypes.FLOATS
+    return (
+        weight is None
+        and smoothing == 0
+        and getattr(target, "dtype", None) not in dtypes.STORED_FLOATS
+    )
 
 
 def _as_wide_as(target: Any, logits: Any) -> Any:
     """The kernel computes as the logits need, and probabilities in float64 need more."""
     is_wider = getattr(target, "dtype", None) is torch.float64
-    is_narrow = getattr(logits, "dtype", None) in (torch.float16, torch.bfloat16, torch.float32)
+    is_narrow = getattr(logits, "dtype", None) in set(dtypes.STORED_FLOATS) - {torch.float64}
     return cast(logits, torch.float64) if is_wider and is_narrow else logits
 
 

@@ -13,7 +13,7 @@ from tuned_kernels.rows.extents import Extent, channel_groups, given_floats, las
 from tuned_kernels.rows.problem import NORMALISE, NormInputs, RowProblem
 from tuned_kernels.rows.variants import variants_in
 from tuned_kernels.runtime.arguments import Argument, f64
-from tuned_kernels.runtime.dtypes import accumulator
+from tuned_kernels.runtime.dtypes import accumulator, promoted
 from tuned_kernels.runtime.layout import dense_strides
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import Destination, Operand
@@ -69,7 +69,7 @@ class _Norm(Op[RowProblem]):
         given = given_floats(name, operands, self.operands[0])
         input, residual = given[self.operands[0]], given.get("residual")
         dims, view = self._extent(name, input, given, extent)
-        dtype = torch.promote_types(input.dtype, (residual or input).dtype)
+        dtype = promoted(input.dtype, (residual or input).dtype)
         per_row = [1 if dim in dims else size for dim, size in enumerate(input.shape)]
         wanted = dict.fromkeys(("out", *(["sums"] if residual else [])), (input.shape, dtype))
         wanted |= dict.fromkeys(self._statistics, (tuple(per_row), accumulator(dtype)))

@@ -23,6 +23,7 @@ from tuning_db.rows import Setting
 CHANNELS = Path(__file__).with_name("channels.cu")
 _THREADS = 256  # `SWEEP_THREADS`.
 _LEAST_PACKS = 4  # For a thread, so that its fixed costs are shared.
+_WIDEST_PACK = 8  # The statistics of 16 planes of float8 would not fit in the registers.
 _PLANE_FIELDS = 6  # Of a `Plane`.
 _WIDE = Indexer(64)
 
@@ -84,7 +85,7 @@ class PlanesProblem(Problem):
     @cached_property
     def pack(self) -> int:
         rows = self.rows.transposed() if self.rows.is_outer else self.rows
-        return rows.pack(*rows.tensors)
+        return min(rows.pack(*rows.tensors), _WIDEST_PACK)
 
     @property
     def planes_in_a_pack(self) -> int:

@@ -93,11 +93,16 @@ class RowProblem(Problem):
     def computed(self) -> torch.dtype:
         return dtypes.accumulator(self.anchor.dtype)
 
+    @property
+    def element_bytes(self) -> int:
+        """Float8 is dealt out as a half type is, since it takes as many registers once widened."""
+        return max(self.anchor.dtype.itemsize, 2)
+
     @cached_property
     def pack(self) -> int:
         """The elements in one access."""
         rows, input, anchor = self.rows, self.input, self.anchor
-        widest = WIDEST_ACCESS // max(input.dtype.itemsize, anchor.dtype.itemsize)
+        widest = WIDEST_ACCESS // max(input.dtype.itemsize, self.element_bytes)
         is_even = rows.pack(anchor) >= widest
         if is_even and rows.is_outer:  # Neighbouring threads read together, and each writes packs.
             return widest
@@ -170,7 +175,7 @@ class RowProblem(Problem):
         if tensor is None:
             return view
         if tensor == self.offset_by_one:
-            wide = dtypes.stored_ctype(torch.promote_types(tensor.dtype, self.computed))
+            wide = dtypes.stored_ctype(dtypes.promoted(tensor.dtype, self.computed))
             view = replace(view, ctype=instantiate("PlusOne", view, wide))
         return replace(view, ctype=f"Operand<Access::{self._access(tensor)}, {view.ctype}>")
 

@@ -42,7 +42,7 @@ class _Softmax(Op[RowProblem]):
         name, input, (dim, asked) = self.name, require_tensor(self.name, *operands), options
         dim, dtype = wrap_dim(name, dim, input), dtype_for(name, asked, None, input.dtype)
         cast = input if asked is None else replace(input, name="dtype", dtype=dtype)
-        check_dtype(name, cast, dtypes.FLOATS, NotImplementedError)
+        check_dtype(name, cast, dtypes.STORED_FLOATS, NotImplementedError)
         check_convertible(name, input, dtype)
         to.require_dtype(dtype)
         output = to.describe(input.shape, dense_strides(input.shape), dtype, input.device)

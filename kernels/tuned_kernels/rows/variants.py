@@ -94,13 +94,13 @@ class _Held(_OnRows):
 
     @staticmethod
     def _items(problem: RowProblem, config: Config) -> int:
-        return config["words"] * WIDEST_ACCESS // (problem.pack * problem.anchor.dtype.itemsize)
+        return config["words"] * WIDEST_ACCESS // (problem.pack * problem.element_bytes)
 
     def _registers(self, problem: RowProblem, config: Config) -> int:
         """A value that is alone in its pack has a register to itself."""
         is_wide = config["kept"] == "computed" or problem.pack == 1
-        dtype = problem.computed if is_wide else problem.anchor.dtype
-        return problem.copies * self._items(problem, config) * problem.pack * dtype.itemsize // 4
+        size = problem.computed.itemsize if is_wide else problem.element_bytes
+        return problem.copies * self._items(problem, config) * problem.pack * size // 4
 
     def _most(self, problem: RowProblem, config: Config) -> int:
         """The most threads in a block."""

@@ -1,5 +1,7 @@
 """Groups of dtypes, and the C++ type of each (see `include/numbers.cuh`)."""
 
+from functools import reduce
+
 import torch
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -11,6 +13,7 @@ ORDERED = (*REALS, torch.bool)
 NUMBERS = (*REALS, torch.bool, *COMPLEX)
 NUMBERS_BUT_BOOL = (*REALS, *COMPLEX)
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+STORED_FLOATS = (*FLOATS, *FLOAT8)
 WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 READABLE = (*NUMBERS, *FLOAT8, *WIDE_UNSIGNED)  # With those that are only stored and converted.
 INDICES = (torch.int64, torch.int32, torch.int16, torch.uint32, torch.uint8)
@@ -62,6 +65,20 @@ def names(dtypes: tuple[torch.dtype, ...]) -> str:
 def is_convertible(dtype: torch.dtype) -> bool:
     """Whether kernels know this dtype's values. Any other is only moved, as bytes."""
     return dtype in _CTYPES
+
+
+def with_float8(group: tuple[torch.dtype, ...]) -> tuple[torch.dtype, ...]:
+    """For a kernel whose loads and stores go through `convert`, which is all that float8 needs."""
+    return (*group, *FLOAT8)
+
+
+def promoted(*dtypes: torch.dtype) -> torch.dtype:
+    """`torch.promote_types`, which has no rule for float8. Here that is the narrowest float."""
+    narrow = set(dtypes).intersection(FLOAT8)
+    others = [each for each in dtypes if each not in narrow]
+    if not narrow or any(each.is_floating_point or each.is_complex for each in others):
+        return reduce(torch.promote_types, others)
+    return narrow.pop() if len(narrow) == 1 else torch.bfloat16
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:

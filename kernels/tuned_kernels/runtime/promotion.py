@@ -30,7 +30,7 @@ def promote(op: str, operands: Sequence[Operand]) -> torch.dtype:
     """`torch.result_type`: 0-d tensors, and then numbers, count only if of a higher kind."""
     tiers = [[each.dtype for each in operands if _tier(each) == tier] for tier in range(3)]
     try:
-        promoted = [reduce(torch.promote_types, tier) for tier in tiers if tier]
+        promoted = [dtypes.promoted(*tier) for tier in tiers if tier]
         return reduce(lambda weak, strong: _combine(strong, weak), reversed(promoted))
     except RuntimeError:
         found = " and ".join(f"{dtypes.name(each.dtype)} ({each.name})" for each in operands)
@@ -46,9 +46,11 @@ def _tier(operand: Operand) -> int:
 def _combine(strong: torch.dtype, weak: torch.dtype) -> torch.dtype:
     if kind(weak) <= kind(strong):
         return strong
+    if weak.is_complex and strong in dtypes.FLOAT8:
+        return torch.complex64
     if weak.is_complex:
         return strong.to_complex() if strong.is_floating_point else weak
-    return torch.promote_types(strong, weak)
+    return dtypes.promoted(strong, weak)
 
 
 def drops_imaginary(operands: Sequence[Operand], dtype: torch.dtype) -> bool:

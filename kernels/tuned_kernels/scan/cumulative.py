@@ -31,6 +31,8 @@ from tuned_kernels.scan.variants import (
     WalkedRows,
 )
 
+_RESULTS = dtypes.with_float8(dtypes.NUMBERS_BUT_BOOL)
+
 
 class _Scan(Op[ScanProblem]):
     casts = True
@@ -49,10 +51,10 @@ class _Scan(Op[ScanProblem]):
         natural = input.dtype if kind(input.dtype) > 1 else torch.int64
         dtype = dtype_for(self.name, options[1], to.out, natural)
         to.require_dtype(dtype)
-        if dtype not in dtypes.NUMBERS_BUT_BOOL:
+        if dtype not in _RESULTS:
             raise NotImplementedError(
                 f"{self.name}: the result's dtype would be {dtypes.name(dtype)}, and must be one "
-                f"of {dtypes.names(dtypes.NUMBERS_BUT_BOOL)}"
+                f"of {dtypes.names(_RESULTS)}"
             )
         output = to.describe(input.shape, dense_strides(input.shape), dtype, input.device)
         rows = Rows.of([output, input], [dim])

@@ -17,8 +17,8 @@ def float_types(dtype: torch.dtype) -> tuple[str, str]:
 
 
 def can_leave_range(dtype: torch.dtype) -> bool:
-    """Whether sums and squares can. In float32, those of float16 cannot."""
-    return dtype is not torch.float16
+    """Whether sums and squares can. In float32, those of float16 and float8 cannot."""
+    return dtype not in (torch.float16, *dtypes.FLOAT8)
 
 
 def scaled_product(dtype: torch.dtype, factors: int) -> tuple[str, int]:

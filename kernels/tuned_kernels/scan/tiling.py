@@ -37,14 +37,18 @@ class Terms:
     longest: int = 0
 
     @property
+    def is_inexact(self) -> bool:
+        return self.result.is_floating_point or self.result.is_complex
+
+    @property
     def is_scaled(self) -> bool:
-        return bool(self.longest) and self.operation == "Product" and self.result in dtypes.INEXACT
+        return bool(self.longest) and self.operation == "Product" and self.is_inexact
 
     @property
     def is_guarded(self) -> bool:
         """See `guarded.cuh`."""
         is_sum = bool(self.longest) and self.operation == "Sum"
-        return is_sum and self.result in dtypes.INEXACT and can_leave_range(self.result)
+        return is_sum and self.is_inexact and can_leave_range(self.result)
 
     @property
     def accumulator_bytes(self) -> int:
@@ -60,7 +64,7 @@ class Terms:
     @property
     def types(self) -> tuple[str, str]:
         """The kernels' `Op` and `T`. Integers accumulate unsigned, which wraps round."""
-        if self.result not in dtypes.INEXACT:
+        if not self.is_inexact:
             return self.operation, f"u{8 * self.accumulator_bytes}"
         if self.is_scaled:
             return "ScaledProduct", scaled_product(self.result, self.longest)[0]

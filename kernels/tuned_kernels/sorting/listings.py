@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.runtime import layout
-from tuned_kernels.runtime.dtypes import REALS, WIDE_UNSIGNED
+from tuned_kernels.runtime.dtypes import REALS, WIDE_UNSIGNED, with_float8
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import (
     Destination,
@@ -26,7 +26,7 @@ from tuned_kernels.sorting.selecting_variants import InBlock, PickAcrossGrid
 from tuned_kernels.sorting.sorting_variants import ByNetwork, ByRadix
 from tuned_kernels.sorting.topk_variants import Grouped, Tournament
 
-_SORTABLE = (*REALS, torch.bool, *WIDE_UNSIGNED)
+_SORTABLE = with_float8((*REALS, torch.bool, *WIDE_UNSIGNED))
 
 
 class Sort(Op[OrderProblem]):
@@ -55,7 +55,7 @@ class _TopK(Op[OrderProblem]):
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
     ) -> OrderProblem:
         input = require_tensor(self.name, operands[0])
-        check_dtype(self.name, input, REALS)
+        check_dtype(self.name, input, with_float8(REALS))
         k, dim = integer(self.name, "k", options[0]), wrap_dim(self.name, options[1], input)
         width = input.shape[dim] if input.shape else 1
         if not 0 <= k <= width:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tuned_kernels.layout import full
 from tuned_kernels.runtime.arguments import Argument, compound
-from tuned_kernels.runtime.dtypes import ORDERED, REALS, WIDE_UNSIGNED
+from tuned_kernels.runtime.dtypes import ORDERED, REALS, WIDE_UNSIGNED, with_float8
 from tuned_kernels.runtime.layout import dense_strides
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import (
@@ -50,7 +50,7 @@ class _Median(Op[OrderProblem]):
     """With no options it is of the whole tensor, and has no indices."""
 
     problem: ClassVar[type[_MedianProblem]] = _MedianProblem
-    dtypes: ClassVar[tuple[torch.dtype, ...]] = REALS
+    dtypes: ClassVar[tuple[torch.dtype, ...]] = with_float8(REALS)
 
     def prepare(
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
@@ -83,7 +83,7 @@ class _Median(Op[OrderProblem]):
 
 
 class _Mode(_Median):
-    problem, dtypes = _ModeProblem, (*ORDERED, *WIDE_UNSIGNED)
+    problem, dtypes = _ModeProblem, with_float8((*ORDERED, *WIDE_UNSIGNED))
 
 
 RANK_VARIANTS = (InBlock(), AcrossGrid(), ByNetwork(), ByRadix())
@@ -108,7 +108,7 @@ def median(
         return torch.return_types.median(_median.run((input,), (dim, keepdim), out))
     if keepdim or out is not None:
         raise TypeError("median: keepdim and out need a dim")
-    if isinstance(input, Tensor) and not input.numel() and input.dtype in REALS:
+    if isinstance(input, Tensor) and not input.numel() and input.dtype in _Median.dtypes:
         if not input.is_floating_point():
             raise RuntimeError(
                 f"median: input is empty (shape {list(input.shape)}), and so has no median. Only "

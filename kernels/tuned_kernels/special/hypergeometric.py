@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.elementwise.rules import Rules, at_least_float
-from tuned_kernels.runtime.dtypes import INTEGERS
+from tuned_kernels.runtime.dtypes import INTEGERS, promoted
 from tuned_kernels.special.template import Iterated, operation
 
 
 def _at_least_single(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(at_least_float(dtype), torch.float32)
+    return promoted(at_least_float(dtype), torch.float32)
 
 
 class _Harmonic(Iterated):

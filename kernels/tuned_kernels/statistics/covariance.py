@@ -51,12 +51,12 @@ class _Covariance(Op[CovarianceProblem]):
         weights = (optional_tensor(self.name, each) for each in operands[1:])
         given = {each.name: each for each in weights if each}
         input = require_tensor(self.name, operands[0])
-        check_dtype(self.name, input, dtypes.NUMBERS_BUT_BOOL)
+        check_dtype(self.name, input, dtypes.with_float8(dtypes.NUMBERS_BUT_BOOL))
         device = common_device(self.name, [input, *given.values()])
         matrix = self._with_rank(input, 2)
         variables, observations = matrix.shape
         fweights = self._weights(given.get("fweights"), dtypes.INTEGERS, observations)
-        aweights = self._weights(given.get("aweights"), dtypes.FLOATS, observations)
+        aweights = self._weights(given.get("aweights"), dtypes.STORED_FLOATS, observations)
 
         dtype = promote(self.name, [matrix, given["aweights"]] if aweights else [matrix])
         dtype = dtype if kind(dtype) > 1 else torch.get_default_dtype()

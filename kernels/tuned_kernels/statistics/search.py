@@ -40,6 +40,8 @@ class _SearchSorted(Op[SearchProblem]):
         shape = values.shape if isinstance(values, TensorInfo) else ()
         self._check_shapes(sequences, shape, sorter)
         dtype = promote(self.name, [sequences, values])
+        if dtype in dtypes.FLOAT8:
+            dtype = torch.float32  # Or a number beyond the range would equal the last element.
         if dtype not in dtypes.REALS:
             raise NotImplementedError(
                 f"{self.name}: sorted_sequence and input would be compared as "

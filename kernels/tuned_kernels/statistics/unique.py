@@ -26,7 +26,7 @@ from tuned_kernels.sorting import sort
 from tuned_kernels.sorting.listings import Sort
 from tuned_kernels.statistics.slices import list_distinct, mark_runs, order_slices
 
-_DTYPES = (*dtypes.REALS, *dtypes.WIDE_UNSIGNED, torch.bool)
+_DTYPES = dtypes.with_float8((*dtypes.REALS, *dtypes.WIDE_UNSIGNED, torch.bool))
 # One block walks so many elements in less time than the host takes to launch a compaction.
 _MOST_FOR_ONE_BLOCK = 4096
 
