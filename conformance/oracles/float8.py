@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import wraps
 from typing import Any
@@ -27,8 +28,8 @@ STAND_IN = torch.bfloat16
 _HALVES = (torch.float16, torch.bfloat16)
 _FAMILIES = ("elementwise", "special", "reduce", "scan", "rows", "sorting", "statistics")
 _PRODUCTS = ("cdist", "pdist", "conv1d", "conv2d", "conv2d_input", "conv2d_weight")
-# The first refuses float8, in which it would have to count. The second only makes a view.
-_LEFT_OUT = ("histc", "real")
+# The first refuses float8, in which it would have to count. The others return their input.
+_LEFT_OUT = ("histc", "real", "conj_physical")
 
 
 def stores_float8(spec: Spec) -> bool:
@@ -108,6 +109,8 @@ def spec_in(dtype: torch.dtype, spec: Spec) -> Spec:
         verify_wide = spec.judge(inputs)
 
         def verify(got: Sequence[Tensor]) -> None:
+            with suppress(Wrong):  # Where results may come in any order, only this can pass.
+                return verify_wide([x.float() if x.dtype is dtype else x for x in got])
             exact = inputs.wide.native
             wide = [
                 unrounded(each, near.to(each.device).float()) if each.dtype is dtype else each

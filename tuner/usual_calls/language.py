@@ -64,6 +64,8 @@ def _gpt2(tokens: int) -> Iterator[Entry]:
         yield entry("addmm", half(width), hidden, half(inner, width))
         yield entry("add_layer_norm", x, x, (width,), *affine)
         yield entry("linear_act", x, half(inner, width), half(inner), "gelu")
+        if tokens == _PROMPT:
+            yield entry("linear_act", x, half(inner, width), half(inner), "gelu_tanh")
         yield entry("linear_residual", hidden, half(width, inner), x, half(width))
         yield entry("bmm", queries, queries.mT)
         yield entry("softmax", scores, -1)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -161,10 +160,7 @@ def _scaled_mm_cases(draw: Draw) -> Arguments:
     )
     a, b, kind = operands(draw, "ab", forms, dtype=draw.choice("b dtype", FLOAT8))
     if draw.choice("b by columns", (True, True, False)):  # As a weight is, and the GPU prefers.
-        *steps, right, down = layouts.dense(
-            (*b.shape[:-2], *b.shape[:-3:-1]), range(len(b.shape))
-        ).strides
-        b = replace(b, strides=(*steps, down, right), offset=0)
+        b = replace(b, strides=layouts.LAYOUTS["transposed"].arrange(b.shape).strides, offset=0)
     is_by_row, n = draw.flag("a scale for each row"), b.shape[-1]
     is_by_matrix = len(a.shape) + len(b.shape) > 4 and draw.flag("a scale for each matrix")
     scales = []
@@ -189,6 +185,21 @@ def _scaled_mm(
     product = a.double() @ b.double() * scale_a.double() * scale_b.double()
     usual = torch.float64 if a.dtype is torch.float64 else torch.bfloat16
     return _with_bias(product, bias, b).to(out_dtype or usual).contiguous()
+
+
+def _scaled_mm_by_torch(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+) -> Tensor:
+    """PyTorch has no float8 product of batches."""
+    if a.ndim == b.ndim == 2:
+        return compat.scaled_mm(a, b, scale_a, scale_b, bias, out_dtype=out_dtype)
+    product = a.bfloat16() @ b.bfloat16() * (scale_a * scale_b)
+    return _with_bias(product, bias, b).to(out_dtype)
 
 
 def _scaled_mm_allowance(answer: Answer, a: Tensor, *rest: Any, **named: Any) -> Tensor:
@@ -216,6 +227,6 @@ built_in(
             names="scale_a",
         )
     },
-    baseline=partial(compat.scaled_mm, out_dtype=torch.bfloat16),
+    baseline=_scaled_mm_by_torch,
     light=True,
 )

@@ -117,6 +117,10 @@ class _ScaledMm(Op[Product]):
         )
 
 
+def _has_float8(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
 def _cublaslt_takes(
     a: TensorInfo,
     b: TensorInfo,
@@ -139,9 +143,8 @@ def _cublaslt_takes(
     is_whole = all(
         each.numel == 1 and not each.is_lazy and not each.phase for each in (scale_a, scale_b)
     )
-    has_float8 = a.device.type == "cuda" and torch.cuda.get_device_capability(a.device) >= (8, 9)
     return (
-        has_float8
+        _has_float8(a.device)
         and k > 0
         and is_laid_out
         and is_plain
