@@ -41,6 +41,7 @@ nav:
       - guide/diagnostics.md
   - Reference:
       - reference/operations.md
+      - reference/float8.md
       - reference/bounds.md
       - reference/commands.md
       - reference/formats.md

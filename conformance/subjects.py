@@ -13,6 +13,7 @@ from conformance.claims import Claims
 from conformance.engine.reproducer import Reproducer, ReproducerWriter
 from conformance.engine.subject import Subject
 from conformance.inference.specs import spec_from
+from conformance.oracles.float8 import stores_float8
 from conformance.oracles.measured import allowing_tf32
 from conformance.spec import Spec, find_spec, own_spec, suggest
 from conformance.specs.elementwise.formulas import formula_spec
@@ -46,8 +47,9 @@ def make_subject(fn: Callable[..., Any], **given: Unpack[Claims]) -> Subject:
         )
     judge = allowing_tf32(spec.judge) if claims.get("tf32") else claims.get("bound", spec.judge)
     spec = replace(spec, judge=judge, repeats=claims.get("repeats", spec.repeats))
-    chosen = _dtypes(spec, claims.get("dtypes"), any_dtype=has_any_dtype)
     is_ours, grad = is_operation(fn, spec.name), claims.get("grad")
+    others = types.FLOAT8 if is_ours and stores_float8(spec) else ()
+    chosen = _dtypes(spec, claims.get("dtypes"), others, any_dtype=has_any_dtype)
     if grad is None:
         grad = is_ours and has_checked_gradient(spec.name)
     elif grad and not any(each.is_floating_point or each.is_complex for each in chosen):
@@ -116,13 +118,16 @@ def _reproducer(
     return Reproducer(tuple(writer.imports), tuple(written))
 
 
-def _dtypes(spec: Spec, wanted: object, *, any_dtype: bool) -> tuple[torch.dtype, ...]:
+def _dtypes(
+    spec: Spec, wanted: object, others: tuple[torch.dtype, ...], *, any_dtype: bool
+) -> tuple[torch.dtype, ...]:
+    """The `others` are checked only if they are wanted."""
     if wanted is None:
         return tuple(spec.dtypes)
     listed = list(wanted) if isinstance(wanted, list | tuple | set | frozenset) else [wanted]
     if not listed:
         raise ValueError("dtypes is empty, so there would be nothing to check")
-    offered = types.NUMBERS if any_dtype else tuple(spec.dtypes)
+    offered = types.NUMBERS if any_dtype else (*spec.dtypes, *others)
     chosen = {types.parse(each) if isinstance(each, str) else each: each for each in listed}
     for dtype, given in chosen.items():
         if dtype not in offered:

@@ -127,7 +127,7 @@ def _of_a_sibling(name: str, dtype_names: Sequence[str]) -> Iterator[tuple[Case,
 
 def _in_float8(subject: Subject, depth: str) -> Iterator[Group]:
     """The two formats take the layouts in turn. PyTorch cannot read a negated float8."""
-    name, formats = subject.spec.name, list(subject.float8_dtypes)
+    name, formats = subject.spec.name, list(map(dtypes.name, subject.float8_dtypes))
     layouts = [each for each in LAYOUTS if each != "lazy"]
     turn, count = zlib.crc32(name.encode()), 1
     if depth != "full":

@@ -155,7 +155,7 @@ class CaseRunner:
 
     def _trial(self, drawn: Drawn, device: torch.device) -> Trial:
         seed, strict = drawn.case.get("seed", 0), self._subject.is_ours
-        spec, arguments = drawn.spec or self._subject.spec, drawn.arguments
+        spec, arguments = self._subject.spec, drawn.arguments
         build = partial(Trial, spec, arguments, device, seed=seed, strict=strict, out=drawn.out)
         with suppress(torch.OutOfMemoryError):
             return build()

@@ -27,7 +27,7 @@ CARRIED = ("seed", "invalid", "huge", "grad", "forced", "dispatched", "unsampled
 
 @dataclass(frozen=True)
 class Drawn:
-    """A case with every feature settled. It may have a `spec` of its own."""
+    """A case with every feature settled."""
 
     draw: Draw
     case: Case
@@ -37,7 +37,6 @@ class Drawn:
     deterministic: bool = False
     invalid: Invalid | None = None
     backward: Backward | None = None
-    spec: Spec | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,25 +67,24 @@ class Subject:
         return self.spec.name if self.is_ours else str(own)
 
     @cached_property
-    def float8_dtypes(self) -> dict[str, torch.dtype]:
-        """By name, those that a case may ask for besides `dtypes`."""
-        has_them = (
-            self.is_ours and float8.STAND_IN in self.dtypes and float8.stores_float8(self.spec)
-        )
-        return {types.name(each): each for each in types.FLOAT8} if has_them else {}
+    def float8_dtypes(self) -> tuple[torch.dtype, ...]:
+        """Those that our op takes besides its spec's. A case or a claim must ask for them."""
+        return types.FLOAT8 if self.is_ours and float8.stores_float8(self.spec) else ()
 
     def draw(self, given: Case, pick: Picker = first_option) -> Drawn:
-        if dtype := self.float8_dtypes.get(str(given.get("dtype"))):
-            drawn = self.draw({**given, "dtype": types.name(float8.STAND_IN)}, pick)
-            return replace(
-                drawn,
-                case={**drawn.case, "dtype": given["dtype"]},
-                arguments=float8.arguments_in(dtype, drawn.arguments),
-                spec=float8.spec_in(dtype, self.spec),
-            )
         # float32 is the simplest: a fault that survives shrinking to it is not about precision.
         dtypes = sorted(self.dtypes, key=lambda dtype: dtype is not torch.float32)
+        dtypes += [
+            x for x in self.float8_dtypes if types.name(x) == given.get("dtype") and x not in dtypes
+        ]
         draw = Draw(given, dtypes, extended=self.is_ours, pick=pick)
+        if (narrow := draw.dtype) not in self.float8_dtypes:
+            return self._drawn(draw, given)
+        draw.dtype, draw.dtypes = float8.STAND_IN, tuple(self.spec.dtypes)
+        drawn = self._drawn(draw, given)
+        return replace(drawn, arguments=float8.arguments_in(narrow, drawn.arguments))
+
+    def _drawn(self, draw: Draw, given: Case) -> Drawn:
         carried = {name: given[name] for name in CARRIED if name in given}
         if self.forced:
             carried["forced"] = tuple(self.forced)

@@ -20,6 +20,7 @@ from conformance.engine.allocation_tracker import AllocationTracker
 from conformance.engine.devices import is_usable
 from conformance.engine.guarded_memory import Placed, is_far, shares_storage
 from conformance.engine.worker import untimed
+from conformance.oracles import float8
 from conformance.recipes import Arguments, Recipe
 from conformance.spec import ForeignSpec, Spec, written_by
 from conformance.values import normal
@@ -57,6 +58,7 @@ class Trial:
         out: str | Recipe | Sequence[Recipe] | None = None,
         result_elements: int = 0,
     ) -> None:
+        spec = float8.spec_for(arguments, spec) if strict else spec
         self._spec, self._arguments, self._device, self._strict = spec, arguments, device, strict
         elements = sum(each.numel for each in arguments.recipes)
         is_large = elements and max(elements, result_elements) > _LARGE_ELEMENTS

@@ -91,6 +91,12 @@ def _for_float8(kind: values.Values) -> values.Values:
     return in_float8
 
 
+def spec_for(arguments: Arguments, spec: Spec) -> Spec:
+    """The spec by which one call of our own op is judged."""
+    dtype = next((each.dtype for each in arguments.recipes if each.dtype in FLOAT8), None)
+    return spec_in(dtype, spec) if dtype and stores_float8(spec) else spec
+
+
 def spec_in(dtype: torch.dtype, spec: Spec) -> Spec:
     def narrowed(result: Any) -> Any:
         if isinstance(result, Written):

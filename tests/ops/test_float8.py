@@ -136,7 +136,7 @@ def test_a_gradient_is_that_of_float32_rounded_once(name, device, request):
     case = {"dtype": dtypes.name(dtype), "layout": "contiguous", "extent": "small", "grad": True}
     drawn = subject.draw(case | {"gradient values": "normal"}, Pairwise(name))
     trial = Trial(
-        drawn.spec, drawn.arguments, torch.empty(0, device=device).device, seed=0, strict=False
+        subject.spec, drawn.arguments, torch.empty(0, device=device).device, seed=0, strict=False
     )
     frozen = {
         id(x) for x, r in zip(trial.tensors, drawn.arguments.recipes, strict=True) if r.frozen

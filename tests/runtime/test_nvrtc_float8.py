@@ -1,4 +1,4 @@
-"""The kernels that no usual call reaches compile well too: float8's, and the tanh form of GELU."""
+"""The kernels that no usual call reaches compile well too: float8's, and those of batched layers."""
 
 import pytest
 import torch
@@ -55,20 +55,21 @@ def calls():
             64,
         ),
         "conv2d_input": (conv2d_input, image.shape, filters, image, 1, 1),
-        "conv2d_weight": (conv2d_weight, image, (64, 1, 3, 3), image, 1, 1, 1, 64),
+        "conv2d_weight": (conv2d_weight, image, filters.shape, image, 1, 1),
+        "depthwise filters": (conv2d_weight, image, (64, 1, 3, 3), image, 1, 1, 1, 64),
         "scaled_mm": (kernels.scaled_mm, batch, batch.mT, scale, scale),
         "gelu_tanh": (kernels.linear_act, weights, weights, weights[:, 0], "gelu_tanh"),
     }
 
 
 def test_they_compile_with_no_loss_of_speed(request):
-    """The default depth takes the one call whose kernel has code for float8 alone."""
+    """The default depth takes one call, whose kernel has all the code that is for float8 alone."""
     is_full, jobs = Settings.of(request.config).depth == "full", {}
     with as_card(CARDS["h100"], runs_ptx=True):
         for name, (function, *arguments) in calls().items():
             if is_full or name == "depthwise":
                 call = capture(function, *arguments)
-                for variant in call.variants if is_full else [name]:
+                for variant in ["depthwise"] if "depthwise" in name else call.variants:
                     for launch in call.launches(call.default(variant)):
                         jobs[launch.kernel] = Job(
                             name, variant, launch.kernel, compilers()[-1], TARGETS["h100"]

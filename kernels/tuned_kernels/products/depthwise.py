@@ -13,10 +13,9 @@ from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.arguments import ABSENT, compound
 from tuned_kernels.runtime.layout import ceil_div, dense_strides, same_layout
 from tuned_kernels.runtime.operands import WIDEST_ACCESS, TensorInfo
-from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
+from tuned_kernels.runtime.sources import WARP, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Variant
 
-_BYTE_STORE = Path(__file__).with_name("byte_store.cuh").read_text(encoding="utf-8")
 _THREADS = 128
 # A turn is unrolled, and keeps the filter, its lines and the open rows in registers.
 _MOST_FILTER_BYTES, _MOST_SPAN, _MOST_REGISTERS = 512, 64, 240
@@ -196,8 +195,7 @@ class Depthwise(Variant[Convolution]):
             indexer.divisor(problem.group_filters),
         ]
         blocks = ceil_div(math.prod(strips.threads), _THREADS)
-        is_bytes = problem.result.dtype.itemsize == 1
-        kernel = Kernel(self.source, expression, _BYTE_STORE if is_bytes else "")
+        kernel = problem.kernel(self.source, expression)
         return [Launch(kernel, blocks, _THREADS, arguments, strips.shared_bytes)]
 
 

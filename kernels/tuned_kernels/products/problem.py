@@ -24,6 +24,7 @@ from tuning_db.rows import Setting
 
 DIRECT = Path(__file__).with_name("direct.cu")
 EXTRAS = ("alpha", "scale", "beta", "bias", "residual")
+_GUARDED_BYTES = Path(__file__).with_name("guarded_bytes.cuh").read_text(encoding="utf-8")
 _TANH_GELU = Path(__file__).with_name("tanh_gelu.cuh").read_text(encoding="utf-8")
 _TINY_TERMS, _TINY_DEPTH = 1 << 20, 512
 
@@ -192,7 +193,9 @@ class Product(Problem):
         return compound(f"Sizes<u{self.indexer.bits}>", *map(self.indexer.offset, self.sizes))
 
     def kernel(self, source: Path, expression: str, preamble: str = "") -> Kernel:
-        """One that takes the `sink`."""
+        """With the C++ that only some products need."""
+        if self.output.dtype in dtypes.FLOAT8:
+            preamble += _GUARDED_BYTES
         return Kernel(source, expression, preamble + self._own_sink)
 
     def arguments(self, splits: int = 1) -> list[Argument]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from tuned_kernels.runtime.arguments import Argument, u32
+from tuned_kernels.runtime.dtypes import FLOAT8
 from tuned_kernels.runtime.layout import ceil_div, power_of_two
 from tuned_kernels.runtime.operands import WIDEST_ACCESS, TensorInfo
 from tuned_kernels.runtime.rows import Rows
@@ -51,6 +52,8 @@ class ScanProblem(Problem):
     @property
     def pack_across(self) -> int:
         widest = self.terms.widest_pack
+        if self.terms.result in FLOAT8:
+            widest = min(widest, 8)  # The totals of more would spill.
         if self.terms.is_scaled:
             widest = min(widest, _MOST_SCALED_BYTES // self.terms.accumulator_bytes)
         return widest if self.rows.transposed().pack(self.input, self.output) >= widest else 1
