@@ -1,4 +1,4 @@
-"""The kernels that no usual call reaches compile well too: float8's, and those of batched layers."""
+"""The kernels that no usual call reaches compile well too: those of float8 and batched layers."""
 
 import pytest
 import torch

@@ -164,8 +164,8 @@ def _scaled_mm_cases(draw: Draw) -> Arguments:
     is_by_row, n = draw.flag("a scale for each row"), b.shape[-1]
     is_by_matrix = len(a.shape) + len(b.shape) > 4 and draw.flag("a scale for each matrix")
     scales = []
-    for name, side, shape in (("scale_a", a, (a.shape[-2], 1)), ("scale_b", b, (1, n))):
-        shape = shape if is_by_row else (1, 1) if is_by_matrix else ()
+    for name, side, by_row in (("scale_a", a, (a.shape[-2], 1)), ("scale_b", b, (1, n))):
+        shape = by_row if is_by_row else (1, 1) if is_by_matrix else ()
         batch = side.shape[:-2] if is_by_matrix else ()
         scales.append(draw.tensor(name, (*batch, *shape), torch.float32, kind))
     dtype = draw.choice("out_dtype", (torch.bfloat16, torch.float16, torch.float32))
