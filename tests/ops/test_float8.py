@@ -124,14 +124,18 @@ def test_a_gradient_is_summed_over_a_broadcast_before_it_is_rounded(device):
     assert scale.grad.item() == 0
 
 
-_DIFFERENTIATED = [n for n in OPERATIONS if stores_float8(own_spec(n)) and has_checked_gradient(n)]
+def pytest_generate_tests(metafunc):
+    if "name" in metafunc.fixturenames:
+        names = ["softmax", "var", "conv1d"]
+        if Settings.of(metafunc.config).depth == "full":
+            names = [
+                n for n in OPERATIONS if stores_float8(own_spec(n)) and has_checked_gradient(n)
+            ]
+        metafunc.parametrize("name", names)
 
 
-@pytest.mark.parametrize("name", _DIFFERENTIATED)
-def test_a_gradient_is_that_of_float32_rounded_once(name, device, request):
+def test_a_gradient_is_that_of_float32_rounded_once(name, device):
     """The float32 gradients have cases of their own."""
-    if Settings.of(request.config).depth != "full" and name not in ("softmax", "var", "conv1d"):
-        pytest.skip("it runs at full depth")
     subject, dtype = make_subject(OPERATIONS[name]), dtypes.FLOAT8[len(name) % 2]
     case = {"dtype": dtypes.name(dtype), "layout": "contiguous", "extent": "small", "grad": True}
     drawn = subject.draw(case | {"gradient values": "normal"}, Pairwise(name))
