@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,8 +14,10 @@ from conformance.engine.forcing import ForcedConfig
 from conformance.engine.gradient_cases import Backward
 from conformance.engine.reproducer import Reproducer
 from conformance.engine.trial import OUT_KINDS
+from conformance.oracles import float8
 from conformance.recipes import Arguments
 from conformance.spec import Invalid, Spec, suggest
+from tuned_kernels.runtime import dtypes as types
 from tuned_kernels.runtime.registry import is_operation
 from tuned_kernels.tuning.only import Only, signature_of
 
@@ -64,10 +66,25 @@ class Subject:
         own = getattr(self.function, "__name__", self.spec.name)
         return self.spec.name if self.is_ours else str(own)
 
+    @cached_property
+    def float8_dtypes(self) -> tuple[torch.dtype, ...]:
+        """Those that our op takes besides its spec's. A case or a claim must ask for them."""
+        return types.FLOAT8 if self.is_ours and float8.stores_float8(self.spec) else ()
+
     def draw(self, given: Case, pick: Picker = first_option) -> Drawn:
         # float32 is the simplest: a fault that survives shrinking to it is not about precision.
         dtypes = sorted(self.dtypes, key=lambda dtype: dtype is not torch.float32)
+        dtypes += [
+            x for x in self.float8_dtypes if types.name(x) == given.get("dtype") and x not in dtypes
+        ]
         draw = Draw(given, dtypes, extended=self.is_ours, pick=pick)
+        if (narrow := draw.dtype) not in self.float8_dtypes:
+            return self._drawn(draw, given)
+        draw.dtype, draw.dtypes = float8.STAND_IN, tuple(self.spec.dtypes)
+        drawn = self._drawn(draw, given)
+        return replace(drawn, arguments=float8.arguments_in(narrow, drawn.arguments))
+
+    def _drawn(self, draw: Draw, given: Case) -> Drawn:
         carried = {name: given[name] for name in CARRIED if name in given}
         if self.forced:
             carried["forced"] = tuple(self.forced)

@@ -13,7 +13,7 @@ from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.arguments import ABSENT, compound
 from tuned_kernels.runtime.layout import ceil_div, dense_strides, same_layout
 from tuned_kernels.runtime.operands import WIDEST_ACCESS, TensorInfo
-from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
+from tuned_kernels.runtime.sources import WARP, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Variant
 
 _THREADS = 128
@@ -81,14 +81,15 @@ class _Strips:
 
     @property
     def can_be_staged(self) -> bool:
-        """A block then has whole planes, in eights, which keeps them aligned."""
+        """A block then has whole planes, in eights or sixteens, which keeps them aligned."""
         problem = self.problem
+        planes = max(WIDEST_ACCESS // problem.image.dtype.itemsize, 8)
         return (
             not self.is_channels_last
             and problem.group_filters == 1
             and problem.indexer.bits == 32
             and all(map(_is_dense, (problem.image, problem.result)))
-            and _THREADS % (8 * math.prod(self.threads[:2])) == 0
+            and _THREADS % (planes * math.prod(self.threads[:2])) == 0
             and self.shared_bytes <= problem.card.shared_bytes // 3
         )
 
@@ -194,7 +195,7 @@ class Depthwise(Variant[Convolution]):
             indexer.divisor(problem.group_filters),
         ]
         blocks = ceil_div(math.prod(strips.threads), _THREADS)
-        kernel = Kernel(self.source, expression)
+        kernel = problem.kernel(self.source, expression)
         return [Launch(kernel, blocks, _THREADS, arguments, strips.shared_bytes)]
 
 
