@@ -55,10 +55,14 @@ class Subject:
     grad: bool = False
     forced: ForcedConfig | None = None
 
+    @property
+    def as_given(self) -> Callable[..., Any]:
+        """`function` also uses the result, if the spec says how."""
+        return vars(self.function)["__wrapped__"] if self.spec.used else self.function
+
     @cached_property
     def is_ours(self) -> bool:
-        function = vars(self.function)["__wrapped__"] if self.spec.used else self.function
-        return is_operation(function, self.spec.name)
+        return is_operation(self.as_given, self.spec.name)
 
     @property
     def name(self) -> str:

@@ -81,7 +81,8 @@ def load_module(name: str, file: str) -> ModuleType:
 
 def _find_ours(name: str) -> Subject:
     if DECLARED[name].is_internal:  # The package does not export it.
-        reproducer = Reproducer((f"from {OPERATIONS[name].__module__} import {name}",), (name,))
+        module, own = OPERATIONS[name].__module__, name.rpartition(".")[2]
+        reproducer = Reproducer((f"from {module} import {own}",), (own,))
     else:
         reproducer = Reproducer(("import tuned_kernels as kernels",), (f"kernels.{name}",))
     return replace(make_subject(OPERATIONS[name]), reproducer=reproducer)

@@ -161,4 +161,4 @@ def test_the_reproducer_of_each_of_our_ops_names_it():
     for locator in our_kernels().values():
         subject, names = locator.find(*locator.names), {}
         exec("\n".join(subject.reproducer.imports), names)
-        assert eval(subject.reproducer.arguments[0], names) is subject.function
+        assert eval(subject.reproducer.arguments[0], names) is subject.as_given
