@@ -209,3 +209,14 @@ def test_a_key_that_few_drawn_cases_share_still_gets_many(tmp_path):
     assert len(cases) >= 30
     options = make_subject(kernels.where).draw({}).draw.options["values"]
     assert {case["values"] for case in cases} == set(options)
+
+
+def test_a_float8_winner_meets_float8_cases(tmp_path):
+    x = torch.ones(8, 64).to(torch.float8_e4m3fn)
+    with kernels.record(path := tmp_path / "calls.jsonl"):
+        kernels.softmax(x, -1)
+    (entry,), call = sources.read(path, Catalog(None)), capture(kernels.softmax, x, -1)
+    variant = next(iter(call.op.variants))
+    forced = ForcedConfig("softmax", variant, dict(call.default(variant).config))
+    candidate = Candidate.of(None, entry, forced, Scope.lent_from(call.key, entry))
+    assert x.dtype in candidate.subject().dtypes

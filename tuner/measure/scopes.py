@@ -122,7 +122,8 @@ class Candidate(NamedTuple):
             # Whether a later step runs the configuration is known only once the case has run.
             return call.op.name != self.op or (self.scope.holds(call.key) and forced.takes(call))
 
-        fitting = [each for each in whole.dtypes if each.itemsize in self.scope.widths]
+        offered = (*whole.dtypes, *whole.float8_dtypes)
+        fitting = [each for each in offered if each.itemsize in self.scope.widths]
         return replace(subject, only=is_served, dtypes=fitting or whole.dtypes)
 
     def siblings(self) -> Iterator[Candidate]:
