@@ -85,3 +85,11 @@ def test_a_loss_has_the_key_that_its_recorded_call_is_tuned_under(device, reduct
     with torch.autocast(device.type, torch.bfloat16):
         key = capture(*call, reduction=reduction).key
     assert key == capture(*call, reduction=reduction).key
+
+
+def test_a_batch_of_layers_adds_a_float32_residual(device):
+    torch.manual_seed(0)
+    x, weight, residual = torch.randn(3, 2, 8, 8, device=device)
+    with torch.autocast(device.type, torch.bfloat16):
+        got, right = kernels.linear_residual(x, weight, residual), x @ weight.mT + residual
+    torch.testing.assert_close(got, right, rtol=2e-2, atol=2e-2)

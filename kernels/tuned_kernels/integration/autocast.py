@@ -13,7 +13,7 @@ from torch import Tensor
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels._torch_compat import tree_map
 from tuned_kernels.elementwise import add, cast
-from tuned_kernels.products import linear
+from tuned_kernels.products import linear, linear_act
 from tuned_kernels.rows import layer_norm, rms_norm
 from tuned_kernels.runtime.declaration import Declaration
 from tuned_kernels.runtime.observing import Arguments, restated
@@ -47,6 +47,8 @@ _KEYS = {"cuda": "AutocastCUDA", "cpu": "AutocastCPU"}
 def _linear_and_add(x: Tensor, weight: Tensor, residual: Any, bias: Any, precision: str) -> Any:
     if getattr(residual, "dtype", None) is torch.get_autocast_dtype(x.device.type):
         return None
+    if weight.ndim > 2:
+        return lambda: add(linear_act(x, weight, bias, None), residual)
     return lambda: add(linear(x, weight, bias), residual)
 
 
