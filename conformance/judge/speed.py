@@ -75,6 +75,10 @@ class Switches(NamedTuple):
         if self.matmul_precision:
             torch.set_float32_matmul_precision(self.matmul_precision)
         for (owner, name), value in self.flags.items():
+            # Importing PyTorch's test utilities forbids setting cuDNN's, even to what they are.
+            with suppress(RuntimeError):
+                if attrgetter(f"{owner}.{name}")(torch.backends) == value:
+                    continue
             setattr(attrgetter(owner)(torch.backends), name, value)
 
 
