@@ -154,6 +154,7 @@ def install(monkeypatch, capability=(9, 0), version=None, name="a test card"):
         "device_count": 1,
         "current_device": 0,
         "set_device": None,
+        "is_current_stream_capturing": False,
         "get_device_name": name,
         "get_device_properties": properties,
     }.items():
