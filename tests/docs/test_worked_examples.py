@@ -79,7 +79,7 @@ def test_an_op_needs_only_its_declaration_its_spec_and_its_kernel(python, tmp_pa
     exports = (copy / "kernels/tuned_kernels/__init__.py").read_text()
     assert all(f'    "{name}",\n' in exports for name in ("hardsigmoid", "deltas"))
     page = (copy / "docs/reference/ops/elementwise.md").read_text(encoding="utf-8")
-    assert re.search(r"`hardsigmoid`.* \| floats \| yes \| yes \|", page)
+    assert re.search(r"`hardsigmoid`.* \| floats, float8 \| yes \| yes \|", page)
 
     options = "-v", "--op", "hardsigmoid", "--op", "deltas"
     output = python("-m", "conformance", *options, PYTHONPATH=paths).stdout

@@ -19,7 +19,10 @@ from tuned_kernels.runtime.registry import OPERATIONS
 pytestmark = pytest.mark.slow
 
 # An argument of theirs states a size, or the result's rank or side depends on one.
-_GIVEN_SIZES = ("_norm", "_norm_backward", "conv1d", "conv2d", "gather_nd", "squareform", "_banded")
+_GIVEN_SIZES = (
+    *("_norm", "_norm_backward", "conv1d", "conv2d", "conv2d_input", "conv2d_weight"),
+    *("gather_nd", "squareform", "_banded"),
+)
 # A graph's dtypes are fixed, and a negative eigenvalue would make these results complex.
 _FEATURES = {name: {"negative": False} for name in ("linalg.sqrtm", "linalg.logm")}
 
