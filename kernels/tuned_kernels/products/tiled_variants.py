@@ -81,6 +81,9 @@ class _Staged(Tiled):
             rows * tiling.depth // (threads * side.pack) * (4 if side.pack > 1 else 1)
             for rows, side in zip((tiling.rows, tiling.columns), problem.sides, strict=True)
         )
+        if problem.border and problem.sides[1].pack == 1:
+            # A long run of gathered loads keeps its addresses in registers too.
+            held += max(tiling.columns * tiling.depth // threads - 16, 0)
         registers = self._total_registers(problem, config) + max(self.other_registers + held, 64)
         blocks = resident_threads(registers) // threads
         typed, settings = problem.arguments(tiling.splits), map(config.get, _SIDES)
