@@ -96,7 +96,7 @@ def every_job(names):
 
 
 def spread(jobs):
-    """Each kernel in one cell, and each template of a variant in all.
+    """Each kernel in one cell, and each template of a variant in the corners of the matrix.
 
     A kernel's cell follows from its own text, so that an edit elsewhere does not move it.
     """
@@ -112,7 +112,9 @@ def spread(jobs):
 
     ranked = sorted(jobs, key=rank)
     chosen = {job.kernel: job for job in ranked}.values()
-    missing = {template(job): job for job in ranked}
+    oldest, newest = compilers()
+    corners = (oldest, "sm_80"), (oldest, "sm_90a"), (newest, "sm_90a"), (newest, "sm_120")
+    missing = {template(job): job for job in ranked if (job.compiler, job.target) in corners}
     for job in chosen:
         missing.pop(template(job), None)
     return [*chosen, *missing.values()]

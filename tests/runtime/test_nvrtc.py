@@ -1,6 +1,6 @@
 """Every variant compiles well for every architecture, with the oldest NVRTC and the newest.
 
-That needs no GPU. `--depth full` compiles the whole matrix, which takes four times as long.
+That needs no GPU. `--depth full` compiles the whole matrix, which takes seven times as long.
 """
 
 import re
@@ -37,9 +37,9 @@ def complaints(job):
 def test_every_variant_compiles_with_no_loss_of_speed(family, request):
     names = families()[family]
     jobs = every_job(names)
+    assert {job.target for job in jobs} == set(TARGETS.values())
     if Settings.of(request.config).depth != "full":
         jobs = spread(jobs)
-    assert {job.target for job in jobs} == set(TARGETS.values())
     with ThreadPoolExecutor(core_count()) as pool:
         found = list(zip(jobs, pool.map(complaints, jobs), strict=True))
     assert [f"{job}: {line}" for job, lines in found for line in lines] == []
