@@ -29,6 +29,7 @@ ON_GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
 BATCH, TOKENS = (8, 2048) if ON_GPU else (2, 8)
 ROUNDS, CALLS_PER_ROUND = (9, 3) if ON_GPU else (1, 1)
+SETTLING_CALLS = 2048  # With no removal.
 
 
 def make_llama():
@@ -106,13 +107,31 @@ def wait():
         torch.cuda.synchronize()
 
 
+def settle(routed, step):
+    """`enable` watches some steps before it removes the overrides that do not pay."""
+
+    def seen():
+        return sum(each.total() for each in (routed.calls, *routed.declined.values()))
+
+    settled_at = 0
+    while seen() < settled_at + SETTLING_CALLS:
+        calls, removed = seen(), routed.removed
+        step()
+        if seen() == calls:
+            return
+        if routed.removed != removed:
+            settled_at = seen()
+
+
 def measure(ways, finish):
     """Each way's median milliseconds, peak GiB and distance from eager's result, by turns."""
     times, found = {name: [] for name in ways}, {}
     expected = stepped(ways["eager"][0], finish).float().cpu()
     for round_number in range(1 + ROUNDS):
         for name, (forward, setting) in ways.items():
-            with setting():
+            with setting() as routed:
+                if routed and ON_GPU:
+                    settle(routed, partial(stepped, forward, finish))
                 if ON_GPU:
                     torch.cuda.reset_peak_memory_stats()
                 result = stepped(forward, finish)

@@ -14,7 +14,6 @@ from conformance.judge.command import judge
 from conformance.oracles.float8 import stores_float8
 from conformance.spec import family_of, find_spec
 from tuned_kernels.gradients import has_gradient
-from tuned_kernels.integration.override import cost_model
 from tuned_kernels.integration.override.routes import routes
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.cards import CARDS
@@ -141,20 +140,6 @@ def shipped_rows() -> str:
     return markdown(("GPU", "shipped rows", "of those, measured on today's kernels"), rows)
 
 
-def enable_costs() -> str:
-    constants = {
-        "the host's time for a call in a model": f"{cost_model.CALL_US:g} µs",
-        "the time that an override adds to a call, except to a product that we run": (
-            f"{cost_model.OVERRIDE_US:g} µs"
-        ),
-        "the speed of an untuned kernel that memory bounds": (
-            f"{cost_model.BYTES_PER_US / 1e6:g} TB/s"
-        ),
-        "the speed of an untuned product": f"{2 * cost_model.PRODUCTS_PER_US / 1e6:g} TFLOP/s",
-    }
-    return markdown(("constant", "value"), constants.items())
-
-
 def pytest_options() -> str:
     rows = []
     for name, option in pytest_tuned_kernels.OPTIONS.items():
@@ -186,6 +171,6 @@ TABLES: dict[str, Callable[..., str]] = {
     each.__name__: each
     for each in (
         *(operations, families, variants, crossed, cards, file_limits, shipped_rows),
-        *(space_limits, enable_costs, pytest_options, commands, judge_command),
+        *(space_limits, pytest_options, commands, judge_command),
     )
 }

@@ -104,6 +104,7 @@ cuda_sleep = _bind("torch.cuda:_sleep")
 # Autograd and autocast.
 any_requires_grad = _bind("torch:_C._any_requires_grad")
 set_grad_enabled = _bind("torch:_C._set_grad_enabled")
+current_graph_task = _bind("torch:_C._current_graph_task_id")  # -1 outside a backward pass.
 get_creation_meta = _bind("torch:_C._autograd._get_creation_meta")
 AutoDispatchBelowAutograd = _bind("torch:_C._AutoDispatchBelowAutograd")
 NAMES.append("torch.autograd.forward_ad:_current_level")

@@ -11,7 +11,8 @@ from calls import trials
 from torch.utils.flop_counter import FlopCounterMode
 
 import tuned_kernels as kernels
-from tuned_kernels.integration.override import cost_model, decisions, routing
+from tuned_kernels.integration.override import cost_model, decisions, routing, timing
+from tuned_kernels.integration.override.meter import Meter
 from tuned_kernels.integration.override.routes import routes
 from tuned_kernels.runtime.backends.devices import backend_for
 from tuned_kernels.runtime.op import Op
@@ -30,11 +31,7 @@ def _left_off():
 @pytest.fixture
 def eager(device, monkeypatch):
     """Takes every call that it can, on either device."""
-    monkeypatch.setattr("tuned_kernels.integration.override.kernel._has_large", lambda args: True)
-    estimated = SimpleNamespace(reason=None)
-    monkeypatch.setattr(
-        "tuned_kernels.integration.override.decisions.estimate_for", lambda call: estimated
-    )
+    monkeypatch.setattr(routing, "_meters", {})
     return lambda **options: kernels.enable(device=device, **options)
 
 
@@ -234,9 +231,7 @@ def test_a_call_is_taken_only_where_we_are_not_slower(
         monkeypatch.setattr(
             dispatch, "chosen_row", lambda *call: (Choice(variant, {}, "tuned"), row)
         )
-    found = cost_model.estimate_for(
-        capture(getattr(kernels, op), *torch.empty(2, side, side))
-    ).reason
+    found = cost_model.reason_to_decline(capture(getattr(kernels, op), *torch.empty(2, side, side)))
     assert found is None if reason is None else reason in found
 
 
@@ -249,28 +244,17 @@ def test_an_untuned_product_is_taken_if_a_neighbour_won_clearly(
 ):
     lent = Choice("registers", {}, source), SimpleNamespace(time_us=time_us, torch_us=10.0)
     monkeypatch.setattr(dispatch, "chosen_row", lambda *call: lent)
-    estimated = cost_model.estimate_for(capture(kernels.mm, *torch.empty(2, 1024, 1024)))
-    assert (estimated.reason is None) == is_taken
+    reason = cost_model.reason_to_decline(capture(kernels.mm, *torch.empty(2, 1024, 1024)))
+    assert (reason is None) == is_taken
 
 
-def _gains(folder, *calls):
-    def line(op, side, count):
+def test_a_workload_gains_only_by_ops_that_have_a_large_call(tmp_path):
+    def line(op, side):
         args = {"input": {"shape": [side, side], "dtype": "float32"}, "dim": 1}
-        return json.dumps({"op": op, "args": args, "count": count}) + "\n"
+        return json.dumps({"op": op, "args": args}) + "\n"
 
-    (path := folder / "calls.jsonl").write_text("".join(line(*each) for each in calls))
-    return cost_model.gains(path, torch.device("cpu"))
-
-
-def test_many_small_calls_outweigh_one_large(tmp_path):
-    calls = ("softmax", 4096, 200), ("log_softmax", 4096, 1), ("log_softmax", 8, 150)
-    gains = _gains(tmp_path, *calls)
-    assert gains["softmax"] > 0 > gains["log_softmax"]
-
-
-def test_a_step_that_waits_on_the_host_registers_less(tmp_path):
-    few, many = (_gains(tmp_path, ("softmax", 4096, 4), ("sum", 8, n)) for n in (1, 1000))
-    assert few["softmax"] > 0 > many["softmax"]
+    (path := tmp_path / "calls.jsonl").write_text(line("softmax", 4096) + line("log_softmax", 8))
+    assert cost_model.may_gain(path, torch.device("cpu"), takes_all=False) == {"softmax"}
 
 
 @pytest.mark.gpu
@@ -284,16 +268,11 @@ def test_a_vendor_variant_goes_to_pytorch_s_own_kernel(eager, monkeypatch):
 
 
 @pytest.fixture
-def declining(device):
+def declining(device, monkeypatch):
     """Declines every call as too small, as a GPU does most."""
-
-    def enable():
-        routed = kernels.enable(device=device)
-        for override in routing._overrides.values():
-            override.decider.takes_all = False
-        return routed
-
-    return enable
+    monkeypatch.setattr(routing, "_meters", {device.type.upper(): Meter(routing._remove)})
+    monkeypatch.setattr(timing, "may_time", lambda: False)
+    return lambda: kernels.enable(device=device)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float64, torch.uint8, torch.int64])
@@ -355,13 +334,9 @@ def test_preload_builds_every_kernel_that_the_step_does(device, monkeypatch, tmp
     assert not _recorded(again)
 
 
-def test_an_op_that_cannot_be_routed_takes_none_of_the_host_s_spare_time(tmp_path):
-    assert _gains(tmp_path, ("logsumexp", 4096, 4), ("softmax", 4096, 4)).keys() == {"softmax"}
-
-
 def test_a_large_result_of_small_arguments_is_not_counted_on():
     call = capture(kernels.mul, torch.empty(1024, 1), torch.empty(1024))
-    assert cost_model.estimate_for(call).reason == cost_model.SMALL
+    assert cost_model.reason_to_decline(call) == cost_model.SMALL
 
 
 def test_a_call_with_a_tangent_does_not_decide_for_later_ones(device, eager):
@@ -463,16 +438,17 @@ def test_a_fast_path_follows_pytorch_s_flags(device, eager):
     assert not torch.equal(rounded, exact)
 
 
-def test_preload_makes_routed_calls_ask_the_database_again(device, eager, monkeypatch, tmp_path):
+def test_preload_makes_routed_calls_ask_the_database_again(
+    device, declining, monkeypatch, tmp_path
+):
     x = torch.ones(3, device=device)
     with kernels.record(path := tmp_path / "calls.jsonl"):
         kernels.exp(x)
-    with eager() as routed:
+    monkeypatch.setattr("tuned_kernels.integration.override.kernel._has_large", lambda args: True)
+    monkeypatch.setattr(decisions, "reason_to_decline", lambda call: None)
+    with declining() as routed:
         x.exp()
-        slower = SimpleNamespace(reason="it is slower")
-        monkeypatch.setattr(decisions, "estimate_for", lambda call: slower)
-        for override in routing._overrides.values():
-            override.decider.takes_all = False
+        monkeypatch.setattr(decisions, "reason_to_decline", lambda call: "it is slower")
         x.exp()
         kernels.preload(path, device)
         x.exp()

@@ -6,7 +6,8 @@ It is the default wherever our kernel is not known to be as fast, and it takes p
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -24,11 +25,20 @@ class _Delegating(threading.local):
     is_under_way = False
 
     def __call__(self, delegate: Delegate, operands: tuple[Any, ...], out: Any) -> Any:
-        self.is_under_way = True
+        was_under_way, self.is_under_way = self.is_under_way, True
         try:
             return delegate(operands, out)
         finally:
-            self.is_under_way = False
+            self.is_under_way = was_under_way
+
+    @contextmanager
+    def to_pytorch(self) -> Iterator[None]:
+        """The same for a block, where the host's time matters less."""
+        was_under_way, self.is_under_way = self.is_under_way, True
+        try:
+            yield
+        finally:
+            self.is_under_way = was_under_way
 
 
 delegating = _Delegating()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels.integration.override.cost_model import LEAST_BYTES, SMALL
 from tuned_kernels.integration.override.decisions import Decider, leading_shape
+from tuned_kernels.integration.override.meter import Cost, Meter
 from tuned_kernels.integration.override.routes import Route
 from tuned_kernels.runtime import observing, public
 from tuned_kernels.runtime.vendor import delegating
@@ -39,16 +41,23 @@ class Report(Protocol):
 
     def note(self, op: str, reason: str | None) -> None: ...
 
+    def note_removed(self, op: str) -> None: ...
+
     def disable(self) -> None: ...
 
 
 class Override:
-    """It is registered until `remove`. Each of `reports` is told of every call."""
+    """It is registered until `remove`. Each of `reports` is told of every call.
 
-    def __init__(self, route: Route, overload: Any, key: str) -> None:
+    With no `meter` it takes every call that it can, however slow that is.
+    """
+
+    def __init__(self, route: Route, overload: Any, key: str, meter: Meter | None) -> None:
         self.reports: tuple[Report, ...] = ()
-        self.decider = Decider(route, takes_all=key == "CPU")
-        self._name, self._overload = route.name, overload
+        self.decider = Decider(route, overload, self._pytorchs, meter)
+        self.name, self._overload, self._key = route.name, overload, key
+        self._meter, self._small = meter, Cost(route.name)
+        self._is_removed = False
         self._saved = torch.library.get_kernel(overload, key)
         # No key lies below a device's, so each call need not pay to be told its own set.
         self._keyset = compat.DispatchKeySet(getattr(_Key, key))
@@ -65,32 +74,46 @@ class Override:
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             self._library.impl(overload, self.kernel, key, allow_override=True)
 
-    def remove(self) -> None:
+    def remove(self) -> object:
+        """Gives the kernel, which must be kept for as long as a call of it is under way."""
+        kernel = torch.library.get_kernel(self._overload, self._key)
         compat.destroy_library(self._library)
+        self._is_removed = True
+        return kernel
 
     @public.never_compiled
     def kernel(self, *args: Any, **kwargs: Any) -> Any:
-        if not delegating.is_under_way:
-            if (fast_paths := self.decider.fast_paths) and not observing.observers:
-                for fast_path in fast_paths.get(leading_shape(args), ()):
-                    if (result := fast_path(args, kwargs)) is not None:
-                        for report in self.reports:
-                            report.calls[self._name] += 1
-                        return result
-            if self.decider.takes_all or observing.observers or _has_large(args):
-                reason, result = self.decider.attempt(args, kwargs)
-            else:
-                reason = SMALL
-            for report in self.reports:
-                report.note(self._name, reason)
-            if reason is None:
-                return result
+        if delegating.is_under_way:
+            return self._pytorchs(args, kwargs)
+        if meter := None if observing.observers else self._meter:
+            meter.arrive(args)
+            if self._is_removed:
+                return self._pytorchs(args, kwargs)
+        if (fast_paths := self.decider.fast_paths) and not observing.observers:
+            for fast_path, cost in fast_paths.get(leading_shape(args), ()):
+                if (result := fast_path(args, kwargs)) is not None:
+                    for report in self.reports:
+                        report.calls[self.name] += 1
+                    if meter:
+                        meter.note(cost)
+                    return result
+        if not meter or _has_large(args):
+            reason, result, cost = self.decider.attempt(args, kwargs)
+        else:
+            reason, cost = SMALL, self._small
+        for report in self.reports:
+            report.note(self.name, reason)
+        if meter:
+            meter.note(cost)
+        return result if reason is None else self._pytorchs(args, kwargs)
+
+    def _pytorchs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         for place in self._tensor_places:
             if place < len(args) and not isinstance(args[place], Tensor):
                 return self._with_numbers(args, kwargs)
         return self._saved.call_boxed(self._keyset, *args, **kwargs)
 
-    def _with_numbers(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _with_numbers(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """The saved kernel takes no Python number for a tensor, as the 2 of `x * 2` arrives."""
         if self._takes_numbers:
             try:  # This kernel calls the op's `out=` form, which we leave alone.
@@ -99,7 +122,7 @@ class Override:
                 pass
         places = [place for place in self._tensor_places if place < len(args)]
         # A tensor promotes otherwise than a number, so it gets the dtype that the op computes in.
-        is_promoted = len(places) > 1 and self._name != "copy_"
+        is_promoted = len(places) > 1 and self.name != "copy_"
         dtype = torch.result_type(args[places[-2]], args[places[-1]]) if is_promoted else None
         boxed = [
             _boxed(each, dtype) if place in places and not isinstance(each, Tensor) else each
@@ -112,11 +135,8 @@ def _boxed(number: Any, dtype: torch.dtype | None) -> Tensor:
     widest = torch.uint64 if type(number) is int and number >= 2**63 else _WIDEST[type(number)]
     exact = torch.tensor(number, dtype=widest, device="cpu")
     # A plain cast would come back to us, as a `copy_` that the program did not make.
-    was_delegating, delegating.is_under_way = delegating.is_under_way, True
-    try:
+    with delegating.to_pytorch():
         return exact.to(dtype or widest)
-    finally:
-        delegating.is_under_way = was_delegating
 
 
 def _has_large(args: Any) -> bool:
