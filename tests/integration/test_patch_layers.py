@@ -123,6 +123,19 @@ def test_a_swap_follows_later_changes_to_its_layer(device):
     assert ran == {"rms_norm": 1}
 
 
+GAIN = 1
+
+
+def test_a_swap_follows_a_global_and_a_new_forward_of_its_class(device, monkeypatch):
+    norm, x = Norm(lambda s, x: GAIN * plain(s, x)), torch.randn(3, WIDTH, device=device)
+    assert patched_and_same(norm, device)[1]
+    with monkeypatch.context() as change:
+        change.setitem(globals(), "GAIN", 2)
+        torch.testing.assert_close(norm(x), 2 * plain(norm, x))
+    monkeypatch.setattr(Norm, "forward", lambda self, x: x)
+    assert norm(x) is x
+
+
 @pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_the_result_has_the_dtype_that_the_layer_gives(weights, autocast, device):
@@ -309,6 +322,14 @@ def test_rope_is_swapped_in_one_instance_under_its_decorator(turned, form, devic
         monkeypatch.setitem(globals(), "turn", lambda x, cos, sin: x)
         assert torch.equal(model(*inputs), inputs[0] + 1)
     assert ran == {f"rope{form}": 1}
+
+
+def test_a_rotation_keeps_an_order_that_a_later_view_needs(device):
+    x, angles = torch.randn(2, 5, 3, 16, device=device), torch.randn(1, 5, 16, device=device)
+    for model in (Rotary(), Interleaved()):
+        right = model(x.transpose(1, 2), angles)
+        assert kernels.patch(model, device=device).swapped
+        assert model(x.transpose(1, 2), angles).stride() == right.stride()
 
 
 class ByPairs(nn.Module):

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from ops_run import ops_run
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import tuned_kernels as kernels
 
@@ -41,6 +42,16 @@ def written_after_a_copy(logits, target):
     return flat(scaled, target)
 
 
+def written_between_functions(logits, target):
+    before = Doubled.apply(logits)
+    logits.mul_(before.sigmoid().mean())
+    return flat(before + Doubled.apply(logits), target)
+
+
+def in_a_checkpoint(logits, target):
+    return checkpoint(flat, logits, target, use_reentrant=False) + logits.mean()
+
+
 FUSED = {
     "plain": flat,
     "as float": lambda x, t: flat(x.float(), t, reduction="sum", ignore_index=3),
@@ -65,6 +76,10 @@ COMPUTED = {
     "in a list": lambda x, t: torch.cat([x, x]).square().mean(),
     "through a view": written_through_a_view,
     "after a copy": written_after_a_copy,
+    "before an ellipsis": lambda x, t: flat(x[:, :, :3, ...], t % 3),
+    "in a function and beside it": lambda x, t: flat(Doubled.apply(x) + x.sin(), t),
+    "between functions": written_between_functions,
+    "in a checkpoint": in_a_checkpoint,
 }
 
 
@@ -143,3 +158,53 @@ def test_the_loss_is_swapped_where_products_may_use_tf32(device, request):
     request.addfinalizer(partial(setattr, settings, "fp32_precision", settings.fp32_precision))
     settings.fp32_precision = "tf32"
     assert kernels.patch(nn.Linear(WIDTH, CLASSES), device=device).swapped == {"loss": 1}
+
+
+def test_a_write_that_the_logits_cannot_follow_is_an_error(heads):
+    _, patched, x, target = heads
+    logits = patched(x)
+    logits[0].mul_(2)
+    with pytest.raises(RuntimeError, match="written in place"):
+        flat(Doubled.apply(logits), target).backward()
+
+    logits = patched(x)
+    with torch._C.DisableTorchFunctionSubclass():  # As TorchScript calls it.
+        logits.mul_(2)
+    with pytest.raises(RuntimeError, match="written in place"):
+        flat(logits, target)
+
+
+def test_another_subclass_keeps_its_type_beside_the_logits(heads):
+    _, patched, x, _ = heads
+    tagged = type("Tagged", (torch.Tensor,), {})
+    assert type(patched(x) + x.new_ones(CLASSES).as_subclass(tagged)) is tagged
+
+
+def test_a_last_layer_inside_a_checkpoint_gives_the_same(heads):
+    own, patched, x, _ = heads
+
+    def gradient(head):
+        def loss(x):
+            return checkpoint(torch.square, head(x), use_reentrant=False).mean()
+
+        return torch.autograd.grad(checkpoint(loss, x, use_reentrant=False), x)
+
+    torch.testing.assert_close(gradient(patched), gradient(own))
+
+
+def test_a_parametrised_layer_can_be_copied_and_unpatched(heads):
+    own, patched, x, _ = heads
+    nn.utils.parametrizations.weight_norm(patched)
+    torch.testing.assert_close(copy.deepcopy(patched)(x), own(x))
+    kernels.unpatch(patched)
+    nn.utils.parametrize.remove_parametrizations(patched, "weight")
+    kernels.unpatch(patched)
+    assert type(patched) is nn.Linear
+
+
+def test_a_model_may_decline_to_name_its_last_layer(device):
+    class Headless(nn.Module):
+        def get_output_embeddings(self):
+            raise NotImplementedError
+
+    assert not kernels.patch(Headless(), device=device).swapped

@@ -152,6 +152,22 @@ def bound_in_one_branch(self, x):
     return x
 
 
+def taken_in_one_branch(self, x):
+    y = self.bn(x)
+    if self.twice:
+        x = self.relu(y)
+    z = self.other(x)
+    if self.twice:
+        x = z + x
+    return x
+
+
+def statistics_are_read(self, x):
+    y = self.bn(x)
+    has_grown = self.bn.running_mean > 0
+    return self.relu(y) + has_grown
+
+
 def captured(self, x):
     y = self.bn(x)
 
@@ -194,6 +210,8 @@ FORWARDS = {
     broadcast: ["batch"],
     one_norm_twice: ["batch", "batch+"],
     bound_in_one_branch: ["batch"],
+    taken_in_one_branch: ["batch relu", "batch+"],
+    statistics_are_read: ["batch"],
     captured: ["batch"],
     in_another_mode: ["batch"],
     a_term_is_written: ["layer_norm"],
@@ -274,3 +292,46 @@ def test_a_forward_whose_file_has_changed_is_left_alone(device, tmp_path):
     path.write_text(text.replace("2)", "4)"))
     report = kernels.patch(module.GroupNorm(), device=device)
     assert (report.swapped, list(report.left)) == ({}, ["group_norm"])
+
+
+SEEN = []
+
+
+class Tap(nn.Module):
+    def forward(self, x):
+        SEEN.append(x)
+        return x
+
+
+def test_a_layer_with_an_effect_elsewhere_is_neither_probed_nor_skipped(device):
+    SEEN.clear()
+    model = patched(nn.Sequential(nn.BatchNorm2d(4), Tap()), device)
+    assert not SEEN
+    results = [model(torch.randn(SHAPE, device=device)) for _ in range(2)]
+    assert list(map(id, SEEN)) == list(map(id, results))
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script:DeprecationWarning")
+@pytest.mark.parametrize(
+    ("convert", "calls"), [(torch.fx.symbolic_trace, ["batch"]), (torch.jit.script, [])]
+)
+def test_a_patched_model_can_be_traced_and_scripted(convert, calls, blocks, device):
+    own, model = (convert(each.stack) for each in copy.deepcopy(blocks[nested]))
+    assert fused_calls(own, model, device) == calls
+
+
+class StaticGroupNorm(nn.Module):
+    @staticmethod
+    def forward(x):
+        return F.group_norm(x, 2)
+
+
+class FinalGroupNorm(nn.GroupNorm):
+    def __init_subclass__(cls):
+        raise TypeError("it is final")
+
+
+def test_a_class_that_cannot_hold_a_swap_is_left_alone(device):
+    layers = StaticGroupNorm(), FinalGroupNorm(2, 4), nn.LazyBatchNorm2d(affine=False)
+    report = kernels.patch(nn.Sequential(*layers), device=device)
+    assert (report.swapped, sum(map(len, report.left.values()))) == ({}, 3)

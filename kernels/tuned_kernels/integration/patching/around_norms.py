@@ -18,6 +18,7 @@ from tuned_kernels import rows
 from tuned_kernels.integration.patching import activations, norms
 from tuned_kernels.integration.patching.functions import Source, redecorated
 from tuned_kernels.integration.patching.norms import ADD_NORM, NormSwap
+from tuned_kernels.integration.patching.outside import Untraceable
 from tuned_kernels.integration.patching.pending import (
     ACTIVATIONS,
     BATCH_NORM,
@@ -41,7 +42,7 @@ from tuned_kernels.integration.patching.rewriting import (
     rewritten,
 )
 from tuned_kernels.integration.patching.swaps import Swap, original_class, own_forward
-from tuned_kernels.integration.patching.tracing import Untraceable, trace, with_tensors
+from tuned_kernels.integration.patching.tracing import trace, with_tensors
 
 NORM_ACT, RESIDUAL = "norm_act", "residual"
 Unary = Callable[[Tensor], Tensor]
@@ -91,8 +92,10 @@ class Recogniser:
         else:
             held = ((name, self._function_role(vars(module).get(name))) for name in names)
             roles |= {name: role for name, role in held if role and role.activation}
-            buffers = [id(x) for _, x in module.named_buffers(remove_duplicate=False)]
-            how = forward, tuple(roles.items()), len(buffers) == len({*buffers})
+            buffers = dict(module.named_buffers(remove_duplicate=False))
+            may_reorder = len(buffers) == len({*buffers.values()})
+            statistics = frozenset(name.rpartition(".")[2] for name in buffers)
+            how = forward, tuple(roles.items()), may_reorder, statistics
             if not (made := self._probe.once(how, partial(self._rewritten, *how))):
                 return None
             found, swap = made[0], RewrittenSwap(made[1])
@@ -100,7 +103,11 @@ class Recogniser:
         return swap if swap.kinds or swap.tails else None
 
     def _rewritten(
-        self, forward: Any, roles: Sequence[tuple[str, Role]], may_reorder: bool
+        self,
+        forward: Any,
+        roles: Sequence[tuple[str, Role]],
+        may_reorder: bool,
+        buffers: Collection[str],
     ) -> tuple[Rewritten, Callable[..., Any]] | None:
         inner = inspect.unwrap(forward)
         code, source = inner.__code__, self._probe.once((Source, inner), partial(Source, inner))
@@ -122,8 +129,8 @@ class Recogniser:
             return self._function_role(resolved(node))
 
         adds_residuals = RESIDUAL not in self._exclude
-        # A decorator would see a pending result.
-        rules = Rules(role_of, code.co_cellvars, adds_residuals, inner is forward, may_reorder)
+        may_return = inner is forward  # A decorator would see a pending result.
+        rules = Rules(role_of, code.co_cellvars, buffers, adds_residuals, may_return, may_reorder)
         found = source.definition and rewritten(source.definition, rules)
         if not found or not (found.norms or found.fusions or found.tails):
             return None

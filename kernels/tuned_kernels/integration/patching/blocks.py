@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import partial
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from tuned_kernels import _torch_compat as compat
 from tuned_kernels.integration.patching import activations, norms
 from tuned_kernels.integration.patching.activations import GATED_MLP, Activation
 from tuned_kernels.integration.patching.norms import ADD_NORM, NormSwap
+from tuned_kernels.integration.patching.outside import Untraceable, package_of
 from tuned_kernels.integration.patching.probing import Probe, ResultDtypes
 from tuned_kernels.integration.patching.swaps import (
     LeftAlone,
@@ -33,7 +34,6 @@ from tuned_kernels.integration.patching.swaps import (
 from tuned_kernels.integration.patching.tracing import (
     Settings,
     Trace,
-    Untraceable,
     required_arguments,
     trace,
     with_tensors,
@@ -117,9 +117,7 @@ def is_straight(module: nn.Module) -> bool:
 
 
 def _is_torchs(value: Any) -> bool:
-    value = value.func if isinstance(value, partial) else value
-    home = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
-    return str(home).partition(".")[0] in ("torch", "math")
+    return package_of(value) in ("torch", "math")
 
 
 def _is_pure(module: nn.Module, name: str) -> bool:

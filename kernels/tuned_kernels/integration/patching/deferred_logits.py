@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd import graph
 
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels.products import linear_cross_entropy
@@ -25,6 +27,19 @@ _COPIES = {Tensor.contiguous, Tensor.float, Tensor.to}
 _TIMES = {Tensor.mul, Tensor.__mul__, Tensor.__rmul__, torch.mul}
 _OVER = {Tensor.div, Tensor.__truediv__, torch.div}
 _TANH = {Tensor.tanh, torch.tanh}
+_WRITTEN = (
+    "patch: the logits were written in place, in a way that their deferred form cannot follow. "
+    'Clone them before the write, or pass exclude={"loss"}.'
+)
+
+
+def saves_through_hooks() -> bool:
+    """As in a checkpoint, whose second run must save what its first did."""
+    try:
+        with graph.disable_saved_tensors_hooks("hooks are active"):
+            return False
+    except RuntimeError:
+        return True
 
 
 class _Formula(NamedTuple):
@@ -57,14 +72,26 @@ class _Values:
         self._compute, self.like, self._parent = compute, like, parent
         self._children: weakref.WeakSet[_Values] = weakref.WeakSet()
         self.known: Tensor | None = None
+        self.linked: object = None  # The `history` that the deferred tensor's gradient follows.
         if parent:
             parent._children.add(self)
 
-    def computed(self) -> Tensor:
-        if self.known is not None:
+    def computed(self, *, afresh: bool = False) -> Tensor:
+        if self.known is not None and not afresh:
             return self.known
         with compat.DisableAutocast():
-            return self._compute(self._parent and self._parent.computed())
+            return self._compute(self._parent and self._parent.computed(afresh=afresh))
+
+    def history(self) -> object:
+        """It changes with each write that autograd records."""
+        if self.known is None:
+            return None
+        base = compat.base_of(self.known)
+        return (self.known if base is None else base).grad_fn
+
+    def require_linked(self) -> None:
+        if self.history() is not self.linked:
+            raise RuntimeError(_WRITTEN)
 
     def kept(self) -> Tensor:
         """The caller may write to them, so all that derive from the same logits are made first."""
@@ -72,13 +99,17 @@ class _Values:
             root = self
             while root._parent:
                 root = root._parent
-            with torch.inference_mode(False), torch.enable_grad():
+            # They were made outside any hooks, so those of a later checkpoint must not see this.
+            unhooked = graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+            hooks = unhooked if saves_through_hooks() else nullcontext()
+            with torch.inference_mode(False), torch.enable_grad(), hooks:
                 root._keep()
         assert self.known is not None
         return self.known
 
     def _keep(self) -> None:
         self.known = self.computed()
+        self.linked = self.history()
         for child in self._children:
             child._keep()
 
@@ -89,6 +120,7 @@ class DeferredLogits(Tensor):
     formula: _Formula
     values_: _Values
     sources: Sequence[Tensor]
+    writes = 0  # Those that went to the real logits.
 
     @classmethod
     def __torch_function__(
@@ -96,24 +128,57 @@ class DeferredLogits(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         own = [each for each in compat.tree_leaves((args, kwargs)) if isinstance(each, cls)]
+        _require_unwritten(own)
         if len(own) == 1 and args and args[0] is own[0] and own[0].values_.known is None:
             if func in _DESCRIPTIVE:
                 with compat.DisableTorchFunctionSubclass():
                     return func(*args, **kwargs)
             step = _loss if func is F.cross_entropy else _deferred_step
-            if (result := step(func, *args, **kwargs)) is not None:
+            if not saves_through_hooks() and (result := step(func, *args, **kwargs)) is not None:
                 return result
+        if not own:  # It is in a container that is unknown.
+            with compat.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
         args, kwargs = compat.tree_map_only(cls, lambda x: x.values_.kept(), (args, kwargs))
-        with compat.DisableTorchFunctionSubclass():  # One may be in a container that is unknown.
-            return func(*args, **kwargs or {})
+        before = [each.values_.history() for each in own]
+        result = func(*args, **kwargs or {})
+        for each, history in zip(own, before, strict=True):
+            if each.values_.history() is not history:
+                with compat.DisableTorchFunctionSubclass():
+                    _Relinked.apply(each, each.values_.known)  # type: ignore[no-untyped-call]
+                each.values_.linked, each.writes = each.values_.history(), each.writes + 1
+        return result
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         """For calls from C++. They are below autograd, which has seen `_Linked`."""
+        _require_unwritten([x for x in compat.tree_leaves((args, kwargs)) if isinstance(x, cls)])
         args, kwargs = compat.tree_map_only(cls, lambda x: x.values_.computed(), (args, kwargs))
         return func(*args, **kwargs or {})
+
+
+def _require_unwritten(deferred: Sequence[DeferredLogits]) -> None:
+    """A write from C++, as in TorchScript, does not reach the real logits and their graph."""
+    with compat.DisableTorchFunctionSubclass():
+        if any(compat.version_of(each) > each.writes for each in deferred):
+            raise RuntimeError(_WRITTEN)
+
+
+class _Relinked(torch.autograd.Function):
+    """After a write to the real logits, a gradient must pass through that write."""
+
+    @staticmethod
+    def forward(context: Any, logits: DeferredLogits, real: Tensor) -> Tensor:
+        context.values = logits.values_
+        context.mark_dirty(logits)
+        return logits
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> tuple[None, Tensor]:
+        context.values.require_linked()
+        return None, grad
 
 
 class _Linked(torch.autograd.Function):
@@ -122,18 +187,22 @@ class _Linked(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, values: _Values, *sources: Tensor) -> Tensor:
         context.values, context.sources, like = values, sources, values.like
+        context.set_materialize_grads(False)
         return compat.make_wrapper_subclass(
             DeferredLogits, like.shape, like.stride(), dtype=like.dtype, device=sources[0].device
         )
 
     @staticmethod
-    def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * (1 + len(context.sources))
+        context.values.require_linked()
         wanted, is_recorded = (
             [x for x in context.sources if x.requires_grad],
             torch.is_grad_enabled(),
         )
-        with torch.enable_grad():
-            logits = context.values.computed()
+        with torch.enable_grad():  # This pass may have freed the graph of any that are kept.
+            logits = context.values.computed(afresh=True)
         found = iter(torch.autograd.grad(logits, wanted, grad, True, create_graph=is_recorded))
         return None, *(next(found) if each.requires_grad else None for each in context.sources)
 
@@ -196,8 +265,10 @@ def _picks_whole_rows(key: Any, rank: int) -> bool:
     parts = key if isinstance(key, tuple) else (key,)
     if not all(type(each) in (int, slice, type(...)) for each in parts):
         return False
-    reaches_the_last = ... in parts[:-1] or len(parts) >= rank
-    return not reaches_the_last or parts[-1] in (slice(None), ...)
+    while parts[-1:] == (...,):
+        parts = parts[:-1]
+    reaches_the_last = ... in parts or len(parts) >= rank
+    return not reaches_the_last or parts[-1] == slice(None)
 
 
 def _loss(

@@ -72,15 +72,15 @@ class Source:
     def _compiled(self) -> CodeType | None:
         module = compile(self._file, self._code.co_filename, "exec", dont_inherit=True)
         wanted = self._code.co_name, self._code.co_firstlineno
-        return next((x for x in _nested(module) if (x.co_name, x.co_firstlineno) == wanted), None)
+        return next((x for x in nested(module) if (x.co_name, x.co_firstlineno) == wanted), None)
 
 
 def _first_line(definition: Any) -> int:
     return int(min(each.lineno for each in (definition, *definition.decorator_list)))
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested(code: CodeType) -> Iterator[CodeType]:
     for each in code.co_consts:
         if isinstance(each, CodeType):
             yield each
-            yield from _nested(each)
+            yield from nested(each)

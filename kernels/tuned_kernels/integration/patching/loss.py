@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tuned_kernels import _torch_compat as compat
-from tuned_kernels.integration.patching.deferred_logits import deferred_linear
+from tuned_kernels.integration.patching.deferred_logits import deferred_linear, saves_through_hooks
 from tuned_kernels.integration.patching.probing import Probe
 from tuned_kernels.integration.patching.swaps import (
     LeftAlone,
@@ -46,14 +46,17 @@ class HeadSwap(Swap):
             dtypes = {lower}
         if len(dtypes) > 1 or x.shape[:-1].numel() < max(_LEAST_ROWS * x.shape[-1], 1):
             return None
-        return deferred_linear(x, weight, head.bias, *dtypes)
+        return None if saves_through_hooks() else deferred_linear(x, weight, head.bias, *dtypes)
 
 
 def head_of(model: nn.Module) -> nn.Module | None:
     """The layer that the model names, or else its last linear layer, if that widens its rows."""
     for module in model.modules():
         if hasattr(type(module), "get_output_embeddings"):
-            head = module.get_output_embeddings()  # type: ignore[operator]
+            try:
+                head = module.get_output_embeddings()  # type: ignore[operator]
+            except (AttributeError, NotImplementedError):
+                return None
             return head if isinstance(head, nn.Module) else None
     last = [each for each in model.modules() if isinstance(each, nn.Linear)][-1:]
     return next((each for each in last if each.out_features > each.in_features), None)

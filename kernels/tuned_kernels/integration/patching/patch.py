@@ -19,10 +19,11 @@ from tuned_kernels.integration.patching import (
     rope,
     swaps,
 )
+from tuned_kernels.integration.patching.outside import Untraceable
 from tuned_kernels.integration.patching.pending import BATCH_NORM, GROUP_NORM
 from tuned_kernels.integration.patching.probing import Probe
 from tuned_kernels.integration.patching.swaps import LeftAlone, Swap
-from tuned_kernels.integration.patching.tracing import Untraceable, trace
+from tuned_kernels.integration.patching.tracing import trace
 from tuned_kernels.runtime.backends.cuda import requirements
 from tuned_kernels.runtime.parsing import device_type, names_among
 

@@ -27,7 +27,7 @@ _UNFOLLOWED = ast.Global, ast.Nonlocal, ast.NamedExpr, ast.Delete, ast.Yield, as
 _INTROSPECTION = {"locals", "vars", "eval", "exec"}
 _INERT = (
     *(ast.Name, ast.Attribute, ast.Constant, ast.Compare, ast.BoolOp, ast.UnaryOp),
-    *(ast.expr_context, ast.cmpop, ast.boolop, ast.unaryop),
+    *(ast.expr_context, ast.cmpop, ast.boolop, ast.Not),
 )
 Tail = tuple[str, bool]  # A kind of norm, and whether it has a residual.
 
@@ -62,6 +62,7 @@ class Rules(NamedTuple):
 
     role_of: Callable[[ast.expr], Role | None]
     captured: Collection[str]
+    buffers: Collection[str]  # Attributes that a pending norm may have yet to update.
     adds_residuals: bool
     may_return: bool
     may_reorder: bool  # Whether a norm may run after another child's call.
@@ -220,11 +221,11 @@ class _Rewriter:
         elif role.kind == ACTIVATION and self._may_take(name, target):
             self._settle([name])
             self._found.fusions.append(Fusion(role, self._use(name)))
-            del self._pending[name]
+            self._take(name)
             self._bind(target, _step("activated", *operands, keywords=call.keywords))
         elif role.kind == IDENTITY and self._may_take(name, target):
             self._settle([name])
-            self._bind(target, _step("passed", *operands), self._pending.pop(name))
+            self._bind(target, _step("passed", *operands), self._take(name))
         else:
             waiting = [x for x in self._pending if x not in (name, target) and self._waits(x, role)]
             self._settle(waiting)
@@ -245,7 +246,7 @@ class _Rewriter:
             self._settle(takers[:1])
             tails = frozenset((kind, True) for kind, _ in self._use(takers[0]))
             self._found.fusions.append(Fusion(None, tails))
-            origins = {x._replace(has_residual=True) for x in self._pending.pop(takers[0])}
+            origins = {x._replace(has_residual=True) for x in self._take(takers[0])}
             self._bind(target, _step("added", left, right, ast.Constant(is_in_place)), origins)
             return
         self._settle()
@@ -294,6 +295,12 @@ class _Rewriter:
         self.used.update(each.node for each in self._pending[name])
         return frozenset((each.kind, each.has_residual) for each in self._pending[name])
 
+    def _take(self, name: str) -> frozenset[_Origin]:
+        """The name is left with a spent norm, which must not run again where branches meet."""
+        if not isinstance(self._statement, ast.Return):
+            self._bound.discard(name)
+        return self._pending.pop(name)
+
     def _defers(self, target: str, node: ast.AST) -> bool:
         return target not in self._rules.captured and (self._wanted is None or node in self._wanted)
 
@@ -327,9 +334,11 @@ class _Rewriter:
 
     def _is_inert(self, value: ast.expr) -> bool:
         """Whether it only reads attributes and names that are not pending, and compares them."""
-        nodes = ast.walk(value)
         return all(
-            isinstance(x, _INERT) and getattr(x, "id", "") not in self._pending for x in nodes
+            isinstance(x, _INERT)
+            and getattr(x, "id", "") not in self._pending
+            and getattr(x, "attr", "") not in self._rules.buffers
+            for x in ast.walk(value)
         )
 
     def _is_relevant(self, value: ast.expr) -> bool:

@@ -16,6 +16,7 @@ from torch import Tensor, fx, nn
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels import elementwise
 from tuned_kernels.integration.patching.functions import copied, redecorated
+from tuned_kernels.integration.patching.outside import Untraceable
 from tuned_kernels.integration.patching.probing import Probe, ResultDtypes, in_dtype, resembles
 from tuned_kernels.integration.patching.swaps import (
     LeftAlone,
@@ -25,7 +26,7 @@ from tuned_kernels.integration.patching.swaps import (
     own_forward,
     takes,
 )
-from tuned_kernels.integration.patching.tracing import Untraceable, record, required_arguments
+from tuned_kernels.integration.patching.tracing import record, required_arguments
 
 ROPE = "rope"
 _DEPTH = 16
@@ -35,7 +36,8 @@ class Form(NamedTuple):
     """Tables get a dimension for the heads at `heads`. They turn `turned` times their own width.
 
     If `is_partial`, that is less than a head's depth, and the rest of it passes through. If
-    `is_halved`, only their first half is read, which has an entry for each pair.
+    `is_halved`, only their first half is read, which has an entry for each pair. If
+    `is_contiguous`, so are the results, which otherwise lie as the inputs do.
     """
 
     heads: int
@@ -43,6 +45,7 @@ class Form(NamedTuple):
     is_halved: bool
     is_partial: bool
     interleaved: bool
+    is_contiguous: bool = False
 
     def fits(self, x: Tensor, table: Tensor) -> bool:
         width, depth = self.turned * table.shape[-1], x.shape[-1]
@@ -62,6 +65,8 @@ class Form(NamedTuple):
         results = tuple(
             turn(x, *tables, interleaved=self.interleaved, rotary_dim=rotary_dim) for x in turned
         )
+        if self.is_contiguous:
+            results = tuple(each.contiguous() for each in results)
         return results if results[1:] else results[0]
 
 
@@ -186,9 +191,18 @@ def _forms_of(function: Callable[..., Any], probe: Probe) -> list[Form]:
     forms = [x for x in _FORMS if resembles(partial(x.apply_to_all, _by_torch), own, calls(x))]
     if not forms:
         raise LeftAlone(ROPE, "it turns neither the halves of a head nor its neighbouring elements")
+
+    def with_layout(form: Form) -> Form:
+        """A `view` of the result may rely on it."""
+        *turned, cos, sin = next(calls(form))
+        results = own(*(x.transpose(1, 2).contiguous().transpose(1, 2) for x in turned), cos, sin)
+        return form._replace(
+            is_contiguous=any(x.is_contiguous() for x in compat.tree_leaves(results))
+        )
+
     for form in forms:
         probe.confirm(ROPE, partial(form.apply_to_all, elementwise.rope), own, calls(form))
-    return forms
+    return list(map(with_layout, forms))
 
 
 def _by_torch(

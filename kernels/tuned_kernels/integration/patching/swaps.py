@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import copy
 import copyreg
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cache, wraps
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from tuned_kernels import _torch_compat as compat
+from tuned_kernels.integration.patching.functions import copied
 from tuned_kernels.runtime.dtypes import FLOATS
 
 _SWAP, _ORIGINAL = "_tuned_kernels_swap", "_tuned_kernels_original"
 _PLAIN = Tensor, nn.Parameter
+_CALL = nn.Module.__call__  # `torch.fx` replaces it while it traces.
 
 
 class LeftAlone(Exception):
@@ -32,6 +37,7 @@ class Swap(ABC):
     """Runs in the place of a module's `forward`. It holds no module, so a copy can share it."""
 
     kinds: tuple[str, ...]
+    replaced: Callable[..., Any]
     takes_every_call = False  # Then None is the module's own result.
 
     @abstractmethod
@@ -69,12 +75,14 @@ def _below_the_swap(module: nn.Module) -> type[nn.Module]:
 
 
 def swap_of(module: nn.Module) -> Swap | None:
-    return vars(module).get(_SWAP)
+    """None too if its class has been given another `forward` since."""
+    swap: Swap | None = vars(module).get(_SWAP)
+    return swap if swap and swap.replaced is own_forward(module) else None
 
 
 def may_be_bypassed(module: nn.Module) -> bool:
     """Whether a call of it would do nothing but run its class's `forward`."""
-    is_plain = type(module).__call__ is nn.Module.__call__ and not compat.is_compiled(module)
+    is_plain = type(module).__call__ is _CALL and not compat.is_compiled(module)
     return is_plain and "forward" not in vars(module) and not compat.has_hooks(module)
 
 
@@ -86,20 +94,29 @@ def why_not_installable(module: nn.Module) -> str | None:
         return "it has its own way to be copied"
     if any(type(each) is not nn.Parameter for each in module.parameters(recurse=False)):
         return "its parameters are sharded or quantised"
+    if isinstance(module, LazyModuleMixin):
+        return "it is lazy, and has not yet run"
+    if not isinstance(inspect.getattr_static(kind, "forward"), FunctionType):
+        return "its forward is not a plain method"
+    try:
+        _subclass(kind)  # type: ignore[arg-type]
+    except Exception:
+        return "its class refuses a subclass"
     return None
 
 
 def install(module: nn.Module, swap: Swap) -> None:
     """By a subclass, as `forward` in the instance would stay bound to it in every shallow copy."""
-    vars(module)[_SWAP] = swap
+    vars(module)[_SWAP], swap.replaced = swap, own_forward(module)
     if not hasattr(type(module), _ORIGINAL):
         module.__class__ = _subclass(type(module))  # type: ignore[arg-type]
 
 
 def uninstall(module: nn.Module) -> None:
     """A class that has been derived from ours since then stays, and finds no swap."""
-    if vars(module).pop(_SWAP, None):
-        module.__class__ = original_class(module)
+    vars(module).pop(_SWAP, None)
+    if (original := original_class(module)) is not type(module):
+        module.__class__ = original
 
 
 def _is_traced() -> bool:
@@ -113,11 +130,16 @@ def _is_traced() -> bool:
     )
 
 
+def _swap_to_run(module: nn.Module) -> Swap | None:
+    return None if _is_traced() else swap_of(module)
+
+
 @cache
 def _subclass(original: type[nn.Module]) -> type[nn.Module]:
-    @wraps(original.forward)
+    swap_to_run = _swap_to_run
+
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if not _is_traced() and (swap := vars(self).get(_SWAP)):
+        if swap := swap_to_run(self):
             result = swap(self, *args, **kwargs)
             if result is not None or swap.takes_every_call:
                 return result
@@ -129,12 +151,22 @@ def _subclass(original: type[nn.Module]) -> type[nn.Module]:
         return vars(copyreg)["_reconstructor"], (original, object, None), state
 
     def deep_copy(self: nn.Module, memo: dict[int, Any]) -> nn.Module:
+        """A parametrised subclass inherits this, and its own `__getstate__` only raises."""
         twin = memo[id(self)] = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        twin.__setstate__(copy.deepcopy(original.__getstate__(self), memo))
         return twin
 
     # torch.compile keeps a few graphs for each code object, and all layers would share these.
-    forward.__code__ = forward.__code__.replace(co_name="forward")  # type: ignore[attr-defined]
-    members = {"forward": forward, "__reduce_ex__": as_pickled, "__deepcopy__": deep_copy}
+    code = forward.__code__.replace(co_name="forward")
+    # TorchScript reads the wrapped source with the wrapper's globals, so `forward` uses none.
+    wrapper = wraps(original.forward)(
+        copied(forward, code=code, globals=original.forward.__globals__)
+    )
+    members: dict[str, Any] = {
+        "forward": wrapper,
+        "__reduce_ex__": as_pickled,
+        "__deepcopy__": deep_copy,
+    }
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
+    members["__annotations__"] = inspect.get_annotations(original)
     return type(original.__name__, (original,), {**members, **names, _ORIGINAL: original})

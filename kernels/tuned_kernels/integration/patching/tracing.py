@@ -8,26 +8,32 @@ from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, fx, nn
 
+from tuned_kernels.integration.patching.outside import (
+    PLAIN,
+    Globals,
+    Outside,
+    Untraceable,
+    are_unchanged,
+    unseen,
+)
 from tuned_kernels.integration.patching.swaps import original_class, own_forward
 
 _ABSENT = object()
-_PLAIN = bool, int, float, str, torch.dtype, type(None)
 _FUNCTIONS = FunctionType, BuiltinFunctionType, MethodType, partial
 
 
-class Untraceable(Exception):
-    """The message is a clause about the layer, such as "it branches on a tensor"."""
-
-
 class Settings(NamedTuple):
-    """The plain attributes that a `forward` read. A swap holds only while they stay the same."""
+    """A `forward`, and the plain attributes and globals that it read. A swap needs them to stay."""
 
+    forward: Callable[..., Any]
     values: tuple[tuple[str, Any], ...]
+    globals: Globals
 
     def hold_for(self, module: nn.Module) -> bool:
+        if own_forward(module) is not self.forward or not are_unchanged(self.globals):
+            return False
         return all(getattr(module, name, _ABSENT) == value for name, value in self.values)
 
 
@@ -71,6 +77,7 @@ def trace(module: nn.Module) -> Trace:
     settings: dict[str, Any] = {}
     tensors: list[str] = []
     children: list[str] = []
+    (outside := Outside(original_class(module))).follow("forward", forward)
 
     def call_child(name: str, *args: Any, **kwargs: Any) -> fx.Proxy:
         children.append(name)
@@ -82,8 +89,9 @@ def trace(module: nn.Module) -> Trace:
         if isinstance(value, Tensor) or name == "training":
             tensors.extend([name] if isinstance(value, Tensor) else [])
             return tracer.create_proxy("get_attr", name, (), {})
-        if not all(isinstance(x, (*_PLAIN, *_FUNCTIONS)) for x in _as_tuple(value)):
-            raise Untraceable(f"it reads {name}, whose changes could not be seen")
+        if not all(isinstance(x, (*PLAIN, *_FUNCTIONS)) for x in _as_tuple(value)):
+            raise unseen(name)
+        outside.follow(name, value)
         return settings.setdefault(name, value)
 
     def run() -> object:
@@ -91,8 +99,8 @@ def trace(module: nn.Module) -> Trace:
         return forward(_stand_in(module, read), *inputs)
 
     record(tracer, run)
-    read_tensors = tuple(dict.fromkeys(tensors))
-    return Trace(graph, Settings(tuple(settings.items())), read_tensors, tuple(children), arity)
+    held = Settings(forward, tuple(settings.items()), outside.globals)
+    return Trace(graph, held, tuple(dict.fromkeys(tensors)), tuple(children), arity)
 
 
 def record(tracer: fx.proxy.GraphAppendingTracer, run: Callable[[], object]) -> None:

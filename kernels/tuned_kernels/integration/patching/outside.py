@@ -1,0 +1,104 @@
+"""What a function reaches besides its arguments, which neither a trace nor a probe would show."""
+
+from __future__ import annotations
+
+import builtins
+import dis
+import inspect
+import itertools
+from contextlib import suppress
+from functools import partial
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tuned_kernels.integration.patching.functions import nested
+
+PLAIN = bool, int, float, str, torch.dtype, type(None)
+Globals = tuple[tuple[FunctionType, str, Any], ...]  # A function, a name there, and its value.
+_PURE = "torch", "math", "numpy", "operator", "typing"
+
+
+class Untraceable(Exception):
+    """The message is a clause about the layer, such as "it branches on a tensor"."""
+
+
+def unseen(name: str) -> Untraceable:
+    return Untraceable(f"it reads {name}, whose changes could not be seen")
+
+
+def package_of(value: Any) -> str:
+    value = value.func if isinstance(value, partial) else value
+    home = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
+    return str(home).partition(".")[0]
+
+
+def are_unchanged(found: Globals) -> bool:
+    return not [name for each, name, value in found if each.__globals__.get(name) is not value]
+
+
+class Outside:
+    """Follows functions into those that they name, and into the methods of `kind`."""
+
+    def __init__(self, kind: type = object) -> None:
+        self._kind, self._followed = kind, set[FunctionType]()
+        self.globals: Globals = ()
+
+    def follow(self, name: str, value: Any) -> None:
+        """Raises `Untraceable` at anything that may hold state, such as a list or a logger."""
+        if isinstance(value, tuple):
+            for each in value:
+                self.follow(name, each)
+        elif isinstance(value, partial):
+            self.follow(name, (value.func, *value.args, *value.keywords.values()))
+        elif isinstance(value, MethodType | staticmethod | classmethod):
+            self.follow(name, value.__func__)
+        elif isinstance(value, Tensor | nn.Module) or value is print:
+            raise unseen(name)
+        elif package_of(value) in _PURE or isinstance(value, (*PLAIN, type, ModuleType)):
+            return
+        elif isinstance(value, FunctionType):
+            self._enter(value)
+        elif not isinstance(value, BuiltinFunctionType) or not _is_free(value):
+            raise unseen(name)
+
+    def _enter(self, function: FunctionType) -> None:
+        if function in self._followed:
+            return
+        self._followed.add(function)
+        own = function.__code__
+        for name, cell in zip(own.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # It is empty.
+                self.follow(name, cell.cell_contents)
+        for code in (own, *nested(own)):
+            for step, after in itertools.pairwise(dis.get_instructions(code)):
+                is_nonlocal = step.opname == "STORE_DEREF" and step.argval in own.co_freevars
+                if is_nonlocal or step.opname == "STORE_GLOBAL":
+                    raise Untraceable(f"it sets {step.argval} as it runs")
+                if step.opname == "LOAD_GLOBAL":
+                    self._global(function, step.argval, after)
+            for name, kind in itertools.product(code.co_names, self._kind.__mro__):
+                member = vars(kind).get(name)
+                member = member.fget if isinstance(member, property) else member
+                if isinstance(member, FunctionType | staticmethod | classmethod):
+                    self.follow(name, member)
+
+    def _global(self, function: FunctionType, name: str, after: dis.Instruction) -> None:
+        value = function.__globals__.get(name, vars(builtins).get(name))
+        self.follow(name, value)
+        if package_of(value) in _PURE:
+            return
+        if name in function.__globals__ and isinstance(value, (*PLAIN, tuple, FunctionType)):
+            self.globals += ((function, name, value),)
+        if isinstance(value, type | ModuleType) and after.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            name, member = f"{name}.{after.argval}", getattr(value, after.argval, None)
+            if not inspect.isroutine(member):
+                raise unseen(name)
+            self.follow(name, member)
+
+
+def _is_free(function: BuiltinFunctionType) -> bool:
+    """Unlike the `append` of some list."""
+    return isinstance(function.__self__, ModuleType | type | None)
