@@ -64,6 +64,9 @@ FUSED = {
     "weighted": lambda x, t: flat(x, t, weight=torch.arange(1.0, 41, device=t.device)),
 }
 COMPUTED = {
+    "our loss": lambda x, t: kernels.cross_entropy(x.view(-1, CLASSES), t.flatten()),
+    "our softmax": lambda x, t: flat(kernels.softmax(x, -1) + x, t),
+    "our op with no gradient": lambda x, t: flat(x, kernels.argmax(x, -1)),
     "some classes": lambda x, t: flat(x[..., :30], t % 30),
     "pairs of rows": lambda x, t: F.cross_entropy(x.view(-1, 2 * CLASSES), t.flatten()[:5]),
     "negated": lambda x, t: flat(x * -1, t),
@@ -104,6 +107,12 @@ def test_any_loss_and_its_gradients_are_the_models_own(heads, name):
     with ops_run() as ran:
         torch.testing.assert_close(outcome(patched), outcome(own), rtol=1e-5, atol=1e-5)
     assert bool(ran["linear"]) == (name in FUSED)
+
+
+def test_our_ops_refuse_to_write_to_them(heads):
+    _, patched, x, _ = heads
+    with pytest.raises(RuntimeError, match="logits of a patched model"):
+        kernels.relu(patched(x), inplace=True)
 
 
 def test_the_loss_computes_no_logits_for_the_caller(heads):

@@ -18,7 +18,7 @@ from tuned_kernels.gradients.tensors import refuse_second_gradient
 from tuned_kernels.runtime.gradient import NoRules
 from tuned_kernels.runtime.observing import restated
 from tuned_kernels.runtime.op import MAX_SHAPES, Op, Repeats
-from tuned_kernels.runtime.operands import Out
+from tuned_kernels.runtime.operands import Deferred, Out
 from tuned_kernels.runtime.planning.call import planner
 from tuned_kernels.runtime.public import never_compiled
 
@@ -94,6 +94,11 @@ def _check_target(op: Op[Any], out: Any, *, is_allowed: bool) -> None:
         raise RuntimeError(
             f"{op.operation}: out cannot be given when a tensor requires grad, unless it is the "
             "first argument. Leave it out, or use torch.no_grad()."
+        )
+    if isinstance(out, Deferred):
+        raise RuntimeError(
+            f"{op.operation}: {op.out_name} is the logits of a patched model, which this op cannot "
+            "write in place. Clone them."
         )
     base = out if compat.base_of(out) is None else compat.base_of(out)
     if base.is_leaf and base.requires_grad:

@@ -20,6 +20,17 @@ Out: TypeAlias = torch.Tensor | Sequence[torch.Tensor] | None
 WIDEST_ACCESS = 16
 
 
+class Deferred(torch.Tensor):
+    """A tensor whose elements are computed only when something needs them."""
+
+    def computed(self) -> torch.Tensor:
+        raise NotImplementedError
+
+
+class NotYetComputed(Exception):
+    """An op met a `Deferred`. Its operation starts again with the real tensor."""
+
+
 @dataclass(frozen=True)
 class TensorInfo:
     """A tensor operand. `slot` is its place among the call's run-time values."""
@@ -117,6 +128,8 @@ class Destination:
 
 def describe(op: str, name: str, slot: int, value: object) -> Operand:
     """Describes an argument, and refuses any that a kernel cannot take."""
+    if isinstance(value, Deferred):
+        raise NotYetComputed(f"{op}: {name}")
     if isinstance(value, torch.Tensor):
         if problem := _why_unusable(value):
             raise RuntimeError(f"{op}: {name} {problem}")

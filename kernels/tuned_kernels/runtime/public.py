@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial, wraps
+from operator import methodcaller
 from typing import Any, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
 
 from torch.compiler import is_compiling
@@ -13,6 +14,7 @@ from tuned_kernels.runtime.fake import Fake
 from tuned_kernels.runtime.gradient import DeclaredGradient, NoRules
 from tuned_kernels.runtime.observing import observed, observers, this_thread
 from tuned_kernels.runtime.op import OPS
+from tuned_kernels.runtime.operands import Deferred, NotYetComputed
 from tuned_kernels.runtime.registry import Declared, register
 from tuned_kernels.runtime.route import Aten, DeclaredRoutes
 
@@ -100,9 +102,15 @@ def _public(
             from tuned_kernels.runtime.planning.dynamo import traced, untraced
 
             return (traced if is_traced and is_traceable else untraced)(name, *args, **kwargs)
-        if observers:
-            return observed(name, function, function, args, kwargs)
-        return function(*args, **kwargs)
+        try:
+            if observers:
+                return observed(name, function, function, args, kwargs)
+            return function(*args, **kwargs)
+        except NotYetComputed:  # Looking for one beforehand would cost every call.
+            if not any(isinstance(each, Deferred) for each in compat.tree_leaves((args, kwargs))):
+                raise
+        real = compat.tree_map_only(Deferred, methodcaller("computed"), (args, kwargs))
+        return public(*real[0], **real[1])
 
     # torch.compile keeps a few graphs for each code object, and all operations would share these.
     public.__code__ = public.__code__.replace(co_name=function.__name__)  # type: ignore[attr-defined]

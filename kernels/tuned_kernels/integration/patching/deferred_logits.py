@@ -15,6 +15,7 @@ from torch.autograd import graph
 
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels.products import linear_cross_entropy
+from tuned_kernels.runtime.operands import Deferred
 
 _PROPERTIES = "shape", "dtype", "device", "ndim", "layout", "requires_grad", "grad_fn", "is_cuda"
 _METHODS = "size", "dim", "numel", "stride", "is_floating_point", "is_contiguous", "__len__"
@@ -114,13 +115,17 @@ class _Values:
             child._keep()
 
 
-class DeferredLogits(Tensor):
+class DeferredLogits(Deferred):
     """It holds no memory. Most functions get the real logits in its place, with their graph."""
 
     formula: _Formula
     values_: _Values
     sources: Sequence[Tensor]
     writes = 0  # Those that went to the real logits.
+
+    def computed(self) -> Tensor:
+        _require_unwritten([self])
+        return self.values_.kept()
 
     @classmethod
     def __torch_function__(
