@@ -319,6 +319,8 @@ def test_rope_is_swapped_in_one_instance_under_its_decorator(turned, form, devic
     monkeypatch.setitem(globals(), "OFFSET", 1.0)
     with ops_run() as ran:
         torch.testing.assert_close(model(*inputs), other(*inputs))
+        monkeypatch.setitem(globals(), "rotate_half", torch.neg)
+        torch.testing.assert_close(model(*inputs), other(*inputs))
         monkeypatch.setitem(globals(), "turn", lambda x, cos, sin: x)
         assert torch.equal(model(*inputs), inputs[0] + 1)
     assert ran == {f"rope{form}": 1}

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import tuned_kernels as kernels
+from tuned_kernels.runtime.op import Op
 
 pytestmark = pytest.mark.slow
 
@@ -224,3 +225,14 @@ def test_torch_compile_afterwards(llamas):
     with ops_run() as ran:
         assert_close(step(patched, tokens), step(own, tokens))
     assert not ran
+
+
+def test_layers_share_the_plans_of_a_new_length_and_decoding_makes_none(device, monkeypatch):
+    monkeypatch.setitem(_SIZES, "num_hidden_layers", 3)
+    model, tokens = made("llama", device)
+    kernels.patch(model, device=device)
+    greedy(model, tokens)
+    planned, remember = [], Op._remember
+    monkeypatch.setattr(Op, "_remember", lambda op, x: planned.append(op.name) or remember(op, x))
+    model.generate(tokens[:, :4], max_new_tokens=9, do_sample=False, pad_token_id=0)
+    assert sorted(planned) == ["add_rms_norm", "rms_norm", "rope", "rope", "silu_mul"]

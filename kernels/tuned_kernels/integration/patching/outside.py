@@ -99,6 +99,20 @@ class Outside:
             self.follow(name, member)
 
 
+class _Lenient(Outside):
+    def follow(self, name: str, value: Any) -> None:
+        with suppress(Untraceable):
+            super().follow(name, value)
+
+
+def visible_globals(function: Any) -> Globals:
+    """Those that can be watched, of a function whose decorators may keep state of their own."""
+    outside = _Lenient()
+    for each in (function, inspect.unwrap(function)):
+        outside.follow("", each)
+    return outside.globals
+
+
 def _is_free(function: BuiltinFunctionType) -> bool:
     """Unlike the `append` of some list."""
     return isinstance(function.__self__, ModuleType | type | None)
