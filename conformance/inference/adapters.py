@@ -46,11 +46,23 @@ def weights_of(*functions: Callable[..., Any]) -> dict[str, Given]:
     }
 
 
-def taking_weights(function: Callable[..., Any], names: Sequence[str]) -> Callable[..., Any]:
+def updated_buffers(fn: Callable[..., Any], reference: Callable[..., Any]) -> list[str]:
+    """Those that a step of training may change, as it does a batch norm's running statistics."""
+    if not (isinstance(fn, nn.Module) and isinstance(reference, nn.Module) and reference.training):
+        return []
+    shared = (
+        dict(fn.named_buffers()).keys() & fn.state_dict().keys() & reference.state_dict().keys()
+    )
+    return [name for name, x in reference.named_buffers() if name in shared and _is_float(x)]
+
+
+def taking_weights(
+    function: Callable[..., Any], names: Sequence[str], returned: Sequence[str] = ()
+) -> Callable[..., Any]:
     """A function whose last positional arguments are the weights of those names.
 
     A module runs on them, and is not changed. Beside a module, a plain function is given them too,
-    if it needs more arguments than the inputs.
+    if it needs more arguments than the inputs. The `returned` buffers follow a module's result.
     """
     own = list(_state(function)) if isinstance(function, nn.Module) else []
     targets = names if set(own) == set(names) else own
@@ -64,7 +76,8 @@ def taking_weights(function: Callable[..., Any], names: Sequence[str]) -> Callab
         state = {
             n: x.clone() if n in buffers else x for n, x in zip(targets, weights, strict=False)
         }
-        return torch.func.functional_call(function, state, inputs, kwargs)
+        result = torch.func.functional_call(function, state, inputs, kwargs)
+        return with_writes(result, {name: state[name].detach() for name in returned})
 
     run.__name__ = getattr(function, "__name__", type(function).__name__)
     vars(run).update(adapted=function)

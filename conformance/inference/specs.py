@@ -55,7 +55,8 @@ def spec_from(fn: Callable[..., Any], claims: Claims) -> tuple[Callable[..., Any
     own_names, weights = adapters.parameter_names(reference), adapters.weights_of(reference, fn)
     original = fn
     if isinstance(fn, nn.Module) or isinstance(reference, nn.Module):
-        fn, reference = (adapters.taking_weights(each, list(weights)) for each in (fn, reference))
+        buffers = adapters.updated_buffers(fn, reference)
+        fn, reference = (adapters.taking_weights(x, [*weights], buffers) for x in (fn, reference))
     dtypes, inferred = DEFAULT_DTYPES, ""
     keywords: list[str] = []
     example_call = None

@@ -370,3 +370,23 @@ def test_tf32_keeps_what_a_spec_allows():
 
     case = {"values": "zero_rows", "rows": 64}
     assert conformance.check(quantize, like="quantize_int8", tf32=True, case=case, device="cpu")
+
+
+class BatchNorm(torch.nn.BatchNorm1d):
+    correction = 1
+
+    def forward(self, x):
+        wide = x.double()
+        with torch.no_grad():
+            variance = wide.var(0, correction=self.correction)
+            self.running_mean = torch.lerp(self.running_mean.double(), wide.mean(0), 0.1).to(x)
+            self.running_var.copy_(torch.lerp(self.running_var.double(), variance, 0.1))
+        return F.batch_norm(wide, None, None, self.weight.double(), self.bias.double(), True).to(x)
+
+
+def test_a_module_s_running_statistics_are_checked():
+    own, reference, claims = BatchNorm(6), torch.nn.BatchNorm1d(6), {"example": randn(5, 6)}
+    assert conformance.check(own, reference=reference, **claims, grad=True, case={"grad": True})
+    own.correction = 0
+    with pytest.raises(conformance.Failure, match="new running_var"):
+        passes(own, reference, **claims, stop_at_first=True)
