@@ -45,8 +45,9 @@ def test_the_tutorial_gives_the_output_that_it_shows(python, tmp_path):
             text = (tmp_path / name).read_text().replace(old, new)
         (tmp_path / name).write_text(text)
     assert len(outputs) == 6
-    (report,) = (block for kind, block in blocks_of("README.md") if kind == "text")
+    report, tuning, *_ = (block for kind, block in blocks_of("README.md") if kind != "python")
     assert is_shown(report, outputs[1])
+    assert is_shown(tuning.partition("\n")[2].partition("block=")[0], outputs[4])
 
 
 USE_THEM = """

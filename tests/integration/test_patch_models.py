@@ -1,6 +1,7 @@
 """`patch` on unchanged models of `transformers`, and in the tools that people train them with."""
 
 import copy
+from pathlib import Path
 
 import peft
 import pytest
@@ -83,12 +84,8 @@ def test_a_pretrained_model_gives_the_same(device):
     # Mapped from their file, its weights are not aligned, and are left to PyTorch. Copies are.
     own = transformers.AutoModelForCausalLM.from_pretrained(name).to(device)
     patched, right = copy.deepcopy(own), step(own, tokens)
-    assert kernels.patch(patched, device=device).swapped == {
-        "layer_norm": 13,
-        "add_norm": 6,
-        "activation": 6,
-        "loss": 1,
-    }
+    readme = (Path(__file__).parents[2] / "README.md").read_text(encoding="utf-8")
+    assert f"```text\n{kernels.patch(patched, device=device)}\n```" in readme
     with ops_run() as ran:
         torch.testing.assert_close(step(patched, tokens), right, rtol=1e-3, atol=1e-3)
     assert (ran["layer_norm"], ran["add_layer_norm"], ran["gelu"]) == (7, 6, 6)
