@@ -1,6 +1,7 @@
 """The general eigenproblem: agreement with SciPy, hard matrices, windows, and failures."""
 
 import math
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -291,3 +292,22 @@ def test_the_stability_example_finds_fewer_stable_as_complexity_grows(monkeypatc
     shares = [int(line.split()[-3].rstrip("%")) for line in lines if line.endswith("stable")]
     assert shares[0] > 80 > 40 > shares[-1]
     assert sum(line.endswith(" ms") for line in lines) == 3
+
+
+IMPATIENT = """
+import torch
+from tuned_kernels import linalg
+from tuned_kernels.runtime import sources
+from tuned_kernels.runtime.backends.emulator import compiler
+flatten = sources.flatten
+sources.flatten = compiler.flatten = lambda path: flatten(path).replace(" = 3000;", " = 2;")
+batch = torch.eye(5, dtype=torch.float64).repeat(3, 1, 1)
+batch[2] = batch[2].roll(1, 0)
+linalg.schur(batch)
+"""
+
+
+def test_a_matrix_that_does_not_converge_is_named(python):
+    """No input is known to stall, so the kernel is built with a `MOST_STALLED` of two sweeps."""
+    error = python("-c", IMPATIENT, status=1).stderr.splitlines()[-1]
+    assert re.search(r"LinAlgError.* 2\b.*converge", error), error
