@@ -20,9 +20,9 @@ from tuned_kernels.products.template import (
     refusal,
 )
 from tuned_kernels.products.variants import (
-    ARITHMETIC_VARIANTS,
     DIRECTLY,
     GEMV,
+    MATMUL_VARIANTS,
     REGISTERS,
     VENDOR,
     built_from,
@@ -57,7 +57,7 @@ class _Matmul(Op[Product]):
     """With `ranks` it takes only operands of those, and broadcasts none."""
 
     def __init__(self, name: str, second: str, ranks: Sequence[int] = ()) -> None:
-        variants = (GEMV, VENDOR, DIRECTLY) if 1 in ranks else ARITHMETIC_VARIANTS
+        variants = (GEMV, VENDOR, DIRECTLY) if 1 in ranks else MATMUL_VARIANTS
         super().__init__(
             name, operands=("input", second), options=("precision",), variants=variants
         )
@@ -142,7 +142,7 @@ _addmm = _Addmm(
     "addmm",
     operands=("input", "mat1", "mat2", "beta", "alpha"),
     options=("precision", "ignores_input", "is_scaled"),
-    variants=ARITHMETIC_VARIANTS,
+    variants=MATMUL_VARIANTS,
 )
 _semiring_matmul = _SemiringMatmul(
     "semiring_matmul",

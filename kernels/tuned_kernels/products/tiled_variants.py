@@ -24,6 +24,8 @@ from tuned_kernels.runtime.variant import Config
 
 _SPLIT_SLICES = 4  # A split's totals go to memory and back, in the time of so many slices.
 _SIDES = ("rows", "columns", "depth", "height", "width")
+# Other cards run the same instructions, no faster than their plain arithmetic.
+_WITH_FAST_DOUBLES = (8, 0), (9, 0), (10, 0)
 
 
 class _Staged(Tiled):
@@ -149,7 +151,17 @@ class InRegisters(_Staged):
         return depth * (rows * problem.ring.value.itemsize + 16)
 
 
-class ByMma(_Staged):
+class _ByWarps(_Staged):
+    """`height` and `width` are a warp's."""
+
+    def threads(self, config: Config) -> int:
+        return int(config["rows"] // config["height"] * config["columns"] // config["width"] * WARP)
+
+    def fits(self, problem: Product, config: Config) -> bool:
+        return config["height"] <= config["rows"] and super().fits(problem, config)
+
+
+class ByMma(_ByWarps):
     name = "mma"
     kernel, other_registers = "product_by_mma", 40
     source = Path(__file__).with_name("mma.cu")
@@ -165,15 +177,12 @@ class ByMma(_Staged):
     def takes(self, problem: Product) -> bool:
         return problem.suits_tensor_cores and super().takes(problem)
 
-    def threads(self, config: Config) -> int:
-        return int(config["rows"] // config["height"] * config["columns"] // config["width"] * WARP)
-
     def types(self, problem: Product) -> Sequence[str]:
         return [dtypes.stored_ctype(self._shelved(problem))]
 
     def fits(self, problem: Product, config: Config) -> bool:
         is_deep = config["depth"] * self._shelved(problem).itemsize in (64, 128)
-        return is_deep and config["height"] <= config["rows"] and super().fits(problem, config)
+        return is_deep and super().fits(problem, config)
 
     def preferred(self, problem: Product) -> Sequence[tuple[float, Config]]:
         depth = 64 // self._shelved(problem).itemsize
@@ -193,3 +202,34 @@ class ByMma(_Staged):
     def _shelved(problem: Product) -> torch.dtype:
         dtype = problem.operands[0].dtype
         return torch.float16 if dtype in dtypes.FLOAT8 else dtype
+
+
+class ByDmma(_ByWarps):
+    name = "dmma"
+    kernel, other_registers = "product_by_dmma", 72
+    source = Path(__file__).with_name("dmma.cu")
+    space = {
+        "rows": (32, 64, 128),
+        "columns": (64, 128),
+        "depth": (8, 16),
+        "height": (32, 64),
+        "width": (32, 64),
+        "splits": SPLITS,
+    }
+
+    def takes(self, problem: Product) -> bool:
+        are_doubles = all(each.dtype is torch.float64 for each in problem.operands)
+        return are_doubles and problem.is_arithmetic and super().takes(problem)
+
+    def suits(self, problem: Product) -> bool:
+        return problem.card.capability in _WITH_FAST_DOUBLES and super().suits(problem)
+
+    def preferred(self, problem: Product) -> Sequence[tuple[float, Config]]:
+        return [
+            (1.0, _config(128, 128, 8, 32, 64)),
+            (0.85, _config(64, 128, 16, 32, 32)),
+            (0.7, _config(64, 64, 16, 32, 32)),
+        ]
+
+    def shelf_bytes(self, problem: Product, rows: int, depth: int, by_depth: bool) -> int:
+        return 8 * (rows * (depth + 4) if by_depth else depth * (rows + 4))

@@ -10,7 +10,7 @@ from pathlib import Path
 from tuned_kernels.products.hopper_variant import ByWgmma
 from tuned_kernels.products.padding import Padded
 from tuned_kernels.products.problem import DIRECT, Product
-from tuned_kernels.products.tiled_variants import ByMma, InRegisters
+from tuned_kernels.products.tiled_variants import ByDmma, ByMma, InRegisters
 from tuned_kernels.reduce.team import Team
 from tuned_kernels.runtime.layout import ceil_div, power_of_two
 from tuned_kernels.runtime.sources import WARP, Launch, instantiate
@@ -105,6 +105,7 @@ class Direct(Variant[Product]):
 GEMV, WGMMA, MMA, REGISTERS = WithVector(), ByWgmma(), ByMma(), InRegisters()
 PADDED, VENDOR, DIRECTLY = Padded(), ByVendor(), Direct()
 ARITHMETIC_VARIANTS = (GEMV, WGMMA, PADDED, MMA, REGISTERS, VENDOR, DIRECTLY)
+MATMUL_VARIANTS = (GEMV, WGMMA, PADDED, MMA, ByDmma(), REGISTERS, VENDOR, DIRECTLY)
 
 
 def built_from(name: str, *variants: Variant[Product]) -> list[Variant[Product]]:

@@ -61,7 +61,9 @@ def laid_out(matrices, is_turned):
 
 
 @pytest.mark.parametrize(
-    ("variant", "dtype"), [("registers", torch.float32), ("mma", torch.bfloat16)], ids=str
+    ("variant", "dtype"),
+    [("registers", torch.float32), ("mma", torch.bfloat16), ("dmma", torch.float64)],
+    ids=str,
 )
 @pytest.mark.parametrize(("turn_a", "turn_b"), [(False, False), (True, True)])
 def test_tiles_of_every_shape(variant, dtype, turn_a, turn_b, device):
