@@ -49,6 +49,15 @@ def decoder(kind, batch, **sizes):
 qwen3 = partial(decoder, "qwen3", hidden_size=1024, intermediate_size=3072, num_hidden_layers=8)
 
 
+def generating(**options):
+    """Its result is the first token's logits, as rounding soon changes a random model's tokens."""
+    model, count = qwen3(4)[0].eval(), 32 if ON_GPU else 2
+    prompt = torch.randint(model.config.vocab_size, (4, 128 if ON_GPU else 4))
+    options |= {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False}
+    options |= {"output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
+    return model, lambda model: model.generate(prompt, **options).logits[0]
+
+
 def bert():
     tiny = TINY | {"vocab_size": 96, "num_attention_heads": 2}
     no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
@@ -86,6 +95,8 @@ MODELS = {
     ),
     "qwen3": partial(qwen3, 8),
     "qwen3, batch 2": partial(qwen3, 2),
+    "qwen3, generate": generating,
+    "qwen3, static cache": partial(generating, cache_implementation="static"),
     "mixtral": partial(
         decoder, "mixtral", 4, hidden_size=1024, intermediate_size=2048, num_hidden_layers=4
     ),
@@ -107,10 +118,14 @@ def run(name, skipped):
         model, loss = MODELS[name]()
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
 
-    def finish(result):
+    def train(result):
         result.backward()
         optimizer.step()
         optimizer.zero_grad()
+
+    finish = train if model.training else None
+    if not finish:  # `generate` does its own compiling, when its cache is static.
+        skipped = [*skipped, "compile", "patch+compile"]
 
     patched, start = twin(model), time.perf_counter()
     swaps = kernels.patch(patched, device=DEVICE)
