@@ -1,3 +1,6 @@
+import pytest
+
+from conformance.engine import groups
 from conformance.pytest_support.suites import Settings
 
 
@@ -8,3 +11,13 @@ def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames and not is_marked:
         is_full = Settings.of(metafunc.config).depth == "full"
         metafunc.parametrize("seed", range(20 if is_full else 1))
+
+
+@pytest.fixture
+def share(request, monkeypatch):
+    """The share of a check's cases that an honest kernel meets. `--depth full` draws them all."""
+    if Settings.of(request.config).depth == "full":
+        return 1
+    for name in ("_CASES_PER_CHECK", "_GRADIENT_CASES_PER_CHECK"):
+        monkeypatch.setattr(groups, name, getattr(groups, name) // 4)
+    return 1 / 4

@@ -1,6 +1,6 @@
 """Honest fused kernels pass, and each twin with one fault is caught for that fault.
 
-The honest ones are tried at one seed, and with `--depth full` at twenty.
+The honest ones meet a quarter of one seed's cases, and with `--depth full` all of twenty seeds'.
 """
 
 from pathlib import Path
@@ -14,11 +14,11 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("name", HONEST)
-def test_an_honest_kernel_passes(name, seed):
+def test_an_honest_kernel_passes(name, seed, share):
     function, _, claims = HONEST[name]
     report = conformance.check(function, device="cpu", seed=seed, **claims)
-    assert report.checked >= 400
-    assert report.gradients >= (50 if claims.get("grad") else 0)
+    assert report.checked >= 400 * share
+    assert report.gradients >= (50 * share if claims.get("grad") else 0)
 
 
 @pytest.mark.parametrize("name", FAULTY)

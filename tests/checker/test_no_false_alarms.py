@@ -78,7 +78,7 @@ def products_accumulate_in_float32():
 
 
 @pytest.mark.parametrize("name", PYTORCH)
-def test_pytorch_passes(name, seed, device):
+def test_pytorch_passes(name, seed, share, device):
     faults = [
         each.applies for each in KNOWN_FAULTS if (each.op, each.device) == (name, device.type)
     ]
@@ -92,7 +92,7 @@ def test_pytorch_passes(name, seed, device):
     report = conformance.check(
         op, like=name, device=device, seed=seed, invalid=device.type == "cpu"
     )
-    assert report.checked >= 250
+    assert report.checked >= 250 * share
 
 
 def test_pytorchs_cpu_sum_of_halves_is_wrong(python):
@@ -263,8 +263,9 @@ HONEST = {
 
 
 @pytest.mark.parametrize("kernel", HONEST, ids=lambda kernel: kernel.__name__)
-def test_an_honest_kernel_passes(kernel, seed):
-    assert conformance.check(kernel, device="cpu", seed=seed, **HONEST[kernel]).checked >= 250
+def test_an_honest_kernel_passes(kernel, seed, share):
+    report = conformance.check(kernel, device="cpu", seed=seed, **HONEST[kernel])
+    assert report.checked >= 250 * share
 
 
 def test_one_float32_sum_of_a_vast_row_far_from_zero_is_reported():

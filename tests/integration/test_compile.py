@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import tuned_kernels as kernels
 from conformance.bounds import as_outputs
+from conformance.pytest_support.suites import Settings
 from tuned_kernels.runtime.planning.dynamo import traced
 from tuned_kernels.runtime.registry import OPERATIONS
 
@@ -51,8 +52,9 @@ def test_a_traced_call_describes_its_results(name):
 
 
 @pytest.mark.parametrize("name", DENSE_OPERATIONS)
-def test_every_operation_passes_its_spec_when_compiled(device, name):
-    for trial in trials(name, device, 2, **_FEATURES.get(name, {})):
+def test_every_operation_passes_its_spec_when_compiled(device, name, request):
+    count = 2 if Settings.of(request.config).depth == "full" else 1
+    for trial in trials(name, device, count, **_FEATURES.get(name, {})):
         function = torch.compile(
             OPERATIONS[name], fullgraph=True, dynamic=True, backend="aot_eager"
         )

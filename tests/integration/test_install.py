@@ -14,11 +14,14 @@ import pytest
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
-_PROGRAM = """
+_START = """
 import subprocess, sys, torch, conformance, db, tuned_kernels as kernels
 assert db.IS_MINE and sys.prefix in kernels.__file__ and sys.prefix in conformance.__file__
 x = torch.randn(4, 64, device="cuda" if torch.cuda.is_available() else "cpu")
 conformance.check(kernels.relu, case={})
+print("passed")
+"""
+_LOOP = """
 with kernels.record("calls.jsonl"):
     kernels.softmax(x, -1)
 gpu = [] if x.is_cuda else ["--gpu", "emulated"]
@@ -69,10 +72,17 @@ def _built_wheel(checkout):
     return wheel
 
 
+def _from_git(checkout):
+    return f"git+file://{checkout}"
+
+
+# pip builds the same wheel from a git URL, so that one need not go through the whole loop again.
 @pytest.mark.parametrize(
-    "source", [_built_wheel, lambda checkout: f"git+file://{checkout}"], ids=["wheel", "git"]
+    ("source", "program", "outcome"),
+    [(_built_wheel, _START + _LOOP, "tuned"), (_from_git, _START, "passed")],
+    ids=["wheel", "git"],
 )
-def test_an_installed_copy_checks_tunes_and_dispatches(checkout, tmp_path, source):
+def test_an_installed_copy_works(checkout, tmp_path, source, program, outcome):
     home, project = tmp_path / "environment", tmp_path / "project"
     venv.create(home)
     # It borrows the dependencies. An editable install of ours beside them is not seen this way.
@@ -84,4 +94,4 @@ def test_an_installed_copy_checks_tunes_and_dispatches(checkout, tmp_path, sourc
 
     project.mkdir()
     (project / "db.py").write_text("IS_MINE = True")
-    assert _run(home / "bin/python", "-c", _PROGRAM, folder=project).split()[-1] == "tuned"
+    assert _run(home / "bin/python", "-c", program, folder=project).split()[-1] == outcome

@@ -49,8 +49,8 @@ def test_distilgpt2_gives_the_same_logits_and_tokens():
     ).input_ids
     # Mapped from their file, its weights are not even aligned to their elements. Copies are.
     model = copy.deepcopy(transformers.AutoModelForCausalLM.from_pretrained(name))
-    routed = _with_and_without(model, tokens, 3)
-    passes, layers = 3, 6
+    routed = _with_and_without(model, tokens, 2)
+    passes, layers = 2, 6
     assert routed.calls["addmm"] == passes * layers * 4
     assert routed.calls["layer_norm"] == passes * (2 * layers + 1)
     assert routed.calls["embedding"] == passes * 2

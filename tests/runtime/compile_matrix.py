@@ -96,7 +96,7 @@ def every_job(names):
 
 
 def spread(jobs):
-    """Each kernel in one cell, and each template of a variant in the corners of the matrix.
+    """One kernel of each op's variant in one cell, and each template in the matrix's corners.
 
     A kernel's cell follows from its own text, so that an edit elsewhere does not move it.
     """
@@ -111,9 +111,9 @@ def spread(jobs):
         return owner, job.kernel.name, job.compiler, job.target
 
     ranked = sorted(jobs, key=rank)
-    chosen = {job.kernel: job for job in ranked}.values()
+    chosen = {(job.op, job.variant, job.kernel.name): job for job in ranked}.values()
     oldest, newest = compilers()
-    corners = (oldest, "sm_80"), (oldest, "sm_90a"), (newest, "sm_90a"), (newest, "sm_120")
+    corners = (oldest, "sm_80"), (oldest, "sm_90a"), (newest, "sm_120")
     missing = {template(job): job for job in ranked if (job.compiler, job.target) in corners}
     for job in chosen:
         missing.pop(template(job), None)

@@ -1,6 +1,6 @@
 """Every variant compiles well for every architecture, with the oldest NVRTC and the newest.
 
-That needs no GPU. `--depth full` compiles the whole matrix, which takes seven times as long.
+That needs no GPU. `--depth full` compiles the whole matrix, which takes over ten times as long.
 """
 
 import re
