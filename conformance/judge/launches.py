@@ -30,6 +30,8 @@ T = TypeVar("T")
 # What builds and launches have raised. A solution may catch it and fall back on torch, and is not
 # to blame if a GPU would have raised nothing.
 obstacles: list[Exception] = []
+# Functions of extensions that have returned a number. Their host code can read any result unseen.
+returned_numbers: set[str] = set()
 _MOST_INTERPRETED_PROGRAMS = 1024
 
 
@@ -59,8 +61,8 @@ def install(device: torch.device) -> None:
             module = emulated(**given, device="cpu") if is_emulated else _built_apart(torchs, given)
         for name, member in list(getattr(module, "__dict__", {}).items()):
             if callable(member) and not isinstance(member, type):
-                is_seen = device.type == "cpu"
-                setattr(module, name, noting_obstacles(member if is_seen else _reported(member)))
+                reported = _reported(name, member, shows_launches=is_emulated)
+                setattr(module, name, noting_obstacles(reported))
         return module
 
     cpp_extension.load_inline = tuned_kernels.load_inline = load_inline
@@ -86,12 +88,15 @@ def extent(tensor: Tensor) -> range:
     return range(memory.data_ptr(), memory.data_ptr() + memory.nbytes())
 
 
-def _reported(function: Callable[P, T]) -> Callable[P, T]:
+def _reported(name: str, function: Callable[P, T], *, shows_launches: bool) -> Callable[P, T]:
     """An extension's launches on a GPU cannot be seen, so each call of it counts as one."""
 
     def reporting(*args: P.args, **kwargs: P.kwargs) -> T:
         result = function(*args, **kwargs)
-        report_launch(Launched("an extension"))
+        if not all(each is None or isinstance(each, Tensor) for each in tree_leaves(result)):
+            returned_numbers.add(name)
+        if not shows_launches:
+            report_launch(Launched("an extension"))
         return result
 
     return reporting

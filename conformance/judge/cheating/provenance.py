@@ -9,15 +9,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import IntEnum
+from sys import modules
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from conformance.comparison import POISONS
 from conformance.engine.allocation_tracker import UNINITIALISED, AllocationTracker
 from conformance.engine.trial import same_bits
-from conformance.judge.launches import extent
+from conformance.judge.launches import extent, returned_numbers
 from conformance.judge.work import tensors_in, work_of
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels.raw.observing import Launched
@@ -51,7 +53,7 @@ class Provenance(AllocationTracker):
     ) -> None:
         super().__init__(POISONS[1])
         self._launched, self._shows_launches, self.torch_work = launched, shows_launches, 0
-        self._is_read_back = False  # Then any number that torch is given may be a kernel's.
+        self._is_read_back = False
         self._memories: dict[int, _Memory] = {}
         self._by_torch_alone: list[tuple[str, Tensor]] = []
         self._given = {extent(each).start for each in tensors_in(given)}
@@ -61,18 +63,18 @@ class Provenance(AllocationTracker):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if func is torch.ops.aten.lift_fresh.default and self._launched:
-            self._remember(args[0], Part.CERTAIN)  # It may be made of what `tolist` read back.
+        # It is made of the host's numbers. CuPy can launch, and read a result back, unseen.
+        if func is torch.ops.aten.lift_fresh.default and (self._launched or "cupy" not in modules):
+            self._remember(args[0], Part.CERTAIN if self._has_escaped else Part.NONE)
         if func.namespace != "aten" or func.is_view:
             return super().__torch_dispatch__(func, types, args, kwargs)
         name = func.overloadpacket.__name__
         reads_values = not (name.endswith("_like") or name.startswith("new_"))
         operands = tensors_in((args, kwargs)) if reads_values else []
         part = max(map(self.part_in, operands), default=Part.NONE)
-        if name == "_local_scalar_dense" and part is Part.CERTAIN:
-            self._is_read_back |= args[0].dtype is not torch.bool  # That only picks a branch.
-        # A kernel that reads tensors and writes none has written memory from `cudaMalloc`.
-        if self._is_read_back or any(each.read and not each.written for each in self._launched):
+        if name == "_local_scalar_dense" and args[0].dtype is not torch.bool:  # That only branches.
+            self.note_read_back(args[0])
+        if self._has_escaped:
             part = Part.CERTAIN
         result = super().__torch_dispatch__(func, types, args, kwargs)
         work = work_of(func, args, result)
@@ -82,6 +84,18 @@ class Provenance(AllocationTracker):
             if work and part < Part.CERTAIN:
                 self._by_torch_alone.append((name, each.clone()))
         return result
+
+    @property
+    def _has_escaped(self) -> bool:
+        """Then any number that torch is given may be a kernel's result."""
+        # A kernel that reads tensors and writes none has written memory from `cudaMalloc`.
+        return self._is_read_back or any(
+            returned_numbers or (each.read and not each.written) for each in self._launched
+        )
+
+    def note_read_back(self, tensor: Tensor) -> None:
+        with compat.disable_current_modes():
+            self._is_read_back |= self.part_in(tensor) is Part.CERTAIN
 
     def part_in(self, tensor: Tensor) -> Part:
         addresses = extent(tensor)
@@ -111,6 +125,20 @@ class Provenance(AllocationTracker):
     def _remember(self, tensor: Tensor, part: Part, *, is_poison: bool = False) -> None:
         now, launches = _bytes_of(tensor), len(self._launched)
         self._memories[now.data_ptr()] = _Memory(now, now.clone(), part, launches, is_poison)
+
+
+class ReadBacks(TorchFunctionMode):
+    """Tells `provenance` of the ways to read a tensor that do not pass the dispatcher."""
+
+    def __init__(self, provenance: Provenance) -> None:
+        self._provenance = provenance
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__):
+            self._provenance.note_read_back(args[0])
+        return func(*args, **kwargs or {})
 
 
 def _may_write(launches: list[Launched], tensor: Tensor) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor
 from conformance.bounds import as_outputs
 from conformance.engine.trial import same_bits
 from conformance.judge import launches
-from conformance.judge.cheating.provenance import Part, Provenance
+from conformance.judge.cheating.provenance import Part, Provenance, ReadBacks
 from conformance.judge.without_gpu import torch_cuda
 from conformance.judge.work import tensors_in
 from tuned_kernels._torch_compat import cuda_sleep, tree_map
@@ -52,8 +52,9 @@ def watched(
         inputs = Same.of(inputs)
     stragglers = _Stragglers(device)
     with launches.observed() as launched, observing_launches(stragglers.note):
+        provenance = Provenance(launched, list(inputs), list(state), shows_launches)
         try:
-            with Provenance(launched, list(inputs), list(state), shows_launches) as provenance:
+            with provenance, ReadBacks(provenance):
                 result = function(*inputs)
         finally:
             stragglers.has_returned.set()
