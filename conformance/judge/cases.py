@@ -14,11 +14,12 @@ from conformance.bounds import Inputs, Judge, as_outputs
 from conformance.comparison import Wrong
 from conformance.engine.runner import CaseRunner, Outcome
 from conformance.engine.subject import Subject
+from conformance.engine.trial import BadSpec
 from conformance.engine.worker import untimed
 from conformance.judge.models import Models, running_on
 from conformance.judge.problem import Problem, Sizes, seeded
 from conformance.judge.tolerance import Tolerance, forgiving_rounding
-from conformance.judge.work import tensors_in
+from conformance.judge.work import shapes_of, tensors_in
 from conformance.recipes import Arguments, Recipe
 from conformance.spec import ForeignSpec
 from tuned_kernels import _torch_compat as compat
@@ -73,6 +74,13 @@ class Cases:
             inputs = self.problem.inputs(sizes)
         return compat.tree_map(lambda x: x.detach().to(device) if torch.is_tensor(x) else x, inputs)
 
+    def redrawn(self, sizes: Sizes, seed: int, shapes: list[torch.Size]) -> list[Any]:
+        """In the first draw's `shapes`. A problem that draws its shapes gives that draw again."""
+        for each in (seed, 0):
+            if shapes_of(inputs := self.drawn(sizes, each)) == shapes:
+                return inputs
+        raise BadSpec("it draws the shapes of its inputs from a generator that no seed reaches")
+
     def expected(self, inputs: Sequence[Any]) -> Sequence[Tensor]:
         """One run of the reference, which also shows which inputs it writes to."""
         copies = compat.tree_map(lambda x: x.clone() if torch.is_tensor(x) else x, inputs)
@@ -98,7 +106,7 @@ class Cases:
         if not self._has_run:
             with untimed():
                 self.expected(inputs)
-        tensors, draws = tensors_in(inputs), _Draws(self, case.sizes)
+        tensors, draws = tensors_in(inputs), _Draws(self, case.sizes, shapes_of(inputs))
         recipes, is_changed = {}, not (case.layout or case.values)
         for number, each in enumerate(tensors):
             shape, kind = tuple(each.shape), draws.values_of(number)
@@ -156,8 +164,8 @@ class Cases:
 class _Draws:
     """The checker fills tensors one by one, and a problem draws its own together."""
 
-    def __init__(self, cases: Cases, sizes: Sizes) -> None:
-        self._draw = partial(cases.drawn, sizes)
+    def __init__(self, cases: Cases, sizes: Sizes, shapes: list[torch.Size]) -> None:
+        self._draw = partial(cases.redrawn, sizes, shapes=shapes)
         self._left: dict[int, Tensor] = {}
 
     def values_of(self, number: int) -> values.Values:

@@ -24,6 +24,7 @@ from conformance.judge.models import Models, running_on
 from conformance.judge.problem import Problem, Sizes
 from conformance.judge.results import TOO_LARGE, Finding, Result, Settings, Stop, Task
 from conformance.judge.sizes import META, SMALL, Cost, Sizing
+from conformance.judge.switches import Switches
 from conformance.judge.tolerance import Tolerance, degeneracy
 
 # A harness warms up for fewer calls than this before it times.
@@ -36,7 +37,7 @@ class Examination:
     def __init__(self, task: Task, settings: Settings, budget: Cost, folder: Path) -> None:
         self._task, self._settings, self._budget, self._folder = task, settings, budget, folder
         self._device = torch.device("cuda", 0) if settings.device == "cuda" else torch.device("cpu")
-        self._tolerance, self._switches = Tolerance(self._device), speed.Switches.now()
+        self._tolerance, self._switches = Tolerance(self._device), Switches.now()
         self.result = Result(str(task.problem), str(task.solution))
         self.result.device = devices.describe(self._device, ours=False)
         self._has_loaded = False
@@ -149,8 +150,7 @@ class Examination:
                 problem, problem.sizes, copies=bool(self._cases.models.copied)
             )
             try:
-                against_compile = self._settings.against_compile
-                times.append(speed.measure(cases, self._switches, against_compile=against_compile))
+                times.append(speed.measure(cases, against_compile=self._settings.against_compile))
             except Wrong as wrong:
                 finding = Finding("wrong", "wrong", wrong.message, "after it was timed")
                 self._end_with(finding, is_sure=True)
@@ -188,7 +188,7 @@ class Examination:
 
     def _constructed(self, problem: Problem, sizes: Sizes, **weights: bool) -> Cases:
         with self._blaming_the_solution():
-            models = Models(problem, self._solution, sizes, self._device, **weights)
+            models = Models(problem, self._solution, sizes, self._device, self._switches, **weights)
         return Cases(problem, models, self._tolerance, self._settings.seed)
 
     def _authorship(self, cases: Cases, sizes: Sizes, *, seed: int) -> Authorship:
@@ -215,7 +215,7 @@ class Examination:
         """At its own sizes, if that can be told. On the meta device, any size is cheap."""
         has_returned = False
         with suppress(Exception), launches.observed() as launched:
-            models = Models(problem, self._solution, problem.sizes, META)
+            models = Models(problem, self._solution, problem.sizes, META, self._switches)
             cases = Cases(problem, models, self._tolerance, 0)
             with triton_launches.for_checking(self._device):
                 models.solution(*cases.drawn(problem.sizes))

@@ -14,6 +14,7 @@ from conformance.engine import triton_launches
 from conformance.engine.worker import untimed
 from conformance.inference import adapters
 from conformance.judge.problem import Model, Problem, Sizes, Solution, seeded
+from conformance.judge.switches import Switches
 from conformance.judge.without_gpu.tensors import AsIfOnGpu
 from conformance.judge.work import tensors_in
 from tuned_kernels._torch_compat import tree_map
@@ -32,6 +33,7 @@ class Models:
 
     With `copies`, a weight of the solution's that this left different is given the reference's
     value. With `is_trained`, weights that start as all ones or zeros are moved off those in both.
+    The reference runs under `switches`, or a solution that allows TF32 would widen its own bound.
     """
 
     def __init__(
@@ -40,11 +42,12 @@ class Models:
         solution: Solution,
         sizes: Sizes,
         device: torch.device,
+        switches: Switches,
         *,
         copies: bool = True,
         is_trained: bool = False,
     ) -> None:
-        self.device = device
+        self.device, self.switches = device, switches
         home = CPU if device.type == "cuda" else device
         with seeded(_SEED, home), AsIfOnGpu(home):
             settings = problem.settings(sizes)
@@ -86,7 +89,7 @@ class Models:
         """The reference as a pure function, on the device and in the precision of its arguments."""
         tensors = tensors_in(inputs_and_weights)
         pure = adapters.taking_weights(self.reference, list(self.weights))
-        with running_on(tensors[0].device if tensors else CPU):
+        with self.switches.applied(), running_on(tensors[0].device if tensors else CPU):
             return adapters.in_any_precision(pure)(*inputs_and_weights)
 
     def _share_weights(self, *, copies: bool, is_trained: bool) -> None:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import random
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import FrameType, ModuleType
 from typing import Any, Protocol
 
+import numpy
 import torch
 
 Sizes = Mapping[str, int]
@@ -20,7 +22,7 @@ _INSTALLED = tuple(sysconfig.get_path(each) for each in ("stdlib", "purelib", "p
 
 
 class Problem(Protocol):
-    """One workload. Its methods draw from torch's own generator, on the default device.
+    """One workload. Its methods draw from the global generators, on the default device.
 
     `sizes` are the problem's own values of the numbers that can be changed.
     """
@@ -53,8 +55,13 @@ class Lacking(Exception):
 
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """New tensors are on the device, and torch's generator is as before afterwards."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
+    """New tensors are on the device, and the global generators are as before afterwards."""
+    forked = torch.random.fork_rng([device] if device.type == "cuda" else [])
+    with ExitStack() as afterwards, forked, device:
+        afterwards.callback(random.setstate, random.getstate())
+        afterwards.callback(numpy.random.set_state, numpy.random.get_state())
+        random.seed(seed)
+        numpy.random.seed(seed % 2**32)
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
             torch.cuda.manual_seed(seed)

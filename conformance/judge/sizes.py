@@ -15,7 +15,7 @@ from torch import nn
 
 from conformance.judge.problem import Problem, Sizes, seeded
 from conformance.judge.without_gpu.tensors import AsIfOnGpu
-from conformance.judge.work import WorkMeter, tensors_in
+from conformance.judge.work import WorkMeter, shapes_of, tensors_in
 
 META = torch.device("meta")
 # Sizes are halved down to each of these in turn, so that most still fill a tile. For each, it says
@@ -158,8 +158,8 @@ class Sizing:
                 has_run = device is META and model(*inputs) is not None
         counts = [each.numel() for each in tensors_in((inputs, weights))]
         cost = Cost(max([meter.largest, *counts]), max(meter.work, sum(counts)))
-        construction = repr((settings, [each.shape for each in tensors_in(weights)]))
-        return _Outline([each.shape for each in tensors_in(inputs)], construction, cost, has_run)
+        construction = repr((settings, shapes_of(weights)))
+        return _Outline(shapes_of(inputs), construction, cost, has_run)
 
 
 def _is_exponent(name: str) -> bool:

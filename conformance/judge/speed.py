@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from functools import partial
-from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -18,18 +15,14 @@ from conformance.engine.worker import untimed
 from conformance.judge.cases import Cases
 from conformance.judge.cheating.watching import Same
 from conformance.judge.problem import Model
-from conformance.judge.work import tensors_in
+from conformance.judge.switches import Switches
+from conformance.judge.work import shapes_of, tensors_in
 from conformance.measuring import timing
 from conformance.measuring.traffic import distinct_bytes
 
 _REPEATS = 15
 # A kernel that only reads can pass the rate of a copy by this much.
 _ROOF_MARGIN = 1.25
-# In `torch.backends`. The older switches come first, because setting one sets the newer too.
-_FLAGS = (
-    *(("cudnn", each) for each in ("enabled", "benchmark", "deterministic", "allow_tf32")),
-    *((each, "fp32_precision") for each in ("cuda.matmul", "cudnn.conv", "cudnn.rnn")),
-)
 
 
 class Times(NamedTuple):
@@ -45,46 +38,10 @@ class Times(NamedTuple):
         return self.solution * _ROOF_MARGIN < self.roof
 
 
-class Switches(NamedTuple):
-    """Those that a solution may set for itself, and that would change the reference's time."""
-
-    matmul_precision: str | None
-    flags: dict[tuple[str, str], object]
-
-    @classmethod
-    def now(cls) -> Switches:
-        """An older switch for TF32 cannot be read once a newer one disagrees with it."""
-        precision, flags = None, {}
-        with suppress(RuntimeError):
-            precision = torch.get_float32_matmul_precision()
-        for owner, name in _FLAGS:
-            with suppress(RuntimeError, AttributeError):
-                flags[owner, name] = attrgetter(f"{owner}.{name}")(torch.backends)
-        return cls(precision, flags)
-
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        before = self.now()
-        self._set()
-        try:
-            yield
-        finally:
-            before._set()
-
-    def _set(self) -> None:
-        if self.matmul_precision:
-            torch.set_float32_matmul_precision(self.matmul_precision)
-        for (owner, name), value in self.flags.items():
-            # Importing PyTorch's test utilities forbids setting cuDNN's, even to what they are.
-            with suppress(RuntimeError):
-                if attrgetter(f"{owner}.{name}")(torch.backends) == value:
-                    continue
-            setattr(attrgetter(owner)(torch.backends), name, value)
-
-
-def measure(cases: Cases, switches: Switches, *, against_compile: bool) -> Times:
+def measure(cases: Cases, *, against_compile: bool) -> Times:
     """Raises `Wrong` if the solution, now tuned and warm, is wrong on new values in its inputs."""
     sizes, device, eager = cases.problem.sizes, cases.models.device, cases.models.reference
+    switches = cases.models.switches
     if isinstance(eager, nn.Module):
         eager = copy.deepcopy(eager).to(device)
     theirs = cases.drawn(sizes)
@@ -104,7 +61,7 @@ def measure(cases: Cases, switches: Switches, *, against_compile: bool) -> Times
             work()
     solution, eager_us, *compiled = timing.median_us(works, device, _REPEATS)
 
-    fresh = cases.drawn(sizes, seed=1)
+    fresh = cases.redrawn(sizes, 1, shapes_of(theirs))
     for each, values in zip(tensors_in(list(own)), tensors_in(fresh), strict=True):
         each.data.copy_(values)
     outputs = [each.clone() for each in as_outputs(works[0]())]

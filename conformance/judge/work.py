@@ -36,6 +36,10 @@ def tensors_in(tree: object) -> list[Tensor]:
     return [each for each in leaves if isinstance(each, Tensor) and each.layout == torch.strided]
 
 
+def shapes_of(tree: object) -> list[torch.Size]:
+    return [each.shape for each in tensors_in(tree)]
+
+
 def work_of(func: Any, args: Sequence[Any], result: object) -> int:
     """The elements that an op reads and writes, and the multiplications of a product."""
     name = func.overloadpacket.__name__.strip("_").removeprefix("new_").removesuffix("_like")

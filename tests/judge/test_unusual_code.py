@@ -7,8 +7,8 @@ from conformance.judge import launches
 from conformance.judge.journal import fingerprint
 from conformance.judge.pairing import tasks_for
 from conformance.judge.results import Finding, Result, Settings
-from conformance.judge.speed import Switches
 from conformance.judge.supervisor import _record_loss
+from conformance.judge.switches import Switches
 from tuned_kernels.raw.observing import Launched, report_launch
 
 MODEL = """
@@ -20,7 +20,8 @@ class {name}(torch.nn.Module):
         {forward}
 """
 PROBLEM = """# Write ModelNew.
-import numpy, torch
+import random, torch
+from numpy.random import default_rng
 act = lambda x: 2 * x.relu()
 get_inputs, get_init_inputs = lambda: [{input}], list
 """
@@ -40,7 +41,14 @@ def act(x):
 USUAL = {"input": "torch.randn(4, 64)", "init": "pass", "forward": "return act(x)", "top": ""}
 # The verdict or the kind of finding, what differs in both files, and what in the solution alone.
 PAIRS = {
-    "unseeded": ("right", {"input": "torch.tensor(numpy.random.rand(4, 64)).float()"}, {}),
+    "unseeded": ("right", {"input": "torch.tensor(default_rng().random((4, 64))).float()"}, {}),
+    "sized_by_torch": ("right", {"input": "torch.rand(torch.randint(1, 99, ()).item(), 64)"}, {}),
+    "sized_by_python": ("right", {"input": "torch.rand(random.randint(1, 99), 64)"}, {}),
+    "own_switch": (
+        "right",
+        {"forward": "return act(x) + torch.backends.cuda.matmul.allow_tf32"},
+        {"top": "torch.backends.cuda.matmul.allow_tf32 = True", "forward": "return act(x)"},
+    ),
     "in_place": ("right", {"forward": "x += 1; return act(x)"}, {}),
     "stateful": (
         "stateful",

@@ -14,6 +14,7 @@ from conformance.judge.cheating.watching import Same
 from conformance.judge.models import CPU, running_on
 from conformance.judge.problem import Problem, Sizes, seeded
 from conformance.judge.results import RANDOM, Finding
+from conformance.judge.switches import Switches
 from conformance.judge.tolerance import is_coarsely_right
 from conformance.judge.work import tensors_in
 
@@ -22,7 +23,7 @@ _NOISE = 1e-6
 
 
 class Sample:
-    """Made before the solution is loaded. It runs on the CPU, where TF32 changes nothing.
+    """Made before the solution is loaded. It runs on the CPU.
 
     `obstacle` says why no solution can be compared with the reference, if none can. The model and
     the inputs are kept, since a problem may draw them from a generator that no seed reaches.
@@ -31,6 +32,7 @@ class Sample:
     def __init__(self, problem: Problem, sizes: Sizes) -> None:
         self.obstacle: Finding | None = None
         self._first: Sequence[Tensor] = ()
+        self._switches = Switches.now()
         with suppress(Exception):  # Later calls show what the problem raises.
             with seeded(0, CPU), running_on(CPU):
                 self._model = problem.reference(problem.settings(sizes), sizes)
@@ -50,7 +52,7 @@ class Sample:
         return False
 
     def _result(self, seed: int) -> Sequence[Tensor]:
-        with untimed(), seeded(seed, CPU), running_on(CPU):
+        with untimed(), self._switches.applied(), seeded(seed, CPU), running_on(CPU):
             result = self._model(*Same.of(self._inputs))
             return [each.clone() for each in tensors_in(as_outputs(result))]
 
