@@ -325,11 +325,12 @@ def _backward_cases(draw: Draw) -> Arguments:
         shape[0] * groups if groups else shape[1],
         torch.promote_types(draw.dtype, torch.float32),
     )
+    is_given = mode == "evaluation" or not draw.flag("measured again", one_in=3)
     return call(
         draw.tensor("grad", shape),
         draw.tensor("input", shape, lead=True),
-        draw.tensor("mean", (count,), wide),
-        draw.tensor("spread", (count,), wide, _POSITIVE),
+        draw.tensor("mean", (count,), wide) if is_given else None,
+        draw.tensor("spread", (count,), wide, _POSITIVE) if is_given else None,
         *_affine(draw, shape[1]),
         draw.tensor("saved", shape) if draw.flag("residual") else None,
         groups,
@@ -341,8 +342,8 @@ def _backward_cases(draw: Draw) -> Arguments:
 def _backward(
     grad: Tensor,
     input: Tensor,
-    mean: Tensor,
-    spread: Tensor,
+    mean: Tensor | None,
+    spread: Tensor | None,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     saved: Tensor | None = None,
@@ -353,7 +354,11 @@ def _backward(
 ) -> tuple[Tensor, ...]:
     """The statistics need not be the input's own, so the formula is written out."""
     given = _Call(input, None, None, weight, bias, residual=saved, groups=num_groups)
-    variance = spread.double().square() if training else spread.double()
+    if mean is None or spread is None:
+        mean = (rows := given.rows(input.double())).mean(-1)
+        variance = (rows - mean[:, None]).square().mean(-1)
+    else:
+        variance = spread.double().square() if training else spread.double()
     inverse = (variance + eps).rsqrt()[:, None]
     z = (given.rows(input.double()) - mean[:, None]) * inverse
     y: Any = sum(given.terms(given.from_rows(z)))

@@ -155,13 +155,24 @@ def _by_channel(terms: Tensor, parameter: Tensor) -> Tensor:
     return sum(terms, [0, *range(2, terms.ndim)], dtype=None if dtype is terms.dtype else dtype)
 
 
-GROUP_NORM = by_operand(
-    input=backward.group_norm_backward,
-    weight=lambda grad, input, num_groups, weight, eps: _by_channel(
-        mul(grad, group_norm(wide(input), num_groups, eps=eps)), weight
-    ),
-    bias=lambda grad, bias: _by_channel(grad, bias),
-)
+def _of_group_norm(
+    needs: set[str], grad: Tensor, input: Tensor, num_groups: int, weight: Any, bias: Any, eps: Any
+) -> Sequence[Tensor | None]:
+    """The kernel on planes totals each channel as it goes, but needs an `eps` that is normal."""
+    if "weight" in needs and eps >= torch.finfo(torch.float32).tiny:
+        vectors = None, None, weight, bias
+        return _of_channel_norm((num_groups, True, eps, None), grad, input, None, vectors)[:3]
+    steps: dict[str, Callable[[], Tensor]] = {
+        "input": lambda: backward.group_norm_backward(grad, input, num_groups, weight, eps),
+        "weight": lambda: _by_channel(
+            mul(grad, group_norm(wide(input), num_groups, eps=eps)), weight
+        ),
+        "bias": lambda: _by_channel(grad, bias),
+    }
+    return [step() if name in needs else None for name, step in steps.items()]
+
+
+GROUP_NORM = joint_rule(_of_group_norm, of=["input", "weight", "bias"])
 
 
 def _of_channel_norm(

@@ -12,6 +12,7 @@ from torch import Tensor
 from tuned_kernels.rows.planes import (
     CHANNELS,
     Differentiating,
+    Measuring,
     Normalising,
     Planes,
     PlanesProblem,
@@ -139,6 +140,18 @@ class _Norm(_OnPlanes):
         return running
 
 
+class _Statistics(_OnPlanes):
+    def prepare(
+        self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
+    ) -> Measuring:
+        given, count = self.checked(operands, options)
+        input = given["input"]
+        fields = self.fields(given, options, input.dtype)
+        kind = (count,), (1,), fields["computed"], input.device
+        mean, spread = (to.other(number).describe(*kind) for number in range(2))
+        return Measuring(output=mean, others=(spread,), mean=mean, spread=spread, **fields)
+
+
 class _Backward(_OnPlanes):
     optional = ("weight", "bias", "saved")
 
@@ -201,6 +214,7 @@ class _Update(Op[_Blending]):
 
 _batch_norm, _batch_norm_act = _Norm("batch_norm"), _Norm("batch_norm_act")
 _group_norm_act = _Norm("group_norm_act")
+_statistics = _Statistics("channel_norm_backward/statistics", ["input"])
 _backward = _Backward(
     "channel_norm_backward", ("grad", "input", "mean", "spread", *_Backward.optional)
 )
@@ -295,8 +309,8 @@ def group_norm_act(
 def channel_norm_backward(
     grad: Tensor,
     input: Tensor,
-    mean: Tensor,
-    spread: Tensor,
+    mean: Tensor | None,
+    spread: Tensor | None,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     saved: Tensor | None = None,
@@ -307,10 +321,13 @@ def channel_norm_backward(
 ) -> tuple[Tensor, ...]:
     """The gradients of the input, the weight and the bias of a batch norm, or of a group norm.
 
-    `spread` is the standard deviation in training, and otherwise the running variance. `saved` is a
-    residual, or for "relu" the result. With it, the residual's gradient comes fourth.
+    `spread` is the standard deviation in training, and otherwise the running variance. In training,
+    if it and `mean` are None, they are measured again. `saved` is a residual, or for "relu" the
+    result. With it, the residual's gradient comes fourth.
     """
     name = _backward.name
     groups = num_groups if num_groups is None else integer(name, "num_groups", num_groups)
     options = groups, flag(name, "training", training), real(name, "eps", eps), activation
+    if training and mean is None and spread is None:
+        mean, spread = _statistics.run((input,), options)
     return _backward.run((grad, input, mean, spread, weight, bias, saved), options)

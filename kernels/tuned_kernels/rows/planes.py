@@ -171,30 +171,40 @@ class PlanesProblem(Problem):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Normalising(PlanesProblem):
+class Measuring(PlanesProblem):
     """Unless they are frozen, the statistics are among the outputs."""
-
-    residual: TensorInfo | None
 
     @property
     def swept(self) -> Sequence[TensorInfo | None]:
-        return self.input, self.residual, self.output
+        return (self.input,)
 
     def scratch(self, team: Team) -> Sequence[int]:
         return [] if self.frozen else [3 * self.rows.count * team.blocks * self.computed.itemsize]
 
     def launches(self, team: Team, words: int) -> list[Launch]:
-        name, read = self._with("Normalise", self.activation, self.output), self.swept[:2]
-        last = self._sweep(name, team, words, [self._parameters], read=read, written=[self.output])
         if self.frozen:
-            return last
+            return []
         rows, partials = self.rows, self._buffer(0)
         arguments = [self._grouping(team), partials, address(self.mean), address(self.spread)]
         arguments += [*rows.shapes(), rows.argument(self.input)]
         step = instantiate("Conclude", dtypes.stored_ctype(self.computed))
         lanes = self.per_group * max(team.blocks, rows.width // 64)  # It may read them all again.
         first = self._sweep("Measure", team, words, [partials], read=[self.input])
-        return [*first, small_step(step, self.mean.numel, lanes, arguments), *last]
+        return [*first, small_step(step, self.mean.numel, lanes, arguments)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Normalising(Measuring):
+    residual: TensorInfo | None
+
+    @property
+    def swept(self) -> Sequence[TensorInfo | None]:
+        return self.input, self.residual, self.output
+
+    def launches(self, team: Team, words: int) -> list[Launch]:
+        name, read = self._with("Normalise", self.activation, self.output), self.swept[:2]
+        last = self._sweep(name, team, words, [self._parameters], read=read, written=[self.output])
+        return super().launches(team, words) + last
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -152,6 +152,18 @@ def test_a_group_of_one_has_no_gradient(dtype, device):
         assert not result.any()
 
 
+@pytest.mark.parametrize(("eps", "scale"), [(1e-5, 1), (1e-5, 1e30), (0.0, 1e-30)])
+def test_a_group_norm_has_all_its_gradients_at_any_scale(eps, scale, device):
+    grad, x = noise(device, 2, 2, 4, 16)
+    given = (x + 5) * scale, *noise(device, 2, 4)
+    found = []
+    for norm, dtype in ((kernels.group_norm, torch.float32), (F.group_norm, torch.float64)):
+        x, weight, bias = (each.detach().to(dtype).requires_grad_() for each in given)
+        norm(x, 2, weight, bias, eps).backward(grad.to(dtype))
+        found.append([each.float() for each in (x.grad * scale, weight.grad, bias.grad)])
+    torch.testing.assert_close(*found)
+
+
 def test_a_bias_gradient_of_odd_width_does_not_depend_on_the_order_of_warps(device):
     grad, saved = noise(device, 2, 8, 4101)
     forwards = under_every_variant(activation_backward, grad, saved, "gelu")
