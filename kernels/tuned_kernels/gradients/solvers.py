@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tuned_kernels import linalg
-from tuned_kernels.elementwise import abs, add, div, eq, mul, neg, sub, where
+from tuned_kernels.elementwise import abs, add, div, eq, lt, mul, neg, sub, where
 from tuned_kernels.gradients.matrices import on_diagonal, product, total
 from tuned_kernels.gradients.tensors import fitted, wide, zero
 from tuned_kernels.layout import cat, tril, triu
@@ -64,10 +64,11 @@ INV = by_operand(A=lambda grad, result: neg(product(result.mH, grad, result.mH))
 def _of_det(grad: Tensor, A: Tensor, result: Tensor) -> Tensor:
     with suppress(torch.linalg.LinAlgError):  # type: ignore[attr-defined]
         return mul(mul(grad, result.conj())[..., None, None], linalg.inv(A).mH)
-    # A singular matrix has cofactors too.
-    u, values, vh = linalg.svd(A)
+    # A singular matrix has cofactors too. One that is not finite must not fail the whole batch.
+    is_finite = lt(amax(abs(A.detach()), (-2, -1)), torch.inf)
+    u, values, vh = linalg.svd(where(is_finite[..., None, None], A, 0))
     others = prod(where(on_diagonal(A), 1, values[..., None, :]), -1)
-    phase = mul(linalg.det(u), linalg.det(vh)).conj()
+    phase = where(is_finite, mul(linalg.det(u), linalg.det(vh)).conj(), torch.nan)
     return matmul(mul(u, mul(mul(grad, phase)[..., None], others)[..., None, :]), vh)
 
 

@@ -69,6 +69,7 @@ __global__ void __launch_bounds__(MOST_THREADS)
     result = crew.memory<T>(pieces.logarithm);
     if (is_singular(crew, form, a, largest, result, work, cells(2))) return fail(NO_LOGARITHM);
     take_logarithm(crew, form, result, work, cells(3));
+    if (is_split_by_cut(crew, form, result, largest, &cells(5))) return fail(SPLIT_BY_CUT);
   }
   transform_back(crew, result, form.z, work);
   if (t.is_real() && !has_negative) crew.elements(n, n, [&](int i, int j) { result(i, j).im = 0; });

@@ -58,6 +58,7 @@ def logm(A: Tensor) -> Tensor:
     """The principal X with `matrix_exp(X) = A`, as `scipy.linalg.logm`.
 
     For real A it is real, unless a matrix has a negative eigenvalue. Raises `LinAlgError` if a
-    matrix is singular to working precision, or holds NaN or an infinity.
+    matrix is singular to working precision, has a repeated negative eigenvalue that rounding
+    splits, or holds NaN or an infinity.
     """
     return _logm.of(A)

@@ -12,6 +12,7 @@ enum SchurCause {
   NO_LOGARITHM,
   NOT_REAL,
   OVERFLOWS,
+  SPLIT_BY_CUT,
 };
 
 // Below it, a number's rounding error is not a normal number.

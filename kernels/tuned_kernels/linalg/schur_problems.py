@@ -24,7 +24,7 @@ from tuned_kernels.runtime.operands import (
 )
 
 _PROGRESS = Piece(torch.int64, 40, 1, Role.BLOCKED_ONLY)  # `Progress` in `windows.cuh`.
-_CELLS = Piece(torch.int64, 5)
+_CELLS = Piece(torch.int64, 7)
 # `Cause` and then `SchurCause`, in `schur_common.cuh`.
 _CAUSES = (
     "contains non-finite values",
@@ -35,6 +35,7 @@ _CAUSES = (
     "has no logarithm: it is singular, at least to working precision",
     "has a negative eigenvalue, so the result is complex. In a graph, pass a complex matrix.",
     "has a Schur form or a result that overflows its dtype",
+    "has a repeated negative eigenvalue that rounding splits across the logarithm's branch cut",
 )
 
 

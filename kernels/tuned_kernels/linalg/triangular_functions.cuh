@@ -122,3 +122,25 @@ OUTLINE void take_logarithm(Crew& crew, const ComplexForm<T>& form, Matrix<T> re
     result(k, k) = {M::log(M::abs(value)), M::atan2(value.im == 0 ? 0 : value.im, value.re)};
   });
 }
+
+// Whether rounding may have put two eigenvalues on either side of the negative axis, as it does
+// with a defective one. Some element of the logarithm within their cluster, which is about their
+// condition number, is then vast and means nothing. A half turn has such a pair too, but no such
+// element. It takes two cells.
+template <typename T, typename R>
+OUTLINE bool is_split_by_cut(Crew& crew, const ComplexForm<T>& form, Matrix<T> logarithm, R largest,
+                             i64* cells) {
+  const int n = logarithm.rows;
+  const auto are_left = [&](int i, int j) {
+    return i < j && form.values(i).re < 0 && form.values(j).re < 0;
+  };
+  const R condition = crew.largest(
+      cells[0], n, n, [&](int i, int j) { return are_left(i, j) ? extent(logarithm(i, j)) : 0; });
+  const R vast = 1 / M::sqrt(M::sqrt(Format<R>::EPSILON));
+  const R reach = condition > vast ? condition * rounding_level(n, largest) : 0;
+  return crew.largest(cells[1], n, n, [&](int i, int j) {
+    const T one = form.values(i), other = form.values(j);
+    const bool is_across = are_left(i, j) && (one.im < 0) != (other.im < 0);
+    return is_across && extent(one - other) < smaller(reach, -one.re);
+  });
+}

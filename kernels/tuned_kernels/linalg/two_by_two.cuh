@@ -45,7 +45,9 @@ OUTLINE Eigenvalues<Real<T>> eigenvalues_of(TwoByTwo<T> m) {
   const T less = is_b_less ? m.b : m.c, more = is_b_less ? m.c : m.b;
   const R size = larger(extent(half_gap), M::sqrt(extent(less)) * M::sqrt(extent(more)));
   const R scale = unit_scale(size), unscale = two_to<R>(exponent_of(size));
-  const T gap = half_gap * scale, product = less * scale * more * scale;
+  // The order of the factors keeps each step from overflowing, and from being subnormal.
+  const T product = extent(more) < 1 ? less * scale * (more * scale) : less * scale * more * scale;
+  const T gap = half_gap * scale;
   const T discriminant = gap * gap + product;
   T root;
   if constexpr (is_complex<T>) {

@@ -41,3 +41,9 @@ def test_a_qr_without_a_gradient_says_which_mode_has_one(mode, device):
 def test_a_solve_has_a_second_gradient(device):
     a = torch.tensor([[2.0, 1], [0.5, 3]], dtype=torch.float64, device=device, requires_grad=True)
     assert torch.autograd.gradgradcheck(lambda x: linalg.solve(x, x.mT), a, fast_mode=True)
+
+
+def test_a_nan_beside_a_singular_determinant_spoils_only_its_own_gradient(device):
+    a = torch.tensor([[[1.0, 2], [2, 4]], [[1, torch.nan], [3, 4]]], device=device)
+    cofactors = torch.tensor([[[4, -2], [-2, 1]], [[torch.nan] * 2] * 2], device=device)
+    torch.testing.assert_close(gradient(linalg.det, a), cofactors, equal_nan=True)

@@ -202,6 +202,24 @@ def test_a_half_turn_has_a_real_logarithm(device):
     torch.testing.assert_close(found, matrix([0, -2 * math.pi], [math.pi / 2, 0]))
 
 
+@DOUBLES
+@pytest.mark.parametrize("n", [3, 4, 6])
+def test_a_defective_negative_eigenvalue_has_a_logarithm_only_if_it_is_exact(n, dtype, device):
+    jordan = (torch.ones(n - 1).diag(1) - torch.eye(n)).to(dtype)
+    check("logm", device, jordan)
+    for q in torch.linalg.qr(random(8, n, n, dtype=dtype)).Q:
+        with pytest.raises(LinAlgError, match=r"element 1\): A .* repeated negative eigenvalue"):
+            linalg.logm(torch.stack([jordan, q @ jordan @ q.mH]).to(device))
+
+
+def test_a_subnormal_block_keeps_the_digits_of_its_eigenvalues(device):
+    scale = 2.0**-1045
+    a = matrix([1, -3.3], [5.7, 1]) * scale
+    expected = (-(a[0, 1] / scale) * (a[1, 0] / scale)).sqrt().item()
+    found = linalg.eig(a.to(device))[0].imag.abs().cpu() / scale
+    assert found.tolist() == pytest.approx([expected] * 2, rel=1e-8)
+
+
 def test_a_graded_matrix_is_not_singular(device):
     diagonal = matrix(1e150, 1, 1e-150)
     torch.testing.assert_close(check("logm", device, diagonal.diag())[0], diagonal.log().diag())
