@@ -8,7 +8,7 @@ from torch import Tensor
 from tuned_kernels import elementwise
 from tuned_kernels.runtime import dtypes, sparsity
 from tuned_kernels.sparse.entries import Entries, bits_for, entries_for
-from tuned_kernels.sparse.matrix import CSC, Matrix, check_dense, operation
+from tuned_kernels.sparse.matrix import COO, CSC, Matrix, check_dense, operation
 from tuned_kernels.sparse.steps import New, Step, summed_as
 
 _OP = "sparse.sampled_product"
@@ -66,6 +66,13 @@ def sampled_product(
             )
     lowest, highest = diagonals or (-input.shape[0], input.shape[1])
     entries, is_flipped = entries_for(input.layout, matrix), input.layout == CSC
+    if input.grad_fn and input.layout != COO and entries.values is not matrix.values:
+        # torch's constructor would hand each value the gradient of its place in the sorted order.
+        raise RuntimeError(
+            f"sparse: a CSR or CSC matrix of shape {list(input.shape)} has unsorted or repeated "
+            "indices, so PyTorch cannot pass its gradient on to the values that it was made from. "
+            "Sort the indices and add the repeats, or make it with torch.sparse_coo_tensor."
+        )
     order, band = (-1, (-highest, -lowest)) if is_flipped else (1, (lowest, highest))
     if sparsity.is_sparse(left):
         sides = Matrix.of(_OP, "left", left), Matrix.of(_OP, "right", right)

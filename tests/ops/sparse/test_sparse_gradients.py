@@ -64,3 +64,15 @@ def test_the_parts_of_qr_refuse_a_gradient(dense):
         _ = factors.R
     with pytest.raises(RuntimeError, match="A requires grad, and apply_q has no backward"):
         factors.apply_q(dense)
+
+
+@pytest.mark.parametrize("columns", [[1, 0, 1], [0, 0, 1]], ids=["unsorted", "repeated"])
+def test_values_that_would_get_each_others_gradients_are_refused(columns, device):
+    values = torch.tensor([2.0, 1, 3], device=device, requires_grad=True)
+    indices = (torch.tensor(each, device=device) for each in ([0, 2, 3], columns))
+    A, x = torch.sparse_csr_tensor(*indices, values, (2, 2)), values.new_tensor([1, 5])
+    with pytest.raises(RuntimeError, match="unsorted or repeated indices"):
+        sparse.spmv(A, x).sum().backward()
+    leaf = A.detach().requires_grad_()
+    (found,) = torch.autograd.grad(sparse.spmv(leaf, x).sum(), leaf)
+    torch.testing.assert_close(found.values(), x[found.col_indices()])
