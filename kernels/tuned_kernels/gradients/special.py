@@ -9,7 +9,20 @@ import torch
 from torch import Tensor
 
 from tuned_kernels import special
-from tuned_kernels.elementwise import add, div, eq, exp, log, mul, neg, square, sub, where
+from tuned_kernels.elementwise import (
+    add,
+    div,
+    eq,
+    exp,
+    gt,
+    log,
+    log1p,
+    mul,
+    neg,
+    square,
+    sub,
+    where,
+)
 from tuned_kernels.gradients.tensors import as_dtype, wide
 from tuned_kernels.layout import full
 from tuned_kernels.runtime.gradient import Gradient, by_operand
@@ -17,6 +30,7 @@ from tuned_kernels.special.functions import tetragamma
 
 Unary = Callable[[Tensor], Tensor]
 _BELL = 2 / math.sqrt(math.pi)
+_LARGE_SHAPE = 1000.0  # From here on, two terms of Stirling's series are exact.
 
 
 def _by(derivative: Unary) -> Gradient:
@@ -57,13 +71,24 @@ MODIFIED_BESSEL_K1 = _by(
 )
 
 
+def _log_density_by_stirling(a: Tensor, x: Tensor) -> Tensor:
+    """About the mean, so that no two terms of size a log(a) cancel."""
+    excess = sub(x, a)
+    bell = sub(mul(sub(a, 1), log1p(div(excess, a))), excess)
+    series = div(sub(1 / 12, div(1 / 360, square(a))), a)
+    return sub(bell, add(mul(add(log(a), math.log(2 * math.pi)), 0.5), series))
+
+
 def _gamma_density(grad: Tensor, shape: Tensor | float, x: Tensor) -> Tensor:
     """In double precision, as the terms of its exponent cancel."""
     if not isinstance(shape, Tensor) or shape.device != grad.device:
         shape = full((), float(shape), dtype=torch.float64, device=grad.device)
     a, x = (as_dtype(each, torch.float64) for each in (shape, x.to(grad.device)))
     power = where(eq(a, 1), 0, mul(sub(a, 1), log(x)))
-    return mul(grad, exp(sub(power, add(x, special.gammaln(a)))))
+    plain, is_large = sub(power, add(x, special.gammaln(a))), gt(a, _LARGE_SHAPE)
+    # Where it is not used it gets harmless arguments, or a second gradient could be NaN.
+    by_stirling = _log_density_by_stirling(*(where(is_large, each, 1) for each in (a, x)))
+    return mul(grad, exp(where(is_large, by_stirling, plain)))
 
 
 GAMMAINC = by_operand(other=lambda grad, input, other: _gamma_density(grad, input, other))

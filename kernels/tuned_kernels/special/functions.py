@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from tuned_kernels.elementwise.declare import Unary
-from tuned_kernels.special.template import Special, operation, unary
+from tuned_kernels.special.template import Special, Unrounded, operation, unary
 
 
 def _fitted(name: str, function: str, meaning: str) -> Unary:
@@ -52,7 +52,7 @@ def tetragamma(input: Tensor, *, out: Tensor | None = None) -> Tensor:
 
 
 def _incomplete(name: str, formula: str, *operands: str) -> Special:
-    return Special(name, f"Incomplete<T>::{formula}", "incomplete.cuh", *operands)
+    return Unrounded(name, f"Incomplete<T>::{formula}", "incomplete.cuh", *operands)
 
 
 _beta = _incomplete("beta", "beta(a, b)", "a", "b")
@@ -93,8 +93,8 @@ def gammaincc(input: Tensor | float, other: Tensor | float, *, out: Tensor | Non
     return _gammaincc.run((input, other), (), out)
 
 
-_gammaincinv = Special("gammaincinv", "Inverses<T>::gamma(a, y)", "inverses.cuh", "a", "y")
-_betaincinv = Special("betaincinv", "Inverses<T>::beta(a, b, y)", "inverses.cuh", "a", "b", "y")
+_gammaincinv = Unrounded("gammaincinv", "Inverses<T>::gamma(a, y)", "inverses.cuh", "a", "y")
+_betaincinv = Unrounded("betaincinv", "Inverses<T>::beta(a, b, y)", "inverses.cuh", "a", "b", "y")
 _ellipk = Special("ellipk", "Elliptic<T>::first_kind(input)", "elliptic.cuh", "input")
 _ellipe = Special("ellipe", "Elliptic<T>::second_kind(input)", "elliptic.cuh", "input")
 _FRESNEL, _AI, _BI = "Fresnel<T>::integrals(input)", "Airy<T>::ai(input)", "Airy<T>::bi(input)"

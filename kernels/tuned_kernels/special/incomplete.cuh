@@ -107,7 +107,8 @@ struct Incomplete : Math<> {
       return Step{(a + (m - 1)) * inverse * ((n + (m - 1)) * x * inverse) * product,
                   m + product * inverse + (a + m) / (a + (2 * m + 1)) * (lead + m * (1 + at.y))};
     };
-    return lower(weight * (b / n) * a / fraction(a / (a + 1) * lead, step));
+    const double joint = minimum(a, b) * (maximum(a, b) / n);  // b / n alone could be subnormal.
+    return lower(weight * joint / fraction(a / (a + 1) * lead, step));
   }
 
   // first + n1 / (d1 + n2 / (d2 + ...)), as a sum of its convergents' differences (Steed's method).

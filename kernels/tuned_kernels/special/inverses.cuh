@@ -47,6 +47,7 @@ struct Inverses : Math<> {
   template <typename Tails, typename Density, typename Moved>
   static INLINE double root(double share, double x, double high, Tails tails, Density density,
                             Moved moved) {
+    if (share < 0x1p-1022) return not_a_number();  // A subnormal tail has too few digits to match.
     const bool is_upper = share > 0.5;
     const double wanted = is_upper ? 1 - share : share;
     double low = 0;

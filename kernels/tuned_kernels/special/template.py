@@ -68,17 +68,21 @@ class Special(Elementwise):
         )
 
 
-class Iterated(Special):
-    """Each element runs long loops in double precision, beside which its loads do not count.
+class Unrounded(Special):
+    """It works in double precision, and no argument is first rounded to the result's dtype.
 
-    A parameter is never rounded to the result's dtype, where a degree could become another.
+    There a degree could become another, and a share of 1 - 1e-9 would become 1.
     """
-
-    # A small block frees its registers sooner, where one element takes far longer than the others.
-    offered = (Strided(threads=128, unroll=1),)
 
     def input(self, form: Form, operand: Operand, dtype: torch.dtype) -> Input:
         return Input(operand, torch.float64, "double")
+
+
+class Iterated(Unrounded):
+    """Each element runs long loops, beside which its loads do not count."""
+
+    # A small block frees its registers sooner, where one element takes far longer than the others.
+    offered = (Strided(threads=128, unroll=1),)
 
 
 def unary(name: str, function: str, doc: str, header: str | None = None) -> Unary:

@@ -102,9 +102,24 @@ def test_betaincinv(dtype, device):
     assert not list(misplaced(special.betaincinv, lower_beta, points, 1, dtype, device))
 
 
+@pytest.mark.parametrize("share", [1e-50, 1 - 1e-9])
+def test_a_number_is_not_rounded_to_the_dtype_of_a_tensor(share, device):
+    a = torch.tensor([30.0, 70], device=device)
+    torch.testing.assert_close(
+        special.gammaincinv(a, share), special.gammaincinv(a.double(), share).float()
+    )
+
+
+def test_a_vast_second_shape_gives_the_gamma_distribution(device):
+    a, b, y = torch.tensor([[1, 30], [1e306] * 2, [1 - 1e-12] * 2], dtype=torch.float64).to(device)
+    found, limit = special.betaincinv(a, b, y) * b, special.gammaincinv(a, y)
+    torch.testing.assert_close(found, limit, rtol=1e-12, atol=0)
+
+
 @pytest.mark.parametrize(
     ("name", "arguments", "expected"),
     [
+        ("gammaincinv", [[128, 1e10], [5e-324, 1e-320]], [[nan, nan]]),
         ("ellipk", [[1, 2, -inf, inf, nan]], [[inf, nan, 0, nan, nan]]),
         ("ellipe", [[1, 2, -inf, inf, nan]], [[1, nan, inf, nan, nan]]),
         ("fresnel", [[inf, -inf, 0, nan]], [[0.5, -0.5, 0, nan]] * 2),

@@ -216,3 +216,12 @@ def test_a_gradient_at_zero_is_its_limit(name, right, device):
 def test_a_shape_that_requires_a_gradient_is_refused(device):
     with pytest.raises(RuntimeError, match="no backward"):
         special.gammainc(torch.ones(1, device=device, requires_grad=True), 2.0)
+
+
+def test_the_gradient_of_gammainc_keeps_its_digits_at_vast_shapes(device):
+    a = torch.tensor([3, 1001, 1e10, 1e15], dtype=torch.float64, device=device)
+    x = (a + a.sqrt()).requires_grad_()
+    (found,) = torch.autograd.grad(special.gammainc(a, x).sum(), x)
+    points = zip(map(mp.mpf, a.tolist()), x.tolist(), strict=True)
+    exact = [float(mp.exp((k - 1) * mp.log(at) - at - mp.loggamma(k))) for k, at in points]
+    assert found.tolist() == pytest.approx(exact, rel=2e-8, abs=0)
