@@ -266,8 +266,7 @@ class CaseRunner:
             return
         own = [each for each in earlier if not any(shares_storage(x, each) for x in trial.tensors)]
         saved = [resolved(output).clone() for output in own]
-        trial.refill(drawn.case.get("seed", 0) + 1)
-        if trial.refusal() or not trial.out_fits:
+        if not self._refilled(trial, drawn.case.get("seed", 0) + 1):
             return
         later: list[Any] = []
 
@@ -286,8 +285,7 @@ class CaseRunner:
     def _stays_right(self, trial: Trial, function: Callable[..., Any], drawn: Drawn) -> None:
         """State may build up, as in a counter that wraps or a result that is kept once warm."""
         for number in range(2, drawn.case.get("calls", 0)):
-            trial.refill(drawn.case.get("seed", 0) + number)
-            if trial.refusal() or not trial.out_fits:
+            if not self._refilled(trial, drawn.case.get("seed", 0) + number):
                 continue
             try:
                 _run(trial, function, poison=None)
@@ -295,6 +293,12 @@ class CaseRunner:
                 raise Wrong(
                     "repeat", f"after many calls with new values: {wrong.message}"
                 ) from None
+
+    def _refilled(self, trial: Trial, seed: int) -> bool:
+        """Gives the trial new values, and says whether the kernel must take those too."""
+        trial.refill(seed)
+        is_claimed = self._subject.claims(trial.args, trial.kwargs)
+        return is_claimed and not trial.refusal() and trial.out_fits
 
     def _refuses(
         self, invalid: Invalid, trial: Trial, function: ForcedFunction, drawn: Drawn
