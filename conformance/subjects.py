@@ -15,7 +15,7 @@ from conformance.engine.subject import Subject
 from conformance.inference.specs import spec_from
 from conformance.oracles.float8 import stores_float8
 from conformance.oracles.measured import allowing_tf32
-from conformance.spec import Spec, find_spec, own_spec, suggest
+from conformance.spec import ForeignSpec, Spec, find_spec, own_spec, suggest
 from conformance.specs.elementwise.formulas import formula_spec
 from tuned_kernels.elementwise.expression import Formula
 from tuned_kernels.gradients import has_checked_gradient
@@ -35,6 +35,9 @@ def make_subject(fn: Callable[..., Any], **given: Unpack[Claims]) -> Subject:
     for name in ("fn", "reference", "only", "bound"):
         if not callable(value := {**told, "fn": fn}.get(name, print)):
             raise TypeError(f"{name} must be callable, not {type(value).__name__}")
+    for name in ("tf32", "repeats", "invalid", "grad"):
+        if told.get(name, False) not in (False, True):
+            raise TypeError(f"{name} must be True or False, not {told[name]!r}")
     stated = dict(getattr(fn, "claims", {})) if hasattr(fn, "launcher") else {}  # By `tunable`.
     if told.keys() & {"like", "reference", "shapes", "inputs", "example"}:
         stated = {n: x for n, x in stated.items() if n != "like" and n not in _WITH_A_REFERENCE}
@@ -50,6 +53,8 @@ def make_subject(fn: Callable[..., Any], **given: Unpack[Claims]) -> Subject:
     is_ours, grad = is_operation(fn, spec.name), claims.get("grad")
     others = types.FLOAT8 if is_ours and stores_float8(spec) else ()
     chosen = _dtypes(spec, claims.get("dtypes"), others, any_dtype=has_any_dtype)
+    if isinstance(spec, ForeignSpec) and spec.inferred and "dtypes" not in claims:
+        spec = replace(spec, inferred=f"{spec.inferred}, dtypes={list(chosen)}")
     if grad is None:
         grad = is_ours and has_checked_gradient(spec.name)
     elif grad and not any(each.is_floating_point or each.is_complex for each in chosen):

@@ -103,6 +103,8 @@ class Trial:
             return f"{REFUSED} {type(error).__name__}: {reason}"
         if isinstance(self._spec, ForeignSpec):
             self._require_a_pure_reference(versions, state)
+            if not self._inputs.named:
+                return "the reference, which returned nothing, while mutates= names nothing"
         return None
 
     def _require_a_pure_reference(self, versions: Sequence[int], state: Tensor) -> None:
@@ -366,7 +368,7 @@ def _check_form(name: str, got: Any, like: Any, device: torch.device) -> None:
     form = _form(got)
     for what, wanted in (_form(like) | {"device": device}).items():
         if form[what] != wanted:
-            raise Wrong("form", f"the {name} has {what} {form[what]}, and should have {wanted}")
+            raise Wrong("form", f"the {name} has {what} {form[what]}, and the reference's {wanted}")
 
 
 def _form(tensor: Tensor) -> dict[str, object]:

@@ -20,22 +20,35 @@ from tuned_kernels.tuning.only import signature_of
 
 
 def parameter_names(function: Callable[..., Any]) -> list[str]:
-    """Those that can be passed by position. Many of torch's own functions do not tell."""
+    """Those that can be passed by position."""
+    return [x.name for x in _parameters(function) if x.kind <= x.POSITIONAL_OR_KEYWORD]
+
+
+def keyword_names(function: Callable[..., Any]) -> set[str]:
+    """Those that can be passed by name."""
+    parameters = _parameters(function)
+    return {x.name for x in parameters if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)}
+
+
+def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    """Many of torch's own functions do not tell."""
     try:
-        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+        return list(inspect.signature(getattr(function, "forward", function)).parameters.values())
     except (TypeError, ValueError):
         return []
-    return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
 
 
 def weights_of(*functions: Callable[..., Any]) -> dict[str, Given]:
     """Those of the first module among them. Any other must have as many, of the same shapes."""
     states = [_state(each) for each in functions if isinstance(each, nn.Module)]
-    shapes = [[list(each.shape) for each in state.values()] for state in states]
-    if len(states) == 2 and all(states) and sorted(shapes[0]) != sorted(shapes[1]):
-        raise ValueError(
-            f"fn and reference cannot share weights: their shapes are {shapes[1]} and {shapes[0]}"
-        )
+    if len(states) == 2 and all(states):
+        is_by_name = states[0].keys() == states[1].keys()
+        shapes = [[list(x[n].shape) for n in (states[0] if is_by_name else x)] for x in states]
+        if shapes[0] != shapes[1]:
+            raise ValueError(
+                f"fn and reference cannot share weights: matched by "
+                f"{'name' if is_by_name else 'order'}, their shapes are {shapes[1]} and {shapes[0]}"
+            )
     state = next(filter(None, states), {})
     lead = next((each.dtype for each in state.values() if each.is_floating_point()), None)
     return {

@@ -58,12 +58,16 @@ def spec_from(fn: Callable[..., Any], claims: Claims) -> tuple[Callable[..., Any
         buffers = adapters.updated_buffers(fn, reference)
         fn, reference = (adapters.taking_weights(x, [*weights], buffers) for x in (fn, reference))
     dtypes, inferred = DEFAULT_DTYPES, ""
-    keywords: list[str] = []
     example_call = None
     if (example := claims.get("example")) is None:
         arguments = _stated(claims)
+        if arguments.keys() <= set(own_names):
+            arguments = {name: arguments[name] for name in own_names if name in arguments}
+        keywords = _misplaced(list(arguments), claims["reference"], original)
     else:
         named, keywords = _named(example, own_names)
+        if isinstance(example, Mapping):
+            keywords = max(keywords, _misplaced(list(named), original), key=len)
         placed = tuple(each for name, each in named.items() if name not in keywords)
         example_call = placed, {name: named[name] for name in keywords}
         dtypes = (lead_dtype(named, weights),)  # type: ignore[assignment]
@@ -77,7 +81,7 @@ def spec_from(fn: Callable[..., Any], claims: Claims) -> tuple[Callable[..., Any
                 f"{type(error).__name__}: {error}"
             ) from error
         listed = ", ".join(f'"{name}": {as_written(each)}' for name, each in arguments.items())
-        inferred = f"inputs={{{listed}}}, dtypes=[{dtypes[0]}]"
+        inferred = f"inputs={{{listed}}}"
 
     places = _places(claims.get("mutates") or (), arguments, own_names, keywords)
     written = [at if isinstance(at, str) else list(arguments)[at] for at in places]
@@ -126,6 +130,16 @@ def _named(example: object, names: list[str]) -> tuple[dict[str, Any], list[str]
     if not (isinstance(args, tuple | list) and args):
         raise TypeError(f"example must be a tuple of the call's arguments, not {example!r}")
     return {names[n] if n < len(names) else f"arg{n}": each for n, each in enumerate(args)}, []
+
+
+def _misplaced(names: list[str], *functions: Any) -> list[str]:
+    """Those from the first on that one of the functions has at another position, or at none."""
+    for place, name in enumerate(names):
+        for function in functions:
+            is_there = adapters.parameter_names(function)[place : place + 1] == [name]
+            if not is_there and set(names[place:]) <= adapters.keyword_names(function):
+                return names[place:]
+    return []
 
 
 def _places(

@@ -204,6 +204,7 @@ def test_each_changed_claim_changes_a_tunables_source_hash():
         ({"example": (randn(3), randn(3))}, ValueError, "example: .* raised TypeError"),
         ({"example": 3}, TypeError, "example must be"),
         ({"shapes": "m", "tf32": True, "bound": conformance.exact}, TypeError, "not both"),
+        ({"shapes": "m", "grad": "no"}, TypeError, "grad must be True or False"),
         ({"shapes": "m", "mutate": "x"}, TypeError, "Did you mean mutates"),
     ],
 )
@@ -390,3 +391,58 @@ def test_a_module_s_running_statistics_are_checked():
     own.correction = 0
     with pytest.raises(conformance.Failure, match="new running_var"):
         passes(own, reference, **claims, stop_at_first=True)
+
+
+def affine(x, scale=1.0, shift=0.0):
+    return x * scale + shift
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        lambda x, shift=0.0, scale=1.0: x * scale + shift,
+        lambda x, *, scale=1.0, shift=0.0: x * scale + shift,
+        lambda values, a, b: values * a + b,
+    ],
+)
+@pytest.mark.parametrize(
+    "claims",
+    [
+        {"example": {"x": randn(4, 9), "scale": 3.0, "shift": 2.0}},
+        {"inputs": {"x": "m n", "shift": 2.0, "scale": 3.0}},
+    ],
+)
+def test_an_argument_reaches_the_parameter_of_its_name(kernel, claims):
+    assert conformance.check(kernel, reference=affine, device="cpu", case={}, **claims).checked
+
+
+def test_an_option_that_skips_a_parameter_is_not_given_to_that_one():
+    with pytest.raises(conformance.Failure, match="are wrong"):
+        conformance.check(
+            lambda x, scale=1.0, shift=0.0: x * scale,
+            reference=affine,
+            inputs={"x": "m n", "shift": 2.0},
+            device="cpu",
+            case={},
+        )
+
+
+def test_new_values_in_the_same_memory_keep_to_only():
+    def positive(x):
+        assert x.item() > 0
+        return x.clone()
+
+    claims = {"reference": torch.abs, "shapes": "1", "only": lambda x: x.item() > 0}
+    assert conformance.check(positive, device="cpu", dtypes=[torch.float32], **claims).checked
+
+
+def test_a_reference_with_no_result_passes_nothing():
+    with pytest.raises(conformance.Failure, match=r"was not checked(.|\n)*returned nothing"):
+        conformance.check(print, reference=lambda x: None, shapes="n", device="cpu", case={})
+
+
+def test_weights_that_do_not_line_up_are_refused():
+    first = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Linear(3, 2))
+    second = torch.nn.ModuleDict({"down": first[1], "up": first[0]})
+    with pytest.raises(ValueError, match="cannot share weights: matched by order"):
+        conformance.check(second, reference=first, shapes="m 2", device="cpu")
