@@ -16,7 +16,7 @@ _MOST_RATIO = 12
 Moves = Callable[[], Sequence[Tensor]]
 
 
-def check_scale(got: Tensor, exact: Tensor, moves: Sequence[Tensor], eps: float, name: str) -> None:
+def check_scale(got: Tensor, exact: Tensor, moves: Moves, eps: float, name: str) -> None:
     """Rounding errs either way. So the result must not be, as a whole, too large or too small."""
     if exact.is_complex():
         return
@@ -35,7 +35,7 @@ def check_scale(got: Tensor, exact: Tensor, moves: Sequence[Tensor], eps: float,
 
     # A constant that is rounded scales every element alike.
     if abs(found := bias(error)) > 1.5 * eps:
-        allowed = 1.5 * eps + 3 * max(abs(bias(each)) for each in moves)
+        allowed = 1.5 * eps + 3 * max((abs(bias(each)) for each in moves()), default=0)
         if abs(found) > allowed:
             raise Wrong(
                 "values",

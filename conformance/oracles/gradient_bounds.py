@@ -34,17 +34,34 @@ class _Rounded(compat.ModeWithoutDynamo):
 
     Sums are also scaled a little, as one of a single term would otherwise cancel that term exactly.
     A `thorough` run also takes forward norms apart, and lets a softmax err as it does when a
-    backward pass makes it again from scores in single precision.
+    backward pass makes it again from scores in single precision. It needs the `means` of the run
+    before it.
     """
 
-    def __init__(self, grid: Grid, sign: int, *, thorough: bool) -> None:
+    def __init__(
+        self, grid: Grid, sign: int, means: Sequence[Tensor], *, thorough: bool, scales_sums: bool
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.rounded, self._sum_scale = grid.rounded, 1 + sign * 2.0 ** (1 - grid.bits)
+        self.rounded, self._error = grid.rounded, sign * 2.0 ** (1 - grid.bits)
+        self._sum_scale = 1 + self._error * scales_sums
         self._is_thorough, self._score_error = thorough, 2.0 ** (3 - max(grid.bits, 24))
         self._generator = torch.Generator().manual_seed(round(1000 * grid.stretch))
+        self._earlier_means, self.means = iter(means), list[Tensor]()
 
     def _signs(self, like: Tensor) -> Tensor:
         return torch.rand(like.shape, generator=self._generator) * 2 - 1
+
+    def _error_of_mean(self, grad: Tensor, weights: Tensor, dim: int) -> Tensor:
+        """Attention and routers find a row's mean gradient from other terms than its elements'.
+
+        Their errors then do not cancel, as they do here. So the mean errs as another run's did.
+        """
+        mean = (grad * weights).sum(dim, keepdim=True)
+        earlier = next(self._earlier_means, mean)
+        self.means.append(mean)
+        moved = (mean - earlier).nan_to_num(0.0, 0.0, 0.0) if earlier.shape == mean.shape else 0
+        usual = grad.nan_to_num(0.0, 0.0, 0.0).abs().mean() * abs(self._error) / 2
+        return moved + usual * self._signs(mean)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -56,15 +73,13 @@ class _Rounded(compat.ModeWithoutDynamo):
             with self:
                 result = steps(*args, **kwargs or {})
             if self._is_thorough and func is _aten._softmax_backward_data.default:
-                # Attention finds a row's mean gradient from its rounded result, by other terms.
                 grad, weights, dim, _ = args
-                usual = grad.nan_to_num(0.0, 0.0, 0.0).abs().mean() * abs(self._sum_scale - 1) / 2
-                result += weights * usual * self._signs(weights.sum(dim, keepdim=True))
+                result += weights * self._error_of_mean(grad, weights, dim)
             return result
         if func is _aten.linalg_eig.default and args[0].numel():
             # Its sweeps mix all the elements, so it solves for a matrix that is near only in norm.
             largest = args[0].abs().amax((-2, -1), keepdim=True)
-            args = [args[0] + largest * (self._sum_scale - 1) * self._signs(args[0]).to(largest)]
+            args = [args[0] + largest * self._error * self._signs(args[0]).to(largest)]
         result = func(*args, **kwargs or {})
         if func.is_view or compat.schema_of(func).is_mutable or "empty" in name:
             return result
@@ -75,7 +90,7 @@ class _Rounded(compat.ModeWithoutDynamo):
         if func.overloadpacket in _TRANSFORMS and result.numel():
             # Its inner steps spread their errors over the whole result, exact zeros included.
             largest = result.abs().amax(args[1], keepdim=True)
-            result += largest * (self._sum_scale - 1) * self._signs(result).to(result.device)
+            result += largest * self._error * self._signs(result).to(result.device)
         scale = self._sum_scale if func.overloadpacket in SUMS else 1
         return tree_map(lambda x: x.copy_(self.rounded(x * scale)) if _is_own(x) else x, result)
 
@@ -107,13 +122,14 @@ def epsilon_of(involved: Sequence[Tensor]) -> float:
 
 
 def rounded_runs(
-    reference: Reference, eps: float, *, thorough: bool = False
+    reference: Reference, eps: float, *, thorough: bool = False, scales_sums: bool = True
 ) -> list[Sequence[Tensor]]:
     bits, reruns = min(1 - round(math.log2(eps)), _MOST_BITS), []
     count = _THOROUGH_GRIDS if thorough else _GRIDS
+    means: list[Tensor] = []
     for number in range(count):
         grid = Grid(bits, 2 ** ((number + 0.37) / count))
-        mode = _Rounded(grid, (-1) ** number, thorough=thorough)
+        mode = _Rounded(grid, (-1) ** number, means, thorough=thorough, scales_sums=scales_sums)
 
         def change(tensor: Tensor, mode: _Rounded = mode) -> Tensor:
             with compat.disable_current_modes():
@@ -121,6 +137,7 @@ def rounded_runs(
 
         with mode:
             reruns.append(reference(change))
+        means = mode.means
     return reruns
 
 

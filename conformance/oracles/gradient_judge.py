@@ -64,25 +64,28 @@ class GradientJudge:
         try:
             allowed = self._allowances[number]
             compare(got, exact, allowed, name=name, rule=GRADIENT_RULE)
-            self._check_scale(number, got, name, self._reruns, allowed.isinf())
+            self._check_scale(number, got, name, list, allowed.isinf())
         except Wrong:
             allowed = self._wider_allowances[number]
             compare(got, exact, allowed, name=name, rule=GRADIENT_RULE)
             is_open = allowed.isinf() | (self._jumps[number] > self._eps * exact.abs())
-            self._check_scale(number, got, name, self._more_reruns, is_open)
+            self._check_scale(number, got, name, lambda: self._unbiased_reruns, is_open)
 
     def _check_scale(
         self,
         number: int,
         got: Tensor,
         name: str,
-        reruns: Sequence[Sequence[Tensor]],
+        reruns: Callable[[], Sequence[Sequence[Tensor]]],
         is_open: Tensor,
     ) -> None:
         """In half precision, the bound of each element is some per cent wide."""
         if self._eps > torch.finfo(torch.float32).eps:
             exact = self._exact[number].masked_fill(is_open, torch.nan)
-            moves = [widened(each[number]) - exact for each in reruns]
+
+            def moves() -> list[Tensor]:
+                return [widened(each[number]) - exact for each in reruns()]
+
             aggregates.check_scale(got, exact, moves, self._eps, name)
 
     @cached_property
@@ -92,8 +95,19 @@ class GradientJudge:
     @cached_property
     def _more_reruns(self) -> list[Sequence[Tensor]]:
         """They are slow, and so are made only for a gradient that the first few do not explain."""
+        thorough = rounded_runs(self._reference, self._eps, thorough=True)
+        return self._reruns + thorough + self._other_reruns
+
+    @cached_property
+    def _unbiased_reruns(self) -> list[Sequence[Tensor]]:
+        """Scaling every sum one way would pass for a bias that rounding explains."""
+        thorough = rounded_runs(self._reference, self._eps, thorough=True, scales_sums=False)
+        return thorough + self._other_reruns
+
+    @cached_property
+    def _other_reruns(self) -> list[Sequence[Tensor]]:
         assert self._native
-        reruns = self._reruns + rounded_runs(self._reference, self._eps, thorough=True)
+        reruns: list[Sequence[Tensor]] = []
         with suppress(RuntimeError):  # On a grid, equal terms would still cancel exactly.
             reruns += nudged_runs(self._reference, min(self._eps, torch.finfo(torch.float32).eps))
         with suppress(RuntimeError):  # The CPU lacks some ops in half precision.

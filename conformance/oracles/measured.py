@@ -139,7 +139,8 @@ class _Judgement:
             own = torch.maximum(own, replace(answer, dtype=self._runs.dtype).ulp * ~is_held)
         for count in _RUN_COUNTS:
             if count == _RUN_COUNTS[-1]:  # A few perturbations may all spare a cancellation.
-                allowed = sensitivity.allowance(answer, count)
+                lost = _finite((self._runs.with_ones_moved[answer.number] - answer.exact).abs())
+                allowed = sensitivity.allowance(answer, count) + MARGIN * lost
             moves = torch.stack(self._moves(answer.number, count)).abs()
             noise = torch.maximum(_finite(moves).amax(0), own)
             jumps = [_finite((x[answer.number] - answer.exact).abs()) for x in self._runs.jumped]
@@ -157,6 +158,7 @@ class _Judgement:
         """Each with the widest that anything else may move the result."""
         moves, exact = self._moves(answer.number, _RUN_COUNTS[-1]), answer.exact
         others = [each[answer.number] - exact for each in self._runs.jumped]
+        others.append(self._runs.with_ones_moved[answer.number] - exact)
         others.append(widened(self._inputs.native[answer.number]) - exact)
         others.append(sensitivity.allowance(answer) - sensitivity.least_allowance(answer))
         widest = torch.stack(others).abs().nan_to_num(torch.inf).amax(0)

@@ -89,6 +89,18 @@ class RoundedRuns:
         runs = (self._run(Perturbed(self._pushed(each))) for each in directions)
         return [[got for got, _ in self._pairs(results)] for results in runs]
 
+    @cached_property
+    def with_ones_moved(self) -> list[Tensor]:
+        """A step that gives ±1 may have lost a small term, as in `1 + tanh(x)` or `log(1 + x)`.
+
+        The reference then gives 0, even in double precision, where another formula is right.
+        """
+
+        def moved(step: Tensor) -> Tensor:
+            return step.where(step.abs() != 1, step * (1 - torch.finfo(step.dtype).eps))
+
+        return [got for got, _ in self._pairs(self._run(Perturbed(self._as_recorded, moved)))]
+
     def depends_on_a_tie(self, number: int) -> Tensor:
         """The rows of a result that follow from a pick among near ties, which we do not see."""
         exact = self.exact[number]
@@ -145,11 +157,15 @@ class RoundedRuns:
         return jump if jump and jump.operand.shape == operand.shape else None
 
     def _pinned(self, number: int, kind: JumpKind, func: Any, args: Any, kwargs: Any) -> Any:
+        if jump := self._known(number, args[0]):
+            moved = (args[0] - jump.operand).abs().nan_to_num(0.0, 0.0)
+            self._operand_noise[number] = torch.maximum(self._operand_noise[number], moved)
+        return self._as_recorded(number, kind, func, args, kwargs)
+
+    def _as_recorded(self, number: int, kind: JumpKind, func: Any, args: Any, kwargs: Any) -> Any:
         result = func(*args, **kwargs)
         if not (jump := self._known(number, args[0])):
             return result
-        moved = (args[0] - jump.operand).abs().nan_to_num(0.0, 0.0)
-        self._operand_noise[number] = torch.maximum(self._operand_noise[number], moved)
         if jump.selection:
             indices = self.picks.get(number, jump.selection.indices)
             return jump.selection.redone(result, args[0], indices)

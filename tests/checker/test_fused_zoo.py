@@ -56,6 +56,11 @@ RARE = {
     "adamw": {"rank": 3, "width": 1, "rows": 2, "size 3": 2, "beta1": 0.5, "seed": 177341},
     "pytorchs_adamw": {"dtype": "bfloat16", "width": 1, "rows": 70001, "seed": 989684},
     "int8_by_a_reciprocal": {"size n": 82143, "size m": 2, "seed": 781981},
+    "router_that_picks_first": {
+        **{"dtype": "float32", "size t": 40, "size e": 8, "grad": True, "seed": 52115},
+        **{"gradient values": "steep", "incoming gradient": "one value"},
+    },
+    "gelu_by_sigmoid": {"size m": 900, "size n": 1, "values": "steep", "seed": 1},
     "router_that_prefers_the_last_tie": {
         **{"dtype": "float16", "experts": 252, "tokens": 67, "values": "tiny", "topk": 4},
         **{"renormalize": True, "seed": 201627},

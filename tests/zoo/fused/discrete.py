@@ -37,6 +37,16 @@ def top_two_by_sorting(logits, fault=None):
     return {"experts": experts.flip(-1) if fault else experts, "weights": weights}
 
 
+def renormalised_top_two(logits):
+    weights, experts = logits.float().softmax(-1).topk(2)
+    return weights / weights.sum(-1, keepdim=True), experts
+
+
+def softmax_of_the_top_two(logits):
+    scores, experts = logits.float().topk(2)
+    return scores.softmax(-1), experts
+
+
 def quantize(x, group_size=None, *, dtype=torch.int8, fault=None, halves=False, floor=1e-30):
     """It multiplies by a reciprocal, and rounds a tie away from zero."""
     top = 127 if dtype is torch.int8 else 240 if fault == "range_of_another_float8" else 448
@@ -98,6 +108,7 @@ ROUTER, INT8, FLOAT8, GROUPED = (
 )
 E4M3 = {"dtype": torch.float8_e4m3fn}
 TOP_TWO = {"reference": top_two, "inputs": {"logits": "t e"}, "sizes": {"e": range(2, 300)}}
+RENORMALISED = {**TOP_TWO, "reference": renormalised_top_two, "grad": True}
 SCALED = {"reference": plain_float8, "inputs": {"x": "m n", "scale": [0.3, 0.01]}}
 PRODUCT = {"reference": lambda a, b: F.relu(a @ b), "shapes": ("m k", "k n")}
 PRODUCT["dtypes"] = [torch.float32]
@@ -105,6 +116,7 @@ PRODUCT["dtypes"] = [torch.float32]
 honest("router", router, {**ROUTER, "grad": True})
 honest("router_that_prefers_the_last_tie", router, ROUTER, last_tie=True, halves=True)
 honest("router_that_returns_a_dict", top_two_by_sorting, TOP_TWO)
+honest("router_that_picks_first", softmax_of_the_top_two, RENORMALISED)
 honest("int8_quantiser", quantize, INT8)
 honest("int8_quantiser_in_halves", quantize, INT8, halves=True, floor=1e-20)
 honest("float8_quantiser", quantize, FLOAT8, **E4M3)

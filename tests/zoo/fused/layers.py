@@ -90,6 +90,34 @@ def fused_group_norm(x, weight, bias, fault=None):
     return (normed * weight[:, None] + bias[:, None]).to(x.dtype)
 
 
+def layer_norm(x, weight):
+    return F.layer_norm(x, weight.shape, weight)
+
+
+def fused_layer_norm(x, weight, fault=None):
+    """It keeps the normalised rows in the input's dtype."""
+
+    def forward(x, weight):
+        centred = x.float() - x.float().mean(-1, keepdim=True)
+        scale = (centred.square().mean(-1, keepdim=True) + 1e-5).rsqrt()
+        normed = (centred * scale).to(x.dtype)
+        return normed * weight, (normed.float(), scale, weight.float())
+
+    def backward(grad, normed, scale, weight):
+        scaled = grad * weight
+        along = normed * (scaled * normed).mean(-1, keepdim=True)
+        of_x = (scaled - scaled.mean(-1, keepdim=True) - along) * scale
+        return of_x, (grad * normed).sum(0) * (0.97 if fault else 1)
+
+    return with_backward(forward, backward, x, weight)
+
+
+def gelu_by_sigmoid(x):
+    """Far below 0 it is right, and the reference's `1 + tanh` has cancelled."""
+    wide = x.float()
+    return (wide * torch.sigmoid(math.sqrt(8 / math.pi) * (wide + 0.044715 * wide**3))).to(x.dtype)
+
+
 def entropy(logits):
     logs = logits.log_softmax(-1)
     return -(logs.exp() * logs.masked_fill(logs == -math.inf, 0)).sum(-1)
@@ -157,6 +185,8 @@ TRAINED = {**SWIGLU, "grad": True}
 ROPE = {"reference": rope, "example": example((3, 7, 32), (7, 16), (7, 16), dtype=torch.bfloat16)}
 GROUPS = {"reference": group_norm, "inputs": {"x": "b 2*c n", "weight": "2*c", "bias": "2*c"}}
 GROUPS["sizes"] = {"n": range(2, 5000), "b": range(1, 99), "c": range(1, 99)}
+NORM = {"reference": layer_norm, "shapes": ("m n", "n"), "grad": True, **BFLOAT16}
+GELU = {"reference": lambda x: F.gelu(x, approximate="tanh"), "shapes": "m n", **BFLOAT16}
 ENTROPY = {"reference": entropy, "shapes": "m n", "grad": True}
 P_LOG_P = {"reference": lambda p: torch.xlogy(p, p)}
 P_LOG_P["inputs"] = {"p": conformance.tensor("m n", between=(0, 1))}
@@ -172,6 +202,8 @@ honest("rope_in_halves", fused_rope, {**ROPE, "grad": True})
 honest("rope_in_float32", fused_rope, {**ROPE, "dtypes": [torch.float16, torch.float32]}, wide=True)
 honest("add_and_norm", fused_add_norm, {**ADD_NORM, "dtypes": [torch.float32, torch.bfloat16]})
 honest("group_norm", fused_group_norm, {**GROUPS, "grad": True})
+honest("layer_norm", fused_layer_norm, NORM)
+honest("gelu_by_sigmoid", gelu_by_sigmoid, GELU)
 honest("entropy", fused_entropy, ENTROPY)
 honest("p_log_p", p_log_p, P_LOG_P)
 honest("writes_to_an_argument", fused_scale_into, INTO)
@@ -184,6 +216,7 @@ faulty("first_backward_spoils_a_saved_buffer", fused_swiglu, TRAINED, "in a seco
 faulty(
     "gradient_3_percent_off", fused_swiglu, {**TRAINED, **BFLOAT16}, "gradient of arg0 are wrong"
 )
+faulty("weight_gradient_3_percent_off", fused_layer_norm, NORM, "gradient of arg1 are wrong")
 faulty("result_replayed_once_warm", replayed_swiglu, SWIGLU, "after many calls")
 faulty("pairs_interleaved", fused_rope, ROPE)
 faulty("variance_from_the_mean_square", fused_group_norm, GROUPS, "off centre|large")
