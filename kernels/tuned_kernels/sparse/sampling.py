@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from tuned_kernels import elementwise
 from tuned_kernels.runtime import dtypes, sparsity
@@ -66,7 +67,9 @@ def sampled_product(
             )
     lowest, highest = diagonals or (-input.shape[0], input.shape[1])
     entries, is_flipped = entries_for(input.layout, matrix), input.layout == CSC
-    if input.grad_fn and input.layout != COO and entries.values is not matrix.values:
+    # A custom autograd function gets the gradient with its indices, and can place it itself.
+    is_made_by_torch = not isinstance(input.grad_fn, BackwardCFunction | None)
+    if is_made_by_torch and input.layout != COO and entries.values is not matrix.values:
         # torch's constructor would hand each value the gradient of its place in the sorted order.
         raise RuntimeError(
             f"sparse: a CSR or CSC matrix of shape {list(input.shape)} has unsorted or repeated "
