@@ -1,7 +1,6 @@
 """A launcher whose speed and faults are scripted, and workloads for it."""
 
 import json
-import signal
 import subprocess
 import sys
 import time
@@ -59,14 +58,14 @@ def write_target(folder, modes, sizes):
 
 def start_and_stall(folder, *arguments, environment):
     """A tuner that has got as far as the size in STALL_AT, and is stuck there."""
+    # A shell's background jobs ignore Ctrl-C, and their children inherit that. `preexec_fn` would
+    # need a whole fork, which a worker with large mappings is refused.
     process = subprocess.Popen(
-        [sys.executable, *arguments, "--timeout", "300"],
+        ["env", "--default-signal=INT", sys.executable, *arguments, "--timeout", "300"],
         cwd=folder,
         env=environment,
         stdout=subprocess.PIPE,
         text=True,
-        # A shell's background jobs ignore Ctrl-C, and their children inherit that.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     wait_for(lambda: (folder / "stalled").exists() or process.poll() is not None)
     assert process.poll() is None
