@@ -32,10 +32,8 @@ def keyword_names(function: Callable[..., Any]) -> set[str]:
 
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     """Many of torch's own functions do not tell."""
-    try:
-        return list(inspect.signature(getattr(function, "forward", function)).parameters.values())
-    except (TypeError, ValueError):
-        return []
+    signature = signature_of(getattr(function, "forward", function))
+    return list(signature.parameters.values()) if signature else []
 
 
 def weights_of(*functions: Callable[..., Any]) -> dict[str, Given]:
