@@ -71,4 +71,4 @@ def test_a_case_holds_no_memory_once_its_room_is_given_back(monkeypatch, takes_i
     monkeypatch.setattr(runner, "within_memory_budget", within_memory_budget)
     subject = make_subject(kernels.relu, only=only)
     runner.CaseRunner(subject, torch.device("cpu"), every_variant=False).run_case({})
-    assert set(were_freed) == {True}
+    assert were_freed == ([True, True] if takes_it else [True])
