@@ -35,6 +35,8 @@ Record = dict[str, Any]
 RowType = TypeVar("RowType", Benchmark, HostCost)
 
 REPEATS = 21
+# Calls that take so long vary little, and would be most of the run.
+_LONG_US, _REPEATS_IF_LONG, _TIMED_ONCE_US = 20_000, 3, 500_000
 # A row with a roof target may be this much slower than eager PyTorch, and no more.
 _BEHIND_EAGER = 1.03
 
@@ -101,7 +103,7 @@ def measure(row: Benchmark, device: torch.device, *, with_compile: bool) -> Reco
     works = [
         partial(each, *call.args, **call.kwargs) for each in (ours, baseline, *others.values())
     ]
-    ours_us, eager_us, *rest = timing.median_us(works, device, REPEATS)
+    ours_us, eager_us, *rest = times_us(works, device)
     others_us = {name: round(time_us, 1) for name, time_us in zip(others, rest, strict=True)}
     roof_us = size / timing.roof_bytes_per_us(device)
 
@@ -121,6 +123,15 @@ def measure(row: Benchmark, device: torch.device, *, with_compile: bool) -> Reco
         "choice": str(choice),
         "dispatched_choice": str(kernels.explain(dispatched, *call.args, **call.kwargs)),
     }
+
+
+def times_us(works: Sequence[timing.Work], device: torch.device, calls: int = 1) -> list[float]:
+    """Each work's median time, of fewer repeats if they are long."""
+    times = dict(enumerate(timing.median_us(works, device, 1)))
+    again = {number: works[number] for number in times if times[number] < _TIMED_ONCE_US}
+    repeats = REPEATS if sum(map(times.__getitem__, again)) < _LONG_US else _REPEATS_IF_LONG
+    medians = timing.median_us([*again.values()], device, repeats, warm_up=False, calls=calls)
+    return [*(times | dict(zip(again, medians, strict=True))).values()]
 
 
 def _verifier(spec: Spec, call: Arguments, step: int) -> Verify:

@@ -37,8 +37,6 @@ from tuner.workloads import entries
 
 # CUDA events cannot tell calls apart that differ by less.
 TIE_US = 2.0
-# Calls that take so long vary little, and would be most of the run.
-_LONG_US, _REPEATS_IF_LONG = 20_000, 3
 _CALLS_IN_A_BACKWARD_PASS = 8
 
 
@@ -113,10 +111,8 @@ def measure(swept: SweptCall, device: torch.device) -> Record:
         spec.judge(Inputs(spec.reference, call.args, call.kwargs))(as_outputs(results))
     del results
     eager = _work(swept, spec.baseline or spec.reference, call)
-    ours_us, eager_us = timing.median_us([ours, eager], device, 1)
     calls = _CALLS_IN_A_BACKWARD_PASS if swept.family == BACKWARD else 1
-    repeats = benchmark.REPEATS if ours_us + eager_us < _LONG_US else _REPEATS_IF_LONG
-    ours_us, eager_us = timing.median_us([ours, eager], device, repeats, warm_up=False, calls=calls)
+    ours_us, eager_us = benchmark.times_us([ours, eager], device, calls)
     return {
         "name": _name(swept),
         "family": swept.family,
