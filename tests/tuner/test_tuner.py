@@ -320,6 +320,19 @@ def test_the_benchmark_checks_a_result_before_it_times_it(monkeypatch):
         benchmark.measure(row, torch.device("cpu"), with_compile=False)
 
 
+def test_the_benchmark_checks_what_a_call_writes_to_its_arguments(monkeypatch):
+    (tiny,) = (each for each in all_host_costs() if each.op == "batch_norm")
+    row = replace(all_benchmarks()[0], op="batch_norm", inputs=tiny.inputs, baseline=None)
+    assert benchmark.measure(row, torch.device("cpu"), with_compile=False)["ours_us"] > 0
+
+    def keeps_no_statistics(input, mean, variance, *others):
+        return kernels.batch_norm(input, mean.clone(), variance.clone(), *others)
+
+    monkeypatch.setitem(benchmark.OPERATIONS, "batch_norm", keeps_no_statistics)
+    with pytest.raises(benchmark.Wrong, match="of the result 1 are wrong"):
+        benchmark.measure(row, torch.device("cpu"), with_compile=False)
+
+
 def test_an_edge_that_does_not_fit_beside_its_entry_is_checked_alone(monkeypatch):
     alive = weakref.WeakSet()
 

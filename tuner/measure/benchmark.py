@@ -10,15 +10,16 @@ from typing import Any, TypeVar
 from unittest import mock
 
 import torch
+from torch import Tensor
 
 import tuned_kernels as kernels
 from conformance import terminal
-from conformance.bounds import Inputs, Verify, as_outputs
+from conformance.bounds import Inputs, Verify, as_outputs, with_writes
 from conformance.comparison import Wrong, first_line
 from conformance.engine.devices import toolchain
 from conformance.measuring import timing, traffic
 from conformance.recipes import Arguments
-from conformance.spec import Spec, own_spec, suggest
+from conformance.spec import Spec, own_spec, suggest, written_by
 from tuned_kernels.runtime.backends.devices import backend_for
 from tuned_kernels.runtime.planning.call import Call
 from tuned_kernels.runtime.planning.introspection import planned_by
@@ -88,13 +89,13 @@ def measure(row: Benchmark, device: torch.device, *, with_compile: bool) -> Reco
     call, spec = row.inputs(Tensors(device)), own_spec(row.op)
     dispatched, baseline = OPERATIONS[row.op], _baseline(row)
     verify = _verifier(spec, call, row.checks_every)
-    result = dispatched(*call.args, **call.kwargs)
-    verify(as_outputs(result))
+    result = _outputs(spec, dispatched, call)
+    verify(result)
     ours, choice = _without_vendor(dispatched, call)
     others = {}
     if ours is not dispatched:
         others["dispatched"] = dispatched
-        verify(as_outputs(ours(*call.args, **call.kwargs)))
+        verify(_outputs(spec, ours, call))
     size = traffic.least_bytes(row.op, call.args, call.kwargs, result)
     del verify, result
 
@@ -134,11 +135,21 @@ def times_us(works: Sequence[timing.Work], device: torch.device, calls: int = 1)
     return [*(times | dict(zip(again, medians, strict=True))).values()]
 
 
+def _outputs(spec: Spec, function: Callable[..., Any], call: Arguments) -> Sequence[Tensor]:
+    """With what the call writes to its arguments, which then get their old values back."""
+    written = written_by(spec, call.args, call.kwargs)
+    before = {name: each.clone() for name, each in written.items()}
+    outputs = as_outputs(with_writes(function(*call.args, **call.kwargs), written))
+    for name, each in written.items():
+        each.copy_(before[name])
+    return outputs
+
+
 def _verifier(spec: Spec, call: Arguments, step: int) -> Verify:
     inputs = Inputs(spec.reference, call.args, call.kwargs)
     if step == 1:
         return spec.judge(inputs)
-    verify = spec.judge(inputs.mapped(lambda x: x[::step] if isinstance(x, torch.Tensor) else x))
+    verify = spec.judge(inputs.mapped(lambda x: x[::step] if isinstance(x, Tensor) else x))
     return lambda got: verify([each[::step] for each in got])
 
 
