@@ -103,10 +103,13 @@ class Campaign:
 
         Declined cases may also be moved towards those that other groups have seen `accepted`.
         """
-        count = -(-max(group.count, _ENOUGH_CASES - report.checked) // shares)
-        cases = self._draw(group, count, Pairwise(f"{self._seed} {group.id}"))
+        cases = self.top_up_cases(group, report, shares)
         self.runner.prepare(cases)
         self._run_cases(group, cases, report, _GUESSES_IN_ALL // shares, accepted)
+
+    def top_up_cases(self, group: Group, report: Report, shares: int = 1) -> list[Case]:
+        count = -(-max(group.count, _ENOUGH_CASES - report.checked) // shares)
+        return self._draw(group, count, Pairwise(f"{self._seed} {group.id}"))
 
     def try_case(self, case: Case, report: Report, *, shrink: bool = True) -> bool:
         """Whether the kernel took the case."""

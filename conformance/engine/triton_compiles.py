@@ -96,16 +96,12 @@ class Listing:
         self._jobs.setdefault((id(kernel), key), partial(_compile, source, target, options))
 
 
-def can_compile_ahead(subject: Subject, device: torch.device) -> bool:
-    is_compiled = device.type == "cuda" and triton_launches.is_imported()
-    return is_compiled and not subject.is_ours and _spare_cores() > 0
-
-
 @contextmanager
 def compiling_ahead(
     campaign: Campaign, groups: Sequence[Group], device: torch.device
 ) -> Iterator[None]:
-    is_useful = can_compile_ahead(campaign.subject, device)
+    is_compiled = device.type == "cuda" and triton_launches.is_imported()
+    is_useful = is_compiled and not campaign.subject.is_ours and _spare_cores() > 0
     compiles = Compiles(_needed(campaign, groups, device) if is_useful else [])
     try:
         yield

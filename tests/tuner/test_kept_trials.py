@@ -80,7 +80,7 @@ class Client:
     def nearby(self, entry):
         return [SimpleNamespace(entry=entry)], None
 
-    def compile_triton(self, calls, forced):
+    def compile_launches(self, calls, forced):
         pass
 
     def confirm(self, nearby, forced):

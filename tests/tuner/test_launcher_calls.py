@@ -16,6 +16,7 @@ from conformance.measuring import timing
 from conformance.spec import find_spec
 from tuned_kernels.tuning.recording import entry_for
 from tuner.cli.main import main
+from tuner.measure import launcher_compiles
 from tuner.measure.worker import TimingWorker
 from tuner.workloads import sources
 from tuner.workloads.catalog import catalog_of
@@ -224,3 +225,19 @@ def test_a_recorded_call_with_indices_is_tuned_and_an_uncheckable_one_fails_the_
     output = python("-m", "tuner", *options, status=1).stdout
     assert ("0 wrong at an edge" in output, "1 tuned, 1 not checkable" in output) == (True, True)
     assert kernels.explain(*call).source == "tuned"
+
+
+@tunable(reference=torch.neg, inputs={"x": "n"})
+def raw_negate(x, *, block):
+    out = torch.empty_like(x)
+    for name in ("first", "second"):
+        kernels.RawKernel("It does not compile.", name, (f"-DBLOCK={block}",))(1, 1, (x, out))
+    return out
+
+
+def test_a_dry_run_lists_a_candidate_s_raw_kernels_once_and_compiles_none():
+    calls = [entry_for("raw_negate", raw_negate, (torch.ones(size),), {}) for size in (5, 6)]
+    subject = catalog_of(__name__).find(calls[0])
+    forced = ForcedConfig("raw_negate", "launcher", {"block": 2})
+    _, raw = launcher_compiles.listed(subject, calls, forced, CPU)
+    assert [(x.name, *x.options) for x in raw] == [("first", "-DBLOCK=2"), ("second", "-DBLOCK=2")]

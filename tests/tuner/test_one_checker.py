@@ -15,16 +15,17 @@ from zoo.usual import usual_call
 
 import tuned_kernels as kernels
 from conformance.engine.forcing import ForcedConfig
-from conformance.engine.groups import Group
+from conformance.engine.groups import Group, runs_at
+from conformance.engine.remote import RemoteRunner
 from conformance.engine.report import Report
-from conformance.engine.runner import CaseRunner
+from conformance.engine.runner import CaseRunner, Outcome
 from conformance.engine.worker import Worker
 from conformance.pytest_support.suites import Settings
 from conformance.subjects import make_subject
 from tuned_kernels.runtime.planning.introspection import capture
 from tuned_kernels.tuning.recording import entry_for
 from tuner.measure import selection
-from tuner.measure.check_queue import Check
+from tuner.measure.check_queue import Check, Urgency
 from tuner.measure.client import WorkerClient
 from tuner.measure.clock import Clock
 from tuner.measure.scopes import Candidate, Scope
@@ -62,9 +63,6 @@ class HonestIsTrusted(FaultsAreFastest):
         self.checker.start = lambda each, *args: (
             passed if "honest" in each.config else start(each, *args)
         )
-
-    def compile_triton(self, calls, forced):
-        pass
 
     def confirm(self, nearby, forced):
         is_honest = forced.config["setting"] == "honest"
@@ -136,6 +134,29 @@ def test_only_and_bound_state_a_launchers_limits(tune):
     output, rows = tune(body, claims, [[48, 40], [7]])
     assert rows == [("fast", True)]
     assert "my_relu(x=f32[7]): outside its only=" in output
+
+
+def test_a_winner_meets_each_case_of_the_checker_once(worker, monkeypatch):
+    def passes(cases, case):
+        cases.append(repr(case))
+        return Outcome("passed")
+
+    name, cpu, in_order, shared = "argmax_compares_as_float", torch.device("cpu"), [], []
+    monkeypatch.setattr(RemoteRunner, "run_case", lambda _, case: passes(shared, case))
+    entry = entry_for(name, getattr(tunables, name), usual_call(ZOO[name].claims)[0], {})
+    forced = ForcedConfig(name, "launcher", {"setting": "honest"})
+    candidate = Candidate.of("zoo.tunables", entry, forced, Scope())
+    clock = Clock.for_budget(time.monotonic(), 900)
+    with closing(WorkerClient(worker, "zoo.tunables", cpu, clock, timeout=60)) as client:
+        assert not client.checker.wait(client.checker.start(candidate, Urgency.AWAITED))
+
+    campaign = selection.campaign_of(candidate, cpu, partial(passes, in_order))
+    report = Report("", "")
+    for group in campaign.groups:
+        if runs_at(group, "quick", cpu):
+            campaign.run(group, report)
+    assert len(in_order) >= 250
+    assert sorted(shared) == sorted(in_order)
 
 
 def test_one_verdict_serves_every_key_and_its_cost_is_told(tune):

@@ -55,7 +55,7 @@ class Client:
         (done := Future()).set_result(None)
         return done
 
-    def compile_triton(self, calls, forced):
+    def compile_launches(self, calls, forced):
         pass
 
     def compile_ahead(self, call, choices):

@@ -249,8 +249,8 @@ class ScriptedClient:
     def free_memory(self):
         pass
 
-    def compile_triton(self, calls, forced):
-        pass
+    def compile_for(self, calls, forced):
+        return self.compile([])
 
     def confirm(self, entry, forced):
         return Measurement("wrong" if forced.config["block"] in self.wrong else "timed")

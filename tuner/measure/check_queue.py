@@ -10,6 +10,7 @@ from functools import partial
 
 from conformance.draw import Case
 from conformance.engine.report import Failure
+from conformance.engine.runner import Outcome
 from tuner.measure.clock import Clock
 
 Job = Callable[[], object]
@@ -32,6 +33,7 @@ class Check:
 
     def __init__(self, stages: Callable[[Check], Iterator[list[Job]]]) -> None:
         self.passed: list[Case] = []
+        self.outcomes: dict[Hashable, Outcome] = {}
         self.failure: Failure | None = None
         self.error: Exception | None = None
         self.is_done, self.urgency = False, Urgency.SET_ASIDE

@@ -147,7 +147,10 @@ class Checker:
         yield [*jobs.values(), *(far if campaign.subject.is_ours else self._alone(far))]
         (rest,) = (each for each in campaign.groups if each.sort == "accepted")
         if scope == EVERY_CALL:
-            yield [job("top_up", rest, report())]
+            # The group is one job, which then finds the outcomes of its drawn cases ready.
+            so_far = report()
+            yield [job("try_case", x, Report("", "")) for x in campaign.top_up_cases(rest, so_far)]
+            yield [job("top_up", rest, so_far)]
             return
         # A narrow scope takes few of the pinned cases, so most of its work is here.
         if campaign.subject.is_ours and not scopes.ordinary(taken):
@@ -191,8 +194,10 @@ class Checker:
     def _run_case(self, candidate: Candidate, check: Check, case: Case) -> Outcome:
         if check.is_done:
             raise Abandoned
+        if outcome := check.outcomes.get(name := (candidate, repr(case))):
+            return outcome
         with self._gpu.shared():
-            outcome = self._remote(candidate).run_case(case)
+            outcome = check.outcomes[name] = self._remote(candidate).run_case(case)
         self._clock.raise_if_cut_off()  # The end of the budget is no hang.
         if outcome.status != "declined":
             self.count_case()

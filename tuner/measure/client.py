@@ -24,7 +24,7 @@ from tuner.measure.gpu_lock import GpuLock
 from tuner.measure.worker import Final, KeyInfo, Measurement, Nearby, Space
 from tuner.workloads.catalog import Target
 
-_MOST_CHECKERS = 8
+_MOST_CHECKERS = 12
 # Each has a CUDA context of its own, which should take a small part of the GPU.
 _GPU_BYTES_PER_CHECKER = 6 << 30
 
@@ -66,10 +66,14 @@ class WorkerClient:
         """Starts on the kernels of an entry's first so many choices."""
         return list(map(self.compile, self._call("first_kernels", entry, choices)))
 
-    def compile_triton(self, calls: Sequence[Entry], forced: ForcedConfig) -> None:
-        """The worker waits for these compiles when it comes to the candidate."""
-        if calls and self.target and self.device.type == "cuda":
-            self._risk("compile_triton", calls, forced)
+    def compile_for(self, calls: Sequence[Entry], forced: ForcedConfig) -> Future[None]:
+        """Starts on the kernels that a candidate of ours needs for these calls."""
+        return self.compile(self._call("kernels_of", calls, forced))
+
+    def compile_launches(self, calls: Sequence[Entry], forced: ForcedConfig) -> None:
+        """The same for a launcher's. The worker waits for these when it comes to the candidate."""
+        if calls and self.device.type == "cuda" and core_count() > 1:
+            self._risk("compile_launches", calls, forced)
 
     def glance(self, entry: Entry) -> Measurement:
         self._opened = None
@@ -151,4 +155,4 @@ def _checker_count(device: torch.device) -> int:
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory
         most = min(most, memory // _GPU_BYTES_PER_CHECKER)
-    return max(min(core_count() // 2, most), 2)
+    return max(min(3 * core_count() // 4, most), 2)

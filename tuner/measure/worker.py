@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from conformance.comparison import POISONS, Wrong, first_line
-from conformance.engine import triton_compiles, triton_launches
+from conformance.engine import triton_launches
 from conformance.engine.devices import is_usable, toolchain
 from conformance.engine.forcing import Declined, ForcedConfig, ForcedFunction
 from conformance.engine.memory_budget import release_memory
@@ -34,6 +34,7 @@ from tuned_kernels.runtime.sources import Kernel
 from tuned_kernels.runtime.variant import Choice
 from tuned_kernels.tuning.workload import Entry
 from tuner.measure.conditions import conditions_of
+from tuner.measure.launcher_compiles import LauncherCompiles
 from tuner.workloads import edges, entries, hard_values
 from tuner.workloads.catalog import Target, catalog_of
 from tuner.workloads.spelling import declared
@@ -105,7 +106,7 @@ class TimingWorker:
         self._catalog, self._device = catalog_of(target), device
         self._open: tuple[Entry, Trial] | None = None
         self._admitted: timing.Work | None = None
-        self._compiling: dict[Choice, triton_compiles.Compiles] = {}
+        self._compiles = LauncherCompiles(device)
         warnings.simplefilter("ignore", EmulationWarning)
         warnings.simplefilter("ignore", DatabaseWarning)
         warnings.filterwarnings("ignore", "Sparse (invariant checks|CS. tensor support)")
@@ -149,19 +150,19 @@ class TimingWorker:
                 return [call.plan(each).kernels for each in chosen]
         return []
 
-    def compile_triton(self, calls: Sequence[Entry], forced: ForcedConfig) -> Measurement:
-        """Starts on the Triton kernels that a launcher will need for these calls."""
-        subject, listing = self._catalog.find(calls[0]), triton_compiles.Listing()
-        if triton_compiles.can_compile_ahead(subject, self._device):
-            fill = partial(triton_compiles.roughly_filled, device=self._device)
-            for entry in calls:
-                with suppress(Exception):  # Its trial says what is wrong.
-                    arguments, _ = entries.to_arguments(entry, subject)
-                    args, kwargs = arguments.made_with(fill, self._device)
-                    with listing.in_place_of_launches():
-                        ForcedFunction(subject.function, forced)(*args, **kwargs)
-            self._await_compiles(forced)
-            self._compiling[forced.choice] = triton_compiles.Compiles(listing.jobs)
+    def kernels_of(self, calls: Sequence[Entry], forced: ForcedConfig) -> list[Kernel]:
+        """Those with which each of these calls of an op of ours starts."""
+        kernels: list[Kernel] = []
+        for entry in calls:
+            with suppress(Exception):  # Its trial says what is wrong.
+                if call := self._first_call(entry):
+                    choice = forced.choice if forced.takes(call) else call.choose()
+                    kernels += call.plan(choice).kernels
+        return kernels
+
+    def compile_launches(self, calls: Sequence[Entry], forced: ForcedConfig) -> Measurement:
+        """Starts on the Triton and `RawKernel` kernels that a launcher needs for these calls."""
+        self._compiles.start(self._catalog.find(calls[0]), calls, forced)
         return Measurement("declined" if is_usable(self._device) else "illegal access")
 
     def glance(self, entry: Entry) -> Measurement:
@@ -187,7 +188,7 @@ class TimingWorker:
         """One run on poisoned memory, so that a candidate that is plainly wrong is not timed."""
 
         def check() -> Measurement:
-            self._await_compiles(forced)
+            self._compiles.wait(forced)
             self._admitted = self._checked(entry, self._trial(entry), forced)
             return Measurement("timed")
 
@@ -254,7 +255,7 @@ class TimingWorker:
     def confirm(self, nearby: Nearby, forced: ForcedConfig) -> Measurement:
         """Every run and check that the checker gives a case of its own."""
         self._release()
-        self._await_compiles(forced)
+        self._compiles.wait(forced)
         subject = replace(self._catalog.find(nearby.entry), only=None, forced=forced)
         try:
             arguments, trial = self._build(*nearby)
@@ -281,10 +282,6 @@ class TimingWorker:
 
     def _release(self) -> None:
         self._open = self._admitted = None
-
-    def _await_compiles(self, forced: ForcedConfig) -> None:
-        if compiles := self._compiling.pop(forced.choice, None):
-            compiles.wait()
 
     def _first_call(self, entry: Entry) -> Call | None:
         subject = self._catalog.find(entry)

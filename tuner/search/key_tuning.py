@@ -9,8 +9,10 @@ from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
+from itertools import groupby
 
 from conformance.engine.forcing import ForcedConfig
+from tuned_kernels.runtime.backends.building import core_count
 from tuned_kernels.runtime.variant import Choice
 from tuned_kernels.tuning.workload import Entry
 from tuner.measure.check_queue import Check, Urgency
@@ -100,6 +102,8 @@ class KeyTuning:
         """Neither the first trial nor the time that crashes and hangs cost is held against it."""
         started = time.monotonic()
         self._try_next()
+        # A launcher compiles inside its cases, which would keep every timing waiting for the GPU.
+        checks_leader &= not self._is_launcher
         deadline, lost = deadline + time.monotonic() - started, self._client.lost_seconds
         while self._try_next():
             counted = self.result.trials.total() - self.result.trials["declined"]
@@ -223,11 +227,12 @@ class KeyTuning:
     def _try_next(self) -> bool:
         # A search in which nothing has passed yet goes on to the end of the space.
         is_desperate = not self._times and not self._pending
-        while len(self._pending) < LOOKAHEAD and (
-            choice := self.search.ask(past_limit=is_desperate)
-        ):
+        # Where every configuration will be tried, an earlier result would change no suggestion.
+        ahead = max(LOOKAHEAD, core_count() - 1) if self.search.is_exhaustive else LOOKAHEAD
+        while len(self._pending) < ahead and (choice := self.search.ask(past_limit=is_desperate)):
             compiling = self._client.compile(self._space.kernels[choice])
-            self._client.compile_triton([self._entry], self._forced(choice))
+            if self._is_launcher:
+                self._client.compile_launches([self._entry], self._forced(choice))
             self._pending.append((choice, compiling))
         if not self._pending:
             return False
@@ -257,7 +262,7 @@ class KeyTuning:
         self, calls: list[Nearby], choice: Choice, unless: Check | None = None
     ) -> str | None:
         """A call at which it is wrong moves to the front, for the next choice to meet first."""
-        self._client.compile_triton([each.entry for each in calls], self._forced(choice))
+        wait(self._compile_for(calls, choice))
         for number, call in enumerate(calls):
             if unless and unless.failure:
                 break
@@ -268,6 +273,13 @@ class KeyTuning:
                 calls.insert(0, calls.pop(number))
                 return f"{choice.label} at {entries.summary(call.entry)}: {measurement.detail}"
         return None
+
+    def _compile_for(self, calls: list[Nearby], choice: Choice) -> list[Future[None]]:
+        distinct = [entry for entry, _ in groupby(each.entry for each in calls)]
+        if not self._is_launcher:
+            return [self._client.compile_for(distinct, self._forced(choice))]
+        self._client.compile_launches(distinct, self._forced(choice))
+        return []
 
     def _candidate(self, choice: Choice, scope: Scope) -> Candidate:
         return Candidate.of(self._client.target, self._entry, self._forced(choice), scope)

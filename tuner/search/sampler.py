@@ -38,6 +38,7 @@ class Search:
         self._sampler = ChoiceSampler(choices, first, seed)
         count = len(self._sampler.choices)
         self.limit = min(count, max(_SMALL_SPACE, count // _SHARE_TRIED))
+        self.is_exhaustive = self.limit == count
         self.study = optuna.create_study(sampler=self._sampler)
         self._pending: dict[Choice, optuna.Trial] = {}
         self._counted = 0
