@@ -79,6 +79,36 @@ def test_a_repeated_call_runs_no_rule_on_its_own_tensors(ours, theirs, device, m
     torch.testing.assert_close(_gradients(ours, tensors, grad), _gradients(theirs, tensors, grad))
 
 
+def _norm_of_mixed_sum(x, residual, weight, bias):
+    return kernels.add_layer_norm(x, residual, (8,), weight, bias)[0]
+
+
+def test_a_backward_pass_that_ends_in_a_cast_runs_no_rule(device, monkeypatch):
+    def drawn():
+        x, residual, weight, bias = (torch.randn(x, device=device) for x in [(4, 8)] * 2 + [8] * 2)
+        return x.bfloat16(), residual, weight, bias
+
+    def theirs(x, residual, weight, bias):
+        return torch.layer_norm(x + residual, (8,), weight, bias)
+
+    _warmed(_norm_of_mixed_sum, drawn())
+    monkeypatch.setattr(Tape, "gradients", lambda *_: pytest.fail("it ran the rules"))
+    tensors, grad = drawn(), torch.randn(4, 8, device=device)
+    torch.testing.assert_close(
+        *(_gradients(x, tensors, grad) for x in (_norm_of_mixed_sum, theirs))
+    )
+
+
+def test_shapes_get_a_fast_path_by_their_third_step_and_not_by_a_first(device, monkeypatch):
+    made = []
+    monkeypatch.setattr(engine, "_SIGHTINGS", 64)
+    monkeypatch.setattr(engine, "fast_path_for", lambda _, given, __: made.append(len(given[0])))
+    for rows in (21, 22, 23, 24, 24, 24):
+        x = torch.randn(rows, 8, device=device, requires_grad=True)
+        sum(kernels.silu_mul(x, x).sum() for _ in range(12)).backward()
+    assert made == [24]
+
+
 def test_a_fast_path_serves_no_call_that_differs(device):
     x, weight = torch.randn(4, 8, device=device), torch.randn(8, device=device)
     _warmed(_norm, (x, weight))

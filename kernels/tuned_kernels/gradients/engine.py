@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import lru_cache
 from itertools import repeat
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -25,6 +26,9 @@ from tuned_kernels.runtime.public import never_compiled
 # A call gets a fast path when its shapes have come so often. Making one costs two more plans,
 # which is about what so many calls would save.
 _SIGHTINGS, _MOST_FAST_PATHS = 64, 4
+# Shapes that come back after a backward pass will keep coming, so that counts as many sightings.
+_SIGHTINGS_IN_A_NEW_STEP = 32
+_latest = SimpleNamespace(backward_pass=-1)
 _SHAPE, _NONE = repeat("shape"), repeat(None)
 
 
@@ -56,9 +60,12 @@ def differentiate(
         _check_target(op, out, is_allowed=bool(tape.first) or out is operands[0])
     inputs = (out, *operands) if tape.first else operands
     result = _Recorded.apply(tape, options, *inputs)  # type: ignore[no-untyped-call]
-    if repeats:
-        repeats.misses += 1
-        if repeats.misses % _SIGHTINGS == 0 and repeats.misses <= _SIGHTINGS * _MOST_FAST_PATHS:
+    if repeats and repeats.attempts < _MOST_FAST_PATHS:
+        is_new_step = repeats.backward_pass not in (None, _latest.backward_pass)
+        repeats.backward_pass = _latest.backward_pass
+        repeats.sightings += _SIGHTINGS_IN_A_NEW_STEP if is_new_step else 1
+        if repeats.sightings >= _SIGHTINGS:
+            repeats.sightings, repeats.attempts = 0, repeats.attempts + 1
             repeats.paths += filter(None, [fast_path_for(tape, operands, options)])
     return result
 
@@ -148,6 +155,7 @@ class _Recorded(torch.autograd.Function):
     @never_compiled
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         tape, needs = ctx.tape, ctx.needs_input_grad[2:]
+        _latest.backward_pass = compat.current_graph_task()
         if ctx.saves_untracked and torch.is_grad_enabled():
             refuse_second_gradient(tape.op.operation, " in place" if tape.writes else "")
         pairs = zip(ctx.saved_tensors, ctx.numbers, strict=True)

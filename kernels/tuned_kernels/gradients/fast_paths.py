@@ -80,8 +80,7 @@ class _Repeated:
             return run()
         self._has_learnt = True
         found, steps = run_watched(run)
-        if len(steps) == 1:
-            self.backward = _backward_path(steps[0], [*grads, *saved], found)
+        self.backward = _backward_path(steps, grads, saved, found)
         return found
 
 
@@ -90,39 +89,55 @@ def _is_watched() -> bool:
 
 
 def _backward_path(
-    step: Ran, given: Sequence[Tensor | None], found: Sequence[Tensor | None]
+    steps: Sequence[Ran],
+    grads: Sequence[Tensor | None],
+    saved: Sequence[Tensor],
+    found: Sequence[Tensor | None],
 ) -> _Backward | None:
-    """None unless the plan read only `given` tensors, all of them, and made all that was `found`.
+    """None unless one plan read the `grads` and `saved` tensors, and any others cast its results.
 
     A number among its operands might come from data, so only a placeholder may be one.
     """
-    call, plan, _ = step
+    given = [*grads, *saved]
     names = {id(each): f"given{n}" for n, each in enumerate(given) if each is not None}
-    tensors = {id(each) for each in call.operands if not isinstance(each, bool | None)}
-    is_distinct = len(names) == sum(each is not None for each in given)
-    if call.out is not None or tensors != names.keys() or not is_distinct:
+    if len(names) != sum(each is not None for each in given) or not steps:
         return None
-    made = {id(each): f"made[{n}]" for n, each in enumerate(step.untouched)}
-    if not _is_whole(call, plan) or any(x is not None and id(x) not in made for x in found):
+    # The forward guards fix what the saved tensors are like, and the plan's must fix the rest.
+    are_guarded = {id(x) for x in grads if x is not None} <= set(map(id, steps[0].call.operands))
+    if not are_guarded or any(each.call.op.name != "cast" for each in steps[1:]):
         return None
 
     function = Function(", ".join(f"given{n}" for n in range(len(given))))
     for number, each in enumerate(given):
         if each is None:
             function.add(f"if given{number} is not None: return None")
+    for number, step in enumerate(steps):
+        if not _add_step(function, step, f"made{number}", names):
+            return None
+    if any(each is not None and id(each) not in names for each in found):
+        return None
+    function.add(f"return None, {', '.join(names.get(id(each), 'None') for each in found)}")
+    return function.build()
+
+
+def _add_step(function: Function, step: Ran, made: str, names: dict[int, str]) -> bool:
+    """False unless its operands have `names`, which its results then get."""
+    call, plan, _ = step
+    is_known = all(isinstance(x, bool | None) or id(x) in names for x in call.operands)
+    if call.out is not None or not is_known or not _is_whole(call, plan):
+        return False
     for read in (flags.BY_OPTION[name] for name in call.op.options if name in flags.BY_OPTION):
         function.add("if {read}() != {value}: return None", read=read, value=read())
     operands = "".join(f"{names.get(id(each)) or repr(each)}, " for each in call.operands)
     function.add(
-        f"made = {{run}}(({operands}), {{options}}, None)",
+        f"{made} = {{run}}(({operands}), {{options}}, None)",
         run=plan.guarded(call.operands, call.options, None),
         options=call.options,
     )
-    function.add("if made is None: return None")
-    if not call.problem.others:
-        function.add("made = (made,)")
-    function.add(f"return None, {', '.join(made.get(id(each), 'None') for each in found)}")
-    return function.build()
+    function.add(f"if {made} is None: return None")
+    for number, each in enumerate(step.untouched):
+        names[id(each)] = f"{made}[{number}]" if call.problem.others else made
+    return True
 
 
 class _Recorded(torch.autograd.Function):

@@ -38,10 +38,12 @@ _SHAPE, _NONE = repeat("shape"), repeat(None)
 
 @dataclass(slots=True)
 class Repeats:
-    """Autograd's fast paths for one set of shapes, and a count of the calls that took none."""
+    """Autograd's fast paths for one set of shapes, and what decides when it makes another."""
 
     paths: list[PlanFunction] = field(default_factory=list)
-    misses: int = 0
+    attempts: int = 0
+    sightings: int = 0
+    backward_pass: int | None = None  # The latest before the last sighting.
 
 
 class Op(Declaration[P]):
