@@ -9,6 +9,7 @@ from hypothesis import settings
 
 from conformance.engine import shrink
 from conformance.pytest_support.suites import Settings
+from tuned_kernels.integration.patching import swaps
 from tuned_kernels.runtime.op import OPS
 from tuned_kernels.runtime.registry import DECLARED, OPERATIONS, _namesakes
 
@@ -50,6 +51,7 @@ def database(tmp_path, monkeypatch):
     # What a failure is shrunk to must not depend on how busy the machine is.
     monkeypatch.setattr(shrink, "_SHRINKING_SECONDS", 120)
     monkeypatch.setattr(shrink, "_EXPLAINING_SECONDS", 120)
+    monkeypatch.setitem(swaps.LEAST_ELEMENTS, "cuda", 0)  # The tests' models are tiny.
     for op in OPS.values():
         op.forget_plans()
     return path

@@ -11,7 +11,7 @@ from ops_run import ops_run
 from torch import nn
 
 import tuned_kernels as kernels
-from tuned_kernels.integration.patching import norms
+from tuned_kernels.integration.patching import norms, swaps
 
 pytestmark = pytest.mark.slow
 WIDTH = 32
@@ -432,3 +432,18 @@ def test_by_default_cpu_tensors_take_the_layers_own_code():
 def test_a_bad_argument_is_named(model, options, error, message):
     with pytest.raises(error, match=message):
         kernels.patch(model, **options)
+
+
+@pytest.mark.parametrize(
+    ("layer", "has_one_kernel"),
+    [
+        (lambda: nn.LayerNorm(WIDTH), True),
+        (lambda: nn.Sequential(nn.BatchNorm1d(WIDTH), nn.ReLU()), True),
+        (lambda: Norm(plain), False),
+    ],
+    ids=["layer norm", "batch norm", "written out"],
+)
+def test_a_small_input_keeps_the_one_kernel_of_pytorch(layer, has_one_kernel, device, monkeypatch):
+    monkeypatch.setitem(swaps.LEAST_ELEMENTS, device.type, 6 * WIDTH)
+    small, large = (patched_and_same(layer(), device, (rows, WIDTH))[1] for rows in (5, 6))
+    assert (bool(small), bool(large)) == (not has_one_kernel, True)

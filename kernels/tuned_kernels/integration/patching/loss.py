@@ -12,6 +12,7 @@ from tuned_kernels import _torch_compat as compat
 from tuned_kernels.integration.patching.deferred_logits import deferred_linear, saves_through_hooks
 from tuned_kernels.integration.patching.probing import Probe
 from tuned_kernels.integration.patching.swaps import (
+    LEAST_ELEMENTS,
     LeftAlone,
     Swap,
     autocast_dtype,
@@ -23,6 +24,8 @@ from tuned_kernels.integration.patching.tracing import with_tensors
 LOSS = "loss"
 # With fewer rows than this share of their width, a copy of the weight costs more than the logits.
 _LEAST_ROWS = 0.25
+# The fused loss makes several calls, and so repays the host only at this multiple of a norm's size.
+_LEAST_LOGITS = 8
 
 
 class HeadSwap(Swap):
@@ -44,7 +47,10 @@ class HeadSwap(Swap):
         dtypes, lower = {each.dtype for each in given}, autocast_dtype(self._device)
         if lower and torch.float64 not in dtypes:
             dtypes = {lower}
-        if len(dtypes) > 1 or x.shape[:-1].numel() < max(_LEAST_ROWS * x.shape[-1], 1):
+        rows = x.shape[:-1].numel()
+        if len(dtypes) > 1 or rows < max(_LEAST_ROWS * x.shape[-1], 1):
+            return None
+        if rows * len(weight) < _LEAST_LOGITS * LEAST_ELEMENTS[self._device]:
             return None
         return None if saves_through_hooks() else deferred_linear(x, weight, head.bias, *dtypes)
 

@@ -24,13 +24,14 @@ from tuned_kernels.integration.patching.swaps import (
     LeftAlone,
     Swap,
     autocast_dtype,
+    is_large,
     may_be_bypassed,
     original_class,
     own_forward,
     swap_of,
     takes,
 )
-from tuned_kernels.integration.patching.tracing import Settings, Trace, with_tensors
+from tuned_kernels.integration.patching.tracing import Trace, with_tensors
 
 RMS_NORM, LAYER_NORM, ADD_NORM = "rms_norm", "layer_norm", "add_norm"
 _STEPS_OF_A_NORM = {"rsqrt", "sqrt", "layer_norm", "rms_norm", "norm", "normalize", "std", "var"}
@@ -71,8 +72,9 @@ class Norm(NamedTuple):
 
 
 class NormSwap(Swap):
-    def __init__(self, norm: Norm, settings: Settings, device: str) -> None:
-        self.norm, self._settings, self._device = norm, settings, device
+    def __init__(self, norm: Norm, trace: Trace, device: str) -> None:
+        self.norm, self._settings, self._device = norm, trace.settings, device
+        self._is_one_kernel = len(trace.steps) == 1
         self.kinds = (LAYER_NORM if norm.is_centred else RMS_NORM,)
         self._dtypes = ResultDtypes()
 
@@ -94,6 +96,8 @@ class NormSwap(Swap):
 
     def _taken(self, module: nn.Module, x: Tensor) -> tuple[torch.dtype, list[Tensor]] | None:
         """The result's dtype and the parameters, if the call is one that was checked."""
+        if self._is_one_kernel and not is_large(self._device, x):
+            return None
         parameters, shape = [getattr(module, name) for name in self.norm.names], (self.norm.width,)
         if not (takes(self._device, x, *parameters) and self._settings.hold_for(module)):
             return None
@@ -131,7 +135,7 @@ def recognise(module: nn.Module, trace: Trace, probe: Probe) -> NormSwap | None:
     shapes = [tuple(getattr(module, name).shape) for name in trace.tensors]
     key = original_class(module), trace.settings, trace.tensors, *shapes
     norm = probe.once(key, partial(_identify, module, trace, shapes, probe))
-    return NormSwap(norm, trace.settings, probe.device)
+    return NormSwap(norm, trace, probe.device)
 
 
 def is_named_a_norm(module: nn.Module) -> bool:

@@ -22,6 +22,7 @@ from tuned_kernels.integration.patching.probing import ResultDtypes
 from tuned_kernels.integration.patching.swaps import (
     Swap,
     autocast_dtype,
+    is_large,
     may_be_bypassed,
     original_class,
     own_forward,
@@ -203,6 +204,8 @@ class Steps:
 
     def _takes(self, x: Any, eps: Any, *vectors: Any) -> bool:
         """In any other layout, PyTorch's result might not lie as ours does."""
+        if not is_large(self._device, x):
+            return False
         given = [each for each in vectors if each is not None]
         if not (takes(self._device, x, *given) and x.ndim > 1 and x.numel() > x.shape[1] > 0):
             return False

@@ -22,6 +22,9 @@ from tuned_kernels.runtime.dtypes import FLOATS
 
 _SWAP, _ORIGINAL = "_tuned_kernels_swap", "_tuned_kernels_original"
 _PLAIN = Tensor, nn.Parameter
+# Where PyTorch has one kernel for a layer, ours costs the host more. It is taken only for inputs so
+# large that the GPU saves about as much. The emulator is for tests, and takes them all.
+LEAST_ELEMENTS = {"cuda": 1 << 22, "cpu": 0}
 _CALL = nn.Module.__call__  # `torch.fx` replaces it while it traces.
 
 
@@ -55,6 +58,10 @@ def takes(device: str, *tensors: object) -> bool:
         if not is_there or each.layout is not torch.strided or each.data_ptr() % each.itemsize:
             return False
     return True
+
+
+def is_large(device: str, x: object) -> bool:
+    return type(x) in _PLAIN and x.numel() >= LEAST_ELEMENTS[device]  # type: ignore[attr-defined]
 
 
 def autocast_dtype(device: str) -> torch.dtype | None:
