@@ -1,97 +1,34 @@
-"""Record a model's step, tune it, and time it four ways. It needs `transformers`.
+"""Time unchanged models under `patch`, `enable` and `torch.compile`. It needs `transformers`.
 
-    python examples/faster_models.py [--only STEP] [--budget SECONDS] [--no-compile] [--json FILE]
+    python examples/faster_models.py [--only MODEL] [--skip WAY] [--json FILE]
 
-The weights are random. Without a GPU the models are tiny, and the times mean nothing.
+Nothing is tuned. Liger-Kernel joins in if it is installed and knows the architecture.
+Without a GPU the models are tiny, and the times mean nothing.
 """
 
 import argparse
+import copy
 import json
+import multiprocessing
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
-import warnings
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
-import fused_models
 import torch
-import transformers
+from model_steps import DEVICE, MODELS, ON_GPU
 
 import tuned_kernels as kernels
 from tuning_db import files, json_records
 
 RESULTS = json_records.kind("this program's results", "gpu", "torch", "steps")
-ON_GPU = torch.cuda.is_available()
-DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
-BATCH, TOKENS = (8, 2048) if ON_GPU else (2, 8)
-ROUNDS, CALLS_PER_ROUND = (9, 3) if ON_GPU else (1, 1)
+WAYS = ("patch", "enable", "enable+workload", "compile", "patch+compile", "liger")
+ROUNDS, CALLS_PER_ROUND = (5, 3) if ON_GPU else (1, 1)
 SETTLING_CALLS = 2048  # With no removal.
-
-
-def make_llama():
-    width, inner, words, layers = (2048, 5632, 32000, 4) if ON_GPU else (32, 64, 96, 1)
-    config = transformers.LlamaConfig(
-        hidden_size=width,
-        intermediate_size=inner,
-        vocab_size=words,
-        num_hidden_layers=layers,
-        num_attention_heads=16 if ON_GPU else 2,
-    )
-    with torch.device(DEVICE):
-        return transformers.LlamaForCausalLM(config).to(DTYPE), torch.randint(
-            words, (BATCH, TOKENS)
-        )
-
-
-def training():
-    """Each step returns its plain form, its fused form, and what is done with either's result."""
-    model, tokens = make_llama()
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
-
-    def finish(loss):
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    plain = lambda: model(tokens, labels=tokens, use_cache=False).loss  # noqa: E731
-    return plain, partial(fused_models.llama_loss, model, tokens), finish
-
-
-def prefill():
-    model, tokens = make_llama()
-    plain = lambda: model(tokens, use_cache=False).logits  # noqa: E731
-    return plain, partial(fused_models.llama, model, tokens), None
-
-
-def decode():
-    model, tokens = make_llama()
-    with torch.no_grad():
-        cache = model(tokens[:, : TOKENS // 4]).past_key_values
-    past, token = [(layer.keys, layer.values) for layer in cache.layers], tokens[:, -1:].clone()
-
-    def plain():
-        for layer, (keys, values) in zip(cache.layers, past, strict=True):
-            layer.keys, layer.values = keys, values
-        return model(token, past_key_values=cache).logits
-
-    return plain, partial(fused_models.llama, model, token, past), None
-
-
-def convnext():
-    tiny = {"hidden_sizes": [8, 16], "depths": [1, 1], "num_stages": 2}
-    config = transformers.ConvNextConfig(layer_scale_init_value=0.1, **{} if ON_GPU else tiny)
-    model = transformers.ConvNextModel(config).to(DEVICE, DTYPE).eval()
-    images = torch.randn(
-        (64, 3, 224, 224) if ON_GPU else (2, 3, 16, 16), device=DEVICE, dtype=DTYPE
-    )
-    return lambda: model(images).pooler_output, partial(fused_models.convnext, model, images), None
-
-
-STEPS = {each.__name__: each for each in (training, prefill, decode, convnext)}
 
 
 def stepped(forward, finish):
@@ -139,6 +76,10 @@ def measure(ways, finish):
                     error = (result.cpu().float() - expected).norm() / expected.norm()
                     assert error < 0.03, f"{name} differs from eager by {error:.1%}"
                     found[name] = {"error": error.item()}
+                    for _ in range(
+                        CALLS_PER_ROUND * ON_GPU
+                    ):  # The third step is the first warm one.
+                        stepped(forward, finish)
                     continue
                 del result
                 wait()
@@ -151,61 +92,75 @@ def measure(ways, finish):
     return {name: {"ms": statistics.median(times[name]), **found[name]} for name in ways}
 
 
-def run(step, options, folder):
+def twin(model):
+    """It shares the weights, so that it adds nothing to the peak memory of the others."""
+    return copy.deepcopy(model, {id(each): each for each in model.parameters()})
+
+
+def run(name, skipped, folder):
     torch.manual_seed(0)
-    plain, fused, finish = STEPS[step]()
-    enable = partial(kernels.enable, device=DEVICE)
-    routed_calls, fused_calls = folder / f"{step}-routed.jsonl", folder / f"{step}-fused.jsonl"
-    with kernels.record(routed_calls), enable() as routed:
-        stepped(plain, finish)
-    with kernels.record(fused_calls):
-        stepped(fused, finish)
-    print(f"\n{step}\n{routed}", flush=True)
+    with torch.device(DEVICE):
+        model, loss = MODELS[name]()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
 
-    if options.budget:
-        both = folder / f"{step}.jsonl"
-        both.write_text(routed_calls.read_text() + fused_calls.read_text())
-        tuner = "-m", "tuner", "--workload", str(both), "--budget", str(options.budget)
-        subprocess.run([sys.executable, *tuner, *["--gpu", "emulated"] * (not ON_GPU)], check=True)
-        kernels.preload(both)
+    def train(result):
+        result.backward()
+        optimizer.step()
+        optimizer.zero_grad()
 
+    finish = train if model.training else None
+    if loss.__name__ == "generated":  # `generate` does its own compiling, if its cache is static.
+        skipped = [*skipped, "compile", "patch+compile"]
+
+    patched, start = twin(model), time.perf_counter()
+    swaps = kernels.patch(patched, device=DEVICE)
+    print(f"\n{name}, patched in {time.perf_counter() - start:.1f} s\n{swaps}", flush=True)
+    enable, calls = partial(kernels.enable, device=DEVICE), Path(folder, "calls.jsonl")
+    if "enable+workload" not in skipped:
+        with kernels.record(calls), enable():
+            stepped(partial(loss, model), finish)
     ways = {
-        "eager": (plain, nullcontext),
-        "enable()": (plain, enable),
-        "enable(workload)": (plain, partial(enable, workload=routed_calls)),
-        "fused": (fused, nullcontext),
+        "eager": (partial(loss, model), nullcontext),
+        "patch": (partial(loss, patched), nullcontext),
+        "enable": (partial(loss, model), enable),
+        "enable+workload": (partial(loss, model), partial(enable, workload=calls)),
+        "compile": (partial(loss, torch.compile(model)), nullcontext),
+        "patch+compile": (partial(loss, torch.compile(patched)), nullcontext),
     }
-    if not options.no_compile:
-        ways["torch.compile"] = torch.compile(plain), nullcontext
-    return measure(ways, finish)
+    found = measure({way: ways[way] for way in ways if way not in skipped}, finish)
+    if ON_GPU and "liger" not in skipped and find_spec("liger_kernel"):
+        from liger_kernel.transformers import monkey_patch
+
+        # It changes the architecture's classes, so it comes after the others and not by turns.
+        if apply := monkey_patch.MODEL_TYPE_TO_APPLY_LIGER_FN.get(model.config.model_type):
+            apply(model=model)
+            found["liger"] = measure({"eager": ways["eager"]}, finish)["eager"]
+    return found
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", choices=STEPS, action="append")
-    parser.add_argument("--budget", type=float, default=60, help="seconds of tuning for each step")
-    parser.add_argument("--no-compile", action="store_true")
+    parser.add_argument("--only", choices=MODELS, action="append")
+    parser.add_argument("--skip", choices=WAYS, action="append", default=[])
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
     if options.json:
         files.check(options.json, RESULTS)
-    warnings.filterwarnings(
-        "ignore", "`past_key_values` is deprecated"
-    )  # Its successor is very new.
-    with tempfile.TemporaryDirectory() as folder:
-        results = {step: run(step, options, Path(folder)) for step in options.only or STEPS}
 
+    # Each model has a process of its own, which no other model's patches or caches have touched.
+    spawn, results = multiprocessing.get_context("spawn"), {}
     machine = torch.cuda.get_device_name() if ON_GPU else "the emulator"
-    print(f"\nOn {machine}, with PyTorch {torch.__version__}")
-    print(f"{'step':<10}{'way':<18}{'ms':>8}{'× eager':>9}{'peak GiB':>10}{'error':>9}")
-    for step, ways in results.items():
-        for way, each in ways.items():
-            gain = ways["eager"]["ms"] / each["ms"]
-            figures = f"{each['ms']:>8.2f}{gain:>9.2f}{each['gib']:>10.2f}{each['error']:>9.1e}"
-            print(f"{step:<10}{way:<18}{figures}")
-    if options.json:
-        record = {"gpu": machine, "torch": torch.__version__, "steps": results}
-        files.write(options.json, f"{json.dumps(record, indent=1)}\n".encode(), RESULTS)
+    pool = ProcessPoolExecutor(1, spawn, max_tasks_per_child=1)
+    with pool, tempfile.TemporaryDirectory() as folder:
+        for name in options.only or MODELS:
+            ways = results[name] = pool.submit(run, name, options.skip, folder).result()
+            print(f"{'way':<17}{'ms':>9}{'× eager':>9}{'peak GiB':>10}   on {machine}")
+            for way, each in ways.items():
+                gain = ways["eager"]["ms"] / each["ms"]
+                print(f"{way:<17}{each['ms']:>9.2f}{gain:>9.2f}{each['gib']:>10.2f}", flush=True)
+            if options.json:
+                record = {"gpu": machine, "torch": torch.__version__, "steps": results}
+                files.write(options.json, f"{json.dumps(record, indent=1)}\n".encode(), RESULTS)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Real models give the same results under `enable`."""
 
 import copy
-import sys
 from pathlib import Path
 
 import pytest
@@ -9,9 +8,6 @@ import torch
 import transformers
 
 import tuned_kernels as kernels
-
-sys.path.append(str(Path(__file__).parents[2] / "examples"))
-import fused_models
 
 pytestmark = pytest.mark.slow
 
@@ -88,23 +84,14 @@ def test_training_follows_the_same_loss_curve():
     for op in ("log_softmax", "log_softmax_backward", "embedding"):
         assert routed.calls[op] == 8
     assert routed.calls["silu_backward"] == 8 * 2
-    fused = _losses(model, lambda model: fused_models.llama_loss(model, tokens))
-    assert fused == pytest.approx(right, rel=1e-3)
 
 
 def test_the_example_runs(python):
     if torch.cuda.is_available():
         pytest.skip("on a GPU it is a benchmark, and takes minutes")
-    example = Path(fused_models.__file__).with_name("faster_models.py")
-    table = python(example, "--budget", "0", "--no-compile").stdout.partition("On the emulator")[2]
-    assert table.count("fused") == table.count("enable(workload)") == 4
-
-
-def test_the_example_of_patched_models_runs(python):
-    if torch.cuda.is_available():
-        pytest.skip("on a GPU it is a benchmark, and takes minutes")
-    example = Path(fused_models.__file__).with_name("patched_models.py")
-    skipped = (f"--skip={way}" for way in ("enable", "compile", "patch+compile"))
+    example = Path(__file__).parents[2] / "examples/faster_models.py"
+    skipped = (f"--skip={way}" for way in ("compile", "patch+compile"))
     swaps, _, table = python(example, "--only=llama", *skipped).stdout.partition("on the emulator")
     assert "gated_mlp" in swaps
-    assert [line.split()[0] for line in table.strip().splitlines()] == ["eager", "patch"]
+    ways = [line.split()[0] for line in table.strip().splitlines()]
+    assert ways == ["eager", "patch", "enable", "enable+workload"]
