@@ -34,6 +34,7 @@ from tuned_kernels.indexing import (
 )
 from tuned_kernels.indexing import index as at_key
 from tuned_kernels.indexing.keys import Pattern, joined_key
+from tuned_kernels.indexing.scatter_variants import MOST_MATCHED
 from tuned_kernels.layout import arange, fill_, full, pad
 from tuned_kernels.runtime.gradient import by_operand, joint_rule
 
@@ -42,7 +43,8 @@ _LARGE_TABLE = 1 << 23
 
 
 def _of_index_select(grad: Tensor, dim: int, index: Tensor, input_shape: Shape) -> Tensor:
-    grad = wide(grad)
+    """`index_add` totals a few slices in float32 itself, in one launch."""
+    grad = grad if grad.itemsize == 2 and index.numel() <= MOST_MATCHED else wide(grad)
     found = zeros(input_shape, grad)
     return index_add(found, dim, index, grad, out=found)
 
@@ -73,8 +75,9 @@ def _of_embedding(
 ) -> Tensor:
     rows = reshaped(input, input.numel())
     grad, (words, width) = reshaped(grad, input.numel(), grad.shape[-1]), weight_shape
-    is_sparse = words >= 4 * input.numel() and words * width >= _LARGE_TABLE and grad.itemsize == 2
-    if is_sparse and not (scale_grad_by_freq or torch.is_grad_enabled()):
+    grad = wide(grad) if scale_grad_by_freq else grad
+    is_sparse = MOST_MATCHED < input.numel() <= words // 4 and words * width >= _LARGE_TABLE
+    if is_sparse and grad.itemsize == 2 and not torch.is_grad_enabled():
         found = _of_few_rows(grad, rows, words)
     else:
         found = _of_index_select(grad, 0, rows, weight_shape)

@@ -22,30 +22,6 @@ struct Sorted {
   }
 };
 
-// An item's elements while they are being combined. `Running` is from `scatter_totals.cuh`.
-template <typename Running, typename T, typename Total, typename Item>
-struct Totals {
-  static constexpr int N = sizeof(Item) / sizeof(T);
-
-  Array<Running, N> totals;
-
-  static INLINE Totals of(const Item& item) { return of(bit_cast<Elements<T, Item>>(item)); }
-
-  template <typename Element>
-  static INLINE Totals of(const Array<Element, N>& elements) {
-    return {unrolled<N>([&](int i) { return Running::of(convert<Total>(elements[i])); })};
-  }
-
-  INLINE void add(const Totals& later) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) totals[i].add(later.totals[i]);
-  }
-
-  INLINE Item result(i64 count) const {
-    return bit_cast<Item>(unrolled<N>([&](int i) { return convert<T>(totals[i].result(count)); }));
-  }
-};
-
 // An entry's key is the offset of its place in the first lane, in units that divide all of them.
 template <int THREADS, typename Dims, typename Target, typename... Lookups>
 __global__ void __launch_bounds__(THREADS)

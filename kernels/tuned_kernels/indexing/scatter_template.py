@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tuned_kernels.indexing.places import Places, with_a_dim
 from tuned_kernels.indexing.scatter_problem import Rule, ScatterProblem
-from tuned_kernels.indexing.scatter_variants import Rows, Sorted, Staged, Strided, Widened
+from tuned_kernels.indexing.scatter_variants import Matched, Rows, Sorted, Staged, Strided, Widened
 from tuned_kernels.runtime import dtypes, layout
 from tuned_kernels.runtime.flags import is_deterministic
 from tuned_kernels.runtime.op import Op
@@ -67,7 +67,7 @@ class Scatter(Op[ScatterProblem]):
         touches_part: bool = False,
     ) -> None:
         options = (*options, "deterministic", "in_place")
-        widened = [Widened()] if adds else []
+        widened = [Matched(), Widened()] if adds else []
         variants = (Staged(), Rows(), Strided(), *widened, Sorted())
         super().__init__(name, operands=operands, options=options, variants=variants)
         self._interpret, self.touches_part = interpret, touches_part

@@ -66,3 +66,27 @@ struct FloatProduct {
   INLINE void add(FloatProduct later) { product = product * later.product; }
   INLINE Value result(i64) const { return joined(product); }
 };
+
+// An item's elements while they are being combined. `Running` is one of the above.
+template <typename Running, typename T, typename Total, typename Item>
+struct Totals {
+  static constexpr int N = sizeof(Item) / sizeof(T);
+
+  Array<Running, N> totals;
+
+  static INLINE Totals of(const Item& item) { return of(bit_cast<Elements<T, Item>>(item)); }
+
+  template <typename Element>
+  static INLINE Totals of(const Array<Element, N>& elements) {
+    return {unrolled<N>([&](int i) { return Running::of(convert<Total>(elements[i])); })};
+  }
+
+  INLINE void add(const Totals& later) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) totals[i].add(later.totals[i]);
+  }
+
+  INLINE Item result(i64 count) const {
+    return bit_cast<Item>(unrolled<N>([&](int i) { return convert<T>(totals[i].result(count)); }));
+  }
+};

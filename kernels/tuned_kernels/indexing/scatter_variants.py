@@ -25,12 +25,13 @@ from tuned_kernels.runtime.arguments import Argument, compound, f64, i64, pointe
 from tuned_kernels.runtime.layout import ceil_div, round_up
 from tuned_kernels.runtime.operands import TensorInfo
 from tuned_kernels.runtime.promotion import kind
-from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
+from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Variant
 from tuned_kernels.sorting import RADIX_SOURCES, RadixSort
 
 _HERE = Path(__file__).parent
 _HELPER_THREADS = 256
+MOST_MATCHED = 256  # The entries that `Matched` takes, and its threads.
 
 
 class _ScatterVariant(Variant[ScatterProblem]):
@@ -249,6 +250,11 @@ class _Grouping:
         return RadixSort(self.problem.card, count, dtype, bits, position_dtype=dtype)
 
 
+def _totals(problem: ScatterProblem, walk: Walk) -> str:
+    elements = element_types(problem.rule, walk, problem.total_dtype)
+    return instantiate("Totals", _running_total(problem, walk)[0], *elements, walk.item)
+
+
 def _running_total(problem: ScatterProblem, walk: Walk) -> tuple[str, int]:
     """The type of `scatter_totals.cuh` that combines an element, and its size in bytes."""
     rule, dtype = problem.rule, problem.total_dtype
@@ -262,6 +268,39 @@ def _running_total(problem: ScatterProblem, walk: Walk) -> tuple[str, int]:
         return instantiate("FloatProduct", value), 2 * max(dtype.itemsize, 8)
     size = max(dtype.itemsize, 4 * (rule != "assign" and dtype.is_floating_point))
     return instantiate("PlainTotal", combiner(rule, walk, dtype)), size
+
+
+class Matched(_ScatterVariant):
+    """Adds a few whole slices in their order, with no sort and no wider copy of the target."""
+
+    name = "matched"
+    source, other_sources = _HERE / "scatter_matched.cu", COPY_SOURCES
+    space = {}
+
+    def takes(self, problem: ScatterProblem) -> bool:
+        is_sum = problem.rule == "sum" and problem.include_self
+        if not (is_sum and problem.places.count and (problem.is_widened or problem.needs_order)):
+            return False
+        grouping = _Grouping(problem)
+        return grouping.numbering.count <= MOST_MATCHED and grouping.lanes_in_elements >= WARP
+
+    def suits(self, problem: ScatterProblem) -> bool:
+        """In a smaller target many entries meet, and one thread would add them all."""
+        return problem.output.numel >= problem.places.count
+
+    def default(self, problem: ScatterProblem) -> Config:
+        return {}
+
+    def launches(self, problem: ScatterProblem, config: Config) -> list[Launch]:
+        grouping = _Grouping(problem)
+        walk, entries = grouping.walk, grouping.numbering
+        typed = [walk.shape(), problem.values(walk), walk.indexed_view()]
+        typed += [entries.shape(), entries.indexed_view(), *entries.lookups()]
+        sizes = map(walk.indexer.offset, (grouping.lanes, grouping.unit // walk.pack))
+        expression = instantiate("scatter_matched", MOST_MATCHED, _totals(problem, walk), *typed)
+        threads = entries.count * round_up(grouping.lanes, MOST_MATCHED)
+        launch = self._launch(expression, threads, MOST_MATCHED, [*sizes, *typed])
+        return [*self._copy(problem), launch]
 
 
 class Sorted(_ScatterVariant):
@@ -295,9 +334,7 @@ class Sorted(_ScatterVariant):
         members = (sorted_keys, entries, *numbers, indexer.divisor(grouping.lanes))
         shape, listing = walk.shape(), compound(f"Sorted<u{indexer.bits}>", *members)
         values, target = problem.values(walk), walk.indexed_view()
-        elements = element_types(problem.rule, walk, problem.total_dtype)
-        totals = instantiate("Totals", _running_total(problem, walk)[0], *elements, walk.item)
-        types = (self._SEGMENT, totals, shape, listing, values)
+        types = (self._SEGMENT, _totals(problem, walk), shape, listing, values)
         arguments = [shape, listing, partials, values]
         if segments := sort.count // self._SEGMENT:
             expression = instantiate("combine_segments", *types)

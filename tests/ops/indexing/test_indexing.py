@@ -188,6 +188,24 @@ def test_a_few_rows_of_a_vast_half_table_cost_only_themselves() -> None:
         assert sum(launch.blocks for launch in call.plan(choice).launches) < 16
 
 
+@pytest.mark.usefixtures("synchronous")
+def test_a_few_half_rows_are_totalled_in_one_launch() -> None:
+    """Equal indices lie in several warps, and a row takes two blocks."""
+    table, index = randn(80, 2056).bfloat16(), tensor([7, 3, 7, 0, 79] * 15)
+    source = randn(75, 2056).bfloat16()
+    call = capture(kernels.index_add, table, 0, index, source, out=table)
+    assert len(call.plan(call.default()).launches) == 1
+    expected = table.double().index_add(0, index, source.double()).bfloat16()
+    torch.testing.assert_close(kernels.index_add(table, 0, index, source), expected)
+
+    def add_past_the_end() -> None:
+        kernels.index_add(table, 0, index + 1, source)
+        kernels.synchronize()
+
+    with pytest.raises(IndexError, match=r"index_add: index 80 "):
+        add_past_the_end()
+
+
 def test_float32_is_widened_where_more_values_may_meet_than_it_can_count() -> None:
     def total_dtype(rows: int, values: int) -> torch.dtype:
         index, src = tensor(0).expand(rows, values), tensor(1.0).expand(rows, values)
