@@ -2,6 +2,7 @@
 
 A long transform takes a step for each of its factors, in Stockham's order, so that nothing needs
 transposing. One with a large prime factor becomes a convolution with a chirp, after Bluestein.
+A real result of an even length is found as a complex one of half that length.
 """
 
 from __future__ import annotations
@@ -16,6 +17,17 @@ from tuned_kernels.runtime.operands import TensorInfo
 
 # Memory moves in sectors of this many bytes, so a block takes at least so much across its rows.
 SECTOR = 32
+
+
+def _as_pairs(real: TensorInfo, dim: int) -> TensorInfo | None:
+    """The same memory as complex numbers, if neighbours along `dim` lie as their parts do."""
+    others = [step for each, step in enumerate(real.strides) if each != dim]
+    is_even = math.gcd(real.shape[dim], real.phase // real.dtype.itemsize, *others) % 2 == 0
+    if real.strides[dim] != 1 or not is_even:
+        return None
+    strides = tuple(max(step // 2, each == dim) for each, step in enumerate(real.strides))
+    pairs = resized(real, dim, real.shape[dim] // 2)
+    return replace(pairs, dtype=real.dtype.to_complex(), strides=strides)
 
 
 class Route:
@@ -49,7 +61,8 @@ class Route:
         for number, step in enumerate(self.steps):
             makes_filter = step.chirp > 1 and step.filter_slot is None
             if scale < 1 and not makes_filter:
-                share = 2.0 ** math.floor(math.log2(max(scale, 1 / step.length)))
+                terms = step.length * (2 if Trait.FOLDED in step.source.traits else 1)
+                share = 2.0 ** math.floor(math.log2(max(scale, 1 / terms)))
                 self.steps[number] = replace(step, source=step.source.times(share))
                 scale /= share
         if self.steps:
@@ -61,6 +74,8 @@ class Route:
         mirrored = Trait.MIRRORED | Trait.HERMITIAN if transform.is_hermitian else Trait.NONE
         source = End(transform.source, mirrored, conjugates=is_inverse)
         sink = End(transform.sink, conjugates=is_inverse)
+        if transform.is_hermitian and (pairs := _as_pairs(transform.sink, dim)):
+            source, sink, length = replace(source, traits=Trait.FOLDED), End(pairs), length // 2
         step = Step(source, sink, dim, length, length, period=length)
         if factors.is_smooth(length):
             self._add_split(step)

@@ -18,14 +18,15 @@ enum Trait : u32 {
   PADDED = 1 << 3,
   MIRRORED = 1 << 4,
   HERMITIAN = 1 << 5,
-  CHIRPED = 1 << 6,
-  TWIDDLED = 1 << 7,
-  FILTERED = 1 << 8,
-  RETURNS = 1 << 9,
-  DECHIRPED = 1 << 10,
-  CROPPED = 1 << 11,
-  WRITES_REAL = 1 << 12,
-  WRITES_ACROSS = 1 << 13,
+  FOLDED = 1 << 6,
+  CHIRPED = 1 << 7,
+  TWIDDLED = 1 << 8,
+  FILTERED = 1 << 9,
+  RETURNS = 1 << 10,
+  DECHIRPED = 1 << 11,
+  CROPPED = 1 << 12,
+  WRITES_REAL = 1 << 13,
+  WRITES_ACROSS = 1 << 14,
 };
 
 // The row of its block's tile that a thread works on, and its place among those that share the row.
@@ -61,8 +62,8 @@ struct Step {
   Shape<Offset, RANK> rows;
   End<Real, Offset, RANK> source, sink;
   Offset harmonics[RANK];  // From a row's position to the multiple of `twiddle` that it turns by.
-  Offset period;           // The length about which a source is mirrored.
-  Fraction turn, twiddle, chirp;
+  Offset period;           // The length about which a source is mirrored or folded.
+  Fraction turn, twiddle, chirp, fold;
   const Value* filter;
 
   struct Row {
@@ -89,7 +90,10 @@ struct Step {
   INLINE Value fetch(u32 traits, const Row& row, u32 j) const {
     const Offset index = stored_index(traits, source_index(row, j));
     if (traits & PADDED && index >= source.count) return {};
-    if (traits & READS_ONES) return {1, 0};
+    return traits & READS_ONES ? Value{1, 0} : stored(traits, row, index);
+  }
+
+  INLINE Value stored(u32 traits, const Row& row, Offset index) const {
     const Offset at = row.source_start + index * source.stride;
     if (traits & READS_REAL) return {static_cast<const Real*>(source.data)[at], 0};
     return static_cast<const Value*>(source.data)[at];
@@ -103,10 +107,23 @@ struct Step {
       if (2 * index > period) value.im = -value.im;
       if (index == 0 || 2 * index == period) value.im = 0;
     }
+    if (traits & FOLDED) value = folded(traits, row, index, value);
     if (!(traits & (CHIRPED | TWIDDLED))) return value;
     const Offset chirp_index = traits & READS_ONES ? stored_index(traits, index) : index;
     return value * root<Real>(traits & CHIRPED ? chirp_phase(chirp_index)
                                                : twiddle.times<Real>(j * row.harmonic));
+  }
+
+  // A Hermitian spectrum of twice the period becomes one whose transform has the real results in
+  // pairs: the even ones as its real parts, and the odd ones as its imaginary parts.
+  INLINE Value folded(u32 traits, const Row& row, Offset index, Value value) const {
+    const bool is_past_end = traits & PADDED && index >= period;
+    const Offset opposite = period - index;
+    Value other = !is_past_end && opposite < source.count ? stored(traits, row, opposite) : Value{};
+    other = source.scaled({other.re, -other.im});
+    if (index == 0) value.im = other.im = 0;
+    const Value even = value + other, odd = (value - other) * root<Real>(fold.times<Real>(index));
+    return is_past_end ? Value{} : Value{even.re - odd.im, even.im + odd.re};
   }
 
   // Conjugating makes the forward transform that follows an inverse one.

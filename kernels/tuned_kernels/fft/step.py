@@ -27,6 +27,7 @@ class Trait(IntFlag):
     PADDED = auto()  # Past the source's end come zeros.
     MIRRORED = auto()  # The second half of the period is the first, backwards,
     HERMITIAN = auto()  # and conjugated.
+    FOLDED = auto()  # Value j is joined with value period - j, to give real results in pairs.
     CHIRPED = auto()  # Value j is multiplied by exp(-iπj²/n).
     TWIDDLED = auto()  # Values are turned, to join the transforms of earlier steps.
     FILTERED = auto()  # The spectrum is conjugated and multiplied by the filter.
@@ -69,7 +70,7 @@ class Step:
     whole: int
     length: int
     span: int = 1
-    period: int = 0
+    period: int = 1
     chirp: int = 1
     filter_slot: int | None = None
 
@@ -126,6 +127,7 @@ class Step:
             end(self.sink, self._gaps[1], *columns[2:]),
             *map(indexer.offset, (*harmonics, self.period)),
             *map(_fraction, (self.length, self.span * self.length, 2 * self.chirp)),
+            _fraction(2 * self.period),
             u64(0) if self.filter_slot is None else pointer("void", self.filter_slot),
         )
 

@@ -45,6 +45,9 @@ INLINE void passes(const Step& step) {
   constexpr bool TURNS = IS_LOWEST && TRAITS & RETURNS;
   constexpr bool WRITES = TRAITS & RETURNS ? PASS == 0 && (BACK || TURNS) : IS_LOWEST;
 
+  // A convolution's signal and its results take at most the first half of a row.
+  const auto is_spare = [](u32 j) { return TRAITS & RETURNS && 2 * j >= RADIX; };
+
   const Seat seat = Seat::of_thread(TRAITS & (WRITES ? WRITES_ACROSS : READS_ACROSS), ROWS, LANES);
   const auto row = step.row(ROWS, seat);
 #pragma unroll
@@ -61,7 +64,8 @@ INLINE void passes(const Step& step) {
     if constexpr (READS) {
 #pragma unroll
       for (u32 j = 0; j < RADIX; ++j) {
-        x[j] = step.prepared(TRAITS, row, butterfly + j * BUTTERFLIES, x[j]);
+        x[j] = is_spare(j) ? Complex<Real>{}
+                           : step.prepared(TRAITS, row, butterfly + j * BUTTERFLIES, x[j]);
       }
     }
     if constexpr (BACK) twiddle(x, phase);
@@ -73,7 +77,7 @@ INLINE void passes(const Step& step) {
 #pragma unroll
     for (u32 k = 0; k < RADIX; ++k) {
       if constexpr (WRITES) {
-        step.write(TRAITS, row, butterfly + k * BUTTERFLIES, x[k]);
+        if (!is_spare(k)) step.write(TRAITS, row, butterfly + k * BUTTERFLIES, x[k]);
       } else {
         held[k * STRIDE] = x[k];
       }
