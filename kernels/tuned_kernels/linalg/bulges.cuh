@@ -27,6 +27,23 @@ template <typename T>
 struct Turn {
   Givens<T> lower, upper;
 
+  // It takes a column to (r, 0, 0), and the first element becomes r. Every step of a sweep waits
+  // for this, so where no square leaves the range, the two roots are taken side by side.
+  static INLINE Turn onto_first(Array<T, 3>& column) {
+    using R = Real<T>;
+    const R tail = squared(column[1]) + squared(column[2]), total = squared(column[0]) + tail;
+    if (column[2] == T{} || !(tail > underflow_level<R>() && total < 1 / underflow_level<R>())) {
+      const auto lower = Givens<T>::onto_first(column[1], column[2]);
+      return {lower, Givens<T>::onto_first(column[0], column[1])};
+    }
+    const R over_tail = M::rsqrt(tail), over_total = M::rsqrt(total);
+    R below = tail * over_tail, length = total * over_total;
+    const auto lower = Givens<T>::of_length(column[1], column[2], below, over_tail);
+    const auto upper = Givens<T>::of_length(column[0], convert<T>(below), length, over_total);
+    column[0] = convert<T>(length);
+    return {lower, upper};
+  }
+
   INLINE Turn conjugated() const { return {lower.conjugated(), upper.conjugated()}; }
 
   INLINE void apply(T* first, int stride, bool has_third) const {
@@ -73,8 +90,7 @@ OUTLINE void chase(const Pencil<T>& p, Sweep sweep, const Shifts<Real<T>>* shift
     if (is_live) {
       column = k == sweep.low ? first_column(p, k, shifts[bulge])
                               : Array<T, 3>{source[0], source[1], has_third ? source[2] : T{}};
-      turn.lower = Givens<T>::onto_first(column[1], column[2]);
-      turn.upper = Givens<T>::onto_first(column[0], column[1]);
+      turn = Turn<T>::onto_first(column);
     }
     __syncthreads();
 

@@ -21,11 +21,19 @@ struct Givens {
     const int exponent = exponent_of(larger(extent(x), extent(y)));
     const T first = x * two_to<R>(-exponent), second = y * two_to<R>(-exponent);
     const R total = squared(first) + squared(second), reciprocal = M::rsqrt(total);
-    const T c = M::conjugate(first) * reciprocal, s = M::conjugate(second) * reciprocal;
+    R length = total * reciprocal;
+    const Givens found = of_length(first, second, length, reciprocal);
+    x = convert<T>(length * two_to<R>(exponent));
+    return found;
+  }
+
+  // The same, from the length of (x, y), which it refines, and its reciprocal.
+  static INLINE Givens of_length(T x, T y, Real<T>& length, Real<T> reciprocal) {
+    const T c = M::conjugate(x) * reciprocal, s = M::conjugate(y) * reciprocal;
     // A step of Newton's method leaves |c|^2 + |s|^2 as often above 1 as below. Without it, the
     // lengths of the vectors drift in proportion to the count of rotations.
-    const R correction = less_square(less_square(R(1), c), s) / 2, length = total * reciprocal;
-    x = convert<T>((length + length * correction) * two_to<R>(exponent));
+    const Real<T> correction = less_square(less_square(Real<T>(1), c), s) / 2;
+    length = length + length * correction;
     return {c + c * correction, s + s * correction};
   }
 
