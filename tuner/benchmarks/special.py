@@ -31,7 +31,7 @@ def _by_cupy(name: str) -> Callable[..., Any]:
         import cupy
         import cupyx.scipy.special
 
-        with cupy.cuda.ExternalStream(torch.cuda.current_stream().cuda_stream):
+        with cupy.cuda.Stream.from_external(torch.cuda.current_stream()):
             arrays = (cupy.asarray(x) if isinstance(x, Tensor) else x for x in arguments)
             return getattr(cupyx.scipy.special, name)(*arrays)
 

@@ -10,9 +10,13 @@ struct Harmonics : Precisions {
   // The divisor of (n - m)! P(n, m). It gives P(n, m), ±P(n, -m), or a harmonic.
   enum class Divisor { lower_factorial, upper_factorial, geometric_mean };
 
-  // For 0 <= m <= n. If m is not 0, |x| is at most 1.
+  // For 0 <= m <= n, and one of the factorials. If m is not 0, |x| is at most 1.
   static INLINE double legendre(int n, int m, double x, Divisor divisor) {
-    if (is_short(n)) return recurrence(n, m, x, m ? sqrt((1 - x) * (1 + x)) : 1, divisor);
+    if (is_short(n)) {
+      const double sine = m ? sqrt((1 - x) * (1 + x)) : 1;
+      if (n > HIGHEST_UNSCALED || fabs(x) > 1) return recurrence(n, m, x, sine, divisor);
+      return unscaled(n, m, x, sine, divisor == Divisor::upper_factorial);
+    }
     const Twofold sine = m ? (Twofold::sum(1, -x) * Twofold::sum(1, x)).root() : 1;
     return recurrence<Twofold>(n, m, x, sine, divisor);
   }
@@ -44,8 +48,28 @@ struct Harmonics : Precisions {
   }
 
  private:
+  // Up to this degree, (2n)! fits in a double, and what underflows there is zero as a float.
+  static constexpr int HIGHEST_UNSCALED = 64;
+
   // Whether doubles will do. Near a pole, the recurrence loses twice the bits of n.
   static INLINE bool is_short(double n) { return sizeof(T) == 4 && n <= 1024; }
+
+  // `recurrence` where nothing needs rescaling, which takes less than half the arithmetic.
+  static INLINE double unscaled(int n, int m, double x, double sine, bool is_over_upper) {
+    double value = 1, before = 0, below = 1, odd = 1;
+#pragma unroll 1
+    for (int l = 0; l < m; ++l, odd += 2) {
+      value *= sine * -odd;
+      if (is_over_upper) below *= odd * (odd + 1);
+    }
+    double weight = 0, factor = is_over_upper ? odd : 1;
+#pragma unroll 2
+    for (int l = m; l < n; ++l, weight += odd, odd += 2, ++factor) {
+      const double next = x * odd * value - before * weight;
+      before = value, value = next, below *= factor;
+    }
+    return value / below;
+  }
 
   // (l - m)! P(l, m) has a recurrence in l with whole coefficients, so no step divides.
   template <typename N>
