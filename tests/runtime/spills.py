@@ -23,6 +23,10 @@ REASONS = {
         "svd": 1536,
         "triangular": 128,
     },
+    "A strip takes 64 of a thread's 128 registers, and the narrowest has most rows to track.": {
+        "lu_relay": 352,
+        "qr_relay": 192,
+    },
     "Its launch bounds give up registers to keep several blocks resident, which hides latency.": {
         "fft_unrolled": 32,
         "product_by_mma": 128,
@@ -30,6 +34,7 @@ REASONS = {
         "scan_columns": 256,
         "scan_rows": 64,
         "sort_pass": 48,
+        "substitution_relay": 16,
         "sum_products": 48,
         "walk_tiles": 96,
     },

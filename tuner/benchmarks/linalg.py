@@ -1,4 +1,4 @@
-"""Batches of small matrices, and the general eigenproblem at one large one too."""
+"""Batches of small matrices, and one large one."""
 
 from __future__ import annotations
 
@@ -20,6 +20,16 @@ def _positive_definite(batch: int, n: int) -> Inputs:
     def inputs(t: Tensors) -> Arguments:
         root = t.randn(batch, n, n, dtype=torch.float32)
         return call(root @ root.mT + torch.eye(n, device=t.device))
+
+    return inputs
+
+
+def _system(n: int, sides: int, **options: bool) -> Inputs:
+    """The matrix and both of its triangles are well conditioned."""
+
+    def inputs(t: Tensors) -> Arguments:
+        a = t.randn(n, n, dtype=torch.float32) / n**0.5 + 3 * torch.eye(n, device=t.device)
+        return call(a, t.randn(n, sides, dtype=torch.float32), **options)
 
     return inputs
 
@@ -69,6 +79,20 @@ ROWS = [
     Benchmark("inv 16×16", "linalg.inv", _random(65536, 16), speedup=3),
     Benchmark("eigh 16×16", "linalg.eigh", _positive_definite(4096, 16), speedup=1.5),
     Benchmark("qr 16×16", "linalg.qr", _random(512, 16), speedup=100),
+    Benchmark("cholesky 2048×2048", "linalg.cholesky", _positive_definite(1, 2048), speedup=0.75),
+    Benchmark("solve 2048×2048", "linalg.solve", _system(2048, 64), speedup=0.75),
+    Benchmark(
+        "solve_triangular 2048×2048",
+        "linalg.solve_triangular",
+        _system(2048, 2048, upper=False),
+        speedup=0.75,
+    ),
+    Benchmark(
+        "qr 4096×512",
+        "linalg.qr",
+        lambda t: call(t.randn(4096, 512, dtype=torch.float32)),
+        speedup=0.75,
+    ),
     *_general(4096, 16, speedup=20),
     *_general(1, 512, speedup=1),
     HostCost("linalg.inv", "linalg.inv", _random(2, 4)),

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tuned_kernels.linalg.problem import MEETING, MOST_RUNS, PANEL, RUN, LinalgProblem, Piece, Role
+from tuned_kernels.linalg.relays import RELAYS
 from tuned_kernels.linalg.variants import Blocked, ByVendor, Registers, Shared, Windowed
 from tuned_kernels.linalg.widening import WideningBlocked, WideningShared
 from tuned_kernels.runtime import layout
@@ -53,7 +54,8 @@ class LinalgOp(Op[LinalgProblem]):
             variants.append(Registers(kernel, _LINES[kernel]))
         shared, blocked = (WideningShared, WideningBlocked) if widens else (Shared, Blocked)
         portable = Windowed(kernel) if has_windows else blocked(kernel)
-        variants += [shared(kernel), *([ByVendor()] if has_vendor else []), portable]
+        variants += [shared(kernel), *([ByVendor()] if has_vendor else [])]
+        variants += [*([RELAYS[kernel]] if kernel in RELAYS else []), portable]
         super().__init__(f"linalg.{name}", operands=operands, options=options, variants=variants)
         self.kernel = kernel
 

@@ -47,6 +47,10 @@ SEVERAL_PANELS = {
     "lu_factor tall": lambda: [random(131, 67)],
     "lu_factor wide": lambda: [random(67, 131)],
     "solve with one matrix for many systems": lambda: [random(67, 67), random(3, 67, 35)],
+    "solve of more sides than a tile": lambda: [random(2, 131, 131), random(2, 131, 70)],
+    "lu_factor in narrower strips": lambda: [random(2100, 19)],
+    "qr in narrower strips": lambda: [random(4100, 9)],
+    "qr past the first band of rows": lambda: [random(290, 270), "r"],
     "slogdet": lambda: [random(2, 99, 99)],
     "qr tall": lambda: [random(140, 67)],
     "qr wide": lambda: [random(67, 140)],
@@ -66,6 +70,32 @@ def test_matrices_of_several_panels(case, device):
     check(case.split()[0], device, *SEVERAL_PANELS[case]())
 
 
+@pytest.mark.parametrize("left", [True, False])
+@pytest.mark.parametrize("upper", [True, False])
+def test_a_triangle_of_several_tiles(upper, left, device):
+    a, b = definite(n=131), random(2, 131, 70)
+    a += torch.full_like(a, math.nan).tril(-1) if upper else torch.full_like(a, math.nan).triu(1)
+    check("solve_triangular", device, a, b if left else b.mT, upper=upper, left=left)
+    check("cholesky", device, a, upper=upper)
+
+
+def test_the_first_of_equal_pivots_is_chosen(device):
+    """Elimination keeps the elements of a Hadamard matrix exact, so they tie at every step."""
+    order = torch.randperm(256, generator=torch.Generator().manual_seed(0))
+    a = torch.from_numpy(scipy.linalg.hadamard(256)).float()[order, :40]
+    expected = torch.linalg.lu_factor(a).pivots
+    for _, pivots in under_every_variant(linalg.lu_factor, a.to(device)):
+        assert torch.equal(pivots.cpu(), expected)
+
+
+@pytest.mark.parametrize("scale", [1, 1e-35, 1e35])
+def test_equal_rows_of_a_large_matrix_cancel_exactly(scale, device):
+    a = scale * random(70, 70)
+    a[61] = a[5]
+    with planned_by(lambda call: call.plan(call.default("relay"))):
+        assert linalg.slogdet(a.to(device)).sign == 0
+
+
 @pytest.mark.parametrize("shape", [(5, 3, 3), (3, 7, 4), (3, 4, 7), (3, 16, 16)], ids=str)
 @pytest.mark.parametrize("name", ["lu_factor", "qr", "svd", "pinv", "lstsq"])
 def test_small_rectangles(name, shape, device):
@@ -78,10 +108,11 @@ def test_neighbours_need_different_numbers_of_squarings(device):
     check("matrix_exp", device, noise - noise.mT)
 
 
-def test_elimination_without_pivoting(device):
-    a = definite(2, n=7)
+@pytest.mark.parametrize("n", [7, 40])
+def test_elimination_without_pivoting(n, device):
+    a = definite(2, n=n)
     for factors, pivots in under_every_variant(linalg.lu_factor, a.to(device), pivot=False):
-        assert pivots.tolist() == [list(range(1, 8))] * 2
+        assert pivots.tolist() == [list(range(1, n + 1))] * 2
         _, lower, upper = torch.lu_unpack(factors.cpu(), pivots.cpu())
         torch.testing.assert_close(lower @ upper, a)
 
@@ -132,6 +163,24 @@ def test_the_first_bad_matrix_is_named_and_the_next_call_works(name, variant, de
         with pytest.raises(LinAlgError, match=rf"^linalg.{name}: \(Batch element 11\).*{cause}"):
             function(bad)
         assert all(each.isfinite().all() for each in as_outputs(function(a)))
+
+
+@pytest.mark.parametrize(
+    ("function", "element", "cause"),
+    [
+        (linalg.cholesky, -1, "leading minor of order 67"),
+        (linalg.inv, 0, "pivot 67"),
+        (lambda a: linalg.solve_triangular(a, a, upper=True), 0, "a zero"),
+    ],
+)
+def test_a_relay_names_the_first_bad_pivot(function, element, cause, device):
+    a = torch.eye(70, device=device).repeat(3, 1, 1)
+    a[1, 66, 66] = a[1, 69, 69] = a[2, 0, 0] = element
+    with (
+        planned_by(lambda call: call.plan(call.default("relay"))),
+        pytest.raises(LinAlgError, match=rf"\(Batch element 1\).*{cause}"),
+    ):
+        function(a)
 
 
 @pytest.mark.parametrize("element", [math.nan, math.inf])

@@ -1,0 +1,200 @@
+// Solves l x = b for a lower triangle, with a task for each tile of x and a chain down each column
+// of tiles. Cholesky's factorisation is the same solve with x = lᵀ: the tiles on the diagonal are
+// then factored, and those below it are zero.
+//
+// Totals that lie outside the matrix or its triangle, or whose row is finished, are never used. So
+// no arithmetic is masked, and they may hold anything.
+#include "failures.cuh"
+#include "relay.cuh"
+
+constexpr int TILE = 64, PATCH = 4, THREADS = TILE / PATCH * (TILE / PATCH);
+
+enum Solving : u32 { STORED_DIAGONAL, UNIT_DIAGONAL, FACTORING };
+
+template <typename T>
+struct Tile {
+  // The gap spreads 8 rows over the banks.
+  static constexpr int PITCH = TILE + PATCH;
+
+  Run<T, PATCH> patches[TILE][PITCH / PATCH];
+
+  INLINE T& operator()(int i, int j) { return patches[i][j / PATCH][j % PATCH]; }
+
+  // Calls `visit(here, there)` for each element of `part`. Threads follow its order in memory.
+  template <typename Visit>
+  INLINE void pair_with(const Matrix<T>& part, Visit visit) {
+    const bool by_rows = larger(part.across, -part.across) < larger(part.down, -part.down);
+    if (by_rows) {
+      const int i = threadIdx.x / TILE, j = threadIdx.x % TILE;
+      if (j < part.columns) sweep<PITCH>(i, j, &part(i, j), part.down, part.rows - i, visit);
+    } else {
+      const int i = warp_id() * 8 + lane_id() % 8, j = lane_id() / 8;
+      if (i < part.rows) sweep<1>(i, j, &part(i, j), part.across, part.columns - j, visit);
+    }
+  }
+
+  INLINE void fetch(const Matrix<T>& part) {
+    pair_with(part, [](T& here, const T& there) { stage(&here, &there); });
+  }
+
+ private:
+  // Takes every fourth element of a line. A whole one is worth a loop with no tests.
+  template <int STRIDE, typename Visit>
+  INLINE void sweep(int i, int j, T* there, i64 stride, int length, Visit visit) {
+    T* const here = reinterpret_cast<T*>(patches) + i * PITCH + j;
+    const auto take = [&](int n) {
+      visit(here[n * STRIDE], *there);
+      there += 4 * stride;
+#ifdef __CUDA_ARCH__
+      asm("" : "+l"(there));  // Or the compiler would work out each address anew.
+      __builtin_assume(__isGlobal(there));
+#endif
+    };
+    if (length > TILE - 4) {
+#pragma unroll
+      for (int n = 0; n < TILE; n += 4) take(n);
+    } else {
+#pragma unroll 1
+      for (int n = 0; n < length; n += 4) take(n);
+    }
+  }
+};
+
+// A thread's totals. A warp has 8 whole columns of the tile, and so substitutes by shuffles alone.
+template <typename T>
+struct Patch {
+  using Line = Run<T, PATCH>;
+
+  Line rows[PATCH];
+
+  static INLINE int down() { return lane_id() / 2; }
+  static INLINE int across() { return warp_id() * 2 + lane_id() % 2; }
+
+  INLINE void subtract(const Line column, const Line row) {
+#pragma unroll
+    for (int e = 0; e < PATCH * PATCH; ++e) {
+      rows[e / PATCH][e % PATCH] -= column[e / PATCH] * row[e % PATCH];
+    }
+  }
+
+  // Calls `step(k, row)` for each row of the tile. `row` is row k in the lanes that hold that.
+  template <typename Step>
+  INLINE void for_rows(int height, Step step) {
+#pragma unroll 1
+    for (int first = 0; first < height; first += PATCH) {
+#pragma unroll
+      for (int i = 0; i < PATCH; ++i) step(first / PATCH, first + i, rows[i]);
+    }
+  }
+
+  static INLINE Line times(Line line, T factor) {
+    return {unrolled<PATCH>([&](int j) { return line[j] * factor; })};
+  }
+
+  // `corner` is the transpose of the triangle.
+  INLINE void substitute(Tile<T>& corner, const T* reciprocals, int height, Tile<T>& solved) {
+    for_rows(height, [&](int holder, int k, const Line& own) {
+      const Line row = times(shuffle(own, holder * 2 + lane_id() % 2), reciprocals[k]);
+      subtract(corner.patches[k][down()], row);
+      if (down() == holder) solved.patches[k][across()] = row;
+    });
+  }
+
+  // Leaves each row of the upper factor in `found`, times the root of its pivot.
+  INLINE void eliminate(int height, Tile<T>& found) {
+    for_rows(height, [&](int holder, int k, const Line& own) {
+      if (down() == holder) found.patches[k][across()] = own;
+      __syncthreads();
+      const T scale = M::rsqrt(found(k, k));
+      subtract(times(found.patches[k][down()], scale), times(found.patches[k][across()], scale));
+    });
+  }
+};
+
+// Row i of the right-hand side is row `sources(i)` of b. With no b, it is that of the identity.
+template <typename T, int RANK>
+__global__ void __launch_bounds__(THREADS, sizeof(T) == 4 ? 3 : 2)
+    substitution_relay(Relay<RANK> relay, Report<RANK> report, Batch<T, RANK> ls, Batch<T, RANK> bs,
+                       Batch<int, RANK> orders, Batch<T, RANK> xs, Solving solving) {
+  __shared__ T shared_diagonal[TILE];
+  Tile<T>*const tiles = dynamic_shared<Tile<T>>(), &lefts = tiles[0], &rights = tiles[1],
+                &corner = tiles[2];
+  const bool is_factoring = solving == FACTORING;
+  while (true) {
+    const auto& ticket = relay.draw();
+    if (ticket.task >= relay.tasks) return;
+    const int link = ticket.task / relay.chains, chain = ticket.task % relay.chains;
+    if (is_factoring && chain < link) continue;
+    const bool is_pivotal = is_factoring && chain == link;
+    const auto& at = ticket.at;
+    const int top = link * TILE, left = chain * TILE, own = threadIdx.x;
+    const auto u = ls[at].transposed(), x = xs[at], part = x.from(top, left, TILE, TILE);
+    if (!is_factoring) {
+      corner.fetch(u.from(top, top));
+    } else if (!is_pivotal) {
+      corner.pair_with(x.from(left, top), [](T&, T& there) { there = 0; });
+    }
+
+    Patch<T> patch;
+    const auto b = bs[at];
+    const auto sources = orders[at];
+#pragma unroll
+    for (int i = 0; i < PATCH; ++i) {
+      const int row = smaller(top + patch.down() * PATCH + i, x.rows - 1);
+      const int source = sources.data ? sources(row) : row;
+#pragma unroll
+      for (int j = 0; j < PATCH; ++j) {
+        const int column = smaller(left + patch.across() * PATCH + j, x.columns - 1);
+        patch.rows[i][j] = b.data ? b(source, column) : T(source == column);
+      }
+    }
+
+    const bool has_columns = warp_id() * 2 * PATCH < part.columns;
+    Progress above = relay.progress(ticket.matrix, chain);
+    Progress factor = relay.progress(ticket.matrix, is_factoring ? link : chain);
+#pragma unroll 1
+    for (int k = 0; k < link; ++k) {
+      factor.await(is_factoring ? k + 1 : 0);
+      lefts.fetch(u.from(k * TILE, top));
+      above.await(k + 1);
+      rights.fetch(x.from(k * TILE, left));
+      await_staged();
+      if (!has_columns) continue;
+#pragma unroll 8
+      for (int d = 0; d < TILE; ++d) {
+        patch.subtract(lefts.patches[d][patch.down()], rights.patches[d][patch.across()]);
+      }
+    }
+
+    if (is_pivotal) {
+      __syncthreads();
+      patch.eliminate(part.rows, rights);
+      if (own < part.rows) {
+        if (!(rights(own, own) > 0)) report(at, top + own);
+        shared_diagonal[own] = M::sqrt(rights(own, own));
+      }
+      __syncthreads();
+#pragma unroll 4
+      for (int i = own / TILE, j = own % TILE; i < part.rows; i += THREADS / TILE) {
+        const T root = shared_diagonal[i];
+        rights(i, j) = i < j ? rights(i, j) * (1 / root) : i == j ? root : 0;
+      }
+    } else {
+      if (is_factoring) {
+        factor.await(link + 1);
+        corner.fetch(u.from(top, top));
+      }
+      await_staged();
+      if (own < part.rows) {
+        const T pivot = solving == UNIT_DIAGONAL ? 1 : corner(own, own);
+        if (pivot == 0 && chain == 0) report(at, top + own);
+        shared_diagonal[own] = 1 / pivot;
+      }
+      __syncthreads();
+      if (has_columns) patch.substitute(corner, shared_diagonal, part.rows, rights);
+    }
+    __syncthreads();
+    rights.pair_with(part, [](const T& here, T& there) { there = here; });
+    above.announce(link + 1);
+  }
+}
