@@ -39,6 +39,7 @@ ROWS = [
     *(
         Benchmark(f"softmax [{rows}, {width}]", "softmax", _of((rows, width), -1), roof=roof)
         for rows, width, roof in (
+            (1048576, 49, 0.80),
             (65536, 1024, 0.93),
             (16384, 4096, 0.93),
             (4096, 32768, 0.90),

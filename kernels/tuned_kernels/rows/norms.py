@@ -11,6 +11,7 @@ from torch import Tensor
 from tuned_kernels.elementwise import cast
 from tuned_kernels.rows.extents import Extent, channel_groups, given_floats, last_dims
 from tuned_kernels.rows.problem import NORMALISE, NormInputs, RowProblem
+from tuned_kernels.rows.slabs import Slabs
 from tuned_kernels.rows.variants import variants_in
 from tuned_kernels.runtime.arguments import Argument, f64
 from tuned_kernels.runtime.dtypes import accumulator, promoted
@@ -59,7 +60,8 @@ class _Norm(Op[RowProblem]):
             "eps",
             "weight_offset",
         )
-        super().__init__(name, operands=operands, options=options, variants=variants_in(NORMALISE))
+        variants = [*([Slabs()] if extent is last_dims else []), *variants_in(NORMALISE)]
+        super().__init__(name, operands=operands, options=options, variants=variants)
         self._extent, self._statistics = extent, statistics
 
     def prepare(

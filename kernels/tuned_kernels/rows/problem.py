@@ -124,6 +124,10 @@ class RowProblem(Problem):
         """Each element at a ragged end has a thread of its own."""
         return 2 * self.pack if self.is_ragged else 1
 
+    @property
+    def preamble(self) -> str:
+        return _PLUS_ONE if self.offset_by_one else ""
+
     def features(self) -> Features:
         traits: dict[str, Setting] = {
             "formula": self.formula,
@@ -156,7 +160,7 @@ class RowProblem(Problem):
         held = instantiate(
             "Holding", computed, self.pack, items, f"Kept::{kept}", self.is_ragged, peers
         )
-        tensors, preamble = self.tensor_arguments(), _PLUS_ONE if self.offset_by_one else ""
+        tensors, preamble = self.tensor_arguments(), self.preamble
         expression = instantiate(
             kernel, self.formula, held, most_threads, *parameters, *rows.shapes(), *tensors
         )

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.rows.problem import NORMALISE, NormInputs, RowProblem
+from tuned_kernels.rows.slabs import Slabs
 from tuned_kernels.rows.variants import variants_in
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.arguments import f64
@@ -32,9 +33,8 @@ class _Softmax(Op[RowProblem]):
     casts = True
 
     def __init__(self, name: str) -> None:
-        super().__init__(
-            name, operands=("input",), options=("dim", "dtype"), variants=variants_in(NORMALISE)
-        )
+        variants = [Slabs(), *variants_in(NORMALISE)]
+        super().__init__(name, operands=("input",), options=("dim", "dtype"), variants=variants)
 
     def prepare(
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination

@@ -30,6 +30,36 @@ def test_every_configuration(shape, dim, device):
         torch.testing.assert_close(got, input.softmax(dim), rtol=1e-5, atol=0, msg=label)
 
 
+@pytest.mark.parametrize("width", [3, 49, 55, 197])
+def test_short_odd_rows_move_as_slabs(width, device):
+    """Neither tensor starts on a pack, and the last block has fewer rows than teams."""
+    input = noise(device, 2**15 // width + 2, width).bfloat16()[1:]
+    input[0], input[-1, 1:] = -math.inf, -math.inf
+    padded = input.new_full((input.numel() + 8,), 7)
+    out = padded[5:-3].view(input.shape)
+    assert kernels.explain(kernels.softmax, input, 1, out=out).variant == "slabs"
+    kernels.softmax(input, 1, out=out)
+    expected = input.double().softmax(1).bfloat16()
+    torch.testing.assert_close(out, expected, rtol=2**-7, atol=0, equal_nan=True)
+    assert padded[:5].eq(7).all()
+    assert padded[-3:].eq(7).all()
+    kernels.softmax(input, 1, out=input)
+    torch.testing.assert_close(input, out, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_slab_holds_a_residual_and_rows_that_are_measured_again(device):
+    x, residual = noise(device, 2, 70, 49)
+    weight, bias = noise(device, 2, 49)
+    x[3] *= 1e30
+    x[68, 0] = 1e4
+    expected = F.layer_norm((x.bfloat16() + residual).double(), (49,)).float() * weight + bias
+    call = kernels.add_layer_norm, x.bfloat16(), residual, (49,), weight, bias
+    assert "slabs" in capture(*call).variants
+    for normed, sums in under_every_variant(*call):
+        assert torch.equal(sums, x.bfloat16() + residual)
+        torch.testing.assert_close(normed, expected)
+
+
 @pytest.mark.parametrize(("rows", "width"), [(70, 96), (5, 2056)])
 def test_channels_first_rows_are_written_in_packs(rows, width, device):
     input, weight = noise(device, 2, width, rows).mT, noise(device, width)

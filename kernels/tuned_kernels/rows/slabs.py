@@ -1,0 +1,78 @@
+"""The variant of softmax and the norms for many short rows of an odd width. See `slabs.cu`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from tuned_kernels.rows.problem import RowProblem
+from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.layout import ceil_div, power_of_two, round_up
+from tuned_kernels.runtime.operands import WIDEST_ACCESS, TensorInfo
+from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
+from tuned_kernels.runtime.variant import Config, Variant
+
+# A thread's count of elements is rounded up to this, so that neighbouring widths share a kernel.
+_ITEM_STEP = 4
+# A smaller call costs only its launch, so a kernel for its own width would gain nothing.
+_LEAST_ROWS, _USUAL_ELEMENTS = 16, 1 << 15
+_WIDEST = 256  # In a wider row, the loose elements at its two ends matter little.
+
+
+def _moved(problem: RowProblem) -> list[TensorInfo]:
+    """The input and any residual, and the output and any sums."""
+    return [each for each in (*problem.read[:2], *problem.plain[:2]) if each]
+
+
+class Slabs(Variant[RowProblem]):
+    """A thread holds at most `items` elements of a row."""
+
+    name = "slabs"
+    source = Path(__file__).with_name("slabs.cu")
+    space = {"items": (16, 32), "threads": (64, 128, 256)}
+
+    def takes(self, problem: RowProblem) -> bool:
+        rows = problem.rows
+        is_odd = problem.pack == 1 or problem.is_ragged
+        return (
+            is_odd
+            and rows.count >= _LEAST_ROWS
+            and all(rows.strides(each) == ([rows.width], [1]) for each in _moved(problem))
+            and all(rows.strides(each)[1] == [1] for each in problem.read if each)
+            and self.allows(problem, self.default(problem))
+        )
+
+    def suits(self, problem: RowProblem) -> bool:
+        rows = problem.rows
+        return rows.width <= _WIDEST and rows.count * rows.width >= _USUAL_ELEMENTS
+
+    def allows(self, problem: RowProblem, config: Config) -> bool:
+        fits = problem.card.has_room(self._shared_bytes(problem, config))
+        return fits and self._lanes(problem, config) <= WARP
+
+    def default(self, problem: RowProblem) -> Config:
+        return {"items": 32 if problem.computed.itemsize == 4 else 16, "threads": 128}
+
+    def launches(self, problem: RowProblem, config: Config) -> list[Launch]:
+        rows, lanes, threads = problem.rows, self._lanes(problem, config), config["threads"]
+        items = round_up(ceil_div(rows.width, lanes), _ITEM_STEP)
+        computed = dtypes.stored_ctype(problem.computed)
+        kept = "Kept::computed" if problem.computed.itemsize == 4 else "Kept::stored"
+        held = instantiate("Holding", computed, 1, items, kept, False, "NoCluster")
+        shapes, tensors = rows.shapes(), problem.tensor_arguments()
+        expression = instantiate(
+            "normalise_slabs", problem.formula, held, lanes, items - _ITEM_STEP, *shapes, *tensors
+        )
+        kernel = Kernel(self.source, expression, problem.preamble)
+        blocks, arguments = ceil_div(rows.count, threads // lanes), [*shapes, problem.settings]
+        shared_bytes = self._shared_bytes(problem, config)
+        return [Launch(kernel, blocks, threads, [*arguments, *tensors], shared_bytes)]
+
+    @staticmethod
+    def _lanes(problem: RowProblem, config: Config) -> int:
+        return power_of_two(ceil_div(problem.rows.width, config["items"]))
+
+    def _shared_bytes(self, problem: RowProblem, config: Config) -> int:
+        """As `Slabs::place` lays it out."""
+        teams = config["threads"] // self._lanes(problem, config)
+        room = round_up(teams * problem.rows.width, WIDEST_ACCESS)
+        return sum(room * each.dtype.itemsize + WIDEST_ACCESS for each in _moved(problem))
