@@ -9,6 +9,7 @@ import torch
 import tuned_kernels as kernels
 from tuned_kernels.raw import gpu
 from tuned_kernels.raw.emulator import kernels as emulated
+from tuned_kernels.raw.emulator import toolchain
 from tuned_kernels.raw.emulator.host_rewriting import RewrittenExtension
 from tuned_kernels.raw.emulator.rewriting import Rewritten
 from tuned_kernels.raw.signature import parameters_of
@@ -76,12 +77,30 @@ def test_intrinsics_at_their_edges(device):
         "sizeof(pow(2.0f, 2))": 4,
         "fabs(erf(erfinv(0.3)) - 0.3) + fabs(erfc(erfinv(0.999999)) - 1e-6) < 1e-15": 1,
         "rsqrtf(4) + __saturatef(NAN)": 0.5,
+        "__hadd(1, 4) + 10 * __rhadd(1, 4)": 32,
+        "isnan(__powf(out[0] - 2, out[0] + 1.5f)) + __powf(out[0] + 1, 3)": 2,
+        "(1 / fmaxf(-out[0], out[0]) > 0) + (1 / fminf(out[0], -out[0]) < 0)": 2,
+        "(half2(2, 2) > half2(1, 1)) + (half2(2, 1) > half2(1, 1))": 1,
+        "__hgt2_mask(half2(2, 1), half2(1, 1))": 0xFFFF,
     }
     body = "\n".join(f"out[{n + 1}] = {each};" for n, each in enumerate(expected))
     out = torch.zeros(len(expected) + 1, dtype=torch.float64, device=device)
     source = body.replace("out[0]", "float(out[0])")
     kernel_of(source, "double* out", "#include <cuda_fp16.h>")(1, 1, (out,))
     assert dict(zip(expected, out.tolist()[1:], strict=True)) == expected
+
+
+def test_stores_that_a_library_makes_are_kept_and_checked():
+    body = """float three[] = {5, 6, 7};
+      std::copy(three, three + 3, copied);
+      modff(2.5f + *whole, whole);
+      std::frexp(8.0 + *exponent, exponent);"""
+    kernel = kernel_of(body, "float* copied, float* whole, int* exponent", "#include <algorithm>")
+    args = torch.zeros(3), torch.zeros(1), torch.zeros(1, dtype=torch.int32)
+    kernel(1, 1, args)
+    assert [each.tolist() for each in args] == [[5, 6, 7], [2], [4]]
+    with pytest.raises(kernels.KernelFault, match="of copied, which has 8 bytes"):
+        kernel(1, 1, (args[0][:2], *args[1:]))
 
 
 def test_warp_functions_in_a_block_of_two_dimensions(device):
@@ -95,12 +114,17 @@ def test_warp_functions_in_a_block_of_two_dimensions(device):
         "__match_any_sync(~0u, t / 4)": lambda t: 15 << t % 32 // 4 * 4,
         "__reduce_max_sync(~0u, t)": lambda t: t | 31,
         "__syncthreads_count(t % 3 == 0)": lambda t: 22,
+        "rank_of(binary_partition(warp, t % 2 == 0))": lambda t: 21 - t % 2,
+        "rank_of(labeled_partition(warp, 9 - t % 32 / 8))": lambda t: 40 + t % 32 // 8,
         "__syncthreads_and(t) + 2 * __syncthreads_or(t)": lambda t: 2,
     }
-    body = "int t = threadIdx.y * 16 + threadIdx.x;\n"
+    body = """using namespace cooperative_groups;
+      int t = thread_block::thread_rank();
+      auto warp = tiled_partition<32>(this_thread_block());
+      auto rank_of = [](auto x) { return 10 * x.meta_group_size() + x.meta_group_rank(); };"""
     body += "\n".join(f"out[{n} * 64 + t] = {each};" for n, each in enumerate(expected))
     out = torch.zeros(len(expected), 64, dtype=torch.int64, device=device)
-    kernel_of(body, "long long* out")(1, (16, 4), (out,))
+    kernel_of(body, "long long* out", "#include <cooperative_groups.h>")(1, (16, 4), (out,))
     assert out.tolist() == [list(map(each, range(64))) for each in expected.values()]
 
 
@@ -142,6 +166,23 @@ def test_wmma_in_each_type(ctype, stored, summed, sizes, dtype, device):
     kernel(1, 32, (a.to(device, dtype), b.to(device, dtype), out))
     assert out.tolist() == (c + b.T @ a).tolist()
     assert gpu.build(kernel._source, "sm_80").image
+
+
+@pytest.mark.slow
+def test_an_accumulator_becomes_an_operand_in_its_registers(device):
+    body = """using namespace nvcuda::wmma;
+      fragment<accumulator, 16, 16, 16, float> sum;
+      fragment<matrix_a, 16, 16, 16, half, row_major> left;
+      fragment<matrix_b, 16, 16, 16, half, col_major> right;
+      load_matrix_sync(sum, x, 16, mem_row_major);
+      for (int n = 0; n < 16; ++n) left.x[n] = sum.x[n % 8];
+      for (int n = 0; n < 16; ++n) right.x[n] = sum.x[n % 2 + n / 2 % 2 * 4 + n / 4 % 2 * 2];
+      mma_sync(sum, left, right, sum);
+      store_matrix_sync(x, sum, 16, mem_row_major);"""
+    x = torch.randint(-4, 5, (16, 16), generator=torch.Generator().manual_seed(0)).float()
+    out = x.to(device, copy=True)
+    kernel_of(body, "float* x", "#include <mma.h>")(1, 32, (out,))
+    assert out.tolist() == (x + x @ x.T).tolist()
 
 
 def test_shared_memory_in_every_form_of_declaration():
@@ -228,10 +269,16 @@ def test_what_cannot_be_emulated_is_refused_by_name_and_line(body, words):
         run(body)
 
 
+def test_a_refusal_in_a_template_of_ours_names_the_users_line():
+    body = "cooperative_groups::tiled_partition<64>(cooperative_groups::this_thread_block());"
+    with pytest.raises(kernels.NotEmulated, match=r"CUDA: k.cu:3:.*more than one warp"):
+        run(body, before="#include <cooperative_groups.h>")
+
+
 def test_ptx_that_the_kernel_never_reaches_is_no_obstacle():
     before = '__device__ void unused() { asm("bar.sync 1;"); }'
     body = (
-        'int lane; asm("mov.u32 %0, %laneid;" : "=r"(lane)); asm("" ::: "memory"); out[lane] = 1;'
+        'int lane; asm("mov.u32 %0, %laneid;" : "=r"(lane)); asm("// a" ::: "memory"); out[lane]++;'
     )
     assert run(body, threads=2, size=2, before=before) == [1, 1]
 
@@ -291,6 +338,89 @@ def test_a_clean_twin_is_not_flagged(body):
     assert run(body, threads=32, size=128)[0] == 1
 
 
+# One source, as compiling takes the time.
+SLIPS = """
+__device__ int total;
+__global__ void k(int slip, float out[][1], long long address) {
+  __shared__ float s[32];
+  float v = -1, *p = s, unset;
+  const int t = threadIdx.x;
+  if (slip == 0) total += 1;
+  if (slip == 1) v = p[threadIdx.x - 1];
+  if (slip == 2) v = *(float*)address;
+  if (slip == 3) v = unset;
+  for (int d = 16; d; d /= 2) {
+    const float other = __shfl_down_sync(~0u, v, d);
+    if (slip == 4 || t + d < blockDim.x) v = fmaxf(v, other);
+    while (slip == 6) __syncwarp();
+  }
+  if (t == 0 && slip == 5) printf("%d ", ++total);
+  if (t == 0) out[0][0] = v, out[1][0] += 1;
+}"""
+
+
+def slipped(slip, address=0):
+    kernels.RawKernel(SLIPS, "k")(1, 8, (slip, out := torch.zeros(2), address))
+    return out.tolist()
+
+
+@pytest.mark.parametrize(
+    ("slip", "words"),
+    [
+        (0, "race in global memory: thread 0 .* a __device__ variable.*\nat k.cu:7"),
+        (1, "out of bounds: thread 0 .* of the shared array s.*\nat k.cu:8"),
+        (4, "undefined shuffle: thread 0 .* lane 16.* offset 0 of out.*\nat k.cu:12"),
+    ],
+)
+def test_a_slip_is_named_with_its_buffer(slip, words):
+    with pytest.raises(kernels.KernelFault, match=words):
+        slipped(slip)
+
+
+def test_a_launch_that_ignores_an_absent_lane_takes_effect_once(capsys):
+    assert slipped(5) == slipped(5) == [-1, 1]
+    first, second = map(int, capsys.readouterr().out.split())
+    assert second == first + 1
+
+
+def test_a_tensor_behind_an_integer_is_refused_and_a_wild_address_is_a_fault():
+    hidden = torch.ones(1)
+    with pytest.raises(kernels.NotEmulated, match=r"no pointer parameter.*\nat k.cu:9"):
+        slipped(2, hidden.data_ptr())
+    with pytest.raises(kernels.KernelFault, match="in no argument"):
+        slipped(2, -8)
+    with pytest.raises(TypeError, match="Pass the tensor itself"):
+        kernels.RawKernel(SLIPS, "k")(1, 8, (0, hidden.data_ptr(), 0))
+    with pytest.raises(TypeError, match="out points to float"):
+        kernels.RawKernel(SLIPS, "k")(1, 8, (0, hidden.double(), 0))
+
+
+def test_a_local_that_was_never_set_shows_in_the_result():
+    is_filled = any("auto-var-init" in each for each in toolchain.kernel_flags())  # From g++ 12.
+    assert slipped(3)[0] < -1e38 if is_filled else toolchain._gcc_release() == 11
+
+
+@pytest.mark.slow
+def test_names_headers_and_options_that_both_compilers_take():
+    code = """#include <stdbool.h>
+      #include <chrono>
+      #include <math_functions.h>
+      #include <cuda_fp16.h>
+      typedef unsigned long long ulong;
+      __constant__ float gamma[] = {2};
+      __device__ half operator+(const half& a, const half& b) { return __hsub(a, b); }
+      extern "C" __global__ void div(float out[][4]) {
+        atomicAdd((float4*)out, make_float4(gamma[0], ulong(3), half(5.f) + half(1.f), 0));
+      }"""
+    options = "-D__CUDA_NO_HALF_OPERATORS__", "-O3", "--expt-relaxed-constexpr", "-rdc=true"
+    options += "-gencode", "arch=compute_90,code=sm_90", "--maxrregcount", "32"
+    kernel = kernels.RawKernel(code, "div", options, backend="nvcc")
+    kernel(1, 1, (out := torch.zeros(4),))
+    assert out.tolist() == [2, 3, 4, 0]
+    (parameter,) = parameters_of(kernel._source, gpu.build(kernel._source, "compute_90").codes)
+    assert parameter.dtype == torch.float32
+
+
 @pytest.mark.slow
 def test_idioms_that_both_compilers_take():
     before = "#include <cuda_bf16.h>\n#include <vector>\ntypedef unsigned long long uint64_t;"
@@ -342,13 +472,14 @@ def test_a_launch_keeps_to_the_cards_limits_and_its_own(monkeypatch):
 
 def test_ctrl_c_stops_a_kernel_that_never_ends():
     kernel = kernel_of("for (int i = 0; out[i % 2] == 0; ++i) {}")
-    kernel(1, 1, (torch.ones(2),))
+    kernel(1, 1, (torch.ones(2),)), slipped(7)  # They are compiled before the clock starts.
     # A background job starts with the signal ignored.
     before = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
-        signal.setitimer(signal.ITIMER_REAL, 0.1)
-        with pytest.raises(KeyboardInterrupt):
-            kernel(1, 1, (torch.zeros(2),))
+        for endless in (lambda: kernel(1, 1, (torch.zeros(2),)), lambda: slipped(6)):
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            with pytest.raises(KeyboardInterrupt):
+                endless()
     finally:
         signal.signal(signal.SIGALRM, before)
     kernel(1, 1, (torch.ones(2),))

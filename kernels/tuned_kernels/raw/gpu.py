@@ -23,7 +23,10 @@ from tuned_kernels.runtime.backends.cuda.backend import CudaBackend
 from tuned_kernels.runtime.sources import digest
 
 _OPTIONS = ("--device-as-default-execution-space", "--generate-line-info")
-_ARCHITECTURE = re.compile(r"-arch|--gpu-architecture")
+# The device decides the architecture, a kernel is linked with nothing, and the rest are nvcc's.
+_LEFT_OUT = re.compile(
+    r"--?(arch|gpu-architecture|gencode|rdc|relocatable-device-code|O\d|g$|W|expt-|extended-lambda)"
+)
 # NVRTC refuses these annotations, and all its lambdas are device code without them.
 _ANNOTATED_LAMBDA = re.compile(r"(?<!\])\](?: *__(?:host|device)__)+")
 _QUOTED_INCLUDE = re.compile(r"#\s*include\s*[^<\s]")
@@ -62,7 +65,7 @@ load = cache(GpuKernel)
 
 def build(source: Source, target: str) -> Binary:
     """Through the disk cache, unless the source includes files of the user's, which may change."""
-    others = [each for each in source.other_options if not _ARCHITECTURE.match(each)]
+    others = [each for each in source.other_options if not _LEFT_OUT.match(each)]
     folders = [f"-I{each}" for each in nvrtc_headers.folders()]
     options = [*_OPTIONS, *source.compiler_options(), *others, *folders]
     text = _ANNOTATED_LAMBDA.sub("]", source.text(nvrtc_headers.preamble(source.code)))

@@ -41,6 +41,7 @@ class RawKernel:
         name: The kernel's name. It may have a namespace and template arguments, as in
             `"scale<float, 4>"`, and the kernel need not be `extern "C"`.
         options: NVRTC's options, such as `"-DTILE=32"`, `"-Icsrc"` and `"--use_fast_math"`.
+            Those that only nvcc needs, such as `"-O3"` and `"-gencode"`, are left out.
         backend: `"nvrtc"` or `"nvcc"`, as for CuPy. Either way, NVRTC compiles the kernel.
         enable_cooperative_groups: Whether to launch so that the whole grid can synchronise.
     """

@@ -11,15 +11,19 @@ from pathlib import Path
 _BUILT_IN = (
     *("cuda.h", "cuda_runtime.h", "cuda_runtime_api.h", "device_launch_parameters.h"),
     *("assert.h", "cassert", "stdio.h", "cstdio", "string.h", "cstring"),
-    *("iostream", "string", "vector"),  # These are for host code, so they can only be unused.
+    *("stdbool.h", "initializer_list", "new"),
+    # These are for host code, so they can only be unused.
+    *("iostream", "string", "vector", "chrono", "ctime", "time.h", "random", "memory"),
+    *("stdexcept", "sstream", "fstream", "iomanip"),
 )
 # libcu++ has these, in the namespace cuda::std.
 _IN_LIBCUXX = (
     *("array", "cfloat", "climits", "cmath", "cstddef", "cstdint", "limits", "tuple"),
-    *("algorithm", "cstdlib", "functional", "type_traits", "utility"),
+    *("algorithm", "cstdlib", "functional", "numeric", "type_traits", "utility"),
 )
 _C_NAMES = {"float.h": "cfloat", "limits.h": "climits", "math.h": "cmath", "stddef.h": "cstddef"}
 _C_NAMES |= {"stdint.h": "cstdint", "stdlib.h": "cstdlib"}
+_C_NAMES |= {"inttypes.h": "cstdint", "cinttypes": "cstdint"}
 _FORWARDING = """#if __has_include(<cuda/std/{0}>)
 #include <cuda/std/{0}>
 namespace cuda::std {{}}

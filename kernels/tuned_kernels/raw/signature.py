@@ -123,9 +123,10 @@ class Parameter:
                 raise ValueError(f"{self._blame} has a negative stride. Pass a copy of it.")
             argument = from_dlpack(argument)  # This orders its stream before torch's.
         if not isinstance(argument, Tensor):
+            advice = ". Pass the tensor itself, and not its address." * (type(argument) is int)
             raise TypeError(
                 f"{self._blame} is a pointer, so it needs a tensor, a CuPy array or None, not "
-                f"{_described(argument)}"
+                f"{_described(argument)}{advice}"
             )
         if argument.layout != torch.strided or argument.is_conj() or argument.is_neg():
             raise ValueError(

@@ -19,6 +19,10 @@ _WITH_VALUE = {
     "-include": "--pre-include",
     "-std": "--std",
 }
+# Others that may be, which become one word.
+_JOINED = re.compile(
+    r"--?(arch|gpu-architecture|gencode|maxrregcount|Xptxas|ptxas-options|diag-suppress)"
+)
 
 
 class Option(NamedTuple):
@@ -118,4 +122,4 @@ def _parse(words: Iterator[str]) -> Iterator[Option]:
                 yield Option(short, value)
                 break
         else:
-            yield Option(word)
+            yield Option(f"{word}={next(words, '')}" if _JOINED.fullmatch(word) else word)

@@ -157,7 +157,7 @@ def _build(extension: Extension, unique: str, card: Card) -> Built:
     name, runtime = extension.name, toolchain.runtime_name()
     toolchain.require_known_options(name, extension.device.other_options)
     common = [*_FLAGS, *_torch_flags(), f"-DTORCH_EXTENSION_NAME={unique}"]
-    flags = {"main.cpp": common, "cuda.cu": [*common, *toolchain.KERNEL_FLAGS]}
+    flags = {"main.cpp": common, "cuda.cu": [*common, *toolchain.kernel_flags()]}
     sources = {"main.cpp": extension.host, "cuda.cu": extension.device}
     endings = {"main.cpp": extension.bindings, "cuda.cu": ""}
 

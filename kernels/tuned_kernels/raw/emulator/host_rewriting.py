@@ -22,6 +22,10 @@ class RewrittenExtension(Rewritten):
         rules = super()._rules() | {"<": self._launch} | dict.fromkeys(_ADDRESSES, self._address)
         return rules | dict.fromkeys((*_ON_THE_CPU, "CUDA", "cuda"), self._device)
 
+    def _own_names(self) -> set[str]:
+        """nvcc sees the C library too, and torch has methods such as `div` and `index`."""
+        return set()
+
     def _refusal(self, what: str, at: int) -> str:
         """An extension has many kernels, so one is refused only as it runs."""
         return f"emulator_refuse({json.dumps(f'reaches {what}')})"

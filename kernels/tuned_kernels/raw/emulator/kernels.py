@@ -26,7 +26,7 @@ from tuned_kernels.runtime.errors import CompileError, NotEmulated, SetupError
 from tuned_kernels.runtime.sources import digest
 
 _FLAGS = (
-    *(*toolchain.LIBRARY_FLAGS, *toolchain.KERNEL_FLAGS),
+    *toolchain.LIBRARY_FLAGS,
     *("-fwhole-program", "-fno-exceptions", "-fno-rtti", "-D__CUDACC_RTC__"),
     "-D_GLIBCXX_BITS_SPECFUN_H",  # CUDA lacks these functions, and they are slow to parse.
 )
@@ -65,7 +65,7 @@ class EmulatedKernel:
         with launching.launching(self._name, self._built, self.card) as opened:
             values = list(map(_aligned, self._placed(opened, arguments)))
             pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
-            opened.run(self._kernel, ctypes.addressof(pointers), launch)
+            opened.run(self._kernel, ctypes.addressof(pointers), launch, may_hide_tensors=True)
 
     def _placed(
         self, opened: launching.OpenLaunch, arguments: Sequence[Tensor | bytes]
@@ -107,7 +107,8 @@ def _load(source: Source, card: Card) -> EmulatedKernel | CompileError:
 def _build(source: Source, card: Card) -> Built:
     """The preprocessor runs each time, so the cache sees an edit to any header."""
     toolchain.require_known_options(source.name, source.other_options)
-    runtime, flags = toolchain.runtime_name(), [*_FLAGS, *source.compiler_options()]
+    runtime = toolchain.runtime_name()
+    flags = [*_FLAGS, *toolchain.kernel_flags(), *source.compiler_options()]
     text = f"""#include <emulator/prelude.h>
 {source.text(toolchain.our_includes(source.code))}
 #line 1 "{_EXPORTS}"

@@ -34,7 +34,7 @@ class _Configuration(ctypes.Structure):
         *(("kernel", c_void_p), ("parameters", c_void_p)),
         *(("blocks", c_uint * 3), ("threads", c_uint * 3)),
         *(("dynamic_bytes", c_uint), ("most_shared_bytes", c_uint), ("most_resident", c_uint)),
-        *(("is_cooperative", c_bool), ("is_reversed", c_bool)),
+        *(("is_cooperative", c_bool), ("is_reversed", c_bool), ("may_hide_tensors", c_bool)),
     )
 
 
@@ -61,7 +61,9 @@ class OpenLaunch:
             )
         return placed
 
-    def run(self, kernel: int, parameters: int, launch: Launch) -> None:
+    def run(
+        self, kernel: int, parameters: int, launch: Launch, *, may_hide_tensors: bool = False
+    ) -> None:
         """Given the addresses of an `emulator::Kernel`, and of a pointer to each parameter."""
         runtime, resident = self._runtime, self._most_resident(launch)
         if launch.is_cooperative and math.prod(launch.grid) > resident:
@@ -72,6 +74,7 @@ class OpenLaunch:
         configuration = _Configuration(
             *(kernel, parameters, launch.grid, launch.block, launch.shared_bytes),
             *(self._card.shared_bytes, resident, launch.is_cooperative, reverse_order.get()),
+            may_hide_tensors,
         )
         runtime.emulator_start(ctypes.byref(configuration))
         while runtime.emulator_run():

@@ -27,7 +27,7 @@ for _name, _function in _APPROXIMATE.items():
 
 def instructions(template: str) -> list[str]:
     """Of an `asm` statement's string, as the source spells it."""
-    spaced = re.sub(r"(?:\\[nt]|\s)+", " ", template)
+    spaced = re.sub(r"(?://.*?(?:\\n|$)|\\[nt]|\s)+", " ", template)
     return [re.sub(r" ?, ?", ", ", each.strip()) for each in spaced.split(";") if each.strip()]
 
 

@@ -21,7 +21,16 @@ from tuned_kernels.raw.tokens import (
 # The preprocessor's mark of where the next line came from. Flag 3 is for a system header.
 _LINE_MARK = re.compile(r'^# (\d+) "((?:\\.|[^"\\\n])*)"([ \d]*)\n', re.MULTILINE)
 # Source for NVRTC often defines these itself, and as other types than the C library does.
-_OFTEN_DEFINED = ("int8_t", "int64_t", "uint64_t", "size_t", "intptr_t", "uintptr_t", "ptrdiff_t")
+_OFTEN_DEFINED = (
+    *("int8_t", "int64_t", "uint64_t", "ulong"),
+    *("size_t", "intptr_t", "uintptr_t", "ptrdiff_t"),
+)
+# The C library's headers declare these and NVRTC does not, so a source may give them a meaning.
+_TAKEN_BY_LIBC = {
+    *("div", "ldiv", "select", "index", "rindex", "gamma", "gammaf", "random", "rand", "srand"),
+    *("drand48", "remove", "rename", "rewind", "system", "qsort", "bsearch", "finite", "ffs"),
+    *("fadd", "fsub", "fmul", "fdiv", "ffma", "fsqrt", "drem", "scalb", "significand", "lerp"),
+}
 _ATTRIBUTES = ("__attribute__", "alignas")
 _CONTROL = ("if", "constexpr", "for", "while", "switch")
 _ASM = ("asm", "__asm", "__asm__")
@@ -50,7 +59,7 @@ class Rewritten:
             for token in tokens_of(preprocessed, start, end)
         ]  # fmt: skip
         self._words = [each.text for each in self._tokens]
-        self._rename_definitions()
+        self._rename(self._own_types() | self._own_names())
         self._new = list(self._words)
         rules = self._rules()
         for at, word in enumerate(self._words):
@@ -88,17 +97,31 @@ class Rewritten:
                 done = token.end
         yield self._original[done:]
 
-    def _rename_definitions(self) -> None:
+    def _own_types(self) -> set[str]:
         words = self._words
-        defined = {
+        return {
             word
             for at, word in enumerate(words[:-1])
             if word in _OFTEN_DEFINED
             and words[at - 1] in ("char", "int", "long", "unsigned", "using")
             and words[at + 1] in (";", "=")
         }
+
+    def _own_names(self) -> set[str]:
+        """Those of the C library that appear outside any function, class or namespace."""
+        words, found, at = self._words, set(), 0
+        while at < len(words):
+            if words[at] in _TAKEN_BY_LIBC:
+                found.add(words[at])
+            is_skipped = words[at] in ("(", "[", "{") and words[at - 1] != '"C"'
+            at = (until_closed(words, at) if is_skipped else at) + 1
+        return found
+
+    def _rename(self, names: set[str]) -> None:
+        words = self._words
         for at, word in enumerate(words):
-            if word in defined and words[at - 1] != "::":
+            scope = ["::"] if word in _OFTEN_DEFINED else ["std", "::"]
+            if word in names and words[at - len(scope) : at] != scope:
                 words[at] = f"users_{word}"
 
     def _return(self, at: int) -> None:

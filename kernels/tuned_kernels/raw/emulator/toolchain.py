@@ -23,9 +23,12 @@ from tuned_kernels.runtime.sources import digest
 HEADERS = Path(__file__).parent / "include"
 BUILT = "library.so"
 LIBRARY_FLAGS = ("-shared", "-fPIC", "-pipe", "-U_FORTIFY_SOURCE", "-fvisibility=hidden")
-_WRAPPED = ("printf", "memcpy", "memset", "__assert_fail")
+_WRAPPED = (
+    *("printf", "memcpy", "memset", "__assert_fail"),
+    *(name + end for name in ("modf", "frexp", "remquo", "fmax", "fmin") for end in ("", "f")),
+)
 WRAPPING_FLAGS = tuple(f"-Wl,--wrap={each}" for each in _WRAPPED)
-KERNEL_FLAGS = (
+_KERNEL_FLAGS = (
     # -Og inlines, but neither adds an access that the source lacks nor moves one.
     *("-Og", "-g1", "-gdwarf-4", "-fno-plt", "-fno-stack-protector", "-fno-threadsafe-statics"),
     *("-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off", "-fno-math-errno"),
@@ -45,25 +48,33 @@ _OLDEST_GCC = 11
 # The prelude has all that a kernel can use of these.
 _EMPTY_HEADERS = (
     *("cuda.h", "cuda_runtime.h", "cuda_runtime_api.h", "device_launch_parameters.h"),
-    *("device_functions.h", "vector_types.h", "vector_functions.h"),
+    *("device_functions.h", "vector_types.h", "vector_functions.h", "math_functions.h"),
+    *("device_atomic_functions.h", "sm_61_intrinsics.h"),
 )
 _LIBCUXX = (
     *("array", "cassert", "cfloat", "climits", "cmath", "cstddef", "cstdint", "limits"),
-    *("algorithm", "cstdlib", "tuple", "type_traits", "utility"),
+    *("algorithm", "cstdlib", "functional", "numeric", "tuple", "type_traits", "utility"),
 )
 # These change only the speed or the messages, or permit less accuracy.
 _IGNORED_OPTIONS = re.compile(
     r"--?(use_fast_math|fmad|ftz|prec-|maxrregcount|lineinfo|generate-line-info|[Ggw]$|device-debug"
     r"|disable-warnings|restrict|extra-device-vectorization|default-device|device-as-default|arch"
-    r"|gpu-architecture|gencode|dopt|Xptxas|ptxas-options|diag-|device-int128|O\d|expt-|W)"
+    r"|gpu-architecture|gencode|dopt|Xptxas|ptxas-options|diag-|device-int128|O\d|expt-|W"
+    r"|extended-lambda|rdc|relocatable-device-code)"
 )
 # A header, or a name of CUDA's, that the compiler did not find.
 _LACKING = re.compile(
     r"fatal error: (cu|thrust|nv|sm_|texture|surface|cooperative|ATen/cuda|c10/cuda|THC)"
     r"|'(cu[A-Za-z]{2,}[A-Z]|CUDA|__|tex\d|surf\d|clock)\w*' "
     r"(was not declared|has not been declared|does not name|is not a member)"
+    r"|static assertion failed: the emulator"
     r"|is not a member of '(cg|cooperative_groups|\w*::wmma|at::cuda|c10::cuda)"
 )
+
+
+def kernel_flags() -> list[str]:
+    """A local that is never set then holds -1.7e38, and not a zero that would hide the fault."""
+    return [*_KERNEL_FLAGS, *["-ftrivial-auto-var-init=pattern"] * (_gcc_release() >= 12)]
 
 
 def require_known_options(name: str, options: Sequence[str]) -> None:
@@ -112,6 +123,9 @@ def run(name: str, arguments: Sequence[str], folder: Path, text: str = "") -> st
     if not result.returncode:
         return result.stdout
     first = next((line for line in result.stderr.splitlines() if "error: " in line), "")
+    use = re.search(r"^(\S+): +required from here", result.stderr, re.MULTILINE)
+    if use and first.startswith(str(HEADERS)):  # In a template of ours, so name the user's line.
+        first = f"{use[1]}: {first[first.index('error: ') :]}"
     if _LACKING.search(first):
         raise NotEmulated(f"{name}: the emulator lacks this part of CUDA: {first}")
     raise CompileError(f"{name} does not compile for the emulator: {first}\n{result.stderr}")
@@ -125,7 +139,7 @@ def link(name: str, arguments: Sequence[str], folder: Path, text: str = "") -> b
 
 
 @cache
-def runtime_name() -> str:
+def _gcc_release() -> int:
     version = subprocess.run([*command(), "-dumpversion"], capture_output=True, text=True).stdout
     major = re.match(r"\d+", version)
     if "clang" in toolchain() or not major or int(major[0]) < _OLDEST_GCC:
@@ -133,6 +147,12 @@ def runtime_name() -> str:
             f"your own CUDA on CPU tensors needs g++ {_OLDEST_GCC} or later, and the compiler is "
             f"{toolchain() or command()[0]}: install g++ (`apt install g++`) or set CXX."
         )
+    return int(major[0])
+
+
+@cache
+def runtime_name() -> str:
+    _gcc_release()  # It refuses any other compiler.
     files = [*sorted(_RUNTIME.iterdir()), HEADERS / "emulator/calls.h"]
     texts = (each.read_text(encoding="utf-8") for each in files)
     return f"runtime-{digest(toolchain(), os.uname().machine, *_RUNTIME_FLAGS, *texts)}.so"

@@ -47,6 +47,8 @@ KERNELS_TYPE(__nv_fp8_e5m2, e5m2, 1)
 // A pointer is judged by what it points to, and a pointer to vectors of floats by their elements.
 template <typename T>
 struct Target : Type<T> {};
+template <typename T, decltype(sizeof(0)) SIZE>
+struct Target<T[SIZE]> : Target<T> {};
 #define KERNELS_VECTOR(T, ELEMENT) \
   template <>                      \
   struct Target<T> : Type<ELEMENT> {};

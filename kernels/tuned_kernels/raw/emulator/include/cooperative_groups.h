@@ -21,6 +21,9 @@ class thread_group {
 
 struct thread_block : thread_group {
   static void sync() { __syncthreads(); }
+  static unsigned num_threads() { return thread_group().size(); }
+  static unsigned size() { return num_threads(); }
+  static unsigned thread_rank() { return emulator::thread_rank(); }
   static dim3 group_index() { return blockIdx; }
   static dim3 thread_index() { return threadIdx; }
   static dim3 dim_threads() { return blockDim; }
@@ -141,13 +144,26 @@ inline grid_group this_grid() { return {}; }
 inline thread_block_tile<1> this_thread() { return tiled_partition<1>(thread_block()); }
 inline coalesced_group coalesced_threads() { return coalesced_group(__activemask()); }
 
+// The groups are ranked by their first lanes.
 template <typename Label>
 coalesced_group labeled_partition(const coalesced_group& parent, Label label) {
-  return coalesced_group(__match_any_sync(parent.lanes, label));
+  const unsigned members = __match_any_sync(parent.lanes, label), first = members & -members;
+  const unsigned firsts = __ballot_sync(parent.lanes, first >> emulator::lane() & 1);
+  return coalesced_group(members, __popc(firsts & (first - 1)), __popc(firsts));
 }
 
 inline coalesced_group binary_partition(const coalesced_group& parent, bool side) {
-  return labeled_partition(parent, side);
+  const unsigned members = __match_any_sync(parent.lanes, side);
+  return members == parent.lanes ? coalesced_group(members) : coalesced_group(members, side, 2);
+}
+
+inline coalesced_group labeled_partition(const coalesced_group& parent, bool side) {
+  return binary_partition(parent, side);
+}
+
+template <typename Group, typename Function, typename... Arguments>
+void invoke_one(const Group& group, Function&& function, Arguments&&... arguments) {
+  if (!group.thread_rank()) function(std::forward<Arguments>(arguments)...);
 }
 
 template <typename Group>

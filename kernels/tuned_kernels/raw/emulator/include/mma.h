@@ -22,17 +22,23 @@ struct fragment {
   static constexpr bool IS_ACCUMULATOR = std::is_same_v<Use, accumulator>;
   static constexpr int ROWS = std::is_same_v<Use, matrix_b> ? K : M;
   static constexpr int COLUMNS = std::is_same_v<Use, matrix_a> ? K : N;
-  static constexpr int num_elements = ROWS * COLUMNS / 32, num_storage_elements = num_elements;
+  // An operand of halves has 16 elements in any shape. Those past the distinct ones repeat them.
+  static constexpr int DISTINCT = ROWS * COLUMNS / 32;
+  static constexpr int num_elements = !IS_ACCUMULATOR && std::is_same_v<T, half> ? 16 : DISTINCT;
+  static constexpr int num_storage_elements = num_elements;
   using element_type = T;
   using storage_element_type = std::conditional_t<IS_TF32, float, T>;
 
   storage_element_type x[num_elements];
 
   // Where a lane's element lies in the matrix, counted by rows. CUDA does not specify this, but
-  // kernels that count on it mean the 16 x 16 accumulator of sm_80 and later.
+  // kernels that count on it mean the 16 x 16 fragments of sm_80 and later, as mma.m16n8k16 has
+  // them.
   static int place(int lane, int n) {
-    if (!IS_ACCUMULATOR || ROWS != 16) return lane * num_elements + n;
-    return (lane / 4 + n / 2 % 2 * 8) * 16 + lane % 4 * 2 + n % 2 + n / 4 * 8;
+    if (M != 16 || !(IS_ACCUMULATOR || sizeof x[0] == 2)) return lane * DISTINCT + n;
+    const int group = lane / 4, pair = lane % 4 * 2 + n % 2;
+    if (std::is_same_v<Use, matrix_b>) return (pair + n / 2 % 2 * 8) * 16 + group + n / 4 * 8;
+    return (group + n / 2 % 2 * 8) * 16 + pair + n / 4 * 8;
   }
 
   // Calls `visit(element, offset in memory)` for each of this lane's elements.
@@ -43,10 +49,11 @@ struct fragment {
       emulator_fail("gives wmma a leading dimension that is not a multiple of 16 bytes");
     }
     __syncwarp();
-    for (int n = 0; n < num_elements; ++n) {
+    for (int n = 0; n < DISTINCT; ++n) {
       const long at = place(emulator::lane(), n), row = at / COLUMNS, column = at % COLUMNS;
       visit(x[n], by_rows ? row * stride + column : column * stride + row);
     }
+    for (int n = DISTINCT; n < num_elements; ++n) x[n] = x[n - DISTINCT];
     __syncwarp();
   }
 
@@ -55,7 +62,7 @@ struct fragment {
     const emulator::Gathered<fragment> all(emulator::Collective::matrix, ~0u, *this);
     if (all.members != ~0u) emulator_fail("calls mma_sync without all 32 lanes of its warp");
     for (int lane = 0; lane < 32; ++lane) {
-      for (int n = 0; n < num_elements; ++n) matrix[place(lane, n)] = read(all.values[lane].x[n]);
+      for (int n = 0; n < DISTINCT; ++n) matrix[place(lane, n)] = read(all.values[lane].x[n]);
     }
   }
 

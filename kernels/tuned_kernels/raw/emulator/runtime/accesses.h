@@ -9,7 +9,6 @@ constexpr int POISON = 0xff;
 // A thread that has read a flag so often lets the others run.
 constexpr unsigned POLLS_PER_TURN = 64;
 
-long fuel;  // Reads until Python gets its turn, so that Ctrl-C stops a kernel that never ends.
 unsigned long turns_without_progress;
 
 void start_using(SharedBuffer& buffer, Site site) {
@@ -42,17 +41,17 @@ SharedBuffer* unused_buffer_at(const char* address, unsigned long bytes) {
 
 void check_off_stack(char* address, unsigned long bytes, Use use, const void* caller) {
   if (!thread || !bytes) return;
-  const Kernel& kernel = *launch.kernel;
   const Site site = site_of(caller);
   thread->is_returning = false;
-  if (use == Use::read) {
-    if (--fuel < 0) suspend(State::ready, site);
-  } else {
+  if (--fuel < 0) suspend(State::ready, site);
+  if (use != Use::read) {
     settle_write();
     turns_without_progress *= use != Use::write;
   }
-  // The kernel's constants and `__device__` variables.
-  if (address >= kernel.library_begin && address + bytes <= kernel.library_end) return;
+  if (variables.holds(address, bytes)) {
+    if (use != Use::read) save_variables(address, bytes);
+    return check_global(variables, address, bytes, use, site);
+  }
   for (unsigned number = 0; number < used_buffers.size(); ++number) {
     if (used_buffers[number]->holds(address, bytes)) {
       return check_shared(number, address, bytes, use, site);

@@ -3,9 +3,11 @@
 #pragma once
 
 #include <string.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <deque>
+#include <map>
 #include <memory>
 
 #include "fibers.h"
@@ -29,13 +31,22 @@ struct Buffer {
   }
 
   unsigned long distance(const char* address) const {
-    return address < begin ? begin - address : std::max(address - begin - long(bytes), 0l);
+    const auto at = (unsigned long)address, first = (unsigned long)begin;
+    return at < first ? first - at : at - std::min(at, first + bytes);
   }
 };
 
 struct LastWrite {
   Access access;
   unsigned long block;
+};
+
+// The latest read of an element that another thread could be writing.
+struct StaleRead {
+  const Thread* reader;
+  unsigned long reader_block;
+  const char* address;
+  LastWrite write;
 };
 
 // The addresses from the first that was touched to the last.
@@ -54,9 +65,15 @@ struct GlobalBuffer : Buffer {
   unsigned long item_bytes;
   Touched read, written;
   LastWrite* writes;  // One for each element, once any is written.
+  StaleRead stale_read;
 
   unsigned long mapping_bytes() const { return bytes + 2 * FAR + 4096; }
   unsigned long writes_bytes() const { return (bytes / item_bytes + 1) * sizeof(LastWrite); }
+
+  void forget_writes() {
+    if (writes) munmap(writes, writes_bytes());
+    writes = nullptr, stale_read = {};
+  }
 };
 
 struct SharedBuffer : Buffer {
@@ -64,7 +81,9 @@ struct SharedBuffer : Buffer {
 };
 
 std::vector<GlobalBuffer> global_buffers;
-std::deque<SharedBuffer> static_buffers;  // Of every kernel that this process has run.
+GlobalBuffer variables;  // The kernel's library, with its constants and `__device__` variables.
+std::map<char*, std::string> variables_before;  // Each page of it that the launch has written.
+std::deque<SharedBuffer> static_buffers;        // Of every kernel that this process has run.
 SharedBuffer dynamic_buffer;
 std::vector<SharedBuffer*> used_buffers;  // The shared ones that this launch has touched.
 
@@ -88,9 +107,18 @@ void release_globals(bool keep_writes) {
       memcpy(each.original + begin, each.begin + begin, end - begin);
     }
     if (each.mapping) munmap(each.mapping, each.mapping_bytes());
-    if (each.writes) munmap(each.writes, each.writes_bytes());
+    each.forget_writes();
   }
   global_buffers.clear();
+  variables.forget_writes();
+  variables_before.clear();
+}
+
+void save_variables(char* address, unsigned long bytes) {
+  constexpr unsigned long PAGE = 4096;
+  for (char* page = (char*)((unsigned long)address & -PAGE); page < address + bytes; page += PAGE) {
+    variables_before.try_emplace(page, page, PAGE);
+  }
 }
 
 char* reserve_shared(unsigned long bytes, unsigned long margin) {
@@ -128,15 +156,41 @@ const char* name_of(const Buffer& buffer) {
   return buffer.name.c_str();
 }
 
+// An unsigned index that went below zero lands 2^32 elements away, and so beyond NEAR.
+const Buffer* underrun_buffer(const char* address) {
+  for (unsigned long item_bytes = 1; item_bytes <= 16; item_bytes *= 2) {
+    for (const SharedBuffer& each : static_buffers) {
+      if (each.distance(address - (item_bytes << 32)) < MOST_STATIC_BYTES) return &each;
+    }
+  }
+  return nullptr;
+}
+
+// Whether the process has memory there, other than a thread's stack.
+bool is_mapped(const char* address) {
+  for (const Fiber* each : every_fiber) {
+    if ((unsigned long)(address - each->stack) < STACK_BYTES) return false;
+  }
+  unsigned char is_resident;
+  return !mincore((void*)((unsigned long)address & -getpagesize()), 1, &is_resident);
+}
+
 [[noreturn]] void fail_out_of_bounds(const char* address, unsigned long bytes, bool is_write,
                                      Site site) {
   const char* verb = is_write ? "writes" : "reads";
   const Name who = name_of(thread->index);
-  if (const Buffer* meant = nearest_buffer(address)) {
+  const Buffer* meant = underrun_buffer(address);
+  if (meant || (meant = nearest_buffer(address))) {
     fail(Fault::memory, site, 0,
          "out of bounds: %s %s %lu bytes at offset %ld of %s, which has %lu bytes%s", who.chars,
          verb, bytes, address - meant->begin, name_of(*meant), meant->bytes,
          meant == &dynamic_buffer ? " by shared_mem=" : "");
+  }
+  if (launch.may_hide_tensors && is_mapped(address)) {
+    fail(Fault::not_emulated, site, 0,
+         "%s %s through an address that no pointer parameter gave, as one in a struct or an "
+         "integer. Pass that tensor to a pointer parameter, and use that",
+         who.chars, verb);
   }
   fail(Fault::memory, site, 0, "out of bounds: %s %s %lu bytes %s", who.chars, verb, bytes,
        (unsigned long)address < FAR ? "through a null pointer, as None or an empty tensor gives"

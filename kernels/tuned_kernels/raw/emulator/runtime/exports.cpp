@@ -3,8 +3,8 @@
 #include <assert.h>
 #include <printf.h>
 
+#include "absent_lanes.h"
 #include "floats.h"
-#include "grid.h"
 
 using namespace emulator;
 
@@ -26,13 +26,13 @@ const Touched* emulator_touched(unsigned number) { return &global_buffers[number
 
 void emulator_start(const Configuration* configuration) { start_launch(*configuration); }
 
-bool emulator_run() { return _setjmp(abandon) ? false : run_for_a_while(); }
+bool emulator_run() { return _setjmp(abandon) ? false : run_for_a_while() || run_again(); }
 
 const Report* emulator_report() { return &report; }
 
 const char* emulator_printed() { return printed.c_str(); }
 
-void emulator_end(bool keep_writes) { end_launch(keep_writes); }
+void emulator_end(bool keep_writes) { end_launch(keep_writes), forget_absent_lanes(); }
 
 // What a kernel calls.
 
@@ -61,6 +61,8 @@ unsigned emulator_gather(Collective kind, unsigned mask, const void* own, unsign
   suspend(State::at_collective, HERE);
   return thread->mask;
 }
+
+void emulator_took_absent_lane(unsigned lane) { note_absent_lane(lane, HERE); }
 
 unsigned emulator_active_lanes() {
   suspend(State::at_activemask, HERE);
@@ -171,6 +173,23 @@ void* __wrap_memset(void* to, int value, unsigned long bytes) {
   check(to, bytes, Use::write, CALLER);
   return memset(to, value, bytes);
 }
+
+// A launch keeps only the stores that it saw, and the C library's own are not instrumented. Its
+// fmax and fmin take either of two zeros, where a GPU puts +0 above -0.
+#define MATH_FUNCTIONS(T, SUFFIX)                                                               \
+  T __wrap_modf##SUFFIX(T x, T* whole) {                                                        \
+    return check(whole, sizeof *whole, Use::write, CALLER), modf(x, whole);                     \
+  }                                                                                             \
+  T __wrap_frexp##SUFFIX(T x, int* exponent) {                                                  \
+    return check(exponent, sizeof *exponent, Use::write, CALLER), frexp(x, exponent);           \
+  }                                                                                             \
+  T __wrap_remquo##SUFFIX(T x, T y, int* quotient) {                                            \
+    return check(quotient, sizeof *quotient, Use::write, CALLER), remquo(x, y, quotient);       \
+  }                                                                                             \
+  T __wrap_fmax##SUFFIX(T a, T b) { return a != a || a < b || (a == b && signbit(a)) ? b : a; } \
+  T __wrap_fmin##SUFFIX(T a, T b) { return a != a || a > b || (a == b && signbit(b)) ? b : a; }
+MATH_FUNCTIONS(float, f)
+MATH_FUNCTIONS(double, )
 
 // -fsanitize=thread calls these before each access.
 

@@ -20,6 +20,7 @@ struct Fiber {
 std::vector<Fiber*> every_fiber, idle_fibers;
 jmp_buf scheduler;
 char* running_stack;
+long fuel;  // Steps until Python gets its turn, so that Ctrl-C stops a kernel that never ends.
 
 // Memory that costs nothing until it is touched.
 char* reserve(unsigned long bytes, int protection = PROT_READ | PROT_WRITE) {
@@ -70,6 +71,7 @@ void run(Thread& next) {
 
 void suspend(State state, Site site) {
   settle_write();
+  fuel -= 32;  // A switch takes as long as many accesses.
   thread->state = state;
   thread->site = site;
   thread->is_returning = false;

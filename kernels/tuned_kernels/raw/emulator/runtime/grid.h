@@ -31,7 +31,6 @@ void switch_to(Resident& next) {
   block = &next;
   shadows = &next.shadows;
   emulator_position.block = next.position;
-  stale_read = {};
   for (unsigned n = 0; n < used_buffers.size(); ++n) {
     const SharedBuffer& buffer = *used_buffers[n];
     if (n < next.shadows.size() && !next.shadows[n].saved.empty()) {
@@ -113,20 +112,27 @@ void start_launch(const Configuration& configuration) {
   launch = configuration;
   emulator_position = {{}, {}, launch.threads, launch.blocks};
   dynamic_buffer = {{"", dynamic_memory(), launch.dynamic_bytes, FAR}, Padding::none};
+  char* const library = launch.kernel->library_begin;
+  variables.begin = library, variables.bytes = launch.kernel->library_end - library;
+  variables.item_bytes = 1;
 }
 
-// Whether or not it ran to its end.
-void end_launch(bool keep_writes) {
-  release_globals(keep_writes);
+void forget_threads() {
   residents.clear();
   spare.reset();
   used_buffers.clear();
   printed.clear();
   idle_fibers = every_fiber;
   block = nullptr, thread = nullptr;
-  report = {}, suspect = {}, stale_read = {};
+  report = {}, suspect = {};
   unwritten_address = nullptr, has_fenced = false;
   started = last_epoch = grid_barrier_epoch = 0;
+}
+
+// Whether or not it ran to its end.
+void end_launch(bool keep_writes) {
+  release_globals(keep_writes);
+  forget_threads();
 }
 
 }  // namespace emulator

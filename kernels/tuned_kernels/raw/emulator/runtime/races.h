@@ -174,11 +174,6 @@ void check_shared(unsigned number, char* address, unsigned long bytes, Use use, 
 // orders its accesses by a protocol of its own.
 bool has_fenced;
 unsigned grid_barrier_epoch;
-struct {
-  const Thread* reader;
-  const char* address;
-  LastWrite write;
-} stale_read;
 
 void check_global(GlobalBuffer& buffer, char* address, unsigned long bytes, Use use, Site site) {
   const unsigned long offset = address - buffer.begin;
@@ -191,21 +186,26 @@ void check_global(GlobalBuffer& buffer, char* address, unsigned long bytes, Use 
   }
   if (!buffer.writes) return;
   LastWrite& last = buffer.writes[offset / buffer.item_bytes];
+  StaleRead& stale_read = buffer.stale_read;
   if (use == Use::read) {
     const bool is_ordered = last.access.epoch <= grid_barrier_epoch ||
                             (last.block == block->number && precedes(last.access));
-    if (!is_ordered && !thread->has_used_atomics) stale_read = {thread, address, last};
+    if (!is_ordered && !thread->has_used_atomics)
+      stale_read = {thread, block->number, address, last};
     return;
   }
-  if (stale_read.reader == thread && stale_read.address == address) {
+  if (stale_read.address == address && stale_read.reader == thread &&
+      stale_read.reader_block == block->number) {
     const auto& [earlier, earlier_block] = stale_read.write;
     suspect_write(address, bytes, [&] {
-      note(
-          Fault::race, earlier.site, site,
-          "race in global memory: %s writes offset %lu of %s, and %s reads and changes it, with no "
-          "barrier between them and no atomic",
-          name_of(earlier.thread, earlier_block).chars, offset, buffer.name.c_str(),
-          name_of(thread->index).chars);
+      const std::string what = &buffer == &variables
+                                   ? "a __device__ variable"
+                                   : "offset " + std::to_string(offset) + " of " + buffer.name;
+      note(Fault::race, earlier.site, site,
+           "race in global memory: %s writes %s, and %s reads and changes it, with no "
+           "barrier between them and no atomic",
+           name_of(earlier.thread, earlier_block).chars, what.c_str(),
+           name_of(thread->index).chars);
     });
   }
   last = {this_access(site, use), block->number};

@@ -19,13 +19,14 @@ constexpr unsigned WARP = 32;
 // A place in the kernel's code, as an offset in its library. Python finds its line.
 using Site = unsigned;
 
-// As `launch.py` declares them.
+// As `launching.py` declares them.
 struct Configuration {
   const Kernel* kernel;
   void* const* parameters;
   uint3 blocks, threads;
   unsigned dynamic_bytes, most_shared_bytes, most_resident_blocks;
   bool is_cooperative, is_reversed;
+  bool may_hide_tensors;  // As by an address in a struct.
 };
 
 enum class Fault { none, memory, race, deadlock, trap, too_large, not_emulated };

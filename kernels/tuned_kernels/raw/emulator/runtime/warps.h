@@ -8,6 +8,7 @@ namespace emulator {
 constexpr unsigned MOST_GATHERED_BYTES = 128;
 
 unsigned last_epoch;
+int absent_byte = POISON;
 
 unsigned long nth(unsigned long n, unsigned long count) {
   return launch.is_reversed ? count - 1 - n : n;
@@ -45,7 +46,7 @@ struct Warp {
   void complete_collective(unsigned members, unsigned bytes, bool orders_writes) const {
     char gathered[WARP * MOST_GATHERED_BYTES];
     unsigned clock[WARP] = {}, visible[WARP] = {};
-    memset(gathered, POISON, WARP * bytes);  // What an absent lane gives is undefined.
+    memset(gathered, absent_byte, WARP * bytes);  // What an absent lane gives is undefined.
     visit(members, [&](const Thread& each) {
       memcpy(gathered + each.lane() * bytes, each.own, bytes);
       for (unsigned n = 0; n < WARP; ++n) clock[n] = std::max(clock[n], each.clock[n]);

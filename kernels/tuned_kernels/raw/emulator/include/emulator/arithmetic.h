@@ -11,8 +11,8 @@ To bits_as(From from) {
 
 inline float flushed(float x) { return fabsf(x) < __FLT_MIN__ ? copysignf(0, x) : x; }
 
-// As fmax, but +0 is above -0.
-inline double larger(double a, double b) { return a == b ? (signbit(a) ? b : a) : fmax(a, b); }
+// A GPU goes by the logarithm, so a negative base gives NaN.
+inline float fast_power(float x, float y) { return exp2(y * log2(double(x))); }
 
 // By Newton's method, on erfc in the tails so that they keep their digits.
 inline double inverse_erf(double x) {
@@ -58,7 +58,7 @@ inline double sine_of_half_turns(double x) {
 #define __cosf cosf
 #define __tanf tanf
 #define __tanhf tanhf
-#define __powf powf
+#define __powf emulator::fast_power
 #define __sincosf emulated_sincos
 #define sincosf emulated_sincos
 #define sincos emulated_sincos
@@ -200,6 +200,12 @@ inline unsigned __umul24(unsigned a, unsigned b) { return (a & 0xffffff) * (b & 
 inline int __mul24(unsigned a, unsigned b) { return (int(a << 8) >> 8) * (int(b << 8) >> 8); }
 inline unsigned __sad(int a, int b, unsigned c) { return max(a, b) - min(a, b) + c; }
 inline unsigned __usad(unsigned a, unsigned b, unsigned c) { return max(a, b) - min(a, b) + c; }
+
+// The means of two integers. Without its own overload, __hadd would add them as halves.
+inline int __hadd(int a, int b) { return (long(a) + b) >> 1; }
+inline int __rhadd(int a, int b) { return (long(a) + b + 1) >> 1; }
+inline unsigned __uhadd(unsigned a, unsigned b) { return (long(a) + b) >> 1; }
+inline unsigned __urhadd(unsigned a, unsigned b) { return (long(a) + b + 1) >> 1; }
 
 inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) {
   return ((unsigned long long)high << 32 | low) << (shift % 32) >> 32;

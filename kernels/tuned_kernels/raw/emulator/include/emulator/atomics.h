@@ -64,6 +64,18 @@ EMULATOR_ATOMIC(atomicDec, unsigned, update, old == 0 || old > value ? value : o
 #undef COMPARE_AND_SWAP
 #undef COMPARE_AND_SWAP_NAMED
 
+#if __CUDA_ARCH__ >= 900
+// Each element is atomic by itself, as on a GPU.
+inline float2 atomicAdd(float2* address, float2 value) {
+  return {atomicAdd(&address->x, value.x), atomicAdd(&address->y, value.y)};
+}
+
+inline float4 atomicAdd(float4* address, float4 value) {
+  return {atomicAdd(&address->x, value.x), atomicAdd(&address->y, value.y),
+          atomicAdd(&address->z, value.z), atomicAdd(&address->w, value.w)};
+}
+#endif
+
 inline void __threadfence_block() { emulator_fence(); }
 inline void __threadfence() { emulator_fence(); }
 inline void __threadfence_system() { emulator_fence(); }

@@ -48,6 +48,8 @@ void emulator_grid_barrier();
 // lanes that took part, which leaves out those that have ended.
 unsigned emulator_gather(emulator::Collective kind, unsigned mask, const void* own, unsigned bytes,
                          void* all);
+// The thread has taken the value of a lane that was not among those.
+void emulator_took_absent_lane(unsigned lane);
 unsigned emulator_active_lanes();
 // The thread has reached a `return;`.
 void emulator_returning();

@@ -51,7 +51,10 @@ T shuffle(unsigned mask, T value, long source, int width, bool may_look_back = f
   }
   const long first = lane() & -width;
   const bool is_inside = (source >= first || may_look_back) && source < first + width;
-  return Gathered<T>(Collective::shuffle, mask, value).values[is_inside ? source : lane()];
+  const unsigned from = is_inside ? source : lane();
+  const Gathered<T> all(Collective::shuffle, mask, value);
+  if (!(all.members >> from & 1)) emulator_took_absent_lane(from);
+  return all.values[from];
 }
 
 template <typename T>

@@ -117,6 +117,7 @@ FUNCTION(log10)
 FUNCTION(sin)
 FUNCTION(cos)
 FUNCTION(tanh)
+UNARY(htanh_approx, h2tanh_approx, tanh(x))
 UNARY(hrcp, h2rcp, 1 / x)
 UNARY(__habs, __habs2, fabs(x))
 UNARY(__hneg, __hneg2, -x)
@@ -128,30 +129,19 @@ UNARY(__hneg, __hneg2, -x)
   inline PAIR __h##NAME##2##SUFFIX(PAIR a, PAIR b) {                   \
     return {__h##NAME##SUFFIX(a.x, b.x), __h##NAME##SUFFIX(a.y, b.y)}; \
   }
-#define OPERATOR(NAME, SIGN)                                                 \
-  BINARY(NAME, , a SIGN b)                                                   \
-  BINARY(NAME, _rn, a SIGN b)                                                \
-  BINARY(NAME, _sat, __saturatef(HALF(a SIGN b)))                            \
-  inline HALF operator SIGN(HALF a, HALF b) { return __h##NAME(a, b); }      \
-  inline PAIR operator SIGN(PAIR a, PAIR b) { return __h##NAME##2(a, b); }   \
-  inline HALF& operator SIGN## = (HALF & a, HALF b) { return a = a SIGN b; } \
-  inline PAIR& operator SIGN## = (PAIR & a, PAIR b) { return a = a SIGN b; }
-OPERATOR(add, +)
-OPERATOR(sub, -)
-OPERATOR(mul, *)
-OPERATOR(div, /)
-BINARY(max, , emulator::larger(a, b))
-BINARY(min, , -emulator::larger(-a, -b))
-BINARY(max, _nan, a != a || b != b ? NAN : emulator::larger(a, b))
-BINARY(min, _nan, a != a || b != b ? NAN : -emulator::larger(-a, -b))
-inline PAIR __h2div(PAIR a, PAIR b) { return a / b; }
-inline HALF operator-(HALF x) { return __hneg(x); }
-inline PAIR operator-(PAIR x) { return __hneg2(x); }
-inline HALF operator+(HALF x) { return x; }
-inline HALF& operator++(HALF& x) { return x += 1; }
-inline HALF& operator--(HALF& x) { return x -= 1; }
-inline HALF operator++(HALF& x, int) { return std::exchange(x, x + HALF(1)); }
-inline HALF operator--(HALF& x, int) { return std::exchange(x, x - HALF(1)); }
+#define ARITHMETIC(NAME, SIGN) \
+  BINARY(NAME, , a SIGN b)     \
+  BINARY(NAME, _rn, a SIGN b)  \
+  BINARY(NAME, _sat, __saturatef(HALF(a SIGN b)))
+ARITHMETIC(add, +)
+ARITHMETIC(sub, -)
+ARITHMETIC(mul, *)
+ARITHMETIC(div, /)
+BINARY(max, , fmax(a, b))
+BINARY(min, , fmin(a, b))
+BINARY(max, _nan, a != a || b != b ? NAN : fmax(a, b))
+BINARY(min, _nan, a != a || b != b ? NAN : fmin(a, b))
+inline PAIR __h2div(PAIR a, PAIR b) { return __hdiv2(a, b); }
 
 #define FUSED(SUFFIX, RESULT)                                              \
   inline HALF __hfma##SUFFIX(HALF a, HALF b, HALF c) {                     \
@@ -166,33 +156,66 @@ FUSED(_sat, __saturatef(x))
 FUSED(_relu, x < 0 ? 0 : x)
 
 inline bool __hisnan(HALF x) { return isnan(float(x)); }
+inline PAIR __hisnan2(PAIR pair) { return {__hisnan(pair.x), __hisnan(pair.y)}; }
 inline int __hisinf(HALF x) { return isinf(float(x)) ? (float(x) < 0 ? -1 : 1) : 0; }
 
-#define TEST(NAME, RESULT)                                                                        \
-  inline bool __h##NAME(HALF a, HALF b) { return RESULT; }                                        \
-  inline PAIR __h##NAME##2(PAIR a, PAIR b) { return {__h##NAME(a.x, b.x), __h##NAME(a.y, b.y)}; } \
-  inline bool __hb##NAME##2(PAIR a, PAIR b) { return __h##NAME(a.x, b.x) && __h##NAME(a.y, b.y); }
+#define TEST(NAME, RESULT)                                                                         \
+  inline bool __h##NAME(HALF a, HALF b) { return RESULT; }                                         \
+  inline PAIR __h##NAME##2(PAIR a, PAIR b) { return {__h##NAME(a.x, b.x), __h##NAME(a.y, b.y)}; }  \
+  inline bool __hb##NAME##2(PAIR a, PAIR b) { return __h##NAME(a.x, b.x) && __h##NAME(a.y, b.y); } \
+  inline unsigned __h##NAME##2_mask(PAIR a, PAIR b) {                                              \
+    return __h##NAME(a.x, b.x) * 0xffffu | __h##NAME(a.y, b.y) * 0xffff0000u;                      \
+  }
 // With a NaN, each is false, and true with the suffix u.
-#define COMPARISON(NAME, SIGN)                                        \
-  TEST(NAME, !__hisnan(a) && !__hisnan(b) && float(a) SIGN float(b))  \
-  TEST(NAME##u, __hisnan(a) || __hisnan(b) || float(a) SIGN float(b)) \
-  inline bool operator SIGN(HALF a, HALF b) { return float(a) SIGN float(b); }
+#define COMPARISON(NAME, SIGN)                                       \
+  TEST(NAME, !__hisnan(a) && !__hisnan(b) && float(a) SIGN float(b)) \
+  TEST(NAME##u, __hisnan(a) || __hisnan(b) || float(a) SIGN float(b))
 COMPARISON(eq, ==)
 COMPARISON(ne, !=)
 COMPARISON(lt, <)
 COMPARISON(le, <=)
 COMPARISON(gt, >)
 COMPARISON(ge, >=)
-inline bool operator==(PAIR a, PAIR b) { return __hbeq2(a, b); }
-inline bool operator!=(PAIR a, PAIR b) { return __hbneu2(a, b); }
 
-EMULATOR_ATOMIC(atomicAdd, HALF, update, old + value)
-EMULATOR_ATOMIC(atomicAdd, PAIR, update, old + value)
+#define OPERATOR(T, SIGN, NAME)                           \
+  inline T operator SIGN(T a, T b) { return NAME(a, b); } \
+  inline T& operator SIGN## = (T & a, T b) { return a = NAME(a, b); }
+// END ends the names of T's functions, and ALL starts those of its comparisons.
+#define OPERATORS(T, END, ALL, ONE)                                    \
+  OPERATOR(T, +, __hadd##END)                                          \
+  OPERATOR(T, -, __hsub##END)                                          \
+  OPERATOR(T, *, __hmul##END)                                          \
+  OPERATOR(T, /, __hdiv##END)                                          \
+  inline T operator-(T x) { return __hneg##END(x); }                   \
+  inline T operator+(T x) { return x; }                                \
+  inline T& operator++(T& x) { return x += ONE; }                      \
+  inline T& operator--(T& x) { return x -= ONE; }                      \
+  inline T operator++(T& x, int) { return std::exchange(x, x + ONE); } \
+  inline T operator--(T& x, int) { return std::exchange(x, x - ONE); } \
+  inline bool operator==(T a, T b) { return ALL##eq##END(a, b); }      \
+  inline bool operator!=(T a, T b) { return ALL##neu##END(a, b); }     \
+  inline bool operator<(T a, T b) { return ALL##lt##END(a, b); }       \
+  inline bool operator<=(T a, T b) { return ALL##le##END(a, b); }      \
+  inline bool operator>(T a, T b) { return ALL##gt##END(a, b); }       \
+  inline bool operator>=(T a, T b) { return ALL##ge##END(a, b); }
+#ifndef NO_OPERATORS
+OPERATORS(HALF, , __h, HALF(1))
+#endif
+#ifndef NO_PAIR_OPERATORS
+OPERATORS(PAIR, 2, __hb, PAIR(1, 1))
+#endif
 
+EMULATOR_ATOMIC(atomicAdd, HALF, update, __hadd(old, value))
+EMULATOR_ATOMIC(atomicAdd, PAIR, update, __hadd2(old, value))
+
+#undef NO_PAIR_OPERATORS
+#undef NO_OPERATORS
+#undef OPERATORS
+#undef OPERATOR
 #undef COMPARISON
 #undef TEST
 #undef FUSED
-#undef OPERATOR
+#undef ARITHMETIC
 #undef BINARY
 #undef FUNCTION
 #undef UNARY

@@ -2,13 +2,21 @@
 // and `asm`, which no macro could.
 #pragma once
 
+#include <string.h>
+
+#ifdef __CUDACC_RTC__
+// std::copy and std::fill use these, and the compiler would expand them to unchecked stores.
+#define __builtin_memcpy memcpy
+#define __builtin_memmove memcpy
+#define __builtin_memset memset
+#endif
+
 #include <assert.h>
 #include <limits.h>
 #include <math.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include <type_traits>
 #include <utility>
@@ -100,8 +108,9 @@ Declared& static_shared(const char* name) {
   return *(Declared*)emulator_static_shared(name, sizeof(Declared), padding_of<Declared>());
 }
 
+// Unchecked, as `dynamic_array` is no variable of the kernel's.
 template <typename Declared>
-Declared& dynamic_shared(const char* name) {
+__attribute__((no_sanitize("thread"))) Declared& dynamic_shared(const char* name) {
   const Padding own = padding_of<Declared>();
   dynamic_array = {name, own > dynamic_array.padding ? own : dynamic_array.padding};
   return *(Declared*)emulator_dynamic_shared();
