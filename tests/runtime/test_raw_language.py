@@ -495,3 +495,18 @@ def test_any_text_is_rewritten_with_its_lines_in_place():
         for rewritten in (Rewritten, RewrittenExtension):
             assert rewritten(f'# 1 "k.cu"\n{text}').text.count("\n") == text.count("\n") + 2
         assert len(parameters_of(Source(text, "k", ()), [1028])) == 1
+
+
+@pytest.mark.slow
+def test_a_launch_runs_between_the_graphs_of_torch_compile():
+    kernel = kernels.RawKernel(SLIPS, "k")
+
+    def launcher(x):
+        kernel(1, 8, (7, out := x * 2, len(x)))
+        return out + 1
+
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match=r"unless its launcher is under @kernels\.tunable"):
+        torch.compile(launcher, backend="aot_eager", fullgraph=True)(torch.ones(2))
+    compiled = torch.compile(launcher, backend="aot_eager", dynamic=True)
+    assert compiled(torch.ones(3)).tolist() == [0, 4, 3]

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tuned_kernels.raw import gpu
 from tuned_kernels.raw.emulator import kernels as emulated
@@ -92,6 +93,10 @@ class RawKernel:
             args: A tensor, a CuPy array or None for each pointer, and a number for each number.
             shared_mem: The bytes of dynamic shared memory for each block.
         """
+        if is_dynamo_compiling():
+            from tuned_kernels.raw.dynamo import between_graphs
+
+            return between_graphs(self, grid, block, args, shared_mem)
         if not isinstance(args, list | tuple):
             raise TypeError(
                 f"{self.name}: args must be a tuple of the kernel's arguments, not a "
@@ -105,6 +110,7 @@ class RawKernel:
         arguments = bind(self.name, loaded.parameters, args)
         if all(launch.grid):
             loaded.run(launch, arguments)
+        return None
 
     def compile(self, *, device: str | torch.device | None = None) -> None:
         """Compiles the kernel now, for the GPU if there is one, or else for the emulator."""
