@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 
+import numpy
 import pytest
 import torch
 from stored import winner_for
@@ -169,3 +170,32 @@ def test_a_tunable_loads_neither_triton_nor_the_tuner():
 def test_a_bad_space_or_constraint_is_refused(space, where, message):
     with pytest.raises((TypeError, ValueError), match=message):
         tunable(space, where, lambda x, *, bm, bn: x)
+
+
+def test_values_may_come_from_numpy_or_in_a_set():
+    function = tunable({"block": 2 ** numpy.arange(5, 7), "mode": set("dcbae")})
+    assert repr(function(X)) == "{'block': 32, 'mode': 'a'}"
+    assert repr(tunable([{"scale": numpy.float32(0.5)}])(X)) == "{'scale': 0.5}"
+
+
+def test_arguments_may_follow_a_tuned_parameter():
+    def launcher(x, block=0, scale=1.0, shift=0.0):
+        return block, scale, shift
+
+    function = tunable({"block": [8, 16]}, launcher=launcher)
+    assert function(X, 2.0, shift=3.0) == (8, 2.0, 3.0)
+    assert function(X, 2.0, 3.0, block=16) == (16, 2.0, 3.0)
+    with pytest.raises(TypeError, match=r"launcher: too many .* \(x, scale, shift\).* \(block\)"):
+        function(X, 2.0, 3.0, 16)
+
+
+def test_a_launcher_under_another_decorator_goes_by_its_own_source():
+    def in_a_notebook(body):
+        cell = {"__name__": "__main__"}
+        exec(f"def launcher(x, block): return {body}", cell)
+        return tunable({"block": [8]}, launcher=torch.no_grad()(cell["launcher"])).launcher
+
+    assert in_a_notebook("x").home == "__main__"
+    assert in_a_notebook("x").fingerprint == in_a_notebook("x").fingerprint
+    assert in_a_notebook("x").fingerprint != in_a_notebook("-x").fingerprint
+    assert tunable({"a": [1]}, launcher=torch.no_grad()(lambda x, a: x)).home == "test_spaces"

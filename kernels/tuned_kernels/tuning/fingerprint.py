@@ -32,6 +32,7 @@ from tuned_kernels.tuning.user_source import (
     is_at_a_prompt,
     is_users,
     names_read,
+    undecorated,
 )
 
 _SCALARS = (int, float, complex, str, bytes, type(None), torch.dtype)
@@ -42,7 +43,7 @@ _WHERE_IT_RUNS = {"__name__", "__file__", "__package__", "__spec__", "__builtins
 
 def fingerprint(function: FunctionType, claims: Mapping[str, object]) -> str:
     """Comments, the function's own decorators and the names of files do not count."""
-    reader = _Reader(function)
+    reader = _Reader(undecorated(function))
     stated = (part for name in sorted(claims) for part in (name, *reader.claim(claims[name])))
     return digest(*reader.function(function), *stated)[:16]
 

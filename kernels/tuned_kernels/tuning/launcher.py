@@ -6,7 +6,7 @@ import inspect
 import shlex
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from types import FunctionType
@@ -26,7 +26,7 @@ from tuned_kernels.tuning.launcher_keys import Arguments, tensors_in
 from tuned_kernels.tuning.only import Only
 from tuned_kernels.tuning.recording import outline
 from tuned_kernels.tuning.space import Space
-from tuned_kernels.tuning.user_source import is_at_a_prompt
+from tuned_kernels.tuning.user_source import is_at_a_prompt, undecorated
 from tuning_db.lookup import DatabaseWarning
 
 _OF_ARGUMENTS = ("inputs", "example", "sizes")
@@ -69,10 +69,10 @@ class Launcher(Op[Arguments]):
         self._only = Only(claims["only"]) if "only" in claims else None
         self._has_warned = False
         self.name = self.operation = function.__name__
-        source = Path(function.__code__.co_filename)
+        self._file = source = Path(undecorated(function).__code__.co_filename)
         # The file's name is the same whether it is imported or run as a script.
         self.home = source.parent.name if source.stem == "__init__" else source.stem
-        if is_at_a_prompt(function):
+        if is_at_a_prompt(undecorated(function)):
             self.home = "__main__"  # A notebook's cell has another name each time that it runs.
         self.key_prefix = f"launcher/1 {self.home}.{self.name}"
         self.variants = {_Settings.name: _Settings(space, source)}
@@ -81,6 +81,7 @@ class Launcher(Op[Arguments]):
         signature = inspect.signature(function)
         kept = [each for each in signature.parameters.values() if each.name not in space.values]
         self.signature = signature.replace(parameters=[p for p in kept if p.kind != p.VAR_KEYWORD])
+        self.call = _closing_gaps(function, signature, space.values)
 
     @property
     def toolchain(self) -> str:
@@ -114,13 +115,19 @@ class Launcher(Op[Arguments]):
             warnings.warn(
                 f"{self.name} has stored winners that never met the checker's cases, so they are "
                 "not used. To check them and use them again, run: python -m tuner --refresh "
-                f"--target {shlex.quote(self.function.__code__.co_filename)}",
+                f"--target {shlex.quote(str(self._file))}",
                 DatabaseWarning,
                 stacklevel=1,
             )
 
     def bound(self, args: Sequence[Any], options: Sequence[Any]) -> inspect.BoundArguments:
-        bound = self.signature.bind(*args, **dict(options))
+        try:
+            bound = self.signature.bind(*args, **dict(options))
+        except TypeError as error:
+            raise TypeError(
+                f"{self.name}: {error}. It takes ({', '.join(self.signature.parameters)}), and "
+                f"only by name its tuned parameters ({', '.join(self.space.values)})."
+            ) from None
         bound.apply_defaults()
         return bound
 
@@ -162,7 +169,7 @@ class Launcher(Op[Arguments]):
     def run_with_settings(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A call that skips the database, and may give some of the tuned parameters itself."""
         given = {name: value for name, value in kwargs.items() if name in self.space.values}
-        return self.function(*args, **{**self.space.completed(given), **kwargs})
+        return self.call(*args, **{**self.space.completed(given), **kwargs})
 
     def forget_plans(self) -> None:
         self._functions.clear()
@@ -188,7 +195,7 @@ class _LauncherPlan(Plan):
     def __init__(self, call: Call, choice: Choice) -> None:
         assert isinstance(call.op, Launcher)
         self.choice, self.launches = choice, ()
-        self._function, self._space = call.op.function, call.op.space
+        self._function, self._space = call.op.call, call.op.space
 
     @cached_property
     def run(self) -> PlanFunction:
@@ -202,6 +209,22 @@ class _LauncherPlan(Plan):
             return self._function(*args, **dict(options), **self._space.default)
 
         return run
+
+
+def _closing_gaps(
+    function: FunctionType, signature: inspect.Signature, tuned: Container[str]
+) -> Callable[..., Any]:
+    """Callers leave the tuned parameters out, so the arguments after one must go by name."""
+    placed = [n for n, p in signature.parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    gap = next((at for at, name in enumerate(placed) if name in tuned), len(placed))
+    if not (later := [name for name in placed[gap:] if name not in tuned]):
+        return function
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        named = dict(zip(later, args[gap:], strict=False))
+        return function(*args[:gap], *args[gap + len(later) :], **named, **kwargs)
+
+    return call
 
 
 def _outlined(claims: Mapping[str, Any]) -> dict[str, Any]:

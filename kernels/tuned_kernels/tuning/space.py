@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from functools import cached_property
 from itertools import count, islice
 from typing import Any, NamedTuple
+
+import numpy
 
 from tuned_kernels.runtime import sources
 from tuned_kernels.runtime.variant import in_lists, spelling
@@ -187,7 +189,9 @@ def checked_space(space: object) -> Stated:
 def _checked_values(name: str, values: object) -> tuple[Setting, ...]:
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise TypeError(f"tunable: space[{name!r}] must be a list of values, not {values!r}")
-    if not (settings := _distinct(values)):
+    if isinstance(values, Set) and any(each is None or type(each) is str for each in values):
+        values = sorted(values, key=repr)  # Or each process would have another default.
+    if not (settings := _distinct(map(_plain, values))):
         raise ValueError(f"tunable: space[{name!r}] is empty")
     for value in settings:
         _require_storable(f"space[{name!r}]", value)
@@ -212,7 +216,7 @@ def _completed_list(items: list[Any], launcher: Callable[..., Any]) -> list[Conf
                     f"tunable: space[{number}] lacks {name!r}, and {launcher.__name__} has no "
                     "default for it"
                 )
-        filled = {name: config.get(name, defaults.get(name)) for name in names}
+        filled = {name: _plain(config.get(name, defaults.get(name))) for name in names}
         for name, value in filled.items():
             _require_storable(f"space[{number}][{name!r}]", value)
         whole.setdefault(spelling(filled), filled)
@@ -249,6 +253,10 @@ def _takes(launcher: Callable[..., Any], name: object) -> bool:
     parameters = inspect.signature(launcher).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     return name in parameters or (takes_any and isinstance(name, str))
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, numpy.generic) else value
 
 
 def _distinct(values: Iterable[Any]) -> tuple[Setting, ...]:

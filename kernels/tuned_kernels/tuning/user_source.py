@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import importlib.util
+import inspect
 import os
 import re
 import sysconfig
@@ -30,6 +31,12 @@ Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 def is_users(file: str | None) -> bool:
     is_library = not file or "-packages" in file or file.startswith((*_LIBRARIES, *_OURS))
     return not is_library and Path(str(file)).is_file()
+
+
+def undecorated(function: FunctionType) -> FunctionType:
+    """The function that a decorator such as `torch.no_grad()` has wrapped."""
+    inner = inspect.unwrap(function)
+    return inner if isinstance(inner, FunctionType) else function
 
 
 def is_at_a_prompt(function: FunctionType) -> bool:

@@ -100,7 +100,7 @@ def _under_any_configuration(launcher: Launcher, args: Any, kwargs: Any) -> Any:
         return launcher.run_with_settings(args, kwargs)
     for config in launcher.space.configs:
         with suppress(NotImplementedError):
-            return launcher.function(*args, **{**config, **kwargs})
+            return launcher.call(*args, **{**config, **kwargs})
     raise NotImplementedError("it declines the call under every configuration")
 
 
