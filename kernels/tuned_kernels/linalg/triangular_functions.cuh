@@ -59,6 +59,9 @@ OUTLINE void transform_back(Crew& crew, Matrix<T> f, Matrix<T> z, Matrix<T> work
 
 // Whether rounding the elements of `a` could change its determinant by as much as itself. Unlike a
 // small eigenvalue, that tells a singular matrix from a graded one, and it finds a defective zero.
+//
+// Rounding leaves zeros as they are, so that misses a matrix which its zeros make singular. Such a
+// matrix times its supposed inverse is a projection, whose diagonal falls short by 1 or more.
 template <typename T, typename R>
 OUTLINE bool is_singular(Crew& crew, const ComplexForm<T>& form, const Planes<R>& a, R largest,
                          Matrix<T> inverse, Matrix<T> work, i64& cell) {
@@ -68,16 +71,21 @@ OUTLINE bool is_singular(Crew& crew, const ComplexForm<T>& form, const Planes<R>
   divide_linear<T, R>(crew, inverse, form.t, {1, 0}, {0, scale});
   transform_back(crew, inverse, form.z, work);
   crew.items(n, [&](int j) {
-    R total = 0;
+    R squares = 0;
+    T shortfall = {1};
 #pragma unroll 1
-    for (int i = 0; i < n; ++i) total += squared(a.get(i, j) * scale * inverse(j, i));
-    work(j) = {total};
+    for (int i = 0; i < n; ++i) {
+      const T term = a.get(i, j) * scale * inverse(j, i);
+      squares += squared(term), shortfall = shortfall - term;
+    }
+    work(j) = {squares, M::sqrt(squared(shortfall))};
   });
   crew.items(1, [&](int) {
 #pragma unroll 1
-    for (int j = 1; j < n; ++j) work(0).re += work(j).re;
+    for (int j = 1; j < n; ++j) work(0) = work(0) + work(j);
+    work(0).re = rounding_level(n, M::sqrt(work(0).re));
   });
-  return !(2 * rounding_level(n, M::sqrt(largest_of(crew, cell, work.from(0, 0, 1, 1)))) < 1);
+  return !(2 * largest_of(crew, cell, work.from(0, 0, 1, 1)) < 1);
 }
 
 // Inverse scaling and squaring (Higham, 2001). Roots bring t within 1/4 of the identity, where the

@@ -250,6 +250,7 @@ FAILURES = {
     "sqrtm": (linalg.sqrtm, NILPOTENT, "A has no square root"),
     "logm": (linalg.logm, NILPOTENT, "A has no logarithm"),
     "logm of rank 2": (linalg.logm, torch.arange(1.0, 10).view(3, 3), "A has no logarithm"),
+    "logm of a path": (linalg.logm, matrix([0, 1, 0], [2, 0, 2], [0, 1, 0]), "A has no logarithm"),
 }
 
 
