@@ -145,6 +145,24 @@ def test_a_raw_kernel_counts_by_its_code_name_and_options():
     assert (len(set(hashes)), hash_with(*kinds[0])) == (4, hashes[0])
 
 
+@pytest.mark.parametrize("edited", ["near.cuh", "csrc/far.cuh", "csrc/nested.cuh"])
+def test_a_header_that_a_string_includes_counts(edited, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "csrc").mkdir()
+    for name in ("near.cuh", "csrc/far.cuh", "csrc/nested.cuh"):
+        (tmp_path / name).write_text('#include "nested.cuh"')
+    code = '#include "near.cuh"\n#include <far.cuh>'
+
+    def launcher(x, *, block):
+        kernels.RawKernel(code, "k", ("-Icsrc", f"-DBLOCK={block}"))(1, block, (x,))
+
+    decorate = kernels.tunable(like="relu", space={"block": [1]})
+    before = hash_of(decorate(launcher))
+    assert hash_of(decorate(launcher)) == before
+    (tmp_path / edited).write_text("int edited;")
+    assert hash_of(decorate(launcher)) != before
+
+
 def test_in_a_notebook_other_cells_count_and_their_numbers_do_not():
     def launcher_of(helper, first):
         names = {"__name__": "__main__", "kernels": kernels}

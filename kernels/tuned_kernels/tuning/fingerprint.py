@@ -27,6 +27,7 @@ from tuned_kernels.runtime.sources import digest
 from tuned_kernels.tuning.user_source import (
     Definition,
     SourceFile,
+    headers_included,
     imported_from,
     imported_modules,
     is_at_a_prompt,
@@ -45,7 +46,7 @@ def fingerprint(function: FunctionType, claims: Mapping[str, object]) -> str:
     """Comments, the function's own decorators and the names of files do not count."""
     reader = _Reader(undecorated(function))
     stated = (part for name in sorted(claims) for part in (name, *reader.claim(claims[name])))
-    return digest(*reader.function(function), *stated)[:16]
+    return digest(*reader.function(function), *stated, *reader.headers())[:16]
 
 
 class _Scope(NamedTuple):
@@ -61,6 +62,12 @@ class _Reader:
         self._seen: dict[object, object] = {}
         self._source = cache(_source)
         self._is_at_a_prompt = is_at_a_prompt(root)
+        self._strings, self._files, self._folders = set[str](), set[Path](), {Path()}
+
+    def headers(self) -> list[str]:
+        """Those of all that has been read. A source and its `-I` may be in different statements."""
+        found = headers_included(self._strings, self._files, self._folders)
+        return sorted(map(_file_digest, found))
 
     def function(self, function: FunctionType) -> Iterator[str]:
         if not self._is_new(function):
@@ -166,12 +173,17 @@ class _Reader:
 
     def _text(self, node: ast.AST, scope: _Scope) -> Iterator[str]:
         yield ast.unparse(node)
-        yield from map(_file_digest, scope.source.files_named_in(node))
+        yield from map(_file_digest, files := list(scope.source.files_named_in(node)))
+        literals = (each.value for each in ast.walk(node) if isinstance(each, ast.Constant))
+        self._strings.update(each for each in literals if isinstance(each, str))
+        self._files.update(files)
+        self._folders.add(Path(scope.source.file).parent)
 
     def _value(self, value: Any, attributes: set[str], *, is_settled: bool) -> Iterator[str]:
         if isinstance(value, _SCALARS):
             if is_settled:
                 yield repr(value)
+                self._strings.update([value] if isinstance(value, str) else ())
         elif isinstance(value, _CONTAINERS):
             if is_settled and (isinstance(value, tuple) or self._is_new(value)):
                 items = value.items() if isinstance(value, dict) else value

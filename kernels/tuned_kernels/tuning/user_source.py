@@ -8,7 +8,7 @@ import inspect
 import os
 import re
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FunctionType
@@ -21,6 +21,8 @@ _OURS = (f"{_PACKAGE}/", f"{_PACKAGE.parents[1] / 'conformance'}/")
 _READ_SUFFIXES = {".cu", ".cuh", ".c", ".cc", ".cpp", ".h", ".hpp", ".inc", ".ptx", ".cubin", ".so"}
 _READ_SUFFIXES |= {".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".j2", ".jinja", ".npy"}
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*"([^"\n\0]+)"', re.MULTILINE)
+_ANY_INCLUDE = re.compile(r'#[ \t]*include[ \t]*["<]([^">\n\0]+)[">]')
+_FOLDER_OPTION = re.compile(r"^(-I|--include-path)[= ]*")
 _READING_METHODS = {"get", "keys", "values", "items", "index", "count", "copy"}
 _READING_FUNCTIONS = {"len", "min", "max", "sum", "sorted", "tuple", "list", "dict", "set", "zip"}
 _READING_FUNCTIONS |= {"enumerate", "reversed", "any", "all", "isinstance", "print", "str", "repr"}
@@ -98,6 +100,26 @@ class SourceFile:
                 found = (base / folder / text for base in bases for folder in ("", *texts))
                 with suppress(OSError, ValueError, StopIteration):
                     yield from _with_headers(next(path for path in found if path.is_file()))
+
+
+def headers_included(texts: Set[str], files: Set[Path], bases: Set[Path]) -> set[Path]:
+    """By source that is in a string or a file. Any of the strings may be a folder, as for `-I`."""
+    names = (_FOLDER_OPTION.sub("", each) for each in texts if len(each) < 256)
+    folders = [base / name for name in {"", *names} for base in bases]
+    sources = [*((each, []) for each in texts), *map(_with_its_folder, files)]
+    found = set[Path]()
+    for text, own in sources:
+        for name in _ANY_INCLUDE.findall(text):
+            # Unlike Path.is_file, this does not raise at a string that is no valid path.
+            paths = filter(os.path.isfile, (folder / name for folder in (*own, *folders)))
+            new = {each.resolve() for each in paths} - found - files
+            found |= new
+            sources += map(_with_its_folder, new)
+    return found
+
+
+def _with_its_folder(file: Path) -> tuple[str, list[Path]]:
+    return file.read_text(encoding="utf-8", errors="replace"), [file.parent]
 
 
 def _with_headers(source: Path) -> list[Path]:
