@@ -6,90 +6,27 @@ Autograd and `enable` call them. They are operations so that they are recorded, 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tuned_kernels.reduce.team import Team
+from tuned_kernels.rows.column_totals import WithParameters
 from tuned_kernels.rows.extents import Extent, channel_groups, given_floats, last_dims
 from tuned_kernels.rows.norms import eps_argument, offset_option, parsed_eps
-from tuned_kernels.rows.problem import DIFFERENTIATE, Geometry, GradientInputs, RowProblem
+from tuned_kernels.rows.pipelined import Pipelined
+from tuned_kernels.rows.problem import DIFFERENTIATE, GradientInputs, RowProblem
 from tuned_kernels.rows.variants import variants_in
-from tuned_kernels.runtime import dtypes
-from tuned_kernels.runtime.arguments import f64, pointer, u32, u64
-from tuned_kernels.runtime.cards import RESERVED_SHARED_BYTES
-from tuned_kernels.runtime.layout import ceil_div, dense_strides, round_up
+from tuned_kernels.runtime.arguments import f64
+from tuned_kernels.runtime.layout import dense_strides
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import Destination, Operand, wrap_dim
 from tuned_kernels.runtime.parsing import flag, integer, integers
 from tuned_kernels.runtime.public import operation
 from tuned_kernels.runtime.route import Aten, Unsupported, Use
-from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
-from tuned_kernels.runtime.variant import Features
+from tuned_kernels.runtime.sources import instantiate
 
 _ACTIVATIONS = ("relu", "sigmoid", "tanh", "gelu", "silu")
-
-
-class _Residency(NamedTuple):
-    """`blocks` leave `sets` of column totals. With no `shared_bytes`, they add up in memory."""
-
-    blocks: int
-    sets: int
-    shared_bytes: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class _WithParameters(RowProblem):
-    """`others` are totals down the columns: the gradients of a weight, a bias or both."""
-
-    can_cluster = False
-
-    def features(self) -> Features:
-        features = super().features()
-        return replace(features, traits={**features.traits, "totals": len(self.others)})
-
-    def scratch(self, geometry: Geometry) -> Sequence[int]:
-        return [self._residency(geometry).sets * self._set_size * self.computed.itemsize]
-
-    def launches(self, geometry: Geometry) -> list[Launch]:
-        blocks, sets, shared_bytes = self._residency(geometry)
-        count, size = len(self.others), self.computed.itemsize
-        partials, reserved = pointer("void", self.scratch_slot(0)), geometry.team.shared_bytes(1)
-        rows = self.launch(
-            "differentiate_and_total",
-            geometry,
-            (count, bool(shared_bytes)),
-            (partials, u32(reserved)),
-        )._replace(blocks=blocks, shared_bytes=reserved * size + shared_bytes)
-
-        types = (dtypes.stored_ctype(each) for each in (self.computed, self.others[0].dtype))
-        kernel = instantiate("total_columns", next(types), self.pack, count, next(types))
-        results = (pointer("void", each.slot) for each in (self.others[0], self.others[-1]))
-        arguments = [partials, u32(sets), u64(self.rows.width), *results]
-        columns = Team(min(ceil_div(sets, 8), 64) or 1, spread=16).launch(
-            Kernel(self.source, kernel), self._set_size, size, arguments
-        )
-        return [rows, columns] if blocks else [columns]
-
-    @property
-    def _set_size(self) -> int:
-        return len(self.others) * round_up(self.rows.width, self.pack)
-
-    def _residency(self, geometry: Geometry) -> _Residency:
-        team, size = geometry.team, self.computed.itemsize
-        teams = team.block_threads // team.span * team.spread
-        shared_bytes = teams * self._set_size * size
-        needed = shared_bytes + team.shared_bytes(size) + RESERVED_SHARED_BYTES
-        fitting = self.card.shared_bytes // needed
-        per_core = min(geometry.most_threads // team.block_threads, fitting or 1)
-        blocks = min(team.grid(self.rows.count), per_core * self.multiprocessors)
-        return (
-            _Residency(blocks, blocks, shared_bytes)
-            if fitting
-            else _Residency(blocks, blocks * teams, 0)
-        )
 
 
 class _SoftmaxBackward(Op[RowProblem]):
@@ -125,11 +62,12 @@ class _NormBackward(Op[RowProblem]):
     optional = ("weight", "added")
 
     def __init__(self, name: str, extent: Extent = last_dims) -> None:
+        own = [Pipelined()] if extent is last_dims else []
         super().__init__(
             name,
             operands=("grad", "input", "weight", "added"),
             options=("extent", "eps", "parameters", "weight_offset"),
-            variants=variants_in(DIFFERENTIATE),
+            variants=[*own, *variants_in(DIFFERENTIATE)],
         )
         self._extent, self._is_centred = extent, "rms" not in name
 
@@ -147,7 +85,7 @@ class _NormBackward(Op[RowProblem]):
             for number in range(1 + self._is_centred if parameters else 0)
         )
         read = GradientInputs(*map(given.get, ("input", "grad", "weight", "added")))
-        return (_WithParameters if totals else RowProblem)(
+        return (WithParameters if totals else RowProblem)(
             output=out,
             others=totals,
             source=DIFFERENTIATE,
@@ -179,7 +117,7 @@ class _ActivationBackward(Op[RowProblem]):
             raise RuntimeError(f"{name}: saved is 0-d, and needs a dimension of features")
         shape, dtype, device = saved.shape, saved.dtype, saved.device
         out = to.describe(shape, dense_strides(shape), dtype, device)
-        return _WithParameters(
+        return WithParameters(
             output=out,
             others=(to.other(1).describe(shape[-1:], (1,), dtype, device),),
             source=DIFFERENTIATE,

@@ -5,6 +5,7 @@
 // resident and takes row after row, adding into totals of its own in shared memory. A second launch
 // adds those up. Who adds what is fixed by the geometry, so every run gives the same bits.
 #include "../elementwise/derivatives.cuh"
+#include "dependent_launch.cuh"
 #include "statistics.cuh"
 
 // `saved` is the op's input or its result. `added` is a gradient that bypassed the norm.
@@ -127,16 +128,23 @@ struct NormGradient {
         held, eps, [&](const auto& row, const auto& frame) { in_frame(row, frame, totals); });
   }
 
- private:
-  template <typename Row, typename T, typename Totals>
-  static INLINE void in_frame(const Row& held, const Frame<T, CENTRED>& frame,
-                              const Totals& totals) {
+  // Calls `write` as `with_sums` does, with the means of the weighted gradient and of that times
+  // the normalised input.
+  template <typename Row, typename T, typename Write>
+  static INLINE void with_means(const Row& held, const Frame<T, CENTRED>& frame, Write write) {
     const auto means_of = [&](const auto& row, T unit) {
       const T shift = CENTRED ? weighted_sum(row, unit, [](T, T g) { return g; }) * row.share : 0;
       const auto along = [&](T x, T g) { return frame.normalised(x) * g; };
       return Array<T, 2>{{shift, weighted_sum(row, unit, along) * row.share}};
     };
-    with_sums(held, means_of, [&](const auto& row, T unit, Array<T, 2> means) {
+    with_sums(held, means_of, write);
+  }
+
+ private:
+  template <typename Row, typename T, typename Totals>
+  static INLINE void in_frame(const Row& held, const Frame<T, CENTRED>& frame,
+                              const Totals& totals) {
+    with_means(held, frame, [&](const auto& row, T unit, Array<T, 2> means) {
       const T shift = means[0], tilt = means[1];
       row.finish([&](const auto& window, auto column, const auto& stored, const auto& x) {
         const auto g = widened<T>(stored.grad);
@@ -252,17 +260,24 @@ __global__ void __launch_bounds__(MOST_THREADS, 1)
 // Adds up `sets` of `ColumnTotals`. A "row" of the team is a place in a set.
 template <typename T, int PACK, int COUNT, typename Element>
 __global__ void __launch_bounds__(1024)
-    total_columns(Team team, const T* partials, u32 sets, u64 width, Element* of_weight,
-                  Element* of_bias) {
-  const u64 packs = (width - 1) / PACK + 1, size = COUNT * PACK * packs;
+    total_columns(Team team, const T* partials, u32 sets, u64 width, Divisor<u64> packs,
+                  Element* of_weight, Element* of_bias) {
+  constexpr int IN_FLIGHT = 16;
+  const u64 size = COUNT * PACK * packs.value;
   const auto place = team.place<u64>();
+  take_turn();
   T sum = 0;
-#pragma unroll 8
-  for (u32 set = place.member; set < (place.row < size ? sets : 0); set += place.members) {
-    sum += partials[set * size + place.row];
+#pragma unroll 1
+  for (u32 first = place.member; first < (place.row < size ? sets : 0);
+       first += IN_FLIGHT * place.members) {
+    sum += fold<Sum>(unrolled<IN_FLIGHT>([&](int item) {
+      const u32 set = first + item * place.members;
+      return set < sets ? partials[set * size + place.row] : 0;
+    }));
   }
   sum = team.total<Sum, false>(sum);
-  const u64 lane = place.row / packs, column = place.row % packs * PACK + lane % PACK;
+  const u64 lane = packs.divide(place.row);
+  const u64 column = (place.row - lane * packs.value) * PACK + lane % PACK;
   if (place.leads_block && place.row < size && column < width) {
     (lane < PACK ? of_weight : of_bias)[column] = convert<Element>(sum);
   }

@@ -1,0 +1,325 @@
+// The gradient of a layer or RMS norm and of its parameters, for many dense rows.
+//
+// One block stays on each multiprocessor, and its crews take row after row. A thread keeps to its
+// columns, so its weights and their totals never leave the registers. It copies its part of the
+// next STAGES rows into shared memory, which keeps memory busy while the crew finds its sums.
+#include "differentiate.cu"
+
+constexpr int PIPELINE_THREADS = 512, THREAD_VALUES = 16;
+
+// The `span` neighbouring threads that share a row: a power of two up to a warp, or whole warps.
+class Crew {
+ public:
+  using Sums = Array<float, 4>;
+
+  const u32 span, number, member;
+
+  INLINE explicit Crew(const Divisor<u32>& by_span)
+      : span(by_span.value),
+        number(by_span.divide(threadIdx.x)),
+        member(threadIdx.x - number * span) {}
+
+  // The totals of the first N sums. Every thread of the block calls it, and a crew gets the same
+  // bits.
+  template <int N>
+  INLINE Sums total(Sums own) {
+    if (span < WARP) {
+#pragma unroll 1
+      for (u32 step = 1; step < span; step *= 2) add<N>(own, shuffled<N>(own, step));
+      return own;
+    }
+#pragma unroll
+    for (u32 step = 1; step < WARP; step *= 2) add<N>(own, shuffled<N>(own, step));
+    if (span == WARP) return own;
+    turn ^= 1;  // With two sets of places, one barrier is enough.
+    if (lane_id() == 0) posted()[warp_id()] = bit_cast<Word<16>>(own);
+    meet();
+    const Word<16>* const first = posted() + number * (span / WARP);
+    const auto of = [&](u32 warp) { return bit_cast<Sums>(Word<16>(first[warp])); };
+    own = of(0);
+    add<N>(own, of(1));
+#pragma unroll 1
+    for (u32 warp = 2; warp < span / WARP; warp += 2) {
+      Sums pair = of(warp);
+      if (warp + 1 < span / WARP) add<N>(pair, of(warp + 1));
+      add<N>(own, pair);
+    }
+    return own;
+  }
+
+ private:
+  u32 turn = 0;
+
+  INLINE Word<16>* posted() const {
+    __shared__ Word<16> places[2][PIPELINE_THREADS / WARP];
+    return places[turn];
+  }
+
+  // Each crew has a barrier of its own, so that one computes while another waits.
+  INLINE void meet() const {
+#ifdef __CUDA_ARCH__
+    asm volatile("bar.sync %0, %1;" ::"r"(number + 1), "r"(span) : "memory");
+#else
+    __syncthreads();
+#endif
+  }
+
+  template <int N>
+  static INLINE Sums shuffled(const Sums& own, u32 step) {
+    return unrolled<4>([&](int i) { return i < N ? shuffle_xor(own[i], step) : 0; });
+  }
+
+  template <int N>
+  static INLINE void add(Sums& own, const Sums& other) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) own[i] += other[i];
+  }
+};
+
+// A thread's packs of STAGES rows of one tensor, in shared memory that no other thread reads.
+template <typename Given, int PACK, int STAGES>
+struct Queue;
+
+template <int PACK, int STAGES>
+struct Queue<Absent, PACK, STAGES> {
+  char* end;
+
+  template <typename... Unused>
+  INLINE void request(const Unused&...) const {}
+  INLINE Array<float, PACK> read(u32, int) const {
+    return unrolled<PACK>([](int) { return -0.0f; });
+  }
+};
+
+template <Access ACCESS, typename View, int PACK, int STAGES>
+struct Queue<Operand<ACCESS, View>, PACK, STAGES> {
+  using Stored = Word<PACK * sizeof(typename View::Element)>;
+  static constexpr int ITEMS = THREAD_VALUES / PACK;
+
+  Stored* own;
+  char* end;
+
+  INLINE Queue(char* start)
+      : own(reinterpret_cast<Stored*>(start) + threadIdx.x),
+        end(start + STAGES * ITEMS * PIPELINE_THREADS * sizeof(Stored)) {}
+
+  template <typename Row, typename Offset>
+  INLINE void request(u32 slot, int item, const Row& row, Offset column) const {
+    stage(place(slot, item), reinterpret_cast<const Stored*>(row.view.data + column));
+  }
+
+  INLINE Array<float, PACK> read(u32 slot, int item) const {
+    const auto stored = bit_cast<Array<typename View::Element, PACK>>(Stored(*place(slot, item)));
+    return widened<float>(unrolled<PACK>([&](int i) { return View::Row::resolve(stored[i]); }));
+  }
+
+ private:
+  INLINE Stored* place(u32 slot, int item) const {
+    return own + (slot * ITEMS + item) * PIPELINE_THREADS;
+  }
+};
+
+// Ends the requests of one row.
+INLINE void close_requests() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for all of this thread's rows but the last LATER.
+template <int LATER>
+INLINE void await_requests() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(LATER) : "memory");
+#endif
+}
+
+// What a row's gradient is found by, from its distances to `origin`.
+template <bool CENTRED>
+struct RowSlopes {
+  float offset, variance, factor, shift, along, tilt;
+
+  // The sums are those of the squared distances, of the distances times the weighted gradient, and
+  // if CENTRED of the distances and of that gradient.
+  INLINE RowSlopes(const Crew::Sums& sums, float share, float eps) {
+    offset = CENTRED ? sums[2] * share : 0, shift = CENTRED ? sums[3] * share : 0;
+    variance = sums[0] * share - offset * offset;
+    factor = Math<>::rsqrt(variance + eps);
+    along = sums[1] * share;
+    tilt = (along - offset * shift) * factor;
+  }
+
+  // Whether nothing overflowed, underflowed or cancelled, nor will on the way to the result.
+  INLINE bool are_sound(float eps) const {
+    constexpr float HUGE_SUM = LARGEST_FINITE<float> * 0x1p-48f;
+    const bool fits = variance <= LARGEST_FINITE<float> && variance + eps >= 0x1p-48f;
+    const bool is_tiny = along != 0 && is_within(along, 0x1p-100f);
+    return fits && offset * offset <= variance && !is_tiny && is_within(shift, HUGE_SUM) &&
+           is_within(tilt, HUGE_SUM);
+  }
+};
+
+template <typename Formula>
+constexpr bool IS_CENTRED = same_type<Formula, NormGradient<true>>;
+
+// Each block leaves one set of `ColumnTotals` in `partials`.
+template <typename Formula, int PACK, int STAGES, typename Rows, typename Columns, typename Saved,
+          typename Grad, typename Weight, typename Added, typename Out>
+__global__ void __launch_bounds__(PIPELINE_THREADS, 1)
+    differentiate_in_stages(Divisor<u32> span, Rows rows, Columns columns, double given_eps,
+                            float* partials, Saved saved, Grad grad, Weight weight, Added added,
+                            Out out) {
+  using Offset = typename Rows::Offset;
+  using Pack = Array<float, PACK>;
+  constexpr bool CENTRED = IS_CENTRED<Formula>;
+  constexpr int ITEMS = THREAD_VALUES / PACK, COUNT = 1 + CENTRED;
+  Crew crew(span);
+  const u32 crews = span.divide(blockDim.x), width = columns.count;
+  const Offset first_row = Offset(blockIdx.x) * crews, stride = Offset(gridDim.x) * crews;
+  const auto column_of = [&](int item) { return (crew.member + item * crew.span) * PACK; };
+  const auto has = [&](int item) { return column_of(item) < width; };
+
+  const Queue<Saved, PACK, STAGES> inputs{dynamic_shared<char>()};
+  const Queue<Grad, PACK, STAGES> grads{inputs.end};
+  const Queue<Added, PACK, STAGES> bypassed{grads.end};
+  const auto request = [&](u32 slot, Offset row) {
+    if (row < rows.count) {
+      const auto at = rows.unravel(row);
+#pragma unroll
+      for (int item = 0; item < ITEMS; ++item) {
+        if (!has(item)) continue;
+        inputs.request(slot, item, saved.row(at), column_of(item));
+        grads.request(slot, item, grad.row(at), column_of(item));
+        bypassed.request(slot, item, added.row(at), column_of(item));
+      }
+    }
+    close_requests();
+  };
+  take_turn();
+#pragma unroll 1
+  for (u32 slot = 0; slot < STAGES; ++slot) request(slot, first_row + crew.number + slot * stride);
+
+  const Window<PACK, Columns> window = {columns, width};
+  const auto weights = unrolled<ITEMS>([&](int item) {
+    return window.read_or(1.0f, weight.row(typename Rows::Position{}), column_of(item));
+  });
+  const float share = 1 / float(width), eps = given_eps;
+  Array<Pack, ITEMS> of_weight = {}, of_bias = {};
+  u32 slot = 0;
+#pragma unroll 1
+  for (Offset first = first_row; first < rows.count; first += stride) {
+    const Offset row = first + crew.number;
+    const bool has_row = row < rows.count;
+    const auto holds = [&](int item) { return has_row && has(item); };
+    const auto read = [&](const auto& queue) {
+      return unrolled<ITEMS>([&](int item) { return queue.read(slot, item); });
+    };
+    await_requests<STAGES - 1>();
+    auto x = read(inputs);
+    const auto g = read(grads);
+
+    // The second pass corrects the mean, whose rounding so costs no digits.
+    float origin = 0;
+    Crew::Sums sums = {};
+    if constexpr (CENTRED) {
+#pragma unroll
+      for (int item = 0; item < ITEMS; ++item) {
+        float weighted = 0;
+#pragma unroll
+        for (int i = 0; i < PACK; ++i) weighted += g[item][i] * weights[item][i];
+        if (holds(item)) sums[0] += fold<Sum>(x[item]), sums[1] += weighted;
+      }
+      sums = crew.total<2>(sums);
+      origin = sums[0] * share;
+    }
+    const float of_grads = sums[1];
+    sums = {};
+#pragma unroll
+    for (int item = 0; item < ITEMS; ++item) {
+      float squares = 0, along = 0;
+#pragma unroll
+      for (int i = 0; i < PACK; ++i) {
+        if constexpr (CENTRED) x[item][i] -= origin;
+        squares += x[item][i] * x[item][i];
+        along += x[item][i] * (g[item][i] * weights[item][i]);
+      }
+      if (holds(item)) sums[0] += squares, sums[1] += along, sums[2] += fold<Sum>(x[item]);
+    }
+    sums = crew.total<2 + CENTRED>(sums);
+    sums[3] = of_grads;
+    const RowSlopes<CENTRED> slopes(sums, share, eps);
+
+    // `slope(weight, g, z)` is the gradient of an element that was normalised to z.
+    const auto finish = [&](int item, const Pack& z, const Pack& g, auto slope) {
+      const Pack others = bypassed.read(slot, item);
+      const auto to = out.row(rows.unravel(row));
+      window.write_each(to, column_of(item), [&](int i) {
+        of_weight[item][i] += g[i] * z[i];
+        of_bias[item][i] += g[i];
+        return slope(weights[item][i], g[i], z[i]) + others[i];
+      });
+    };
+    if (__builtin_expect(!any_row(has_row && !slopes.are_sound(eps)), true)) {
+      const float moved = -slopes.offset * slopes.factor;
+#pragma unroll
+      for (int item = 0; item < ITEMS; ++item) {
+        if (!holds(item)) continue;
+        const auto z = unrolled<PACK>([&](int i) {
+          return CENTRED ? fma(x[item][i], slopes.factor, moved) : x[item][i] * slopes.factor;
+        });
+        finish(item, z, g[item], [&](float w, float g, float z) {
+          return (g * w - slopes.shift - z * slopes.tilt) * slopes.factor;
+        });
+      }
+    } else {
+      // Each warp measures the row again by itself, from memory and with the general kernel's care.
+      const u32 lanes = crew.span < WARP ? crew.span : WARP;
+      if (lanes > WARP) __builtin_unreachable();  // So no barrier is compiled.
+      const Team warp = {{lanes}, {1}};
+      const auto in_frame = [&](const auto& whole, const auto& frame) {
+        float unit;
+        Array<float, 2> means;
+        Formula::with_means(whole, frame, [&](const auto&, float found_unit, auto found_means) {
+          unit = found_unit, means = found_means;
+        });
+#pragma unroll
+        for (int item = 0; item < ITEMS; ++item) {
+          if (!holds(item)) continue;
+          const Pack stored = inputs.read(slot, item);
+          const auto z = unrolled<PACK>([&](int i) { return frame.normalised(stored[i]); });
+          finish(item, z, grads.read(slot, item), [&](float w, float g, float z) {
+            return frame.over_deviation(g * unit * w - means[0] - z * means[1]) * (1 / unit);
+          });
+        }
+      };
+      with_row<Holding<float, PACK, 1, Kept::in_memory, false, NoCluster>, GradientTensors>(
+          warp, {row, crew.member % WARP, lanes}, rows, columns,
+          [&](const auto& whole) { Frame<float, CENTRED>::measure(whole, given_eps, in_frame); },
+          saved, grad, weight, added, out);
+    }
+    asm volatile("" ::: "memory");  // The slot has been read.
+    request(slot, row + STAGES * stride);
+    slot = slot + 1 < STAGES ? slot + 1 : 0;
+  }
+
+  const u32 size = COUNT * width;
+  float* const of_block = dynamic_shared<float>();
+  const ColumnTotals<float, PACK, COUNT> totals = {of_block + crew.number * size, width / PACK};
+  __syncthreads();
+#pragma unroll
+  for (int item = 0; item < ITEMS; ++item) {
+    if (!has(item)) continue;
+#pragma unroll
+    for (int i = 0; i < PACK; ++i) {
+      totals.data[totals.place(0, column_of(item) + i)] = of_weight[item][i];
+      if constexpr (CENTRED) totals.data[totals.place(1, column_of(item) + i)] = of_bias[item][i];
+    }
+  }
+  __syncthreads();
+#pragma unroll 4
+  for (u32 i = threadIdx.x; i < size; i += blockDim.x) {
+    float sum = of_block[i];
+    for (u32 other = 1; other < crews; ++other) sum += of_block[other * size + i];
+    partials[u64(blockIdx.x) * size + i] = sum;
+  }
+}

@@ -1,0 +1,100 @@
+"""The variant of the norms' gradients for many dense rows. See `pipelined.cu`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from tuned_kernels.reduce.team import Team
+from tuned_kernels.rows.column_totals import WithParameters
+from tuned_kernels.rows.problem import DIFFERENTIATE, GradientInputs, RowProblem
+from tuned_kernels.runtime.arguments import Indexer, pointer
+from tuned_kernels.runtime.layout import ceil_div
+from tuned_kernels.runtime.operands import TensorInfo
+from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
+from tuned_kernels.runtime.variant import Config, Variant
+
+_THREADS, _VALUES = 512, 16  # `PIPELINE_THREADS` and `THREAD_VALUES`.
+_STATIC_BYTES = 2 * 16 * _THREADS // WARP  # A `Crew`'s.
+_USUAL_BYTES = 128 << 10  # In a block's queues.
+# With fewer, no thread would get a second row.
+_LEAST_ROWS = 16
+
+
+def _queued(problem: RowProblem) -> list[TensorInfo]:
+    return list(filter(None, GradientInputs(*problem.read)._replace(weight=None)))
+
+
+def _span(problem: RowProblem) -> int:
+    return Team(ceil_div(problem.rows.width, _VALUES)).span
+
+
+def _stage_bytes(problem: RowProblem) -> int:
+    return _THREADS * _VALUES * sum(each.dtype.itemsize for each in _queued(problem))
+
+
+class Pipelined(Variant[RowProblem]):
+    """Each thread has its part of the next `stages` rows on the way."""
+
+    name = "pipelined"
+    source = Path(__file__).with_name("pipelined.cu")
+    other_sources = (DIFFERENTIATE,)
+    space = {"stages": (1, 2, 3, 4, 6)}
+
+    def takes(self, problem: RowProblem) -> bool:
+        rows = problem.rows
+        return (
+            isinstance(problem, WithParameters)
+            and problem.computed is torch.float32
+            and rows.count >= _LEAST_ROWS
+            and len(rows.along) == 1
+            and 1 < problem.pack <= rows.pack(problem.anchor, *_queued(problem))
+            and _span(problem) <= _THREADS
+            and self.allows(problem, {"stages": 1})
+        )
+
+    def allows(self, problem: RowProblem, config: Config) -> bool:
+        return problem.card.has_room(self._shared_bytes(problem, config), _STATIC_BYTES)
+
+    def default(self, problem: RowProblem) -> Config:
+        stages = min(max(_USUAL_BYTES // _stage_bytes(problem), 2), 4)
+        return next(x for n in range(stages, 0, -1) if self.allows(problem, x := {"stages": n}))
+
+    def scratch(self, problem: RowProblem, config: Config) -> Sequence[int]:
+        assert isinstance(problem, WithParameters)
+        return [self._grid(problem)[0] * problem.set_size * problem.computed.itemsize]
+
+    def launches(self, problem: RowProblem, config: Config) -> list[Launch]:
+        assert isinstance(problem, WithParameters)
+        shapes, tensors = problem.rows.shapes(), problem.tensor_arguments()
+        parameters = problem.formula, problem.pack, config["stages"], *shapes, *tensors
+        name = instantiate("differentiate_in_stages", *parameters)
+        (blocks, crews), span = self._grid(problem), _span(problem)
+        partials = pointer("float", problem.scratch_slot(0))
+        rows = Launch(
+            Kernel(self.source, name, problem.preamble),
+            blocks,
+            crews * span,
+            [Indexer(32).divisor(span), *shapes, problem.settings, partials, *tensors],
+            self._shared_bytes(problem, config),
+            is_dependent=True,
+            static_bytes=_STATIC_BYTES,
+        )
+        return [rows, problem.totalling(blocks)]
+
+    @staticmethod
+    def _grid(problem: RowProblem) -> tuple[int, int]:
+        """The blocks, and the crews in each, which fill whole warps."""
+        count, span = problem.rows.count, _span(problem)
+        in_a_warp = max(WARP // span, 1)
+        wanted = ceil_div(count, problem.multiprocessors * in_a_warp) * in_a_warp
+        crews = min(wanted, _THREADS // span)
+        return min(ceil_div(count, crews), problem.multiprocessors), crews
+
+    @staticmethod
+    def _shared_bytes(problem: RowProblem, config: Config) -> int:
+        """At the end, the crews' totals take the place of the queues."""
+        totals = _THREADS * _VALUES * len(problem.others) * problem.computed.itemsize
+        return int(max(config["stages"] * _stage_bytes(problem), totals))
