@@ -118,6 +118,10 @@ struct Measure {
   }
 };
 
+// The partials that a thread of a small step reads at once. A warp so takes in one trip those of
+// two blocks on each multiprocessor.
+constexpr int PARTIALS_IN_FLIGHT = 10;
+
 template <typename T>
 INLINE bool is_finite(const Moments<T, 1>& moments) {
   return moments.squares[0] - moments.squares[0] == 0;
@@ -138,8 +142,8 @@ struct Conclude {
     const Own* const first = static_cast<const Own*>(partials) + place.row * count;
     Own own = {};
 #pragma unroll 1
-    for (u64 start = place.member; start < count; start += 8 * place.members) {
-      const auto batch = unrolled<8>([&](int item) {
+    for (u64 start = place.member; start < count; start += PARTIALS_IN_FLIGHT * place.members) {
+      const auto batch = unrolled<PARTIALS_IN_FLIGHT>([&](int item) {
         const u64 number = start + item * place.members;
         return number < count ? first[number] : Own{};
       });
@@ -322,8 +326,8 @@ struct Gather {
     Pair<T> own = {};
     const u64 count = planes * grouping.blocks;
 #pragma unroll 1
-    for (u64 start = place.member; start < count; start += 8 * place.members) {
-      const auto batch = unrolled<8>([&](int item) {
+    for (u64 start = place.member; start < count; start += PARTIALS_IN_FLIGHT * place.members) {
+      const auto batch = unrolled<PARTIALS_IN_FLIGHT>([&](int item) {
         const bool exists = start + item * place.members < count;
         const u64 number = start + (exists ? item * place.members : 0);
         const u64 nth = blocks.divide(number), plane = first + nth * step;

@@ -12,7 +12,6 @@ from torch import Tensor
 from tuned_kernels.rows.planes import (
     CHANNELS,
     Differentiating,
-    Measuring,
     Normalising,
     Planes,
     PlanesProblem,
@@ -40,7 +39,7 @@ from tuned_kernels.runtime.sources import Launch
 from tuned_kernels.runtime.variant import Config, Features, Problem, Variant
 
 ACTIVATIONS = ("relu", "relu6", "hardswish", "silu", "gelu", None)
-_RUNNING = ("running_mean", "running_var")
+_RUNNING, _STATISTICS = ("running_mean", "running_var"), ("mean", "spread")
 
 
 class _OnPlanes(Op[PlanesProblem]):
@@ -69,7 +68,7 @@ class _OnPlanes(Op[PlanesProblem]):
             )
         count = shape[0] * groups if groups and channels else channels
         wanted = dict.fromkeys(("weight", "bias", *_RUNNING), (channels,))
-        wanted |= dict.fromkeys(("mean", "spread"), (count,))
+        wanted |= dict.fromkeys(_STATISTICS, (count,))
         for each in given.values():
             check_dtype(name, each, dtypes.STORED_FLOATS, NotImplementedError)
             if each.shape != (right := wanted.get(each.name, shape)):
@@ -140,25 +139,13 @@ class _Norm(_OnPlanes):
         return running
 
 
-class _Statistics(_OnPlanes):
-    def prepare(
-        self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
-    ) -> Measuring:
-        given, count = self.checked(operands, options)
-        input = given["input"]
-        fields = self.fields(given, options, input.dtype)
-        kind = (count,), (1,), fields["computed"], input.device
-        mean, spread = (to.other(number).describe(*kind) for number in range(2))
-        return Measuring(output=mean, others=(spread,), mean=mean, spread=spread, **fields)
-
-
 class _Backward(_OnPlanes):
-    optional = ("weight", "bias", "saved")
+    optional = ("mean", "spread", "weight", "bias", "saved")
 
     def prepare(
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
     ) -> Differentiating:
-        given, _ = self.checked(operands, options)
+        given, count = self.checked(operands, options)
         input, grad, device = given["input"], given["grad"], given["input"].device
         fields, strides = self.fields(given, options, grad.dtype), preserved_strides(input)
         kinds = (given[x].dtype if x in given else fields["computed"] for x in ("weight", "bias"))
@@ -166,6 +153,13 @@ class _Backward(_OnPlanes):
         others = [to.other(n).describe(channels, (1,), x, device) for n, x in enumerate(kinds, 1)]
         if "saved" in given:
             others.append(to.other(3).describe(input.shape, strides, grad.dtype, device))
+        measures = not (fields["frozen"] or given.keys() & _STATISTICS)
+        for number, name in enumerate(_STATISTICS):
+            if measures:
+                slot = to.slot + len(others) + 2 + number
+                given[name] = TensorInfo(name, slot, fields["computed"], device, (count,), (1,))
+            elif name not in given:
+                raise TypeError(f"{self.name}: {name} is None. Only in training may both be.")
         return Differentiating(
             output=to.describe(input.shape, strides, input.dtype, device),
             others=tuple(others),
@@ -173,6 +167,7 @@ class _Backward(_OnPlanes):
             spread=given["spread"],
             grad=grad,
             saved=given.get("saved"),
+            measures=measures,
             **fields,
         )
 
@@ -214,10 +209,7 @@ class _Update(Op[_Blending]):
 
 _batch_norm, _batch_norm_act = _Norm("batch_norm"), _Norm("batch_norm_act")
 _group_norm_act = _Norm("group_norm_act")
-_statistics = _Statistics("channel_norm_backward/statistics", ["input"])
-_backward = _Backward(
-    "channel_norm_backward", ("grad", "input", "mean", "spread", *_Backward.optional)
-)
+_backward = _Backward("channel_norm_backward", ("grad", "input", *_Backward.optional))
 _update = _Update(
     "batch_norm/update",
     operands=("mean", "deviation", "momentum", "count"),
@@ -328,6 +320,4 @@ def channel_norm_backward(
     name = _backward.name
     groups = num_groups if num_groups is None else integer(name, "num_groups", num_groups)
     options = groups, flag(name, "training", training), real(name, "eps", eps), activation
-    if training and mean is None and spread is None:
-        mean, spread = _statistics.run((input,), options)
     return _backward.run((grad, input, mean, spread, weight, bias, saved), options)

@@ -24,6 +24,7 @@ CHANNELS = Path(__file__).with_name("channels.cu")
 _THREADS = 256  # `SWEEP_THREADS`.
 _LEAST_PACKS = 4  # For a thread, so that its fixed costs are shared.
 _WIDEST_PACK = 8  # The statistics of 16 planes of float8 would not fit in the registers.
+_WIDEST_SPREAD = WARP  # The packs across the planes that one block takes.
 _PLANE_FIELDS = 6  # Of a `Plane`.
 _WIDE = Indexer(64)
 
@@ -112,7 +113,7 @@ class PlanesProblem(Problem):
         if self.rows.is_outer:
             neighbours = self.input.shape[1] // self.pack
             wanted = max(power_of_two(neighbours), _THREADS // power_of_two(width))
-            spread = min(wanted, power_of_two(count), WARP)
+            spread = min(wanted, power_of_two(count), _WIDEST_SPREAD)
             while spread > 8 and 3 * round_up(count, spread) > 4 * count:
                 spread //= 2  # Over a quarter of the threads would have no plane.
             team = Team(_THREADS // spread, spread)
@@ -134,8 +135,21 @@ class PlanesProblem(Problem):
         vectors = list(map(vector, (self.mean, self.spread, self.weight, self.bias)))
         return compound(instantiate("Parameters", self.frozen, *vectors), *vectors)
 
-    def _buffer(self, number: int) -> Argument:
-        return pointer("void", self.scratch_slot(number))
+    def _buffer(self, offset_bytes: int = 0) -> Argument:
+        return pointer("void", self.scratch_slot(0), offset_bytes)
+
+    def _partial_bytes(self, team: Team) -> int:
+        """Room for a `Moments` of each block and plane."""
+        return 3 * self.rows.count * team.blocks * self.computed.itemsize
+
+    def _measuring(self, team: Team, words: int) -> list[Launch]:
+        rows, partials = self.rows, self._buffer()
+        arguments = [self._grouping(team), partials, address(self.mean), address(self.spread)]
+        arguments += [*rows.shapes(), rows.argument(self.input)]
+        step = instantiate("Conclude", dtypes.stored_ctype(self.computed))
+        lanes = self.per_group * max(team.blocks, rows.width // 64)  # It may read them all again.
+        first = self._sweep("Measure", team, words, [partials], read=[self.input])
+        return [*first, small_step(step, self.mean.numel, lanes, arguments)]
 
     def _with(self, name: str, activation: str | None, result: TensorInfo) -> str:
         is_rough = result.dtype.itemsize == 2 and self.computed is torch.float32
@@ -171,48 +185,34 @@ class PlanesProblem(Problem):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Measuring(PlanesProblem):
+class Normalising(PlanesProblem):
     """Unless they are frozen, the statistics are among the outputs."""
 
-    @property
-    def swept(self) -> Sequence[TensorInfo | None]:
-        return (self.input,)
-
-    def scratch(self, team: Team) -> Sequence[int]:
-        return [] if self.frozen else [3 * self.rows.count * team.blocks * self.computed.itemsize]
-
-    def launches(self, team: Team, words: int) -> list[Launch]:
-        if self.frozen:
-            return []
-        rows, partials = self.rows, self._buffer(0)
-        arguments = [self._grouping(team), partials, address(self.mean), address(self.spread)]
-        arguments += [*rows.shapes(), rows.argument(self.input)]
-        step = instantiate("Conclude", dtypes.stored_ctype(self.computed))
-        lanes = self.per_group * max(team.blocks, rows.width // 64)  # It may read them all again.
-        first = self._sweep("Measure", team, words, [partials], read=[self.input])
-        return [*first, small_step(step, self.mean.numel, lanes, arguments)]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Normalising(Measuring):
     residual: TensorInfo | None
 
     @property
     def swept(self) -> Sequence[TensorInfo | None]:
         return self.input, self.residual, self.output
 
+    def scratch(self, team: Team) -> Sequence[int]:
+        return [] if self.frozen else [self._partial_bytes(team)]
+
     def launches(self, team: Team, words: int) -> list[Launch]:
         name, read = self._with("Normalise", self.activation, self.output), self.swept[:2]
         last = self._sweep(name, team, words, [self._parameters], read=read, written=[self.output])
-        return super().launches(team, words) + last
+        return last if self.frozen else self._measuring(team, words) + last
 
 
 @dataclass(frozen=True, kw_only=True)
 class Differentiating(PlanesProblem):
-    """`others` are the gradients of the weight, of the bias, and with `saved` of the residual."""
+    """`others` are the gradients of the weight, of the bias, and with `saved` of the residual.
+
+    If it `measures` the statistics, they are the second and third scratch buffers.
+    """
 
     grad: TensorInfo
     saved: TensorInfo | None
+    measures: bool
 
     @property
     def of_residual(self) -> TensorInfo | None:
@@ -223,12 +223,14 @@ class Differentiating(PlanesProblem):
         return self.input, self.grad, self.saved, self.of_residual, self.output
 
     def scratch(self, team: Team) -> Sequence[int]:
-        pairs = self.rows.count * team.blocks, self.mean.numel
-        return [2 * count * self.computed.itemsize for count in pairs]
+        statistic = self.mean.numel * self.computed.itemsize
+        return [self._partial_bytes(team) + 2 * statistic, *[statistic] * (2 * self.measures)]
 
     def launches(self, team: Team, words: int) -> list[Launch]:
-        partials, means, channels = self._buffer(0), self._buffer(1), self.input.shape[1]
-        launches = self._sweep(
+        partials, means = self._buffer(), self._buffer(self._partial_bytes(team))
+        channels = self.input.shape[1]
+        launches = self._measuring(team, words) if self.measures and self.mean.numel else []
+        launches += self._sweep(
             self._with("Total", self.activation, self.grad),
             team,
             words,
