@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.elementwise import cast
+from tuned_kernels.layout import contiguous
 from tuned_kernels.rows.extents import Extent, channel_groups, given_floats, last_dims
 from tuned_kernels.rows.problem import NORMALISE, NormInputs, RowProblem
 from tuned_kernels.rows.slabs import Slabs
@@ -21,6 +22,8 @@ from tuned_kernels.runtime.operands import Destination, Operand
 from tuned_kernels.runtime.parsing import integer, integers, real
 from tuned_kernels.runtime.public import operation
 from tuned_kernels.runtime.route import Aten, Use
+
+LEAST_TURNED = 1 << 19  # Elements. For fewer, a second launch would cost more than it saves.
 
 
 def parsed_eps(op: str, eps: Any) -> float | None:
@@ -143,6 +146,12 @@ def rms_norm(
     return _rms_norm((input, weight), extent, eps, weight_offset)
 
 
+def _is_worth_turning(input: Any) -> bool:
+    """With the channels innermost, a group is a few bytes here and there, and slow to gather."""
+    is_image = type(input) is Tensor and input.layout is torch.strided and input.ndim > 2
+    return is_image and input.stride(1) == 1 and input.numel() >= LEAST_TURNED
+
+
 @operation(gradient="rows.GROUP_NORM")
 def group_norm(
     input: Tensor,
@@ -153,6 +162,8 @@ def group_norm(
 ) -> Tensor:
     """Brings each group of a sample's channels to mean 0 and variance 1, as `F.group_norm`."""
     groups = integer("group_norm", "num_groups", num_groups)
+    if _is_worth_turning(input):
+        input = contiguous(input)
     return _group_norm((input, weight, bias), groups, eps)
 
 
