@@ -17,32 +17,51 @@ from tuned_kernels.elementwise.variants import UNTILED
 from tuned_kernels.indexing import index_select
 from tuned_kernels.layout import cat, contiguous, full
 from tuned_kernels.products.layers import linear
-from tuned_kernels.products.matmuls import matmul
+from tuned_kernels.products.matmuls import addmm, matmul
+from tuned_kernels.products.wide_totals import add_product
 from tuned_kernels.reduce import sum
-from tuned_kernels.rows import cross_entropy, cross_entropy_backward
-from tuned_kernels.rows.losses import REDUCTIONS, parsed_smoothing
+from tuned_kernels.rows import cross_entropy
+from tuned_kernels.rows.losses import (
+    REDUCTIONS,
+    is_plain_loss,
+    logits_gradient,
+    losses_and_gradient,
+    parsed_smoothing,
+)
 from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.flags import matmul_precision
 from tuned_kernels.runtime.gradient import NoRules
 from tuned_kernels.runtime.layout import ceil_div, round_up
-from tuned_kernels.runtime.operands import check_result_dtype
+from tuned_kernels.runtime.operands import WIDEST_ACCESS, check_result_dtype
 from tuned_kernels.runtime.parsing import integer, real
+from tuned_kernels.runtime.planning.introspection import is_tracing
 from tuned_kernels.runtime.public import never_compiled, operation
+from tuned_kernels.runtime.tensor_maps import LINE_BYTES
 
 _NAME = "linear_cross_entropy"
 # The most logits that exist at once. Each chunk costs a pass over the weight's gradient, so they
 # should be few.
 MOST_LOGITS = 1 << 28
+LEAST_ALIGNED = 1 << 20  # Fewer logits are not worth rows that start at aligned addresses.
+_NO_GRADIENTS = (False,) * 3
 
 
-class _Cap(Elementwise):
+class _Step(Elementwise):
     is_elementwise = False  # It is only a step, which no formula may call.
 
 
-_cap = _Cap(
+_cap = _Step(
     f"{_NAME}/cap",
     "cap * tanh(logits / cap)",
     forms={"gradient": "grad / (cosh(logits / cap) * cosh(logits / cap))"},
     operands={"logits": Role.TENSOR, "cap": Role.VALUE, "grad": Role.TENSOR},
+    dtypes=dtypes.FLOATS,
+    variants=UNTILED,
+)
+_share = _Step(
+    f"{_NAME}/share",
+    "count != 0 ? grad / count : 0",
+    operands={"grad": Role.TENSOR, "count": Role.TENSOR},
     dtypes=dtypes.FLOATS,
     variants=UNTILED,
 )
@@ -68,10 +87,31 @@ class _Loss(NamedTuple):
         )
 
     def gradient(self, grad: Tensor, logits: Tensor, target: Tensor) -> Tensor:
-        """That of the capped logits, given that of each row's loss."""
-        return cross_entropy_backward(
-            grad, logits, target, None, self.ignore_index, self.class_weight, self.smoothing
-        )
+        """That of the capped logits, in their place, given that of each row's loss."""
+        options = self.ignore_index, self.class_weight, self.smoothing
+        return logits_gradient((grad, logits, target, None), *options, _reused(logits))
+
+    def with_gradient(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """`gradient` for the sum of the losses, and `of_rows`."""
+        wide = dtypes.accumulator(logits.dtype)
+        if not is_plain_loss(target, self.class_weight, self.smoothing):
+            losses, one = (
+                self.of_rows(logits, target),
+                full((), 1, dtype=wide, device=logits.device),
+            )
+            return self.gradient(one, logits, target), losses
+        out = None if is_tracing() else (logits, _empty(logits, len(logits), dtype=wide))
+        return losses_and_gradient.run((logits, target), (self.ignore_index,), out)
+
+
+def _reused(tensor: Tensor | None) -> Tensor | None:
+    """An `out`. A compiled graph would copy the tensor first, so there it is None."""
+    return None if is_tracing() else tensor
+
+
+def _empty(beside: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    """`new_empty` would copy a lazily negated tensor."""
+    return torch.empty(shape, dtype=dtype or beside.dtype, device=beside.device)
 
 
 def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -102,43 +142,49 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else cat(parts)
 
 
-def _added(total: Tensor | None, part: Tensor) -> Tensor:
-    """A total of several parts is never kept in a half type."""
-    if total is None:
-        return part
-    total = _as(total, dtypes.accumulator(total.dtype))
-    return add(total, part, out=total)
+def _logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Their rows start at aligned addresses, or each of the three products would be slow."""
+    classes, size = weight.shape[0], x.dtype.itemsize
+    if is_tracing() or classes * size % WIDEST_ACCESS == 0 or len(x) * classes < LEAST_ALIGNED:
+        return linear(x, weight, bias)
+    out = _empty(x, len(x), round_up(classes, LINE_BYTES // size))[:, :classes]
+    return matmul(x, weight.T, out=out) if bias is None else addmm(bias, x, weight.T, out=out)
 
 
 def _passes(
-    loss: _Loss,
-    tensors: Sequence[Any],
-    grad: Tensor | None,
-    needs: Sequence[bool],
-    *,
-    finds_losses: bool = True,
+    loss: _Loss, tensors: Sequence[Any], needs: Sequence[bool], grad: Tensor | None = None
 ) -> tuple[list[Tensor], list[Tensor | None]]:
-    """Each chunk's losses. With a `grad` for each row, also the gradients of x, weight and bias."""
+    """Each chunk's losses, and their sum's gradients for x, weight and bias, as `needs` asks.
+
+    Given the `grad` of each row's loss, it finds only the gradients.
+    """
     x, weight, bias, target = tensors
     grad = None if grad is None else _flat(grad, grad.shape)
-    target = _flat(target, _row_shape(target))
+    target, chunks = _flat(target, _row_shape(target)), _chunks(x.shape[0], weight.shape[0])
     losses, of_x, of_weight, of_bias = [], [], None, None
-    for rows in _chunks(x.shape[0], weight.shape[0]):
-        logits = linear(x[rows], weight, bias)
-        capped = _cap.run((logits, loss.cap)) if loss.cap else logits
-        if finds_losses:
-            losses.append(loss.of_rows(capped, target[rows]))
-        if grad is not None:
-            slopes = loss.gradient(grad[rows], capped, target[rows])
-            slopes = _cap.run((logits, loss.cap, slopes), ("gradient",)) if loss.cap else slopes
-            del logits, capped
-            if needs[0]:
-                of_x.append(matmul(slopes, weight))
-            if needs[1]:
-                of_weight = _added(of_weight, matmul(slopes.T, x[rows]))
-            if needs[2]:
-                of_bias = _added(of_bias, sum(slopes, 0, dtype=dtypes.accumulator(x.dtype)))
-            del slopes
+    for rows in chunks:
+        logits = _logits(x[rows], weight, bias)
+        slopes = _cap.run((logits, loss.cap)) if loss.cap else logits
+        if not any(needs):
+            losses.append(loss.of_rows(slopes, target[rows]))
+        elif grad is None:
+            slopes, found = loss.with_gradient(slopes, target[rows])
+            losses.append(found)
+        else:
+            slopes = loss.gradient(grad[rows], slopes, target[rows])
+        if loss.cap and any(needs):
+            slopes = _cap.run((logits, loss.cap, slopes), ("gradient",), _reused(logits))
+        if needs[0]:
+            of_x.append(matmul(slopes, weight))
+        if needs[1] and len(chunks) == 1:
+            of_weight = matmul(slopes.T, x)
+        elif needs[1]:
+            operands = slopes.T, x[rows], of_weight
+            of_weight = add_product.run(operands, (matmul_precision(),), _reused(of_weight))
+        if needs[2]:
+            part = sum(slopes, 0, dtype=dtypes.accumulator(x.dtype))
+            of_bias = part if of_bias is None else add(of_bias, part)
+        del logits, slopes
     return losses, [_joined(of_x) if of_x else None, of_weight, of_bias]
 
 
@@ -154,12 +200,16 @@ def _count(loss: _Loss, target: Tensor, dtype: torch.dtype) -> Tensor:
     return sum(where(counts, weights, 0), dtype=dtype)
 
 
-def _reduced(loss: _Loss, by_chunk: Sequence[Tensor], target: Tensor) -> Tensor:
+def _reduced(loss: _Loss, by_chunk: Sequence[Tensor], target: Tensor) -> tuple[Tensor, Any]:
+    """The result, and a mean's divisor."""
     losses = _joined(by_chunk)
-    if loss.reduction == "none":
-        return losses.view(_row_shape(target)).detach()  # Autograd lets no one write to a view.
+    if loss.reduction == "none":  # Autograd lets no one write to a view.
+        return losses.view(_row_shape(target)).detach(), None
     total = sum(losses)
-    return total if loss.reduction == "sum" else div(total, _count(loss, target, total.dtype))
+    if loss.reduction == "sum":
+        return total, None
+    count = _count(loss, target, total.dtype)
+    return div(total, count), count
 
 
 class _Differentiable(torch.autograd.Function):
@@ -173,15 +223,12 @@ class _Differentiable(torch.autograd.Function):
         x, _, _, target = tensors
         context.loss, context.dtype = loss, x.dtype
         context.is_early = loss.reduction != "none" and x.dtype is not torch.float16
-        wide = dtypes.accumulator(x.dtype)
-        ones = (
-            full(_row_shape(target), 1, dtype=wide, device=x.device) if context.is_early else None
-        )
-        losses, gradients = _passes(loss, tensors, ones, context.needs_input_grad[1:])
-        context.save_for_backward(
-            *(gradients if context.is_early else tensors[:3]), target, loss.class_weight
-        )
-        return _reduced(loss, losses, target)
+        needs = context.needs_input_grad[1:4] if context.is_early else _NO_GRADIENTS
+        losses, gradients = _passes(loss, tensors, needs)
+        result, count = _reduced(loss, losses, target)
+        kept = gradients if context.is_early else tensors[:3]
+        context.save_for_backward(*kept, target, count, loss.class_weight)
+        return result
 
     @staticmethod
     @never_compiled
@@ -190,24 +237,23 @@ class _Differentiable(torch.autograd.Function):
             raise RuntimeError(
                 f"{_NAME}: its gradient has no backward, so create_graph=True cannot be used"
             )
-        *saved, _ = context.saved_tensors  # The class weights are there so that a write is noticed.
+        # The class weights are there so that a write is noticed.
+        *saved, count, _ = context.saved_tensors
         loss, dtype = context.loss, context.dtype
         *gradients, target = saved
         with compat.DisableAutocast():
-            if loss.reduction == "mean":
-                count = _count(loss, target, grad.dtype)
-                grad = where(ne(count, 0), div(grad, count), 0)
+            grad = grad if count is None else _share.run((grad, count))
             if context.is_early:
                 gradients = [x if x is None else _scaled(x, grad, dtype) for x in gradients]
             else:
-                by_row, needs = grad.expand(_row_shape(target)), context.needs_input_grad[1:]
-                gradients = _passes(loss, saved, by_row, needs, finds_losses=False)[1]
+                by_row, needs = grad.expand(_row_shape(target)), context.needs_input_grad[1:4]
+                gradients = _passes(loss, saved, needs, by_row)[1]
             return None, *(x if x is None else _as(x, dtype) for x in gradients), None
 
 
 def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     """In one pass, though a total may be wider than its result."""
-    return mul(gradient, factor, out=torch.empty(gradient.shape, dtype=dtype, device=factor.device))
+    return mul(gradient, factor, out=_empty(factor, *gradient.shape, dtype=dtype))
 
 
 @operation(gradient=NoRules.COMPOSED)
@@ -240,7 +286,7 @@ def linear_cross_entropy(
         if torch.is_grad_enabled() and compat.any_requires_grad(*floats):
             found = _Differentiable.apply(loss, *floats, target)  # type: ignore[no-untyped-call]
         else:
-            found = _reduced(loss, _passes(loss, (*floats, target), None, ())[0], target)
+            found, _ = _reduced(loss, _passes(loss, (*floats, target), _NO_GRADIENTS)[0], target)
         return _as(found, dtype or found.dtype)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,11 +17,12 @@ from tuned_kernels.rows.variants import variants_in
 from tuned_kernels.runtime import dtypes, faults
 from tuned_kernels.runtime.arguments import Argument, bounds, compound, f64, i64, pointer, u64
 from tuned_kernels.runtime.dtypes import accumulator
-from tuned_kernels.runtime.layout import dense_strides
+from tuned_kernels.runtime.layout import dense_strides, lie_alike
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import (
     Destination,
     Operand,
+    Out,
     TensorInfo,
     check_dtype,
     check_index_dtype,
@@ -34,6 +36,7 @@ from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Features
 
 REDUCTIONS = ("mean", "sum", "none")
+_LOSS_AND_GRADIENT = Path(__file__).with_name("loss_and_gradient.cu")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,9 +93,15 @@ class _OnLogits(Op[RowProblem]):
 
     optional = ("count", "weight")
 
-    def __init__(self, name: str, operands: Sequence[str], options: Sequence[str]) -> None:
+    def __init__(
+        self,
+        name: str,
+        operands: Sequence[str],
+        options: Sequence[str],
+        source: Path = CROSS_ENTROPY,
+    ) -> None:
         self._is_soft = name.endswith("/soft")
-        self._source = SOFT_TARGETS if self._is_soft else CROSS_ENTROPY
+        self._source = SOFT_TARGETS if self._is_soft else source
         if self._is_soft:
             operands, options = (*operands, "weight"), (*options, "label_smoothing")
         super().__init__(
@@ -229,8 +238,34 @@ class _CrossEntropyBackward(_OnLogits):
             formula=_formula("LossGradient", fields["smoothing"], input.dtype),
             plain=(*(_per_row(each, input) for each in by_row), out),
             anchor=out,
+            in_place=_overwritten(input, out),
             **fields,
         )
+
+
+class _LossesAndGradient(_OnLogits):
+    """The gradient of the sum of the rows' losses, and those losses."""
+
+    def prepare(
+        self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
+    ) -> RowProblem:
+        given, fields = self.fields(operands, options)
+        input, rows, device = given["input"], _row_shape(given["input"]), given["input"].device
+        out = to.describe(input.shape, dense_strides(input.shape), input.dtype, device)
+        losses = to.other(1).describe(rows, dense_strides(rows), accumulator(input.dtype), device)
+        return _LogitRows(
+            output=out,
+            others=(losses,),
+            formula=_formula("LossAndGradient", None, input.dtype),
+            plain=(_per_row(given["index"], input), _per_row(losses, input), None, out),
+            anchor=out,
+            in_place=_overwritten(input, out),
+            **fields,
+        )
+
+
+def _overwritten(input: TensorInfo, out: TensorInfo) -> frozenset[int]:
+    return frozenset([input.slot] if lie_alike(input, out) else [])
 
 
 _forward, _soft_forward = (
@@ -241,6 +276,9 @@ _backward, _soft_backward = (
     _CrossEntropyBackward(name, ("grad", "input", "target", "count"), ("ignore_index",))
     for name in ("cross_entropy_backward", "cross_entropy_backward/soft")
 )
+losses_and_gradient = _LossesAndGradient(
+    "linear_cross_entropy/rows", ("input", "target"), ("ignore_index",), _LOSS_AND_GRADIENT
+)
 
 
 def parsed_smoothing(op: str, smoothing: Any) -> float:
@@ -249,7 +287,7 @@ def parsed_smoothing(op: str, smoothing: Any) -> float:
     return smoothing
 
 
-def _is_plain(target: Any, weight: Any, smoothing: Any) -> bool:
+def is_plain_loss(target: Any, weight: Any, smoothing: Any) -> bool:
     return (
         weight is None
         and smoothing == 0
@@ -286,7 +324,7 @@ def cross_entropy(
     logits need no cast. A class out of range counts as ignored, and raises `IndexError`.
     """
     options = integer("cross_entropy", "ignore_index", ignore_index), reduction, dtype
-    if _is_plain(target, weight, label_smoothing):
+    if is_plain_loss(target, weight, label_smoothing):
         result = _forward.run((input, target), options)
     else:
         smoothing = parsed_smoothing("cross_entropy", label_smoothing)
@@ -307,9 +345,16 @@ def cross_entropy_backward(
     label_smoothing: float = 0.0,
 ) -> Tensor:
     """The gradient of the logits, given that of each row's loss, or of all. `count` divides it."""
-    name, operands = "cross_entropy_backward", (grad, input, target, count)
+    return logits_gradient((grad, input, target, count), ignore_index, weight, label_smoothing)
+
+
+def logits_gradient(
+    operands: tuple[Any, ...], ignore_index: int, weight: Any, smoothing: float, out: Out = None
+) -> Tensor:
+    """`cross_entropy_backward`, where `out` may be the logits."""
+    name = "cross_entropy_backward"
     ignored = integer(name, "ignore_index", ignore_index)
-    if _is_plain(target, weight, label_smoothing):
-        return _backward.run(operands, (ignored,))
-    smoothing = parsed_smoothing(name, label_smoothing)
-    return _soft_backward.run((*operands, weight), (ignored, smoothing))
+    if is_plain_loss(operands[2], weight, smoothing):
+        return _backward.run(operands, (ignored,), out)
+    options = ignored, parsed_smoothing(name, smoothing)
+    return _soft_backward.run((*operands, weight), options, out)

@@ -36,6 +36,27 @@ def test_chunks_give_the_same_loss_and_gradients(dtype, options, device, monkeyp
     assert ran["linear"] == 4
 
 
+@pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1, "softcap": 2.0}])
+def test_an_odd_vocabulary_gets_aligned_rows(options, device, monkeypatch):
+    monkeypatch.setattr(linear_loss, "MOST_LOGITS", 8 * 41)
+    monkeypatch.setattr(linear_loss, "LEAST_ALIGNED", 1)
+    torch.manual_seed(0)
+    x, weight, bias = (torch.randn(x, device=device) for x in [(16, 16), (41, 16), (41,)])
+    assert linear_loss._logits(x, weight, None).stride() == (64, 1)
+    call = x, weight, torch.randint(41, (16,), device=device), bias
+    ours, right = kernels.linear_cross_entropy, own_spec("linear_cross_entropy").reference
+    assert fault_in(partial(ours, **options), partial(right, **options), call) is None
+
+
+def test_a_compiled_step_takes_chunks_too(device, monkeypatch):
+    monkeypatch.setattr(linear_loss, "MOST_LOGITS", 8 * 40)
+    x, weight = (torch.randn(n, 16, device=device, requires_grad=True) for n in (16, 40))
+    target = torch.randint(40, (16,), device=device)
+    compiled = torch.compile(kernels.linear_cross_entropy, fullgraph=True, backend="aot_eager")
+    losses = compiled(x, weight, target), F.cross_entropy(x @ weight.T, target)
+    torch.testing.assert_close(*((each, torch.autograd.grad(each, (x, weight))) for each in losses))
+
+
 @pytest.mark.parametrize("are_probabilities", [False, True])
 def test_chunks_take_class_weights_and_probabilities(are_probabilities, device, monkeypatch):
     monkeypatch.setattr(linear_loss, "MOST_LOGITS", 8 * 40)
