@@ -6,7 +6,7 @@ import inspect
 import shlex
 import sys
 import warnings
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from types import FunctionType
@@ -81,7 +81,16 @@ class Launcher(Op[Arguments]):
         signature = inspect.signature(function)
         kept = [each for each in signature.parameters.values() if each.name not in space.values]
         self.signature = signature.replace(parameters=[p for p in kept if p.kind != p.VAR_KEYWORD])
-        self.call = _closing_gaps(function, signature, space.values)
+        placed = [n for n, p in signature.parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        self._gap = next((at for at, n in enumerate(placed) if n in space.values), len(placed))
+        self._after_gap = [name for name in placed[self._gap :] if name not in space.values]
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Callers leave the tuned parameters out, so the arguments after one must go by name."""
+        if not self._after_gap:
+            return self.function(*args, **kwargs)
+        named = dict(zip(self._after_gap, args[self._gap :], strict=False))
+        return self.function(*args[: self._gap], *args[self._gap + len(named) :], **named, **kwargs)
 
     @property
     def toolchain(self) -> str:
@@ -209,22 +218,6 @@ class _LauncherPlan(Plan):
             return self._function(*args, **dict(options), **self._space.default)
 
         return run
-
-
-def _closing_gaps(
-    function: FunctionType, signature: inspect.Signature, tuned: Container[str]
-) -> Callable[..., Any]:
-    """Callers leave the tuned parameters out, so the arguments after one must go by name."""
-    placed = [n for n, p in signature.parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    gap = next((at for at, name in enumerate(placed) if name in tuned), len(placed))
-    if not (later := [name for name in placed[gap:] if name not in tuned]):
-        return function
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        named = dict(zip(later, args[gap:], strict=False))
-        return function(*args[:gap], *args[gap + len(later) :], **named, **kwargs)
-
-    return call
 
 
 def _outlined(claims: Mapping[str, Any]) -> dict[str, Any]:
