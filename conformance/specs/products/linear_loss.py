@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from conformance import shapes, values
+from conformance.bounds import SUM_RULE, Answer, drift, growth, sum_error, within
 from conformance.draw import Draw
 from conformance.recipes import Arguments, call
-from conformance.spec import Invalid
+from conformance.spec import Invalid, built_in
 from conformance.specs.foreign.common import (
     at_least_single,
     foreign,
@@ -20,6 +21,7 @@ from conformance.specs.foreign.common import (
     size_up_to,
     values_by_name,
 )
+from conformance.specs.products.common import mismatch, on_dense, operands
 
 _CLASSES = (64, 2, 3, 17, 100, 128, 257, 1000, 1024, 4097, 32_769, 50_257)
 _WEIGHTS, _PROBABILITIES = values.between(0.1, 2), values.between(0, 1)
@@ -122,5 +124,34 @@ foreign(
     typical=_typical,
     may_round_result=True,
     has_baseline=True,
+    light=True,
+)
+
+
+def _add_product(a: Tensor, b: Tensor, total: Tensor | None = None) -> Tensor:
+    product = at_least_single(a) @ at_least_single(b)
+    return product if total is None else product + total
+
+
+def _add_product_cases(draw: Draw) -> Arguments:
+    a, b, kind = operands(draw, ("a", "b"), ["matrices"])
+    if draw.flag("no total", one_in=4):
+        return call(a, b)
+    return call(a, b, draw.tensor("total", (a.shape[0], b.shape[1]), torch.float32, kind))
+
+
+def _add_product_allowance(answer: Answer, a: Tensor, *_: Any, **__: Any) -> Tensor:
+    terms = a.shape[1] + 1
+    return sum_error(answer, growth(terms), answer.accumulator, drift(terms))
+
+
+built_in(
+    "add_product",
+    reference=on_dense(_add_product),
+    cases=_add_product_cases,
+    dtypes=(torch.bfloat16, torch.float16),
+    judge=within(_add_product_allowance, SUM_RULE),
+    out=True,
+    errors={"shapes": mismatch(("a", "b"), (2, 3), (4, 5))},
     light=True,
 )

@@ -206,6 +206,8 @@ built_in(
 
 def _loss_gradient_cases(draw: Draw) -> Arguments:
     input, target, ignored = _logits_and_targets(draw)
+    if draw.extended and draw.flag("with the losses", one_in=4):
+        return call(None, input, target, None, ignored)
     grad = draw.tensor("grad", target.shape if draw.flag("a gradient for each row") else ())
     count = None
     if draw.flag("a mean"):
@@ -218,14 +220,26 @@ def _by_row(tensor: Tensor, input: Tensor) -> Tensor:
     return tensor.unsqueeze(int(input.ndim > 1)) if tensor.ndim else tensor
 
 
+def _one(input: Tensor) -> Tensor:
+    return torch.ones((), dtype=torch.float64, device=input.device)
+
+
+def _by_itself(ignore_index: int) -> dict[str, Any]:
+    return {"ignore_index": ignore_index, "reduction": "none"}
+
+
 def _loss_gradient(
-    grad: Tensor,
+    grad: Tensor | None,
     input: Tensor,
     target: Tensor,
     count: Any = None,
     ignore_index: int = -100,
     **options: Any,
-) -> Tensor:
+) -> Any:
+    if grad is None:
+        wide = torch.promote_types(input.dtype, torch.float32)
+        losses = _cross_entropy(input, target, None, wide, **_by_itself(ignore_index))
+        return _loss_gradient(_one(input), input, target, None, ignore_index), losses
     dim, masses = (
         int(input.ndim > 1),
         _Masses.of(input, target, ignore_index=ignore_index, **options).times(1.0),
@@ -239,15 +253,18 @@ def _loss_gradient(
 
 def _loss_gradient_allowance(
     answer: Answer,
-    grad: Tensor,
+    grad: Tensor | None,
     input: Tensor,
     target: Tensor,
     count: Any = None,
     ignore_index: int = -100,
     **options: Any,
 ) -> Tensor:
+    if answer.number:
+        return _loss_allowance(answer, input, target, **_by_itself(ignore_index))
     if not input.numel():
         return input
+    grad = _one(input) if grad is None else grad
     dim, width = int(input.ndim > 1), _classes(input)
     below_maximum = (input.amax(dim, keepdim=True) - input).nan_to_num(0.0, 0.0)
     epsilons = (growth(width) + drift(width) + 2 * below_maximum) * input.softmax(dim)

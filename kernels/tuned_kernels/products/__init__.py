@@ -10,8 +10,10 @@ from tuned_kernels.products.layers import linear, linear_act, linear_residual, s
 from tuned_kernels.products.linear_loss import linear_cross_entropy
 from tuned_kernels.products.matmuls import addmm, bmm, matmul, mm, mv, semiring_matmul
 from tuned_kernels.products.squareform import squareform
+from tuned_kernels.products.wide_totals import add_product
 
 __all__ = [
+    "add_product",
     "addmm",
     "bmm",
     "cdist",

@@ -25,11 +25,9 @@ from tuned_kernels.rows.losses import (
     REDUCTIONS,
     is_plain_loss,
     logits_gradient,
-    losses_and_gradient,
     parsed_smoothing,
 )
 from tuned_kernels.runtime import dtypes
-from tuned_kernels.runtime.flags import matmul_precision
 from tuned_kernels.runtime.gradient import NoRules
 from tuned_kernels.runtime.layout import ceil_div, round_up
 from tuned_kernels.runtime.operands import WIDEST_ACCESS, check_result_dtype
@@ -46,22 +44,15 @@ LEAST_ALIGNED = 1 << 20  # Fewer logits are not worth rows that start at aligned
 _NO_GRADIENTS = (False,) * 3
 
 
-class _Step(Elementwise):
+class _Cap(Elementwise):
     is_elementwise = False  # It is only a step, which no formula may call.
 
 
-_cap = _Step(
+_cap = _Cap(
     f"{_NAME}/cap",
     "cap * tanh(logits / cap)",
     forms={"gradient": "grad / (cosh(logits / cap) * cosh(logits / cap))"},
     operands={"logits": Role.TENSOR, "cap": Role.VALUE, "grad": Role.TENSOR},
-    dtypes=dtypes.FLOATS,
-    variants=UNTILED,
-)
-_share = _Step(
-    f"{_NAME}/share",
-    "count != 0 ? grad / count : 0",
-    operands={"grad": Role.TENSOR, "count": Role.TENSOR},
     dtypes=dtypes.FLOATS,
     variants=UNTILED,
 )
@@ -101,7 +92,7 @@ class _Loss(NamedTuple):
             )
             return self.gradient(one, logits, target), losses
         out = None if is_tracing() else (logits, _empty(logits, len(logits), dtype=wide))
-        return losses_and_gradient.run((logits, target), (self.ignore_index,), out)
+        return logits_gradient((None, logits, target, None), self.ignore_index, None, 0.0, out)
 
 
 def _reused(tensor: Tensor | None) -> Tensor | None:
@@ -151,6 +142,13 @@ def _logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return matmul(x, weight.T, out=out) if bias is None else addmm(bias, x, weight.T, out=out)
 
 
+def _with_product(total: Tensor | None, a: Tensor, b: Tensor, *, is_whole: bool) -> Tensor:
+    """A total of several parts is never kept in a half type."""
+    if a.dtype.itemsize == 2 and not is_whole:
+        return add_product(a, b, total, out=_reused(total))
+    return matmul(a, b) if total is None else addmm(total, a, b, out=_reused(total))
+
+
 def _passes(
     loss: _Loss, tensors: Sequence[Any], needs: Sequence[bool], grad: Tensor | None = None
 ) -> tuple[list[Tensor], list[Tensor | None]]:
@@ -176,11 +174,8 @@ def _passes(
             slopes = _cap.run((logits, loss.cap, slopes), ("gradient",), _reused(logits))
         if needs[0]:
             of_x.append(matmul(slopes, weight))
-        if needs[1] and len(chunks) == 1:
-            of_weight = matmul(slopes.T, x)
-        elif needs[1]:
-            operands = slopes.T, x[rows], of_weight
-            of_weight = add_product.run(operands, (matmul_precision(),), _reused(of_weight))
+        if needs[1]:
+            of_weight = _with_product(of_weight, slopes.T, x[rows], is_whole=len(chunks) == 1)
         if needs[2]:
             part = sum(slopes, 0, dtype=dtypes.accumulator(x.dtype))
             of_bias = part if of_bias is None else add(of_bias, part)
@@ -242,7 +237,8 @@ class _Differentiable(torch.autograd.Function):
         loss, dtype = context.loss, context.dtype
         *gradients, target = saved
         with compat.DisableAutocast():
-            grad = grad if count is None else _share.run((grad, count))
+            if count is not None:
+                grad = where(ne(count, 0), div(grad, count), 0)
             if context.is_early:
                 gradients = [x if x is None else _scaled(x, grad, dtype) for x in gradients]
             else:

@@ -1,4 +1,4 @@
-"""Adding a product to a total that is never of a half type, with no rounding between the two."""
+"""Adding a product of halves to a float32 total, with no rounding between the two."""
 
 from __future__ import annotations
 
@@ -11,44 +11,60 @@ from torch import Tensor
 
 from tuned_kernels.products.cublas import by_cublas
 from tuned_kernels.products.problem import Product
-from tuned_kernels.products.template import arithmetic, contract
+from tuned_kernels.products.template import arithmetic, check_dtypes, check_ranks, contract
 from tuned_kernels.products.variants import ARITHMETIC_VARIANTS
-from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.layout import lie_alike
 from tuned_kernels.runtime.op import Op
-from tuned_kernels.runtime.operands import Destination, Operand, optional_tensor, require_tensor
+from tuned_kernels.runtime.operands import (
+    Destination,
+    Operand,
+    check_dtype,
+    optional_tensor,
+    require_tensor,
+)
+from tuned_kernels.runtime.public import operation
 
 
 class _AddProduct(Op[Product]):
-    """`total + a @ b`, of matrices. `out` may be `total`."""
-
     optional = ("total",)
 
     def prepare(
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
     ) -> Product:
-        name, total = self.operation, optional_tensor(self.operation, operands[2])
+        name, total = self.name, optional_tensor(self.name, operands[2])
         a, b = (require_tensor(name, each) for each in operands[:2])
+        check_ranks(name, (2, 2), a, b)
+        check_dtypes(name, (torch.float16, torch.bfloat16), a, b)
+        if total:
+            check_dtype(name, total, (torch.float32,))
         problem = contract(
             name,
             a,
             b,
             to,
-            dtype=dtypes.accumulator(a.dtype),
+            dtype=torch.float32,
             extras={"bias": total},
             vendor=by_cublas(_by_torch, a.dtype),
-            **arithmetic(a.dtype, *options),
+            **arithmetic(a.dtype),
         )
-        return replace(problem, in_place=frozenset([total.slot] if total else []))
+        in_place = [total.slot] if total and lie_alike(total, problem.output) else []
+        return replace(problem, in_place=frozenset(in_place))
 
 
-def _by_torch(a: Tensor, b: Tensor, total: Tensor | None, **out: Tensor) -> Tensor:
-    how: dict[str, Any] = {"out_dtype": torch.float32, **out} if a.dtype.itemsize == 2 else out
-    return torch.mm(a, b, **how) if total is None else torch.addmm(total, a, b, **how)
+def _by_torch(a: Tensor, b: Tensor, total: Tensor | None, **out: Any) -> Tensor:
+    if total is None:
+        return torch.mm(a, b, out_dtype=torch.float32, **out)
+    return torch.addmm(total, a, b, out_dtype=torch.float32, **out)
 
 
-add_product = _AddProduct(
-    "linear_cross_entropy/total",
-    operands=("a", "b", "total"),
-    options=("precision",),
-    variants=ARITHMETIC_VARIANTS,
+_add_product = _AddProduct(
+    "add_product", operands=("a", "b", "total"), variants=ARITHMETIC_VARIANTS
 )
+
+
+@operation(is_internal=True)
+def add_product(
+    a: Tensor, b: Tensor, total: Tensor | None = None, *, out: Tensor | None = None
+) -> Tensor:
+    """`a @ b + total` in float32, for matrices of a half type. `out` may be `total`."""
+    return _add_product.run((a, b, total), (), out)

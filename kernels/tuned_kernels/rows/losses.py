@@ -276,8 +276,8 @@ _backward, _soft_backward = (
     _CrossEntropyBackward(name, ("grad", "input", "target", "count"), ("ignore_index",))
     for name in ("cross_entropy_backward", "cross_entropy_backward/soft")
 )
-losses_and_gradient = _LossesAndGradient(
-    "linear_cross_entropy/rows", ("input", "target"), ("ignore_index",), _LOSS_AND_GRADIENT
+_with_losses = _LossesAndGradient(
+    "cross_entropy_backward/with_losses", ("input", "target"), ("ignore_index",), _LOSS_AND_GRADIENT
 )
 
 
@@ -336,25 +336,31 @@ def cross_entropy(
 
 @operation(is_internal=True)
 def cross_entropy_backward(
-    grad: Tensor,
+    grad: Tensor | None,
     input: Tensor,
     target: Tensor,
     count: Tensor | None = None,
     ignore_index: int = -100,
     weight: Tensor | None = None,
     label_smoothing: float = 0.0,
-) -> Tensor:
-    """The gradient of the logits, given that of each row's loss, or of all. `count` divides it."""
+) -> Any:
+    """The gradient of the logits, given that of each row's loss, or of all. `count` divides it.
+
+    For plain classes, `grad` and `count` may both be None. It then gives the gradient of the sum of
+    the losses, and those losses in float32 or wider.
+    """
     return logits_gradient((grad, input, target, count), ignore_index, weight, label_smoothing)
 
 
 def logits_gradient(
     operands: tuple[Any, ...], ignore_index: int, weight: Any, smoothing: float, out: Out = None
-) -> Tensor:
+) -> Any:
     """`cross_entropy_backward`, where `out` may be the logits."""
-    name = "cross_entropy_backward"
+    name, (grad, input, target, count) = "cross_entropy_backward", operands
     ignored = integer(name, "ignore_index", ignore_index)
-    if is_plain_loss(operands[2], weight, smoothing):
+    if is_plain_loss(target, weight, smoothing):
+        if grad is None and count is None:
+            return _with_losses.run((input, target), (ignored,), out)
         return _backward.run(operands, (ignored,), out)
     options = ignored, parsed_smoothing(name, smoothing)
     return _soft_backward.run((*operands, weight), options, out)
