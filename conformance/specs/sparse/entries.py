@@ -14,7 +14,7 @@ from conformance import shapes, values
 from conformance.bounds import Answer, Inputs, Verify, exact, sum_error, ulps, within
 from conformance.draw import Draw
 from conformance.recipes import Arguments, Assembled, call
-from conformance.spec import Invalid, built_in
+from conformance.spec import Invalid, StrictGradient, built_in
 from conformance.specs.sparse import cases as cases
 from conformance.specs.sparse.reference import (
     added,
@@ -38,6 +38,31 @@ _THRESHOLDS = (0.75, 0, 2, 2.0**70)  # Every float dtype that is checked holds t
 _BAD_INPUT = cases.bad_matrices("input", lambda draw, bad: call(bad))
 _BAD_DIM = Invalid(lambda draw: call(cases.valid(draw, "input"), 2), IndexError, names="dim")
 _DENSE = Invalid(lambda draw: call(draw.tensor("input", (3, 3))), TypeError, names="input")
+
+
+def _gradient(reference: Callable[..., Tensor], draws: Callable[[Draw], Arguments]) -> Any:
+    """A spec's claims about the backward pass, whose reference is dense."""
+    strict = StrictGradient(())
+    return {"dense_reference": reference, "gradient_cases": draws, "strict_gradient": strict}
+
+
+def _unchanged(input: Tensor, *options: Any, **named_options: Any) -> Tensor:
+    """A gradient is compared only at the places that the result has."""
+    return input
+
+
+def _small_shape(draw: Draw) -> cases.Shape:
+    return cases.shape(draw, cases.ROWS[:5], cases.COLUMNS[:5])
+
+
+def _small_matrix(draw: Draw) -> Arguments:
+    return call(cases.matrix(draw, "input", _small_shape(draw), (values.normal,)))
+
+
+def _small_or_dense(draw: Draw) -> Arguments:
+    if draw.flag("dense"):
+        return call(draw.tensor("input", _small_shape(draw), lead=True), threshold=0.75)
+    return _small_matrix(draw)
 
 
 def _one_matrix(draw: Draw) -> Arguments:
@@ -95,6 +120,7 @@ for _name, _layout in LAYOUTS.items():
         cases=partial(_conversion_cases, _name),
         dtypes=_SOME,
         judge=_converts,
+        **_gradient(_unchanged, _small_or_dense),
         errors={**_BAD_INPUT, "vector": _VECTOR},
         typical=_typical,
         light=True,
@@ -106,6 +132,7 @@ built_in(
     reference=lambda input, threshold=0.0: _converted(input.layout, input, None, threshold),
     cases=lambda draw: call(_with_small_entries(draw), draw.choice("threshold", _THRESHOLDS)),
     dtypes=_SOME,
+    **_gradient(_unchanged, lambda draw: call(*_small_matrix(draw).args, 0.75)),
     errors={
         **_BAD_INPUT,
         "dense": _DENSE,
@@ -123,9 +150,9 @@ def _transposed(input: Tensor) -> Tensor:
     return to_torch(matrix, input.layout, input.dtype, index_dtype_of(input), input.device)
 
 
-for _name, _reference, _dtypes in (
-    ("coalesce", lambda input: _converted(input.layout, input), NUMBERS),
-    ("transpose", _transposed, _SOME),
+for _name, _reference, _dtypes, _dense_reference in (
+    ("coalesce", lambda input: _converted(input.layout, input), NUMBERS, _unchanged),
+    ("transpose", _transposed, _SOME, torch.t),
 ):
     built_in(
         f"sparse.{_name}",
@@ -133,6 +160,7 @@ for _name, _reference, _dtypes in (
         cases=_one_matrix,
         dtypes=_dtypes,
         judge=added(only_moves=True),
+        **_gradient(_dense_reference, _small_matrix),
         errors={**_BAD_INPUT, "dense": _DENSE},
         typical=_typical,
         light=True,
@@ -178,6 +206,7 @@ built_in(
     reference=_densified,
     baseline=torch.Tensor.to_dense,
     cases=_to_dense_cases,
+    **_gradient(_unchanged, _small_matrix),
     dtypes=(torch.float32, torch.float64, torch.int32, torch.int64),
     judge=_BY_ATOMICS,
     repeats=False,
@@ -220,12 +249,17 @@ def _along_a_dim(draw: Draw, kinds: Any, repeated: Any) -> Arguments:
     return call(input, draw.choice("dim", (1, 0, None, -1, -2)))
 
 
-for _name, _reference, _cases in (
-    ("sum", _sum, partial(_along_a_dim, kinds=cases.SUMMED, repeated=_REPEATED)),
+_OF_SUM = _gradient(
+    lambda input, dim: input.sum(dim),
+    lambda draw: call(*_small_matrix(draw).args, draw.choice("dim", (1, 0, None, -1, -2))),
+)
+for _name, _reference, _cases, _backward in (
+    ("sum", _sum, partial(_along_a_dim, kinds=cases.SUMMED, repeated=_REPEATED), _OF_SUM),
     (
         "count_nonzero",
         _count_nonzero,
         partial(_along_a_dim, kinds=cases.VALUES, repeated=[values.small_integers]),
+        {},
     ),
 ):
     built_in(
@@ -234,6 +268,7 @@ for _name, _reference, _cases in (
         cases=_cases,
         dtypes=_SOME,
         judge=added(),
+        **_backward,
         errors={**_BAD_INPUT, "dim": _BAD_DIM},
         typical=lambda draw, rows, width: call(cases.typical(draw, "input", rows, width), 1),
         light=True,
@@ -289,6 +324,25 @@ def _pair_cases(name: str, draw: Draw) -> Arguments:
     return call(*((other, input) if is_swapped else (input, other)), **alpha)
 
 
+def _divisors(fill: values.Fill) -> Tensor:
+    return 1 + fill.gaussian().abs()
+
+
+def _small_pair(name: str, draw: Draw) -> Arguments:
+    """A divisor has no zero, for which the dense reference would give NaN off the pattern."""
+    rows, columns = size = _small_shape(draw)
+    input = cases.matrix(draw, "input", size, (values.normal,))
+    alpha = {"alpha": -2} if name in ("add", "sub") and draw.flag("scaled") else {}
+    if name != "div" and not draw.flag("dense"):
+        return call(input, cases.matrix(draw, "other", size, (values.normal,)), **alpha)
+    shape = draw.choice(
+        "broadcast", {"no": size, "row": (columns,), "column": (rows, 1), "all": ()}
+    )
+    other = draw.tensor("other", shape, values=_divisors, layout="contiguous")
+    is_swapped = name != "div" and draw.flag("swapped")
+    return call(*((other, input) if is_swapped else (input, other)), **alpha)
+
+
 def _other_shape(draw: Draw) -> Arguments:
     return call(cases.valid(draw, "input"), cases.matrix(draw, "other", (3, 4)))
 
@@ -309,6 +363,7 @@ for _name, _places, _ulps in (
         cases=partial(_pair_cases, _name),
         dtypes=_SOME[:3],
         judge=ulps(_ulps),
+        **_gradient(getattr(torch, _name), partial(_small_pair, _name)),
         errors=_BAD_PAIRS,
         typical=lambda draw, *size: call(
             *(cases.typical(draw, n, *size) for n in ("input", "other"))

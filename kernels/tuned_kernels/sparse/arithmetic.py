@@ -10,16 +10,17 @@ from torch import Tensor
 
 from tuned_kernels import elementwise
 from tuned_kernels.runtime import sparsity
+from tuned_kernels.runtime.gradient import NoRules
 from tuned_kernels.runtime.operands import Number
-from tuned_kernels.runtime.parsing import number
+from tuned_kernels.runtime.parsing import detached, number
 from tuned_kernels.sparse.entries import KEY, Entries, entries_for, marked, take
-from tuned_kernels.sparse.formats import densified
+from tuned_kernels.sparse.entrywise_gradients import by_entries
+from tuned_kernels.sparse.formats import as_dense
 from tuned_kernels.sparse.matrix import CSC, Matrix, check_dense, operation
 from tuned_kernels.sparse.steps import New, Step
 
 _mark_shared = Step("sparse.add/mark_shared", "merge.cu")
 _interleave = Step("sparse.add/interleave", "merge.cu")
-_look_up = Step("sparse.add/look_up", "merge.cu")
 
 Combine = Callable[[Tensor, Tensor | Number], Tensor]
 
@@ -32,13 +33,6 @@ def _select(keys: Tensor, others: Tensor, *, shared: bool) -> Tensor:
 def _union(first: Tensor, second: Tensor) -> Tensor:
     new = _select(second, first, shared=False)
     return _interleave(max(len(first), len(new)), (first, new), New(KEY, (len(first) + len(new),)))
-
-
-def _values_at(keys: Tensor, entries: Entries) -> Tensor:
-    if keys is entries.keys:
-        return entries.values
-    found = New(entries.values.dtype, (len(keys),))
-    return _look_up(len(keys), (keys, entries.keys, entries.values), found)
 
 
 def _merged(
@@ -58,7 +52,7 @@ def _merged(
         )
     first, second = entries_for(input.layout, a), entries_for(input.layout, b)
     keys = places(first.keys, second.keys)
-    values = combine(_values_at(keys, first), _values_at(keys, second))
+    values = combine(first.values_at(keys), second.values_at(keys))
     index_dtype = a.index_dtype if a.index_dtype == b.index_dtype else torch.int64
     return Entries(first.shape, keys, values).tensor(a.form, index_dtype)
 
@@ -94,17 +88,30 @@ def _scaled(matrix: Matrix, name: str, factor: Tensor | Number, combine: Combine
 
 def _summed(op: str, input: Tensor, other: Tensor, combine: Combine) -> Tensor:
     if sparsity.is_sparse(input) == sparsity.is_sparse(other):
-        return _merged(op, input, other, _union, combine)
+        make = partial(_merged, op, input, other, _union, combine)
+        return by_entries(op, make, combine, input, other)
     if sparsity.is_sparse(input):
-        matrix = Matrix.of(op, "input", input)
-        _broadcast(matrix, "other", other)
-        return combine(densified(matrix), other)
-    matrix = Matrix.of(op, "other", other)
-    _broadcast(matrix, "input", input)
-    return combine(input, densified(matrix))
+        _broadcast(Matrix.of(op, "input", input, has_gradient=True), "other", detached(other))
+        return combine(as_dense(op, "input", input), other)
+    _broadcast(Matrix.of(op, "other", other, has_gradient=True), "input", detached(input))
+    return combine(input, as_dense(op, "other", other))
 
 
-@operation
+def _multiplied(op: str, input: Tensor | Number, other: Tensor | Number) -> Tensor:
+    if isinstance(other, Tensor) and sparsity.is_sparse(other):
+        if isinstance(input, Tensor) and input.layout != torch.strided:
+            return _merged(op, input, other, partial(_select, shared=True), elementwise.mul)
+        return _scaled(Matrix.of(op, "other", other), "input", input, elementwise.mul)
+    return _scaled(Matrix.of(op, "input", input), "other", other, elementwise.mul)
+
+
+def _divided(op: str, input: Tensor, other: Tensor | Number) -> Tensor:
+    if isinstance(other, Tensor) and sparsity.is_sparse(other):
+        return _merged(op, input, other, lambda own, _: own, elementwise.div)
+    return _scaled(Matrix.of(op, "input", input), "other", other, elementwise.div)
+
+
+@operation(gradient=NoRules.COMPOSED)
 def add(input: Tensor, other: Tensor, *, alpha: Number = 1) -> Tensor:
     """`input + alpha * other`, with an entry wherever either has one, in the layout of `input`.
 
@@ -114,7 +121,7 @@ def add(input: Tensor, other: Tensor, *, alpha: Number = 1) -> Tensor:
     return _summed("sparse.add", input, other, partial(elementwise.add, alpha=alpha))
 
 
-@operation
+@operation(gradient=NoRules.COMPOSED)
 def sub(input: Tensor, other: Tensor, *, alpha: Number = 1) -> Tensor:
     """`input - alpha * other`. In all else it is like `add`."""
     alpha = number("sparse.sub", "alpha", alpha)
@@ -124,27 +131,21 @@ def sub(input: Tensor, other: Tensor, *, alpha: Number = 1) -> Tensor:
     return _summed("sparse.sub", input, other, partial(elementwise.sub, alpha=alpha))
 
 
-@operation
+@operation(gradient=NoRules.COMPOSED)
 def mul(input: Tensor | Number, other: Tensor | Number) -> Tensor:
     """The elementwise product, with an entry wherever each sparse operand has one.
 
     Either operand may be a number, or a dense tensor that broadcasts to the other.
     """
     op = "sparse.mul"
-    if isinstance(other, Tensor) and sparsity.is_sparse(other):
-        if isinstance(input, Tensor) and input.layout != torch.strided:
-            return _merged(op, input, other, partial(_select, shared=True), elementwise.mul)
-        return _scaled(Matrix.of(op, "other", other), "input", input, elementwise.mul)
-    return _scaled(Matrix.of(op, "input", input), "other", other, elementwise.mul)
+    return by_entries(op, partial(_multiplied, op, input, other), elementwise.mul, input, other)
 
 
-@operation
+@operation(gradient=NoRules.COMPOSED)
 def div(input: Tensor, other: Tensor | Number) -> Tensor:
     """Each entry of `input` over a number, or over the element of `other` at its place.
 
     The pattern is that of `input`. Where a sparse `other` has no entry, the divisor is zero.
     """
     op = "sparse.div"
-    if isinstance(other, Tensor) and sparsity.is_sparse(other):
-        return _merged(op, input, other, lambda own, _: own, elementwise.div)
-    return _scaled(Matrix.of(op, "input", input), "other", other, elementwise.div)
+    return by_entries(op, partial(_divided, op, input, other), elementwise.div, input, other)

@@ -29,6 +29,7 @@ _find_starts = Step("sparse.to_dense/find_starts", "scatter.cu")
 _compress = Step("sparse.to_csr/compress", "entries.cu")
 _list_coordinates = Step("sparse.to_coo/list_coordinates", "entries.cu")
 _pick = Step("sparse.to_coo/pick", "entries.cu")
+_look_up = Step("sparse.add/look_up", "merge.cu")
 _mark_large = Step("sparse.drop_small/mark_large", "dropping.cu")
 
 
@@ -121,6 +122,13 @@ class Entries(NamedTuple):
     def with_values_from(self, dense: Tensor) -> Entries:
         count, arguments = len(self.keys), (self.keys, self.column_bits, dense)
         return self._replace(values=_pick(count, arguments, New(dense.dtype, (count,))))
+
+    def values_at(self, keys: Tensor) -> Tensor:
+        """Of coalesced entries, with zero for a place that has none."""
+        if keys is self.keys:
+            return self.values
+        found = New(self.values.dtype, (len(keys),))
+        return _look_up(len(keys), (keys, self.keys, self.values), found)
 
     def as_rows(self, like: Form, index_dtype: torch.dtype) -> Matrix:
         """CSR, from sorted keys. Indices are widened where int32 would not hold them."""

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from tuned_kernels.runtime import dtypes, sparsity
-from tuned_kernels.runtime.flags import is_deterministic
-from tuned_kernels.runtime.layout import round_up
+from tuned_kernels.runtime.gradient import NoRules
 from tuned_kernels.runtime.parsing import real
-from tuned_kernels.sparse.entries import Entries, entries_for, keys_of, take
+from tuned_kernels.sparse.entries import Entries, entries_for, take
+from tuned_kernels.sparse.entrywise_gradients import by_entries, summarised
 from tuned_kernels.sparse.matrix import (
     COO,
     CSC,
@@ -20,9 +23,7 @@ from tuned_kernels.sparse.matrix import (
     check_takes,
     operation,
 )
-from tuned_kernels.sparse.steps import New, Step
-
-_scatter_all = Step("sparse.to_dense/scatter_all", "scatter.cu")
+from tuned_kernels.sparse.scattering import densified
 
 
 def stored_as(
@@ -37,23 +38,6 @@ def stored_as(
     return entries.tensor(matrix.form._replace(layout=layout), index_dtype)
 
 
-def scattered(step: Step, matrix: Matrix, parameter: int, size: int) -> Tensor:
-    """The `size` elements that a kernel of `scatter.cu` makes."""
-    dtype = matrix.values.dtype
-    # An atomic rounds to the result's dtype, and in whatever order the threads arrive.
-    is_half = dtype in (torch.float16, torch.bfloat16)
-    if (is_half or is_deterministic()) and len(matrix.values) and not matrix.is_coalesced:
-        entries = Entries(matrix.shape, keys_of(matrix.pattern), matrix.values)
-        matrix = entries.with_totals().as_coordinates(matrix.form)
-    padded = New(dtype, (round_up(size or 1, 8),), is_cleared=True)
-    return step(matrix.pattern.threads, (matrix.pattern, matrix.values, parameter), padded)[:size]
-
-
-def densified(matrix: Matrix) -> Tensor:
-    rows, columns = matrix.shape
-    return scattered(_scatter_all, matrix, columns, rows * columns).view(rows, columns)
-
-
 def _checked_threshold(op: str, threshold: float) -> float:
     if not (value := real(op, "threshold", threshold)) >= 0:
         raise ValueError(f"{op}: threshold is {threshold}, and must be at least 0")
@@ -62,8 +46,8 @@ def _checked_threshold(op: str, threshold: float) -> float:
 
 def _convert(
     op: str,
-    layout: torch.layout,
     input: Tensor,
+    layout: torch.layout,
     index_dtype: torch.dtype | None,
     threshold: float | None,
 ) -> Tensor:
@@ -80,55 +64,71 @@ def _convert(
     return entries.tensor(form, index_dtype or torch.int64)
 
 
-@operation
+def _coalesce(op: str, input: Tensor, threshold: float | None) -> Tensor:
+    matrix = Matrix.of(op, "input", input)
+    return stored_as(input.layout, matrix, matrix.index_dtype, threshold)
+
+
+def _moved(op: str, input: Tensor, move: Callable[..., Tensor], *options: Any) -> Tensor:
+    return by_entries(op, lambda: move(op, input, *options), None, input)
+
+
+def as_dense(op: str, name: str, input: Tensor) -> Tensor:
+    return summarised(op, lambda: densified(Matrix.of(op, name, input)), lambda grad: grad, input)
+
+
+@operation(gradient=NoRules.COMPOSED)
 def to_coo(input: Tensor, *, threshold: float | None = None) -> Tensor:
     """A dense or sparse matrix as a coalesced COO tensor.
 
     A dense one's zeros are left out, and a sparse one's stored zeros are kept. With a
     `threshold`, either loses what `drop_small` would drop.
     """
-    return _convert("sparse.to_coo", COO, input, None, threshold)
+    return _moved("sparse.to_coo", input, _convert, COO, None, threshold)
 
 
-@operation
+@operation(gradient=NoRules.COMPOSED)
 def to_csr(
     input: Tensor, *, index_dtype: torch.dtype | None = None, threshold: float | None = None
 ) -> Tensor:
     """As `to_coo`, but CSR. Indices keep their dtype, or are int64, unless one is given."""
-    return _convert("sparse.to_csr", CSR, input, index_dtype, threshold)
+    return _moved("sparse.to_csr", input, _convert, CSR, index_dtype, threshold)
 
 
-@operation
+@operation(gradient=NoRules.COMPOSED)
 def to_csc(
     input: Tensor, *, index_dtype: torch.dtype | None = None, threshold: float | None = None
 ) -> Tensor:
     """As `to_coo`, but CSC. Indices keep their dtype, or are int64, unless one is given."""
-    return _convert("sparse.to_csc", CSC, input, index_dtype, threshold)
+    return _moved("sparse.to_csc", input, _convert, CSC, index_dtype, threshold)
 
 
-@operation
+@operation(gradient=NoRules.COMPOSED)
 def to_dense(input: Tensor) -> Tensor:
     """A sparse matrix as a contiguous one. Entries that share a place add up."""
-    return densified(Matrix.of("sparse.to_dense", "input", input))
+    return as_dense("sparse.to_dense", "input", input)
 
 
-@operation
+@operation(gradient=NoRules.COMPOSED)
 def coalesce(input: Tensor) -> Tensor:
     """The matrix in its own layout, sorted, and with the entries of each place added up."""
-    matrix = Matrix.of("sparse.coalesce", "input", input)
-    return stored_as(input.layout, matrix, matrix.index_dtype)
+    return _moved("sparse.coalesce", input, _coalesce, None)
 
 
-@operation
+@operation(gradient=NoRules.COMPOSED)
 def drop_small(input: Tensor, threshold: float = 0.0) -> Tensor:
     """As `coalesce`, but without the entries whose magnitude is at most `threshold`. NaN stays."""
     op = "sparse.drop_small"
-    matrix = Matrix.of(op, "input", input)
-    return stored_as(input.layout, matrix, matrix.index_dtype, _checked_threshold(op, threshold))
+    return _moved(op, input, _coalesce, _checked_threshold(op, threshold))
 
 
-@operation
+@operation(gradient=NoRules.COMPOSED)
 def transpose(input: Tensor) -> Tensor:
     """The transpose, coalesced and in the same layout. `input.t()` would make CSR a view as CSC."""
-    matrix = Matrix.of("sparse.transpose", "input", input)
-    return stored_as(input.layout, matrix.transposed(), matrix.index_dtype)
+    op = "sparse.transpose"
+
+    def make() -> Tensor:
+        matrix = Matrix.of(op, "input", input)
+        return stored_as(input.layout, matrix.transposed(), matrix.index_dtype)
+
+    return by_entries(op, make, None, input, is_transposed=True)

@@ -1,4 +1,4 @@
-"""`sampled_product`, of which the gradient of every sparse matrix is made."""
+"""`sampled_product`, of which a sparse matrix's gradient in a product or a solve is made."""
 
 from __future__ import annotations
 
@@ -21,7 +21,22 @@ def conjugated(tensor: Tensor) -> Tensor:
     return elementwise.conj_physical(tensor) if tensor.is_complex() else tensor
 
 
-def _as_dtype(values: Tensor, dtype: torch.dtype) -> Tensor:
+def places_of_gradient(input: Tensor, matrix: Matrix) -> Entries:
+    """The entries of `matrix`, which was made of `input`, in the order of its layout."""
+    entries = entries_for(input.layout, matrix)
+    # A custom autograd function gets the gradient with its indices, and can place it itself.
+    is_made_by_torch = not isinstance(input.grad_fn, BackwardCFunction | None)
+    if is_made_by_torch and input.layout != COO and entries.values is not matrix.values:
+        # torch's constructor would hand each value the gradient of its place in the sorted order.
+        raise RuntimeError(
+            f"sparse: a CSR or CSC matrix of shape {list(input.shape)} has unsorted or repeated "
+            "indices, so PyTorch cannot pass its gradient on to the values that it was made from. "
+            "Sort the indices and add the repeats, or make it with torch.sparse_coo_tensor."
+        )
+    return entries
+
+
+def as_dtype(values: Tensor, dtype: torch.dtype) -> Tensor:
     return values if values.dtype is dtype else elementwise.cast(values, dtype)
 
 
@@ -35,11 +50,11 @@ def _of_dense(entries: Entries, left: Tensor, right: Tensor, diagonals: tuple[in
 def _of_sparse(entries: Entries, left: Matrix, right: Matrix, diagonals: tuple[int, int]) -> Tensor:
     count, dtype = len(entries.keys), dtypes.accumulator(left.values.dtype)
     first, second = (
-        Entries.of(x._replace(values=_as_dtype(x.values, dtype))).as_rows(x.form, torch.int32)
+        Entries.of(x._replace(values=as_dtype(x.values, dtype))).as_rows(x.form, torch.int32)
         for x in (left, right)
     )
     arguments = entries.keys, entries.column_bits, *diagonals, *first[:2], *second[:2]
-    return _as_dtype(_sample_sparse(count, arguments, New(dtype, (count,))), left.values.dtype)
+    return as_dtype(_sample_sparse(count, arguments, New(dtype, (count,))), left.values.dtype)
 
 
 @operation(is_internal=True)
@@ -66,16 +81,7 @@ def sampled_product(
                 f"{list(input.shape)}, and the other factor"
             )
     lowest, highest = diagonals or (-input.shape[0], input.shape[1])
-    entries, is_flipped = entries_for(input.layout, matrix), input.layout == CSC
-    # A custom autograd function gets the gradient with its indices, and can place it itself.
-    is_made_by_torch = not isinstance(input.grad_fn, BackwardCFunction | None)
-    if is_made_by_torch and input.layout != COO and entries.values is not matrix.values:
-        # torch's constructor would hand each value the gradient of its place in the sorted order.
-        raise RuntimeError(
-            f"sparse: a CSR or CSC matrix of shape {list(input.shape)} has unsorted or repeated "
-            "indices, so PyTorch cannot pass its gradient on to the values that it was made from. "
-            "Sort the indices and add the repeats, or make it with torch.sparse_coo_tensor."
-        )
+    entries, is_flipped = places_of_gradient(input, matrix), input.layout == CSC
     order, band = (-1, (-highest, -lowest)) if is_flipped else (1, (lowest, highest))
     if sparsity.is_sparse(left):
         sides = Matrix.of(_OP, "left", left), Matrix.of(_OP, "right", right)

@@ -7,11 +7,13 @@ from torch import Tensor
 
 from tuned_kernels import elementwise, reduce
 from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.gradient import NoRules
 from tuned_kernels.runtime.parsing import detached, integer
 from tuned_kernels.sparse.entries import Entries, keys_of
-from tuned_kernels.sparse.formats import scattered
+from tuned_kernels.sparse.entrywise_gradients import summarised
 from tuned_kernels.sparse.matrix import CSC, Matrix, operation
 from tuned_kernels.sparse.multiply import Multiply
+from tuned_kernels.sparse.scattering import scattered
 from tuned_kernels.sparse.steps import Step
 
 _sum = Multiply("sparse.sum")
@@ -26,18 +28,27 @@ def _oriented(matrix: Matrix, dim: int) -> Matrix:
     return matrix if dim % 2 else matrix.transposed()
 
 
-@operation
-def sum(input: Tensor, dim: int | None = None) -> Tensor:
-    """The sum of all entries, of each column (`dim=0`) or of each row (`dim=1`).
-
-    As in `torch.sum`, integers and bools give int64.
-    """
+def _summed(input: Tensor, dim: int | None) -> Tensor:
     matrix = Matrix.of("sparse.sum", "input", input)
     if dim is None:
         keys_of(matrix.pattern)  # The sum needs no index, but a bad one is an error in every op.
         return reduce.sum(matrix.values)
     dtype = input.dtype if input.dtype in dtypes.INEXACT else torch.int64
     return _sum(_oriented(matrix, dim), None, dtype)
+
+
+@operation(gradient=NoRules.COMPOSED)
+def sum(input: Tensor, dim: int | None = None) -> Tensor:
+    """The sum of all entries, of each column (`dim=0`) or of each row (`dim=1`).
+
+    As in `torch.sum`, integers and bools give int64.
+    """
+    return summarised(
+        "sparse.sum",
+        lambda: _summed(input, dim),
+        lambda grad: grad if dim is None else grad.unsqueeze(dim),
+        input,
+    )
 
 
 @operation

@@ -38,6 +38,22 @@ def test_gradients_pass_through_a_sparse_product_and_reused_factors(dense):
     torch.testing.assert_close(got.to_dense(), expected * (dense != 0))
 
 
+def test_gradients_pass_through_the_assembly_of_a_system(dense):
+    def ours(matrix, shift):
+        stiffness, mass = sparse.to_csr(matrix), sparse.to_coo(matrix.abs())
+        ratio = sparse.div(stiffness, sparse.add(mass, sparse.transpose(mass)))
+        system = sparse.sub(stiffness, sparse.mul(ratio, shift))
+        return sparse.spsolve(system, dense[0]).sum() + sparse.to_dense(ratio).mul_(2).sum()
+
+    def theirs(matrix, shift):
+        matrix = matrix * (dense != 0)
+        ratio = matrix / (matrix.abs() + matrix.abs().T + (dense == 0))
+        return torch.linalg.solve(matrix - ratio * shift, dense[0]).sum() + 2 * ratio.sum()
+
+    leaves = dense.clone().requires_grad_(), dense.new_tensor(0.3).requires_grad_()
+    torch.testing.assert_close(*(torch.autograd.grad(f(*leaves), leaves) for f in (ours, theirs)))
+
+
 def test_a_second_gradient_is_right_in_the_dense_operand_and_refused_in_the_matrix(dense):
     def twice(solve, matrix):
         b = dense[0].clone().requires_grad_()
