@@ -4,11 +4,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from as_card import as_card
+from ops_run import ops_run
 from variants import under_every_configuration
 
 import tuned_kernels as kernels
 from conformance.bounds import Inputs, as_outputs
 from conformance.spec import own_spec
+from tuned_kernels.rows import channel_norm_backward, norms
 from tuned_kernels.runtime.backends.emulator.backend import thread_order
 from tuned_kernels.runtime.cards import CARDS
 
@@ -103,3 +105,25 @@ def test_a_group_norm_follows_autocast_as_its_steps_do(device):
     x = images(device, torch.contiguous_format, 3, 4, 2, 4).bfloat16()
     with torch.autocast(device.type, torch.bfloat16):
         assert kernels.group_norm_act(x, 2).dtype is F.silu(F.group_norm(x, 2)).dtype
+
+
+def test_a_large_group_norm_first_makes_its_channels_outermost(device, monkeypatch):
+    x = images(device, torch.channels_last, 3, 4, 2, 4)
+    monkeypatch.setattr(norms, "LEAST_TURNED", x.numel())
+    call = [each.requires_grad_() for each in (x, *torch.randn(2, 4, device=device))]
+
+    def outcome(norm):
+        result = norm(call[0], 2, *call[1:])
+        return result, torch.autograd.grad(result, call, x.detach().sin().contiguous())
+
+    with ops_run() as ran:
+        got = outcome(kernels.group_norm)
+    assert ran == {"contiguous": 1, "group_norm": 1, "channel_norm_backward": 1}
+    torch.testing.assert_close(got, outcome(F.group_norm))
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_only_both_statistics_of_a_batch_can_be_measured_again(training, device):
+    x = torch.randn(3, 4, device=device)
+    with pytest.raises(TypeError, match="mean is None"):
+        channel_norm_backward(x, x, None, x[0] if training else None, training=training)

@@ -1,0 +1,69 @@
+"""The norms' gradients over many rows, of which each crew takes several."""
+
+import pytest
+import torch
+from as_card import as_card
+from variants import results_under
+
+import tuned_kernels as kernels
+from conformance.bounds import Inputs, as_outputs
+from conformance.spec import own_spec
+from tuned_kernels.rows import layer_norm_backward, rms_norm_backward
+from tuned_kernels.runtime.backends.emulator.backend import thread_order
+from tuned_kernels.runtime.cards import CARDS
+
+NORMS = pytest.mark.parametrize("op", [layer_norm_backward, rms_norm_backward])
+
+
+def arguments(rows, width, device, eps=1e-5):
+    torch.manual_seed(0)
+    grad, x, added = torch.randn(3, rows, width, device=device)
+    return grad, x, (width,), torch.randn(width, device=device), eps, added
+
+
+def check(op, *args):
+    assert kernels.explain(op, *args).variant == "pipelined"
+    spec = own_spec(op.__name__)
+    spec.judge(Inputs(spec.reference, args, {}, strict=True))(as_outputs(op(*args)))
+
+
+@NORMS
+@pytest.mark.parametrize(
+    ("rows", "width"), [(1700, 4), (700, 100), (70, 512), (37, 1100), (17, 8192)]
+)
+def test_a_crew_may_be_a_thread_or_a_block(op, rows, width, device):
+    with thread_order(reverse=True):
+        check(op, *arguments(rows, width, device))
+
+
+@NORMS
+@pytest.mark.parametrize("width", [40, 1100])
+@pytest.mark.parametrize(("scale", "eps"), [(1e30, 1e-5), (1e-30, 0.0)])
+def test_awkward_rows_among_ordinary_ones(op, width, scale, eps, device):
+    """Each is judged alone, as the largest would hide the errors of the others."""
+    grad, x, shape, weight, _, added = arguments(20, width, device)
+    x[1] *= scale
+    x[7] += 2**20
+    x[9, 0] = 1e4
+    grad[12] *= 1e34
+    grad[19] *= 1e-33
+    added.zero_()
+    got = op(grad, x, shape, weight, eps, added)[0].double()
+    wide = grad.double(), x.double(), shape, weight.double(), eps
+    right = own_spec(op.__name__).reference(*wide)[0]
+    assert ((got - right).norm(dim=1) <= 1e-6 * right.norm(dim=1)).all()
+
+
+def test_the_stages_do_not_change_a_bit(device):
+    def stages(call):
+        return [each for each in call.choices() if each.variant == "pipelined"]
+
+    first, *others = results_under(stages, rms_norm_backward, *arguments(70, 512, device)).values()
+    assert others
+    for each in others:
+        torch.testing.assert_close(each, first, rtol=0, atol=0)
+
+
+def test_each_multiprocessor_leaves_its_totals():
+    with as_card(CARDS["h100"]):
+        check(layer_norm_backward, *arguments(1100, 96, "cpu"))
