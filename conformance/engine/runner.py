@@ -19,7 +19,7 @@ from torch import Tensor
 from conformance.bounds import as_outputs
 from conformance.comparison import POISONS, Wrong, first_line, resolved
 from conformance.draw import Case
-from conformance.engine import devices, triton_launches
+from conformance.engine import devices, raw_launches, triton_launches
 from conformance.engine.forcing import Declined, ForcedConfig, ForcedFunction, alternatives
 from conformance.engine.gradient_trial import GradientTrial
 from conformance.engine.groups import variants_of
@@ -171,6 +171,7 @@ class CaseRunner:
             torch.inference_mode(False),
             torch.no_grad(),
             nullcontext() if self._subject.is_ours else triton_launches.for_checking(device),
+            nullcontext() if self._subject.is_ours else raw_launches.for_checking(),
         ):
             warnings.simplefilter("ignore")
             if not drawn.deterministic or torch.are_deterministic_algorithms_enabled():

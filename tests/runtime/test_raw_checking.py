@@ -5,6 +5,7 @@ import runpy
 import pytest
 
 import conformance
+import tuned_kernels as kernels
 from tuning_db import store
 
 MODULE = '''
@@ -70,3 +71,18 @@ def test_the_tuner_stores_no_configuration_that_races(mine, python, database):
     output = python("-m", "tuner", "--gpu", "emulated", "--target", "mine.py", "--op", "tuned")
     assert "race in shared memory" in output.stdout
     assert {row.config["syncs"] for row in store.read(database)} == {1}
+
+
+@pytest.mark.slow
+def test_a_launch_of_mostly_idle_threads_is_declined_while_it_is_checked(mine):
+    kernel = kernels.RawKernel(mine["SOURCE"], "crossed_relu", ("-DSYNCS=1",))
+
+    def with_a_block_for_each_element(x):
+        x, out = x.contiguous(), x.new_empty(x.shape)
+        kernel(x.numel(), 64, (x, out, x.numel()), shared_mem=256)
+        return out
+
+    claims = mine["CLAIMS"] | {"only": lambda x: not 8 < x.numel() <= 4096}
+    report = conformance.check(with_a_block_for_each_element, device="cpu", **claims)
+    assert report.checked
+    assert "too many idle threads" in str(report)
