@@ -55,10 +55,14 @@ def least_allowance(answer: Answer) -> Tensor:
 
 def allowance(answer: Answer, perturbations: int = 3) -> Tensor:
     """Nothing is known of the op's conditioning, so it is measured on this very input."""
-    eps, generator = answer.accumulator.eps, torch.Generator().manual_seed(0)
+    eps, device = answer.accumulator.eps, answer.exact.device
+    generator = torch.Generator(device).manual_seed(
+        0
+    )  # The host would take seconds on a large case.
 
     def jostled(tensor: Tensor) -> Tensor:
-        signs = torch.randint(2, tensor.shape, generator=generator).to(tensor.device) * 2 - 1
+        drawn = torch.randint(2, tensor.shape, generator=generator, device=device)
+        signs = drawn.to(tensor.device) * 2 - 1
         return tensor + tensor.nan_to_num(0.0, 0.0, 0.0) * signs * eps
 
     reruns = [answer.rerun(jostled) for _ in range(perturbations)]
