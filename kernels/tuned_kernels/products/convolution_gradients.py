@@ -30,7 +30,7 @@ from tuned_kernels.products.convolution_rules import (
 from tuned_kernels.products.cublas import with_float_sums
 from tuned_kernels.products.filtering import Sweep, border_of
 from tuned_kernels.products.template import arithmetic, check_dtypes, check_ranks, refusal
-from tuned_kernels.products.variants import ARITHMETIC_VARIANTS
+from tuned_kernels.products.variants import GATHERED, GEMV, GENERAL_VARIANTS, WGMMA
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import (
@@ -173,7 +173,7 @@ _of_image = _OfImage(
     options=("input_size", *OPTIONS),
     variants=(ByCudnn(), Transposed()),
 )
-_variants: Any = DepthwiseFilters(), *ARITHMETIC_VARIANTS
+_variants: Any = DepthwiseFilters(), GEMV, WGMMA, GATHERED, *GENERAL_VARIANTS
 _of_filters = _OfFilters(
     "conv2d_weight",
     operands=("input", "grad_output"),

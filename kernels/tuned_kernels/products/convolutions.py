@@ -23,7 +23,7 @@ from tuned_kernels.products.depthwise import Depthwise
 from tuned_kernels.products.filtering import Convolution, as_product
 from tuned_kernels.products.halo import WithHalo
 from tuned_kernels.products.template import arithmetic
-from tuned_kernels.products.variants import ARITHMETIC_VARIANTS
+from tuned_kernels.products.variants import GATHERED, GEMV, GENERAL_VARIANTS, WGMMA
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import (
     Destination,
@@ -42,12 +42,7 @@ class _Convolve(Op[Convolution]):
     optional = ("bias",)
 
     def __init__(self, rank: int) -> None:
-        variants: Any = (
-            Depthwise(),
-            *ARITHMETIC_VARIANTS[:2],
-            WithHalo(),
-            *ARITHMETIC_VARIANTS[2:],
-        )
+        variants: Any = Depthwise(), GEMV, WGMMA, GATHERED, WithHalo(), *GENERAL_VARIANTS
         super().__init__(
             f"conv{rank}d", operands=("input", "weight", "bias"), options=OPTIONS, variants=variants
         )

@@ -1,38 +1,61 @@
 // A product of doubles on the tensor cores, which round each step as a fused multiply-add does.
 //
-// Each warp keeps HEIGHT × WIDTH totals in patches of 8 × 8. Of a patch, a lane holds row `lane /
-// 4` in the two columns from `lane % 4 * 2`. Of 8 rows of a shelf, it reads that row at depth `lane
-// % 4`.
+// Each warp keeps HEIGHT × WIDTH totals in patches of 8 × 8. Of a patch, a lane holds row
+// `lane / 4` in the two columns from `lane % 4 * 2`. Of 8 rows of a shelf, it reads that row at
+// every fourth depth from `lane % 4`. Slices are copied STAGES - 1 ahead, through no register.
 #include "collectives.cuh"
 #include "tiles.cuh"
 
 using Pair = Array<double, 2>;
-constexpr int DOUBLE_STEP = 4;
+constexpr int DOUBLE_STEP = 8;
 
 #ifdef __CUDA_ARCH__
 
-using Factor = double;
+using Factor = Pair;
 
 template <bool IS_RIGHT, typename Shelf>
 INLINE Factor load_factor(Shelf& shelf, u32 row, u32 k) {
-  return *shelf.at(row + lane_id() / 4, k + lane_id() % 4);
+  return unrolled<2>(
+      [&](int i) { return *shelf.at(row + lane_id() / 4, k + 4 * i + lane_id() % 4); });
 }
 
 // Two patches, one above the other. From sm_90 on, only the taller instruction runs at full rate.
 INLINE void add_patches(Pair& upper, Pair& lower, Factor a_upper, Factor a_lower, Factor b) {
 #if __CUDA_ARCH__ >= 900
-  asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
-      "{%0, %1, %2, %3};"
+  asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
       : "+d"(upper[0]), "+d"(upper[1]), "+d"(lower[0]), "+d"(lower[1])
-      : "d"(a_upper), "d"(a_lower), "d"(b));
+      : "d"(a_upper[0]), "d"(a_lower[0]), "d"(a_upper[1]), "d"(a_lower[1]), "d"(b[0]), "d"(b[1]));
 #else
-  const auto add = [&](Pair& c, Factor a) {
+  const auto add = [&](Pair& c, Factor a, int i) {
     asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
         : "+d"(c[0]), "+d"(c[1])
-        : "d"(a), "d"(b));
+        : "d"(a[i]), "d"(b[i]));
   };
-  add(upper, a_upper), add(lower, a_lower);
+  add(upper, a_upper, 0), add(lower, a_lower, 0), add(upper, a_upper, 1), add(lower, a_lower, 1);
 #endif
+}
+
+template <int BYTES>
+INLINE void copy_word(bool is_wanted, Word<BYTES>* to, const Word<BYTES>* from) {
+  const u32 shared = __cvta_generic_to_shared(to), size = is_wanted ? BYTES : 0;
+  const u64 global = __cvta_generic_to_global(from);
+  if constexpr (BYTES == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global),
+                 "r"(size)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(shared), "l"(global),
+                 "r"(size)
+                 : "memory");
+  }
+}
+
+INLINE void end_slice() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int PENDING>
+INLINE void await_slices() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
 #else
@@ -61,12 +84,21 @@ __attribute__((no_sanitize("address", "alignment"))) inline void add_patches(
   }
 }
 
+template <int BYTES>
+OUTLINE void copy_word(bool is_wanted, Word<BYTES>* to, const Word<BYTES>* from) {
+  *to = is_wanted ? *from : Word<BYTES>{};
+}
+
+INLINE void end_slice() {}
+
+template <int PENDING>
+INLINE void await_slices() {}
+
 #endif
 
 template <int ROWS, int COLUMNS, int DEPTH, int HEIGHT, int WIDTH, bool A_BY_DEPTH, bool B_BY_DEPTH>
 struct DoubleCore {
-  static constexpr int THREADS = ROWS / HEIGHT * (COLUMNS / WIDTH) * WARP, STEP = DOUBLE_STEP;
-  static constexpr bool READS_AHEAD = false;
+  static constexpr int THREADS = ROWS / HEIGHT * (COLUMNS / WIDTH) * WARP;
   // Half a warp reads 4 × 4 doubles at once, and a gap of 4 gives each its own banks.
   using A = Shelf<double, ROWS, DEPTH, A_BY_DEPTH, 4>;
   using B = Shelf<double, COLUMNS, DEPTH, B_BY_DEPTH, 4>;
@@ -107,11 +139,54 @@ struct DoubleCore {
 };
 
 // BLOCKS of them are to fit in a multiprocessor's registers.
-template <int ROWS, int COLUMNS, int DEPTH, int HEIGHT, int WIDTH, int BLOCKS, typename Sizes,
-          typename A, typename B, typename Ring, typename Sink>
+template <int ROWS, int COLUMNS, int DEPTH, int HEIGHT, int WIDTH, int STAGES, int BLOCKS,
+          typename Sizes, typename A, typename B, typename Ring, typename Sink>
 __global__ void __launch_bounds__(ROWS / HEIGHT * (COLUMNS / WIDTH) * WARP, BLOCKS)
     product_by_dmma(Sizes sizes, A a, B b, Ring, Sink sink,
                     TileOrder<typename Sizes::Offset> order) {
-  DoubleCore<ROWS, COLUMNS, DEPTH, HEIGHT, WIDTH, A::BY_DEPTH, B::BY_DEPTH> core;
-  multiply_tile(core, sizes, a, b, sink, order);
+  using Core = DoubleCore<ROWS, COLUMNS, DEPTH, HEIGHT, WIDTH, A::BY_DEPTH, B::BY_DEPTH>;
+  struct Stage {
+    typename Core::A a;
+    typename Core::B b;
+  };
+  Stage* const stages = dynamic_shared<Stage>();
+  const auto tile = order.template tile<ROWS, COLUMNS>(blockIdx.x, sizes.k);
+  const Loader<Core::THREADS, typename Core::A, A> from_a(a, tile.job.batch, tile.row, sizes.m);
+  const Loader<Core::THREADS, typename Core::B, B> from_b(b, tile.job.batch, tile.column, sizes.n);
+  const auto copy = [&](u32 stage, auto first) {
+    const auto by_word = [](auto... given) { copy_word(given...); };
+    if (first < tile.end) {
+      from_a.copy(stages[stage].a, first, tile.end, by_word);
+      from_b.copy(stages[stage].b, first, tile.end, by_word);
+    }
+    end_slice();
+  };
+
+  Core core;
+#pragma unroll 1
+  for (u32 stage = 0; stage < STAGES - 1; ++stage) copy(stage, tile.begin + stage * DEPTH);
+  await_slices<STAGES - 2>();
+  __syncthreads();
+  u32 stage = 0, spare = STAGES - 1;
+  auto factors = Core::read(stages[0].a, stages[0].b, 0);
+  // Factors are read a step ahead, across the barrier too. What is read past the end is not used.
+#pragma unroll 1
+  for (auto k = tile.begin; k < tile.end; k += DEPTH) {
+    copy(spare, k + (STAGES - 1) * DEPTH);
+#pragma unroll
+    for (int ahead = DOUBLE_STEP; ahead <= DEPTH; ahead += DOUBLE_STEP) {
+      if constexpr (BLOCKS > 3 || HEIGHT * WIDTH > 1024) core.add(factors);
+      if (ahead == DEPTH) {
+        await_slices<STAGES - 2>();
+        __syncthreads();
+        spare = stage, stage = stage == STAGES - 1 ? 0 : stage + 1;
+      }
+      const auto next = Core::read(stages[stage].a, stages[stage].b, ahead % DEPTH);
+      if constexpr (!(BLOCKS > 3 || HEIGHT * WIDTH > 1024)) core.add(factors);
+      factors = next;
+    }
+  }
+  core.finish([&](u32 row, u32 column, const auto& totals) {
+    sink.store(sizes, tile.job, tile.row + row, tile.column + column, totals);
+  });
 }

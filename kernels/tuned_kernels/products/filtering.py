@@ -59,6 +59,11 @@ class Convolution(Product):
         """On tensor cores cuDNN joins groups with zeros between them, through which NaN spreads."""
         return super().has_vendor and not (self.groups > 1 and self.suits_tensor_cores)
 
+    @property
+    def _vendor_rounds_twice(self) -> bool:
+        """It always does, which a convolution's bound allows."""
+        return False
+
     def beats_vendor(self, *, by_tma: bool) -> bool:
         """cuDNN first turns a channels-first image, which `halo` reads as it lies."""
         if self.is_tiny or self.weight.shape[1] == 1:

@@ -5,6 +5,7 @@
 // into shared memory, as planes of 16 bytes of channels for each position. wgmma can start reading
 // such a plane anywhere, so the taps of a band differ only in an address. One thread streams the
 // filters, which `repack_filters` has laid out in that form too, and two warpgroups multiply.
+#include "dependent_launch.cuh"
 #include "guarded_load.cuh"
 #include "hopper.cuh"
 #include "rows.cuh"
@@ -56,6 +57,7 @@ __global__ void __launch_bounds__(256)
   using Element = typename Weight::Element;
   constexpr int N = 16 / sizeof(Element);
   const u32 number = blockIdx.x * blockDim.x + threadIdx.x;
+  take_turn();
   if (number >= words.count) return;
   const auto at = words.unravel(number);
   const auto size = [&](int dim) { return words.sizes[dim].value; };
@@ -196,7 +198,9 @@ INLINE void store_totals(const Array<Array<float, HALF_COLUMNS>, SLABS>& totals,
 }
 
 // Tensors have the dimensions x, y, channel and image, and `tiles` filters, positions and group.
-// A warpgroup's SLABS take turns by eights of positions, so that a warp's are consecutive.
+// A warpgroup's SLABS take turns by eights of positions, so that a warp's are consecutive. The
+// launch depends on `repack_filters`, which itself starts after all earlier work. So only the
+// thread that reads the filters waits.
 template <typename Mma, int SLABS, int WORDS, bool PACKED_IN, bool PACKED_OUT, typename Raster,
           typename In, typename Bias, typename Out>
 __global__ void __launch_bounds__(4 * WARPGROUP, 1)
@@ -234,6 +238,7 @@ __global__ void __launch_bounds__(4 * WARPGROUP, 1)
           }
         }
       } else if (lane_id() == 0) {
+        take_turn();
         const u64 first = u64(tile[2] * tiles.sizes[0].value + tile[0]) * slice_count;
 #pragma unroll 1
         for (u32 slice = 0; slice < slice_count; ++slice, slices.advance()) {

@@ -167,7 +167,8 @@ class WithHalo(Variant[Convolution]):
             count * size for count, size in zip(tiles.stages, tiles.stage_bytes, strict=True)
         )
         blocks = min(math.prod(tiles.counts), problem.multiprocessors)
-        return [self._repacking(tiles), Launch(kernel, blocks, _THREADS, arguments, shared_bytes)]
+        launch = Launch(kernel, blocks, _THREADS, arguments, shared_bytes, is_dependent=True)
+        return [self._repacking(tiles), launch]
 
     def _repacking(self, tiles: _Tiles) -> Launch:
         problem, words = tiles.problem, tiles.packed_words

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
 from tuned_kernels.products.axes import Matrices
 from tuned_kernels.products.instructions import wgmma
 from tuned_kernels.products.problem import Product
 from tuned_kernels.products.tiling import SPLITS, Tiled, Tiling, is_filled, is_worth_a_tile
-from tuned_kernels.runtime.arguments import Argument, compound, u32
+from tuned_kernels.runtime.arguments import ABSENT, Argument, compound, u32
 from tuned_kernels.runtime.cards import Card
 from tuned_kernels.runtime.layout import ceil_div
 from tuned_kernels.runtime.sources import Launch, instantiate
-from tuned_kernels.runtime.tensor_maps import LINE_BYTES, NO_TENSOR_MAP, tensor_map
+from tuned_kernels.runtime.tensor_maps import LINE_BYTES, tensor_map
 from tuned_kernels.runtime.variant import Config
 
 _SLAB, _WARP_ROWS, _THREADS = 64, 16, 384
@@ -38,7 +39,7 @@ class ByWgmma(Tiled):
         "cluster": (1, 2),
         "alternate": (False, True),
         "band": (4, 16),
-        "splits": SPLITS,
+        "splits": (*SPLITS, 128),
     }
     blocks_per_core = 1
     needs_ptx = True
@@ -52,8 +53,11 @@ class ByWgmma(Tiled):
             and problem.suits_wgmma
             and problem.indexer.bits == 32
             and min(problem.sizes[1:]) > 1
-            and all(map(is_readable, problem.sides))
+            and self.can_load(problem)
         )
+
+    def can_load(self, problem: Product) -> bool:
+        return all(map(is_readable, problem.sides))
 
     def suits(self, problem: Product) -> bool:
         """Batches of small matrices would leave its tiles mostly empty."""
@@ -62,16 +66,24 @@ class ByWgmma(Tiled):
     def tiling(self, problem: Product, config: Config) -> Tiling:
         depth, cluster = LINE_BYTES // problem.operands[0].dtype.itemsize, config["cluster"]
         sides = cluster * _rows(config), config["columns"], depth
-        return Tiling(problem, *sides, config["splits"], config["band"] // cluster)
+        whole = Tiling(problem, *sides, 1, config["band"] // cluster)
+        room = max(problem.multiprocessors // (cluster * whole.count), 1)
+        return replace(whole, wanted_splits=min(config["splits"], room))
+
+    def allows(self, problem: Product, config: Config) -> bool:
+        """`splits` is a limit. There are only as many as give each multiprocessor one tile."""
+        is_reached = 2 * self.tiling(problem, config).wanted_splits > config["splits"]
+        return is_reached and super().allows(problem, config)
 
     def fits(self, problem: Product, config: Config) -> bool:
-        """Float8 keeps two sets of totals."""
-        columns, cluster = config["columns"], config["cluster"]
+        """Float8 keeps one more slab of totals."""
+        columns, cluster, slabs = config["columns"], config["cluster"], config["slabs"]
         return bool(
-            config["slabs"] * columns <= (128 if problem.operands[0].dtype.itemsize == 1 else 256)
+            slabs * columns <= 256
+            and (problem.operands[0].dtype.itemsize > 1 or (slabs + 1) * columns <= 384)
             and config["stages"] in self._stages(problem, config)[-2:]
             and is_filled(problem, cluster * _rows(config), columns, _SLAB)
-            and (cluster == 1 or (columns > _SLAB and config["splits"] == 1))
+            and (cluster == 1 or (columns > _SLAB and is_readable(problem.sides[1])))
         )
 
     def default(self, problem: Product) -> Config:
@@ -83,6 +95,8 @@ class ByWgmma(Tiled):
             candidates += self.with_splits(problem, alone)
             if self.tiling(problem, alone).count > problem.multiprocessors:
                 candidates += self.with_splits(problem, {**alone, "cluster": 2})
+        if problem.operands[0].dtype.itemsize == 1:
+            candidates = [each for each in candidates if each["slabs"] * each["columns"] <= 128]
         return min(candidates, key=lambda config: self.microseconds(problem, config))
 
     def microseconds(self, problem: Product, config: Config) -> float:
@@ -109,11 +123,24 @@ class ByWgmma(Tiled):
 
     def launches(self, problem: Product, config: Config) -> list[Launch]:
         tiling, cluster, out = self.tiling(problem, config), config["cluster"], problem.out
-        is_staged = tiling.splits == 1 and out.tensor.dtype.itemsize == 2 and problem.out_pack > 1
-        is_staged &= _can_be_mapped(out, by_column=True)
+        is_staged = tiling.splits == 1 and out.tensor.dtype.itemsize == 2
+        is_staged &= [dim.strides[0] for dim in out.columns] == [1]
+        is_mapped = is_staged and problem.out_pack > 1 and _can_be_mapped(out, by_column=True)
         readings = (f"Reading::{_reading(problem, role)}" for role in ("bias", "residual"))
-        finish = instantiate("Staged", *readings) if is_staged else "Unstaged"
-        (a, b), typed = problem.sides, (problem.sizes_argument, problem.sink(tiling.splits))
+        run = min(problem.out_pack, 2)
+        finish = instantiate("Staged", run, *readings) if is_staged else "Unstaged"
+        a, b = problem.sides
+        typed = [
+            *(
+                _mapped(side, side.is_by_column, _SLAB)
+                if is_readable(side)
+                else side.operand(problem.indexer)
+                for side in problem.sides
+            ),
+            _mapped(out, True, _WARP_ROWS) if is_mapped else ABSENT,
+            problem.sizes_argument,
+            problem.sink(tiling.splits),
+        ]
         settings = map(config.get, ("slabs", "stages", "cluster", "alternate"))
         kernel = problem.kernel(
             self.source,
@@ -122,10 +149,8 @@ class ByWgmma(Tiled):
                 (a.tensor.dtype, b.tensor.dtype), tiling.columns, (a.is_by_column, b.is_by_column)
             ),
         )
-        maps = [_mapped(side, side.is_by_column, _SLAB) for side in problem.sides]
-        maps.append(_mapped(out, True, _WARP_ROWS) if is_staged else NO_TENSOR_MAP)
-        has_batch = (u32(side.batch[0].strides[0] > 0) for side in problem.sides)
-        arguments = [*maps, *typed, tiling.argument, compound("Array<u32, 2>", *has_batch)]
+        has_batch = (u32(any(dim.strides[0] for dim in side.batch)) for side in problem.sides)
+        arguments = [*typed, tiling.argument, compound("Array<u32, 2>", *has_batch)]
         blocks = cluster * min(tiling.count, max(problem.multiprocessors // cluster, 1))
         shared_bytes = config["stages"] * _stage_bytes(config) + _OTHER_SHARED_BYTES
         first = Launch(kernel, blocks, _THREADS, arguments, shared_bytes, cluster)
@@ -135,6 +160,19 @@ class ByWgmma(Tiled):
     def _stages(problem: Product, config: Config) -> list[int]:
         room = problem.card.shared_bytes - _OTHER_SHARED_BYTES
         return [stages for stages in _STAGES if stages * _stage_bytes(config) <= room]
+
+
+class Gathered(ByWgmma):
+    """`wgmma` on halves that lie in whole words, but not as TMA can describe."""
+
+    name = "gathered"
+
+    def can_load(self, problem: Product) -> bool:
+        others = [side for side in problem.sides if not is_readable(side)]
+        return bool(others) and all(side.pack == 8 and not side.tensor.is_lazy for side in others)
+
+    def suits(self, problem: Product) -> bool:
+        return False
 
 
 def _rows(config: Config) -> int:
@@ -153,7 +191,7 @@ def _lines_touched(side: Matrices) -> float:
 
 def _reading(problem: Product, role: str) -> str:
     """`Reading` in `staging.cuh`. The registers have room for one matrix."""
-    if role not in problem.extras:
+    if role not in problem.extras or problem.out_pack == 1:
         return "late"
     addend = problem.along(role)
     if addend.tensor.is_lazy or addend.tensor.dtype.itemsize != 2:

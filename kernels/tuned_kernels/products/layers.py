@@ -20,7 +20,7 @@ from tuned_kernels.products.template import (
     refusal,
     shown,
 )
-from tuned_kernels.products.variants import ARITHMETIC_VARIANTS, VENDOR
+from tuned_kernels.products.variants import ARITHMETIC_VARIANTS, FEW_ROWS, VENDOR
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.flags import matmul_precision
 from tuned_kernels.runtime.layout import broadcasts_to, dense_strides
@@ -183,7 +183,7 @@ _scaled_mm = _ScaledMm(
     "scaled_mm",
     operands=("a", "b", "scale_a", "scale_b", "bias"),
     options=("out_dtype",),
-    variants=ARITHMETIC_VARIANTS,
+    variants=[each for each in ARITHMETIC_VARIANTS if each is not FEW_ROWS],
 )
 
 

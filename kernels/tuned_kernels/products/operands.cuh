@@ -99,13 +99,20 @@ struct Operand {
     }
   }
 
+  // Whether an element is there, and not in the padding.
+  INLINE bool has(Spot<Offset> row, Spot<Offset> depth) const {
+    if constexpr (is_given<Padding>) {
+      return row.x + depth.x < border.x.size & row.y + depth.y < border.y.size;
+    } else {
+      return true;
+    }
+  }
+
   // The stored bits of N elements, or zeros. They stay packed until `values` is asked for, so that
   // nothing waits for the load before then.
   template <int N>
   INLINE auto read(Spot<Offset> row, Spot<Offset> depth, bool is_wanted = true) const {
-    if constexpr (is_given<Padding>) {
-      is_wanted &= row.x + depth.x < border.x.size & row.y + depth.y < border.y.size;
-    }
+    is_wanted &= has(row, depth);
     return load_if<N * sizeof(Element)>(is_wanted, elements.data + (row.offset + depth.offset));
   }
 

@@ -122,4 +122,5 @@ class Padded(Variant[Product]):
 
     def launches(self, problem: Product, config: Config) -> list[Launch]:
         padding = Padding.of(problem)
-        return [*padding.launches(), *_WGMMA.launches(padding.problem, config)]
+        first, *merging = _WGMMA.launches(padding.problem, config)
+        return [*padding.launches(), first._replace(is_dependent=True), *merging]

@@ -27,6 +27,7 @@ EXTRAS = ("alpha", "scale", "beta", "bias", "residual")
 _GUARDED_BYTES = Path(__file__).with_name("guarded_bytes.cuh").read_text(encoding="utf-8")
 _TANH_GELU = Path(__file__).with_name("tanh_gelu.cuh").read_text(encoding="utf-8")
 _TINY_TERMS, _TINY_DEPTH = 1 << 20, 512
+_MERGING_THREADS = 128
 
 
 class Ring(NamedTuple):
@@ -167,7 +168,19 @@ class Product(Problem):
         """cuBLAS fails on vast strides, and PyTorch would copy a lazy view. It gives no float8."""
         is_plain = self.indexer.bits == 32 and not any(each.is_lazy for each in self.operands)
         is_inexact = self.output.dtype in dtypes.INEXACT
-        return bool(self.vendor) and is_plain and is_inexact and vendors_are_allowed()
+        is_right = is_plain and is_inexact and not self._vendor_rounds_twice
+        return bool(self.vendor) and is_right and vendors_are_allowed()
+
+    @property
+    def _vendor_rounds_twice(self) -> bool:
+        """cuBLAS's kernels for halves add a bias to the rounded product, except its newest."""
+        has_bias = "bias" in self.extras and self.operands[0].dtype.itemsize == 2
+        return has_bias and (1 in self.sizes[1:] or not self.is_aligned)
+
+    @property
+    def is_aligned(self) -> bool:
+        """Whether the lines of the operands and of the result are whole, aligned words."""
+        return all(each.pack > 1 for each in (*self.sides, self.out))
 
     @property
     def is_tiny(self) -> bool:
@@ -227,10 +240,13 @@ class Product(Problem):
         if splits == 1:
             return []
         typed = [self.sizes_argument, self.ring.argument, self.sink()]
-        results = self.indexer.shape(self.sizes[2::-1])
-        arguments = [*typed, results, pointer("void", self.scratch_slot(0)), u32(splits)]
-        kernel = self.kernel(DIRECT, instantiate("merge_splits", *typed))
-        return [Launch(kernel, ceil_div(math.prod(self.sizes[:3]), 256), 256, arguments)]
+        (batch, m, n, _), widest = self.sizes, WIDEST_ACCESS // self.ring.state_bytes
+        run = 1 if n % widest else widest
+        runs = self.indexer.shape([n // run, m, batch])
+        arguments = [*typed, runs, pointer("void", self.scratch_slot(0)), u32(splits)]
+        kernel = self.kernel(DIRECT, instantiate("merge_splits", run, *typed))
+        blocks = ceil_div(batch * m * n // run, _MERGING_THREADS)
+        return [Launch(kernel, blocks, _MERGING_THREADS, arguments, is_dependent=True)]
 
     def _extra(self, role: str) -> Argument:
         extra = self.extras.get(role)

@@ -5,6 +5,21 @@
 // so that a warp's reads meet no bank twice.
 #include "tiles.cuh"
 
+template <typename Ring, typename State, typename Value>
+INLINE void add_term(const Ring& ring, State& total, Value a, Value b) {
+  total = Ring::combine(total, ring.term(a, b));
+}
+
+// Four fused steps, where a product and then a sum would take six.
+template <typename T>
+INLINE void add_term(const Semiring<Sum, Product, Complex<T>>&, Complex<T>& total, Complex<T> a,
+                     Complex<T> b) {
+  total.re += a.re * b.re;
+  total.im += a.re * b.im;
+  total.im += a.im * b.re;
+  total.re -= a.im * b.im;
+}
+
 template <int ROWS, int COLUMNS, int DEPTH, int HEIGHT, int WIDTH, typename Ring>
 struct RegisterCore {
   using Value = typename Ring::Value;
@@ -39,8 +54,7 @@ struct RegisterCore {
 #pragma unroll
     for (int n = 0; n < HEIGHT * WIDTH; ++n) {
       const int j = n / HEIGHT, i = j % 2 ? HEIGHT - 1 - n % HEIGHT : n % HEIGHT;
-      const auto term = ring.term(factors.left[i / RUN][i % RUN], factors.right[j / RUN][j % RUN]);
-      totals[i][j] = Ring::combine(totals[i][j], term);
+      add_term(ring, totals[i][j], factors.left[i / RUN][i % RUN], factors.right[j / RUN][j % RUN]);
     }
   }
 

@@ -2,6 +2,7 @@
 // at a multiple of N, and drops any that lie outside the result.
 #pragma once
 
+#include "dependent_launch.cuh"
 #include "operands.cuh"
 #include "rings.cuh"
 
@@ -184,18 +185,29 @@ struct Partials {
   INLINE bool wants(u64, u64) const { return true; }
 };
 
-// `results` has the dimensions n, m and batch.
-template <typename Sizes, typename Ring, typename Sink, typename Offset = typename Sizes::Offset>
-__global__ void __launch_bounds__(256)
-    merge_splits(Sizes sizes, Ring, Sink sink, Shape<Offset, 4> results,
+// A dependent launch. `runs` has the dimensions n / RUN, m and batch.
+template <int RUN, typename Sizes, typename Ring, typename Sink,
+          typename Offset = typename Sizes::Offset>
+__global__ void __launch_bounds__(128)
+    merge_splits(Sizes sizes, Ring, Sink sink, Shape<Offset, 4> runs,
                  const typename Ring::State* partials, u32 splits) {
+  using Totals = Each<Ring, typename Ring::State, RUN>;
   const Offset number = Offset(blockIdx.x) * blockDim.x + threadIdx.x;
-  if (number >= results.count) return;
-  Array<typename Ring::State, 1> total = {{partials[number]}};
-#pragma unroll 4
-  for (u32 split = 1; split < splits; ++split) {
-    total[0] = Ring::combine(total[0], partials[u64(split) * results.count + number]);
+  const auto at = runs.unravel(number);
+  const auto read = [&](u32 split) {
+    return load_pack<RUN>(partials + (u64(split) * runs.count + number) * RUN);
+  };
+  take_turn();
+  if (number >= runs.count) return;
+  auto totals = read(0);
+#pragma unroll 1
+  for (u32 first = 1; first < splits; first += 8) {
+    const auto others =
+        unrolled<8>([&](int i) { return first + i < splits ? read(first + i) : totals; });
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (first + i < splits) totals = Totals::combine(totals, others[i]);
+    }
   }
-  const auto at = results.unravel(number);
-  sink.store(sizes, Job<Offset>{at[2]}, at[1], at[0], total);
+  sink.store(sizes, Job<Offset>{at[2]}, at[1], at[0] * RUN, totals);
 }

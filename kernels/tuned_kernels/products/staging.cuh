@@ -40,6 +40,38 @@ class Staging {
 
   INLINE void send(const Pairs& pairs, const TensorMap& out, Corner to) {
     await_free();
+    put(pairs);
+    show_to_copy_engine();
+    __syncwarp();
+    if (lane_id() == 0) out.store(at(0, 0), to.column, to.row, to.matrix);
+    buffer ^= BUFFER_BYTES;
+  }
+
+  // For rows that TMA cannot write. Lanes store neighbours in one row, RUN elements each.
+  template <int RUN, typename Out, typename Sizes>
+  INLINE void write(const Pairs& pairs, const Out& out, const Sizes& sizes, Corner to) const {
+    __syncwarp();
+    put(pairs);
+    __syncwarp();
+    const u32 own = lane_id() * RUN;
+    auto* const start = out.data + (out.batch(to.matrix) + to.column + own);
+#pragma unroll 1
+    for (u32 half = 0; half < 16; half += 8) {
+      const auto runs = unrolled<16 / RUN>([&](int n) {
+        const u32 column = own + n / 8 * WARP;
+        return load_shared<2 * RUN>(at(n % 8, column / 8) + half * 128 + column % 8 * 2);
+      });
+#pragma unroll
+      for (int n = 0; n < 16 / RUN; ++n) {
+        const u32 row = to.row + half + n % 8, right = n / 8 * WARP;
+        store_if(row < sizes.m & to.column + own + right < sizes.n, start + out.rows(row) + right,
+                 runs[n]);
+      }
+    }
+  }
+
+ private:
+  INLINE void put(const Pairs& pairs) const {
 #pragma unroll
     for (int n = 0; n < 16; n += 4) {
       asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
@@ -47,13 +79,19 @@ class Staging {
                    "r"(pairs[n]), "r"(pairs[n + 1]), "r"(pairs[n + 2]), "r"(pairs[n + 3])
                    : "memory");
     }
-    show_to_copy_engine();
-    __syncwarp();
-    if (lane_id() == 0) out.store(at(0, 0), to.column, to.row, to.matrix);
-    buffer ^= BUFFER_BYTES;
   }
 
- private:
+  template <int BYTES>
+  static INLINE Word<BYTES> load_shared(u32 from) {
+    Word<BYTES> word;
+    if constexpr (BYTES == 2) {
+      asm volatile("ld.shared.u16 %0, [%1];" : "=h"(word.bits) : "r"(from) : "memory");
+    } else {
+      asm volatile("ld.shared.u32 %0, [%1];" : "=r"(word.parts[0]) : "r"(from) : "memory");
+    }
+    return word;
+  }
+
   // The other buffer's store may still be under way.
   static INLINE void await_free() {
     if (lane_id() == 0) await_stores<1>();
@@ -114,9 +152,12 @@ class Addend {
   Pairs pairs;
 };
 
-// A part's way through an `Epilogue`. The steps are taken in this order.
-template <Reading BIAS, Reading RESIDUAL>
+// A part's way through an `Epilogue`. The steps are taken in this order. RUN results, 1 or 2, are
+// one aligned access, and with 1 the addends are read late.
+template <int RUN_, Reading BIAS, Reading RESIDUAL>
 struct Staged {
+  static constexpr int RUN = RUN_;
+
   template <typename Sink, typename Sizes>
   struct Part {
     Addend<BIAS, decltype(Sink::bias)> bias;
@@ -132,7 +173,7 @@ struct Staged {
       residual.arrange(staging);
     }
 
-    // A place beyond the edge reads as the last one inside, and TMA drops its result.
+    // A place beyond the edge reads as the last one inside, and its result is dropped.
     template <typename Totals>
     INLINE Pairs results(const Sink& sink, const Sizes& sizes, Corner at, const Totals& totals,
                          int box) const {
@@ -140,9 +181,13 @@ struct Staged {
       const auto biases = bias.at_pairs(sink.bias);
       const auto residuals = residual.at_pairs(sink.residual);
       return unrolled<16>([&](int n) {
-        return bit_cast<u32>(sink.results(
-            at.matrix, min(row + n % 2 * 8, sizes.m - 1), min(column + n / 2 * 8, sizes.n - 2),
-            pair_at(totals, n % 2, 8 * box + n / 2), biases[n], residuals[n]));
+        const auto pair = pair_at(totals, n % 2, 8 * box + n / 2);
+        return bit_cast<u32>(unrolled<2 / RUN>([&](int first) {
+          return sink.results(at.matrix, min(row + n % 2 * 8, sizes.m - 1),
+                              min(column + n / 2 * 8 + first, sizes.n - RUN),
+                              unrolled<RUN>([&](int i) { return pair[first + i]; }), biases[n],
+                              residuals[n]);
+        }));
       });
     }
   };

@@ -77,7 +77,8 @@ class _Staged(Tiled):
         has_registers = held <= 32 * threads and self._total_registers(problem, config) <= 128
         return has_registers and problem.card.has_room(self._shared_bytes(problem, config))
 
-    def launches(self, problem: Product, config: Config) -> list[Launch]:
+    def resident_blocks(self, problem: Product, config: Config) -> int:
+        """Those that the compiler is to leave registers for."""
         tiling, threads = self.tiling(problem, config), self.threads(config)
         held = sum(
             rows * tiling.depth // (threads * side.pack) * (4 if side.pack > 1 else 1)
@@ -87,8 +88,12 @@ class _Staged(Tiled):
             # A long run of gathered loads keeps its addresses in registers too.
             held += max(tiling.columns * tiling.depth // threads - 16, 0)
         registers = self._total_registers(problem, config) + max(self.other_registers + held, 64)
-        blocks = resident_threads(registers) // threads
-        typed, settings = problem.arguments(tiling.splits), map(config.get, _SIDES)
+        return resident_threads(registers) // threads
+
+    def launches(self, problem: Product, config: Config) -> list[Launch]:
+        tiling, threads = self.tiling(problem, config), self.threads(config)
+        typed, blocks = problem.arguments(tiling.splits), self.resident_blocks(problem, config)
+        settings = (config[name] for name in self.space if name != "splits")
         expression = instantiate(
             self.kernel, *self.types(problem), *settings, max(blocks, 1), *typed
         )
@@ -100,7 +105,7 @@ class _Staged(Tiled):
 
     def _shared_bytes(self, problem: Product, config: Config) -> int:
         shelves = zip((config["rows"], config["columns"]), problem.sides, strict=True)
-        return 2 * sum(
+        return int(config.get("stages", 2)) * sum(
             self.shelf_bytes(problem, rows, config["depth"], side.is_by_column)
             for rows, side in shelves
         )
@@ -211,24 +216,29 @@ class ByDmma(_ByWarps):
     space = {
         "rows": (32, 64, 128),
         "columns": (64, 128),
-        "depth": (8, 16),
+        "depth": (8, 16, 32),
         "height": (32, 64),
         "width": (32, 64),
+        "stages": (2, 3, 4),
         "splits": SPLITS,
     }
 
     def takes(self, problem: Product) -> bool:
         are_doubles = all(each.dtype is torch.float64 for each in problem.operands)
-        return are_doubles and problem.is_arithmetic and super().takes(problem)
+        is_plain = problem.is_arithmetic and not any(each.is_lazy for each in problem.operands)
+        return are_doubles and is_plain and super().takes(problem)
+
+    def resident_blocks(self, problem: Product, config: Config) -> int:
+        registers = self._total_registers(problem, config) + 64
+        by_shared = problem.card.resident_blocks(self._shared_bytes(problem, config))
+        return min(resident_threads(registers) // self.threads(config), by_shared)
 
     def suits(self, problem: Product) -> bool:
         return problem.card.capability in _WITH_FAST_DOUBLES and super().suits(problem)
 
     def preferred(self, problem: Product) -> Sequence[tuple[float, Config]]:
         return [
-            (1.0, _config(128, 128, 8, 32, 64)),
-            (0.85, _config(64, 128, 16, 32, 32)),
-            (0.7, _config(64, 64, 16, 32, 32)),
+            (1.0, {**_config(64, 64, 16, 32, 32), "stages": 4}),
         ]
 
     def shelf_bytes(self, problem: Product, rows: int, depth: int, by_depth: bool) -> int:

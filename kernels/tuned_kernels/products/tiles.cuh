@@ -65,6 +65,25 @@ class Loader {
     }
   }
 
+  // Both steps in one, through no register, for a shelf that lies as the source does. `copy_word`
+  // takes whether a word is wanted or zeros, and where it goes and comes from.
+  template <typename Copy>
+  INLINE void copy(Shelf& shelf, Offset first, Offset end, Copy copy_word) const {
+    using Pack = Word<PACK * sizeof(typename Source::Element)>;
+#pragma unroll
+    for (int j = 0; j < DEPTH_STEPS; ++j) {
+      const Offset k = first + depth_at(j);
+      const auto depth = source.depth(k < end ? k : 0);
+#pragma unroll
+      for (int i = 0; i < ROW_STEPS; ++i) {
+        if (!has(i, j)) continue;
+        const auto* from = source.elements.data + (rows[i].offset + depth.offset);
+        copy_word(k < end, reinterpret_cast<Pack*>(shelf.at(row_at(i), depth_at(j))),
+                  reinterpret_cast<const Pack*>(from));
+      }
+    }
+  }
+
  private:
   static constexpr int least(int a, int b) { return a < b ? a : b; }
 

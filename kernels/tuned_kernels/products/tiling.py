@@ -81,15 +81,16 @@ class Tiled(Variant[Product]):
     def allows(self, problem: Product, config: Config) -> bool:
         """Splits are for filling the GPU, which also bounds their scratch memory."""
         if config["splits"] > 1:
-            is_deep = problem.sizes[3] >= config["splits"] * self.least_split_depth
+            tiling = self.tiling(problem, config)
+            is_deep = problem.sizes[3] >= tiling.wanted_splits * self.least_split_depth
             room = self.blocks_per_core * max(problem.multiprocessors, _FEWEST_CORES)
-            if problem.condensed or not is_deep or self.tiling(problem, config).count > room:
+            if problem.condensed or not is_deep or tiling.count > room:
                 return False
         return self.fits(problem, config)
 
     def with_splits(self, problem: Product, config: Config) -> list[Config]:
         """The configuration with each number of splits that is legal."""
-        every = ({**config, "splits": splits} for splits in SPLITS)
+        every = ({**config, "splits": splits} for splits in self.space["splits"])
         return [each for each in every if self.allows(problem, each)]
 
     def scratch(self, problem: Product, config: Config) -> Sequence[int]:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from tuned_kernels.products.hopper_variant import ByWgmma
+from tuned_kernels.products.few_rows import FewRows
+from tuned_kernels.products.hopper_variant import ByWgmma, Gathered
 from tuned_kernels.products.padding import Padded
 from tuned_kernels.products.problem import DIRECT, Product
 from tuned_kernels.products.tiled_variants import ByDmma, ByMma, InRegisters
@@ -16,6 +17,8 @@ from tuned_kernels.runtime.layout import ceil_div, power_of_two
 from tuned_kernels.runtime.sources import WARP, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Delegate, Variant
 from tuned_kernels.runtime.vendor import Vendor
+
+_OF_CONVOLUTIONS = tuple(map(Path(__file__).with_name, ("halo.cu", "depthwise.cu")))
 
 
 class WithVector(Variant[Product]):
@@ -71,6 +74,12 @@ class WithVector(Variant[Product]):
 
 
 class ByVendor(Vendor[Product]):
+    @property
+    def sources(self) -> tuple[Path | str, ...]:  # type: ignore[override]
+        """Those of its rivals. A stored win says nothing about kernels that it never raced."""
+        rivals = (each for each in MATMUL_VARIANTS if each is not self)
+        return (*(each.source for each in rivals), *_OF_CONVOLUTIONS)
+
     def takes(self, problem: Product) -> bool:
         return problem.has_vendor
 
@@ -104,8 +113,10 @@ class Direct(Variant[Product]):
 
 GEMV, WGMMA, MMA, REGISTERS = WithVector(), ByWgmma(), ByMma(), InRegisters()
 PADDED, VENDOR, DIRECTLY = Padded(), ByVendor(), Direct()
-ARITHMETIC_VARIANTS = (GEMV, WGMMA, PADDED, MMA, REGISTERS, VENDOR, DIRECTLY)
-MATMUL_VARIANTS = (GEMV, WGMMA, PADDED, MMA, ByDmma(), REGISTERS, VENDOR, DIRECTLY)
+FEW_ROWS, GATHERED = FewRows(), Gathered()
+ARITHMETIC_VARIANTS = (GEMV, FEW_ROWS, WGMMA, PADDED, MMA, REGISTERS, VENDOR, DIRECTLY)
+MATMUL_VARIANTS = (GEMV, FEW_ROWS, WGMMA, PADDED, MMA, ByDmma(), REGISTERS, VENDOR, DIRECTLY)
+GENERAL_VARIANTS = (PADDED, MMA, REGISTERS, VENDOR, DIRECTLY)
 
 
 def built_from(name: str, *variants: Variant[Product]) -> list[Variant[Product]]:

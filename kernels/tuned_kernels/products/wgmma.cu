@@ -5,26 +5,27 @@
 // which needs the fewest loads, or ALTERNATE between tiles, so that one's epilogue hides behind the
 // other's multiplies. The BLOCKS of a cluster lie one above another, and each loads a part of `b`
 // for all. TMA gives zeros beyond an operand's edge, and drops stores beyond the
-// result's.
-#include "hopper.cuh"
+// result's. An operand that TMA cannot describe is gathered by the loading thread's warpgroup.
+#include "feeds.cuh"
 #include "order.cuh"
 #include "shared.cuh"
 #include "staging.cuh"
 
 // A warpgroup keeps SLABS × 64 rows. `Mma` is generated, and has the instruction for one slab.
-template <typename Mma, int SLABS, int STAGES, int BLOCKS, bool ALTERNATE>
+template <typename Mma, int SLABS, int STAGES, int BLOCKS, bool ALTERNATE, bool GATHERS>
 struct Pipeline {
   static constexpr int ROWS = 64 * SLABS * (ALTERNATE ? 1 : 2), COLUMNS = Mma::COLUMNS,
                        DEPTH = Mma::DEPTH;
   static constexpr u32 STAGE_BYTES = (ROWS + COLUMNS) / 64 * BOX_BYTES;
-  using Totals = Array<Array<float, COLUMNS / 2>, SLABS>;
+  using Slab = Array<float, COLUMNS / 2>;
+  using Totals = Array<Slab, SLABS>;
 
   u32 memory;  // The stages, the staging buffers, and then the barriers.
   u32 stage = 0, phase = 0;
 
   INLINE void init() const {
     for (u32 each = 0; each < STAGES; ++each) {
-      full(each).init(1);
+      full(each).init(1 + GATHERS * WARPGROUP);
       empty(each).init((ALTERNATE ? 4 : 8) * BLOCKS);
     }
   }
@@ -34,21 +35,19 @@ struct Pipeline {
   }
 
   // `has_batch` is zero for an operand that is broadcast.
-  INLINE void load(const Tile<u32>& tile, const TensorMap& a, const TensorMap& b,
+  template <typename Sizes, typename A, typename B>
+  INLINE void load(const Tile<u32>& tile, const Sizes& sizes, const A& a, const B& b,
                    Array<u32, 2> has_batch) {
+    using FromA = Feed<ROWS, Mma::A_BY_DEPTH, 1, A>;
+    using FromB = Feed<COLUMNS, Mma::B_BY_DEPTH, BLOCKS, B>;
+    const FromA from_a(a, tile.job.batch * has_batch[0], tile.row, sizes.m);
+    const FromB from_b(b, tile.job.batch * has_batch[1], tile.column, sizes.n);
     for (u32 k = tile.begin; k < tile.end; k += DEPTH, advance(1)) {
       empty(stage).await(phase ^ 1);
-      full(stage).arrive_expecting(STAGE_BYTES);
-#pragma unroll
-      for (int box = 0; box < ROWS / 64; ++box) {
-        load_box<1, Mma::A_BY_DEPTH>(a, box, tile.row + 64 * box, k, tile.job.batch * has_batch[0]);
-      }
-#pragma unroll
-      for (int box = 0; box < COLUMNS / 64; ++box) {
-        if (box % BLOCKS != blockIdx.x % BLOCKS) continue;
-        load_box<BLOCKS, Mma::B_BY_DEPTH>(b, ROWS / 64 + box, tile.column + 64 * box, k,
-                                          tile.job.batch * has_batch[1]);
-      }
+      if (threadIdx.x == 0) full(stage).arrive_expecting(FromA::MAPPED_BYTES + FromB::MAPPED_BYTES);
+      from_a.load(box_at(0), full(stage), k, tile.end);
+      from_b.load(box_at(ROWS / 64), full(stage), k, tile.end);
+      if constexpr (GATHERS) full(stage).arrive_after_copies();
     }
   }
 
@@ -62,12 +61,18 @@ struct Pipeline {
       totals = {};
       on_started();
       for (u32 slice = 0; slice < slices; ++slice, advance(1)) {
-        Totals parts;
-        issue(parts, first_box, false);
-        finish(parts, stage);
+        await_slice();
 #pragma unroll
-        for (int i = 0; i < SLABS * COLUMNS / 2; ++i)
-          totals[i % SLABS][i / SLABS] += parts[i % SLABS][i / SLABS];
+        for (int slab = 0; slab < SLABS; ++slab) {
+          Array<Slab, 1> part;
+          issue(part, first_box + slab, false);
+          await_multiplies<0>();
+          pin(part[0]);
+          if (slab == SLABS - 1) release(stage);
+#pragma unroll
+          for (int i = 0; i < COLUMNS / 2; ++i) totals[slab][i] += part[0][i];
+          pin(totals[slab]);
+        }
       }
       on_last_issued();
     } else {
@@ -76,6 +81,7 @@ struct Pipeline {
       const auto go_on = [&](u32 end) {
 #pragma unroll 1
         for (; slice < end; ++slice, previous = stage, advance(1)) {
+          await_slice();
           issue(totals, first_box, slice > 0);
           await_multiplies<1>();
           if (slice > 0) release(previous);
@@ -100,19 +106,18 @@ struct Pipeline {
   INLINE Barrier empty(u32 each) const { return full(STAGES + each); }
   INLINE u32 box_at(u32 box) const { return memory + stage * STAGE_BYTES + box * BOX_BYTES; }
 
-  template <int COPIES, bool BY_DEPTH>
-  INLINE void load_box(const TensorMap& map, u32 box, u32 row, u32 k, u32 matrix) const {
-    map.load<COPIES>(box_at(box), full(stage).address, BY_DEPTH ? k : row, BY_DEPTH ? row : k,
-                     matrix);
+  INLINE void await_slice() const {
+    full(stage).await(phase);
+    if constexpr (GATHERS) show_to_copy_engine();
   }
 
-  INLINE void issue(Totals& totals, u32 first_box, bool adds) const {
-    full(stage).await(phase);
+  template <int COUNT>
+  INLINE void issue(Array<Slab, COUNT>& totals, u32 first_box, bool adds) const {
     start_multiplies();
 #pragma unroll
     for (int step = 0; step < STEPS_PER_BOX; ++step) {
 #pragma unroll
-      for (int slab = 0; slab < SLABS; ++slab) {
+      for (int slab = 0; slab < COUNT; ++slab) {
         Mma::multiply(totals[slab], describe<Mma::A_BY_DEPTH>(box_at(first_box + slab), step),
                       describe<Mma::B_BY_DEPTH>(box_at(ROWS / 64), step), adds || step > 0);
       }
@@ -133,14 +138,16 @@ struct Pipeline {
   }
 };
 
-// `Finish` is `Staged` or `Unstaged`, and only the first uses `out`.
+// `a` and `b` are each a `TensorMap` or an `Operand`. `Finish` is `Staged` or `Unstaged`, and `out`
+// is a `TensorMap` or `Absent`. It may be a dependent launch.
 template <typename Mma, int SLABS, int STAGES, int BLOCKS, bool ALTERNATE, typename Finish,
-          typename Sizes, typename Sink>
+          typename A, typename B, typename Out, typename Sizes, typename Sink>
 __global__ void __launch_bounds__(3 * WARPGROUP, 1)
-    product_by_wgmma(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
-                     const __grid_constant__ TensorMap out, Sizes sizes, Sink sink,
-                     TileOrder<u32> order, Array<u32, 2> has_batch) {
-  using Pipe = Pipeline<Mma, SLABS, STAGES, BLOCKS, ALTERNATE>;
+    product_by_wgmma(const __grid_constant__ A a, const __grid_constant__ B b,
+                     const __grid_constant__ Out out, Sizes sizes, Sink sink, TileOrder<u32> order,
+                     Array<u32, 2> has_batch) {
+  constexpr bool GATHERS = !is_mapped<A> || !is_mapped<B>;
+  using Pipe = Pipeline<Mma, SLABS, STAGES, BLOCKS, ALTERNATE, GATHERS>;
   Pipe pipe = {u32(__cvta_generic_to_shared(dynamic_shared<char>())) + 1023 & ~1023u};
   const u32 first = blockIdx.x / BLOCKS, stride = gridDim.x / BLOCKS;
   const auto tile_at = [&](u32 number) {
@@ -149,22 +156,25 @@ __global__ void __launch_bounds__(3 * WARPGROUP, 1)
     return tile;
   };
   if (threadIdx.x == 0) {
-    a.prefetch();
-    b.prefetch();
+    if constexpr (is_mapped<A>) a.prefetch();
+    if constexpr (is_mapped<B>) b.prefetch();
+    if constexpr (is_mapped<Out>) out.prefetch();
     pipe.init();
   }
   meet<BLOCKS>();
+  take_turn();
 
   // The shuffle tells the compiler that a warp agrees, so descriptors stay in uniform registers.
   const u32 warp = shuffle(warp_id(), 0);
   if (warp < 4) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (threadIdx.x == 0) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(GATHERS ? 88 : 40));
+    if (GATHERS || threadIdx.x == 0) {
       for (u32 number = first; number < order.count; number += stride)
-        pipe.load(tile_at(number), a, b, has_batch);
+        pipe.load(tile_at(number), sizes, a, b, has_batch);
     }
+    if (GATHERS) asm volatile("cp.async.wait_all;" ::: "memory");
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(GATHERS ? 208 : 232));
     // All blocks end their tiles at about the same time, and memory takes a while over that burst.
     // So the LATE parts, for which there is no buffer, are sent once the next tile is under way.
     constexpr bool STAGED = !same_type<Finish, Unstaged>;
@@ -178,10 +188,17 @@ __global__ void __launch_bounds__(3 * WARPGROUP, 1)
     Staging staging(pipe.staging(warp - 4));
     Array<Pairs, PARTS> results;
     Tile<u32> last = {{}, sizes.m};
+    const auto send = [&](const Pairs& pairs, Corner at) {
+      if constexpr (is_mapped<Out>) {
+        staging.send(pairs, out, at);
+      } else if constexpr (STAGED) {
+        staging.write<Finish::RUN>(pairs, sink.out, sizes, at);
+      }
+    };
     const auto send_late = [&] {
 #pragma unroll
       for (int part = PARTS - LATE; part < PARTS; ++part) {
-        if (is_inside(corner(last, part))) staging.send(results[part], out, corner(last, part));
+        if (is_inside(corner(last, part))) send(results[part], corner(last, part));
       }
     };
 
@@ -223,7 +240,7 @@ __global__ void __launch_bounds__(3 * WARPGROUP, 1)
           results[part] = {};
           if (!is_inside(at)) continue;
           results[part] = parts[part].results(sink, sizes, at, slab, part / SLABS);
-          if (part < PARTS - LATE) staging.send(results[part], out, at);
+          if (part < PARTS - LATE) send(results[part], at);
         } else if (is_inside(at)) {
 #pragma unroll
           for (int n = 0; n < 16; ++n) {
@@ -236,7 +253,7 @@ __global__ void __launch_bounds__(3 * WARPGROUP, 1)
       last = tile;
     }
     send_late();
-    if (STAGED && lane_id() == 0) await_stores<0>();
+    if (is_mapped<Out> && lane_id() == 0) await_stores<0>();
   }
   if (BLOCKS > 1) meet<BLOCKS>();  // Another block may still arrive at this one's barriers.
 }
