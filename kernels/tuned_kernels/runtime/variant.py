@@ -69,11 +69,13 @@ class Problem(ABC):
     `output` is the largest that it can be, and `allocate` makes the real, dense one from each
     call's operands.
 
-    An op with several results lists those after `output` in `others`.
+    An op with several results lists those after `output` in `others`. The operands that its
+    launches also write are `updated`. A graph cannot see that, so no traced call may have any.
     """
 
     output: TensorInfo
     others: tuple[TensorInfo, ...] = ()
+    updated: tuple[TensorInfo, ...] = ()
     encoders: Mapping[int, Encoder] = field(default_factory=dict)
     in_place: frozenset[int] = frozenset()
     allocate: Callable[[tuple[Any, ...]], torch.Tensor] | None = None

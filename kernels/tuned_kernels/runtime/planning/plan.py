@@ -121,6 +121,13 @@ class Plan:
             function.add(f"{{bump}}(({results},))", bump=compat.increment_version)
 
         extents = {each.slot: Extent(each.span_bytes, writable=False) for each in self._inputs}
+        if updated := self._problem.updated:
+            for number, each in enumerate(updated):
+                others = [x for x in self._inputs if x not in updated[number:]]
+                self._add_overlap_checks(function, each, others)
+                extents[each.slot] = Extent(each.span_bytes, writable=True)
+            tensors = "".join(f"operand{each.slot}, " for each in updated)
+            function.add(f"{{bump}}(({tensors}))", bump=compat.increment_version)
         for name, each in zip(names, outputs, strict=True):
             written = Variable(f"{name}.nbytes") if self._problem.allocate else each.span_bytes
             extents[each.slot] = Extent(written, writable=True)
