@@ -57,6 +57,15 @@ def test_results_are_laid_out_as_the_graph_expects():
     torch.testing.assert_close([first, second], [x.view(-1) + 1] * 2)
 
 
+def test_a_contiguous_result_of_a_transposed_input_can_be_viewed():
+    @kernels.tunable(reference=lambda x: 2 * x, shapes="m n", space=SPACE)
+    def doubled(x, *, block):
+        return 2 * x.contiguous()
+
+    x = torch.randn(3, 4).T
+    torch.testing.assert_close(compiled(lambda x: doubled(x).view(-1))(x), 2 * x.flatten())
+
+
 @triton.jit
 def doubling(x, out, size, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)

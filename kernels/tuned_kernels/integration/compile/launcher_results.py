@@ -37,9 +37,10 @@ def outcome_of(launcher: Launcher, form: Form) -> Outcome:
     """The reference is asked first, as running it has no side effects.
 
     It does not say what a launcher that writes to its arguments returns, so that one is run first.
+    Nor does it say whether a launcher keeps the order of a transposed input, as torch's ops do.
     """
     ways = [_by_reference, _by_dry_run]
-    problems = []
+    problems, found = [], None
     mode = compat.get_dispatch_mode(compat.DispatchModeKey.FAKE) or compat.fake_tensor_mode()()
     for way in ways[::-1] if _written_places(launcher) else ways:
         # A size that a launcher reads from a tensor is no part of the graph.
@@ -56,7 +57,11 @@ def outcome_of(launcher: Launcher, form: Form) -> Outcome:
                 problems.append(f"{type(error).__name__}: {error}")
                 continue
         places = [n for n, each in enumerate(inputs) if any(each is x for x in written)]
-        return Outcome(inputs, result, places)
+        found = Outcome(inputs, result, places)
+        if way is _by_dry_run or all(each.is_contiguous() for each in tensors_of(result)):
+            break
+    if found:
+        return found
     raise RuntimeError(
         f"{launcher.name} cannot be compiled, as neither it nor its reference runs on tensors "
         f"without data. Wrap it in torch.library.custom_op. They raised {'; and '.join(problems)}"
