@@ -198,6 +198,7 @@ def relu(x, timeout=None, *, block):
     ("call", "kwargs", "message"),
     [
         ((torch.relu, X), {}, "relu has nothing to tune"),
+        ((kernels.RawKernel("", "scale"), X), {}, "scale is a kernel. Put .* on a function that"),
         (("relu", X), {}, "function must be callable"),
         ((relu, X), {"block": 1}, "block is what relu is tuned over"),
         ((relu, X), {"budget": 0}, "budget must be a positive number"),

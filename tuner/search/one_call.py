@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from conformance.engine.worker import Worker
+from tuned_kernels import RawKernel
 from tuned_kernels.runtime.op import OPS
 from tuned_kernels.runtime.planning.call import Call
 from tuned_kernels.runtime.planning.introspection import first_call
@@ -77,6 +78,11 @@ def _entry(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[
             raise TypeError(f"tune: {given} is what {name} is tuned over, so leave it out")
     elif not hasattr(function, "like"):
         full = next((each for each, ours in OPERATIONS.items() if ours is function), None)
+        if isinstance(function, RawKernel):
+            raise TypeError(
+                f"tune: {function.name} is a kernel. Put @kernels.tunable on a function that "
+                "launches it, and tune that."
+            )
         if full is None:
             raise TypeError(f"tune: {name} has nothing to tune. Put @kernels.tunable on it.")
         name = short_name(full)
