@@ -51,7 +51,7 @@ def database(tmp_path, monkeypatch):
     # What a failure is shrunk to must not depend on how busy the machine is.
     monkeypatch.setattr(shrink, "_SHRINKING_SECONDS", 120)
     monkeypatch.setattr(shrink, "_EXPLAINING_SECONDS", 120)
-    monkeypatch.setitem(swaps.LEAST_ELEMENTS, "cuda", 0)  # The tests' models are tiny.
+    monkeypatch.setitem(swaps.LEAST_BYTES, "cuda", 0)  # The tests' models are tiny.
     for op in OPS.values():
         op.forget_plans()
     return path

@@ -444,6 +444,6 @@ def test_a_bad_argument_is_named(model, options, error, message):
     ids=["layer norm", "batch norm", "written out"],
 )
 def test_a_small_input_keeps_the_one_kernel_of_pytorch(layer, has_one_kernel, device, monkeypatch):
-    monkeypatch.setitem(swaps.LEAST_ELEMENTS, device.type, 6 * WIDTH)
+    monkeypatch.setitem(swaps.LEAST_BYTES, device.type, 6 * WIDTH * 4)
     small, large = (patched_and_same(layer(), device, (rows, WIDTH))[1] for rows in (5, 6))
     assert (bool(small), bool(large)) == (not has_one_kernel, True)

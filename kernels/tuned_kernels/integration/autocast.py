@@ -78,10 +78,10 @@ def autocast(op: Op[Any], operands: tuple[Any, ...], options: tuple[Any, ...], o
     """A dispatch layer. As in PyTorch, it leaves float64 alone, and any call with `out=`."""
     if out is not None or not op.is_built_in or not compat.is_any_autocast_enabled():
         return None
-    floats = [each for each in operands if _is_cast(each)]
-    twin = _twin(op.name, floats[0].device.type) if floats else None
-    if twin is None:
+    first = next(filter(_is_cast, operands), None)
+    if first is None or (twin := _twin(op.name, first.device.type)) is None:
         return None
+    floats = [each for each in operands if _is_cast(each)]
     if op.name in _UNFUSED and (unfused := _UNFUSED[op.name](*operands, *options)):
         with restated(lambda call: None):
             return unfused()

@@ -12,7 +12,7 @@ from tuned_kernels import _torch_compat as compat
 from tuned_kernels.integration.patching.deferred_logits import deferred_linear, saves_through_hooks
 from tuned_kernels.integration.patching.probing import Probe
 from tuned_kernels.integration.patching.swaps import (
-    LEAST_ELEMENTS,
+    LEAST_BYTES,
     LeftAlone,
     Swap,
     autocast_dtype,
@@ -25,7 +25,7 @@ LOSS = "loss"
 # With fewer rows than this share of their width, a copy of the weight costs more than the logits.
 _LEAST_ROWS = 0.25
 # The fused loss makes several calls, and so repays the host only at this multiple of a norm's size.
-_LEAST_LOGITS = 8
+_LEAST_LOGITS = 2
 
 
 class HeadSwap(Swap):
@@ -50,9 +50,10 @@ class HeadSwap(Swap):
         rows = x.shape[:-1].numel()
         if len(dtypes) > 1 or rows < max(_LEAST_ROWS * x.shape[-1], 1):
             return None
-        if rows * len(weight) < _LEAST_LOGITS * LEAST_ELEMENTS[self._device]:
+        (dtype,) = dtypes
+        if rows * len(weight) * dtype.itemsize < _LEAST_LOGITS * LEAST_BYTES[self._device]:
             return None
-        return None if saves_through_hooks() else deferred_linear(x, weight, head.bias, *dtypes)
+        return None if saves_through_hooks() else deferred_linear(x, weight, head.bias, dtype)
 
 
 def head_of(model: nn.Module) -> nn.Module | None:

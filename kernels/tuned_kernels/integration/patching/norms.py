@@ -85,6 +85,8 @@ class NormSwap(Swap):
             return in_dtype(taken[0], self.norm.by_kernel, args[0], *taken[1])
 
     def with_sum(self, module: nn.Module, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor] | None:
+        if self._is_one_kernel and not (is_large(self._device, a) or is_large(self._device, b)):
+            return None
         if not (takes(self._device, a, b) and a.shape == b.shape and _is_row_major(a, b)):
             return None
         widest = a if a.itemsize >= b.itemsize else b

@@ -24,7 +24,7 @@ _SWAP, _ORIGINAL = "_tuned_kernels_swap", "_tuned_kernels_original"
 _PLAIN = Tensor, nn.Parameter
 # Where PyTorch has one kernel for a layer, ours costs the host more. It is taken only for inputs so
 # large that the GPU saves about as much. The emulator is for tests, and takes them all.
-LEAST_ELEMENTS = {"cuda": 1 << 22, "cpu": 0}
+LEAST_BYTES = {"cuda": 32 << 20, "cpu": 0}
 _CALL = nn.Module.__call__  # `torch.fx` replaces it while it traces.
 
 
@@ -60,8 +60,8 @@ def takes(device: str, *tensors: object) -> bool:
     return True
 
 
-def is_large(device: str, x: object) -> bool:
-    return type(x) in _PLAIN and x.numel() >= LEAST_ELEMENTS[device]  # type: ignore[attr-defined]
+def is_large(device: str, x: Any) -> bool:
+    return type(x) in _PLAIN and x.numel() * x.itemsize >= LEAST_BYTES[device]
 
 
 def autocast_dtype(device: str) -> torch.dtype | None:
