@@ -75,13 +75,17 @@ class Benchmark:
 
 @dataclass(frozen=True)
 class HostCost:
-    """A tiny call, whose cost to the host may be `limit` times eager's."""
+    """A tiny call, whose cost to the host may be `limit` times eager's.
+
+    `with_backward`, it is followed by its backward pass, to every tensor among its arguments.
+    """
 
     name: str
     op: str
     inputs: Inputs
     _: KW_ONLY
     limit: float = 1.25
+    with_backward: bool = False
     baseline: Callable[..., Any] | None = None
 
 

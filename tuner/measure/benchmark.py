@@ -202,6 +202,10 @@ def measure_host(row: HostCost, device: torch.device) -> Record:
     works = [
         partial(each, *call.args, **call.kwargs) for each in (OPERATIONS[row.op], _baseline(row))
     ]
+    if row.with_backward:
+        leaves = [each.requires_grad_() for each in call.args if isinstance(each, Tensor)]
+        grad = torch.ones_like(works[0]())
+        works = [partial(_both_passes, each, leaves, grad) for each in works]
     ours_us, eager_us = timing.host_us(works, device)
     return {
         "name": row.name,
@@ -210,6 +214,10 @@ def measure_host(row: HostCost, device: torch.device) -> Record:
         "limit": row.limit,
         "met": ours_us <= row.limit * eager_us,
     }
+
+
+def _both_passes(forward: Callable[[], Tensor], leaves: Sequence[Tensor], grad: Tensor) -> object:
+    return torch.autograd.grad(forward(), leaves, grad)
 
 
 def two_shapes_us(device: torch.device) -> dict[str, float]:
