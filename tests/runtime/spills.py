@@ -34,7 +34,6 @@ REASONS = {
         "scan_columns": 256,
         "scan_rows": 64,
         "sort_pass": 48,
-        "substitution_relay": 16,
         "sum_products": 48,
         "walk_tiles": 96,
     },

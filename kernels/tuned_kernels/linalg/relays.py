@@ -23,6 +23,7 @@ _SUBSTITUTION, _LU, _QR = (
     Path(__file__).with_name(f"{name}_relay.cu") for name in ("substitution", "lu", "qr")
 )
 _COUNTER_BYTES = 128
+_MOST_TERMS = 4096**3, 2048**3  # At which it was measured to lead, in float32 and in float64.
 # As in `substitution_relay.cu`.
 _TILE, _PITCH, _TILE_THREADS, _TILE_STATIC_BYTES = 64, 68, 256, 1024
 _STORED_DIAGONAL, _UNIT_DIAGONAL, _FACTORING = map(u32, range(3))
@@ -70,8 +71,10 @@ class _Course:
         """`system` is the triangle, the right-hand sides, the order of their rows, and x."""
         problem, x = self.problem, system[-1]
         work = Task(problem.dtype, x.batch, [report, *system, solving], ())
-        kernel = Kernel(_SUBSTITUTION, instantiate(_SUBSTITUTION.stem, work.ctype, work.rank))
-        chains = ceil_div(x.columns, _TILE)
+        columns = config["columns"]
+        expression = instantiate(_SUBSTITUTION.stem, work.ctype, columns, work.rank)
+        kernel = Kernel(_SUBSTITUTION, expression)
+        chains = ceil_div(x.columns, columns)
         tasks = chains * ceil_div(x.rows, _TILE)
         blocks = min(tasks * work.count, config["blocks"] * problem.multiprocessors)
         shared_bytes = 3 * _TILE * _PITCH * problem.dtype.itemsize
@@ -118,11 +121,11 @@ class _Strips(NamedTuple):
         return ceil_div(columns, self.width)
 
 
-class _Relay(Variant[LinalgProblem]):
+class Relay(Variant[LinalgProblem]):
     name = "relay"
     other_sources: ClassVar[tuple[Path | str, ...]] = (CLEAR,)
-    # Those on each multiprocessor, in a substitution.
-    space: ClassVar[Mapping[str, tuple[int, ...]]] = {"blocks": (1, 2, 3)}
+    # Of a substitution: its blocks on each multiprocessor, and the width of its tiles.
+    space: ClassVar[Mapping[str, tuple[int, ...]]] = {"blocks": (1, 2), "columns": (8, _TILE)}
 
     @abstractmethod
     def lay(self, course: _Course, config: Config) -> None:
@@ -140,8 +143,24 @@ class _Relay(Variant[LinalgProblem]):
             for leg in self._course(problem, self.default(problem)).legs
         )
 
+    def suits(self, problem: LinalgProblem) -> bool:
+        """Many small matrices would leave most of each tile or strip empty."""
+        shorter = min(problem.matrix.rows, problem.matrix.columns)
+        return shorter >= _TILE or problem.task.count <= 8 * problem.multiprocessors
+
+    def is_ahead(self, problem: LinalgProblem) -> bool:
+        """Of NVIDIA's libraries. It waits less than they do, and their products are faster."""
+        rows, columns = problem.matrix.rows, problem.matrix.columns
+        terms = problem.task.count * rows * columns * max(min(rows, columns), problem.sides)
+        is_measured = (
+            problem.card.capability == (9, 0) and terms <= _MOST_TERMS[problem.dtype.itemsize > 4]
+        )
+        return is_measured and problem.side > _TILE and self.suits(problem) and self.takes(problem)
+
     def default(self, problem: LinalgProblem) -> Config:
-        return {"blocks": 3}
+        """Narrow tiles repeat the reads of the triangle, so they are for few right-hand sides."""
+        is_narrow = 0 < problem.sides <= max(_TILE // problem.task.count, 8)
+        return {"blocks": 2, "columns": 8 if is_narrow else _TILE}
 
     def scratch(self, problem: LinalgProblem, config: Config) -> list[int]:
         course = self._course(problem, config)
@@ -169,16 +188,21 @@ def _operands(problem: LinalgProblem) -> tuple[Report, list[Matrices]]:
     return cast(Report, operands[0]), [each for each in operands if isinstance(each, Matrices)]
 
 
-class CholeskyRelay(_Relay):
+class CholeskyRelay(Relay):
     source = _SUBSTITUTION
+    space = {"blocks": (1, 2)}
+
+    def default(self, problem: LinalgProblem) -> Config:
+        """A second block slows the diagonal's, which one matrix waits for."""
+        return {"blocks": min(problem.task.count, 2)}
 
     def lay(self, course: _Course, config: Config) -> None:
         report, (a, factor) = _operands(course.problem)
         system = factor, a.transposed(), NONE, factor.transposed()
-        course.substitute(report, system, _FACTORING, config)
+        course.substitute(report, system, _FACTORING, {**config, "columns": _TILE})
 
 
-class TriangularRelay(_Relay):
+class TriangularRelay(Relay):
     source = _SUBSTITUTION
 
     def lay(self, course: _Course, config: Config) -> None:
@@ -188,7 +212,7 @@ class TriangularRelay(_Relay):
         course.substitute(report, (a, b, NONE, x), solving, config)
 
 
-class LURelay(_Relay):
+class LURelay(Relay):
     source = _LU
     other_sources = (CLEAR, _SUBSTITUTION)
 
@@ -214,7 +238,7 @@ class LURelay(_Relay):
             course.substitute(silent, upper, _STORED_DIAGONAL, config)
 
 
-class QRRelay(_Relay):
+class QRRelay(Relay):
     source = _QR
     space = {}
 
@@ -232,7 +256,7 @@ class QRRelay(_Relay):
 
 
 # By the kernel of the crew that does the same work.
-RELAYS: dict[str, Variant[LinalgProblem]] = {
+RELAYS: dict[str, Relay] = {
     "cholesky": CholeskyRelay(),
     "triangular": TriangularRelay(),
     "lu": LURelay(),

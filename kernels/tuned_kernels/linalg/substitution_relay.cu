@@ -7,18 +7,24 @@
 #include "failures.cuh"
 #include "relay.cuh"
 
-constexpr int TILE = 64, PATCH = 4, THREADS = TILE / PATCH * (TILE / PATCH);
+constexpr int TILE = 64, THREADS = 256;
 
 enum Solving : u32 { STORED_DIAGONAL, UNIT_DIAGONAL, FACTORING };
 
 template <typename T>
 struct Tile {
   // The gap spreads 8 rows over the banks.
-  static constexpr int PITCH = TILE + PATCH;
+  static constexpr int PITCH = TILE + 4;
 
-  Run<T, PATCH> patches[TILE][PITCH / PATCH];
+  alignas(16) T elements[TILE * PITCH];
 
-  INLINE T& operator()(int i, int j) { return patches[i][j / PATCH][j % PATCH]; }
+  INLINE T& operator()(int i, int j) { return elements[i * PITCH + j]; }
+
+  // Run n of row i.
+  template <int N>
+  INLINE Run<T, N>& run(int i, int n) {
+    return reinterpret_cast<Run<T, N>*>(elements + i * PITCH)[n];
+  }
 
   // Calls `visit(here, there)` for each element of `part`. Threads follow its order in memory.
   template <typename Visit>
@@ -41,7 +47,7 @@ struct Tile {
   // Takes every fourth element of a line. A whole one is worth a loop with no tests.
   template <int STRIDE, typename Visit>
   INLINE void sweep(int i, int j, T* there, i64 stride, int length, Visit visit) {
-    T* const here = reinterpret_cast<T*>(patches) + i * PITCH + j;
+    T* const here = &(*this)(i, j);
     const auto take = [&](int n) {
       visit(here[n * STRIDE], *there);
       there += 4 * stride;
@@ -60,66 +66,81 @@ struct Tile {
   }
 };
 
-// A thread's totals. A warp has 8 whole columns of the tile, and so substitutes by shuffles alone.
-template <typename T>
+// A thread's totals, in a tile of COLUMNS. A warp has whole columns, and so substitutes with no
+// barrier. A narrow tile is less work, which shortens each link of a chain.
+template <typename T, int COLUMNS>
 struct Patch {
-  using Line = Run<T, PATCH>;
+  static constexpr int HIGH = COLUMNS == TILE ? 4 : 2, ABREAST = WARP * HIGH / TILE;
+  static constexpr int OF_WARP = COLUMNS / (THREADS / WARP), WIDE = OF_WARP / ABREAST;
+  using Row = Run<T, WIDE>;
+  using Column = Run<T, HIGH>;
 
-  Line rows[PATCH];
+  Row rows[HIGH];
 
-  static INLINE int down() { return lane_id() / 2; }
-  static INLINE int across() { return warp_id() * 2 + lane_id() % 2; }
+  static INLINE int down() { return lane_id() / ABREAST; }
+  static INLINE int across() { return warp_id() * ABREAST + lane_id() % ABREAST; }
 
-  INLINE void subtract(const Line column, const Line row) {
+  // The parts of row k of a tile that go with this patch's rows, and with its columns.
+  static INLINE Column& beside(Tile<T>& tile, int k) { return tile.template run<HIGH>(k, down()); }
+  static INLINE Row& above(Tile<T>& tile, int k) { return tile.template run<WIDE>(k, across()); }
+
+  // Takes an outer product from the rows from `first` on.
+  INLINE void subtract(const Column column, const Row row, int first = 0) {
 #pragma unroll
-    for (int e = 0; e < PATCH * PATCH; ++e) {
-      rows[e / PATCH][e % PATCH] -= column[e / PATCH] * row[e % PATCH];
+    for (int e = 0; e < HIGH * WIDE; ++e) {
+      if (e / WIDE >= first) rows[e / WIDE][e % WIDE] -= column[e / WIDE] * row[e % WIDE];
     }
   }
 
-  // Calls `step(k, row)` for each row of the tile. `row` is row k in the lanes that hold that.
-  template <typename Step>
-  INLINE void for_rows(int height, Step step) {
-#pragma unroll 1
-    for (int first = 0; first < height; first += PATCH) {
-#pragma unroll
-      for (int i = 0; i < PATCH; ++i) step(first / PATCH, first + i, rows[i]);
-    }
+  template <int N>
+  static INLINE Run<T, N> times(Run<T, N> run, T factor) {
+    return {unrolled<N>([&](int j) { return run[j] * factor; })};
   }
 
-  static INLINE Line times(Line line, T factor) {
-    return {unrolled<PATCH>([&](int j) { return line[j] * factor; })};
-  }
-
-  // `corner` is the transpose of the triangle.
+  // `corner` is the transpose of the triangle. Each thread in turn solves for all of its rows.
   INLINE void substitute(Tile<T>& corner, const T* reciprocals, int height, Tile<T>& solved) {
-    for_rows(height, [&](int holder, int k, const Line& own) {
-      const Line row = times(shuffle(own, holder * 2 + lane_id() % 2), reciprocals[k]);
-      subtract(corner.patches[k][down()], row);
-      if (down() == holder) solved.patches[k][across()] = row;
-    });
+    const auto own = unrolled<HIGH>([&](int i) { return reciprocals[down() * HIGH + i]; });
+#pragma unroll 1
+    for (int k = 0; k < height; k += HIGH) {
+      const auto columns = unrolled<HIGH>([&](int i) { return beside(corner, k + i); });
+      if (down() * HIGH == k) {
+#pragma unroll
+        for (int i = 0; i < HIGH; ++i) {
+          const Row row = above(solved, k + i) = times(rows[i], own[i]);
+          subtract(columns[i], row, i + 1);
+        }
+      }
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < HIGH; ++i) subtract(columns[i], above(solved, k + i));
+    }
   }
 
   // Leaves each row of the upper factor in `found`, times the root of its pivot.
   INLINE void eliminate(int height, Tile<T>& found) {
-    for_rows(height, [&](int holder, int k, const Line& own) {
-      if (down() == holder) found.patches[k][across()] = own;
-      __syncthreads();
-      const T scale = M::rsqrt(found(k, k));
-      subtract(times(found.patches[k][down()], scale), times(found.patches[k][across()], scale));
-    });
+#pragma unroll 1
+    for (int k = 0; k < height; k += HIGH) {
+#pragma unroll
+      for (int i = 0; i < HIGH; ++i) {
+        if (down() * HIGH == k) above(found, k + i) = rows[i];
+        __syncthreads();
+        const T scale = M::rsqrt(found(k + i, k + i));
+        subtract(times(beside(found, k + i), scale), times(above(found, k + i), scale));
+      }
+    }
   }
 };
 
 // Row i of the right-hand side is row `sources(i)` of b. With no b, it is that of the identity.
-template <typename T, int RANK>
-__global__ void __launch_bounds__(THREADS, sizeof(T) == 4 ? 3 : 2)
+template <typename T, int COLUMNS, int RANK>
+__global__ void __launch_bounds__(THREADS, 2)
     substitution_relay(Relay<RANK> relay, Report<RANK> report, Batch<T, RANK> ls, Batch<T, RANK> bs,
                        Batch<int, RANK> orders, Batch<T, RANK> xs, Solving solving) {
+  using Own = Patch<T, COLUMNS>;
   __shared__ T shared_diagonal[TILE];
   Tile<T>*const tiles = dynamic_shared<Tile<T>>(), &lefts = tiles[0], &rights = tiles[1],
                 &corner = tiles[2];
-  const bool is_factoring = solving == FACTORING;
+  const bool is_factoring = COLUMNS == TILE && solving == FACTORING;
   while (true) {
     const auto& ticket = relay.draw();
     if (ticket.task >= relay.tasks) return;
@@ -127,29 +148,29 @@ __global__ void __launch_bounds__(THREADS, sizeof(T) == 4 ? 3 : 2)
     if (is_factoring && chain < link) continue;
     const bool is_pivotal = is_factoring && chain == link;
     const auto& at = ticket.at;
-    const int top = link * TILE, left = chain * TILE, own = threadIdx.x;
-    const auto u = ls[at].transposed(), x = xs[at], part = x.from(top, left, TILE, TILE);
+    const int top = link * TILE, left = chain * COLUMNS, own = threadIdx.x;
+    const auto u = ls[at].transposed(), x = xs[at], part = x.from(top, left, TILE, COLUMNS);
     if (!is_factoring) {
       corner.fetch(u.from(top, top));
     } else if (!is_pivotal) {
       corner.pair_with(x.from(left, top), [](T&, T& there) { there = 0; });
     }
 
-    Patch<T> patch;
+    Own patch;
     const auto b = bs[at];
     const auto sources = orders[at];
 #pragma unroll
-    for (int i = 0; i < PATCH; ++i) {
-      const int row = smaller(top + patch.down() * PATCH + i, x.rows - 1);
+    for (int i = 0; i < Own::HIGH; ++i) {
+      const int row = smaller(top + Own::down() * Own::HIGH + i, x.rows - 1);
       const int source = sources.data ? sources(row) : row;
 #pragma unroll
-      for (int j = 0; j < PATCH; ++j) {
-        const int column = smaller(left + patch.across() * PATCH + j, x.columns - 1);
+      for (int j = 0; j < Own::WIDE; ++j) {
+        const int column = smaller(left + Own::across() * Own::WIDE + j, x.columns - 1);
         patch.rows[i][j] = b.data ? b(source, column) : T(source == column);
       }
     }
 
-    const bool has_columns = warp_id() * 2 * PATCH < part.columns;
+    const bool has_columns = warp_id() * Own::OF_WARP < part.columns;
     Progress above = relay.progress(ticket.matrix, chain);
     Progress factor = relay.progress(ticket.matrix, is_factoring ? link : chain);
 #pragma unroll 1
@@ -157,12 +178,12 @@ __global__ void __launch_bounds__(THREADS, sizeof(T) == 4 ? 3 : 2)
       factor.await(is_factoring ? k + 1 : 0);
       lefts.fetch(u.from(k * TILE, top));
       above.await(k + 1);
-      rights.fetch(x.from(k * TILE, left));
+      rights.fetch(x.from(k * TILE, left, TILE, COLUMNS));
       await_staged();
       if (!has_columns) continue;
-#pragma unroll 8
+#pragma unroll 16
       for (int d = 0; d < TILE; ++d) {
-        patch.subtract(lefts.patches[d][patch.down()], rights.patches[d][patch.across()]);
+        patch.subtract(Own::beside(lefts, d), Own::above(rights, d));
       }
     }
 

@@ -54,8 +54,9 @@ class LinalgOp(Op[LinalgProblem]):
             variants.append(Registers(kernel, _LINES[kernel]))
         shared, blocked = (WideningShared, WideningBlocked) if widens else (Shared, Blocked)
         portable = Windowed(kernel) if has_windows else blocked(kernel)
-        variants += [shared(kernel), *([ByVendor()] if has_vendor else [])]
-        variants += [*([RELAYS[kernel]] if kernel in RELAYS else []), portable]
+        relay = RELAYS.get(kernel)
+        variants += [*([relay] if relay else []), shared(kernel)]
+        variants += [*([ByVendor(relay)] if has_vendor else []), portable]
         super().__init__(f"linalg.{name}", operands=operands, options=options, variants=variants)
         self.kernel = kernel
 

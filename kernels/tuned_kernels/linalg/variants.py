@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from tuned_kernels.linalg.problem import LinalgProblem, Piece, Role, Stages, Task
+from tuned_kernels.linalg.relays import Relay
 from tuned_kernels.runtime.arguments import Argument, compound, pointer, u32, u64
 from tuned_kernels.runtime.layout import ceil_div, power_of_two, round_up
 from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
@@ -270,6 +271,9 @@ class Windowed(Blocked):
 class ByVendor(Vendor[LinalgProblem]):
     waits = True
 
+    def __init__(self, relay: Relay | None) -> None:
+        self._relay = relay
+
     def takes(self, problem: LinalgProblem) -> bool:
         return problem.has_vendor
 
@@ -278,6 +282,8 @@ class ByVendor(Vendor[LinalgProblem]):
 
         It has a batched form only for Cholesky's factorisation, as cuBLAS has for triangles.
         """
+        if self._relay and self._relay.is_ahead(problem):
+            return False
         side, count = problem.side, problem.task.count
         if problem.kernel in ("cholesky", "triangular"):
             return side > 64 or count <= 2

@@ -73,9 +73,10 @@ def test_matrices_of_several_panels(case, device):
 @pytest.mark.parametrize("left", [True, False])
 @pytest.mark.parametrize("upper", [True, False])
 def test_a_triangle_of_several_tiles(upper, left, device):
-    a, b = definite(n=131), random(2, 131, 70)
+    a, b, options = definite(n=131), random(2, 131, 70), {"upper": upper, "left": left}
     a += torch.full_like(a, math.nan).tril(-1) if upper else torch.full_like(a, math.nan).triu(1)
-    check("solve_triangular", device, a, b if left else b.mT, upper=upper, left=left)
+    check("solve_triangular", device, a, b if left else b.mT, **options)
+    check("solve_triangular", device, a, b[0, :, :11] if left else b[0, :, :11].mT, **options)
     check("cholesky", device, a, upper=upper)
 
 
