@@ -89,14 +89,18 @@ INLINE RowTensors<Given...> row_tensors(Given... given) {
 
 // LANES threads share a row, and each has at least SURE of its elements. Both are fixed here, so
 // that an element costs no address and no test: instructions are what bounds these rows.
+// A warp's rows lie 2^`spacing_bits` apart, which is what spreads them best over the banks.
 template <typename Formula, typename Held, u32 LANES, u32 SURE, typename Rows, typename Columns,
           typename In, typename Residual, typename Weight, typename Bias, typename Out,
           typename Sums, typename Mean, typename InverseDeviation>
-__global__ void __launch_bounds__(256)
-    normalise_slabs(Rows rows, Columns columns, double eps, In in, Residual residual, Weight weight,
-                    Bias bias, Out out, Sums sums, Mean mean, InverseDeviation inverse_deviation) {
+__global__ void __launch_bounds__(128)
+    normalise_slabs(Rows rows, Columns columns, double eps, u32 spacing_bits, In in,
+                    Residual residual, Weight weight, Bias bias, Out out, Sums sums, Mean mean,
+                    InverseDeviation inverse_deviation) {
   using Offset = typename Rows::Offset;
-  const u32 teams = blockDim.x / LANES, own = threadIdx.x / LANES, member = threadIdx.x % LANES;
+  const u32 teams = blockDim.x / LANES, member = threadIdx.x % LANES;
+  const u32 turn = warp_id() & (1 << spacing_bits) - 1;
+  const u32 own = (warp_id() - turn) * (WARP / LANES) + (lane_id() / LANES << spacing_bits) + turn;
   const Offset first = Offset(blockIdx.x) * teams;
   const u32 count = Math<>::minimum(rows.count - first, Offset(teams));
   const u32 width = columns.count;
@@ -107,12 +111,14 @@ __global__ void __launch_bounds__(256)
   const Slab<Sums> all_sums(slabs, sums, first);
   await_staged();
 
-  // A team past the last row works on what its part of the slabs holds, and none of that is stored.
-  const typename Rows::Position at = {first + Math<>::minimum(own, count - 1)};
-  auto tensors = row_tensors(own_part<LANES>(ins.row(own)), own_part<LANES>(residuals.row(own)),
-                             own_part<LANES>(weight.row(at)), own_part<LANES>(bias.row(at)),
-                             own_part<LANES>(outs.row(own)), own_part<LANES>(all_sums.row(own)),
-                             mean.row(at), inverse_deviation.row(at));
+  // A team past the last row repeats that one, into a part of the slabs that is not stored.
+  const u32 source = Math<>::minimum(own, count - 1);
+  const typename Rows::Position at = {first + source};
+  auto tensors =
+      row_tensors(own_part<LANES>(ins.row(source)), own_part<LANES>(residuals.row(source)),
+                  own_part<LANES>(weight.row(at)), own_part<LANES>(bias.row(at)),
+                  own_part<LANES>(outs.row(own)), own_part<LANES>(all_sums.row(own)), mean.row(at),
+                  inverse_deviation.row(at));
   // The remainder changes nothing, but shows the compiler which elements need no test.
   const u32 further = ((width - member + LANES - 1) / LANES - SURE) % WARP;
   const Window<1, Columns> part = {columns, SURE + further};

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from pathlib import Path
 
 from tuned_kernels.rows.problem import RowProblem
 from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.arguments import u32
 from tuned_kernels.runtime.layout import ceil_div, power_of_two, round_up
 from tuned_kernels.runtime.operands import WIDEST_ACCESS, TensorInfo
 from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
@@ -13,9 +15,10 @@ from tuned_kernels.runtime.variant import Config, Variant
 
 # A thread's count of elements is rounded up to this, so that neighbouring widths share a kernel.
 _ITEM_STEP = 4
+_BANK_BYTES = 4
 # A smaller call costs only its launch, so a kernel for its own width would gain nothing.
 _LEAST_ROWS, _USUAL_ELEMENTS = 16, 1 << 15
-_WIDEST = 256  # In a wider row, the loose elements at its two ends matter little.
+_WIDEST = 512  # In a wider row, the loose elements at its two ends matter little.
 
 
 def _moved(problem: RowProblem) -> list[TensorInfo]:
@@ -23,12 +26,19 @@ def _moved(problem: RowProblem) -> list[TensorInfo]:
     return [each for each in (*problem.read[:2], *problem.plain[:2]) if each]
 
 
+def _conflicts(width: int, itemsize: int, lanes: int, spacing: int) -> int:
+    """The passes that a warp takes over shared memory for a few elements of each of its rows."""
+    starts = [lane // lanes * spacing * width + lane % lanes for lane in range(WARP)]
+    accesses = ({(start + n) * itemsize // _BANK_BYTES for start in starts} for n in range(4))
+    return sum(max(Counter(word % WARP for word in words).values()) for words in accesses)
+
+
 class Slabs(Variant[RowProblem]):
     """A thread holds at most `items` elements of a row."""
 
     name = "slabs"
     source = Path(__file__).with_name("slabs.cu")
-    space = {"items": (16, 32), "threads": (64, 128, 256)}
+    space = {"items": (16, 32), "threads": (64, 128)}
 
     def takes(self, problem: RowProblem) -> bool:
         rows = problem.rows
@@ -50,7 +60,8 @@ class Slabs(Variant[RowProblem]):
         return fits and self._lanes(problem, config) <= WARP
 
     def default(self, problem: RowProblem) -> Config:
-        return {"items": 32 if problem.computed.itemsize == 4 else 16, "threads": 128}
+        is_double = problem.computed.itemsize > 4
+        return {"items": 16, "threads": 64} if is_double else {"items": 32, "threads": 128}
 
     def launches(self, problem: RowProblem, config: Config) -> list[Launch]:
         rows, lanes, threads = problem.rows, self._lanes(problem, config), config["threads"]
@@ -63,9 +74,13 @@ class Slabs(Variant[RowProblem]):
             "normalise_slabs", problem.formula, held, lanes, items - _ITEM_STEP, *shapes, *tensors
         )
         kernel = Kernel(self.source, expression, problem.preamble)
-        blocks, arguments = ceil_div(rows.count, threads // lanes), [*shapes, problem.settings]
-        shared_bytes = self._shared_bytes(problem, config)
-        return [Launch(kernel, blocks, threads, [*arguments, *tensors], shared_bytes)]
+        spacing_bits = min(
+            range((threads // WARP).bit_length()),
+            key=lambda bits: _conflicts(rows.width, problem.input.dtype.itemsize, lanes, 1 << bits),
+        )
+        arguments = [*shapes, problem.settings, u32(spacing_bits), *tensors]
+        blocks = ceil_div(rows.count, threads // lanes)
+        return [Launch(kernel, blocks, threads, arguments, self._shared_bytes(problem, config))]
 
     @staticmethod
     def _lanes(problem: RowProblem, config: Config) -> int:

@@ -30,7 +30,7 @@ def test_every_configuration(shape, dim, device):
         torch.testing.assert_close(got, input.softmax(dim), rtol=1e-5, atol=0, msg=label)
 
 
-@pytest.mark.parametrize("width", [3, 49, 55, 197])
+@pytest.mark.parametrize("width", [3, 49, 55, 65])
 def test_short_odd_rows_move_as_slabs(width, device):
     """Neither tensor starts on a pack, and the last block has fewer rows than teams."""
     input = noise(device, 2**15 // width + 2, width).bfloat16()[1:]
