@@ -19,39 +19,40 @@ class Crew {
         number(by_span.divide(threadIdx.x)),
         member(threadIdx.x - number * span) {}
 
-  // The totals of the first N sums. Every thread of the block calls it, and a crew gets the same
-  // bits.
+  // Every thread of the block calls it, and all of a crew get the same bits. Sums after the first N
+  // are zero.
   template <int N>
   INLINE Sums total(Sums own) {
     if (span < WARP) {
 #pragma unroll 1
-      for (u32 step = 1; step < span; step *= 2) add<N>(own, shuffled<N>(own, step));
+      for (u32 step = 1; step < span; step *= 2) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) own[i] += shuffle_xor(own[i], step);
+      }
       return own;
     }
-#pragma unroll
-    for (u32 step = 1; step < WARP; step *= 2) add<N>(own, shuffled<N>(own, step));
-    if (span == WARP) return own;
-    turn ^= 1;  // With two sets of places, one barrier is enough.
-    if (lane_id() == 0) posted()[warp_id()] = bit_cast<Word<16>>(own);
-    meet();
-    const Word<16>* const first = posted() + number * (span / WARP);
-    const auto of = [&](u32 warp) { return bit_cast<Sums>(Word<16>(first[warp])); };
-    own = of(0);
-    add<N>(own, of(1));
-#pragma unroll 1
-    for (u32 warp = 2; warp < span / WARP; warp += 2) {
-      Sums pair = of(warp);
-      if (warp + 1 < span / WARP) add<N>(pair, of(warp + 1));
-      add<N>(own, pair);
+    // Each sum goes to a quarter of the warp, which takes a third of the shuffles.
+    const u32 quarter = lane_id() / 8, place = lane_id() % 8;
+    float sum = over_quarter(traded(traded(own[0], own[1], 8), traded(own[2], own[3], 8), 16));
+    if (span > WARP) {
+      turn ^= 1;  // With two sets of places, one barrier is enough.
+      if (place == 0) posted()[warp_id()][quarter] = sum;
+      meet();
+      const u32 warps = span / WARP;
+      const Sums* const own_place = posted() + number * warps + place;
+      const auto of = [&](u32 later) {
+        return place + later < warps ? own_place[later][quarter] : 0;
+      };
+      sum = over_quarter(of(0) + of(8));
     }
-    return own;
+    return unrolled<4>([&](int i) { return i < N ? shuffle(sum, 8 * i) : 0; });
   }
 
  private:
   u32 turn = 0;
 
-  INLINE Word<16>* posted() const {
-    __shared__ Word<16> places[2][PIPELINE_THREADS / WARP];
+  INLINE Sums* posted() const {
+    __shared__ Sums places[2][PIPELINE_THREADS / WARP];
     return places[turn];
   }
 
@@ -64,16 +65,13 @@ class Crew {
 #endif
   }
 
-  template <int N>
-  static INLINE Sums shuffled(const Sums& own, u32 step) {
-    return unrolled<4>([&](int i) { return i < N ? shuffle_xor(own[i], step) : 0; });
+  // Of two lanes that are `step` apart, the lower gets the sum of their `a`s and the other of `b`s.
+  static INLINE float traded(float a, float b, u32 step) {
+    const bool is_upper = lane_id() & step;
+    return (is_upper ? b : a) + shuffle_xor(is_upper ? a : b, step);
   }
 
-  template <int N>
-  static INLINE void add(Sums& own, const Sums& other) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) own[i] += other[i];
-  }
+  static INLINE float over_quarter(float own) { return warp_reduce<Sum, 8>(own); }
 };
 
 // A thread's packs of STAGES rows of one tensor, in shared memory that no other thread reads.
@@ -134,7 +132,17 @@ INLINE void await_requests() {
 #endif
 }
 
-// What a row's gradient is found by, from its distances to `origin`.
+// Whether to take a path that has a crew's barrier. The emulator has only the block's, so there all
+// crews take it.
+INLINE bool any_crew(bool needs_it) {
+#ifdef __CUDA_ARCH__
+  return any_row(needs_it);
+#else
+  return true;
+#endif
+}
+
+// What a row's gradient is found by, from its distances to some origin.
 template <bool CENTRED>
 struct RowSlopes {
   float offset, variance, factor, shift, along, tilt;
@@ -149,13 +157,15 @@ struct RowSlopes {
     tilt = (along - offset * shift) * factor;
   }
 
+  // Whether the origin is so far from the mean that the variance has lost digits.
+  INLINE bool is_far() const { return CENTRED && !(offset * offset <= variance); }
+
   // Whether nothing overflowed, underflowed or cancelled, nor will on the way to the result.
   INLINE bool are_sound(float eps) const {
     constexpr float HUGE_SUM = LARGEST_FINITE<float> * 0x1p-48f;
-    const bool fits = variance <= LARGEST_FINITE<float> && variance + eps >= 0x1p-48f;
-    const bool is_tiny = along != 0 && is_within(along, 0x1p-100f);
-    return fits && offset * offset <= variance && !is_tiny && is_within(shift, HUGE_SUM) &&
-           is_within(tilt, HUGE_SUM);
+    const bool fits = (variance <= LARGEST_FINITE<float>)&(variance + eps >= 0x1p-48f);
+    const bool is_tiny = (along != 0) & is_within(along, 0x1p-100f);
+    return fits & !is_far() & !is_tiny & is_within(shift, HUGE_SUM) & is_within(tilt, HUGE_SUM);
   }
 };
 
@@ -218,36 +228,30 @@ __global__ void __launch_bounds__(PIPELINE_THREADS, 1)
     auto x = read(inputs);
     const auto g = read(grads);
 
-    // The second pass corrects the mean, whose rounding so costs no digits.
-    float origin = 0;
-    Crew::Sums sums = {};
-    if constexpr (CENTRED) {
+    const auto measure = [&] {
+      Crew::Sums sums = {};
 #pragma unroll
       for (int item = 0; item < ITEMS; ++item) {
-        float weighted = 0;
+        Crew::Sums own = {};
 #pragma unroll
-        for (int i = 0; i < PACK; ++i) weighted += g[item][i] * weights[item][i];
-        if (holds(item)) sums[0] += fold<Sum>(x[item]), sums[1] += weighted;
+        for (int i = 0; i < PACK; ++i) {
+          const float weighted = g[item][i] * weights[item][i];
+          own[0] += x[item][i] * x[item][i], own[1] += x[item][i] * weighted;
+          if constexpr (CENTRED) own[2] += x[item][i], own[3] += weighted;
+        }
+#pragma unroll
+        for (int i = 0; i < 2 * COUNT; ++i) sums[i] += holds(item) ? own[i] : 0;
       }
-      sums = crew.total<2>(sums);
-      origin = sums[0] * share;
-    }
-    const float of_grads = sums[1];
-    sums = {};
+      return RowSlopes<CENTRED>(crew.total<2 * COUNT>(sums), share, eps);
+    };
+    // Most rows are near enough to zero. The others are measured again from their mean.
+    auto slopes = measure();
+    if (CENTRED && __builtin_expect(any_crew(slopes.is_far()), false)) {
+      const float origin = slopes.is_far() ? slopes.offset : 0;
 #pragma unroll
-    for (int item = 0; item < ITEMS; ++item) {
-      float squares = 0, along = 0;
-#pragma unroll
-      for (int i = 0; i < PACK; ++i) {
-        if constexpr (CENTRED) x[item][i] -= origin;
-        squares += x[item][i] * x[item][i];
-        along += x[item][i] * (g[item][i] * weights[item][i]);
-      }
-      if (holds(item)) sums[0] += squares, sums[1] += along, sums[2] += fold<Sum>(x[item]);
+      for (int i = 0; i < THREAD_VALUES; ++i) x[i / PACK][i % PACK] -= origin;
+      slopes = measure();
     }
-    sums = crew.total<2 + CENTRED>(sums);
-    sums[3] = of_grads;
-    const RowSlopes<CENTRED> slopes(sums, share, eps);
 
     // `slope(weight, g, z)` is the gradient of an element that was normalised to z.
     const auto finish = [&](int item, const Pack& z, const Pack& g, auto slope) {
@@ -274,7 +278,6 @@ __global__ void __launch_bounds__(PIPELINE_THREADS, 1)
     } else {
       // Each warp measures the row again by itself, from memory and with the general kernel's care.
       const u32 lanes = crew.span < WARP ? crew.span : WARP;
-      if (lanes > WARP) __builtin_unreachable();  // So no barrier is compiled.
       const Team warp = {{lanes}, {1}};
       const auto in_frame = [&](const auto& whole, const auto& frame) {
         float unit;

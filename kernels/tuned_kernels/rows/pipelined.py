@@ -18,7 +18,6 @@ from tuned_kernels.runtime.variant import Config, Variant
 
 _THREADS, _VALUES = 512, 16  # `PIPELINE_THREADS` and `THREAD_VALUES`.
 _STATIC_BYTES = 2 * 16 * _THREADS // WARP  # A `Crew`'s.
-_USUAL_BYTES = 128 << 10  # In a block's queues.
 # With fewer, no thread would get a second row.
 _LEAST_ROWS = 16
 
@@ -41,7 +40,7 @@ class Pipelined(Variant[RowProblem]):
     name = "pipelined"
     source = Path(__file__).with_name("pipelined.cu")
     other_sources = (DIFFERENTIATE,)
-    space = {"stages": (1, 2, 3, 4, 6)}
+    space = {"stages": (1, 2, 3)}
 
     def takes(self, problem: RowProblem) -> bool:
         rows = problem.rows
@@ -59,8 +58,7 @@ class Pipelined(Variant[RowProblem]):
         return problem.card.has_room(self._shared_bytes(problem, config), _STATIC_BYTES)
 
     def default(self, problem: RowProblem) -> Config:
-        stages = min(max(_USUAL_BYTES // _stage_bytes(problem), 2), 4)
-        return next(x for n in range(stages, 0, -1) if self.allows(problem, x := {"stages": n}))
+        return {"stages": 2 if self.allows(problem, {"stages": 2}) else 1}
 
     def scratch(self, problem: RowProblem, config: Config) -> Sequence[int]:
         assert isinstance(problem, WithParameters)
