@@ -79,8 +79,7 @@ struct Measure {
     using T = typename S::T;
     using Own = Moments<T, S::PLANES>;
     Own own = {};
-    sweep.for_batches([&](auto first) {
-      const auto batch = sweep.load(in, first);
+    const auto visit = [&](Absent, auto first, const auto& batch, const auto&...) {
       const auto with_batch = [&](Own moments) {
         Array<T, S::PACK> sums = {}, squares = {};
 #pragma unroll
@@ -104,13 +103,15 @@ struct Measure {
         }
         return moments;
       };
-      if (own.count == 0) {  // The first batch is measured from its own mean.
+      // The first batch is measured from its first element, or if it is long from its own mean.
+      if (own.count == 0) {
         const auto x = sweep.values(in, batch[0]);
         own.mean = unrolled<S::PLANES>([&](int i) { return x[i]; });
-        own.mean = with_batch(own).mean;
+        if constexpr (!S::ACROSS) own.mean = with_batch(own).mean;
       }
       own = with_batch(own);
-    });
+    };
+    sweep.for_batches(Absent{}, visit, in);
     const auto part = [](const Own& total, int i) {
       return Moments<T, 1>{total.count, {{total.mean[i]}}, {{total.squares[i]}}};
     };
@@ -242,11 +243,11 @@ struct Normalise {
   template <typename S, typename Given, typename In, typename Residual, typename Out>
   static INLINE void apply(const S& sweep, const Grouping& grouping, const Given& parameters,
                            const In& in, const Residual& residual, const Out& out) {
-    const auto planes = sweep.for_planes(
-        [&](u64 plane) { return parameters.template of<typename S::T>(grouping, plane); });
-    sweep.for_batches([&](auto first) {
-      const auto inputs = sweep.load(in, first);
-      const auto residuals = sweep.load(residual, first);
+    const auto make = [&](u64 plane) {
+      return parameters.template of<typename S::T>(grouping, plane);
+    };
+    const auto visit = [&](const auto& planes, auto first, const auto& inputs,
+                           const auto& residuals, const auto&) {
 #pragma unroll
       for (int item = 0; item < S::ITEMS; ++item) {
         const auto x = sweep.values(in, inputs[item]);
@@ -256,7 +257,8 @@ struct Normalise {
           return Act::of(plane.weighted(plane.normalised(x[i])) + added[i]);
         });
       }
-    });
+    };
+    sweep.for_batches(make, visit, in, residual);
   }
 };
 
@@ -274,13 +276,10 @@ struct Total {
                            void* partials, const In& in, const Grad& grad, const Saved& saved,
                            const OfResidual& of_residual, const OfInput& of_input) {
     using T = typename S::T;
-    const auto planes =
-        sweep.for_planes([&](u64 plane) { return parameters.template of<T>(grouping, plane); });
+    const auto make = [&](u64 plane) { return parameters.template of<T>(grouping, plane); };
     Array<T, 2 * S::PLANES> own = {};
-    sweep.for_batches([&](auto first) {
-      const auto inputs = sweep.load(in, first);
-      const auto grads = sweep.load(grad, first);
-      const auto kept = sweep.load(saved, first);
+    const auto visit = [&](const auto& planes, auto first, const auto& inputs, const auto& grads,
+                           const auto& kept) {
 #pragma unroll
       for (int item = 0; item < S::ITEMS; ++item) {
         const auto x = sweep.values(in, inputs[item]), other = sweep.values(saved, kept[item]);
@@ -303,7 +302,8 @@ struct Total {
           return planes[S::plane_of(i)].over_deviation(g[i] * planes[S::plane_of(i)].weight);
         });
       }
-    });
+    };
+    sweep.for_batches(make, visit, in, grad, saved);
     const auto part = [](const auto& all, int i) { return Pair<T>{{all[2 * i], all[2 * i + 1]}}; };
     sweep.template leave<Each<Sum, T, 2 * S::PLANES>>(own, static_cast<Pair<T>*>(partials), part);
   }
@@ -313,28 +313,28 @@ struct Total {
 // weighted `means`.
 template <typename T>
 struct Gather {
-  template <typename Weight, typename OfWeight, typename OfBias>
+  template <typename Offset, typename Weight, typename OfWeight, typename OfBias>
   static INLINE void apply(const Team& team, const Place<u64>& place, const Grouping& grouping,
-                           const void* partials, void* means, const Divisor<u64>& blocks,
+                           const void* partials, void* means, const Divisor<Offset>& blocks,
                            const Weight& weight, OfWeight* of_weight, OfBias* of_bias) {
     const u64 channels = grouping.channels.value, group = place.row - channels;
     const bool is_channel = place.row < channels;
     const bool is_group = !is_channel && group < grouping.groups();
     const u64 samples = grouping.channels.divide(grouping.planes);
     const u64 planes = is_channel ? samples : is_group ? grouping.per_group.value : 0;
-    const u64 first = is_channel ? place.row : group * planes, step = is_channel ? channels : 1;
+    const u64 first = is_channel ? place.row : group * planes, channel = grouping.channel_of(first);
+    const Pair<T>* const parts = static_cast<const Pair<T>*>(partials) + first * blocks.value;
+    const u64 gap = is_channel ? (channels - 1) * blocks.value : 0;  // Between two planes' parts.
+    const Offset count = planes * grouping.blocks;
     Pair<T> own = {};
-    const u64 count = planes * grouping.blocks;
 #pragma unroll 1
-    for (u64 start = place.member; start < count; start += PARTIALS_IN_FLIGHT * place.members) {
+    for (Offset start = place.member; start < count; start += PARTIALS_IN_FLIGHT * place.members) {
       const auto batch = unrolled<PARTIALS_IN_FLIGHT>([&](int item) {
         const bool exists = start + item * place.members < count;
-        const u64 number = start + (exists ? item * place.members : 0);
-        const u64 nth = blocks.divide(number), plane = first + nth * step;
-        const auto part =
-            static_cast<const Pair<T>*>(partials)[(plane - nth) * blocks.value + number];
-        const T given = read_or(T(1), weight, grouping.channel_of(plane));
-        const T factor = is_channel ? 1 : given;
+        const Offset number = start + (exists ? item * place.members : 0),
+                     nth = blocks.divide(number);
+        const Pair<T> part = load_pack<2>(parts[number + nth * gap].items);
+        const T factor = is_channel ? 1 : read_or(T(1), weight, channel + nth);
         return Pair<T>{{exists ? part[0] * factor : 0, exists ? part[1] * factor : 0}};
       });
       own = Each<Sum, T, 2>::combine(own, fold<Each<Sum, T, 2>>(batch));
@@ -359,15 +359,14 @@ struct Differentiate {
   static INLINE void apply(const S& sweep, const Grouping& grouping, const Given& parameters,
                            const void* means, const In& in, const Grad& grad, const Out& out) {
     using T = typename S::T;
-    const auto planes = sweep.for_planes([&](u64 number) {
+    const auto make = [&](u64 number) {
       auto plane = parameters.template of<T>(grouping, number);
       const auto mean = static_cast<const Pair<T>*>(means)[grouping.per_group.divide(number)];
       plane.shift = mean[0], plane.tilt = mean[1];
       return plane;
-    });
-    sweep.for_batches([&](auto first) {
-      const auto inputs = sweep.load(in, first);
-      const auto grads = sweep.load(grad, first);
+    };
+    const auto visit = [&](const auto& planes, auto first, const auto& inputs, const auto& grads,
+                           const auto&) {
 #pragma unroll
       for (int item = 0; item < S::ITEMS; ++item) {
         const auto x = sweep.values(in, inputs[item]), g = sweep.values(grad, grads[item]);
@@ -377,6 +376,7 @@ struct Differentiate {
           return plane.over_deviation(own * plane.weight - plane.shift - z * plane.tilt);
         });
       }
-    });
+    };
+    sweep.for_batches(make, visit, in, grad);
   }
 };

@@ -24,7 +24,7 @@ CHANNELS = Path(__file__).with_name("channels.cu")
 _THREADS = 256  # `SWEEP_THREADS`.
 _LEAST_PACKS = 4  # For a thread, so that its fixed costs are shared.
 _WIDEST_PACK = 8  # The statistics of 16 planes of float8 would not fit in the registers.
-_WIDEST_SPREAD = WARP  # The packs across the planes that one block takes.
+_WIDEST_SPREAD = 16  # The packs across the planes that one block takes.
 _PLANE_FIELDS = 6  # Of a `Plane`.
 _WIDE = Indexer(64)
 
@@ -238,7 +238,7 @@ class Differentiating(PlanesProblem):
             read=(self.input, self.grad, self.saved),
             written=(self.of_residual, self.output if self.frozen else None),
         )
-        arguments = [self._grouping(team), partials, means, _WIDE.divisor(team.blocks)]
+        arguments = [self._grouping(team), partials, means, self.rows.indexer.divisor(team.blocks)]
         arguments += [vector(self.weight), *map(address, self.others[:2])]
         step = instantiate("Gather", dtypes.stored_ctype(self.computed))
         lanes = max(self.per_group, self.rows.count // channels) * team.blocks
