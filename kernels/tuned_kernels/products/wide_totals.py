@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -23,6 +23,13 @@ from tuned_kernels.runtime.operands import (
     require_tensor,
 )
 from tuned_kernels.runtime.public import operation
+
+
+class _IntoTotal(Product):
+    def beats_vendor(self, *, by_tma: bool) -> bool:
+        """cuBLAS is the faster at reading the total, unless the halves' rows are unaligned."""
+        is_aligned = all(each.alignment(each.is_by_column) >= 8 for each in self.sides)
+        return self.is_tiny if is_aligned else super().beats_vendor(by_tma=by_tma)
 
 
 class _AddProduct(Op[Product]):
@@ -48,7 +55,8 @@ class _AddProduct(Op[Product]):
             **arithmetic(a.dtype),
         )
         in_place = [total.slot] if total and lie_alike(total, problem.output) else []
-        return replace(problem, in_place=frozenset(in_place))
+        given = {each.name: getattr(problem, each.name) for each in fields(problem)}
+        return _IntoTotal(**given | {"in_place": frozenset(in_place)})
 
 
 def _by_torch(a: Tensor, b: Tensor, total: Tensor | None, **out: Any) -> Tensor:
