@@ -63,6 +63,20 @@ def _batch_norm_gradients(grad: Tensor, input: Tensor, *vectors: Tensor) -> obje
     )
 
 
+def _groups(t: Tensors) -> Arguments:
+    """With no statistics, which `group_norm` does not save."""
+    images = (t.randn(8, 320, 64, 64) for _ in range(2))
+    return call(*images, None, None, t.randn(320), t.randn(320), num_groups=32)
+
+
+def _group_norm_gradients(grad: Tensor, input: Tensor, *others: Tensor, num_groups: int) -> object:
+    batch, channels, height, width = input.shape
+    statistics, sizes = input.new_empty(2, batch, num_groups), (batch, channels, height * width)
+    return _aten.native_group_norm_backward(
+        grad, input, *statistics, others[2], *sizes, num_groups, [True] * 3
+    )
+
+
 ROWS = [
     Benchmark(
         "batch_norm", "batch_norm", lambda t: call(_images(t), *_by_channel(t), True), speedup=2.3
@@ -80,6 +94,13 @@ ROWS = [
         lambda t: call(_images(t), *_by_channel(t), True, residual=_images(t)),
     ),
     _AHEAD("group_norm_act", "group_norm_act", lambda t: call(t.randn(8, 320, 64, 64), 32)),
+    Benchmark(
+        "group_norm backward",
+        "channel_norm_backward",
+        _groups,
+        speedup=1.5,
+        baseline=_group_norm_gradients,
+    ),
     _AHEAD("cross_entropy", "cross_entropy", lambda t: call(*_loss(t)), baseline=F.cross_entropy),
     _AHEAD(
         "cross_entropy backward",
@@ -89,10 +110,11 @@ ROWS = [
     ),
     _AHEAD("rope", "rope", _heads),
     _AHEAD("softmax backward", "softmax_backward", lambda t: call(*_matrices(t, 2), -1)),
-    _AHEAD(
+    Benchmark(
         "layer_norm backward",
         "layer_norm_backward",
         lambda t: call(*_matrices(t, 2), (_WIDTH,), t.randn(_WIDTH)),
+        roof=0.85,
         baseline=_norm_gradients,
     ),
     _AHEAD(
