@@ -42,6 +42,7 @@ class Route:
         self._room = problem.card.shared_bytes * 15 // 16  # The rest is for padding.
         self._longest_factor = min(tile_bytes, self._room) // SECTOR
         self._buffers: dict[str, int] = {}
+        self._last_chirp = 0  # That of the filter in the buffer.
         transforms = problem.transforms()
         if problem.half == "source" and len(transforms) > 1:
             self._buffer("spectrum", transforms[-1].source)
@@ -59,8 +60,7 @@ class Route:
         its length, until `scale` is used up. It is a power of two, which changes no digit.
         """
         for number, step in enumerate(self.steps):
-            makes_filter = step.chirp > 1 and step.filter_slot is None
-            if scale < 1 and not makes_filter:
+            if scale < 1 and not step.makes_filter:
                 terms = step.length * (2 if Trait.FOLDED in step.source.traits else 1)
                 share = 2.0 ** math.floor(math.log2(max(scale, 1 / terms)))
                 self.steps[number] = replace(step, source=step.source.times(share))
@@ -90,7 +90,9 @@ class Route:
         # A chirped signal's spectrum may be √n times any result, until it has been filtered.
         headroom = 2 ** (chirp.bit_length() // 2 + 1)
         spectrum = End(filter, scale=headroom / whole)
-        self._add_split(Step(ones, spectrum, 0, whole, whole, 1, whole, chirp))
+        if chirp != self._last_chirp:
+            self._add_split(Step(ones, spectrum, 0, whole, whole, 1, whole, chirp))
+        self._last_chirp = chirp
 
         source = replace(step.source.times(1 / headroom), traits=step.source.traits | Trait.CHIRPED)
         sink = replace(step.sink, traits=Trait.DECHIRPED)

@@ -82,6 +82,10 @@ class Step:
     def count(self) -> int:
         return math.prod(dim.size for dim in self._rows)
 
+    @property
+    def makes_filter(self) -> bool:
+        return self.chirp > 1 and self.filter_slot is None
+
     @cached_property
     def traits(self) -> Trait:
         source, sink = self.source.tensor, self.sink.tensor

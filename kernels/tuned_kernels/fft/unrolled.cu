@@ -4,6 +4,7 @@
 // first pass reads global memory and the last writes it, so 1,024 values go through shared memory
 // twice. Lanes run over the digits that are done, the highest digit first. Its stride is odd, which
 // keeps them in different banks, and in the last pass it makes them write neighbouring frequencies.
+#include "dependent_launch.cuh"
 #include "step.cuh"
 
 template <u32... RADICES>
@@ -47,6 +48,9 @@ INLINE void passes(const Step& step) {
 
   // A convolution's signal and its results take at most the first half of a row.
   const auto is_spare = [](u32 j) { return TRAITS & RETURNS && 2 * j >= RADIX; };
+
+  // A convolution starts while its filter is being made, and until now has only read its source.
+  if constexpr (TURNS || (READS && TRAITS & READS_ONES)) take_turn();
 
   const Seat seat = Seat::of_thread(TRAITS & (WRITES ? WRITES_ACROSS : READS_ACROSS), ROWS, LANES);
   const auto row = step.row(ROWS, seat);

@@ -6,6 +6,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import torch
 from tuned_kernels.fft import factors
 from tuned_kernels.fft.problem import FourierProblem
 from tuned_kernels.fft.route import SECTOR, Route
-from tuned_kernels.fft.step import Step
+from tuned_kernels.fft.step import Step, Trait
 from tuned_kernels.runtime.arguments import Argument, Indexer, compound, u32
 from tuned_kernels.runtime.cards import Card
 from tuned_kernels.runtime.layout import ceil_div, power_of_two, power_of_two_within, same_layout
@@ -27,7 +28,7 @@ _LINE = 128  # The bytes of a cache line, and of one word from each bank of shar
 _USUAL_TILE_KIB = 64
 # Fewer points take microseconds under any kernel, and are not worth compiling one for each length.
 _FEWEST_UNROLLED = 1 << 16
-_SHORTEST_UNROLLED = 128  # Of the powers of two, which are few and common.
+_SHORTEST_UNROLLED = 64
 # Between so many points, cuFFT is often the faster.
 _FEWEST_BY_VENDOR, _MOST_BY_VENDOR = 1 << 12, 1 << 22
 
@@ -69,13 +70,26 @@ class _Tile:
         return Launch(kernel, blocks, self.threads, arguments, self.shared_bytes)
 
 
+def _has_common_kernels(problem: FourierProblem) -> bool:
+    """Powers of two are few, and so are the lengths of convolutions."""
+    lengths = problem.lengths.values()
+    is_common = all(each.bit_count() == 1 or not factors.is_smooth(each) for each in lengths)
+    return is_common and max(lengths) >= _SHORTEST_UNROLLED
+
+
 class _InSteps(Variant[FourierProblem]):
+    overlaps_filter = False  # Whether a convolution's kernel waits for its filter itself.
+
     def scratch(self, problem: FourierProblem, config: Config) -> list[int]:
         return Route(problem, config["tile_kib"] << 10).scratch
 
     def launches(self, problem: FourierProblem, config: Config) -> list[Launch]:
         steps = Route(problem, config["tile_kib"] << 10).steps
-        return [self._launch(step, config, problem.card) for step in steps]
+        launches = [self._launch(step, config, problem.card) for step in steps]
+        for number, (last, step) in enumerate(pairwise(steps), 1):
+            if self.overlaps_filter and last.makes_filter and Trait.RETURNS in step.traits:
+                launches[number] = launches[number]._replace(is_dependent=True)
+        return launches
 
     @abstractmethod
     def _launch(self, step: Step, config: Config, card: Card) -> Launch: ...
@@ -87,10 +101,10 @@ class Unrolled(_InSteps):
     name = "unrolled"
     source = Path(__file__).with_name("unrolled.cu")
     space = {"radix": (8, 16, 32), "threads": (64, 128, 256), "tile_kib": (32, 64, 128)}
+    overlaps_filter = True
 
     def suits(self, problem: FourierProblem) -> bool:
-        is_common = problem.is_binary and max(problem.lengths.values()) >= _SHORTEST_UNROLLED
-        return is_common or problem.points >= _FEWEST_UNROLLED
+        return _has_common_kernels(problem) or problem.points >= _FEWEST_UNROLLED
 
     def allows(self, problem: FourierProblem, config: Config) -> bool:
         """A butterfly must fit in the registers. Only steps across rows have tiles to size."""
@@ -175,10 +189,11 @@ class ByCufft(Vendor[FourierProblem]):
         return keeps_range and is_small and not is_paired
 
     def suits(self, problem: FourierProblem) -> bool:
+        """`staged` is never the faster, and `unrolled` needs two launches for a convolution."""
+        if problem.points < _FEWEST_BY_VENDOR:
+            return not (problem.is_binary and _has_common_kernels(problem))
         is_quick = all(map(factors.is_smooth, problem.lengths.values()))
-        return problem.points >= _FEWEST_BY_VENDOR and not (
-            is_quick and problem.points >= _MOST_BY_VENDOR
-        )
+        return problem.points < _MOST_BY_VENDOR or not is_quick
 
     def delegate(self, problem: FourierProblem) -> Delegate:
         by_torch, output = problem.by_torch, problem.output

@@ -56,6 +56,8 @@ def test_errors_grow_as_the_logarithm(n, dtype, device):
         ("fft", (3, 1000), {"n": 1500}, 2),
         ("fft", (2, 331), {}, 6),
         ("irfft", (2, 400), {"n": 1031}, 9),
+        ("irfft", (2, 400), {"n": 662}, 6),
+        ("irfft", (2, 1400), {"n": 2400}, 2),
         ("irfft2", (2, 640, 9), {"s": (700, 17)}, 4),
         ("rfft2", (600, 37), {"s": (640, 30)}, 3),
     ],
@@ -76,6 +78,7 @@ def test_long_routes_in_little_shared_memory(name, shape, options, launches, dev
         ("ifft", (1001, 19), {"dim": 0}),
         ("fft", (2, 2**15), {}),
         ("irfft", (3, 200), {"n": 347}),
+        ("irfft", (3, 200), {}),
     ],
     ids=str,
 )
@@ -89,6 +92,14 @@ def test_out_may_be_the_input(shape, device):
     for transform in (kernels.fft.fft, kernels.fft.ifft2):
         expected, work = transform(input), input.clone()
         assert torch.equal(transform(work, out=work), expected)
+
+
+@pytest.mark.parametrize("start", [0, 1], ids=["aligned", "not aligned"])
+def test_real_results_go_in_pairs_only_where_those_are_aligned(start, device):
+    spectrum, out = randn(device, 3, 9), torch.zeros(3, 18, device=device)
+    kernels.fft.irfft(spectrum, out=out[:, start : start + 16])
+    expected = torch.fft.irfft(spectrum.cpu()).to(device)
+    torch.testing.assert_close(out, torch.nn.functional.pad(expected, (start, 2 - start)))
 
 
 def test_a_lazy_out_gets_the_logical_values(device):
@@ -158,7 +169,7 @@ def test_strides_along_one_dimension_are_pytorchs(name, device):
 def test_small_calls_of_a_thousand_lengths_share_few_kernels(device):
     memory = torch.empty(8, 1000, device=device)
     calls = ((kernels.fft.rfft, memory[:, :n]) for n in range(1, 1001))
-    assert len(default_kernels(calls)) == 4
+    assert len(default_kernels(calls)) <= 37  # Four convolutions to an octave, each with a filter.
 
 
 def test_lengths_split_evenly():
