@@ -18,8 +18,10 @@ from tuned_kernels.scan.tiling import COLUMNS_SOURCE, ROWS_SOURCE, RowTiles, Ter
 
 # A row of fewer elements is quicker for one thread than for shuffles.
 _SHORTEST_SHUFFLED = 8
-# Walking so few tiles takes no longer than the launch that clears a chain.
+# Walking so few tiles of a strip takes no longer than the launch that clears a chain.
 _LONGEST_SHORT_WALK = 4
+# Up to so many packs for each multiprocessor, a chain's time is that of one tile.
+_MOST_IN_SMALL_TILES = 3072
 # The running products that a thread of `scan_columns` has registers for.
 _MOST_SCALED_BYTES = 32
 
@@ -97,7 +99,7 @@ class WalkedRows(_Along):
         return not problem.rows.is_outer
 
     def suits(self, problem: ScanProblem) -> bool:
-        is_short = self._tiles(problem, self.default(problem)).tiling.tiles <= _LONGEST_SHORT_WALK
+        is_short = self._tiles(problem, self.default(problem)).tiling.tiles <= 1
         fills_gpu = problem.rows.count >= 4 * problem.multiprocessors
         return not problem.is_across and (is_short or fills_gpu)
 
@@ -108,7 +110,7 @@ class WalkedRows(_Along):
 class ChainedRows(_Along):
     name = "chained_rows"
     is_chained = True
-    space = {"threads": (128, 256), "rounds": (7, 9, 11, 13), "ahead_mib": (0, 4, 6, 9)}
+    space = {"threads": (128, 256), "rounds": (3, 7, 9, 11, 13), "ahead_mib": (0, 4, 6, 9)}
 
     def takes(self, problem: ScanProblem) -> bool:
         tiles = self._tiles(problem, self.default(problem)).tiling.tiles
@@ -118,6 +120,9 @@ class ChainedRows(_Along):
         return not problem.is_across
 
     def default(self, problem: ScanProblem) -> Config:
+        packs = problem.rows.count * problem.packs_per_row
+        if packs <= _MOST_IN_SMALL_TILES * problem.multiprocessors:
+            return {"threads": 256, "rounds": 3, "ahead_mib": 0}
         return {"threads": 128, "rounds": 11, "ahead_mib": 6}
 
     def scratch(self, problem: ScanProblem, config: Config) -> list[int]:
