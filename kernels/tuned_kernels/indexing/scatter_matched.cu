@@ -39,10 +39,19 @@ __global__ void __launch_bounds__(THREADS)
   if (shared_matches[0] != own || lane >= lanes) return;
   auto& place = target.address(shape.unravel(lane))[key * unit];
   Partial total = Partial::of(place);
-#pragma unroll 8
-  for (u32 n = 0; n < found; ++n) {
-    const auto position = shape.unravel(shared_matches[n] * lanes + lane);
-    total.add(Partial::of(source.template item<true>(position)));
+  const auto read = [&](u32 n) {
+    return source.template item<true>(shape.unravel(shared_matches[n] * lanes + lane));
+  };
+  // One index may come very often, as padding does, so several loads are in flight.
+  constexpr u32 AT_ONCE = 8;
+  u32 n = 0;
+#pragma unroll 1
+  for (; n + AT_ONCE <= found; n += AT_ONCE) {
+    const auto items = unrolled<AT_ONCE>([&](u32 e) { return read(n + e); });
+#pragma unroll
+    for (u32 e = 0; e < AT_ONCE; ++e) total.add(Partial::of(items[e]));
   }
+#pragma unroll 1
+  for (; n < found; ++n) total.add(Partial::of(read(n)));
   place = total.result(found + 1);
 }

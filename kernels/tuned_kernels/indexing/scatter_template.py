@@ -67,8 +67,9 @@ class Scatter(Op[ScatterProblem]):
         touches_part: bool = False,
     ) -> None:
         options = (*options, "deterministic", "in_place")
-        widened = [Matched(), Widened()] if adds else []
-        variants = (Staged(), Rows(), Strided(), *widened, Sorted())
+        widened = [Widened()] if adds else []
+        matched = [Matched()] if adds and touches_part else []  # Those ops pick whole slices.
+        variants = (Staged(), Rows(), Strided(), *matched, *widened, Sorted())
         super().__init__(name, operands=operands, options=options, variants=variants)
         self._interpret, self.touches_part = interpret, touches_part
 
