@@ -46,12 +46,31 @@ struct Turn {
 
   INLINE Turn conjugated() const { return {lower.conjugated(), upper.conjugated()}; }
 
-  INLINE void apply(T* first, int stride, bool has_third) const {
-    T x = first[0], y = first[stride], z = has_third ? first[2 * stride] : T{};
-    lower.apply(y, z);
-    upper.apply(x, y);
-    first[0] = x, first[stride] = y;
-    if (has_third) first[2 * stride] = z;
+  // Turns the three elements from `first_of(i)` on, for each i from `begin` in steps of `lanes`.
+  // Two lines at a time, so that the second does not wait for the first.
+  template <typename First>
+  INLINE void apply(int begin, int end, int lanes, First first_of, int stride,
+                    bool has_third) const {
+#pragma unroll 1
+    for (int i = begin; i < end; i += 2 * lanes) {
+      const auto exists = [&](int e) { return i + e * lanes < end; };
+      const auto firsts = unrolled<2>([&](int e) { return first_of(i + e * lanes); });
+      auto lines = unrolled<2>([&](int e) {
+        const T* const first = firsts[e];
+        if (!exists(e)) return Array<T, 3>{};
+        return Array<T, 3>{first[0], first[stride], has_third ? first[2 * stride] : T{}};
+      });
+#pragma unroll
+      for (int e = 0; e < 2; ++e) {
+        lower.apply(lines[e][1], lines[e][2]);
+        upper.apply(lines[e][0], lines[e][1]);
+      }
+#pragma unroll
+      for (int e = 0; e < 2; ++e) {
+        if (exists(e)) firsts[e][0] = lines[e][0], firsts[e][stride] = lines[e][1];
+        if (exists(e) && has_third) firsts[e][2 * stride] = lines[e][2];
+      }
+    }
   }
 };
 
@@ -67,11 +86,19 @@ OUTLINE Array<T, 3> first_column(const Pencil<T>& p, int k, Shifts<Real<T>> shif
           convert<T>(first + (as_complex(m.d) - shifts.second)) * c, below * c};
 }
 
-// Takes the steps from `begin` up to `end`. The matrices lie by columns, all with one pitch.
+// The same address, in a form that lets the compiler use the instructions for shared memory.
+template <typename T>
+INLINE T* in_shared(T* address) {
+  return dynamic_shared<T>() + int(address - dynamic_shared<T>());
+}
+
+// Takes the steps from `begin` up to `end`. The matrices lie in shared memory, by columns, all with
+// one pitch.
 template <typename T>
 OUTLINE void chase(const Pencil<T>& p, Sweep sweep, const Shifts<Real<T>>* shifts, int begin,
                    int end) {
-  T *const a = p.a.data, *const b = p.b.data, *const q = p.q.data, *const z = p.z.data;
+  T *const a = in_shared(p.a.data), *const b = in_shared(p.b.data);
+  T *const q = in_shared(p.q.data), *const z = in_shared(p.z.data);
   const int n = p.a.rows, pitch = p.a.across, vectors = p.z.rows;
   const bool is_pair = p.is_pair();
   const int lanes = blockDim.x >> ceil_log2(sweep.bulges);
@@ -100,19 +127,18 @@ OUTLINE void chase(const Pencil<T>& p, Sweep sweep, const Shifts<Real<T>>* shift
         if (has_third) source[2] = T{};
       }
       const int width = right_edge - k;
-#pragma unroll 1
-      for (int j = lane; j < width << is_pair; j += lanes) {
-        turn.apply((j < width ? a + j * pitch : b + (j - width) * pitch) + k + k * pitch, 1,
-                   has_third);
-      }
+      const auto column_of = [&](int j) {
+        return (j < width ? a + j * pitch : b + (j - width) * pitch) + k + k * pitch;
+      };
+      turn.apply(lane, width << is_pair, lanes, column_of, 1, has_third);
     }
     turn = turn.conjugated();
     __syncthreads();
 
     if (is_pair) {
       if (is_live) {
-#pragma unroll 1
-        for (int i = lane; i < vectors; i += lanes) turn.apply(q + i + k * pitch, pitch, has_third);
+        turn.apply(
+            lane, vectors, lanes, [&](int i) { return q + i + k * pitch; }, pitch, has_third);
         // The rows' turn left two elements below the diagonal of b, and the columns' clears them.
         const T* const middle = b + (k + 1) * (pitch + 1);
         T second = middle[0], beside = has_third ? middle[pitch] : T{};
@@ -122,19 +148,21 @@ OUTLINE void chase(const Pencil<T>& p, Sweep sweep, const Shifts<Real<T>>* shift
         turn.upper = Givens<T>::onto_second(middle[-pitch], second);
       }
       __syncthreads();
+      const int bottom = is_live ? k + 2 + has_third : top;
+      turn.apply(
+          top + lane, bottom, lanes, [&](int i) { return b + i + k * pitch; }, pitch, has_third);
 #pragma unroll 1
-      for (int i = top + lane; is_live && i <= k + 1 + has_third; i += lanes) {
-        turn.apply(b + i + k * pitch, pitch, has_third);
-        if (i > k) b[i + k * pitch] = b[i + (i - 1) * pitch] = T{};
+      for (int i = k + 1; i < bottom && is_live; ++i) {
+        if ((i - top & lanes - 1) == lane) b[i + k * pitch] = b[i + (i - 1) * pitch] = T{};
       }
     }
 
     if (is_live) {
       const int height = smaller(k + BULGE, sweep.high) + 1 - top;
-#pragma unroll 1
-      for (int i = lane; i < height + vectors; i += lanes) {
-        turn.apply((i < height ? a + top + i : z + (i - height)) + k * pitch, pitch, has_third);
-      }
+      const auto row_of = [&](int i) {
+        return (i < height ? a + top + i : z + (i - height)) + k * pitch;
+      };
+      turn.apply(lane, height + vectors, lanes, row_of, pitch, has_third);
     }
     __syncthreads();
   }

@@ -17,6 +17,7 @@ INLINE bool is_negligible(const Pencil<T>& p, int k, int stalled) {
   const R below = extent(m.c), last = extent(m.d);
   const R tolerated = smaller(stalled / PATIENCE, 8) * EPSILON * p.largest;
   if (below <= larger(underflow_level<R>(), tolerated)) return true;
+  if (p.is_rough && !p.is_pair() && below <= M::sqrt(EPSILON) * extent(m.a - m.d)) return true;
   if (below > EPSILON * (extent(m.a) + last)) return false;
   if (p.is_pair() || stalled >= PATIENCE) return true;
   const R above = extent(m.b), gap = extent(m.a - m.d);

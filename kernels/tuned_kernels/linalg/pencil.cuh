@@ -15,6 +15,7 @@ struct Pencil {
   Matrix<T> a, b, q, z;
   Real<T> largest;      // Of a's elements, at the start.
   Real<T> least_pivot;  // Up to this size, an element of b's diagonal counts as zero.
+  bool is_rough;        // Its eigenvalues serve only as shifts, which need half of their digits.
 
   INLINE bool is_pair() const { return b.rows; }
 };

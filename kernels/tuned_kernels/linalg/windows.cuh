@@ -175,7 +175,8 @@ class Windows {
                               room.q.from(0, 0, vectors, vectors),
                               room.z.from(0, 0, vectors, vectors),
                               whole.largest,
-                              whole.least_pivot};
+                              whole.least_pivot,
+                              !has_vectors};
     __syncthreads();
     move(window.a, whole.a.from(top, top));
     move(window.b, whole.b.from(top, top));
