@@ -92,6 +92,7 @@ def _norm_cases(draw: Draw, *, offsets: bool) -> Arguments:
     kind = some_values(draw, (*_MODERATE, values.tiny, values.spike), (values.near_limit,))
     is_huge = draw.extended and draw.flag("a huge gradient", one_in=4)
     weight = None if draw.flag("no weight", one_in=5) else draw.tensor("weight", extent)
+    rounds = draw.dtype is torch.float32 and draw.flag("also in a half type", one_in=4)
     return call(
         draw.tensor("grad", shape, values=values.near_limit if is_huge else values.normal),
         draw.tensor("input", shape, values=kind, lead=True),
@@ -100,6 +101,7 @@ def _norm_cases(draw: Draw, *, offsets: bool) -> Arguments:
         1e-5,
         draw.tensor("added", shape) if draw.flag("added", one_in=3) else None,
         not draw.flag("no parameters", one_in=3),
+        **{"also_in": torch.bfloat16} if rounds else {},
         **weight_offset(draw, weight) if offsets else {},
     )
 
@@ -121,6 +123,7 @@ def _norm_backward(name: str, *, is_centred: bool) -> None:
         eps: float | None = usual_eps,
         added: Tensor | None = None,
         parameters: bool = True,
+        also_in: torch.dtype | None = None,
         weight_offset: int = 0,
     ) -> tuple[Tensor, ...]:
         def norm(x: Tensor, weight: Tensor, bias: Tensor | float = 0) -> Tensor:
@@ -129,7 +132,8 @@ def _norm_backward(name: str, *, is_centred: bool) -> None:
         scale = input.new_ones(normalized_shape) if weight is None else weight
         first, *others = by_autograd(norm, grad, input, scale, *[scale * 0] * is_centred)
         first = (first if added is None else first + added).to(input.dtype).contiguous()
-        return first, *(each.to(scale.dtype).contiguous() for each in others if parameters)
+        totals = (each.to(scale.dtype).contiguous() for each in others if parameters)
+        return first, *totals, *([first.to(also_in, copy=True)] if also_in else [])
 
     def totals(
         grad: Tensor,
@@ -137,11 +141,13 @@ def _norm_backward(name: str, *, is_centred: bool) -> None:
         normalized_shape: Sequence[int],
         weight: Tensor | None = None,
         eps: float | None = usual_eps,
-        *_: object,
-        **__: object,
+        added: Tensor | None = None,
+        parameters: bool = True,
+        **_: object,
     ) -> list[Tensor]:
         terms = grad * normalised(input, len(normalized_shape), eps), grad
-        return [each.abs().sum_to_size(normalized_shape) for each in terms]
+        count = 1 + is_centred if parameters else 0
+        return [each.abs().sum_to_size(normalized_shape) for each in terms[:count]]
 
     built_in(
         name,

@@ -86,6 +86,12 @@ def _as_wide_as(bias: Tensor, weight: Tensor | None, input: Tensor) -> Tensor | 
     return as_dtype(weight, dtype)
 
 
+def _half_of(x: Any, residual: Any) -> torch.dtype | None:
+    """The dtype of a half `x` that is added to float32, as under autocast."""
+    dtype, other = (getattr(each, "dtype", None) for each in (x, residual))
+    return dtype if dtype in backward.HALVES and other is torch.float32 else None
+
+
 def _of_norm(
     differentiate: Callable[..., Any], parameters: Sequence[str]
 ) -> tuple[Gradient, Gradient]:
@@ -100,14 +106,15 @@ def _of_norm(
         shape: Any,
         weight: Any,
         *rest: Any,
+        **options: Any,
     ) -> Sequence[Tensor]:
         has_parameters = not needs.isdisjoint(parameters)
         weight = _as_wide_as(bias, weight, input) if "bias" in needs else weight
-        options = {"weight_offset": offset} if offset else {}
+        options |= {"weight_offset": offset} if offset else {}
         found = differentiate(
             grad, input, shape, weight, *rest, parameters=has_parameters, **options
         )
-        return found if has_parameters else [found]
+        return found if isinstance(found, tuple) else [found]
 
     def plain(
         bias: Any,
@@ -122,6 +129,7 @@ def _of_norm(
         return gradients(bias, needs, weight_offset, grad, input, normalized_shape, weight, eps)
 
     def after_a_sum(
+        half: torch.dtype | None,
         bias: Any,
         needs: set[str],
         grads: Any,
@@ -134,15 +142,21 @@ def _of_norm(
         normed, summed = grads
         if normed is None:
             return summed, summed
-        found = gradients(
-            bias, needs, weight_offset, normed, second_result, normalized_shape, weight, eps, summed
-        )
-        return found[0], *found
+        given = weight_offset, normed, second_result, normalized_shape, weight, eps, summed
+        if half is None or "x" not in needs:
+            found = gradients(bias, needs, *given)
+            return found[0], *found
+        *others, of_x = gradients(bias, needs, *given, also_in=half)
+        return of_x, *others
+
+    def rule_after_a_sum(half: torch.dtype | None) -> Rule:
+        of, function = ["x", "residual", *parameters], partial(after_a_sum, half, *no_bias)
+        return Rule(of, function, only_for=lambda operands, _: _half_of(*operands[:2]) is half)
 
     no_bias = () if "bias" in parameters else (None,)
     return (
         joint_rule(partial(plain, *no_bias), of=["input", *parameters]),
-        joint_rule(partial(after_a_sum, *no_bias), of=["x", "residual", *parameters]),
+        Gradient(tuple(map(rule_after_a_sum, (None, *backward.HALVES)))),
     )
 
 

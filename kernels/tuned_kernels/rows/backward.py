@@ -6,6 +6,7 @@ Autograd and `enable` call them. They are operations so that they are recorded, 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,16 +18,18 @@ from tuned_kernels.rows.norms import eps_argument, offset_option, parsed_eps
 from tuned_kernels.rows.pipelined import Pipelined
 from tuned_kernels.rows.problem import DIFFERENTIATE, GradientInputs, RowProblem
 from tuned_kernels.rows.variants import variants_in
+from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.arguments import f64
 from tuned_kernels.runtime.layout import dense_strides
 from tuned_kernels.runtime.op import Op
-from tuned_kernels.runtime.operands import Destination, Operand, wrap_dim
+from tuned_kernels.runtime.operands import Destination, Operand, check_result_dtype, wrap_dim
 from tuned_kernels.runtime.parsing import flag, integer, integers
 from tuned_kernels.runtime.public import operation
 from tuned_kernels.runtime.route import Aten, Unsupported, Use
 from tuned_kernels.runtime.sources import instantiate
 
 _ACTIVATIONS = ("relu", "sigmoid", "tanh", "gelu", "silu")
+HALVES = (torch.float16, torch.bfloat16)
 
 
 class _SoftmaxBackward(Op[RowProblem]):
@@ -50,7 +53,7 @@ class _SoftmaxBackward(Op[RowProblem]):
             dims=(wrap_dim(self.name, options[0], saved),),
             settings=f64(0),
             read=GradientInputs(saved, grad),
-            plain=(out,),
+            plain=(out, None),
             anchor=out,
             copies=2,
         )
@@ -66,7 +69,7 @@ class _NormBackward(Op[RowProblem]):
         super().__init__(
             name,
             operands=("grad", "input", "weight", "added"),
-            options=("extent", "eps", "parameters", "weight_offset"),
+            options=("extent", "eps", "parameters", "also_in", "weight_offset"),
             variants=[*own, *variants_in(DIFFERENTIATE)],
         )
         self._extent, self._is_centred = extent, "rms" not in name
@@ -74,7 +77,7 @@ class _NormBackward(Op[RowProblem]):
     def prepare(
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
     ) -> RowProblem:
-        name, (extent, eps, parameters, *offset) = self.name, options
+        name, (extent, eps, parameters, also_in, *offset) = self.name, options
         given = given_floats(name, operands, "input")
         input, device = given["input"], given["input"].device
         dims, view = self._extent(name, input, given, extent)
@@ -85,15 +88,24 @@ class _NormBackward(Op[RowProblem]):
             for number in range(1 + self._is_centred if parameters else 0)
         )
         read = GradientInputs(*map(given.get, ("input", "grad", "weight", "added")))
-        return (WithParameters if totals else RowProblem)(
+        rounded = None
+        if also_in is not None:
+            check_result_dtype(name, also_in, HALVES)
+            if input.dtype is not torch.float32:
+                raise RuntimeError(
+                    f"{name}: input is {dtypes.name(input.dtype)}, and with also_in must be float32"
+                )
+            rounded = to.other(1 + len(totals)).describe(out.shape, out.strides, also_in, device)
+        kind = partial(WithParameters, totals=totals) if totals else RowProblem
+        return kind(
             output=out,
-            others=totals,
+            others=(*totals, rounded) if rounded else totals,
             source=DIFFERENTIATE,
             formula=instantiate("NormGradient", self._is_centred),
             dims=dims,
             settings=eps_argument(eps, input.dtype),
             read=tuple(each and view(each) for each in read),
-            plain=(view(out),),
+            plain=(view(out), rounded and view(rounded)),
             anchor=view(out),
             copies=2,
             in_order=bool(totals),
@@ -117,9 +129,11 @@ class _ActivationBackward(Op[RowProblem]):
             raise RuntimeError(f"{name}: saved is 0-d, and needs a dimension of features")
         shape, dtype, device = saved.shape, saved.dtype, saved.device
         out = to.describe(shape, dense_strides(shape), dtype, device)
+        totals = (to.other(1).describe(shape[-1:], (1,), dtype, device),)
         return WithParameters(
             output=out,
-            others=(to.other(1).describe(shape[-1:], (1,), dtype, device),),
+            others=totals,
+            totals=totals,
             source=DIFFERENTIATE,
             formula=instantiate(
                 "ActivationGradient", f"Activated::{activation}", dtype.itemsize == 2
@@ -127,7 +141,7 @@ class _ActivationBackward(Op[RowProblem]):
             dims=(len(shape) - 1,),
             settings=f64(0),
             read=GradientInputs(saved, grad),
-            plain=(out,),
+            plain=(out, None),
             anchor=out,
             copies=2,
             # In ragged rows a column's total passes from warp to warp. That needs a barrier
@@ -182,9 +196,14 @@ def layer_norm_backward(
     eps: float = 1e-5,
     added: Tensor | None = None,
     parameters: bool = True,
+    *,
+    also_in: torch.dtype | None = None,
 ) -> Any:
-    """The input's gradient plus `added`, and with `parameters` the weight's and the bias's too."""
-    return _layer_norm((grad, input, weight, added), normalized_shape, eps, parameters)
+    """The input's gradient plus `added`, and with `parameters` the weight's and the bias's too.
+
+    With a half type as `also_in`, the first result comes again at the end, rounded to that type.
+    """
+    return _layer_norm((grad, input, weight, added), normalized_shape, eps, parameters, also_in)
 
 
 @operation(is_internal=True)
@@ -197,11 +216,13 @@ def rms_norm_backward(
     added: Tensor | None = None,
     parameters: bool = True,
     *,
+    also_in: torch.dtype | None = None,
     weight_offset: int = 0,
 ) -> Any:
-    """The input's gradient plus `added`, and with `parameters` the weight's too."""
+    """As `layer_norm_backward`, with no bias."""
     offset = offset_option(_rms_norm.name, weight, weight_offset)
-    return _rms_norm((grad, input, weight, added), normalized_shape, eps, parameters, *offset)
+    options = parameters, also_in, *offset
+    return _rms_norm((grad, input, weight, added), normalized_shape, eps, *options)
 
 
 @operation(is_internal=True)
@@ -210,7 +231,7 @@ def group_norm_backward(
 ) -> Tensor:
     """The gradient of `group_norm`'s input."""
     name = _group_norm.name
-    options = integer(name, "num_groups", num_groups), parsed_eps(name, eps), False
+    options = integer(name, "num_groups", num_groups), parsed_eps(name, eps), False, None
     return _group_norm.run((grad, input, weight, None), options)
 
 

@@ -12,6 +12,7 @@ from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.arguments import Indexer, pointer, u32, u64
 from tuned_kernels.runtime.cards import RESERVED_SHARED_BYTES
 from tuned_kernels.runtime.layout import ceil_div, round_up
+from tuned_kernels.runtime.operands import TensorInfo
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Features
 
@@ -28,20 +29,21 @@ class _Residency(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class WithParameters(RowProblem):
-    """`others` are totals down the columns: the gradients of a weight, a bias or both."""
+    """The `totals` down the columns are the gradients of a weight, a bias or both."""
 
+    totals: tuple[TensorInfo, ...]
     can_cluster = False
 
     def features(self) -> Features:
         features = super().features()
-        return replace(features, traits={**features.traits, "totals": len(self.others)})
+        return replace(features, traits={**features.traits, "totals": len(self.totals)})
 
     def scratch(self, geometry: Geometry) -> Sequence[int]:
         return [self._residency(geometry).sets * self.set_size * self.computed.itemsize]
 
     def launches(self, geometry: Geometry) -> list[Launch]:
         blocks, sets, shared_bytes = self._residency(geometry)
-        count, size = len(self.others), self.computed.itemsize
+        count, size = len(self.totals), self.computed.itemsize
         partials, reserved = pointer("void", self.scratch_slot(0)), geometry.team.shared_bytes(1)
         rows = self.launch(
             "differentiate_and_total",
@@ -53,11 +55,11 @@ class WithParameters(RowProblem):
 
     def totalling(self, sets: int) -> Launch:
         """Adds up the `sets` in the first scratch buffer."""
-        types = (dtypes.stored_ctype(each) for each in (self.computed, self.others[0].dtype))
-        name = instantiate("total_columns", next(types), self.pack, len(self.others), next(types))
+        types = (dtypes.stored_ctype(each) for each in (self.computed, self.totals[0].dtype))
+        name = instantiate("total_columns", next(types), self.pack, len(self.totals), next(types))
         width, partials = self.rows.width, pointer("void", self.scratch_slot(0))
         packs = Indexer(64).divisor(ceil_div(width, self.pack))
-        results = (pointer("void", each.slot) for each in (self.others[0], self.others[-1]))
+        results = (pointer("void", each.slot) for each in (self.totals[0], self.totals[-1]))
         arguments = [partials, u32(sets), u64(width), packs, *results]
         team = Team(min(ceil_div(sets, _SETS_IN_FLIGHT), 64) or 1, spread=16)
         kernel, size = Kernel(DIFFERENTIATE, name), self.computed.itemsize
@@ -65,7 +67,7 @@ class WithParameters(RowProblem):
 
     @property
     def set_size(self) -> int:
-        return len(self.others) * round_up(self.rows.width, self.pack)
+        return len(self.totals) * round_up(self.rows.width, self.pack)
 
     def _residency(self, geometry: Geometry) -> _Residency:
         team, size = geometry.team, self.computed.itemsize

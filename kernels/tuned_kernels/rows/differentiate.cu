@@ -9,7 +9,9 @@
 #include "statistics.cuh"
 
 // `saved` is the op's input or its result. `added` is a gradient that bypassed the norm.
-template <typename Saved, typename Grad, typename Weight, typename Added, typename Out>
+// `rounded` is `out` again in a half type.
+template <typename Saved, typename Grad, typename Weight, typename Added, typename Out,
+          typename Rounded>
 struct GradientTensors {
   template <int PACK>
   struct Stored {
@@ -22,6 +24,7 @@ struct GradientTensors {
   Weight weight;
   Added added;
   Out out;
+  Rounded rounded;
 
   INLINE const auto* anchor() const { return out.data; }
 
@@ -109,6 +112,17 @@ struct SoftmaxGradientFromInput {
   }
 };
 
+// Writes `value(i)` to each place in a pack of `out`, and of any `rounded`.
+template <int PACK, typename Columns, typename Offset, typename Out, typename Rounded,
+          typename Value>
+INLINE void write_both(const Window<PACK, Columns>& window, Offset column, const Out& out,
+                       const Rounded& rounded, Value value) {
+  const auto values = unrolled<PACK>(value);
+  window.write_each(out, column, [&](int i) { return values[i]; });
+  if constexpr (is_given<Rounded>)
+    window.write_each(rounded, column, [&](int i) { return values[i]; });
+}
+
 // A product that is not fused into the next addition.
 template <typename T>
 INLINE T rounded_product(T a, T b) {
@@ -150,7 +164,7 @@ struct NormGradient {
         const auto g = widened<T>(stored.grad);
         const auto weights = window.read_or(T(1), row.tensors.weight, column);
         const auto added = window.read_or(T(-0.0), row.tensors.added, column);
-        window.write_each(row.tensors.out, column, [&](int i) {
+        write_both(window, column, row.tensors.out, row.tensors.rounded, [&](int i) {
           const T z = frame.normalised(x[i]), own = g[i] * unit;
           totals.add(column + i, g[i] * z, g[i]);
           // `shift` is a mean of rounded products. In a row of one, it must cancel this exactly.

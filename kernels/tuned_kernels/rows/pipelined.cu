@@ -174,11 +174,11 @@ constexpr bool IS_CENTRED = same_type<Formula, NormGradient<true>>;
 
 // Each block leaves one set of `ColumnTotals` in `partials`.
 template <typename Formula, int PACK, int STAGES, typename Rows, typename Columns, typename Saved,
-          typename Grad, typename Weight, typename Added, typename Out>
+          typename Grad, typename Weight, typename Added, typename Out, typename Rounded>
 __global__ void __launch_bounds__(PIPELINE_THREADS, 1)
     differentiate_in_stages(Divisor<u32> span, Rows rows, Columns columns, double given_eps,
                             float* partials, Saved saved, Grad grad, Weight weight, Added added,
-                            Out out) {
+                            Out out, Rounded rounded) {
   using Offset = typename Rows::Offset;
   using Pack = Array<float, PACK>;
   constexpr bool CENTRED = IS_CENTRED<Formula>;
@@ -256,8 +256,8 @@ __global__ void __launch_bounds__(PIPELINE_THREADS, 1)
     // `slope(weight, g, z)` is the gradient of an element that was normalised to z.
     const auto finish = [&](int item, const Pack& z, const Pack& g, auto slope) {
       const Pack others = bypassed.read(slot, item);
-      const auto to = out.row(rows.unravel(row));
-      window.write_each(to, column_of(item), [&](int i) {
+      const auto at = rows.unravel(row);
+      write_both(window, column_of(item), out.row(at), rounded.row(at), [&](int i) {
         of_weight[item][i] += g[i] * z[i];
         of_bias[item][i] += g[i];
         return slope(weights[item][i], g[i], z[i]) + others[i];
@@ -298,7 +298,7 @@ __global__ void __launch_bounds__(PIPELINE_THREADS, 1)
       with_row<Holding<float, PACK, 1, Kept::in_memory, false, NoCluster>, GradientTensors>(
           warp, {row, crew.member % WARP, lanes}, rows, columns,
           [&](const auto& whole) { Frame<float, CENTRED>::measure(whole, given_eps, in_frame); },
-          saved, grad, weight, added, out);
+          saved, grad, weight, added, out, rounded);
     }
     asm volatile("" ::: "memory");  // The slot has been read.
     request(slot, row + STAGES * stride);

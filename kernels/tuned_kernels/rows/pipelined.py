@@ -94,5 +94,6 @@ class Pipelined(Variant[RowProblem]):
     @staticmethod
     def _shared_bytes(problem: RowProblem, config: Config) -> int:
         """At the end, the crews' totals take the place of the queues."""
-        totals = _THREADS * _VALUES * len(problem.others) * problem.computed.itemsize
+        assert isinstance(problem, WithParameters)
+        totals = _THREADS * _VALUES * len(problem.totals) * problem.computed.itemsize
         return int(max(config["stages"] * _stage_bytes(problem), totals))

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from as_card import as_card
+from ops_run import ops_run
 from variants import results_under
 
 import tuned_kernels as kernels
@@ -67,3 +68,18 @@ def test_the_stages_do_not_change_a_bit(device):
 def test_each_multiprocessor_leaves_its_totals():
     with as_card(CARDS["h100"]):
         check(layer_norm_backward, *arguments(1100, 96, "cpu"))
+
+
+@pytest.mark.parametrize("rows", [3, 20])
+@pytest.mark.parametrize("has_weight", [False, True])
+def test_a_half_term_of_a_float32_sum_needs_no_cast(rows, has_weight, device):
+    grad, residual, shape, weight, _, x = arguments(rows, 64, device)
+    x, residual = x.bfloat16().requires_grad_(), residual.requires_grad_()
+    results = kernels.add_layer_norm(x, residual, shape, weight.requires_grad_(has_weight))
+    with ops_run() as ran:
+        torch.autograd.backward(results, (grad, grad.sin()))
+    assert ran == {"layer_norm_backward": 1}
+    assert torch.equal(x.grad, residual.grad.bfloat16())
+    right = layer_norm_backward(grad, results[1].detach(), shape, weight.detach(), added=grad.sin())
+    torch.testing.assert_close(residual.grad, right[0])
+    torch.testing.assert_close(weight.grad, right[1] if has_weight else None)
