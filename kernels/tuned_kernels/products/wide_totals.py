@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
@@ -56,7 +56,7 @@ class _AddProduct(Op[Product]):
         )
         in_place = [total.slot] if total and lie_alike(total, problem.output) else []
         given = {each.name: getattr(problem, each.name) for each in fields(problem)}
-        return _IntoTotal(**given | {"in_place": frozenset(in_place)})
+        return replace(_IntoTotal(**given), in_place=frozenset(in_place))
 
 
 def _by_torch(a: Tensor, b: Tensor, total: Tensor | None, **out: Any) -> Tensor:

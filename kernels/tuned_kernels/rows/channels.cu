@@ -128,16 +128,38 @@ INLINE bool is_finite(const Moments<T, 1>& moments) {
   return moments.squares[0] - moments.squares[0] == 0;
 }
 
+// The running statistics, whose new values may take the place of the old.
+template <typename Mean, typename Variance, typename NewMean, typename NewVariance>
+struct Running {
+  double momentum;
+  Mean means;
+  Variance variances;
+  NewMean new_means;
+  NewVariance new_variances;
+
+  // Moves a channel's towards those of `count` elements. The variance is unbiased here.
+  INLINE void blend(u64 channel, double count, double mean, double deviation) const {
+    const auto old_mean = means.read({channel});
+    const auto old_variance = variances.read({channel});
+    const auto move = [&](const auto& to, auto old, double weighted) {
+      const double kept = (1 - momentum) * convert<double>(old);
+      *to.address({channel}) = to.resolve(convert<decltype(old)>(kept + weighted));
+    };
+    move(new_means, old_mean, momentum * mean);
+    move(new_variances, old_variance, momentum * (count / (count - 1)) * deviation * deviation);
+  }
+};
+
 // Each group's mean and standard deviation. Unlike the variance, that always fits. A group whose
 // squares overflow is measured again at a smaller scale, which is a power of two and so exact.
 template <typename T>
 struct Conclude {
   using Own = Moments<T, 1>;
 
-  template <typename Rows, typename Columns, typename In>
+  template <typename Rows, typename Columns, typename In, typename Tracked>
   static INLINE void apply(const Team& team, const Place<u64>& place, const Grouping& grouping,
                            const void* partials, T* mean, T* deviation, const Rows& rows,
-                           const Columns& columns, const In& in) {
+                           const Columns& columns, const In& in, const Tracked& running) {
     const u64 planes = place.row < grouping.groups() ? grouping.per_group.value : 0;
     const u64 count = planes * grouping.blocks;
     const Own* const first = static_cast<const Own*>(partials) + place.row * count;
@@ -174,26 +196,10 @@ struct Conclude {
     }
     if (!place.leads_block || !planes) return;
     const T squares = own.squares[0] < 0 ? 0 : own.squares[0];
-    mean[place.row] = own.mean[0] / shrink;
-    deviation[place.row] = Math<>::sqrt(squares / T(grouping.count)) / shrink;
-  }
-};
-
-// Moves the running statistics towards a batch's. The variance is unbiased there.
-struct Blend {
-  template <typename Found, typename Mean, typename Variance>
-  static INLINE void apply(const Team&, const Place<u64>& place, u64 channels, double momentum,
-                           double count, const Found* mean, const Found* deviation,
-                           const Mean& running_mean, const Variance& running_variance) {
-    if (place.row >= channels) return;
-    const auto blend = [&](const auto& running, double weighted) {
-      auto& stored = *running.address({place.row});
-      const double kept = (1 - momentum) * convert<double>(running.resolve(stored));
-      stored = running.resolve(convert<decltype(running.resolve(stored))>(kept + weighted));
-    };
-    blend(running_mean, momentum * mean[place.row]);
-    const double spread = deviation[place.row];
-    blend(running_variance, momentum * (count / (count - 1)) * spread * spread);
+    const T centre = own.mean[0] / shrink;
+    const T spread = Math<>::sqrt(squares / T(grouping.count)) / shrink;
+    if constexpr (is_given<Tracked>) running.blend(place.row, grouping.count, centre, spread);
+    mean[place.row] = centre, deviation[place.row] = spread;
   }
 };
 

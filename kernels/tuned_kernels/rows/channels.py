@@ -3,24 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tuned_kernels.rows.planes import (
-    CHANNELS,
-    Differentiating,
-    Normalising,
-    Planes,
-    PlanesProblem,
-    address,
-    small_step,
-    vector,
-)
+from tuned_kernels.layout import copy_
+from tuned_kernels.rows.planes import Differentiating, Normalising, Planes, PlanesProblem
 from tuned_kernels.runtime import aliasing, dtypes
-from tuned_kernels.runtime.arguments import Argument, slot_value, u64
 from tuned_kernels.runtime.layout import preserved_strides
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import (
@@ -31,12 +21,10 @@ from tuned_kernels.runtime.operands import (
     check_result_dtype,
     common_device,
     optional_tensor,
-    require_tensor,
 )
 from tuned_kernels.runtime.parsing import flag, integer, real
+from tuned_kernels.runtime.planning.introspection import is_tracing
 from tuned_kernels.runtime.public import operation
-from tuned_kernels.runtime.sources import Launch
-from tuned_kernels.runtime.variant import Config, Features, Problem, Variant
 
 ACTIVATIONS = ("relu", "relu6", "hardswish", "silu", "gelu", None)
 _RUNNING, _STATISTICS = ("running_mean", "running_var"), ("mean", "spread")
@@ -92,17 +80,22 @@ class _OnPlanes(Op[PlanesProblem]):
 
 
 class _Norm(_OnPlanes):
-    """In training it also returns the means and the standard deviations."""
+    """In training it also returns the means and the standard deviations.
+
+    It updates any running statistics in place. A graph would not see that, so there it `returns`
+    their new values last. The momentum is an operand, as it may never repeat.
+    """
 
     optional = ("weight", "bias", "residual", *_RUNNING)
 
     def __init__(self, name: str) -> None:
-        super().__init__(name, ("input", *self.optional), ["dtype"])
+        super().__init__(name, ("input", *self.optional, "momentum"), ["dtype", "returns"])
 
     def prepare(
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
     ) -> Normalising:
-        (given, count), (groups, training, *_, dtype) = self.checked(operands, options), options
+        (*tensors, momentum), (groups, training, *_, dtype, returns) = operands, options
+        given, count = self.checked(tensors, options)
         input, residual, device = given["input"], given.get("residual"), given["input"].device
         dtype = check_result_dtype(self.name, dtype or input.dtype, dtypes.STORED_FLOATS)
         dtype = dtypes.promoted(dtype, residual.dtype) if residual else dtype
@@ -112,12 +105,20 @@ class _Norm(_OnPlanes):
                 f"{self.name}: input has shape {list(input.shape)}, and in training needs more "
                 "than one value for each channel"
             )
+        old = tuple(statistics) if training and input.numel else ()
+        returned = tuple(
+            to.other(number).describe((count,), (1,), each.dtype, device)
+            for number, each in enumerate(old if returns else (), 3)
+        )
         if training:
             wide = fields["computed"]
             statistics = [to.other(n).describe((count,), (1,), wide, device) for n in (1, 2)]
         return Normalising(
             output=to.describe(input.shape, preserved_strides(input), dtype, device),
-            others=tuple(statistics) if training else (),
+            others=(*statistics, *returned) if training else (),
+            updated=() if returns else old,
+            running=old + (returned or old),
+            encoders={momentum.slot: float},
             mean=statistics[0],
             spread=statistics[1],
             residual=residual,
@@ -172,64 +173,21 @@ class _Backward(_OnPlanes):
         )
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Blending(Problem):
-    found: Sequence[TensorInfo]
-
-    def features(self) -> Features:
-        return Features("running/1", [self.output.dtype], {}, {"channels": self.output.numel})
-
-
-class _Blend(Variant[_Blending]):
-    name = "blend"
-    source = CHANNELS
-    space = {}
-
-    def default(self, problem: _Blending) -> Config:
-        return {}
-
-    def launches(self, problem: _Blending, config: Config) -> list[Launch]:
-        channels = problem.output.numel
-        numbers = (Argument("double", (("d", slot_value(slot)),)) for slot in problem.encoders)
-        tensors = *map(address, problem.found), *map(vector, problem.outputs)
-        return [small_step("Blend", channels, 1, [u64(channels), *numbers, *tensors])]
-
-
-class _Update(Op[_Blending]):
-    """Its `out` is the running statistics. The momentum is an operand, as it may never repeat."""
-
-    def prepare(
-        self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
-    ) -> _Blending:
-        mean, variance = (replace(x, name=name) for x, name in zip(to.outs, _RUNNING, strict=True))
-        found = [require_tensor(self.operation, each) for each in operands[:2]]
-        encoders = {each.slot: float for each in operands[2:]}
-        return _Blending(output=mean, others=(variance,), found=found, encoders=encoders)
-
-
 _batch_norm, _batch_norm_act = _Norm("batch_norm"), _Norm("batch_norm_act")
 _group_norm_act = _Norm("group_norm_act")
 _backward = _Backward("channel_norm_backward", ("grad", "input", *_Backward.optional))
-_update = _Update(
-    "batch_norm/update",
-    operands=("mean", "deviation", "momentum", "count"),
-    variants=[_Blend()],
-)
 
 
 def _by_batch(
     op: _Norm, operands: tuple[Any, ...], training: bool, momentum: float, eps: float, act: Any
 ) -> Tensor:
-    name, running = op.name, operands[4:]
-    options = None, flag(name, "training", training), real(name, "eps", eps), act, None
-    momentum, found = real(name, "momentum", momentum), op.run(operands, options)
-    if not training:
-        return found
-    result, mean, deviation = found
-    if running[0] is not None and result.numel():
-        count = result.numel() // result.shape[1]
-        _update.run((mean.detach(), deviation.detach(), momentum, count), (), running)
-    return result
+    name, running, is_traced = op.name, operands[4:], is_tracing()
+    options = None, flag(name, "training", training), real(name, "eps", eps), act, None, is_traced
+    found = op.run((*operands, real(name, "momentum", momentum)), options)
+    if is_traced and training:
+        for old, new in zip(running, found[3:], strict=False):
+            copy_(old, new.detach())
+    return found[0] if training else found
 
 
 @operation(gradient="rows.CHANNEL_NORM")
@@ -293,8 +251,8 @@ def group_norm_act(
     """
     name = _group_norm_act.name
     options = integer(name, "num_groups", num_groups), True, real(name, "eps", eps)
-    operands = input, weight, bias, residual, None, None
-    return _group_norm_act.run(operands, (*options, activation, dtype))[0]
+    operands = input, weight, bias, residual, None, None, 0.0
+    return _group_norm_act.run(operands, (*options, activation, dtype, False))[0]
 
 
 @operation(is_internal=True)

@@ -12,7 +12,16 @@ import torch
 
 from tuned_kernels.reduce.team import Team
 from tuned_kernels.runtime import dtypes
-from tuned_kernels.runtime.arguments import ABSENT, Argument, Indexer, compound, f64, pointer, u64
+from tuned_kernels.runtime.arguments import (
+    ABSENT,
+    Argument,
+    Indexer,
+    compound,
+    f64,
+    pointer,
+    slot_value,
+    u64,
+)
 from tuned_kernels.runtime.layout import Dim, ceil_div, make_dims, power_of_two, round_up
 from tuned_kernels.runtime.operands import TensorInfo
 from tuned_kernels.runtime.rows import Rows
@@ -29,15 +38,15 @@ _PLANE_FIELDS = 6  # Of a `Plane`.
 _WIDE = Indexer(64)
 
 
-def vector(tensor: TensorInfo | None) -> Argument:
+def _vector(tensor: TensorInfo | None) -> Argument:
     return ABSENT if tensor is None else _WIDE.tensor(tensor, tensor.strides)
 
 
-def address(tensor: TensorInfo) -> Argument:
+def _address(tensor: TensorInfo) -> Argument:
     return pointer(dtypes.stored_ctype(tensor.dtype), tensor.slot)
 
 
-def small_step(step: str, teams: int, lanes: int, arguments: Sequence[Argument]) -> Launch:
+def _small_step(step: str, teams: int, lanes: int, arguments: Sequence[Argument]) -> Launch:
     kernel = Kernel(CHANNELS, instantiate("combine_planes", step, *arguments))
     team = Team(min(max(lanes, 1), WARP), threads=64)
     return team.launch(kernel, teams, 0, arguments)._replace(is_dependent=True)
@@ -132,7 +141,7 @@ class PlanesProblem(Problem):
 
     @property
     def _parameters(self) -> Argument:
-        vectors = list(map(vector, (self.mean, self.spread, self.weight, self.bias)))
+        vectors = list(map(_vector, (self.mean, self.spread, self.weight, self.bias)))
         return compound(instantiate("Parameters", self.frozen, *vectors), *vectors)
 
     def _buffer(self, offset_bytes: int = 0) -> Argument:
@@ -142,14 +151,14 @@ class PlanesProblem(Problem):
         """Room for a `Moments` of each block and plane."""
         return 3 * self.rows.count * team.blocks * self.computed.itemsize
 
-    def _measuring(self, team: Team, words: int) -> list[Launch]:
+    def _measuring(self, team: Team, words: int, running: Argument = ABSENT) -> list[Launch]:
         rows, partials = self.rows, self._buffer()
-        arguments = [self._grouping(team), partials, address(self.mean), address(self.spread)]
-        arguments += [*rows.shapes(), rows.argument(self.input)]
+        arguments = [self._grouping(team), partials, _address(self.mean), _address(self.spread)]
+        arguments += [*rows.shapes(), rows.argument(self.input), running]
         step = instantiate("Conclude", dtypes.stored_ctype(self.computed))
         lanes = self.per_group * max(team.blocks, rows.width // 64)  # It may read them all again.
         first = self._sweep("Measure", team, words, [partials], read=[self.input])
-        return [*first, small_step(step, self.mean.numel, lanes, arguments)]
+        return [*first, _small_step(step, self.mean.numel, lanes, arguments)]
 
     def _with(self, name: str, activation: str | None, result: TensorInfo) -> str:
         is_rough = result.dtype.itemsize == 2 and self.computed is torch.float32
@@ -186,9 +195,14 @@ class PlanesProblem(Problem):
 
 @dataclass(frozen=True, kw_only=True)
 class Normalising(PlanesProblem):
-    """Unless they are frozen, the statistics are among the outputs."""
+    """Unless they are frozen, the statistics are among the outputs.
+
+    `running` is empty, or has the running mean and variance, and then the places of their new
+    values. The momentum is then the problem's one number.
+    """
 
     residual: TensorInfo | None
+    running: Sequence[TensorInfo]
 
     @property
     def swept(self) -> Sequence[TensorInfo | None]:
@@ -200,7 +214,15 @@ class Normalising(PlanesProblem):
     def launches(self, team: Team, words: int) -> list[Launch]:
         name, read = self._with("Normalise", self.activation, self.output), self.swept[:2]
         last = self._sweep(name, team, words, [self._parameters], read=read, written=[self.output])
-        return last if self.frozen else self._measuring(team, words) + last
+        return last if self.frozen else self._measuring(team, words, self._running) + last
+
+    @property
+    def _running(self) -> Argument:
+        if not self.running:
+            return ABSENT
+        (slot,), vectors = self.encoders, list(map(_vector, self.running))
+        momentum = Argument("double", (("d", slot_value(slot)),))
+        return compound(instantiate("Running", *vectors), momentum, *vectors)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -239,10 +261,10 @@ class Differentiating(PlanesProblem):
             written=(self.of_residual, self.output if self.frozen else None),
         )
         arguments = [self._grouping(team), partials, means, self.rows.indexer.divisor(team.blocks)]
-        arguments += [vector(self.weight), *map(address, self.others[:2])]
+        arguments += [_vector(self.weight), *map(_address, self.others[:2])]
         step = instantiate("Gather", dtypes.stored_ctype(self.computed))
         lanes = max(self.per_group, self.rows.count // channels) * team.blocks
-        launches.append(small_step(step, channels + self.mean.numel, lanes, arguments))
+        launches.append(_small_step(step, channels + self.mean.numel, lanes, arguments))
         if self.frozen:
             return launches
         return launches + self._sweep(

@@ -82,6 +82,20 @@ def test_a_compiled_step_updates_the_statistics_once(device):
     torch.testing.assert_close(outcome(compiled), outcome(F.batch_norm))
 
 
+def test_a_step_is_one_op_each_way_and_updates_at_every_repeat(device):
+    x = images(device, torch.contiguous_format, 3, 4, 2, 4).requires_grad_()
+    ours, right = ((x.new_zeros(4), x.new_ones(4)) for _ in range(2))
+    for count in range(1, 70):  # Enough for a fast path.
+        version = ours[0]._version
+        kernels.batch_norm(x, *ours, training=True, momentum=1 / count).backward(x.detach())
+        F.batch_norm(x, *right, training=True, momentum=1 / count)
+        assert ours[0]._version > version
+    torch.testing.assert_close(ours, right)
+    with ops_run() as ran:
+        kernels.batch_norm(x, *ours, training=True).backward(x.detach())
+    assert ran == {"batch_norm": 1, "channel_norm_backward": 1}
+
+
 def test_an_empty_batch_leaves_the_statistics_alone(device):
     running = torch.zeros(4, device=device), torch.ones(4, device=device)
     assert kernels.batch_norm(torch.ones(0, 4, device=device), *running, training=True).shape == (
