@@ -237,7 +237,7 @@ def test_a_float8_winner_meets_float8_cases(tmp_path):
     with kernels.record(path := tmp_path / "calls.jsonl"):
         kernels.softmax(x, -1)
     (entry,), call = sources.read(path, Catalog(None)), capture(kernels.softmax, x, -1)
-    variant = next(iter(call.op.variants))
+    variant = next(iter(call.variants))
     forced = ForcedConfig("softmax", variant, dict(call.default(variant).config))
     candidate = Candidate.of(None, entry, forced, Scope.lent_from(call.key, entry))
     assert x.dtype in candidate.subject().dtypes
