@@ -17,6 +17,8 @@ from tuned_kernels.runtime.operands import TensorInfo
 
 # Memory moves in sectors of this many bytes, so a block takes at least so much across its rows.
 SECTOR = 32
+# One block takes longer over a longer row than a few launches do, in which many blocks share it.
+_LONGEST_OF_FEW = 8192
 
 
 def _as_pairs(real: TensorInfo, dim: int) -> TensorInfo | None:
@@ -123,6 +125,9 @@ class Route:
         return source.tensor
 
     def _fits(self, step: Step) -> bool:
+        is_few = 2 * step.count < self._problem.multiprocessors
+        if is_few and step.whole > _LONGEST_OF_FEW:
+            return False
         return step.whole * (SECTOR if step.is_across else step.dtype.itemsize) <= self._room
 
     def _buffer(self, name: str, like: TensorInfo) -> TensorInfo:

@@ -70,6 +70,15 @@ def test_long_routes_in_little_shared_memory(name, shape, options, launches, dev
     assert len(check(name, input, **options).launches) >= launches
 
 
+@pytest.mark.parametrize(("rows", "launches"), [(1, 6), (2, 3)])
+def test_long_rows_are_shared_by_blocks_only_if_they_are_few(rows, launches, device, monkeypatch):
+    backend = backend_for(device)
+    card = replace(backend.card, multiprocessors=4)
+    monkeypatch.setattr(backend, "card", card)
+    fits = card.shared_bytes > 96 << 10
+    assert len(check("fft", randn(device, rows, 4099)).launches) == (launches if fits else 6)
+
+
 @pytest.mark.parametrize(
     ("name", "shape", "options"),
     [
