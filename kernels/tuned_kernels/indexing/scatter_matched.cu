@@ -6,7 +6,7 @@
 
 template <int THREADS, typename Partial, typename Dims, typename Source, typename Target,
           typename Entries, typename Keys, typename... Lookups>
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(THREADS, 2)
     scatter_matched(typename Dims::Offset lanes, typename Dims::Offset unit, Dims shape,
                     Source source, Target target, Entries entries, Keys keys, Lookups... lookups) {
   using Offset = typename Dims::Offset;
@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(THREADS)
     return source.template item<true>(shape.unravel(shared_matches[n] * lanes + lane));
   };
   // One index may come very often, as padding does, so several loads are in flight.
-  constexpr u32 AT_ONCE = 8;
+  constexpr u32 AT_ONCE = 16;
   u32 n = 0;
 #pragma unroll 1
   for (; n + AT_ONCE <= found; n += AT_ONCE) {

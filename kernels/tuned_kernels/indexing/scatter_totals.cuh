@@ -74,7 +74,7 @@ struct Totals {
 
   Array<Running, N> totals;
 
-  static INLINE Totals of(const Item& item) { return of(bit_cast<Elements<T, Item>>(item)); }
+  static INLINE Totals of(Item item) { return of(bit_cast<Elements<T, Item>>(item)); }
 
   template <typename Element>
   static INLINE Totals of(const Array<Element, N>& elements) {
