@@ -79,7 +79,8 @@ struct Measure {
     using T = typename S::T;
     using Own = Moments<T, S::PLANES>;
     Own own = {};
-    const auto visit = [&](Absent, auto first, const auto& batch, const auto&...) {
+    sweep.for_batches([&](auto first) {
+      const auto batch = sweep.load(in, first);
       const auto with_batch = [&](Own moments) {
         Array<T, S::PACK> sums = {}, squares = {};
 #pragma unroll
@@ -110,8 +111,7 @@ struct Measure {
         if constexpr (!S::ACROSS) own.mean = with_batch(own).mean;
       }
       own = with_batch(own);
-    };
-    sweep.for_batches(Absent{}, visit, in);
+    });
     const auto part = [](const Own& total, int i) {
       return Moments<T, 1>{total.count, {{total.mean[i]}}, {{total.squares[i]}}};
     };
@@ -249,11 +249,11 @@ struct Normalise {
   template <typename S, typename Given, typename In, typename Residual, typename Out>
   static INLINE void apply(const S& sweep, const Grouping& grouping, const Given& parameters,
                            const In& in, const Residual& residual, const Out& out) {
-    const auto make = [&](u64 plane) {
-      return parameters.template of<typename S::T>(grouping, plane);
-    };
-    const auto visit = [&](const auto& planes, auto first, const auto& inputs,
-                           const auto& residuals, const auto&) {
+    const auto planes = sweep.for_planes(
+        [&](u64 plane) { return parameters.template of<typename S::T>(grouping, plane); });
+    sweep.for_batches([&](auto first) {
+      const auto inputs = sweep.load(in, first);
+      const auto residuals = sweep.load(residual, first);
 #pragma unroll
       for (int item = 0; item < S::ITEMS; ++item) {
         const auto x = sweep.values(in, inputs[item]);
@@ -263,8 +263,7 @@ struct Normalise {
           return Act::of(plane.weighted(plane.normalised(x[i])) + added[i]);
         });
       }
-    };
-    sweep.for_batches(make, visit, in, residual);
+    });
   }
 };
 
@@ -282,10 +281,13 @@ struct Total {
                            void* partials, const In& in, const Grad& grad, const Saved& saved,
                            const OfResidual& of_residual, const OfInput& of_input) {
     using T = typename S::T;
-    const auto make = [&](u64 plane) { return parameters.template of<T>(grouping, plane); };
+    const auto planes =
+        sweep.for_planes([&](u64 plane) { return parameters.template of<T>(grouping, plane); });
     Array<T, 2 * S::PLANES> own = {};
-    const auto visit = [&](const auto& planes, auto first, const auto& inputs, const auto& grads,
-                           const auto& kept) {
+    sweep.for_batches([&](auto first) {
+      const auto inputs = sweep.load(in, first);
+      const auto grads = sweep.load(grad, first);
+      const auto kept = sweep.load(saved, first);
 #pragma unroll
       for (int item = 0; item < S::ITEMS; ++item) {
         const auto x = sweep.values(in, inputs[item]), other = sweep.values(saved, kept[item]);
@@ -308,8 +310,7 @@ struct Total {
           return planes[S::plane_of(i)].over_deviation(g[i] * planes[S::plane_of(i)].weight);
         });
       }
-    };
-    sweep.for_batches(make, visit, in, grad, saved);
+    });
     const auto part = [](const auto& all, int i) { return Pair<T>{{all[2 * i], all[2 * i + 1]}}; };
     sweep.template leave<Each<Sum, T, 2 * S::PLANES>>(own, static_cast<Pair<T>*>(partials), part);
   }
@@ -365,14 +366,15 @@ struct Differentiate {
   static INLINE void apply(const S& sweep, const Grouping& grouping, const Given& parameters,
                            const void* means, const In& in, const Grad& grad, const Out& out) {
     using T = typename S::T;
-    const auto make = [&](u64 number) {
+    const auto planes = sweep.for_planes([&](u64 number) {
       auto plane = parameters.template of<T>(grouping, number);
       const auto mean = static_cast<const Pair<T>*>(means)[grouping.per_group.divide(number)];
       plane.shift = mean[0], plane.tilt = mean[1];
       return plane;
-    };
-    const auto visit = [&](const auto& planes, auto first, const auto& inputs, const auto& grads,
-                           const auto&) {
+    });
+    sweep.for_batches([&](auto first) {
+      const auto inputs = sweep.load(in, first);
+      const auto grads = sweep.load(grad, first);
 #pragma unroll
       for (int item = 0; item < S::ITEMS; ++item) {
         const auto x = sweep.values(in, inputs[item]), g = sweep.values(grad, grads[item]);
@@ -382,7 +384,6 @@ struct Differentiate {
           return plane.over_deviation(own * plane.weight - plane.shift - z * plane.tilt);
         });
       }
-    };
-    sweep.for_batches(make, visit, in, grad);
+    });
   }
 };

@@ -54,30 +54,51 @@ class Sweep : public Packed {
   // Which of the thread's planes an element of a pack is in.
   static INLINE int plane_of(int element) { return ACROSS ? element : 0; }
 
-  // Calls `visit(planes, first, as, bs, cs)` for each batch of ITEMS packs of up to three views.
-  // `planes` holds `make(plane)` for each of the thread's planes, and is made while the first batch
-  // is on its way. It may be called once.
-  template <typename Make, typename Visit, typename A, typename B = Absent, typename C = Absent>
-  INLINE void for_batches(Make make, Visit visit, const A& a, const B& b = {},
-                          const C& c = {}) const {
-    Offset first = place.member;
-    decltype(load(a, first)) as;
-    decltype(load(b, first)) bs;
-    decltype(load(c, first)) cs;
-    const auto request = [&] {
-      if (first < width) as = load(a, first), bs = load(b, first), cs = load(c, first);
-    };
-    request();
-    const auto planes = for_planes(make);
-#pragma unroll 1
-    while (first < width) {
-      visit(planes, first, as, bs, cs);
-      first += ITEMS * place.members;
-      request();
+  // `make(plane)` for each of the thread's planes. Where they are several, the block's threads make
+  // one each, so that their reads coalesce. It may be called once.
+  template <typename Make>
+  INLINE auto for_planes(Make make) const {
+    if constexpr (PLANES == 1) {
+      return unrolled<1>([&](int) { return make(u64(row_at(place.row))); });
+    } else {
+      using Made = decltype(make(0));
+      constexpr int FIELDS = sizeof(Made) / sizeof(T);
+      __shared__ T shared[FIELDS][PLANES][WARP + 1];
+      const u32 own = threadIdx.x & ((1u << team.spread_bits) - 1);
+      const u32 slot = threadIdx.x / PLANES, plane = threadIdx.x % PLANES;
+      if (slot >> team.spread_bits == 0) {
+        const u64 row = row_at(place.row - own + slot);
+        const auto fields = bit_cast<Array<T, FIELDS>>(make(row * PLANES + plane));
+#pragma unroll
+        for (int field = 0; field < FIELDS; ++field) shared[field][plane][slot] = fields[field];
+      }
+      __syncthreads();
+      return unrolled<PLANES>([&](int i) {
+        return bit_cast<Made>(unrolled<FIELDS>([&](int field) { return shared[field][i][own]; }));
+      });
     }
   }
 
+  // Calls `visit(first)` for each batch of ITEMS packs.
+  template <typename Visit>
+  INLINE void for_batches(Visit visit) const {
+#pragma unroll 1
+    for (Offset first = place.member; first < width; first += ITEMS * place.members) visit(first);
+  }
+
   INLINE bool has(Offset first, int item) const { return first + item * place.members < width; }
+
+  // A batch as it is stored. A pack past the end repeats the first, so that no load has a branch.
+  template <typename View>
+  INLINE auto load(const View& view, Offset first) const {
+    if constexpr (is_given<View>) {
+      return unrolled<ITEMS>([&](int item) {
+        return load_pack<PACK>(address(view, first, has(first, item) ? item : 0));
+      });
+    } else {
+      return Array<Absent, ITEMS>{};
+    }
+  }
 
   // The values of a pack of `View`. Those of an absent one change no sum.
   template <typename View, typename Stored>
@@ -116,45 +137,6 @@ class Sweep : public Packed {
   const Place<Offset> place;
   typename Rows::Position at;
   Offset width;
-
-  // A batch as it is stored. A pack past the end repeats the first, so that no load has a branch.
-  template <typename View>
-  INLINE auto load(const View& view, Offset first) const {
-    if constexpr (is_given<View>) {
-      return unrolled<ITEMS>([&](int item) {
-        return load_pack<PACK>(address(view, first, has(first, item) ? item : 0));
-      });
-    } else {
-      return Array<Absent, ITEMS>{};
-    }
-  }
-
-  // Where a thread has several planes, the block's threads make one each, so that their reads
-  // coalesce.
-  template <typename Make>
-  INLINE auto for_planes(Make make) const {
-    if constexpr (!is_given<Make>) {
-      return make;
-    } else if constexpr (PLANES == 1) {
-      return unrolled<1>([&](int) { return make(u64(row_at(place.row))); });
-    } else {
-      using Made = decltype(make(0));
-      constexpr int FIELDS = sizeof(Made) / sizeof(T);
-      __shared__ T shared[FIELDS][PLANES][WARP + 1];
-      const u32 own = threadIdx.x & ((1u << team.spread_bits) - 1);
-      const u32 slot = threadIdx.x / PLANES, plane = threadIdx.x % PLANES;
-      if (slot >> team.spread_bits == 0) {
-        const u64 row = row_at(place.row - own + slot);
-        const auto fields = bit_cast<Array<T, FIELDS>>(make(row * PLANES + plane));
-#pragma unroll
-        for (int field = 0; field < FIELDS; ++field) shared[field][plane][slot] = fields[field];
-      }
-      __syncthreads();
-      return unrolled<PLANES>([&](int i) {
-        return bit_cast<Made>(unrolled<FIELDS>([&](int field) { return shared[field][i][own]; }));
-      });
-    }
-  }
 
   // Past the last row, a thread has the first, with no columns.
   INLINE Offset row_at(Offset number) const {
