@@ -18,8 +18,8 @@ from tuned_kernels.runtime.variant import Config, Variant
 
 _THREADS, _VALUES = 512, 16  # `PIPELINE_THREADS` and `THREAD_VALUES`.
 _STATIC_BYTES = 2 * 16 * _THREADS // WARP  # A `Crew`'s.
-# With fewer, no thread would get a second row.
-_LEAST_ROWS = 16
+_FULL_STAGE_BYTES = 28 << 10  # Two such stages keep an H200's memory busy.
+_LEAST_ROWS = 16  # Fewer cost only their launch, which another kernel would not change.
 
 
 def _queued(problem: RowProblem) -> list[TensorInfo]:
@@ -58,7 +58,11 @@ class Pipelined(Variant[RowProblem]):
         return problem.card.has_room(self._shared_bytes(problem, config), _STATIC_BYTES)
 
     def default(self, problem: RowProblem) -> Config:
-        return {"stages": 2 if self.allows(problem, {"stages": 2}) else 1}
+        """More in flight than hides the latency measured slower."""
+        elements = self._grid(problem)[1] * problem.rows.width
+        used = elements * sum(each.dtype.itemsize for each in _queued(problem))
+        configs = ({"stages": n} for n in range(3 if used < _FULL_STAGE_BYTES else 2, 0, -1))
+        return next(each for each in configs if self.allows(problem, each))
 
     def scratch(self, problem: RowProblem, config: Config) -> Sequence[int]:
         assert isinstance(problem, WithParameters)
