@@ -143,24 +143,23 @@ class Relay(Variant[LinalgProblem]):
             for leg in self._course(problem, self.default(problem)).legs
         )
 
-    def suits(self, problem: LinalgProblem) -> bool:
-        """Many small matrices would leave most of each tile or strip empty."""
-        shorter = min(problem.matrix.rows, problem.matrix.columns)
-        return shorter >= _TILE or problem.task.count <= 8 * problem.multiprocessors
-
     def is_ahead(self, problem: LinalgProblem) -> bool:
         """Of NVIDIA's libraries. It waits less than they do, and their products are faster."""
         rows, columns = problem.matrix.rows, problem.matrix.columns
         terms = problem.task.count * rows * columns * max(min(rows, columns), problem.sides)
-        is_measured = (
-            problem.card.capability == (9, 0) and terms <= _MOST_TERMS[problem.dtype.itemsize > 4]
-        )
-        return is_measured and problem.side > _TILE and self.suits(problem) and self.takes(problem)
+        terms *= ceil_div(rows, 4096)  # A term costs more in a narrower strip.
+        is_measured = terms <= _MOST_TERMS[problem.dtype.itemsize > 4]
+        return is_measured and problem.card.capability == (9, 0) and self.takes(problem)
 
     def default(self, problem: LinalgProblem) -> Config:
-        """Narrow tiles repeat the reads of the triangle, so they are for few right-hand sides."""
-        is_narrow = 0 < problem.sides <= max(_TILE // problem.task.count, 8)
-        return {"blocks": 2, "columns": 8 if is_narrow else _TILE}
+        """Narrow tiles repeat the reads of the triangle, so they are for few right-hand sides.
+
+        A second block slows the one that a chain waits for, so it is for many chains.
+        """
+        count = problem.task.count
+        columns = 8 if 0 < problem.sides <= max(2 * _TILE // count, 8) else _TILE
+        is_busy = 4 * count * ceil_div(problem.sides, columns) >= problem.multiprocessors
+        return {"blocks": 2 if is_busy else 1, "columns": columns}
 
     def scratch(self, problem: LinalgProblem, config: Config) -> list[int]:
         course = self._course(problem, config)
@@ -193,8 +192,9 @@ class CholeskyRelay(Relay):
     space = {"blocks": (1, 2)}
 
     def default(self, problem: LinalgProblem) -> Config:
-        """A second block slows the diagonal's, which one matrix waits for."""
-        return {"blocks": min(problem.task.count, 2)}
+        """Its chains are half as long as a substitution's."""
+        chains = problem.task.count * ceil_div(problem.side, _TILE)
+        return {"blocks": 2 if 2 * chains >= problem.multiprocessors else 1}
 
     def lay(self, course: _Course, config: Config) -> None:
         report, (a, factor) = _operands(course.problem)
@@ -204,6 +204,16 @@ class CholeskyRelay(Relay):
 
 class TriangularRelay(Relay):
     source = _SUBSTITUTION
+
+    def suits(self, problem: LinalgProblem) -> bool:
+        """Many small systems with few sides would leave most of each block idle."""
+        is_slight = problem.side <= _TILE and problem.sides <= 8
+        return not is_slight or problem.task.count <= 4 * problem.multiprocessors
+
+    def is_ahead(self, problem: LinalgProblem) -> bool:
+        """cuBLAS is as fast for one tile, and for one vector."""
+        has_work = problem.side > _TILE and problem.task.count * problem.sides > 1
+        return has_work and super().is_ahead(problem)
 
     def lay(self, course: _Course, config: Config) -> None:
         report, (a, b, x) = _operands(course.problem)
