@@ -27,7 +27,7 @@ from tuning_db import files, json_records
 
 RESULTS = json_records.kind("this program's results", "gpu", "torch", "steps")
 WAYS = ("patch", "enable", "enable+workload", "compile", "patch+compile", "liger")
-ROUNDS, CALLS_PER_ROUND = (5, 3) if ON_GPU else (1, 1)
+WARM_STEPS, ROUNDS, STEPS_PER_ROUND = (3, 5, 3) if ON_GPU else (0, 1, 1)
 SETTLING_CALLS = 2048  # With no removal.
 
 
@@ -60,36 +60,43 @@ def settle(routed, step):
             settled_at = seen()
 
 
+def sample(result):
+    return result.flatten()[:: 1 + result.numel() // 2**20].float().cpu()
+
+
+def warmed(name, setting, step, expected):
+    """Checks a way's result, and returns its setting as it is once the program has settled."""
+    with setting() as routed:
+        error = (sample(step()) - expected).norm() / expected.norm()
+        assert error < 0.03, f"{name} differs from eager by {error:.1%}"
+        for _ in range(WARM_STEPS):
+            step()
+        if routed and ON_GPU:
+            settle(routed, step)
+            return partial(setting, exclude=routed.removed)
+    return setting
+
+
 def measure(ways, finish):
-    """Each way's median milliseconds, peak GiB and distance from eager's result, by turns."""
-    times, found = {name: [] for name in ways}, {}
-    expected = stepped(ways["eager"][0], finish).float().cpu()
-    for round_number in range(1 + ROUNDS):
-        for name, (forward, setting) in ways.items():
-            with setting() as routed:
-                if routed and ON_GPU:
-                    settle(routed, partial(stepped, forward, finish))
+    """Each way's median milliseconds and its peak GiB. The ways take turns."""
+    steps = {name: partial(stepped, forward, finish) for name, (forward, _) in ways.items()}
+    expected = sample(steps["eager"]())
+    settings = {name: warmed(name, ways[name][1], steps[name], expected) for name in ways}
+    times, peaks = {name: [] for name in ways}, {}
+    for _ in range(ROUNDS):
+        for name, step in steps.items():
+            with settings[name]():
+                step()
+                wait()
                 if ON_GPU:
                     torch.cuda.reset_peak_memory_stats()
-                result = stepped(forward, finish)
-                if not round_number:
-                    error = (result.cpu().float() - expected).norm() / expected.norm()
-                    assert error < 0.03, f"{name} differs from eager by {error:.1%}"
-                    found[name] = {"error": error.item()}
-                    for _ in range(
-                        CALLS_PER_ROUND * ON_GPU
-                    ):  # The third step is the first warm one.
-                        stepped(forward, finish)
-                    continue
-                del result
-                wait()
                 start = time.perf_counter()
-                for _ in range(CALLS_PER_ROUND):
-                    stepped(forward, finish)
+                for _ in range(STEPS_PER_ROUND):
+                    step()
                 wait()
-                times[name].append(1e3 * (time.perf_counter() - start) / CALLS_PER_ROUND)
-                found[name]["gib"] = torch.cuda.max_memory_allocated() / 2**30 if ON_GPU else 0
-    return {name: {"ms": statistics.median(times[name]), **found[name]} for name in ways}
+                times[name].append(1e3 * (time.perf_counter() - start) / STEPS_PER_ROUND)
+                peaks[name] = torch.cuda.max_memory_allocated() / 2**30 if ON_GPU else 0
+    return {name: {"ms": statistics.median(times[name]), "gib": peaks[name]} for name in ways}
 
 
 def twin(model):
