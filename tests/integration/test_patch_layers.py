@@ -157,6 +157,19 @@ def test_a_result_keeps_an_order_that_a_later_view_needs(device):
     )
 
 
+def test_a_layer_norm_of_a_transposed_input_is_taken(device):
+    class Transposing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.LayerNorm(WIDTH)
+
+        def forward(self, x):
+            return self.norm(x.mT).view(-1)
+
+    _, ran = patched_and_same(Transposing(), device, (2, WIDTH, 3))
+    assert ran["layer_norm"] == 1
+
+
 class Mlp(nn.Module):
     def __init__(self, act):
         super().__init__()

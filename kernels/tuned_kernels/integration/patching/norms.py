@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tuned_kernels import _torch_compat as compat
-from tuned_kernels import rows
+from tuned_kernels import layout, rows
 from tuned_kernels.integration.patching.probing import (
     SCALES,
     Probe,
@@ -75,6 +75,7 @@ class NormSwap(Swap):
     def __init__(self, norm: Norm, trace: Trace, device: str) -> None:
         self.norm, self._settings, self._device = norm, trace.settings, device
         self._is_one_kernel = len(trace.steps) == 1
+        self._always_gives_rows = trace.steps == ["layer_norm"]
         self.kinds = (LAYER_NORM if norm.is_centred else RMS_NORM,)
         self._dtypes = ResultDtypes()
 
@@ -82,7 +83,8 @@ class NormSwap(Swap):
         if kwargs or len(args) != 1 or not (taken := self._taken(module, args[0])):
             return None
         with compat.DisableAutocast():
-            return in_dtype(taken[0], self.norm.by_kernel, args[0], *taken[1])
+            x = args[0] if _is_row_major(args[0]) else layout.contiguous(args[0])
+            return in_dtype(taken[0], self.norm.by_kernel, x, *taken[1])
 
     def with_sum(self, module: nn.Module, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor] | None:
         if self._is_one_kernel and not (is_large(self._device, a) or is_large(self._device, b)):
@@ -103,7 +105,9 @@ class NormSwap(Swap):
         parameters, shape = [getattr(module, name) for name in self.norm.names], (self.norm.width,)
         if not (takes(self._device, x, *parameters) and self._settings.hold_for(module)):
             return None
-        if not (1 < x.ndim < 5 and x.shape[-1] == shape[0] and _is_row_major(x)):
+        if not (1 < x.ndim < 5 and x.shape[-1] == shape[0]):
+            return None
+        if not (self._always_gives_rows or _is_row_major(x)):
             return None
         if [each for each in parameters if each.shape != shape]:
             return None

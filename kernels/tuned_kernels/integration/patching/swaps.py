@@ -25,6 +25,7 @@ _PLAIN = Tensor, nn.Parameter
 # Where PyTorch has one kernel for a layer, ours costs the host more. It is taken only for inputs so
 # large that the GPU saves about as much. The emulator is for tests, and takes them all.
 LEAST_BYTES = {"cuda": 32 << 20, "cpu": 0}
+_LESS_WITHOUT_GRADIENTS = 8
 _CALL = nn.Module.__call__  # `torch.fx` replaces it while it traces.
 
 
@@ -61,7 +62,9 @@ def takes(device: str, *tensors: object) -> bool:
 
 
 def is_large(device: str, x: Any) -> bool:
-    return type(x) in _PLAIN and x.numel() * x.itemsize >= LEAST_BYTES[device]
+    """With no gradients to record, ours adds far less to the host's time."""
+    share = 1 if torch.is_grad_enabled() else _LESS_WITHOUT_GRADIENTS
+    return type(x) in _PLAIN and share * x.numel() * x.itemsize >= LEAST_BYTES[device]
 
 
 def autocast_dtype(device: str) -> torch.dtype | None:
