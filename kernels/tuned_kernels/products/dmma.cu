@@ -1,4 +1,5 @@
-// A product of doubles on the tensor cores, which round each step as a fused multiply-add does.
+// A product of doubles, or of complex numbers, on the tensor cores for doubles. Those round each
+// step as a fused multiply-add does.
 //
 // Each warp keeps HEIGHT × WIDTH totals in patches of 8 × 8. Of a patch, a lane holds row
 // `lane / 4` in the two columns from `lane % 4 * 2`. Of 8 rows of a shelf, it reads that row at
@@ -11,12 +12,14 @@ constexpr int DOUBLE_STEP = 8;
 
 #ifdef __CUDA_ARCH__
 
-using Factor = Pair;
+constexpr int FACTORS = 2;
+using Factor = Array<double, FACTORS>;
 
 template <bool IS_RIGHT, typename Shelf>
-INLINE Factor load_factor(Shelf& shelf, u32 row, u32 k) {
-  return unrolled<2>(
-      [&](int i) { return *shelf.at(row + lane_id() / 4, k + 4 * i + lane_id() % 4); });
+INLINE auto load_factor(Shelf& shelf, u32 row, u32 k) {
+  return unrolled<FACTORS>([&](int i) {
+    return load_pack<1>(shelf.at(row + lane_id() / 4, k + 4 * i + lane_id() % 4))[0];
+  });
 }
 
 // Two patches, one above the other. From sm_90 on, only the taller instruction runs at full rate.
@@ -61,16 +64,16 @@ INLINE void await_slices() {
 #else
 
 // On the emulator a lane reads the row, or the two columns, that its own totals need.
-struct Factor {
-  double lines[2][DOUBLE_STEP];
-};
+constexpr int FACTORS = 2 * DOUBLE_STEP;
+using Factor = Array<double, FACTORS>;
 
 template <bool IS_RIGHT, typename Shelf>
-OUTLINE Factor load_factor(Shelf& shelf, u32 row, u32 k) {
-  Factor factor = {};
+OUTLINE auto load_factor(Shelf& shelf, u32 row, u32 k) {
+  Array<typename Shelf::T, FACTORS> factor = {};
   for (int line = 0; line <= IS_RIGHT; ++line) {
     const u32 own = IS_RIGHT ? lane_id() % 4 * 2 + line : lane_id() / 4;
-    for (int d = 0; d < DOUBLE_STEP; ++d) factor.lines[line][d] = *shelf.at(row + own, k + d);
+    for (int d = 0; d < DOUBLE_STEP; ++d)
+      factor[line * DOUBLE_STEP + d] = *shelf.at(row + own, k + d);
   }
   return factor;
 }
@@ -79,8 +82,8 @@ __attribute__((no_sanitize("address", "alignment"))) inline void add_patches(
     Pair& upper, Pair& lower, const Factor& a_upper, const Factor& a_lower, const Factor& b) {
   for (int n = 0; n < 2 * DOUBLE_STEP; ++n) {
     const int e = n / DOUBLE_STEP, d = n % DOUBLE_STEP;
-    upper.items[e] = __builtin_fma(a_upper.lines[0][d], b.lines[e][d], upper.items[e]);
-    lower.items[e] = __builtin_fma(a_lower.lines[0][d], b.lines[e][d], lower.items[e]);
+    upper.items[e] = __builtin_fma(a_upper.items[d], b.items[n], upper.items[e]);
+    lower.items[e] = __builtin_fma(a_lower.items[d], b.items[n], lower.items[e]);
   }
 }
 
@@ -96,18 +99,20 @@ INLINE void await_slices() {}
 
 #endif
 
-template <int ROWS, int COLUMNS, int DEPTH, int HEIGHT, int WIDTH, bool A_BY_DEPTH, bool B_BY_DEPTH>
+template <typename T, int ROWS, int COLUMNS, int DEPTH, int HEIGHT, int WIDTH, bool A_BY_DEPTH,
+          bool B_BY_DEPTH>
 struct DoubleCore {
   static constexpr int THREADS = ROWS / HEIGHT * (COLUMNS / WIDTH) * WARP;
-  // Half a warp reads 4 × 4 doubles at once, and a gap of 4 gives each its own banks.
-  using A = Shelf<double, ROWS, DEPTH, A_BY_DEPTH, 4>;
-  using B = Shelf<double, COLUMNS, DEPTH, B_BY_DEPTH, 4>;
+  static constexpr bool IS_COMPLEX = !same_type<T, double>;
+  // Lanes read 128 bytes at once, from 4 depths, and these gaps give each its own banks.
+  using A = Shelf<T, ROWS, DEPTH, A_BY_DEPTH, A_BY_DEPTH ? 4 : 32 / sizeof(T)>;
+  using B = Shelf<T, COLUMNS, DEPTH, B_BY_DEPTH, B_BY_DEPTH ? 4 : 32 / sizeof(T)>;
 
-  Pair totals[HEIGHT / 8][WIDTH / 8] = {};
+  Pair totals[1 + IS_COMPLEX][HEIGHT / 8][WIDTH / 8] = {};
 
   struct Factors {
-    Array<Factor, HEIGHT / 8> rows;
-    Array<Factor, WIDTH / 8> columns;
+    Array<Array<T, FACTORS>, HEIGHT / 8> rows;
+    Array<Array<T, FACTORS>, WIDTH / 8> columns;
   };
 
   static INLINE Factors read(A& a, B& b, u32 k) {
@@ -116,11 +121,16 @@ struct DoubleCore {
   }
 
   INLINE void add(const Factors& factors) {
-#pragma unroll
-    for (int n = 0; n < HEIGHT / 16 * (WIDTH / 8); ++n) {
-      const int i = n / (WIDTH / 8) * 2, j = n % (WIDTH / 8);
-      add_patches(totals[i][j], totals[i + 1][j], factors.rows[i], factors.rows[i + 1],
-                  factors.columns[j]);
+    if constexpr (IS_COMPLEX) {
+      const auto real = [](T x) -> double { return x.re; };
+      const auto imaginary = [](T x) -> double { return x.im; };
+      add(totals[0], factors, real, real);
+      add(totals[1], factors, real, imaginary);
+      add(totals[0], factors, [](T x) { return -double(x.im); }, imaginary);
+      add(totals[1], factors, imaginary, real);
+    } else {
+      const auto itself = [](double x) { return x; };
+      add(totals[0], factors, itself, itself);
     }
   }
 
@@ -129,11 +139,33 @@ struct DoubleCore {
 #pragma unroll
     for (int n = 0; n < HEIGHT / 8 * (WIDTH / 8); ++n) {
       const int i = n / (WIDTH / 8), j = n % (WIDTH / 8);
-      store(top() + 8 * i + lane_id() / 4, left() + 8 * j + lane_id() % 4 * 2, totals[i][j]);
+      store(top() + 8 * i + lane_id() / 4, left() + 8 * j + lane_id() % 4 * 2,
+            unrolled<2>([&](int e) {
+              if constexpr (IS_COMPLEX) {
+                return convert<T>(Complex<double>{totals[0][i][j][e], totals[1][i][j][e]});
+              } else {
+                return totals[0][i][j][e];
+              }
+            }));
     }
   }
 
  private:
+  // The real product of one part of the rows with one of the columns.
+  template <typename OfRow, typename OfColumn>
+  static INLINE void add(Pair (&to)[HEIGHT / 8][WIDTH / 8], const Factors& factors, OfRow of_row,
+                         OfColumn of_column) {
+    const auto part = [](const auto& whole, auto of) {
+      return unrolled<FACTORS>([&](int i) { return of(whole[i]); });
+    };
+#pragma unroll
+    for (int n = 0; n < HEIGHT / 16 * (WIDTH / 8); ++n) {
+      const int i = n / (WIDTH / 8) * 2, j = n % (WIDTH / 8);
+      add_patches(to[i][j], to[i + 1][j], part(factors.rows[i], of_row),
+                  part(factors.rows[i + 1], of_row), part(factors.columns[j], of_column));
+    }
+  }
+
   static INLINE u32 top() { return warp_id() / (COLUMNS / WIDTH) * HEIGHT; }
   static INLINE u32 left() { return warp_id() % (COLUMNS / WIDTH) * WIDTH; }
 };
@@ -144,7 +176,8 @@ template <int ROWS, int COLUMNS, int DEPTH, int HEIGHT, int WIDTH, int STAGES, i
 __global__ void __launch_bounds__(ROWS / HEIGHT * (COLUMNS / WIDTH) * WARP, BLOCKS)
     product_by_dmma(Sizes sizes, A a, B b, Ring, Sink sink,
                     TileOrder<typename Sizes::Offset> order) {
-  using Core = DoubleCore<ROWS, COLUMNS, DEPTH, HEIGHT, WIDTH, A::BY_DEPTH, B::BY_DEPTH>;
+  using Core = DoubleCore<typename A::Element, ROWS, COLUMNS, DEPTH, HEIGHT, WIDTH, A::BY_DEPTH,
+                          B::BY_DEPTH>;
   struct Stage {
     typename Core::A a;
     typename Core::B b;
@@ -175,14 +208,13 @@ __global__ void __launch_bounds__(ROWS / HEIGHT * (COLUMNS / WIDTH) * WARP, BLOC
     copy(spare, k + (STAGES - 1) * DEPTH);
 #pragma unroll
     for (int ahead = DOUBLE_STEP; ahead <= DEPTH; ahead += DOUBLE_STEP) {
-      if constexpr (BLOCKS > 3 || HEIGHT * WIDTH > 1024) core.add(factors);
       if (ahead == DEPTH) {
         await_slices<STAGES - 2>();
         __syncthreads();
         spare = stage, stage = stage == STAGES - 1 ? 0 : stage + 1;
       }
       const auto next = Core::read(stages[stage].a, stages[stage].b, ahead % DEPTH);
-      if constexpr (!(BLOCKS > 3 || HEIGHT * WIDTH > 1024)) core.add(factors);
+      core.add(factors);
       factors = next;
     }
   }

@@ -4,15 +4,21 @@
 #include "hopper.cuh"
 #include "operands.cuh"
 
+// An operand that TMA reads. If it lies by depth, the `tail`'s boxes have as many rows as are left
+// over at the end. TMA would make up the others, but far more slowly than it loads them.
+struct Mapped {
+  TensorMap whole, tail;
+};
+
 template <typename Source>
-constexpr bool is_mapped = same_type<Source, TensorMap>;
+constexpr bool is_mapped = same_type<Source, Mapped>;
 
 // ROWS rows of an `Operand` of halves, which a warpgroup gathers 16 bytes at a time. So they may
 // lie anywhere, as those of an image's overlapping view do. Eight lanes copy a line of a box.
 template <int ROWS, bool BY_DEPTH, int BLOCKS, typename Source>
 class Feed {
  public:
-  static constexpr u32 MAPPED_BYTES = 0;
+  static constexpr u32 mapped_bytes = 0;
 
   // Rows past the end repeat the first. Their results are dropped.
   INLINE Feed(const Source& source, u32 matrix, u32 first, u32 end) : source(source) {
@@ -53,27 +59,41 @@ class Feed {
   Spot<u32> rows[HELD];
 };
 
-// The same by TMA. Each of the cluster's BLOCKS loads some of the boxes for all.
+// The same by TMA. Each of the cluster's BLOCKS loads some of the boxes for all. Rows past the end
+// may keep what the stage last held. Their results are dropped.
 template <int ROWS, bool BY_DEPTH, int BLOCKS>
-class Feed<ROWS, BY_DEPTH, BLOCKS, TensorMap> {
+class Feed<ROWS, BY_DEPTH, BLOCKS, Mapped> {
  public:
-  static constexpr u32 MAPPED_BYTES = ROWS / 64 * BOX_BYTES;
+  const u32 mapped_bytes;
 
-  INLINE Feed(const TensorMap& map, u32 matrix, u32 first, u32)
-      : map(map), matrix(matrix), first(first) {}
+  INLINE Feed(const Mapped& maps, u32 matrix, u32 first, u32 end)
+      : mapped_bytes(128 * loaded(first < end ? min(end - first, u32(ROWS)) : 0)),
+        maps(maps),
+        matrix(matrix),
+        first(first),
+        end(end) {}
 
   INLINE void load(u32 boxes, Barrier full, u32 k, u32) const {
     if (threadIdx.x != 0) return;
+    if constexpr (BY_DEPTH) {
+      const u32 own = blockIdx.x % BLOCKS * BOX_ROWS, row = first + own;
+      const TensorMap& map = row + BOX_ROWS <= end ? maps.whole : maps.tail;
+      if (row < end) map.load<BLOCKS>(boxes + 128 * own, full.address, k, row, matrix);
+    } else {
 #pragma unroll
-    for (int box = 0; box < ROWS / 64; ++box) {
-      if (box % BLOCKS != blockIdx.x % BLOCKS) continue;
-      const u32 row = first + 64 * box;
-      map.load<BLOCKS>(boxes + box * BOX_BYTES, full.address, BY_DEPTH ? k : row,
-                       BY_DEPTH ? row : k, matrix);
+      for (u32 box = 0; box < ROWS / 64; ++box) {
+        const u32 row = first + 64 * box;
+        if ((box + k / 64) % BLOCKS == blockIdx.x % BLOCKS && row < end)
+          maps.whole.load<BLOCKS>(boxes + box * BOX_BYTES, full.address, row, k, matrix);
+      }
     }
   }
 
  private:
-  const TensorMap& map;
-  u32 matrix, first;
+  static constexpr u32 BOX_ROWS = ROWS / BLOCKS;
+
+  static INLINE u32 loaded(u32 rows) { return BY_DEPTH ? rows : rows + 63 & ~63u; }
+
+  const Mapped& maps;
+  u32 matrix, first, end;
 };

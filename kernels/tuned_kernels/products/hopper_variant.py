@@ -7,26 +7,20 @@ from dataclasses import replace
 from pathlib import Path
 
 from tuned_kernels.products.axes import Matrices
+from tuned_kernels.products.hopper_costs import COLUMNS, SLAB, Work, ranked
 from tuned_kernels.products.instructions import wgmma
 from tuned_kernels.products.problem import Product
 from tuned_kernels.products.tiling import SPLITS, Tiled, Tiling, is_filled, is_worth_a_tile
 from tuned_kernels.runtime.arguments import ABSENT, Argument, compound, u32
 from tuned_kernels.runtime.cards import Card
-from tuned_kernels.runtime.layout import ceil_div
+from tuned_kernels.runtime.layout import power_of_two, round_up
 from tuned_kernels.runtime.sources import Launch, instantiate
-from tuned_kernels.runtime.tensor_maps import LINE_BYTES, tensor_map
+from tuned_kernels.runtime.tensor_maps import LINE_BYTES, NO_TENSOR_MAP, tensor_map
 from tuned_kernels.runtime.variant import Config
 
-_SLAB, _WARP_ROWS, _THREADS = 64, 16, 384
+_WARP_ROWS, _THREADS, _MOST_STAGES = 16, 384, 12
 # The staging buffers, the barriers, and room to align the stages.
-_OTHER_SHARED_BYTES = 16 * _WARP_ROWS * LINE_BYTES + 128 + 1024
-_STAGES = (3, 4, 6, 8)
-# Slabs, columns and whether warpgroups alternate. The others seldom win.
-_DEFAULT_TILES = (
-    *((1, columns, False) for columns in (256, 192, 128, 64)),
-    *((1, columns, True) for columns in (192, 128, 64)),
-    (2, 128, True),
-)
+_OTHER_SHARED_BYTES = 16 * _WARP_ROWS * LINE_BYTES + 16 * _MOST_STAGES + 1024
 
 
 class ByWgmma(Tiled):
@@ -34,9 +28,8 @@ class ByWgmma(Tiled):
     source = Path(__file__).with_name("wgmma.cu")
     space = {
         "slabs": (1, 2),
-        "columns": (64, 128, 192, 256),
-        "stages": _STAGES,
-        "cluster": (1, 2),
+        "columns": COLUMNS,
+        "cluster": (1, 2, 4),
         "alternate": (False, True),
         "band": (4, 16),
         "splits": (*SPLITS, 128),
@@ -61,17 +54,18 @@ class ByWgmma(Tiled):
 
     def suits(self, problem: Product) -> bool:
         """Batches of small matrices would leave its tiles mostly empty."""
-        return is_worth_a_tile(problem) and max(problem.sizes[1:3]) >= _SLAB
+        return is_worth_a_tile(problem) and max(problem.sizes[1:3]) >= SLAB
 
     def tiling(self, problem: Product, config: Config) -> Tiling:
         depth, cluster = LINE_BYTES // problem.operands[0].dtype.itemsize, config["cluster"]
         sides = cluster * _rows(config), config["columns"], depth
         whole = Tiling(problem, *sides, 1, config["band"] // cluster)
-        room = max(problem.multiprocessors // (cluster * whole.count), 1)
-        return replace(whole, wanted_splits=min(config["splits"], room))
+        room = problem.multiprocessors // (cluster * whole.count)
+        most = max(min(room, problem.sizes[3] // self.least_split_depth), 1)
+        return replace(whole, wanted_splits=min(config["splits"], most))
 
     def allows(self, problem: Product, config: Config) -> bool:
-        """`splits` is a limit. There are only as many as give each multiprocessor one tile."""
+        """`splits` is a limit. There are no more than give each multiprocessor one deep tile."""
         is_reached = 2 * self.tiling(problem, config).wanted_splits > config["splits"]
         return is_reached and super().allows(problem, config)
 
@@ -81,45 +75,36 @@ class ByWgmma(Tiled):
         return bool(
             slabs * columns <= 256
             and (problem.operands[0].dtype.itemsize > 1 or (slabs + 1) * columns <= 384)
-            and config["stages"] in self._stages(problem, config)[-2:]
-            and is_filled(problem, cluster * _rows(config), columns, _SLAB)
-            and (cluster == 1 or (columns > _SLAB and is_readable(problem.sides[1])))
+            and _stages(problem, config) >= 3
+            and (cluster < 4 or 4.6 * self.tiling(problem, config).count <= problem.multiprocessors)
+            and is_filled(problem, cluster * _rows(config), columns, SLAB)
+            and (cluster == 1 or is_readable(problem.sides[1]))
         )
 
     def default(self, problem: Product) -> Config:
-        candidates: list[Config] = []
-        for slabs, columns, alternate in _DEFAULT_TILES:
-            config = {"slabs": slabs, "columns": columns, "alternate": alternate, "band": 16}
-            config["stages"] = self._stages(problem, config)[-1]
-            alone = {**config, "cluster": 1, "splits": 1}
-            candidates += self.with_splits(problem, alone)
-            if self.tiling(problem, alone).count > problem.multiprocessors:
-                candidates += self.with_splits(problem, {**alone, "cluster": 2})
-        if problem.operands[0].dtype.itemsize == 1:
-            candidates = [each for each in candidates if each["slabs"] * each["columns"] <= 128]
-        return min(candidates, key=lambda config: self.microseconds(problem, config))
+        return self.fastest(problem)[1]
 
-    def microseconds(self, problem: Product, config: Config) -> float:
-        """A fit to an H100's times. A slice waits for the tensor cores or for L2."""
-        tiling, rows, cluster = self.tiling(problem, config), _rows(config), config["cluster"]
-        (batch, m, n, k), columns = problem.sizes, tiling.columns
-        tiles, area = cluster * tiling.count, rows * columns / (128 * 256)
-        a, b = map(_lines_touched, problem.sides)
-        loading = (
-            1.78e-3 * (a * rows + b * columns / cluster) * min(tiles / problem.multiprocessors, 1)
+    def fastest(self, problem: Product) -> tuple[float, Config]:
+        """The configuration that the model expects to be so, after its time in µs."""
+        every = (
+            (time, {**cut._asdict(), "band": 16, "splits": power_of_two(cut.splits)})
+            for time, cut in ranked(self.work(problem))
         )
-        multiplying = max(0.47 * area + 2.6e-4 * (rows + columns), loading)
-        multiplying *= tiling.split_depth / tiling.depth
-        is_curved = problem.activation not in ("none", "relu")
-        finishing = area * (2.2 + 1.6 * is_curved + 2.1 * ("residual" in problem.extras))
-        turns = ceil_div(tiles, problem.multiprocessors)
-        if config["alternate"]:
-            busy = turns * max(1.08 * multiplying, 1.44 * finishing) + finishing
-        else:
-            busy = turns * (multiplying + finishing)
-        streaming = batch * (m * k + n * k + m * n) * problem.operands[0].dtype.itemsize / 2.8e6
-        merging = 4.3 + tiling.splits * batch * m * n / 8e5 if tiling.splits > 1 else 0
-        return float(max(busy, streaming) + busy / 20 + merging + 0.4 * cluster)
+        return next(each for each in every if self.is_legal(problem, each[1]))
+
+    def work(self, problem: Product) -> Work:
+        (a, b), is_curved = problem.sides, problem.activation not in ("none", "relu")
+        finishing = 1 + 0.7 * is_curved + ("residual" in problem.extras)
+        return Work(
+            problem.sizes,
+            a.tensor.dtype.itemsize,
+            sum(min(x.span, x.numel) * x.dtype.itemsize for x in problem.operands),
+            (_lines_touched(a), _lines_touched(b)),
+            (not is_readable(a), not is_readable(b)),
+            finishing + (not _can_be_mapped(problem.out, by_column=True)),
+            problem.multiprocessors,
+            self.least_split_depth,
+        )
 
     def launches(self, problem: Product, config: Config) -> list[Launch]:
         tiling, cluster, out = self.tiling(problem, config), config["cluster"], problem.out
@@ -131,17 +116,14 @@ class ByWgmma(Tiled):
         finish = instantiate("Staged", run, *readings) if is_staged else "Unstaged"
         a, b = problem.sides
         typed = [
-            *(
-                _mapped(side, side.is_by_column, _SLAB)
-                if is_readable(side)
-                else side.operand(problem.indexer)
-                for side in problem.sides
-            ),
+            _source(problem, a, _rows(config)),
+            _source(problem, b, tiling.columns // cluster),
             _mapped(out, True, _WARP_ROWS) if is_mapped else ABSENT,
             problem.sizes_argument,
             problem.sink(tiling.splits),
         ]
-        settings = map(config.get, ("slabs", "stages", "cluster", "alternate"))
+        stages = _stages(problem, config)
+        settings = config["slabs"], stages, cluster, config["alternate"]
         kernel = problem.kernel(
             self.source,
             instantiate("product_by_wgmma", "Mma", *settings, finish, *typed),
@@ -152,14 +134,9 @@ class ByWgmma(Tiled):
         has_batch = (u32(any(dim.strides[0] for dim in side.batch)) for side in problem.sides)
         arguments = [*typed, tiling.argument, compound("Array<u32, 2>", *has_batch)]
         blocks = cluster * min(tiling.count, max(problem.multiprocessors // cluster, 1))
-        shared_bytes = config["stages"] * _stage_bytes(config) + _OTHER_SHARED_BYTES
+        shared_bytes = stages * _stage_bytes(problem, config) + _OTHER_SHARED_BYTES
         first = Launch(kernel, blocks, _THREADS, arguments, shared_bytes, cluster)
         return [first, *problem.merging(tiling.splits)]
-
-    @staticmethod
-    def _stages(problem: Product, config: Config) -> list[int]:
-        room = problem.card.shared_bytes - _OTHER_SHARED_BYTES
-        return [stages for stages in _STAGES if stages * _stage_bytes(config) <= room]
 
 
 class Gathered(ByWgmma):
@@ -176,11 +153,26 @@ class Gathered(ByWgmma):
 
 
 def _rows(config: Config) -> int:
-    return int(_SLAB * config["slabs"] * (1 if config["alternate"] else 2))
+    return int(SLAB * config["slabs"] * (1 if config["alternate"] else 2))
 
 
-def _stage_bytes(config: Config) -> int:
-    return int((_rows(config) + config["columns"]) * LINE_BYTES)
+def _stage_bytes(problem: Product, config: Config) -> int:
+    columns = round_up(config["columns"], 1 if problem.sides[1].is_by_column else SLAB)
+    return (_rows(config) + columns) * LINE_BYTES
+
+
+def _stages(problem: Product, config: Config) -> int:
+    room = problem.card.shared_bytes - _OTHER_SHARED_BYTES
+    return min(room // _stage_bytes(problem, config), _MOST_STAGES)
+
+
+def _source(problem: Product, side: Matrices, box_rows: int) -> Argument:
+    """What a `Feed` in `feeds.cuh` reads."""
+    if not is_readable(side):
+        return side.operand(problem.indexer)
+    whole = _mapped(side, side.is_by_column, box_rows if side.is_by_column else SLAB)
+    rest = side.rows[0].size % box_rows if side.is_by_column else 0
+    return compound("Mapped", whole, _mapped(side, True, rest) if rest else NO_TENSOR_MAP)
 
 
 def _lines_touched(side: Matrices) -> float:

@@ -107,7 +107,7 @@ class Padded(Variant[Product]):
         copying = sum(_LAUNCH_US + copy.span_bytes / _COPIED_BYTES_PER_US for _, copy in copies)
         read = sum(each.span_bytes for each in problem.operands)
         by_mma = max(math.prod(problem.sizes) / _MMA_TERMS_PER_US, read / _MMA_BYTES_PER_US)
-        by_wgmma = _WGMMA.microseconds(padded, _WGMMA.default(padded))
+        by_wgmma = _WGMMA.fastest(padded)[0]
         return copying + by_wgmma < by_mma
 
     def allows(self, problem: Product, config: Config) -> bool:

@@ -176,12 +176,12 @@ struct Staged {
     // A place beyond the edge reads as the last one inside, and its result is dropped.
     template <typename Totals>
     INLINE Pairs results(const Sink& sink, const Sizes& sizes, Corner at, const Totals& totals,
-                         int box) const {
+                         int eighth) const {
       const u32 row = at.row + lane_id() / 4, column = at.column + lane_id() % 4 * 2;
       const auto biases = bias.at_pairs(sink.bias);
       const auto residuals = residual.at_pairs(sink.residual);
       return unrolled<16>([&](int n) {
-        const auto pair = pair_at(totals, n % 2, 8 * box + n / 2);
+        const auto pair = pair_at(totals, n % 2, eighth + n / 2);
         return bit_cast<u32>(unrolled<2 / RUN>([&](int first) {
           return sink.results(at.matrix, min(row + n % 2 * 8, sizes.m - 1),
                               min(column + n / 2 * 8 + first, sizes.n - RUN),

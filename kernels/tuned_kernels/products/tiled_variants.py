@@ -211,35 +211,59 @@ class ByMma(_ByWarps):
 
 class ByDmma(_ByWarps):
     name = "dmma"
-    kernel, other_registers = "product_by_dmma", 72
+    kernel = "product_by_dmma"
     source = Path(__file__).with_name("dmma.cu")
     space = {
-        "rows": (32, 64, 128),
-        "columns": (64, 128),
-        "depth": (8, 16, 32),
-        "height": (32, 64),
-        "width": (32, 64),
-        "stages": (2, 3, 4),
+        "rows": (32, 64),
+        "columns": (32, 64, 128),
+        "depth": (16,),
+        "height": (16, 32),
+        "width": (16, 32),
+        "stages": (3, 4),
         "splits": SPLITS,
     }
 
     def takes(self, problem: Product) -> bool:
-        are_doubles = all(each.dtype is torch.float64 for each in problem.operands)
+        is_wide = problem.operands[0].dtype in (torch.float64, *dtypes.COMPLEX)
         is_plain = problem.is_arithmetic and not any(each.is_lazy for each in problem.operands)
-        return are_doubles and is_plain and super().takes(problem)
-
-    def resident_blocks(self, problem: Product, config: Config) -> int:
-        registers = self._total_registers(problem, config) + 64
-        by_shared = problem.card.resident_blocks(self._shared_bytes(problem, config))
-        return min(resident_threads(registers) // self.threads(config), by_shared)
+        return is_wide and is_plain and problem.ring.state_bytes >= 8 and super().takes(problem)
 
     def suits(self, problem: Product) -> bool:
         return problem.card.capability in _WITH_FAST_DOUBLES and super().suits(problem)
 
+    def fits(self, problem: Product, config: Config) -> bool:
+        return (
+            128 <= self.threads(config) <= 256
+            and is_filled(problem, config["rows"], config["columns"], 32)
+            and self._registers(problem, config) <= 256
+            and problem.card.has_room(self._shared_bytes(problem, config))
+        )
+
+    def resident_blocks(self, problem: Product, config: Config) -> int:
+        by_shared = problem.card.resident_blocks(self._shared_bytes(problem, config))
+        by_registers = resident_threads(self._registers(problem, config)) // self.threads(config)
+        return min(by_registers, by_shared)
+
     def preferred(self, problem: Product) -> Sequence[tuple[float, Config]]:
         return [
-            (1.0, {**_config(64, 64, 16, 32, 32), "stages": 4}),
+            (speed, {**_config(rows, columns, 16, height, width), "stages": 4})
+            for speed, rows, columns, height, width in (
+                (1.0, 64, 64, 32, 32),
+                (0.8, 32, 64, 16, 32),
+                (0.6, 32, 32, 16, 16),
+            )
         ]
 
     def shelf_bytes(self, problem: Product, rows: int, depth: int, by_depth: bool) -> int:
-        return 8 * (rows * (depth + 4) if by_depth else depth * (rows + 4))
+        itemsize = problem.ring.state_bytes
+        return rows * (depth + 4) * itemsize if by_depth else depth * (rows * itemsize + 32)
+
+    @staticmethod
+    def _registers(problem: Product, config: Config) -> int:
+        """The totals, two steps' factors, and some for addresses."""
+        height, width, parts = config["height"], config["width"], 1 + problem.ring.value.is_complex
+        return int(
+            parts * height * width // 16
+            + (height + width) * problem.ring.state_bytes // 8
+            + 32 * parts
+        )

@@ -4,7 +4,7 @@
 // into the next tile while two warpgroups multiply and finish the last. Those either share a tile,
 // which needs the fewest loads, or ALTERNATE between tiles, so that one's epilogue hides behind the
 // other's multiplies. The BLOCKS of a cluster lie one above another, and each loads a part of `b`
-// for all. TMA gives zeros beyond an operand's edge, and drops stores beyond the
+// for all. TMA gives zeros beyond the depth, and drops stores beyond the
 // result's. An operand that TMA cannot describe is gathered by the loading thread's warpgroup.
 #include "feeds.cuh"
 #include "order.cuh"
@@ -16,7 +16,8 @@ template <typename Mma, int SLABS, int STAGES, int BLOCKS, bool ALTERNATE, bool 
 struct Pipeline {
   static constexpr int ROWS = 64 * SLABS * (ALTERNATE ? 1 : 2), COLUMNS = Mma::COLUMNS,
                        DEPTH = Mma::DEPTH;
-  static constexpr u32 STAGE_BYTES = (ROWS + COLUMNS) / 64 * BOX_BYTES;
+  static constexpr int B_ROWS = Mma::B_BY_DEPTH ? COLUMNS : (COLUMNS + 63) / 64 * 64;
+  static constexpr u32 STAGE_BYTES = (ROWS + B_ROWS) * 128;
   using Slab = Array<float, COLUMNS / 2>;
   using Totals = Array<Slab, SLABS>;
 
@@ -39,12 +40,12 @@ struct Pipeline {
   INLINE void load(const Tile<u32>& tile, const Sizes& sizes, const A& a, const B& b,
                    Array<u32, 2> has_batch) {
     using FromA = Feed<ROWS, Mma::A_BY_DEPTH, 1, A>;
-    using FromB = Feed<COLUMNS, Mma::B_BY_DEPTH, BLOCKS, B>;
+    using FromB = Feed<B_ROWS, Mma::B_BY_DEPTH, BLOCKS, B>;
     const FromA from_a(a, tile.job.batch * has_batch[0], tile.row, sizes.m);
     const FromB from_b(b, tile.job.batch * has_batch[1], tile.column, sizes.n);
     for (u32 k = tile.begin; k < tile.end; k += DEPTH, advance(1)) {
       empty(stage).await(phase ^ 1);
-      if (threadIdx.x == 0) full(stage).arrive_expecting(FromA::MAPPED_BYTES + FromB::MAPPED_BYTES);
+      if (threadIdx.x == 0) full(stage).arrive_expecting(from_a.mapped_bytes + from_b.mapped_bytes);
       from_a.load(box_at(0), full(stage), k, tile.end);
       from_b.load(box_at(ROWS / 64), full(stage), k, tile.end);
       if constexpr (GATHERS) full(stage).arrive_after_copies();
@@ -138,7 +139,7 @@ struct Pipeline {
   }
 };
 
-// `a` and `b` are each a `TensorMap` or an `Operand`. `Finish` is `Staged` or `Unstaged`, and `out`
+// `a` and `b` are each `Mapped` or an `Operand`. `Finish` is `Staged` or `Unstaged`, and `out`
 // is a `TensorMap` or `Absent`. It may be a dependent launch.
 template <typename Mma, int SLABS, int STAGES, int BLOCKS, bool ALTERNATE, typename Finish,
           typename A, typename B, typename Out, typename Sizes, typename Sink>
@@ -156,9 +157,9 @@ __global__ void __launch_bounds__(3 * WARPGROUP, 1)
     return tile;
   };
   if (threadIdx.x == 0) {
-    if constexpr (is_mapped<A>) a.prefetch();
-    if constexpr (is_mapped<B>) b.prefetch();
-    if constexpr (is_mapped<Out>) out.prefetch();
+    if constexpr (is_mapped<A>) a.whole.prefetch();
+    if constexpr (is_mapped<B>) b.whole.prefetch();
+    if constexpr (is_given<Out>) out.prefetch();
     pipe.init();
   }
   meet<BLOCKS>();
@@ -178,18 +179,20 @@ __global__ void __launch_bounds__(3 * WARPGROUP, 1)
     // All blocks end their tiles at about the same time, and memory takes a while over that burst.
     // So the LATE parts, for which there is no buffer, are sent once the next tile is under way.
     constexpr bool STAGED = !same_type<Finish, Unstaged>;
-    constexpr int PARTS = SLABS * Pipe::COLUMNS / 64,
+    constexpr int PARTS = SLABS * ((Pipe::COLUMNS + 63) / 64),
                   LATE = STAGED && !ALTERNATE && PARTS > 2 ? PARTS - 2 : 0;
     const u32 group = warp / 4 - 1, top = (ALTERNATE ? 0 : group * SLABS * 64) + warp % 4 * 16;
+    // Parts are 64 wide, so the last may overlap the one before it by half.
+    const auto left_of = [](int part) { return min(part / SLABS * 64, Pipe::COLUMNS - 64); };
     const auto corner = [&](const Tile<u32>& tile, int part) -> Corner {
-      return {tile.job.batch, tile.row + top + part % SLABS * 64, tile.column + part / SLABS * 64};
+      return {tile.job.batch, tile.row + top + part % SLABS * 64, tile.column + left_of(part)};
     };
     const auto is_inside = [&](Corner at) { return at.row < sizes.m && at.column < sizes.n; };
     Staging staging(pipe.staging(warp - 4));
     Array<Pairs, PARTS> results;
     Tile<u32> last = {{}, sizes.m};
     const auto send = [&](const Pairs& pairs, Corner at) {
-      if constexpr (is_mapped<Out>) {
+      if constexpr (is_given<Out>) {
         staging.send(pairs, out, at);
       } else if constexpr (STAGED) {
         staging.write<Finish::RUN>(pairs, sink.out, sizes, at);
@@ -236,24 +239,27 @@ __global__ void __launch_bounds__(3 * WARPGROUP, 1)
       for (int part = 0; part < PARTS; ++part) {
         const auto& slab = totals[part % SLABS];
         const Corner at = corner(tile, part);
+        const int repeated = left_of(part) % 64 / 4;
         if constexpr (STAGED) {
           results[part] = {};
           if (!is_inside(at)) continue;
-          results[part] = parts[part].results(sink, sizes, at, slab, part / SLABS);
+          results[part] = parts[part].results(sink, sizes, at, slab, left_of(part) / 8);
+#pragma unroll
+          for (int n = 0; n < repeated; ++n) results[part][n] = results[part - SLABS][8 + n];
           if (part < PARTS - LATE) send(results[part], at);
         } else if (is_inside(at)) {
 #pragma unroll
-          for (int n = 0; n < 16; ++n) {
+          for (int n = repeated; n < 16; ++n) {
             sink.store(sizes, tile.job, at.row + lane_id() / 4 + n % 2 * 8,
                        at.column + lane_id() % 4 * 2 + n / 2 * 8,
-                       pair_at(slab, n % 2, part / SLABS * 8 + n / 2));
+                       pair_at(slab, n % 2, left_of(part) / 8 + n / 2));
           }
         }
       }
       last = tile;
     }
     send_late();
-    if (is_mapped<Out> && lane_id() == 0) await_stores<0>();
+    if (is_given<Out> && lane_id() == 0) await_stores<0>();
   }
   if (BLOCKS > 1) meet<BLOCKS>();  // Another block may still arrive at this one's barriers.
 }
