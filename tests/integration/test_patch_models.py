@@ -36,6 +36,7 @@ ARCHITECTURES = {
 # The start of the name of an op that each kind must run.
 _OPS = {"rms_norm": "rms_norm", "layer_norm": "layer_norm", "rope": "rope", "loss": "cross_entropy"}
 _OPS |= {"add_norm": ("add_rms_norm", "add_layer_norm")}
+_LOSS_IN_TRAINING = "cross_entropy_backward/with_losses"
 
 
 def made(name, device):
@@ -138,7 +139,7 @@ def test_autocast(llamas, device):
     own, patched, tokens = llamas
     with torch.autocast(device.type, torch.bfloat16), ops_run() as ran:
         (loss, grads), (right_loss, right_grads) = step(patched, tokens), step(own, tokens)
-    assert ran.keys() >= {"rms_norm", "silu_mul", "rope", "cross_entropy"}
+    assert ran.keys() >= {"rms_norm", "silu_mul", "rope", _LOSS_IN_TRAINING}
     torch.testing.assert_close(loss, right_loss, rtol=0.01, atol=0)
     assert all((grads[n] - x).norm() < 0.05 * x.norm() for n, x in right_grads.items())
 
@@ -178,7 +179,7 @@ def test_the_trainer_with_gradient_accumulation(llamas, device, tmp_path):
     with ops_run() as ran:
         own, patched = (transformers.Trainer(x, arguments, train_dataset=rows) for x in models)
         assert patched.train().training_loss == pytest.approx(own.train().training_loss, rel=1e-5)
-    assert ran["cross_entropy"] == 4
+    assert ran[_LOSS_IN_TRAINING] == 4
     patched.save_model(tmp_path / "saved")
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved").to(device)
     assert_close(loaded.state_dict(), models[0].state_dict())
@@ -211,7 +212,7 @@ def test_fsdp(llamas, one_rank, device):
         fully_shard(each, mesh=init_device_mesh(device.type, (1,)))
     with ops_run() as ran:
         loss, grads = step(patched, tokens)
-    assert ran.keys() >= {"rms_norm", "silu_mul", "rope", "cross_entropy"}
+    assert ran.keys() >= {"rms_norm", "silu_mul", "rope", _LOSS_IN_TRAINING}
     assert_close((loss, {n: x.full_tensor() for n, x in grads.items()}), step(own, tokens))
     assert "sharded" in str(kernels.patch(patched, device=device).left["rms_norm"])
 
