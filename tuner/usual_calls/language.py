@@ -108,6 +108,7 @@ def _training(tokens: int) -> Iterator[Entry]:
         yield entry("layer_norm_backward", x, x, (width,), gain)
         yield entry("rms_norm_backward", x, x, (width,), gain)
         yield entry("index_add", single(32_000, width), 0, indices(tokens), single(tokens, width))
+    yield entry("index_add", half(1024, 768), 0, indices(16), half(16, 768))
     x, hidden, scores = half(tokens, 768), half(tokens, 3072), half(96, 1024, 1024)
     yield entry("activation_backward", hidden, hidden, "gelu")
     yield entry("pointwise_backward", "silu", (0,), hidden, [hidden])
