@@ -63,7 +63,8 @@ def bert():
 
 
 def classifier(kind, batch, **tiny):
-    config = transformers.AutoConfig.for_model(kind, num_labels=1000, **{} if ON_GPU else tiny)
+    settings = {"num_labels": 1000, "classifier_dropout_prob": 0.0}
+    config = transformers.AutoConfig.for_model(kind, **settings, **{} if ON_GPU else tiny)
     model = transformers.AutoModelForImageClassification.from_config(config)
     images = torch.randn((batch, 3, 224, 224) if ON_GPU else (2, 3, 16, 16))
     images = images.to(memory_format=torch.channels_last)
@@ -93,6 +94,16 @@ def whisper():
     return transformers.WhisperForConditionalGeneration(config), loss
 
 
+def wav2vec2():
+    drops = "hidden", "activation", "attention", "final"
+    steady = {f"{each}_dropout": 0.0 for each in drops} | {"layerdrop": 0.0, "mask_time_prob": 0.0}
+    tiny = TINY | {"num_attention_heads": 2, "conv_dim": [8] * 7}
+    config = transformers.Wav2Vec2Config(**steady, **{} if ON_GPU else tiny)
+    sound = torch.randn((32, 160_000) if ON_GPU else (2, 2000))
+    letters = torch.randint(1, config.vocab_size, (len(sound), 100 if ON_GPU else 2))
+    return transformers.Wav2Vec2ForCTC(config), under_autocast(input_values=sound, labels=letters)
+
+
 MODELS = {
     "llama": llama,
     "llama, prefill": prefill,
@@ -108,4 +119,9 @@ MODELS = {
     "vit": partial(classifier, "vit", 64, image_size=16, num_attention_heads=2, **TINY),
     "convnext, forward": convnext,
     "whisper": whisper,
+    "olmo2": partial(
+        decoder, "olmo2", 8, hidden_size=2048, intermediate_size=8192, num_hidden_layers=4
+    ),
+    "mobilenet_v2": partial(classifier, "mobilenet_v2", 256, depth_multiplier=0.25),
+    "wav2vec2": wav2vec2,
 }
