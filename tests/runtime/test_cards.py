@@ -191,7 +191,7 @@ def test_the_suite_runs_as_a_card_in_its_workers_and_says_what_that_lacks(python
     output = python("-m", "conformance", "--emulate", "l4", *ops, "-k", "variants").stdout
     assert "within the limits of l4 (sm_89, 99 KiB of shared memory for a block, no " in output
     assert re.search(r"^softmax .* warp \(not on this card: cluster\)$", output, re.M)
-    assert "(not on this card: padded, wgmma) (not run here: vendor)" in output
+    assert "(not on this card: padded, wgmma) (not run here: few_rows, vendor)" in output
 
 
 @pytest.mark.parametrize(

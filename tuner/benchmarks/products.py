@@ -43,6 +43,14 @@ def _filters(channels: int, side: int, groups: int) -> Inputs:
     return inputs
 
 
+def _float8(side: int) -> Benchmark:
+    def inputs(t: Tensors) -> Arguments:
+        a, b = t.randn(2, side, side).to(torch.float8_e4m3fn)
+        return call(a, b.T, *(t.randn(dtype=_F32) for _ in range(2)))
+
+    return Benchmark(f"scaled_mm {side}", "scaled_mm", inputs, speedup=1.0)
+
+
 def _pairs(t: Tensors) -> Arguments:
     x1, x2 = t.randn(2, 2000, 128, dtype=_F32)
     return call(t.randn(2000, 2000, dtype=_F32), x1, x2, torch.cdist(x1, x2))
@@ -58,15 +66,19 @@ ROWS = [
     *(_square(side, _F32, 0.9) for side in (1024, 4096)),
     *(_square(side, _BF16, speedup) for side, speedup in ((1024, 0.85), (4096, 0.9), (N, 0.9))),
     Benchmark("linear, one row", "linear", _of((1, N), (N, N)), roof=0.90),
+    Benchmark(
+        "linear [16, 4096] × [4096, 4096]", "linear", _of((16, 4096), (4096, 4096)), speedup=1.05
+    ),
     *(
         Benchmark(f"linear [{m}, {k}] × [{n}, {k}]", "linear", _of((m, k), (n, k)))
-        for m, k, n in ((16, 4096, 4096), (512, 4096, 4096), (16384, 2048, 5632))
+        for m, k, n in ((512, 4096, 4096), (16384, 2048, 5632))
     ),
     Benchmark("matmul 4095 bfloat16", "matmul", _of(*[(4095, 4095)] * 2)),
     Benchmark("linear, depth 3420", "linear", _of((4096, 3420), (1280, 3420))),
     *(_square(side, _BF16, 0.97) for side in (888, 3560)),
     _square(3000, torch.float64, 0.9),
     _square(2000, torch.complex64, 0.9),
+    *map(_float8, (4096, 8192)),
     Benchmark("matmul, deep", "matmul", _of((256, 65536), (65536, 256))),
     Benchmark(
         "linear + bias + gelu",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -101,8 +101,10 @@ class FilterGradient(Product):
     x: Sweep
     y: Sweep
 
-    def beats_vendor(self, *, by_tma: bool) -> bool:
-        return self.is_tiny
+    def beats_vendor(self, suits: Callable[[str], bool]) -> bool:
+        """A deep product with many tiles may be split too coarsely to fill the GPU."""
+        fills = self.output.numel < 700_000 or self.sizes[3] <= 4096
+        return self.is_tiny or (min(self.output.shape[:2]) >= 64 and fills and suits("gathered"))
 
     def features(self) -> Features:
         features = super().features()

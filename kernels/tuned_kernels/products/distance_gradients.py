@@ -65,7 +65,7 @@ class _InTiles(Tiled):
 
     name = "tiles"
     source = Path(__file__).with_name("distance_gradients.cu")
-    space = {"lanes": (2, 4, 8, 16), "splits": SPLITS}
+    space = {"lanes": (2, 4, 8), "splits": SPLITS}
     blocks_per_core = 6
     least_split_depth = 2 * _PAIRS
 
@@ -73,9 +73,7 @@ class _InTiles(Tiled):
         return Tiling(problem, _ROWS, _RUN * config["lanes"], _PAIRS, config["splits"])
 
     def fits(self, problem: Product, config: Config) -> bool:
-        """Doubles take twice the registers."""
-        most = min(power_of_two(problem.sizes[2]) // _RUN, 64 // problem.ring.state_bytes)
-        return bool(config["lanes"] <= max(most, 2))
+        return bool(config["lanes"] <= max(power_of_two(problem.sizes[2]) // _RUN, 2))
 
     def default(self, problem: Product) -> Config:
         return self.configs(problem)[-1]

@@ -8,6 +8,11 @@
 // over at the end. TMA would make up the others, but far more slowly than it loads them.
 struct Mapped {
   TensorMap whole, tail;
+
+  INLINE void prefetch(bool has_tail) const {
+    whole.prefetch();
+    if (has_tail) tail.prefetch();
+  }
 };
 
 template <typename Source>

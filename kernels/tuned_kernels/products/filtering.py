@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -64,12 +64,21 @@ class Convolution(Product):
         """It always does, which a convolution's bound allows."""
         return False
 
-    def beats_vendor(self, *, by_tma: bool) -> bool:
+    @property
+    def is_worth_gathering(self) -> bool:
+        """With few filters the image's loads take the time, and `halo` shares those among taps."""
+        is_shared = self.taps > 1 and self.x.stride == self.y.stride == 1
+        is_large = self.result.numel > (1 << 14) * self.multiprocessors
+        return self.groups == 1 and not (is_shared and is_large and self.group_filters <= 64)
+
+    def beats_vendor(self, suits: Callable[[str], bool]) -> bool:
         """cuDNN first turns a channels-first image, which `halo` reads as it lies."""
         if self.is_tiny or self.weight.shape[1] == 1:
             return True
+        if suits("gathered") and self.image.strides[1] == 1:
+            return min(self.weight.shape[:2]) >= 64
         is_first = self.image.strides[3] == 1 and self.image.strides[1] > 1
-        is_reused = self.taps > 1 and (self.y.input == 1 or self.x.stride == self.y.stride == 1)
+        is_reused = self.taps > 1 and (self.y.input == 1 or max(self.x.stride, self.y.stride) <= 2)
         return self.card.has_wgmma and self.suits_tensor_cores and is_first and is_reused
 
     def features(self) -> Features:

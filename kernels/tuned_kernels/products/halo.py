@@ -111,8 +111,10 @@ class WithHalo(Variant[Convolution]):
         )
 
     def suits(self, problem: Convolution) -> bool:
-        """A step takes 32 bytes of channels, however few there are."""
-        return problem.weight.shape[1] * problem.weight.dtype.itemsize >= 16
+        """A step takes 32 bytes of channels, however few there are. Much reuse makes up for it."""
+        is_reused = problem.taps >= 9 * problem.x.stride * problem.y.stride
+        is_deep = problem.weight.shape[1] * problem.weight.dtype.itemsize >= 16
+        return is_deep or (is_reused and problem.group_filters >= 64)
 
     def allows(self, problem: Convolution, config: Config) -> bool:
         tiles, depth = _Tiles.of(problem, config), problem.weight.shape[1]
@@ -130,6 +132,7 @@ class WithHalo(Variant[Convolution]):
             tiles = _Tiles.of(problem, config)
             rows, columns, words = tiles.rows, tiles.columns, tiles.words
             gathered = sum(rows + band.reach for band in tiles.raster.bands) / problem.taps
+            gathered *= 1 if _is_packed(problem.image, problem.groups) else 6
             word = max(
                 rows * columns / 256, rows * (64 + columns) / 448, (columns + gathered) / 1.5
             )

@@ -54,7 +54,7 @@ class ByWgmma(Tiled):
 
     def suits(self, problem: Product) -> bool:
         """Batches of small matrices would leave its tiles mostly empty."""
-        return is_worth_a_tile(problem) and max(problem.sizes[1:3]) >= SLAB
+        return is_worth_a_tile(problem) and max(problem.sizes[1:3]) > SLAB // 2
 
     def tiling(self, problem: Product, config: Config) -> Tiling:
         depth, cluster = LINE_BYTES // problem.operands[0].dtype.itemsize, config["cluster"]
@@ -70,7 +70,7 @@ class ByWgmma(Tiled):
         return is_reached and super().allows(problem, config)
 
     def fits(self, problem: Product, config: Config) -> bool:
-        """Float8 keeps one more slab of totals."""
+        """Float8 keeps one more slab of totals. Clusters of 4 cannot use every multiprocessor."""
         columns, cluster, slabs = config["columns"], config["cluster"], config["slabs"]
         return bool(
             slabs * columns <= 256
@@ -149,7 +149,7 @@ class Gathered(ByWgmma):
         return bool(others) and all(side.pack == 8 and not side.tensor.is_lazy for side in others)
 
     def suits(self, problem: Product) -> bool:
-        return False
+        return problem.is_worth_gathering and super().suits(problem)
 
 
 def _rows(config: Config) -> int:

@@ -21,6 +21,7 @@ from tuned_kernels.products.template import (
 )
 from tuned_kernels.products.variants import (
     DIRECTLY,
+    FEW_ROWS,
     GEMV,
     MATMUL_VARIANTS,
     REGISTERS,
@@ -57,7 +58,7 @@ class _Matmul(Op[Product]):
     """With `ranks` it takes only operands of those, and broadcasts none."""
 
     def __init__(self, name: str, second: str, ranks: Sequence[int] = ()) -> None:
-        variants = (GEMV, VENDOR, DIRECTLY) if 1 in ranks else MATMUL_VARIANTS
+        variants = (FEW_ROWS, GEMV, VENDOR, DIRECTLY) if 1 in ranks else MATMUL_VARIANTS
         super().__init__(
             name, operands=("input", second), options=("precision",), variants=variants
         )

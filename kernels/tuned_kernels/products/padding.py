@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from tuned_kernels.elementwise.copy import COPY_SOURCES, copy_launches
 from tuned_kernels.products.axes import Axes, Loop
 from tuned_kernels.products.hopper_variant import ByWgmma, is_readable
 from tuned_kernels.products.problem import Product
+from tuned_kernels.products.tiled_variants import ByMma
 from tuned_kernels.runtime.cards import Card
 from tuned_kernels.runtime.layout import round_up
 from tuned_kernels.runtime.operands import TensorInfo
@@ -18,10 +18,8 @@ from tuned_kernels.runtime.sources import Launch
 from tuned_kernels.runtime.tensor_maps import LINE_BYTES
 from tuned_kernels.runtime.variant import Config, Variant
 
-_WGMMA = ByWgmma()
-# On an H100: a copy's launch and its rate, and the rates of `mma` on such operands.
-_LAUNCH_US, _COPIED_BYTES_PER_US = 3.0, 1e6
-_MMA_TERMS_PER_US, _MMA_BYTES_PER_US = 7e7, 1e6
+_WGMMA, _MMA = ByWgmma(), ByMma()
+_LAUNCH_US, _COPIED_BYTES_PER_US = 2.0, 1.8e6  # Of a copy, on an H200.
 
 
 class Padding(NamedTuple):
@@ -105,10 +103,7 @@ class Padded(Variant[Product]):
         if not _WGMMA.suits(padded):
             return False
         copying = sum(_LAUNCH_US + copy.span_bytes / _COPIED_BYTES_PER_US for _, copy in copies)
-        read = sum(each.span_bytes for each in problem.operands)
-        by_mma = max(math.prod(problem.sizes) / _MMA_TERMS_PER_US, read / _MMA_BYTES_PER_US)
-        by_wgmma = _WGMMA.fastest(padded)[0]
-        return copying + by_wgmma < by_mma
+        return copying + _WGMMA.fastest(padded)[0] < _MMA.fastest(problem)[0]
 
     def allows(self, problem: Product, config: Config) -> bool:
         return _WGMMA.allows(Padding.of(problem).problem, config)

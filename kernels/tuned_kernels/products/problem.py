@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -68,6 +68,7 @@ class Product(Problem):
     condensed: bool = False
     allows_tf32: bool = False
     vendor: Delegate | None = None
+    vendor_has_tf32: bool = False  # It may have in complex64, where our kernels have not.
 
     @cached_property
     def _is_turned(self) -> bool:
@@ -174,8 +175,8 @@ class Product(Problem):
     @property
     def _vendor_rounds_twice(self) -> bool:
         """cuBLAS's kernels for halves add a bias to the rounded product, except its newest."""
-        has_bias = "bias" in self.extras and self.operands[0].dtype.itemsize == 2
-        return has_bias and (1 in self.sizes[1:] or not self.is_aligned)
+        is_half = self.operands[0].dtype.itemsize == self.output.dtype.itemsize == 2
+        return is_half and "bias" in self.extras and (1 in self.sizes[1:] or not self.is_aligned)
 
     @property
     def is_aligned(self) -> bool:
@@ -187,18 +188,32 @@ class Product(Problem):
         """Any kernel then takes about as long as its launch, and ours cost the host less."""
         return math.prod(self.sizes) <= _TINY_TERMS and self.sizes[3] <= _TINY_DEPTH
 
-    def beats_vendor(self, *, by_tma: bool) -> bool:
+    @property
+    def is_worth_gathering(self) -> bool:
+        """Whether no other variant is known to be faster than `gathered`."""
+        return self.sizes[0] == 1
+
+    def beats_vendor(self, suits: Callable[[str], bool]) -> bool:
         """Whether our default is known to be as fast, from sweeps on Hopper.
 
-        `by_tma` says that our default is fed by TMA. cuBLAS has only old kernels for halves in
-        unaligned rows, and its float32 tiles are mostly empty in a batch of small matrices.
+        `suits` says whether the variant of some name would be chosen. cuBLAS has only old kernels
+        for halves in unaligned rows, and its float32 tiles are mostly empty in a batch of small
+        matrices.
         """
-        batch, m, n, k = self.sizes
+        (batch, m, n, k), (a, b) = self.sizes, self.sides
         if self.is_tiny or not self.card.has_wgmma:
             return self.is_tiny
-        if self.operands[0].dtype.itemsize == 2:
-            alignments = [each.alignment(each.is_by_column) for each in (*self.sides, self.out)]
-            return m > 1 and min(alignments) < (8 if by_tma else 2)
+        if a.tensor.dtype.itemsize == 1:
+            return min(m, n, k) >= 512 and suits("wgmma")
+        if a.tensor.dtype.itemsize == 2:
+            is_layer = batch == 1 and a.is_by_column and b.is_by_column
+            is_short = m <= 64 and n * k <= 1 << 24 and suits("wgmma")
+            if suits("few_rows") or (is_layer and (m == 1 or is_short)):
+                return True
+            alignment = min(each.alignment(each.is_by_column) for each in (a, b, self.out))
+            return m > 1 and alignment < (8 if suits("wgmma") or suits("padded") else 2)
+        if self.ring.value is torch.complex64:
+            return min(m, n, k) >= 256 and not self.vendor_has_tf32 and suits("dmma")
         return self.ring.value is torch.float32 and batch > 1 and max(m, n, k) <= 64
 
     @property

@@ -201,11 +201,11 @@ __global__ void __launch_bounds__(128)
   if (number >= runs.count) return;
   auto totals = read(0);
 #pragma unroll 1
-  for (u32 first = 1; first < splits; first += 8) {
+  for (u32 first = 1; first < splits; first += 16) {
     const auto others =
-        unrolled<8>([&](int i) { return first + i < splits ? read(first + i) : totals; });
+        unrolled<16>([&](int i) { return first + i < splits ? read(first + i) : totals; });
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
+    for (int i = 0; i < 16; ++i) {
       if (first + i < splits) totals = Totals::combine(totals, others[i]);
     }
   }

@@ -52,8 +52,11 @@ def check_ranks(op: str, ranks: Sequence[int], *tensors: TensorInfo) -> None:
 
 def arithmetic(dtype: torch.dtype, precision: str = "ieee") -> dict[str, Any]:
     """The fields of a `Product` that multiplies and adds."""
-    allows_tf32 = dtype is torch.float32 and precision == "tf32"
-    return {"ring": Ring(ARITHMETIC, dtypes.accumulator(dtype)), "allows_tf32": allows_tf32}
+    return {
+        "ring": Ring(ARITHMETIC, dtypes.accumulator(dtype)),
+        "allows_tf32": dtype is torch.float32 and precision == "tf32",
+        "vendor_has_tf32": precision == "tf32",
+    }
 
 
 def contract(

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
+from operator import itemgetter
 from pathlib import Path
 
 import torch
@@ -22,9 +24,10 @@ from tuned_kernels.runtime.layout import ceil_div
 from tuned_kernels.runtime.sources import WARP, Launch, instantiate
 from tuned_kernels.runtime.variant import Config
 
-_SPLIT_SLICES = 4  # A split's totals go to memory and back, in the time of so many slices.
+_LAUNCH_US = 6.0
 _SIDES = ("rows", "columns", "depth", "height", "width")
-# Other cards run the same instructions, no faster than their plain arithmetic.
+# Other cards run the same instructions, no faster than their plain arithmetic. On the first
+# two, they are as fast as that of floats.
 _WITH_FAST_DOUBLES = (8, 0), (9, 0), (10, 0)
 
 
@@ -33,6 +36,7 @@ class _Staged(Tiled):
 
     kernel: str
     other_registers: int  # Besides the totals and the slice that is on its way.
+    slice_us = 0.45  # The wait for one.
 
     @abstractmethod
     def threads(self, config: Config) -> int: ...
@@ -47,21 +51,35 @@ class _Staged(Tiled):
     def types(self, problem: Product) -> Sequence[str]:
         return ()
 
-    def default(self, problem: Product) -> Config:
-        def cost(candidate: tuple[float, Config]) -> float:
-            speed, config = candidate
-            tiling = self.tiling(problem, config)
-            depth = tiling.split_depth + (tiling.splits > 1) * _SPLIT_SLICES * tiling.depth
-            # A small block that has a multiprocessor to itself cannot keep it busy.
-            turns = max(ceil_div(tiling.count, problem.multiprocessors), 192 / self.threads(config))
-            return turns * tiling.rows * tiling.columns * depth / speed
+    @abstractmethod
+    def terms_per_us(self, problem: Product) -> float:
+        """Those of one multiprocessor, at a relative speed of 1."""
 
+    def default(self, problem: Product) -> Config:
+        return self.fastest(problem)[1]
+
+    def fastest(self, problem: Product) -> tuple[float, Config]:
+        """The best candidate after its time in µs, by a fit to an H200's from a cold cache."""
         every = (
-            (speed, each)
+            (self._microseconds(problem, each, speed), each)
             for speed, config in self.preferred(problem)
             for each in self.with_splits(problem, config)
         )
-        return min(every, key=cost)[1]
+        return min(every, key=itemgetter(0))
+
+    def _microseconds(self, problem: Product, config: Config, speed: float) -> float:
+        """A block waits for each slice, unless the others on its multiprocessor fill that time."""
+        tiling = self.tiling(problem, config)
+        turns, depth = (
+            ceil_div(tiling.count, problem.multiprocessors),
+            tiling.split_depth + tiling.depth,
+        )
+        by_shared = problem.card.resident_blocks(self._shared_bytes(problem, config))
+        resident = max(min(self.resident_blocks(problem, config), by_shared), 1)
+        waiting = ceil_div(turns, resident) * depth / tiling.depth * self.slice_us
+        adding = turns * tiling.rows * tiling.columns * depth / (speed * self.terms_per_us(problem))
+        merging = 1.7 * (1 + tiling.splits * math.prod(problem.sizes[:3]) / 1e6)
+        return _LAUNCH_US + math.hypot(waiting, adding) + merging * (tiling.splits > 1)
 
     def suits(self, problem: Product) -> bool:
         return is_worth_a_tile(problem)
@@ -144,13 +162,19 @@ class InRegisters(_Staged):
 
     def preferred(self, problem: Product) -> Sequence[tuple[float, Config]]:
         return [
-            (1.07 if problem.ring.state_bytes == 4 else 0.5, _config(128, 128, 16, 8, 8)),
+            (1.01 if problem.ring.state_bytes == 4 else 0.5, _config(128, 128, 16, 8, 8)),
             (1.0, _config(128, 128, 8, 8, 8)),
-            (0.97, _config(64, 128, 16, 8, 8)),
-            (0.75, _config(64, 64, 16, 4, 8)),
-            (0.6, _config(64, 64, 8, 4, 4)),
-            (0.4, _config(32, 32, 8, 4, 4)),
+            (0.91, _config(64, 128, 16, 8, 8)),
+            (0.78, _config(64, 64, 16, 4, 8)),
+            (0.7, _config(32, 128, 16, 4, 8)),
+            (0.66, _config(32, 64, 16, 4, 4)),
+            (0.7, _config(64, 64, 8, 4, 4)),
+            (0.6, _config(32, 32, 8, 4, 4)),
         ]
+
+    def terms_per_us(self, problem: Product) -> float:
+        steps = 1 if problem.is_arithmetic else 20 if problem.ring.takes_powers else 2
+        return 7.6e5 / problem.ring.state_bytes / steps
 
     def shelf_bytes(self, problem: Product, rows: int, depth: int, by_depth: bool) -> int:
         return depth * (rows * problem.ring.value.itemsize + 16)
@@ -191,13 +215,17 @@ class ByMma(_ByWarps):
 
     def preferred(self, problem: Product) -> Sequence[tuple[float, Config]]:
         depth = 64 // self._shelved(problem).itemsize
+        is_half = problem.operands[0].dtype.itemsize == 2
         return [
             (1.1 if problem.border else 0.9, _config(128, 128, depth, 64, 64)),
             (1.0, _config(128, 128, depth, 64, 32)),
-            (0.8, _config(64, 128, depth, 32, 32)),
-            (0.8, _config(128, 64, depth, 32, 32)),
-            (0.6, _config(64, 64, 2 * depth, 32, 32)),
+            (0.83, _config(64, 128, depth, 32, 32)),
+            (0.88, _config(128, 64, depth, 32, 32)),
+            (0.95 if is_half and not problem.border else 0.6, _config(64, 64, 2 * depth, 32, 32)),
         ]
+
+    def terms_per_us(self, problem: Product) -> float:
+        return 1.2e6 / self._shelved(problem).itemsize
 
     def shelf_bytes(self, problem: Product, rows: int, depth: int, by_depth: bool) -> int:
         itemsize = self._shelved(problem).itemsize
@@ -211,12 +239,12 @@ class ByMma(_ByWarps):
 
 class ByDmma(_ByWarps):
     name = "dmma"
-    kernel = "product_by_dmma"
+    kernel, slice_us = "product_by_dmma", 0.22
     source = Path(__file__).with_name("dmma.cu")
     space = {
         "rows": (32, 64),
         "columns": (32, 64, 128),
-        "depth": (16,),
+        "depth": (8, 16),
         "height": (16, 32),
         "width": (16, 32),
         "stages": (3, 4),
@@ -229,7 +257,8 @@ class ByDmma(_ByWarps):
         return is_wide and is_plain and problem.ring.state_bytes >= 8 and super().takes(problem)
 
     def suits(self, problem: Product) -> bool:
-        return problem.card.capability in _WITH_FAST_DOUBLES and super().suits(problem)
+        cards = _WITH_FAST_DOUBLES[: 2 if problem.ring.value is torch.complex64 else None]
+        return problem.card.capability in cards and super().suits(problem)
 
     def fits(self, problem: Product, config: Config) -> bool:
         return (
@@ -245,14 +274,19 @@ class ByDmma(_ByWarps):
         return min(by_registers, by_shared)
 
     def preferred(self, problem: Product) -> Sequence[tuple[float, Config]]:
+        """Complex terms are four times the work for their bytes, so small tiles lose nothing."""
+        tiles = (
+            [(1.0, 32, 32, 16, 16)]
+            if problem.ring.value.is_complex
+            else [(1.0, 64, 64, 32, 32), (0.87, 32, 64, 16, 32), (0.7, 32, 32, 16, 16)]
+        )
         return [
             (speed, {**_config(rows, columns, 16, height, width), "stages": 4})
-            for speed, rows, columns, height, width in (
-                (1.0, 64, 64, 32, 32),
-                (0.8, 32, 64, 16, 32),
-                (0.6, 32, 32, 16, 16),
-            )
+            for speed, rows, columns, height, width in tiles
         ]
+
+    def terms_per_us(self, problem: Product) -> float:
+        return 6e4 if problem.ring.value.is_complex else 2.2e5
 
     def shelf_bytes(self, problem: Product, rows: int, depth: int, by_depth: bool) -> int:
         itemsize = problem.ring.state_bytes
@@ -260,10 +294,8 @@ class ByDmma(_ByWarps):
 
     @staticmethod
     def _registers(problem: Product, config: Config) -> int:
-        """The totals, two steps' factors, and some for addresses."""
-        height, width, parts = config["height"], config["width"], 1 + problem.ring.value.is_complex
-        return int(
-            parts * height * width // 16
-            + (height + width) * problem.ring.state_bytes // 8
-            + 32 * parts
-        )
+        """The totals, two steps' factors, and some for addresses and widened parts."""
+        height, width, itemsize = config["height"], config["width"], problem.ring.state_bytes
+        parts = 1 + problem.ring.value.is_complex
+        held = parts * height * width // 16 + (height + width) * itemsize // 8
+        return int(held + 2 * parts * (8 + itemsize))

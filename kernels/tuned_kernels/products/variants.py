@@ -84,9 +84,11 @@ class ByVendor(Vendor[Product]):
         return problem.has_vendor
 
     def suits(self, problem: Product) -> bool:
-        backend = problem.backend
-        by_tma = (x for x in (WGMMA, PADDED) if x.runs_on(backend) and x.takes(problem))
-        return not problem.beats_vendor(by_tma=any(each.suits(problem) for each in by_tma))
+        def suits(name: str) -> bool:
+            rival = next(each for each in (*MATMUL_VARIANTS, GATHERED) if each.name == name)
+            return rival.runs_on(problem.backend) and rival.takes(problem) and rival.suits(problem)
+
+        return not problem.beats_vendor(suits)
 
     def delegate(self, problem: Product) -> Delegate | None:
         return problem.vendor
@@ -114,9 +116,9 @@ class Direct(Variant[Product]):
 GEMV, WGMMA, MMA, REGISTERS = WithVector(), ByWgmma(), ByMma(), InRegisters()
 PADDED, VENDOR, DIRECTLY = Padded(), ByVendor(), Direct()
 FEW_ROWS, GATHERED = FewRows(), Gathered()
-ARITHMETIC_VARIANTS = (GEMV, FEW_ROWS, WGMMA, PADDED, MMA, REGISTERS, VENDOR, DIRECTLY)
-MATMUL_VARIANTS = (GEMV, FEW_ROWS, WGMMA, PADDED, MMA, ByDmma(), REGISTERS, VENDOR, DIRECTLY)
 GENERAL_VARIANTS = (PADDED, MMA, REGISTERS, VENDOR, DIRECTLY)
+ARITHMETIC_VARIANTS = (FEW_ROWS, GEMV, WGMMA, *GENERAL_VARIANTS)
+MATMUL_VARIANTS = (FEW_ROWS, GEMV, WGMMA, PADDED, MMA, ByDmma(), REGISTERS, VENDOR, DIRECTLY)
 
 
 def built_from(name: str, *variants: Variant[Product]) -> list[Variant[Product]]:

@@ -24,11 +24,9 @@ struct Pipeline {
   u32 memory;  // The stages, the staging buffers, and then the barriers.
   u32 stage = 0, phase = 0;
 
-  INLINE void init() const {
-    for (u32 each = 0; each < STAGES; ++each) {
-      full(each).init(1 + GATHERS * WARPGROUP);
-      empty(each).init((ALTERNATE ? 4 : 8) * BLOCKS);
-    }
+  INLINE void init(u32 each) const {
+    full(each).init(1 + GATHERS * WARPGROUP);
+    empty(each).init((ALTERNATE ? 4 : 8) * BLOCKS);
   }
 
   INLINE u32 staging(u32 warp) const {
@@ -157,11 +155,11 @@ __global__ void __launch_bounds__(3 * WARPGROUP, 1)
     return tile;
   };
   if (threadIdx.x == 0) {
-    if constexpr (is_mapped<A>) a.whole.prefetch();
-    if constexpr (is_mapped<B>) b.whole.prefetch();
+    if constexpr (is_mapped<A>) a.prefetch(sizes.m % Pipe::ROWS && Mma::A_BY_DEPTH);
+    if constexpr (is_mapped<B>) b.prefetch(sizes.n % (Pipe::COLUMNS / BLOCKS) && Mma::B_BY_DEPTH);
     if constexpr (is_given<Out>) out.prefetch();
-    pipe.init();
   }
+  if (threadIdx.x - WARP < STAGES) pipe.init(threadIdx.x - WARP);
   meet<BLOCKS>();
   take_turn();
 

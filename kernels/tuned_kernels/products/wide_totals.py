@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
@@ -26,10 +26,10 @@ from tuned_kernels.runtime.public import operation
 
 
 class _IntoTotal(Product):
-    def beats_vendor(self, *, by_tma: bool) -> bool:
+    def beats_vendor(self, suits: Callable[[str], bool]) -> bool:
         """cuBLAS is the faster at reading the total, unless the halves' rows are unaligned."""
         is_aligned = all(each.alignment(each.is_by_column) >= 8 for each in self.sides)
-        return self.is_tiny if is_aligned else super().beats_vendor(by_tma=by_tma)
+        return self.is_tiny if is_aligned else super().beats_vendor(suits)
 
 
 class _AddProduct(Op[Product]):

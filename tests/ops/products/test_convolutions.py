@@ -11,6 +11,7 @@ from test_products import counts, needs_hopper, sample_of
 from variants import results_under, under_every_variant
 
 import tuned_kernels as kernels
+from tuned_kernels.products.convolution_gradients import conv2d_weight
 from tuned_kernels.products.filtering import Sweep
 from tuned_kernels.products.raster import Raster
 from tuned_kernels.runtime.backends.cuda import nvrtc
@@ -72,6 +73,30 @@ def test_small_planes_pass_through_shared_memory(image, stride, device):
 )
 def test_halo_across_its_space(dtype, image, weight, options, memory_format):
     check_exactly(sample_of("halo", 4), "cuda", dtype, memory_format, image, weight, *options)
+
+
+@pytest.mark.gpu
+@needs_hopper
+@pytest.mark.parametrize(
+    ("image", "weight", "options"),
+    [
+        ((40, 136, 30, 29), (200, 136, 3, 3), (1, 1)),
+        ((3, 72, 33, 47), (48, 24, 5, 2), ((3, 2), (3, 0), (1, 2), 3)),
+    ],
+    ids=["several tiles a block", "groups"],
+)
+def test_gathered_across_its_space(image, weight, options):
+    def last(shape):
+        return counts("cuda", torch.float16, *shape).contiguous(memory_format=torch.channels_last)
+
+    x, w, choices = last(image), last(weight), sample_of("gathered", 6)
+    expected = F.conv2d(x.double(), w.double(), None, *options)
+    for label, got in results_under(choices, kernels.conv2d, x, w, None, *options).items():
+        assert torch.equal(got, expected.half()), label
+    grad = last(expected.shape)
+    expected = torch.nn.grad.conv2d_weight(x.double(), weight, grad.double(), *options)
+    for label, got in results_under(choices, conv2d_weight, x, weight, grad, *options).items():
+        assert torch.equal(got, expected.half()), label
 
 
 def test_the_widest_halo_tiles_fit_in_the_registers(monkeypatch):

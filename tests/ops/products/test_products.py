@@ -112,6 +112,26 @@ def test_wgmma_adds_a_matrix_in_place():
     assert torch.equal(kernels.addmm(total, a, b, beta=2, out=total), expected)
 
 
+@pytest.mark.gpu
+@needs_hopper
+@pytest.mark.parametrize("n", [2121, 2122])
+def test_wgmma_writes_rows_that_tma_cannot(n):
+    x, weight, (bias,) = (
+        counts("cuda", torch.float16, *s) for s in ((1416, 136), (n, 136), (1, n))
+    )
+    for label, got in results_under(sample_of("wgmma", 6), kernels.linear, x, weight, bias).items():
+        assert torch.equal(got, exactly(x, weight.T) + bias), label
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("m", "k"), [(1, 1031), (13, 1028), (16, 4104), (41, 522)])
+def test_few_rows_across_its_space(m, k):
+    """The depths have each alignment."""
+    x, weight = counts("cuda", torch.float16, 3, m, k), counts("cuda", torch.float16, 3, 203, k)
+    for label, got in results_under(sample_of("few_rows", 6), kernels.bmm, x, weight.mT).items():
+        assert torch.equal(got, exactly(x, weight.mT)), label
+
+
 def test_the_fused_gelu_is_as_good_as_its_rounding(device):
     x = torch.arange(2**16, device=device).short().view(torch.float16)[:, None]
     got, expected = kernels.linear_act(x, x.new_ones(1, 1)), F.gelu(x.double())
@@ -407,6 +427,8 @@ def test_the_vendor_is_a_candidate_even_where_it_is_no_default(device, monkeypat
         ("linear", [(2048, 3420), (1280, 3420)], torch.bfloat16, "padded"),
         ("linear", [(2048, 768), (30522, 768)], torch.bfloat16, "wgmma"),
         ("bmm", [(33, 197, 197), (33, 197, 32)], torch.bfloat16, "mma"),
+        ("linear", [(6, 3420), (4096, 3420), (4096,)], torch.bfloat16, "few_rows"),
+        ("mm", [(2000, 2000)] * 2, torch.complex64, "dmma"),
         ("mm", [(64, 64)] * 2, torch.float32, "registers"),
         ("conv2d", [(8, 64, 28, 28), (64, 64, 3, 3)], torch.bfloat16, "halo"),
         ("conv2d", [(8, 64, 28, 28), (256, 64, 1, 1)], torch.bfloat16, "vendor"),
@@ -456,6 +478,30 @@ def test_the_vendor_is_not_offered_an_addmm_that_it_would_round_twice(device, mo
     assert not is_offered(a, a)
     assert not is_offered(a[:, 0], a)
     assert not is_offered(a[0], a, alpha=2)
+
+
+@pytest.mark.parametrize(
+    ("m", "k", "n", "is_offered"),
+    [(6, 64, 64, True), (6, 60, 64, False), (6, 64, 60, False), (64, 64, 1, False)],
+)
+def test_the_vendor_adds_a_bias_only_to_aligned_matrices(m, k, n, is_offered, monkeypatch):
+    """To any other product of halves, cuBLAS adds it after rounding."""
+    monkeypatch.setattr(VENDOR, "runs_on", lambda backend: True)
+    x, weight, bias = (torch.empty(each, dtype=torch.bfloat16) for each in ((m, k), (n, k), n))
+    for call in (
+        capture(kernels.linear, x, weight, bias),
+        capture(kernels.addmm, bias, x, weight.T),
+    ):
+        assert ("vendor" in call.variants) == is_offered
+    assert "vendor" in capture(kernels.linear, x, weight).variants
+    assert "vendor" in capture(kernels.linear, x.float(), weight.float(), bias.float()).variants
+
+
+@pytest.mark.parametrize("op", ["matmul", "linear", "conv2d"])
+def test_a_stored_win_of_the_vendor_retires_with_any_rival(op):
+    assert {each.source for each in OPS[op].variants.values() if each is not VENDOR} <= {
+        *VENDOR.sources
+    }
 
 
 def test_a_thousand_lengths_need_few_kernels():
