@@ -29,6 +29,7 @@ _USUAL_TILE_KIB = 64
 # Fewer points take microseconds under any kernel, and are not worth compiling one for each length.
 _FEWEST_UNROLLED = 1 << 16
 _SHORTEST_UNROLLED = 64
+_LONGEST_STAGED = 4096  # Beyond it `staged` falls far behind, and smooth lengths are scarce.
 # Between so many points, cuFFT is often the faster.
 _FEWEST_BY_VENDOR, _MOST_BY_VENDOR = 1 << 12, 1 << 22
 
@@ -104,7 +105,8 @@ class Unrolled(_InSteps):
     overlaps_filter = True
 
     def suits(self, problem: FourierProblem) -> bool:
-        return _has_common_kernels(problem) or problem.points >= _FEWEST_UNROLLED
+        is_long = max(problem.lengths.values()) > _LONGEST_STAGED
+        return is_long or _has_common_kernels(problem) or problem.points >= _FEWEST_UNROLLED
 
     def allows(self, problem: FourierProblem, config: Config) -> bool:
         """A butterfly must fit in the registers. Only steps across rows have tiles to size."""
