@@ -22,7 +22,14 @@ from tuned_kernels.runtime.arguments import (
     slot_value,
     u64,
 )
-from tuned_kernels.runtime.layout import Dim, ceil_div, make_dims, power_of_two, round_up
+from tuned_kernels.runtime.layout import (
+    Dim,
+    ceil_div,
+    make_dims,
+    power_of_two,
+    power_of_two_within,
+    round_up,
+)
 from tuned_kernels.runtime.operands import TensorInfo
 from tuned_kernels.runtime.rows import Rows
 from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
@@ -31,7 +38,8 @@ from tuning_db.rows import Setting
 
 CHANNELS = Path(__file__).with_name("channels.cu")
 _THREADS = 256  # `SWEEP_THREADS`.
-_LEAST_PACKS = 4  # For a thread, so that its fixed costs are shared.
+# For a thread, so that its fixed costs are shared; and for one of so many that they fill the GPU.
+_LEAST_PACKS, _AMPLE_PACKS = 4, 16
 _WIDEST_PACK = 8  # The statistics of 16 planes of float8 would not fit in the registers.
 _WIDEST_SPREAD = 16  # The packs across the planes that one block takes.
 _PLANE_FIELDS = 6  # Of a `Plane`.
@@ -119,6 +127,7 @@ class PlanesProblem(Problem):
     def team(self, blocks_per_multiprocessor: int) -> Team:
         count = self.rows.count // self.planes_in_a_pack
         width = self.rows.width * self.planes_in_a_pack // self.pack
+        packs = _LEAST_PACKS
         if self.rows.is_outer:
             neighbours = self.input.shape[1] // self.pack
             wanted = max(power_of_two(neighbours), _THREADS // power_of_two(width))
@@ -127,10 +136,12 @@ class PlanesProblem(Problem):
                 spread //= 2  # Over a quarter of the threads would have no plane.
             team = Team(_THREADS // spread, spread)
         else:
-            lanes = power_of_two(max(ceil_div(width, _LEAST_PACKS), min(width, 8)))
+            even_share = count * width // (2 * _THREADS * self.multiprocessors)
+            packs = power_of_two_within(min(max(even_share, packs), _AMPLE_PACKS))
+            lanes = power_of_two(max(ceil_div(width, packs), min(width, 8)))
             team = Team(min(lanes, _THREADS), threads=_THREADS)
         filling = blocks_per_multiprocessor * self.multiprocessors // max(team.grid(count), 1)
-        useful = ceil_div(width, team.lanes * _LEAST_PACKS)
+        useful = ceil_div(width, team.lanes * packs)
         return replace(team, blocks=max(min(filling, useful), 1))
 
     def _grouping(self, team: Team) -> Argument:
