@@ -306,3 +306,14 @@ def test_one_gpu_has_many_names():
     assert not answers_to("NVIDIA H100 NVL", "h100-pcie")
     assert not answers_to("NVIDIA A100-SXM4-80GB", "a10")
     assert not answers_to("NVIDIA GH200 480GB", "h200")
+
+
+def test_a_short_search_leaves_out_a_portable_variant_that_is_not_in_use():
+    fast, portable = Choice("fast", {}), Choice("portable", {})
+    info, hashes = KeyInfo(some_row().key, H100, "", is_tuned=False), {"fast": "", "portable": ""}
+
+    def limit(incumbent, **how):
+        space = Space(info, {fast: [], portable: []}, [fast, portable], incumbent, hashes, "")
+        return KeyTuning(None, Entry("relu", {}), space, **how).search.limit
+
+    assert [limit(fast), limit(fast, is_short=True), limit(portable, is_short=True)] == [2, 1, 2]

@@ -60,7 +60,10 @@ class Result:
 
 
 class KeyTuning:
-    """`trials` starts with the `earlier` ones, which guide the search but never decide it."""
+    """`trials` starts with the `earlier` ones, which guide the search but never decide it.
+
+    If time `is_short`, seconds count for more than the number of trials.
+    """
 
     def __init__(
         self,
@@ -68,10 +71,16 @@ class KeyTuning:
         entry: Entry,
         space: Space,
         earlier: Mapping[Choice, Trial] | None = None,
+        *,
+        is_short: bool = False,
     ) -> None:
         self._client, self._entry, self._space = client, entry, space
         self.trials = dict(earlier or {})
-        self.search = Search(list(space.kernels), space.first)
+        choices = _promising(space) if is_short else list(space.kernels)
+        self.search = Search(choices, space.first)
+        # Where every configuration will be tried, an earlier result would change no suggestion.
+        is_wide = is_short or self.search.is_exhaustive
+        self._lookahead = max(LOOKAHEAD, core_count() - 1) if is_wide else LOOKAHEAD
         self.result = Result(entry, space.info.key.op)
         self.was_cut_short = False
         self._times: dict[Choice, float] = {}
@@ -82,6 +91,8 @@ class KeyTuning:
         # Widest first. A narrower one counts only if every candidate fails the wider.
         of_launcher = [EVERY_CALL, lent, lent._replace(sizes=key.sizes)]
         self._scopes = of_launcher if self._is_launcher else [lent]
+        # A launcher compiles inside its cases, which would keep every timing waiting for the GPU.
+        self._checks_leader = not (is_short or self._is_launcher)
         # Our winner's row is lent only once this check, of its sibling ops, has passed too.
         self.lending: Check | None = None
         self._unconfirmed = {
@@ -96,19 +107,15 @@ class KeyTuning:
             if time_us is not None:
                 self._times[choice] = time_us
 
-    def search_until(
-        self, deadline: float, on_trial: Callable[[int, int], None], *, checks_leader: bool = True
-    ) -> None:
+    def search_until(self, deadline: float, on_trial: Callable[[int, int], None]) -> None:
         """Neither the first trial nor the time that crashes and hangs cost is held against it."""
         started = time.monotonic()
         self._try_next()
-        # A launcher compiles inside its cases, which would keep every timing waiting for the GPU.
-        checks_leader &= not self._is_launcher
         deadline, lost = deadline + time.monotonic() - started, self._client.lost_seconds
         while self._try_next():
             counted = self.result.trials.total() - self.result.trials["declined"]
             on_trial(counted, self.search.limit)
-            if checks_leader and self._times and 2 * counted > self.search.limit:
+            if self._checks_leader and self._times and 2 * counted > self.search.limit:
                 leader = self._candidate(min(self._times, key=self._handicapped), self._scopes[0])
                 self._client.checker.start(leader, Urgency.LEADING)
             is_late = time.monotonic() > deadline + self._client.lost_seconds - lost
@@ -227,9 +234,9 @@ class KeyTuning:
     def _try_next(self) -> bool:
         # A search in which nothing has passed yet goes on to the end of the space.
         is_desperate = not self._times and not self._pending
-        # Where every configuration will be tried, an earlier result would change no suggestion.
-        ahead = max(LOOKAHEAD, core_count() - 1) if self.search.is_exhaustive else LOOKAHEAD
-        while len(self._pending) < ahead and (choice := self.search.ask(past_limit=is_desperate)):
+        while len(self._pending) < self._lookahead and (
+            choice := self.search.ask(past_limit=is_desperate)
+        ):
             compiling = self._client.compile(self._space.kernels[choice])
             if self._is_launcher:
                 self._client.compile_launches([self._entry], self._forced(choice))
@@ -306,6 +313,13 @@ class KeyTuning:
             call=self._entry.to_json(),
             tuned_at=rows.now(),
         )
+
+
+def _promising(space: Space) -> list[Choice]:
+    """Without a portable variant that dispatch passes over, one run of which can take seconds."""
+    *_, portable = space.source_hashes
+    is_used = portable in (space.first[0].variant, space.incumbent.variant)
+    return [each for each in space.kernels if is_used or each.variant != portable]
 
 
 def _as_stored(time_us: float) -> float:

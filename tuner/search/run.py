@@ -29,7 +29,7 @@ _POLL_SECONDS = 0.5
 _PLANNING_SHARE = 0.12
 _SURVEY_SHARE = 0.15
 # When time is short, this share of it goes on searches before any of their winners is checked.
-_SEARCH_SHARE = 0.5
+_SEARCH_SHARE = 0.4
 
 
 class Run:
@@ -168,7 +168,9 @@ class Run:
     def _search(
         self, entry: Entry, space: Space, lease: Lease, seconds: float, is_short: bool
     ) -> Undecided:
-        tuning = KeyTuning(self._client, entry, space, self._kept.reusable(space))
+        tuning = KeyTuning(
+            self._client, entry, space, self._kept.reusable(space), is_short=is_short
+        )
         save = partial(self._kept.save_unfinished, (entry, space, tuning.trials))
 
         def on_trial(trial: int, trials: int) -> None:
@@ -177,8 +179,9 @@ class Run:
                 save()
                 self._finisher.save_trials()
 
+        longest = FULL_SEARCH_SECONDS if is_short else seconds
         try:
-            tuning.search_until(time.monotonic() + seconds, on_trial, checks_leader=not is_short)
+            tuning.search_until(time.monotonic() + min(seconds, longest), on_trial)
             tuning.run_final()
         except OutOfTime:
             save()
