@@ -18,6 +18,8 @@ from tuned_kernels import _torch_compat as compat
 GUARD_BYTES = 16 << 10
 
 _MAP_NORESERVE = 0x4000
+# Many large tensors would grow the heap beyond the machine's memory, and then no fork succeeds.
+_MAPPED_BYTES = 1 << 20
 
 
 def shares_storage(first: Tensor, second: Tensor) -> bool:
@@ -140,7 +142,11 @@ def unfilled(recipe: Recipe, device: torch.device) -> Tensor:
     device = torch.device("cpu") if recipe.on_host else device
     if is_far(recipe) and device.type == "cpu":
         return _transformed(_far_tensor(recipe, device), recipe)
-    memory = torch.empty(recipe.extent, dtype=recipe.dtype, device=device)
+    size = recipe.extent * recipe.dtype.itemsize
+    if device.type == "cpu" and size >= _MAPPED_BYTES:
+        memory = _unreserved(size).view(recipe.dtype)
+    else:
+        memory = torch.empty(recipe.extent, dtype=recipe.dtype, device=device)
     return _transformed(memory.as_strided(recipe.shape, recipe.strides, recipe.offset), recipe)
 
 
@@ -150,12 +156,16 @@ def _transformed(tensor: Tensor, recipe: Recipe) -> Tensor:
     return tensor.conj() if tensor.is_complex() else compat.neg_view(tensor)
 
 
+def _unreserved(size: int) -> Tensor:
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+    return torch.frombuffer(mmap.mmap(-1, size, flags), dtype=torch.uint8)
+
+
 def _far_tensor(recipe: Recipe, device: torch.device) -> Tensor:
     """As much memory lies before the tensor as in it, so a wrapped offset reads and is wrong."""
     size = -(-recipe.extent * recipe.dtype.itemsize // GUARD_BYTES) * GUARD_BYTES
     if device.type == "cpu":
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
-        buffer = torch.frombuffer(mmap.mmap(-1, 2 * size + GUARD_BYTES, flags), dtype=torch.uint8)
+        buffer = _unreserved(2 * size + GUARD_BYTES)
     else:
         buffer = torch.empty(2 * size + GUARD_BYTES, dtype=torch.uint8, device=device)
     tensor = torch.empty(0, dtype=recipe.dtype, device=device)
