@@ -98,7 +98,9 @@ def wav2vec2():
     drops = "hidden", "activation", "attention", "final"
     steady = {f"{each}_dropout": 0.0 for each in drops} | {"layerdrop": 0.0, "mask_time_prob": 0.0}
     tiny = TINY | {"num_attention_heads": 2, "conv_dim": [8] * 7}
-    config = transformers.Wav2Vec2Config(**steady, **{} if ON_GPU else tiny)
+    config = transformers.Wav2Vec2Config(
+        ctc_loss_reduction="mean", **steady, **{} if ON_GPU else tiny
+    )
     sound = torch.randn((32, 160_000) if ON_GPU else (2, 2000))
     letters = torch.randint(1, config.vocab_size, (len(sound), 100 if ON_GPU else 2))
     return transformers.Wav2Vec2ForCTC(config), under_autocast(input_values=sound, labels=letters)
