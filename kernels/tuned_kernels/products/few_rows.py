@@ -46,7 +46,7 @@ class FewRows(Variant[Product]):
             return m <= (48 if run > 1 else 16)
         if m == 1:
             return is_full or k < 2048
-        return m <= 8 or (m <= 16 and batch * n * k <= 1 << 22)
+        return m <= 8 or (m <= 16 and (k < 1024 or batch * n * k <= 1 << 22))
 
     def allows(self, problem: Product, config: Config) -> bool:
         rows, columns = _rows(problem), config["columns"]
@@ -61,7 +61,7 @@ class FewRows(Variant[Product]):
         columns = 32 if is_wide else 16
         blocks = batch * n / columns / problem.multiprocessors
         is_light = _run(problem) == 8 and m <= 16
-        warps = 16 if blocks <= (1 if is_light else 2) and k >= 768 else 8 if blocks <= 3 else 4
+        warps = 16 if blocks <= (1 if is_light else 2) and k >= 1024 else 8 if blocks <= 3 else 4
         unroll = 4 if is_light and warps > 4 and k >= 6 * _STEP * warps else 2
         return {"columns": columns, "warps": warps, "unroll": unroll}
 

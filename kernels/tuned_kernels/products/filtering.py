@@ -78,7 +78,10 @@ class Convolution(Product):
         if suits("gathered") and self.image.strides[1] == 1:
             return min(self.weight.shape[:2]) >= 64
         is_first = self.image.strides[3] == 1 and self.image.strides[1] > 1
-        is_reused = self.taps > 1 and (self.y.input == 1 or max(self.x.stride, self.y.stride) <= 2)
+        # `halo` never splits the depth, so a stride must leave it enough tiles.
+        most_stride = 2 if self.result.numel >= 1 << 20 else 1
+        is_dense = self.y.input == 1 or max(self.x.stride, self.y.stride) <= most_stride
+        is_reused = self.taps > 1 and is_dense
         return self.card.has_wgmma and self.suits_tensor_cores and is_first and is_reused
 
     def features(self) -> Features:

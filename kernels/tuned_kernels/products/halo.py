@@ -11,6 +11,7 @@ from pathlib import Path
 from tuned_kernels.products.filtering import Convolution
 from tuned_kernels.products.instructions import wgmma
 from tuned_kernels.products.raster import Raster
+from tuned_kernels.products.variants import PADDED
 from tuned_kernels.runtime.arguments import ABSENT, Argument, Indexer, compound, pointer, u32
 from tuned_kernels.runtime.cards import Card
 from tuned_kernels.runtime.layout import ceil_div, power_of_two, round_up
@@ -112,6 +113,9 @@ class WithHalo(Variant[Convolution]):
 
     def suits(self, problem: Convolution) -> bool:
         """A step takes 32 bytes of channels, however few there are. Much reuse makes up for it."""
+        is_plain = problem.taps == problem.groups == 1 and problem.weight.dtype.itemsize == 2
+        if is_plain and PADDED.takes(problem) and PADDED.suits(problem):
+            return False
         is_reused = problem.taps >= 9 * problem.x.stride * problem.y.stride
         is_deep = problem.weight.shape[1] * problem.weight.dtype.itemsize >= 16
         return is_deep or (is_reused and problem.group_filters >= 64)

@@ -50,46 +50,53 @@ class Rates(NamedTuple):
     Those of a slice or a tile are for one of 128 × 256, or else for 256 lines of 128 bytes.
     """
 
-    launch: float = 5.65
-    cluster: float = 0.578
+    launch: float = 5.77
+    cluster: float = 0.58
     multiply: float = 0.534
-    multiply_float8: float = 0.661
-    read_shared: float = 0.0861
-    issue: float = 0.046
-    issue_alone: float = 0.0531
-    load: float = 0.0214
-    load_among_all: float = 0.143
-    multicast: float = 0.311
-    straddle: float = 2.76
-    gather: float = 0.372
+    multiply_float8: float = 0.639
+    read_shared: float = 0.115  # A slice's way from shared memory to the tensor cores.
+    issue: float = 0.044
+    issue_alone: float = 0.0518  # Where no other warpgroup fills the gaps.
+    load: float = 0.0296
+    load_among_all: float = 0.151  # What is added when every multiprocessor loads.
+    multicast: float = 0.393  # The share of a line's time that another block's copy takes.
+    straddle: float = 2.3  # The weight of a second line of L2 for one line of a box.
+    gather: float = 0.309
+    gather_b: float = 0.476
     gather_start: float = 0.124
-    finish: float = 1.41
-    finish_alternating: float = 1.29
-    store_partials: float = 1.3
+    finish: float = 1.56
+    finish_alternating: float = 1.79
+    store_partials: float = 0.999
     stream_megabyte: float = 0.246
-    merge: float = 1.63
-    merge_million: float = 1.72
-    merge_split: float = 0.0916
-    sharpness: float = 3.36
-    overlap: float = 6.3
+    merge: float = 1.77
+    merge_million: float = 1.83  # For a million partial totals.
+    merge_split: float = 0.0792
+    sharpness: float = 3.67  # The powers for `_slowest`: within a slice, and over the whole.
+    overlap: float = 5.9
 
 
-def microseconds(work: Work, cut: Cut, rates: Rates = Rates()) -> float:  # noqa: B008
+_H200 = Rates()
+
+
+def microseconds(work: Work, cut: Cut, rates: Rates = _H200) -> float:
     """A slice waits for the tensor cores or for its loads, and the whole for those or memory."""
     (batch, m, n, k), (slabs, columns, alternate, cluster, splits) = work.sizes, cut
     rows = SLAB * slabs * (1 if alternate else 2)
     tiles = batch * cluster * ceil_div(m, rows * cluster) * ceil_div(n, columns) * splits
     turns, area = ceil_div(tiles, work.multiprocessors), rows * columns / (128 * 256)
 
+    waits = slabs if work.itemsize == 1 else 1
     multiplying = (rates.multiply if work.itemsize > 1 else rates.multiply_float8) * area
-    multiplying += rates.issue_alone if alternate else rates.issue
+    multiplying += (rates.issue_alone if alternate else rates.issue) * waits
     reading = rates.read_shared * rows * (SLAB + columns) / (SLAB * 256)
     a, b = (1 + rates.straddle * (each - 1) for each in work.lines)
     lines = a * min(rows, m) + b * min(columns, n) * (1 + rates.multicast * (cluster - 1)) / cluster
     crowding = tiles / turns / work.multiprocessors
     loading = lines / 256 * (rates.load + rates.load_among_all * crowding)
-    gathered = rows * work.gathers[0] + columns * work.gathers[1]
-    gathering = rates.gather * gathered / 256 + rates.gather_start * sum(work.gathers)
+    gathered = rates.gather * rows, rates.gather_b * round_up(columns, SLAB)
+    gathering = sum(
+        x / 256 + rates.gather_start for x in itertools.compress(gathered, work.gathers)
+    )
     slices = ceil_div(k * work.itemsize, LINE_BYTES * splits)
     tile = slices * _slowest(rates.sharpness, multiplying, reading, loading, gathering)
 

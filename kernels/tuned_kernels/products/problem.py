@@ -213,7 +213,8 @@ class Product(Problem):
             alignment = min(each.alignment(each.is_by_column) for each in (a, b, self.out))
             return m > 1 and alignment < (8 if suits("wgmma") or suits("padded") else 2)
         if self.ring.value is torch.complex64:
-            return min(m, n, k) >= 256 and not self.vendor_has_tf32 and suits("dmma")
+            is_broad = min(m, n, k) >= 256 and k <= 4 * min(m, n)
+            return is_broad and not self.vendor_has_tf32 and suits("dmma")
         return self.ring.value is torch.float32 and batch > 1 and max(m, n, k) <= 64
 
     @property
