@@ -36,8 +36,9 @@ def test_tensor_maps_reach_the_offsets_that_the_cubin_records(monkeypatch):
     a, b, multiply = half_product()
     result = multiply()
     (launched,) = fake.launched
-    assert binaries.parameters(launched.image, launched.symbol)[0] == (48, 128)
-    assert launched.parameters[:3] == [tensor_map_of(each.data_ptr()) for each in (a, b, result)]
+    assert binaries.parameters(launched.image, launched.symbol)[0] == (48, 256)
+    maps = [each[:128] for each in launched.parameters[:3]]  # An operand begins with its map.
+    assert maps == [tensor_map_of(each.data_ptr()) for each in (a, b, result)]
     assert launched.parameters[-1] == bytes(8)  # Neither operand has a batch.
     assert struct.unpack("4I", launched.parameters[3]) == (1, 256, 256, 128)
     assert launched.attributes == {CLUSTER_DIMENSION: 2}
