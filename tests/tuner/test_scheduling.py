@@ -2,7 +2,7 @@
 
 import time
 from concurrent.futures import Future
-from contextlib import nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -10,8 +10,12 @@ import pytest
 import torch
 from stored import H100, some_row
 
+from conformance.engine.worker import Worker
+from tuned_kernels.runtime.backends.building import core_count
+from tuned_kernels.runtime.backends.cuda import nvrtc
 from tuned_kernels.runtime.variant import Choice
 from tuner.measure import clock as clocks
+from tuner.measure.client import WorkerClient
 from tuner.measure.clock import Clock, OutOfTime
 from tuner.measure.worker import Final, KeyInfo, Measurement, Space, TimingWorker
 from tuner.search.leases import LocalLeases
@@ -176,3 +180,13 @@ def test_a_worker_times_a_call_as_it_is_dispatched():
     assert timer.glance(call).time_us > 0
     (space,) = timer.open(call)
     assert timer.first_kernels(call, 1) == [space.kernels[space.incumbent]]
+
+
+def test_a_batch_of_compiles_ends_with_the_budget(monkeypatch):
+    clock, built = Clock.for_budget(time.monotonic(), 100), []
+    monkeypatch.setattr(nvrtc, "build", lambda kernels, _: (built.extend(kernels), clock.stop()))
+    with closing(Worker("json")) as worker:
+        client = WorkerClient(worker, None, torch.device("cpu"), clock, timeout=1)
+        with closing(client):
+            client._build(range(1000), "sm_90")
+    assert 1 <= len(built) <= core_count()

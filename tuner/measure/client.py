@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -44,6 +45,7 @@ class WorkerClient:
         self._worker, self._clock, self._timeout = Worker(worker), clock, timeout
         # Compiling here keeps the worker's interpreter free while it times.
         self._compilers = ThreadPoolExecutor(max(core_count() - 1, 1))
+        self._cores = threading.Semaphore(core_count())
         self._opened: Entry | None = None
         self._gpu = GpuLock()
         # The checkers share the cores, where torch's spinning threads would hold each other up.
@@ -59,8 +61,19 @@ class WorkerClient:
     def compile(self, kernels: Sequence[Kernel]) -> Future[None]:
         """Starts to fill the disk cache, where the worker will find the kernels."""
         if self.device.type == "cuda" and kernels:  # A user's launcher needs no NVRTC.
-            return self._compilers.submit(nvrtc.build, kernels, requirements.target_of(self.device))
+            return self._compilers.submit(self._build, kernels, requirements.target_of(self.device))
         return self._compilers.submit(compiler.build, kernels)
+
+    def _build(self, kernels: Sequence[Kernel], target: str) -> None:
+        """A check's batch can take many seconds, and the run's end must not wait for it."""
+
+        def build(kernel: Kernel) -> None:
+            with self._cores:
+                if time.monotonic() < self._clock.cutoff:
+                    nvrtc.build([kernel], target)
+
+        with ThreadPoolExecutor(core_count()) as pool:
+            list(pool.map(build, dict.fromkeys(kernels)))
 
     def compile_ahead(self, entry: Entry, choices: int) -> list[Future[None]]:
         """Starts on the kernels of an entry's first so many choices."""
