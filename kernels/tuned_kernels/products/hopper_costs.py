@@ -118,6 +118,8 @@ def ranked(work: Work) -> list[tuple[float, Cut]]:
     """The likely cuts with their times, the fastest first. Some may not be legal."""
     (batch, m, n, k), cuts = work.sizes, []
     for slabs, columns, alternate in _TILES:
+        if work.itemsize == 1 and columns == 96:
+            continue  # No such tile has been measured.
         if work.itemsize == 1 and alternate and slabs * columns > 128:
             continue  # Float8 waits for each slice's sum, and no other warpgroup fills that time.
         tiles = batch * ceil_div(m, SLAB * slabs * (1 if alternate else 2)) * ceil_div(n, columns)
