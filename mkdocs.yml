@@ -73,4 +73,5 @@ nav:
       - internals/adding-an-operation.md
   - Results:
       - results/benchmarks.md
+      - results/models.md
       - results/public-kernels.md

@@ -20,19 +20,15 @@ _HEADLINES = {
     "linear + bias + gelu": "`linear_act`, bias and gelu",
     "inv 16×16": "`linalg.inv`, 65,536 of 16 × 16",
 }
-_STEPS = {
-    "training": "Llama training step",
-    "prefill": "Llama prefill",
-    "decode": "Llama decode step",
-    "convnext": "ConvNeXt-T forward",
-}
 _WAYS = {
-    "enable()": "`enable()`",
-    "enable(workload)": "`enable(workload=)`",
-    "fused": "fused ops",
-    "torch.compile": "`torch.compile`",
+    "patch": "`patch`",
+    "enable": "`enable()`",
+    "enable+workload": "`enable(workload=)`",
+    "compile": "`torch.compile`",
+    "patch+compile": "`patch`, compiled",
+    "liger": "Liger-Kernel",
 }
-_WORDS = ("step", "case", "call", "target", "variant")
+_WORDS = ("step", "case", "call", "target", "variant", "family")
 
 
 def _time(time_us: float | None, decimals: int = 1) -> str:
@@ -92,9 +88,24 @@ def _build_cells(row: Record, older: Record, narrowed: Record) -> Cells:
 
 
 def _step_cells(name: str, ways: Record) -> Cells:
-    eager_ms = ways["eager"]["ms"]
-    gains = {label: f"{eager_ms / ways[way]['ms']:.2f}" for way, label in _WAYS.items()}
-    return {"step": _STEPS[name], "eager ms": f"{eager_ms:.2f}", **gains}
+    def cell(way: str) -> str:
+        each = ways.get(way)
+        return f"{ways['eager']['ms'] / each['ms']:.2f}× ({each['gib']:.1f})" if each else ""
+
+    eager = "{ms:.1f} ({gib:.1f})".format(**ways["eager"])
+    return {"step": name, "eager ms": eager, **{label: cell(way) for way, label in _WAYS.items()}}
+
+
+def _family_cells(family: Record) -> Cells:
+    return {
+        "family": family["family"],
+        "calls": str(family["calls"]),
+        "× eager": f"{family['speedup']:.2f}",
+        "over 5% behind": str(family["over_5_percent_behind"]),
+        "over 15% behind": str(family["over_15_percent_behind"]),
+        "worst": f"{family['worst']:.2f}",
+        "by the vendor variant": str(family["by_vendor"]),
+    }
 
 
 def _cells(card: str, subject: str) -> list[Cells]:
@@ -102,6 +113,8 @@ def _cells(card: str, subject: str) -> list[Cells]:
         return list(map(_host_cells, records(card, "host")))
     if subject == "models":
         return [_step_cells(*step) for step in records(f"{card}-models", "steps").items()]
+    if subject == "sweep":
+        return list(map(_family_cells, records(f"{card}-sweep", "families")))
     if subject == "products by build":
         builds = "nvrtc-13.0", "nvrtc-12.6", "as-l4"
         return list(map(_build_cells, *(records(f"{card}-products-{each}") for each in builds)))
