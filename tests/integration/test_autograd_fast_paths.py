@@ -83,7 +83,7 @@ def _norm_of_mixed_sum(x, residual, weight, bias):
     return kernels.add_layer_norm(x, residual, (8,), weight, bias)[0]
 
 
-def test_a_backward_pass_that_ends_in_a_cast_runs_no_rule(device, monkeypatch):
+def test_a_norm_of_a_mixed_sum_runs_no_rule(device, monkeypatch):
     def drawn():
         x, residual, weight, bias = (torch.randn(x, device=device) for x in [(4, 8)] * 2 + [8] * 2)
         return x.bfloat16(), residual, weight, bias
@@ -97,6 +97,17 @@ def test_a_backward_pass_that_ends_in_a_cast_runs_no_rule(device, monkeypatch):
     torch.testing.assert_close(
         *(_gradients(x, tensors, grad) for x in (_norm_of_mixed_sum, theirs))
     )
+
+
+def test_a_backward_pass_that_ends_in_a_cast_runs_no_rule(device, monkeypatch):
+    def drawn():
+        a, b = torch.randn(2, 4, 8, device=device)
+        return a.bfloat16(), b.clone()
+
+    _warmed(kernels.mul, drawn())
+    monkeypatch.setattr(Tape, "gradients", lambda *_: pytest.fail("it ran the rules"))
+    tensors, grad = drawn(), torch.randn(4, 8, device=device)
+    torch.testing.assert_close(*(_gradients(x, tensors, grad) for x in (kernels.mul, torch.mul)))
 
 
 def test_shapes_get_a_fast_path_by_their_third_step_and_not_by_a_first(device, monkeypatch):
