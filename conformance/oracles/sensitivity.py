@@ -56,9 +56,8 @@ def least_allowance(answer: Answer) -> Tensor:
 def allowance(answer: Answer, perturbations: int = 3) -> Tensor:
     """Nothing is known of the op's conditioning, so it is measured on this very input."""
     eps, device = answer.accumulator.eps, answer.exact.device
-    generator = torch.Generator(device).manual_seed(
-        0
-    )  # The host would take seconds on a large case.
+    # The host would take seconds to draw for a large case.
+    generator = torch.Generator(device).manual_seed(0)
 
     def jostled(tensor: Tensor) -> Tensor:
         drawn = torch.randint(2, tensor.shape, generator=generator, device=device)

@@ -269,7 +269,7 @@ class KeyTuning:
         self, calls: list[Nearby], choice: Choice, unless: Check | None = None
     ) -> str | None:
         """A call at which it is wrong moves to the front, for the next choice to meet first."""
-        wait(self._compile_for(calls, choice))
+        self._compile_for(calls, choice)
         for number, call in enumerate(calls):
             if unless and unless.failure:
                 break
@@ -281,12 +281,12 @@ class KeyTuning:
                 return f"{choice.label} at {entries.summary(call.entry)}: {measurement.detail}"
         return None
 
-    def _compile_for(self, calls: list[Nearby], choice: Choice) -> list[Future[None]]:
+    def _compile_for(self, calls: list[Nearby], choice: Choice) -> None:
         distinct = [entry for entry, _ in groupby(each.entry for each in calls)]
-        if not self._is_launcher:
-            return [self._client.compile_for(distinct, self._forced(choice))]
-        self._client.compile_launches(distinct, self._forced(choice))
-        return []
+        if self._is_launcher:
+            self._client.compile_launches(distinct, self._forced(choice))
+        else:
+            wait([self._client.compile_for(distinct, self._forced(choice))])
 
     def _candidate(self, choice: Choice, scope: Scope) -> Candidate:
         return Candidate.of(self._client.target, self._entry, self._forced(choice), scope)

@@ -179,9 +179,10 @@ class Run:
                 save()
                 self._finisher.save_trials()
 
-        longest = FULL_SEARCH_SECONDS if is_short else seconds
+        if is_short:
+            seconds = min(seconds, FULL_SEARCH_SECONDS)
         try:
-            tuning.search_until(time.monotonic() + min(seconds, longest), on_trial)
+            tuning.search_until(time.monotonic() + seconds, on_trial)
             tuning.run_final()
         except OutOfTime:
             save()

@@ -123,7 +123,9 @@ class Parameter:
                 raise ValueError(f"{self._blame} has a negative stride. Pass a copy of it.")
             argument = from_dlpack(argument)  # This orders its stream before torch's.
         if not isinstance(argument, Tensor):
-            advice = ". Pass the tensor itself, and not its address." * (type(argument) is int)
+            advice = (
+                ". Pass the tensor itself, and not its address." if type(argument) is int else ""
+            )
             raise TypeError(
                 f"{self._blame} is a pointer, so it needs a tensor, a CuPy array or None, not "
                 f"{_described(argument)}{advice}"

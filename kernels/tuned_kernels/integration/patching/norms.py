@@ -82,8 +82,10 @@ class NormSwap(Swap):
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor | None:
         if kwargs or len(args) != 1 or not (taken := self._taken(module, args[0])):
             return None
+        (x,) = args
         with compat.DisableAutocast():
-            x = args[0] if _is_row_major(args[0]) else layout.contiguous(args[0])
+            if self._always_gives_rows and not _is_row_major(x):
+                x = layout.contiguous(x)
             return in_dtype(taken[0], self.norm.by_kernel, x, *taken[1])
 
     def with_sum(self, module: nn.Module, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor] | None:

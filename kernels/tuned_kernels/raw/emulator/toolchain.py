@@ -74,7 +74,10 @@ _LACKING = re.compile(
 
 def kernel_flags() -> list[str]:
     """A local that is never set then holds -1.7e38, and not a zero that would hide the fault."""
-    return [*_KERNEL_FLAGS, *["-ftrivial-auto-var-init=pattern"] * (_gcc_release() >= 12)]
+    flags = list(_KERNEL_FLAGS)
+    if _gcc_release() >= 12:
+        flags.append("-ftrivial-auto-var-init=pattern")
+    return flags
 
 
 def require_known_options(name: str, options: Sequence[str]) -> None:
