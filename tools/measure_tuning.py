@@ -1,60 +1,47 @@
-"""What the shipped winners are worth: `python -m tools.measure_tuning`.
+"""What tuning is worth: `python -m tools.measure_tuning --seed 7 --json tuning.json`.
 
-Their gain over the defaults, and how often two GPUs disagree, come from the rows alone. With a GPU
-it also tunes 20 sizes that have no row, and races each winner against what dispatch lends.
+The shipped rows' gain over the defaults, and how often two GPUs disagree, come from the rows
+alone. With a GPU it then searches each forward call of the sweep, and races the winner against the
+default and against what dispatch chooses.
 """
 
+from __future__ import annotations
+
 import itertools
-import os
-import subprocess
-import sys
+import json
+import random
 import tempfile
-from collections.abc import Iterator, Sequence
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
-from typing import NamedTuple
-from unittest import mock
 
+import click
 import torch
 
-from conformance.engine.forcing import ForcedConfig
-from tuned_kernels.tuning.workload import Entry, file_text
-from tuner.measure.worker import TimingWorker
-from tuner.usual_calls.writing import entry, half, indices, single
+from conformance import terminal
+from conformance.comparison import first_line
+from conformance.engine.worker import Worker
+from tools import sweep_search
+from tools.sweep_search import Record
+from tuned_kernels.runtime.backends.building import core_count
+from tuner.cli.common import op_option, refusals, seconds_option
+from tuner.measure import benchmark, sweep
+from tuner.sweep.calls import BACKWARD, SweptCall
 from tuner.workloads import entries
-from tuning_db import lookup, store
+from tuning_db import lookup
 from tuning_db.rows import Row
 
-# The sizes of models that the built-in workload does not have.
-UNTUNED = [
-    entry("linear", half(4, 3584), half(18944, 3584)),
-    entry("linear", half(128, 2048), half(8192, 2048)),
-    entry("linear", half(2048, 5120), half(5120, 5120)),
-    entry("linear", half(3000, 8192), half(2048, 8192)),
-    entry("linear_act", half(2048, 1280), half(5120, 1280), half(5120), "gelu"),
-    entry("bmm", half(64, 512, 64), half(64, 512, 64).mT),
-    entry("conv2d", half(32, 256, 14, 14), half(256, 256, 3, 3), padding=1),
-    entry("conv2d", half(32, 192, 28, 28), half(192, 1, 7, 7), half(192), padding=3, groups=192),
-    entry("rms_norm", half(2048, 2048), (2048,), half(2048)),
-    entry("add_rms_norm", half(4096, 8192), half(4096, 8192), (8192,), half(8192)),
-    entry("layer_norm", half(16384, 1536), (1536,), half(1536), half(1536)),
-    entry("softmax", half(65536, 512), -1),
-    entry("cross_entropy", half(4096, 65536), indices(4096)),
-    entry("silu_mul", half(2048, 18944), half(2048, 18944)),
-    entry("rope", half(1, 2048, 28, 128).transpose(1, 2), *half(2, 2048, 128)),
-    entry("embedding", indices(2048), half(151_936, 2048)),
-    entry("sum", half(4096, 2048), 0),
-    entry("cumsum", single(4096, 16384), 1),
-    entry("topk", single(64, 65536), 40),
-    entry("sort", single(4096, 2048)),
-]
-
-
-class Race(NamedTuple):
-    source: str
-    lent_us: float
-    default_us: float
-    tuned_us: float
+# A call's finals come after its search, and a compile that has begun is waited for.
+_SEARCH_SHARE = 0.7
+# Calls that have begun may go on for this share of the budget more.
+_GRACE = 0.1
+_WAYS = ("default", "dispatched")
 
 
 def gains(rows: Sequence[Row]) -> list[float]:
@@ -74,25 +61,6 @@ def disagreement(ours: Sequence[Row], theirs: Sequence[Row]) -> tuple[int, int, 
     )
 
 
-def races(calls: Sequence[Entry], device: torch.device, folder: Path) -> Iterator[Race]:
-    """For each call: what dispatch lends it, its default, and its own winner, timed by turns."""
-    workload, tuned = folder / "untuned.jsonl", folder / "tuned.db"
-    workload.write_text(file_text(calls))
-    gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else "emulated"
-    options = ["--gpu", gpu, "--workload", str(workload), "--db", str(tuned), "--budget", "600"]
-    subprocess.run([sys.executable, "-m", "tuner", *options], check=True)
-    winners, timer = {row.key: row for row in store.read(tuned)}, TimingWorker(None, device)
-    for call in calls:
-        with mock.patch.dict(os.environ, KERNELS_DB=str(folder / "none.db")):
-            (space,) = timer.open(call)
-        key = space.info.key
-        rivals = space.incumbent, space.first[0], winners[key]
-        final = timer.race(
-            call, [ForcedConfig(key.op, each.variant, dict(each.config)) for each in rivals]
-        )
-        yield Race(space.incumbent.source, *final.times_us)
-
-
 def print_rows(rows: Sequence[Row]) -> None:
     by_gpu: dict[str, list[Row]] = {}
     for row in rows:
@@ -109,20 +77,130 @@ def print_rows(rows: Sequence[Row]) -> None:
         print(f"{one} and {other}: of {shared} keys, {winners} differ, {variants} in the variant")
 
 
-def print_races(calls: Sequence[Entry], found: Sequence[Race]) -> None:
-    print(f"{'lent µs':>10}{'default µs':>12}{'tuned µs':>10}  {'source':<10}call")
-    for call, race in zip(calls, found, strict=True):
-        times = f"{race.lent_us:>10.1f}{race.default_us:>12.1f}{race.tuned_us:>10.1f}"
-        print(f"{times}  {race.source:<10}{entries.summary(call)}")
-    lent = geometric_mean(race.lent_us / race.tuned_us for race in found)
-    default = geometric_mean(race.default_us / race.tuned_us for race in found)
-    print(f"Against tuning, dispatch loses {lent - 1:.1%} and the defaults {default - 1:.1%}.")
+def race(
+    calls: Sequence[SweptCall],
+    device: torch.device,
+    seconds: float,
+    on_row: Callable[[Record, Record], object],
+) -> Record:
+    """`on_row` gets each call's row, with the results so far."""
+    end, count = time.monotonic() + seconds, min(max(core_count() // 2, 1), len(calls))
+    # Shuffled, so that calls that need the cores run beside those that need the GPU.
+    waiting = deque(random.Random(0).sample(calls, len(calls)))
+    names = {call: entries.summary(call.entry()) for call in calls}
+    unmeasured = dict.fromkeys(calls, "out of time")
+    rows: list[Record] = []
+    noting = threading.Lock()
+
+    def results() -> Record:
+        return summed_up(rows) | {"unmeasured": {names[x]: why for x, why in unmeasured.items()}}
+
+    def serve(parent: Worker, lock: Path) -> None:
+        with closing(Worker(parent, partial(sweep_search.set_up, device))) as worker:
+            while True:
+                with noting:
+                    if not waiting or (left := end - time.monotonic()) <= 0:
+                        return
+                    share, call = min(count / len(waiting), 1), waiting.popleft()
+                question = call, device, lock, _SEARCH_SHARE * share * left
+                try:
+                    row = worker.call(
+                        sweep_search.search, *question, deadline=end + _GRACE * seconds
+                    )
+                except Exception as error:
+                    worker.retire()
+                    unmeasured[call] = f"{type(error).__name__}: {first_line(error)}"
+                    continue
+                with noting:
+                    rows.append(row)
+                    del unmeasured[call]
+                    on_row(row, results())
+
+    with (
+        tempfile.NamedTemporaryFile() as lock,
+        closing(Worker(sweep_search.__name__)) as parent,
+        ThreadPoolExecutor(count) as pool,
+    ):
+        try:
+            list(pool.map(serve, [parent] * count, [Path(lock.name)] * count))
+        finally:
+            waiting.clear()  # After Ctrl-C, no more calls begin.
+    return results()
+
+
+def loss(row: Record, way: str) -> float:
+    return float(row[f"{way}_us"] / row["tuned_us"])
+
+
+def summed_up(rows: Sequence[Record]) -> Record:
+    """The calls with the worst default first, and a summary of each family and of all."""
+    groups: dict[str, list[Record]] = {}
+    for row in (ranked := sorted(rows, key=lambda row: -loss(row, "default"))):
+        groups.setdefault(row["family"], []).append(row)
+    groups |= {"all": ranked} if rows else {}
+    return {"rows": ranked, "families": [_summary(*each) for each in groups.items()]}
+
+
+def _summary(family: str, rows: Sequence[Record]) -> Record:
+    summary: Record = {"family": family, "calls": len(rows)}
+    for way in _WAYS:
+        losses = [loss(row, way) for row in rows]
+        summary |= {way: round(geometric_mean(losses), 3), f"worst_{way}": round(max(losses), 3)}
+    return summary | {"defaults_over_25_percent": sum(loss(x, "default") > 1.25 for x in rows)}
+
+
+def print_races(results: Record) -> None:
+    console = terminal.console()
+    numbers = ("default µs", "dispatched µs", "tuned µs", "default ÷ tuned", "trials")
+    table = terminal.table("call", numbers=numbers, then=("default", "winner"))
+    for row in results["rows"]:
+        times = (terminal.number(row[f"{way}_us"]) for way in (*_WAYS, "tuned"))
+        figures = *times, f"{loss(row, 'default'):.2f}", str(row["trials"])
+        table.add_row(row["name"], *figures, row["default"], row["tuned"])
+    console.print(table)
+    for name, why in results["unmeasured"].items():
+        console.print(f"{name} was not measured: {why}")
+    for each in results["families"]:
+        default, dispatched = (
+            f"{each[way] - 1:.1%} (at worst {each[f'worst_{way}'] - 1:.1%})" for way in _WAYS
+        )
+        console.print(
+            f"{each['family']}, {each['calls']} calls: against tuning, "
+            f"the defaults lose {default} and dispatch {dispatched}"
+        )
+
+
+@click.command(help=__doc__)
+@click.option("--seed", type=int, help="The sweep's seed. By default it is a new one.")
+@op_option
+@seconds_option("--budget", 150, "Wall time in all.")
+@click.option("--json", "json_file", type=Path, help="Write the results here after each call.")
+def main(seed: int | None, ops: tuple[str, ...], budget: float, json_file: Path | None) -> None:
+    print_rows(lookup.shipped_rows())
+    if not torch.cuda.is_available():
+        return
+    seed, device = random.randrange(10**6) if seed is None else seed, torch.device("cuda", 0)
+    with refusals():
+        calls = [each for each in sweep.calls_of(seed, ops) if each.family != BACKWARD]
+    heading = benchmark.heading(device) | {"seed": seed, "budget": budget}
+    print(f"The sweep's seed is {seed}.")
+
+    def save(results: Record) -> None:
+        if json_file:
+            json_file.write_text(json.dumps(heading | results, indent=1) + "\n")
+
+    def on_row(row: Record, results: Record) -> None:
+        print(
+            f"{len(results['rows'])} of {len(calls)}: {row['name']}, {row['trials']} trials, "
+            f"{row['gpu_seconds']} s of the GPU",
+            flush=True,
+        )
+        save(results)
+
+    results = race(calls, device, budget, on_row)
+    save(results)
+    print_races(results)
 
 
 if __name__ == "__main__":
-    if not (shipped := lookup.shipped_rows()):
-        sys.exit(f"There are no rows in {lookup.SHIPPED}.")
-    print_rows(shipped)
-    if torch.cuda.is_available():
-        with tempfile.TemporaryDirectory() as folder:
-            print_races(UNTUNED, list(races(UNTUNED, torch.device("cuda", 0), Path(folder))))
+    main()

@@ -108,6 +108,21 @@ def _family_cells(family: Record) -> Cells:
     }
 
 
+def _tuning_cells(family: Record) -> Cells:
+    def loss(name: str) -> str:
+        return f"{family[name] - 1:.1%}"
+
+    return {
+        "family": family["family"],
+        "calls": str(family["calls"]),
+        "the default loses": loss("default"),
+        "its worst": loss("worst_default"),
+        "calls over 25%": str(family["defaults_over_25_percent"]),
+        "dispatch loses": loss("dispatched"),
+        "dispatch's worst": loss("worst_dispatched"),
+    }
+
+
 def _cells(card: str, subject: str) -> list[Cells]:
     if subject == "host":
         return list(map(_host_cells, records(card, "host")))
@@ -115,6 +130,8 @@ def _cells(card: str, subject: str) -> list[Cells]:
         return [_step_cells(*step) for step in records(f"{card}-models", "steps").items()]
     if subject == "sweep":
         return list(map(_family_cells, records(f"{card}-sweep", "families")))
+    if subject == "tuning":
+        return list(map(_tuning_cells, records(f"{card}-tuning", "families")))
     if subject == "products by build":
         builds = "nvrtc-13.0", "nvrtc-12.6", "as-l4"
         return list(map(_build_cells, *(records(f"{card}-products-{each}") for each in builds)))

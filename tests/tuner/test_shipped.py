@@ -1,4 +1,4 @@
-"""The winners that ship with the package, and the script that measures their worth."""
+"""The winners that ship with the package."""
 
 import os
 import warnings
@@ -8,15 +8,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from stored import some_row, winner_for
+from stored import winner_for
 
 import tuned_kernels as kernels
-from tools import measure_tuning
 from tuned_kernels.runtime.op import OPS
 from tuner.cli.staleness import staleness
-from tuner.usual_calls.writing import entry, single
 from tuning_db import exports, lookup
-from tuning_db.rows import Gpu
 
 X = torch.ones(4096)
 
@@ -65,26 +62,3 @@ def test_rows_are_found_where_a_folder_has_no_size(ship, monkeypatch):
     ship(winner_for(kernels.relu, X))
     monkeypatch.setattr(Path, "stat", stat)
     assert kernels.explain(kernels.relu, X).source == "tuned"
-
-
-def test_gains_and_disagreement_come_from_the_rows(capsys):
-    other = Gpu("NVIDIA H200", "sm_90", 132)
-    changes = {}, {"config": {"threads": 256, "unroll": 2}}, {"variant": "vendor", "time_us": 2.5}
-    theirs = [some_row(number, gpu=other, **each) for number, each in enumerate(changes)]
-    measure_tuning.print_rows([*map(some_row, range(4)), *theirs])
-    printed = capsys.readouterr().out
-    assert "H200, 3 keys: tuning gains 1.984× in the geometric mean, 1.250×" in printed
-    assert "H200, 2 won by our kernels: tuning gains 1.250×" in printed
-    assert "of 3 keys, 2 differ, 1 in the variant" in printed
-
-
-@pytest.mark.slow
-def test_a_lent_winner_is_raced_against_a_tuned_one(ship, tmp_path, capsys):
-    ship(winner_for(kernels.relu, X))
-    calls = [entry("relu", single(1024))]
-    with torch.enable_grad():  # A timing worker turns gradients off.
-        (race,) = measure_tuning.races(calls, torch.device("cpu"), tmp_path)
-    assert race.source == "nearest"
-    assert min(race[1:]) > 0
-    measure_tuning.print_races(calls, [race._replace(lent_us=11, default_us=12, tuned_us=10)])
-    assert "dispatch loses 10.0% and the defaults 20.0%" in capsys.readouterr().out

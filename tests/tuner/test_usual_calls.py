@@ -9,7 +9,6 @@ import torch
 from as_card import as_card
 from calls import call_of
 
-from tools.measure_tuning import UNTUNED
 from tuned_kernels.runtime.cards import CARDS
 from tuned_kernels.runtime.op import OPS
 from tuner.usual_calls import usual_calls
@@ -78,9 +77,3 @@ def test_the_built_in_workload_tries_each_variant_with_a_choice_to_make():
     assert untried(built_in()) == [], "give the spec a `typical` call, or add a usual call"
     if names := untried(usual()):  # Only a GPU can make shipped rows, so this fails no change.
         warnings.warn(f"No usual call, and so no shipped row, tries {names}.", stacklevel=1)
-
-
-def test_the_sizes_that_judge_lending_are_never_tuned():
-    keys = {call_of(entry).key for entry in UNTUNED}
-    assert len(keys) == 20
-    assert not keys & {key for _, key, _, _ in built_in()}

@@ -50,19 +50,19 @@ def choose_device(gpu: str | None) -> torch.device:
     return device
 
 
+def heading(device: torch.device, **more: str) -> Record:
+    """Prints what a run's figures were measured on, and returns it for the results."""
+    gpu, roof = backend_for(device).gpu.name, round(timing.roof_bytes_per_us(device) / 1e6, 3)
+    parts = gpu, f"torch {torch.__version__}", *more.values(), f"roof {roof} TB/s"
+    terminal.console().print(", ".join(parts))
+    return {"gpu": gpu, "torch": torch.__version__, **more, "roof_tb_per_s": roof}
+
+
 def run(ops: Sequence[str], device: torch.device, *, with_compile: bool) -> Record:
     """Prints the tables, and returns the same figures."""
     rows, tiny_rows = _chosen(ops)
     console = terminal.console()
-    results: Record = {
-        "gpu": backend_for(device).card.name,
-        "torch": torch.__version__,
-        "toolchain": toolchain(device),
-        "roof_tb_per_s": round(timing.roof_bytes_per_us(device) / 1e6, 3),
-        "wrong": [],
-        "rows": [],
-    }
-    console.print("{gpu}, torch {torch}, {toolchain}, roof {roof_tb_per_s} TB/s".format(**results))
+    results = heading(device, toolchain=toolchain(device)) | {"wrong": [], "rows": []}
     with console.status("") as status:
         for row in rows:
             status.update(row.name)

@@ -15,12 +15,10 @@ from conformance import terminal
 from conformance.bounds import Inputs, as_outputs
 from conformance.comparison import Wrong, first_line
 from conformance.engine.memory_budget import release_memory
-from conformance.measuring import timing
 from conformance.oracles.one_call import backward_pass, verify_gradients
 from conformance.recipes import Arguments
 from conformance.spec import own_spec, suggest
 from tuned_kernels import preload
-from tuned_kernels.runtime.backends.devices import backend_for
 from tuned_kernels.runtime.flags import conv_precision, matmul_precision
 from tuned_kernels.runtime.planning.call import Call
 from tuned_kernels.runtime.planning.introspection import planned_by
@@ -55,6 +53,7 @@ def as_workload(calls: Sequence[SweptCall]) -> str:
 def run(calls: Sequence[SweptCall], device: torch.device) -> Record:
     """Prints the tables, and returns the same figures."""
     console, rows, wrong = terminal.console(), [], []
+    heading = benchmark.heading(device)
     with console.status("Compiling") as status:
         if device.type == "cuda":
             compile_ahead(calls, device)
@@ -73,14 +72,7 @@ def run(calls: Sequence[SweptCall], device: torch.device) -> Record:
     summaries = [summary(x, [row for row in rows if row["family"] == x]) for x in families]
     summaries += [summary("all", rows)] if rows else []
     console.print(_calls_table(rows), _families_table(summaries))
-    return {
-        "gpu": backend_for(device).gpu.name,
-        "torch": torch.__version__,
-        "roof_tb_per_s": round(timing.roof_bytes_per_us(device) / 1e6, 3),
-        "wrong": wrong,
-        "rows": rows,
-        "families": summaries,
-    }
+    return heading | {"wrong": wrong, "rows": rows, "families": summaries}
 
 
 def compile_ahead(calls: Sequence[SweptCall], device: torch.device) -> None:

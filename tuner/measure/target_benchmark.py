@@ -17,7 +17,6 @@ from conformance.engine.subject import Subject
 from conformance.engine.trial import BadSpec, Trial
 from conformance.measuring import timing, traffic
 from conformance.spec import suggest
-from tuned_kernels.runtime.backends.devices import backend_for
 from tuned_kernels.tuning.workload import Entry
 from tuner.errors import UsageProblem
 from tuner.measure import benchmark
@@ -42,14 +41,7 @@ def calls_of(target: str, workload: Path | None, ops: Sequence[str], device: tor
 def run(calls: Calls, device: torch.device, *, with_compile: bool) -> Record:
     """Prints the table, and returns the same figures."""
     console = terminal.console()
-    results: Record = {
-        "gpu": backend_for(device).gpu.name,
-        "torch": torch.__version__,
-        "roof_tb_per_s": round(timing.roof_bytes_per_us(device) / 1e6, 3),
-        "wrong": [],
-        "rows": [],
-    }
-    console.print("{gpu}, torch {torch}, roof {roof_tb_per_s} TB/s".format(**results))
+    results = benchmark.heading(device) | {"wrong": [], "rows": []}
     if device.type == "cpu":
         console.print("These are the CPU's times, which say nothing of a GPU's.")
     for entry, subject in calls:

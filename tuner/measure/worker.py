@@ -139,7 +139,7 @@ class TimingWorker:
             calls = [call for call, _ in forcing.planned if not call.problem.is_empty]
         trial.expect()
         steps = list({call.key: call for call in calls}.values())
-        return [self._space(call, conditions_of(entry, call, steps)) for call in steps]
+        return [space_of(call, conditions_of(entry, call, steps)) for call in steps]
 
     def first_kernels(self, entry: Entry, choices: int) -> list[list[Kernel]]:
         """The kernels of the choice that dispatch makes, and of the next that a search will try."""
@@ -290,18 +290,6 @@ class TimingWorker:
         )
         return first_call(subject.function, *args, **kwargs)
 
-    def _space(self, call: Call, conditions: str) -> Space:
-        incumbent, first = _first_choices(call)
-        return Space(
-            info=key_info_of(call),
-            kernels={choice: call.plan(choice).kernels for choice in call.choices()},
-            first=first,
-            incumbent=incumbent,
-            source_hashes={name: call.op.source_hash(name) for name in call.variants},
-            toolchain=_toolchain(call),
-            conditions=conditions,
-        )
-
     def _roof_us(self, subject: Subject, trial: Trial, result: object) -> float:
         if self._device.type != "cuda":
             return 0.0
@@ -388,6 +376,19 @@ def is_claimed(subject: Subject, trial: Trial) -> bool:
         return False
     call = capture(subject.function, *trial.args, **trial.kwargs)
     return launcher.takes(call.operands, call.options)
+
+
+def space_of(call: Call, conditions: str = "") -> Space:
+    incumbent, first = _first_choices(call)
+    return Space(
+        info=key_info_of(call),
+        kernels={choice: call.plan(choice).kernels for choice in call.choices()},
+        first=first,
+        incumbent=incumbent,
+        source_hashes={name: call.op.source_hash(name) for name in call.variants},
+        toolchain=_toolchain(call),
+        conditions=conditions,
+    )
 
 
 def key_info_of(call: Call) -> KeyInfo:

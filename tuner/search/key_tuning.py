@@ -148,10 +148,15 @@ class KeyTuning:
         self._outcome = ranked, final
         self.result.saved_us = self._saved_by(ranked[0])
 
+    @property
+    def fastest(self) -> Choice | None:
+        """The final's winner, which is not yet checked."""
+        return self._outcome[0][0] if self._outcome else None
+
     def start_check(self) -> None:
         """Of the final's winner, ahead of `decide`."""
-        if self._outcome:
-            winner = self._candidate(self._outcome[0][0], self._scopes[0])
+        if self.fastest:
+            winner = self._candidate(self.fastest, self._scopes[0])
             self._client.checker.start(winner, Urgency.WINNING)
 
     def decide(self) -> Result:
