@@ -34,17 +34,15 @@ from tuned_kernels.indexing import (
 )
 from tuned_kernels.indexing import index as at_key
 from tuned_kernels.indexing.keys import Pattern, joined_key
-from tuned_kernels.indexing.scatter_variants import MOST_MATCHED
 from tuned_kernels.layout import arange, fill_, full, pad
 from tuned_kernels.runtime.gradient import by_operand, joint_rule
 
 Shape = Sequence[int]
-_LARGE_TABLE = 1 << 23
 
 
 def _of_index_select(grad: Tensor, dim: int, index: Tensor, input_shape: Shape) -> Tensor:
-    """`index_add` totals a few slices in float32 itself, in one launch."""
-    grad = grad if grad.itemsize == 2 and index.numel() <= MOST_MATCHED else wide(grad)
+    """`index_add` totals halves in float32 itself, and need not widen the whole target for it."""
+    grad = grad if grad.itemsize == 2 else wide(grad)
     found = zeros(input_shape, grad)
     return index_add(found, dim, index, grad, out=found)
 
@@ -61,26 +59,13 @@ def _of_key(grad: Tensor, key: Any, shape: Shape) -> Tensor:
     return index_put(found, key, grad, accumulate=True, out=found)
 
 
-def _of_few_rows(grad: Tensor, rows: Tensor, words: int) -> Tensor:
-    """Equal ids are totalled in the place of one of them, so no table is made in float32."""
-    places = arange(rows.shape[0], device=rows.device)
-    owners = index_select(index_copy(zeros([words], places), 0, rows, places), 0, rows)
-    totals = index_select(_of_index_select(grad, 0, owners, grad.shape), 0, owners)
-    found = zeros((words, grad.shape[1]), grad)
-    return index_copy(found, 0, rows, as_dtype(totals, grad.dtype), out=found)
-
-
 def _of_embedding(
     grad: Tensor, input: Tensor, weight_shape: Shape, padding_idx: Any, scale_grad_by_freq: bool
 ) -> Tensor:
     rows = reshaped(input, input.numel())
-    grad, (words, width) = reshaped(grad, input.numel(), grad.shape[-1]), weight_shape
+    grad = reshaped(grad, input.numel(), grad.shape[-1])
     grad = wide(grad) if scale_grad_by_freq else grad
-    is_sparse = MOST_MATCHED < input.numel() <= words // 4 and words * width >= _LARGE_TABLE
-    if is_sparse and grad.itemsize == 2 and not torch.is_grad_enabled():
-        found = _of_few_rows(grad, rows, words)
-    else:
-        found = _of_index_select(grad, 0, rows, weight_shape)
+    found = _of_index_select(grad, 0, rows, weight_shape)
     if scale_grad_by_freq:
         counts = _of_index_select(_ones(rows.shape, found), 0, rows, weight_shape[:1])
         found = div(found, clamp(counts, min=1)[:, None])

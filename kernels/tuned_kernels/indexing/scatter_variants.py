@@ -31,7 +31,7 @@ from tuned_kernels.sorting import RADIX_SOURCES, RadixSort
 
 _HERE = Path(__file__).parent
 _HELPER_THREADS = 256
-MOST_MATCHED = 256  # The entries that `Matched` takes, and its threads.
+_MOST_MATCHED = 4096  # The entries that `Matched` takes.
 
 
 class _ScatterVariant(Variant[ScatterProblem]):
@@ -275,21 +275,22 @@ class Matched(_ScatterVariant):
 
     name = "matched"
     source, other_sources = _HERE / "scatter_matched.cu", COPY_SOURCES
-    space = {}
+    space = {"threads": (128, 256), "unroll": (1, 2, 4)}
 
     def takes(self, problem: ScatterProblem) -> bool:
         is_sum = problem.rule == "sum" and problem.include_self
         if not (is_sum and problem.places.count and (problem.is_widened or problem.needs_order)):
             return False
         grouping = _Grouping(problem)
-        return grouping.numbering.count <= MOST_MATCHED and grouping.lanes_in_elements >= WARP
+        return grouping.numbering.count <= _MOST_MATCHED and grouping.lanes_in_elements >= WARP
 
     def suits(self, problem: ScatterProblem) -> bool:
         """In a smaller target many entries meet, and one thread would add them all."""
-        return problem.output.numel >= problem.places.count
+        is_few = _Grouping(problem).numbering.count <= 1024
+        return is_few and problem.output.numel >= problem.places.count
 
     def default(self, problem: ScatterProblem) -> Config:
-        return {}
+        return {"threads": 128, "unroll": 1 if _Grouping(problem).walk.pack > 1 else 4}
 
     def launches(self, problem: ScatterProblem, config: Config) -> list[Launch]:
         grouping = _Grouping(problem)
@@ -297,9 +298,10 @@ class Matched(_ScatterVariant):
         typed = [walk.shape(), problem.values(walk), walk.indexed_view()]
         typed += [entries.shape(), entries.indexed_view(), *entries.lookups()]
         sizes = map(walk.indexer.offset, (grouping.lanes, grouping.unit // walk.pack))
-        expression = instantiate("scatter_matched", MOST_MATCHED, _totals(problem, walk), *typed)
-        threads = entries.count * round_up(grouping.lanes, MOST_MATCHED)
-        launch = self._launch(expression, threads, MOST_MATCHED, [*sizes, *typed])
+        threads, unroll, totals = config["threads"], config["unroll"], _totals(problem, walk)
+        expression = instantiate("scatter_matched", _MOST_MATCHED, threads, unroll, totals, *typed)
+        blocks = entries.count * ceil_div(grouping.lanes, threads * unroll)
+        launch = Launch(Kernel(self.source, expression), blocks, threads, [*sizes, *typed])
         return [*self._copy(problem), launch]
 
 

@@ -22,6 +22,7 @@ from conformance.spec import find_spec
 from tuned_kernels.indexing import keys
 from tuned_kernels.runtime.planning.introspection import capture
 from tuned_kernels.runtime.planning.plan import Plan
+from tuned_kernels.runtime.variant import Choice
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 WHOLE = slice(None)
@@ -204,6 +205,19 @@ def test_a_few_half_rows_are_totalled_in_one_launch() -> None:
 
     with pytest.raises(IndexError, match=r"index_add: index 80 "):
         add_past_the_end()
+
+
+@pytest.mark.parametrize(("count", "width"), [(700, 40), (130, 301)])
+def test_matched_finds_equal_indices_among_more_entries_than_threads(count, width) -> None:
+    """Small integers, so that every total is exact. One index comes at every third place."""
+    index = torch.arange(count, device=DEVICE) * 7 % 90
+    index[::3] = 5
+    table, source = ((2 * randn(rows, width)).round().half() for rows in (90, count))
+    expected = table.double().index_add(0, index, source.double()).half()
+    call = capture(kernels.index_add, table, 0, index, source)
+    for unroll in (1, 4):
+        plan = call.plan(Choice("matched", {"threads": 128, "unroll": unroll}))
+        assert torch.equal(plan.run(call.operands, call.options, None), expected)
 
 
 def test_float32_is_widened_where_more_values_may_meet_than_it_can_count() -> None:
