@@ -2,6 +2,7 @@
 // and compares its key with all the others. It goes on only if its entry is the first to name that
 // place. A thread then takes UNROLL lanes, THREADS apart.
 #include "collectives.cuh"
+#include "dependent_launch.cuh"
 #include "scatter_totals.cuh"
 
 // Lists the entries below `count` that `matches`, in order, and returns their number. The whole
@@ -45,6 +46,7 @@ __global__ void __launch_bounds__(THREADS, 512 / THREADS)
   static_assert(MOST <= 32 * THREADS);
   using Offset = typename Dims::Offset;
   __shared__ u16 shared_matches[MOST];
+  take_turn();
 
   const u32 count = entries.count, own = blockIdx.x % count;
   const auto key_of = [&](u32 entry) {

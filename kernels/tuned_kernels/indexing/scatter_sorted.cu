@@ -5,6 +5,7 @@
 // A position is a lane, in the dimensions that no index depends on, and an entry, in the others.
 // `shape` has the lanes innermost. Long runs of one place are first combined in segments, in
 // parallel, so that no thread's share is much longer than entries / SEGMENT.
+#include "dependent_launch.cuh"
 #include "scatter_totals.cuh"
 
 // The entries in sorted order. A key counts `unit` items, and the key `lost` names no place.
@@ -27,6 +28,7 @@ template <int THREADS, typename Dims, typename Target, typename... Lookups>
 __global__ void __launch_bounds__(THREADS)
     make_keys(Dims entries, typename Dims::Offset* keys, typename Dims::Offset lost, Target target,
               Lookups... lookups) {
+  take_turn();
   const Share<THREADS, 1, Dims> share{entries};
   if (!share.has(0)) return;
   const auto offset = locate<false>(target, share.position(0), lookups...);
@@ -38,6 +40,7 @@ __global__ void __launch_bounds__(THREADS)
 template <int SEGMENT, typename Partial, typename Dims, typename List, typename Source>
 __global__ void combine_segments(Dims shape, List sorted, Partial* partials, Source source) {
   using Offset = typename Dims::Offset;
+  take_turn();
   const Offset flat = Offset(blockIdx.x) * blockDim.x + threadIdx.x;
   const Offset segment = sorted.lanes.divide(flat), lane = flat - segment * sorted.lanes.value;
   const Offset first = segment * SEGMENT;
@@ -57,6 +60,7 @@ template <int SEGMENT, typename Partial, typename Dims, typename List, typename 
 __global__ void scatter_sorted(Dims shape, List sorted, const Partial* partials, Source source,
                                Target target, u32 own) {
   using Offset = typename Dims::Offset;
+  take_turn();
   const Offset flat = Offset(blockIdx.x) * blockDim.x + threadIdx.x;
   if (flat >= shape.count) return;
   const Offset first = sorted.lanes.divide(flat), lane = flat - first * sorted.lanes.value;

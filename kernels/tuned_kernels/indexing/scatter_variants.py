@@ -43,7 +43,8 @@ class _ScatterVariant(Variant[ScatterProblem]):
         self, expression: str, items: int, threads: int, arguments: Sequence[Argument]
     ) -> Launch:
         blocks = max(ceil_div(items, threads), 1)
-        return Launch(Kernel(self.source, expression), blocks, threads, arguments)
+        kernel = Kernel(self.source, expression)
+        return Launch(kernel, blocks, threads, arguments, is_dependent=True)
 
 
 class Strided(_ScatterVariant):
@@ -301,7 +302,7 @@ class Matched(_ScatterVariant):
         threads, unroll, totals = config["threads"], config["unroll"], _totals(problem, walk)
         expression = instantiate("scatter_matched", _MOST_MATCHED, threads, unroll, totals, *typed)
         blocks = entries.count * ceil_div(grouping.lanes, threads * unroll)
-        launch = Launch(Kernel(self.source, expression), blocks, threads, [*sizes, *typed])
+        launch = self._launch(expression, blocks * threads, threads, [*sizes, *typed])
         return [*self._copy(problem), launch]
 
 

@@ -19,6 +19,7 @@ __global__ void __launch_bounds__(PACK * sizeof(typename Reducer::State) > 32 ? 
   using Offset = typename Rows::Offset;
   using Value = typename Reducer::Value;
   using Abreast = Each<Reducer, typename Reducer::State, PACK>;
+  if (partials) take_turn();  // So that `merge_partials` is ready when this ends.
   const auto place = team.place<Offset>();
   const Offset step = place.members;
   Offset first_row = place.row * PACK, repeated = 0;

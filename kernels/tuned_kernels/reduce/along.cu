@@ -16,6 +16,7 @@ __global__ void __launch_bounds__(1024, 1)
   using Offset = typename Rows::Offset;
   using Value = typename Reducer::Value;
   using Element = typename In::Element;
+  if (partials) take_turn();  // So that `merge_partials` is ready when this ends.
   const auto place = team.place<Offset>();
   const bool has_row = place.row < rows.count;
   const auto at = rows.unravel(has_row ? place.row : 0);

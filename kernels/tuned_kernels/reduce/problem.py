@@ -144,4 +144,5 @@ class Reduction(Problem):
         merge = Kernel(ALONG, instantiate("merge_partials", ctype, across, *results))
         arguments = [across, *results, last, partials, u32(team.blocks)]
         mergers = Team(min(ceil_div(team.blocks, 2), 1024))
-        return [first, mergers.launch(merge, rows.count, self._total_bytes, arguments)]
+        merging = mergers.launch(merge, rows.count, self._total_bytes, arguments)
+        return [first, merging._replace(is_dependent=True)]

@@ -1,6 +1,7 @@
 // The two ends of a reduction: from stored elements to terms, and from a state to stored results.
 #pragma once
 
+#include "dependent_launch.cuh"
 #include "packs.cuh"
 #include "rescue.cuh"
 #include "rows.cuh"
@@ -31,6 +32,7 @@ template <typename Reducer, typename Rows, typename Values, typename Indices>
 __global__ void __launch_bounds__(1024)
     merge_partials(Team team, Rows rows, Values values, Indices indices, Affine last,
                    const Partial<Reducer>* partials, u32 count) {
+  take_turn();
   const auto place = team.place<typename Rows::Offset>();
   const bool has_row = place.row < rows.count;
   const auto gather = [&](auto reducer) {

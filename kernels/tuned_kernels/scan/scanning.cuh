@@ -2,6 +2,7 @@
 #pragma once
 
 #include "chain.cuh"
+#include "dependent_launch.cuh"
 #include "guarded.cuh"
 #include "packs.cuh"
 #include "rows.cuh"
@@ -84,6 +85,7 @@ struct Relay {
   // Strands take turns, which puts the most time between a tile and the one that waits for it.
   INLINE explicit Relay(const Tiling& tiling) : tiling(tiling) {
     if (!tiling.workspace) return;
+    take_turn();  // The launch before this one clears the workspace.
     const u32 ticket = draw_ticket(reinterpret_cast<u32*>(tiling.workspace));
     strand = ticket % tiling.strands;
     tile = ticket / tiling.strands;

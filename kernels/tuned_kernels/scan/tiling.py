@@ -109,6 +109,7 @@ class Tiling:
                 threads,
                 [*arguments, tiling],
                 shared_bytes,
+                is_dependent=self._has_chains,
                 static_bytes=_STATIC_BYTES,
             )
 

@@ -129,11 +129,17 @@ class RadixPasses:
         kernel = Kernel(SORT, instantiate("count_digits", _COUNTING_THREADS, source.argument))
         sizes = map(u32, (self._passes, shares, share))
         arguments = [source.argument, self._radix, *sizes, counts]
-        return Launch(kernel, source.rows * shares, _COUNTING_THREADS, arguments)
+        return Launch(kernel, source.rows * shares, _COUNTING_THREADS, arguments, is_dependent=True)
 
     def _launch(self, name: str, types: list[Argument], arguments: list[Argument]) -> Launch:
         kernel = Kernel(SORT, instantiate(name, self.threads, self.items, *types))
         blocks = self.source.rows * self._tiles
         return Launch(
-            kernel, blocks, self.threads, arguments, self._shared_bytes, static_bytes=STATIC_BYTES
+            kernel,
+            blocks,
+            self.threads,
+            arguments,
+            self._shared_bytes,
+            is_dependent=True,
+            static_bytes=STATIC_BYTES,
         )

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "../scan/chain.cuh"
+#include "dependent_launch.cuh"
 #include "results.cuh"
 #include "shared.cuh"
 #include "tile.cuh"
@@ -15,6 +16,7 @@ __global__ void __launch_bounds__(THREADS)
     sort_one_tile(Source source, Results results, Radix radix) {
   using Key = typename Source::Key;
   auto& sorter = *dynamic_shared<TileSorter<Key, u16, THREADS, ITEMS>>();
+  take_turn();
   const auto row = source.row(blockIdx.x);
   auto places = unrolled<ITEMS>([](int i) -> u16 { return place_of<ITEMS>(i); });
   auto own = unrolled<ITEMS>(
@@ -38,6 +40,7 @@ __global__ void __launch_bounds__(THREADS)
   using Offset = typename Source::Offset;
   constexpr int UNROLL = 8;
   __shared__ u32 shared_counts[sizeof(Key) * DIGITS];
+  take_turn();
   for (u32 i = threadIdx.x; i < passes * DIGITS; i += THREADS) shared_counts[i] = 0;
   __syncthreads();
 
@@ -130,6 +133,7 @@ __global__ void __launch_bounds__(THREADS,
   auto& sorter = *dynamic_shared<Sorter>();
   // What to add to a key's place in the sorted tile to get its place in the row.
   __shared__ Offset shared_shifts[DIGITS];
+  take_turn();
 
   const u32 ticket = draw_ticket(pass.tickets + pass.number), number = tiles.divide(ticket);
   const u32 tile = ticket - number * tiles.value;

@@ -3,6 +3,7 @@
 // A pass only reads, so it runs at the speed of memory. Its blocks add their counts to the search's
 // own in global memory. Every later block replays the passes so far from those counts, which is
 // cheaper than a launch to do it once, and leaves at once if the search has settled.
+#include "dependent_launch.cuh"
 #include "select.cuh"
 
 // A search is one query of one row. Each of its `shares` blocks takes `share` consecutive keys.
@@ -46,6 +47,7 @@ template <int THREADS, typename Source, typename Results>
 __global__ void __launch_bounds__(THREADS)
     count_buckets(Source source, Results results, Searches searches, u32 pass) {
   __shared__ u32 shared_counts[BUCKETS + 1];
+  take_turn();
   const Part<Source, Results> part(source, results, searches, blockIdx.x, pass);
   if (part.search.is_settled()) return;
   clear_buckets<THREADS>(shared_counts);
@@ -63,6 +65,7 @@ using Around = Neighbours<typename Source::Element, typename Source::Offset>;
 template <int THREADS, typename Source, typename Results>
 __global__ void __launch_bounds__(THREADS)
     find_neighbours(Source source, Results results, Searches searches, Around<Source>* of_blocks) {
+  take_turn();
   const Part<Source, Results> part(source, results, searches, blockIdx.x);
   auto own = Around<Source>::identity();
   part.template visit_keys<THREADS>(
@@ -75,6 +78,7 @@ __global__ void __launch_bounds__(THREADS)
 template <int THREADS, typename Source, typename Results>
 __global__ void __launch_bounds__(THREADS)
     answer_search(Source source, Results results, Searches searches, Around<Source>* of_blocks) {
+  take_turn();
   const u32 first = blockIdx.x * searches.shares;
   const Part<Source, Results> part(source, results, searches, first);
   auto own = Around<Source>::identity();
@@ -101,6 +105,7 @@ struct Claims {
 template <int THREADS, typename Source, typename Results, typename Offset = typename Source::Offset>
 __global__ void __launch_bounds__(THREADS)
     count_claims(Source source, Results listing, Searches searches, Claims<Offset>* of_blocks) {
+  take_turn();
   const Part<Source, Results> part(source, listing, searches, blockIdx.x);
   Claims<Offset> own = {};
   part.template visit_keys<THREADS>(source,
@@ -115,6 +120,7 @@ __global__ void __launch_bounds__(THREADS)
     list_picks(Source source, Results listing, Searches searches, Claims<Offset>* of_blocks,
                Offset* picks) {
   constexpr int ITEMS = 8;
+  take_turn();
   const Part<Source, Results> part(source, listing, searches, blockIdx.x);
   const u32 earlier = blockIdx.x % searches.shares;
   Claims<Offset> before = {};

@@ -118,7 +118,8 @@ class AcrossGrid(Variant[OrderProblem]):
         arguments = [problem.source.argument, problem.results]
         kernel = Kernel(self.source, instantiate(name, self._THREADS, *arguments))
         arguments += [compound("Searches", counts, u32(shares), u32(share)), *others]
-        return Launch(kernel, self._searches(problem) * shares, self._THREADS, arguments)
+        blocks = self._searches(problem) * shares
+        return Launch(kernel, blocks, self._THREADS, arguments, is_dependent=True)
 
     def _searches(self, problem: OrderProblem) -> int:
         return problem.rows.count * _queries(problem)
