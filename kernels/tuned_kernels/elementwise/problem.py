@@ -59,7 +59,7 @@ class MapProblem(Problem):
 
     With a `carrier`, a C++ type of the elements' size, every tensor is moved as that type.
     `form` names the formula, where it is not the op's usual one. `fault` is where a formula that
-    returns `Divided` reports.
+    returns `Divided` reports. The output starts `origin` elements after the address in its slot.
     """
 
     formula: str
@@ -71,6 +71,7 @@ class MapProblem(Problem):
     form: str | None = None
     twin: Twin | None = None
     fault: Argument | None = None
+    origin: int = 0
 
     @cached_property
     def tensors(self) -> list[TensorInfo]:
@@ -170,13 +171,11 @@ class MapProblem(Problem):
             for number, tensor in enumerate(self.tensors)
         )
         accesses = iter(sweep.accesses)
-        arguments = [self._output(next(views))]
+        arguments = [self._output(_moved(next(views), self.output, self.origin))]
         for operand, dtype, computed, _, offset in self.inputs:
             if isinstance(operand, TensorInfo):
                 types = [self.carrier or each for each in (dtypes.stored_ctype(dtype), computed)]
-                address = pointer("void", operand.slot, offset * operand.dtype.itemsize)
-                view = next(views)
-                view = replace(view, fields=(*address.fields, *view.fields[1:]))
+                view = _moved(next(views), operand, offset)
                 arguments.append(_wrap("Input", view, *types, f"Access::{next(accesses)}"))
             elif computed == INT128:
                 passed = Argument(INT128, (("16s", slot_value(operand.slot)),), 16)
@@ -234,6 +233,11 @@ def _encoder(op: str, number: ScalarInfo, input: Input) -> Encoder:
     if input.computed == INT128:
         return wide_encoder(op, number)
     return scalar_encoder(op, number, input.dtype, must_fit=input.must_fit)
+
+
+def _moved(view: Argument, tensor: TensorInfo, elements: int) -> Argument:
+    address = pointer("void", tensor.slot, tensor.moved(elements).start)
+    return replace(view, fields=(*address.fields, *view.fields[1:]))
 
 
 def _wrap(template: str, member: Argument, *parameters: str) -> Argument:

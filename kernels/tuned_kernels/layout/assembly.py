@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 
@@ -26,12 +27,16 @@ def indexer_for(*tensors: TensorInfo) -> Indexer:
 
 @dataclass(frozen=True)
 class Region:
-    """A view of the output, from its element `origin`, and the rule that fills it: one launch."""
+    """A view of the output, from its element `origin`, and the rule that fills it: one launch.
+
+    If the rule only reads one tensor across its rows, that tensor is `transposed`.
+    """
 
     shape: Sequence[int]
     strides: Sequence[int]
     rule: Rule
     origin: int = 0
+    transposed: TensorInfo | None = None
 
     @classmethod
     def whole(cls, output: TensorInfo, rule: Rule) -> Region:
@@ -84,7 +89,7 @@ class AssemblyProblem(Problem):
         )
 
 
-class _Assembled(Variant[AssemblyProblem]):
+class Assembled(Variant[AssemblyProblem]):
     name = "assembled"
     source = Path(__file__).with_name("assemble.cu")
     space = {"threads": (128, 256, 512), "unroll": (1, 2, 4)}
@@ -114,8 +119,10 @@ class _Assembled(Variant[AssemblyProblem]):
 class Assembly(Op[AssemblyProblem]):
     """An op on this kernel template. Its `prepare` validates a call and gives the rules."""
 
+    variant: ClassVar[type[Assembled]] = Assembled
+
     def __init__(self, name: str, *, operands: Sequence[str], options: Sequence[str] = ()) -> None:
-        super().__init__(name, operands=operands, options=options, variants=(_Assembled(),))
+        super().__init__(name, operands=operands, options=options, variants=(self.variant(),))
 
 
 def result(

@@ -4,13 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from tuned_kernels.elementwise.copy import COPY_SOURCES, copy_launches
 from tuned_kernels.layout import rules
-from tuned_kernels.layout.assembly import Assembly, AssemblyProblem, Region, indexer_for, result
+from tuned_kernels.layout.assembly import (
+    Assembled,
+    Assembly,
+    AssemblyProblem,
+    Region,
+    indexer_for,
+    result,
+)
 from tuned_kernels.layout.formats import format_strides, looks_channels_last
 from tuned_kernels.runtime import dtypes, layout
 from tuned_kernels.runtime.gradient import by_operand
@@ -26,6 +35,12 @@ from tuned_kernels.runtime.operands import (
 from tuned_kernels.runtime.parsing import integer
 from tuned_kernels.runtime.promotion import kind, promote
 from tuned_kernels.runtime.public import operation
+from tuned_kernels.runtime.sources import Launch
+from tuned_kernels.runtime.variant import Config
+
+# Reading so many elements across their rows costs more than two launches.
+_LEAST_TURNED = 1 << 19
+_LEAST_TURNED_SIDE = 16
 
 
 class _Piece(NamedTuple):
@@ -37,15 +52,46 @@ class _Piece(NamedTuple):
     first: int = 0
 
 
+class _Turning(Assembled):
+    """Leaves transposed regions to the elementwise kernels, which turn tiles in shared memory."""
+
+    other_sources = COPY_SOURCES
+
+    def _launch(self, problem: AssemblyProblem, region: Region, config: Config) -> Launch:
+        if region.transposed is None:
+            return super()._launch(problem, region, config)
+        target = replace(problem.output, shape=region.transposed.shape)
+        (launch,) = copy_launches(self.name, region.transposed, target, region.origin)
+        return launch
+
+
+def _transposed(output: TensorInfo, dim: int, piece: _Piece) -> TensorInfo | None:
+    """The piece as a tensor, if its rows run across the output's and it is worth a launch."""
+    shape = (*output.shape[:dim], piece.length, *output.shape[dim + 1 :])
+    if piece.first or math.prod(shape) < _LEAST_TURNED:
+        return None
+    own, wanted = (
+        {d for d, step in enumerate(strides) if step == 1 and shape[d] >= _LEAST_TURNED_SIDE}
+        for strides in (piece.strides, output.strides)
+    )
+    is_across = own and wanted and own.isdisjoint(wanted)
+    return replace(piece.tensor, shape=shape, strides=tuple(piece.strides)) if is_across else None
+
+
 def _joined(output: TensorInfo, dim: int, pieces: Sequence[_Piece]) -> AssemblyProblem:
     """One launch for each run of pieces that are stored alike and fit in a kernel's parameters."""
     sources = [piece.tensor for piece in pieces]
     rank, indexer = sum(1 for size in output.shape if size > 1), indexer_for(output, *sources)
     regions, start, limit = [], 0, rules.most_pieces(rank, indexer)
     filled = (piece for piece in pieces if piece.length and output.numel)
-    for _, alike in groupby(filled, lambda p: (p.tensor.dtype, p.tensor.conj, p.tensor.neg)):
-        run = list(alike)
-        for batch in (run[n : n + limit] for n in range(0, len(run), limit)):
+
+    def storage(piece: _Piece) -> tuple[bool, object]:
+        tensor = piece.tensor
+        return _transposed(output, dim, piece) is not None, (tensor.dtype, tensor.conj, tensor.neg)
+
+    for (is_transposed, _), alike in groupby(filled, storage):
+        run, most = list(alike), 1 if is_transposed else limit
+        for batch in (run[n : n + most] for n in range(0, len(run), most)):
             regions.append(_region(output, dim, start, batch))
             start += regions[-1].shape[dim]
     return AssemblyProblem(output=output, regions=regions, sources=sources)
@@ -68,10 +114,13 @@ def _region(output: TensorInfo, dim: int, start: int, pieces: Sequence[_Piece]) 
             yield rules.strided(tensor, strides, base, output.dtype)
 
     rule = rules.pieces(rules.Linear(along), [n * along[dim] for n in starts], list(sources()))
-    return Region(shape, output.strides, rule, start * output.strides[dim])
+    origin = start * output.strides[dim]
+    return Region(shape, output.strides, rule, origin, _transposed(output, dim, pieces[0]))
 
 
 class _Join(Assembly):
+    variant = _Turning
+
     def __init__(self, name: str) -> None:
         super().__init__(name, operands=("*tensors",), options=("dim",))
 
@@ -165,7 +214,7 @@ def _inserted(values: Sequence[int], place: int, value: int) -> list[int]:
 
 
 class _SliceScatter(Assembly):
-    casts = True
+    casts, variant = True, _Turning
 
     def prepare(
         self, operands: Sequence[Operand], options: Sequence[Any], to: Destination

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import tuned_kernels as kernels
+from tuned_kernels.layout import joining
 from tuned_kernels.runtime.arguments import lay_out
 from tuned_kernels.runtime.backends.cuda import nvrtc
 from tuned_kernels.runtime.planning.introspection import capture
@@ -68,6 +69,21 @@ def test_strides_are_pytorchs_where_formats_are_ambiguous(
 
 def test_cat_of_many_tensors_is_one_launch() -> None:
     assert len(plan(kernels.cat, [counting(4, 3)] * 64, 1).launches) == 1
+
+
+@pytest.mark.parametrize("shape", [(32, 48), (17, 35)])
+def test_joins_turn_transposed_inputs_in_tiles(monkeypatch, shape) -> None:
+    monkeypatch.setattr(joining, "_LEAST_TURNED", 1)
+    plain, turned = counting(*shape), -counting(*shape[::-1]).T
+    tensors = [plain, turned, turned.float(), plain]
+    for name, dim in (("cat", 0), ("cat", 1), ("stack", 0), ("stack", 1)):
+        join = getattr(kernels, name)
+        names = [kernel.name for kernel in plan(join, tensors, dim).kernels]
+        assert names == ["assemble", "map_tiled", "map_tiled", "assemble"]
+        assert torch.equal(join(tensors, dim), getattr(torch, name)(tensors, dim))
+    wide, where = counting(shape[0], 60), (1, 3, 3 + shape[1])
+    expected = torch.slice_scatter(wide, turned, *where)
+    assert torch.equal(kernels.slice_scatter(wide, turned, *where), expected)
 
 
 @pytest.mark.parametrize("rows", [2, 2**31], ids=["32-bit offsets", "64-bit offsets"])
