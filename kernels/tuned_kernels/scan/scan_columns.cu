@@ -38,8 +38,20 @@ __global__ void __launch_bounds__(512, 2)
   for (; relay.tile < relay.end; ++relay.tile) {
     const Offset first = (Offset(relay.tile) * layers + layer) * steps;
     const u32 count = first >= length ? 0 : length - first < steps ? length - first : steps;
-    for (u32 step = 0; step < count; ++step) {
-      stage_pack<PACK>(shared_packs + step * pitch, from.address({first + step}));
+    if constexpr (is_staged_at_once<typename Scan::Source, PACK>) {
+      for (u32 step = 0; step < count; ++step) {
+        stage_pack<PACK>(shared_packs + step * pitch, from.address({first + step}));
+      }
+    } else {
+      constexpr int LOADS = 16;
+      for (u32 step = 0; step < count; step += LOADS) {
+        // Past the end, a thread copies its last pack again.
+        const auto nth = [&](int u) { return step + u < count ? step + u : count - 1; };
+        const auto packs =
+            unrolled<LOADS>([&](int u) { return load_pack<PACK>(from.address({first + nth(u)})); });
+#pragma unroll
+        for (int u = 0; u < LOADS; ++u) store_pack(shared_packs + nth(u) * pitch, packs[u]);
+      }
     }
     await_staged();
 

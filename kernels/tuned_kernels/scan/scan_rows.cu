@@ -32,6 +32,14 @@ struct PackedRow {
 
   INLINE void stage_to(Element* shared, Offset at, Element padding) const {
     if (has_run(at, PACK)) return stage_pack<PACK>(shared, row.data + at);
+    if constexpr (!is_staged_at_once<Element>) {
+      auto pack = unrolled<PACK>([&](int) { return padding; });
+#pragma unroll
+      for (int i = 0; i < PACK; ++i) {
+        if (at + i < length) pack[i] = *row.address({at + i});
+      }
+      return store_pack(shared, pack);
+    }
 #pragma unroll
     for (int i = 0; i < PACK; ++i) {
       if (at + i < length) {

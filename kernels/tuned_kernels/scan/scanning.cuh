@@ -9,6 +9,11 @@
 #include "shared.cuh"
 #include "vote.cuh"
 
+// Narrower packs pass through registers. A thread loads several before it stores one, or each load
+// would wait for the one before.
+template <typename T, int PACK = 1>
+constexpr bool is_staged_at_once = PACK * sizeof(T) >= 4;
+
 template <int PACK, typename T>
 INLINE void stage_pack(T* shared, const T* global) {
   using Pack = Word<PACK * sizeof(T)>;
