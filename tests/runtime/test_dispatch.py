@@ -84,6 +84,19 @@ def test_shipped_rows_come_after_the_users(database, tmp_path, monkeypatch):
     assert kernels.explain(kernels.relu, X).config == STORED
 
 
+@pytest.mark.parametrize("lent_as", ["nearest", "borrowed"])
+def test_a_shipped_row_is_lent_less_far_than_the_users(database, tmp_path, monkeypatch, lent_as):
+    row = winner_for(kernels.relu, X)
+    if lent_as == "borrowed":
+        row = replace(row, gpu=replace(row.gpu, name="a twin"))
+    (shipped := tmp_path / "shipped").mkdir()
+    (shipped / "emulated.jsonl").write_text(exports.dumps([row]))
+    monkeypatch.setattr(lookup, "SHIPPED", shipped)
+    assert [source(X.repeat(times)) for times in (2, 4)] == [lent_as, "default"]
+    store.save(database, [row])
+    assert [source(X.repeat(times)) for times in (16, 32)] == [lent_as, "default"]
+
+
 @pytest.mark.parametrize(
     "changes",
     [

@@ -1,6 +1,7 @@
 """The calls that the built-in workload tunes first, and whose winners ship with the package.
 
-Dispatch lends a winner over four doublings of its sizes, so those here are about that far apart.
+Dispatch lends a user's winner over four doublings of its sizes, so those here are about that far
+apart. A shipped one reaches only one doubling.
 """
 
 from __future__ import annotations

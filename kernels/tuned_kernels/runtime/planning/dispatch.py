@@ -15,6 +15,9 @@ from tuning_db.text import printable
 
 # Beyond this many doublings of its sizes, a winner is a worse guess than the default rule.
 MAX_DISTANCE = 4
+# A user's rows were tuned on calls like the user's own, and shipped ones were not. From further
+# away, those lost more on ordinary calls than they gained.
+_MAX_SHIPPED_DISTANCE = 1
 # Where the vendor variant is the default, a kernel that won at other sizes is trusted only if it
 # led PyTorch by this much, within so many doublings. A ragged size can cost it a fifth.
 _SURE_LEAD, _SURE_DISTANCE = 1.2, 1
@@ -92,23 +95,28 @@ def _sure_to_win(
 
 
 def _rows(key: Key, gpu: Gpu) -> Iterator[tuple[Source, Row]]:
-    sources = lookups()
-    for lookup in sources:
+    sources = list(zip(lookups(), (MAX_DISTANCE, _MAX_SHIPPED_DISTANCE), strict=True))
+    for lookup, _ in sources:
         for row in lookup.exact(gpu, key):
             yield "tuned", row
-    for row in _closest_first(key, [row for each in sources for row in each.near(gpu, key)]):
+    own = [(row, reach) for lookup, reach in sources for row in lookup.near(gpu, key)]
+    for row in _closest_first(key, own):
         yield "nearest", row
-    others = [(lookup, other) for lookup in sources for other in lookup.others_like(gpu)]
     theirs = [
-        row for each, other in others for row in (*each.exact(other, key), *each.near(other, key))
+        (row, reach)
+        for lookup, reach in sources
+        for other in lookup.others_like(gpu)
+        for row in (*lookup.exact(other, key), *lookup.near(other, key))
     ]
     for row in _closest_first(key, theirs):
         yield "borrowed", row
 
 
-def _closest_first(key: Key, rows: list[Row]) -> list[Row]:
+def _closest_first(key: Key, rows: list[tuple[Row, int]]) -> list[Row]:
+    """Each row comes with the most doublings over which it may be lent."""
+
     def remoteness(row: Row) -> tuple[float, bool, bool]:
         return key.distance(row.key), row.key.op != key.op, row.key.dtypes != key.dtypes
 
-    usable = (row for row in rows if row.lends or row.key == key)
-    return sorted((row for row in usable if key.distance(row.key) <= MAX_DISTANCE), key=remoteness)
+    near = (row for row, reach in rows if key.distance(row.key) <= reach)
+    return sorted((row for row in near if row.lends or row.key == key), key=remoteness)
