@@ -86,15 +86,19 @@ INLINE Values<Real, N> dft(const Values<Real, N>& x) {
   }
 }
 
-// x[k] *= root(k * phase). A root is worked out for each bit of k, and the rest are their products:
-// repeated squaring would double the error each time.
+// x[k] *= root(k * phase), for a phase below 1/N of a turn. A root is worked out for each bit of k,
+// and the rest are their products: repeated squaring would double the error each time.
 template <typename Real, int N>
 INLINE void twiddle(Values<Real, N>& x, Phase phase) {
   Values<Real, N> w;
 #pragma unroll
   for (int k = 1; k < N; ++k) {
     const int lowest_bit = k & -k;
-    w[k] = k == lowest_bit ? root<Real>(k * phase) : w[k - lowest_bit] * w[lowest_bit];
+    if (k != lowest_bit) {
+      w[k] = w[k - lowest_bit] * w[lowest_bit];
+    } else {
+      w[k] = 8 * k <= N ? near_root<Real>(k * phase) : root<Real>(k * phase);
+    }
     x[k] = x[k] * w[k];
   }
 }

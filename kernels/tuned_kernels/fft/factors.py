@@ -6,27 +6,28 @@ from itertools import count
 
 from tuned_kernels.runtime.layout import ceil_div, power_of_two
 
-# Those that have a butterfly. A length with any other factor needs Bluestein's algorithm.
-PRIMES = (13, 11, 7, 5, 3, 2)
+
+def primes_of(length: int) -> list[int]:
+    """Its prime factors, largest first."""
+    found, factor = [], 2
+    while length > 1:
+        if factor * factor > length:
+            factor = length
+        if length % factor:
+            factor += 1
+        else:
+            found.append(factor)
+            length //= factor
+    return found[::-1]
 
 
-def small_primes(length: int) -> tuple[list[int], int]:
-    """The factors of `length` among `PRIMES`, largest first, and what is left of it."""
-    found = []
-    for prime in PRIMES:
-        while length % prime == 0:
-            found.append(prime)
-            length //= prime
-    return found, length
-
-
-def is_smooth(length: int) -> bool:
-    return small_primes(length)[1] == 1
+def largest_prime(length: int) -> int:
+    return max(primes_of(length), default=1)
 
 
 def split(length: int, most: int) -> list[int]:
-    """A smooth length as few, like factors, largest first. Only a prime may exceed `most`."""
-    primes, _ = small_primes(length)
+    """A length as few, like factors, largest first. Only a prime may exceed `most`."""
+    primes = primes_of(length)
     for parts in count(1):
         factors = [1] * parts
         for prime in primes:
@@ -36,6 +37,12 @@ def split(length: int, most: int) -> list[int]:
     return sorted(factors, reverse=True)
 
 
-def convolution_length(length: int) -> int:
-    """A quick length at which a cyclic convolution of two such signals does not wrap round."""
-    return min(odd * power_of_two(ceil_div(2 * length - 1, odd)) for odd in (1, 3, 5, 7))
+def convolution_length(length: int, *, is_halved: bool = False, is_close: bool = False) -> int:
+    """A quick length at which the cyclic convolution of a signal with its chirp is not spoilt.
+
+    The chirp is even, so its two ends may overlap. Half of the results need only half of one side.
+    A close length is chosen from more candidates, each of which needs its own kernels.
+    """
+    least = length + length // 2 if is_halved else 2 * length - 2
+    odds = range(1, 10 if is_close else 8, 2)
+    return min(odd * power_of_two(ceil_div(least, odd)) for odd in odds)

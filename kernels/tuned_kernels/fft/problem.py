@@ -5,17 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 from torch import Tensor
 
-from tuned_kernels.fft.factors import is_smooth
+from tuned_kernels.fft.factors import largest_prime
 from tuned_kernels.runtime.layout import dense_strides
 from tuned_kernels.runtime.operands import TensorInfo
 from tuned_kernels.runtime.variant import Features, Problem
 
 # Which side holds only the first half of a Hermitian spectrum. The other side is then real.
 Half = Literal["neither", "source", "sink"]
+
+# The largest primes that have a butterfly: in any kernel, in one for its length, and in cuFFT.
+SMALL_PRIME, LARGE_PRIME, VENDOR_PRIME = 13, 31, 127
 
 
 @dataclass(frozen=True)
@@ -61,8 +65,21 @@ class FourierProblem(Problem):
         return math.prod(self.lengths.get(dim, n) for dim, n in enumerate(self.output.shape))
 
     @property
+    def rows(self) -> int:
+        """The number of transforms along the longest dimension."""
+        return self.points // max(self.lengths.values())
+
+    @cached_property
+    def largest_prime(self) -> int:
+        return max(map(largest_prime, self.lengths.values()))
+
+    @property
     def is_binary(self) -> bool:
-        return all(length.bit_count() == 1 for length in self.lengths.values())
+        return self.largest_prime <= 2
+
+    @property
+    def is_single(self) -> bool:
+        return self.output.dtype.to_real().itemsize == 4
 
     def transforms(self) -> list[Transform]:
         """In order. All but the first work in place, unless a real output has no room for that."""
@@ -86,13 +103,12 @@ class FourierProblem(Problem):
         return chain
 
     def features(self) -> Features:
-        lengths = self.lengths.values()
+        lengths, limits = self.lengths.values(), (2, SMALL_PRIME, LARGE_PRIME, VENDOR_PRIME)
         traits = {
             "half": self.half,
             "dims": len(lengths),
             "dense": any(self.input.strides[dim] == 1 for dim in self.lengths),
-            "binary": self.is_binary,
-            "smooth": all(map(is_smooth, lengths)),
+            "primes": sum(self.largest_prime > each for each in limits),
         }
-        sizes = {"length": max(lengths), "rows": self.points // max(lengths)}
-        return Features("fft/1", [self.input.dtype], traits, sizes)
+        sizes = {"length": max(lengths), "rows": self.rows}
+        return Features("fft/2", [self.input.dtype], traits, sizes)

@@ -30,18 +30,24 @@ INLINE constexpr Real alternating_series(Real s, double coefficient = 1) {
   }
 }
 
-// exp(-2 pi i phase)
+// exp(-2 pi i phase), for the part of a phase that is beyond its nearest quarter turn.
 template <typename Real>
-INLINE constexpr Complex<Real> root(Phase phase) {
+INLINE constexpr Complex<Real> near_root(Phase phase) {
   constexpr double QUARTER_TURN = 1.57079632679489661923;
   constexpr int DEGREE = sizeof(Real) == 4 ? 10 : 17;  // Enough within an eighth of a turn.
-  const u32 quarters = (u32(phase >> 32) + (1u << 29)) >> 30;
   const Real x = sizeof(Real) == 4 ? Real(i32(phase >> 30)) * Real(QUARTER_TURN * 0x1p-32)
                                    : Real(i64(phase << 2)) * Real(QUARTER_TURN * 0x1p-64);
   const Real s = x * x;
-  const Real cos = alternating_series<0, DEGREE>(s);
   const Real sin = x + x * s * alternating_series<3, DEGREE>(s, -1.0 / 6);
-  const Real re = quarters & 1 ? -sin : cos, im = quarters & 1 ? -cos : -sin;
+  return {alternating_series<0, DEGREE>(s), -sin};
+}
+
+// exp(-2 pi i phase)
+template <typename Real>
+INLINE constexpr Complex<Real> root(Phase phase) {
+  const u32 quarters = (u32(phase >> 32) + (1u << 29)) >> 30;
+  const Complex<Real> near = near_root<Real>(phase);
+  const Real re = quarters & 1 ? near.im : near.re, im = quarters & 1 ? -near.re : near.im;
   return {quarters & 2 ? -re : re, quarters & 2 ? -im : im};
 }
 

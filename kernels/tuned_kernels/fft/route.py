@@ -2,7 +2,7 @@
 
 A long transform takes a step for each of its factors, in Stockham's order, so that nothing needs
 transposing. One with a large prime factor becomes a convolution with a chirp, after Bluestein.
-A real result of an even length is found as a complex one of half that length.
+A real signal of an even length may be taken as a complex one of half that length.
 """
 
 from __future__ import annotations
@@ -19,6 +19,8 @@ from tuned_kernels.runtime.operands import TensorInfo
 SECTOR = 32
 # One block takes longer over a longer row than a few launches do, in which many blocks share it.
 _LONGEST_OF_FEW = 8192
+# With fewer points, a further launch or kernel costs more than the arithmetic that it saves.
+_MANY_POINTS = 1 << 19
 
 
 def _as_pairs(real: TensorInfo, dim: int) -> TensorInfo | None:
@@ -35,16 +37,18 @@ def _as_pairs(real: TensorInfo, dim: int) -> TensorInfo | None:
 class Route:
     """A problem's `steps` in order, and the bytes of each `scratch` buffer that they use.
 
-    Where a transform must be split, a block's rows take up to `tile_bytes`.
+    Where a transform must be split, a block's rows take up to `tile_bytes`. A length with a prime
+    factor above `prime` becomes a convolution.
     """
 
-    def __init__(self, problem: FourierProblem, tile_bytes: int) -> None:
+    def __init__(self, problem: FourierProblem, tile_bytes: int, prime: int) -> None:
         self.steps: list[Step] = []
-        self._problem = problem
+        self._problem, self._prime = problem, prime
+        self._is_large = problem.points >= _MANY_POINTS
         self._room = problem.card.shared_bytes * 15 // 16  # The rest is for padding.
         self._longest_factor = min(tile_bytes, self._room) // SECTOR
         self._buffers: dict[str, int] = {}
-        self._last_chirp = 0  # That of the filter in the buffer.
+        self._last_filter: Step | None = None  # What made the one in the buffer.
         transforms = problem.transforms()
         if problem.half == "source" and len(transforms) > 1:
             self._buffer("spectrum", transforms[-1].source)
@@ -79,50 +83,72 @@ class Route:
         if transform.is_hermitian and (pairs := _as_pairs(transform.sink, dim)):
             source, sink, length = replace(source, traits=Trait.FOLDED), End(pairs), length // 2
         step = Step(source, sink, dim, length, length, period=length)
-        if factors.is_smooth(length):
+        is_halved = self._problem.half == "sink" and not source.tensor.dtype.is_complex
+        is_smooth = factors.largest_prime(length) <= self._prime
+        if not is_halved:
+            self._add_complex(step)
+        elif is_smooth and self._fits(step):
+            self.steps.append(replace(step, sink=replace(sink, traits=Trait.HALVED)))
+        elif self._is_large and length % 2 == 0 and (pairs := _as_pairs(source.tensor, dim)):
+            self._add_in_pairs(step, pairs)
+        elif is_smooth:
             self._add_split(step)
         else:
-            self._add_convolution(step)
+            shares_filter = list(self._problem.lengths.values()).count(length) > 1
+            self._add_convolution(step, is_halved=self._is_large or not shares_filter)
 
-    def _add_convolution(self, step: Step) -> None:
-        chirp, whole = step.whole, factors.convolution_length(step.whole)
+    def _add_complex(self, step: Step) -> None:
+        if factors.largest_prime(step.whole) <= self._prime:
+            self._add_split(step)
+        else:
+            self._add_convolution(step, is_halved=False)
+
+    def _add_in_pairs(self, step: Step, pairs: TensorInfo) -> None:
+        """The last step has a row for each frequency, and so transforms nothing."""
+        dim, half = step.dim, step.whole // 2
+        spectra = End(self._buffer("pairs", resized(step.sink.tensor, dim, half)))
+        self._add_complex(Step(End(pairs, scale=0.5), spectra, dim, half, half, period=half))
+        source = replace(spectra, traits=Trait.UNFOLDED)
+        self.steps.append(Step(source, step.sink, dim, half + 1, 1, period=half))
+
+    def _add_convolution(self, step: Step, *, is_halved: bool) -> None:
+        chirp = step.whole
+        whole = factors.convolution_length(chirp, is_halved=is_halved, is_close=self._is_large)
         vector = replace(step.sink.tensor, shape=(whole,), strides=(1,))
         filter = self._buffer("filter", vector)
         ones = End(resized(filter, 0, chirp), Trait.READS_ONES | Trait.MIRRORED | Trait.CHIRPED)
         # A chirped signal's spectrum may be √n times any result, until it has been filtered.
         headroom = 2 ** (chirp.bit_length() // 2 + 1)
-        spectrum = End(filter, scale=headroom / whole)
-        if chirp != self._last_chirp:
-            self._add_split(Step(ones, spectrum, 0, whole, whole, 1, whole, chirp))
-        self._last_chirp = chirp
+        making = Step(ones, End(filter, scale=headroom / whole), 0, whole, whole, 1, whole, chirp)
+        if making != self._last_filter:
+            self._add_split(making)
+        self._last_filter = making
 
-        source = replace(step.source.times(1 / headroom), traits=step.source.traits | Trait.CHIRPED)
-        sink = replace(step.sink, traits=Trait.DECHIRPED)
+        halved = Trait.HALVED if is_halved else Trait.NONE
+        chirped = step.source.traits | Trait.CHIRPED | halved
+        source = replace(step.source.times(1 / headroom), traits=chirped)
+        sink = replace(step.sink, traits=Trait.DECHIRPED | halved)
         step = Step(source, sink, step.dim, whole, whole, 1, step.period, chirp, filter.slot)
-        if self._fits(step):
-            self.steps.append(replace(step, sink=replace(sink, traits=sink.traits | Trait.RETURNS)))
-        else:
-            # The last step of a transform writes where it reads, so this needs no third buffer.
-            spectra = self._add_split(step, last_traits=Trait.FILTERED)
-            self._add_split(replace(step, source=End(spectra)))
+        self._add_split(step, returns=True)
 
-    def _add_split(self, step: Step, last_traits: Trait | None = None) -> TensorInfo:
-        """Returns what the last step writes. With `last_traits`, that is a buffer of ours."""
+    def _add_split(self, step: Step, *, returns: bool = False) -> None:
+        """If it `returns`, a second transform follows, which takes the factors backwards."""
         lengths = [step.whole]
         if not self._fits(step):
             lengths = factors.split(step.whole, self._longest_factor)
+        turn = len(lengths) - 1 if returns else None
+        if returns:
+            lengths += lengths[-2::-1]
         source, span = step.source, 1
         like = resized(step.sink.tensor, step.dim, step.whole)
-        for length in lengths:
-            if span * length < step.whole:
-                sink = End(self._buffer("first", like))
-                if sink.tensor.slot == source.tensor.slot:
-                    sink = End(self._buffer("second", like))
-            else:
-                sink = step.sink if last_traits is None else End(source.tensor, last_traits)
+        for number, length in enumerate(lengths):
+            sink = step.sink
+            if number < len(lengths) - 1:
+                sink = End(self._buffer("second" if number % 2 else "first", like))
+            if number == turn:
+                sink = replace(sink, traits=sink.traits | Trait.RETURNS)
             self.steps.append(replace(step, source=source, sink=sink, length=length, span=span))
-            source, span = sink, span * length
-        return source.tensor
+            source, span = End(sink.tensor), length if number == turn else span * length
 
     def _fits(self, step: Step) -> bool:
         is_few = 2 * step.count < self._problem.multiprocessors

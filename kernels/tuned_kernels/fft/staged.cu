@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(MOST_THREADS, 1)
   using Value = typename Step::Value;
   const u32 traits = schedule.traits, lanes = schedule.lanes, length = schedule.length;
 
-  Seat seat = Seat::of_thread(traits & READS_ACROSS, schedule.rows, lanes);
+  Seat seat = Seat::number(threadIdx.x, traits & READS_ACROSS, schedule.rows, lanes);
   auto row = step.row(schedule.rows, seat);
   Value* held = dynamic_shared<Value>() + seat.row * schedule.pitch;
 #pragma unroll 1
@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(MOST_THREADS, 1)
 #pragma unroll 1
       for (u32 k = seat.lane; row.exists && k < length; k += lanes) {
         Value& value = held[schedule.frequency_place(k)];
-        value = step.filtered(k, value);
+        value = step.filtered(row, k, value);
       }
       __syncthreads();
     }
@@ -110,7 +110,7 @@ __global__ void __launch_bounds__(MOST_THREADS, 1)
     __syncthreads();
   }
 
-  seat = Seat::of_thread(traits & WRITES_ACROSS, schedule.rows, lanes);
+  seat = Seat::number(threadIdx.x, traits & WRITES_ACROSS, schedule.rows, lanes);
   row = step.row(schedule.rows, seat);
   held = dynamic_shared<Value>() + seat.row * schedule.pitch;
 #pragma unroll 1

@@ -19,23 +19,24 @@ enum Trait : u32 {
   MIRRORED = 1 << 4,
   HERMITIAN = 1 << 5,
   FOLDED = 1 << 6,
-  CHIRPED = 1 << 7,
-  TWIDDLED = 1 << 8,
-  FILTERED = 1 << 9,
+  UNFOLDED = 1 << 7,
+  CHIRPED = 1 << 8,
+  TWIDDLED = 1 << 9,
   RETURNS = 1 << 10,
-  DECHIRPED = 1 << 11,
-  CROPPED = 1 << 12,
-  WRITES_REAL = 1 << 13,
-  WRITES_ACROSS = 1 << 14,
+  HALVED = 1 << 11,
+  DECHIRPED = 1 << 12,
+  CROPPED = 1 << 13,
+  WRITES_REAL = 1 << 14,
+  WRITES_ACROSS = 1 << 15,
 };
 
 // The row of its block's tile that a thread works on, and its place among those that share the row.
 struct Seat {
   u32 row, lane;
 
-  static INLINE Seat of_thread(bool across, u32 rows, u32 lanes) {
-    const u32 thread = threadIdx.x;
-    return across ? Seat{thread % rows, thread / rows} : Seat{thread / lanes, thread % lanes};
+  static INLINE Seat number(u32 number, bool across, u32 rows, u32 lanes) {
+    if (rows == 1) return {0, number};
+    return across ? Seat{number % rows, number / rows} : Seat{number / lanes, number % lanes};
   }
 };
 
@@ -103,14 +104,16 @@ struct Step {
   INLINE Value prepared(u32 traits, const Row& row, u32 j, Value value) const {
     const Offset index = source_index(row, j);
     value = source.scaled(value);
+    if (traits & READS_REAL) value.im = 0;  // As a constant, which saves arithmetic.
     if (traits & HERMITIAN) {
       if (2 * index > period) value.im = -value.im;
       if (index == 0 || 2 * index == period) value.im = 0;
     }
     if (traits & FOLDED) value = folded(traits, row, index, value);
+    if (traits & UNFOLDED) value = unfolded(traits, row, index, value);
     if (!(traits & (CHIRPED | TWIDDLED))) return value;
     const Offset chirp_index = traits & READS_ONES ? stored_index(traits, index) : index;
-    return value * root<Real>(traits & CHIRPED ? chirp_phase(chirp_index)
+    return value * root<Real>(traits & CHIRPED ? chirp_phase(traits, chirp_index)
                                                : twiddle.times<Real>(j * row.harmonic));
   }
 
@@ -126,16 +129,22 @@ struct Step {
     return is_past_end ? Value{} : Value{even.re - odd.im, even.im + odd.re};
   }
 
+  INLINE Value unfolded(u32 traits, const Row& row, Offset index, Value value) const {
+    Value other = stored(traits, row, index ? period - index : 0);
+    other = source.scaled({other.re, -other.im});
+    return value + other + times_minus_i((value - other) * root<Real>(fold.times<Real>(index)));
+  }
+
   // Conjugating makes the forward transform that follows an inverse one.
-  INLINE Value filtered(Offset frequency, Value value) const {
-    return Value{value.re, -value.im} * filter[frequency];
+  INLINE Value filtered(const Row& row, u32 k, Value value) const {
+    return Value{value.re, -value.im} * filter[source_index(row, k)];
   }
 
   INLINE void write(u32 traits, const Row& row, u32 k, Value value) const {
     const Offset index = row.sink_origin + k * sink.gap;
     if (traits & CROPPED && index >= sink.count) return;
-    if (traits & FILTERED) value = filtered(index, value);
-    if (traits & DECHIRPED) value = Value{value.re, -value.im} * root<Real>(chirp_phase(index));
+    if (traits & DECHIRPED)
+      value = Value{value.re, -value.im} * root<Real>(chirp_phase(traits, index));
     value = sink.scaled(value);
     const Offset at = row.sink_start + index * sink.stride;
     if (traits & WRITES_REAL) {
@@ -150,8 +159,14 @@ struct Step {
   }
 
   INLINE Offset stored_index(u32 traits, Offset index) const {
-    return traits & MIRRORED && 2 * index > period && index < period ? period - index : index;
+    if (traits & UNFOLDED) return index == period ? 0 : index;
+    const bool is_late = traits & READS_ONES ? index >= source.count : 2 * index > period;
+    return traits & MIRRORED && is_late && index < period ? period - index : index;
   }
 
-  INLINE Phase chirp_phase(u64 index) const { return chirp.times<Real>(index * index); }
+  // A step that both chirps and returns holds the whole row, so its squares fit in 32 bits.
+  INLINE Phase chirp_phase(u32 traits, u64 index) const {
+    if (traits & RETURNS) return chirp.times<Real>(u32(index) * u32(index));
+    return chirp.times<Real>(index * index);
+  }
 };

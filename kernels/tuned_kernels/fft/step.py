@@ -28,10 +28,11 @@ class Trait(IntFlag):
     MIRRORED = auto()  # The second half of the period is the first, backwards,
     HERMITIAN = auto()  # and conjugated.
     FOLDED = auto()  # Value j is joined with value period - j, to give real results in pairs.
+    UNFOLDED = auto()  # The reverse: the spectrum of pairs gives twice that of the real signal.
     CHIRPED = auto()  # Value j is multiplied by exp(-iπj²/n).
     TWIDDLED = auto()  # Values are turned, to join the transforms of earlier steps.
-    FILTERED = auto()  # The spectrum is conjugated and multiplied by the filter.
-    RETURNS = auto()  # The same, and it is transformed again before it leaves the block.
+    RETURNS = auto()  # The spectrum is conjugated, multiplied by the filter and transformed again.
+    HALVED = auto()  # The signal is real, and only the first half of its spectrum is wanted.
     DECHIRPED = auto()  # Results are conjugated and chirped.
     CROPPED = auto()  # Results past the sink's end are dropped.
     WRITES_REAL = auto()
@@ -62,6 +63,7 @@ class Step:
     """Takes factor `length` of a transform of `whole` points, after factors that make `span`.
 
     A mirrored source repeats after `period`. A chirp is that of a transform of `chirp` points.
+    A step that returns takes its factor as the last of one transform and the first of the next.
     """
 
     source: End
@@ -85,6 +87,10 @@ class Step:
     @property
     def makes_filter(self) -> bool:
         return self.chirp > 1 and self.filter_slot is None
+
+    @property
+    def returns(self) -> bool:
+        return Trait.RETURNS in self.sink.traits
 
     @cached_property
     def traits(self) -> Trait:
@@ -138,7 +144,7 @@ class Step:
     @property
     def _gaps(self) -> tuple[int, int]:
         """Between a row's neighbours, in the source's signal and in the sink's."""
-        return self.whole // self.length, self.span
+        return self.whole // self.length, 1 if self.returns else self.span
 
     @cached_property
     def _rows(self) -> list[Dim]:
@@ -149,7 +155,7 @@ class Step:
             for dim, size in enumerate(sink.shape)
             if dim != self.dim
         ]
-        dims.append(Dim(span, (0, 1, 0, 1, 1)))
+        dims.append(Dim(span, (0, 1, 0, self.length if self.returns else 1, 1)))
         dims.append(Dim(self._gaps[0] // span, (0, span, 0, span * self.length, 0)))
         dims.sort(key=lambda dim: [distance or math.inf for distance in self._distances(dim)])
         return merge_neighbours(dims) or [Dim(1, (0,) * 5)]

@@ -1,6 +1,6 @@
 // A step that is compiled for its length and its traits.
 //
-// A block takes ROWS rows, with LANES threads on each, and a thread a butterfly at a time. The
+// A block takes ROWS rows, and its THREADS share out the butterflies of all of them. The
 // first pass reads global memory and the last writes it, so 1,024 values go through shared memory
 // twice. Lanes run over the digits that are done, the highest digit first. Its stride is odd, which
 // keeps them in different banks, and in the last pass it makes them write neighbouring frequencies.
@@ -36,7 +36,7 @@ struct Digits {
 
 // Runs the passes from PASS on. A step that RETURNS then runs them BACK, each transposed, which
 // takes reversed digits to their natural order.
-template <typename Length, u32 TRAITS, u32 ROWS, u32 LANES, u32 PITCH, int PASS, bool BACK,
+template <typename Length, u32 TRAITS, u32 ROWS, u32 THREADS, u32 PITCH, int PASS, bool BACK,
           typename Step>
 INLINE void passes(const Step& step) {
   using Real = typename Step::Real;
@@ -45,56 +45,75 @@ INLINE void passes(const Step& step) {
   constexpr bool IS_LOWEST = PASS == Length::COUNT - 1, READS = PASS == 0 && !BACK;
   constexpr bool TURNS = IS_LOWEST && TRAITS & RETURNS;
   constexpr bool WRITES = TRAITS & RETURNS ? PASS == 0 && (BACK || TURNS) : IS_LOWEST;
+  constexpr bool STARTS_CONVOLUTION = TRAITS & CHIRPED && !(TRAITS & READS_ONES);
 
-  // A convolution's signal and its results take at most the first half of a row.
-  const auto is_spare = [](u32 j) { return TRAITS & RETURNS && 2 * j >= RADIX; };
+  // A real signal's frequencies whose lowest digit is past KEPT are conjugates of the others.
+  constexpr bool PRUNES = TRAITS & HALVED && !(TRAITS & (CHIRPED | DECHIRPED));
+  constexpr u32 FIRST = Length::radix(0), KEPT = PRUNES ? FIRST / 2 + 1 : FIRST;
+  constexpr u32 NEEDED = PASS ? BUTTERFLIES / FIRST * KEPT : BUTTERFLIES;
+
+  // A convolution's signal and results take half of its length, or else two thirds and one third.
+  const auto is_read = [](u32 j) {
+    return !STARTS_CONVOLUTION || (TRAITS & HALVED ? 3 * j < 2 * RADIX : 2 * j <= RADIX);
+  };
+  const auto is_written = [](u32 k) {
+    return !(TRAITS & DECHIRPED) || (TRAITS & HALVED ? 3 : 2) * k <= RADIX;
+  };
 
   // A convolution starts while its filter is being made, and until now has only read its source.
-  if constexpr (TURNS || (READS && TRAITS & READS_ONES)) take_turn();
+  if constexpr (!STARTS_CONVOLUTION ? READS : IS_LOWEST) take_turn();
 
-  const Seat seat = Seat::of_thread(TRAITS & (WRITES ? WRITES_ACROSS : READS_ACROSS), ROWS, LANES);
-  const auto row = step.row(ROWS, seat);
 #pragma unroll
-  for (u32 first = 0; first < BUTTERFLIES; first += LANES) {
-    const u32 butterfly = first + seat.lane;
-    if (!row.exists || (first + LANES > BUTTERFLIES && butterfly >= BUTTERFLIES)) break;
+  for (u32 first = 0; first < ROWS * NEEDED; first += THREADS) {
+    const u32 number = first + threadIdx.x;
+    const Seat seat =
+        Seat::number(number, TRAITS & (WRITES ? WRITES_ACROSS : READS_ACROSS), ROWS, NEEDED);
+    const auto row = step.row(ROWS, seat);
+    if (!row.exists || (first + THREADS > ROWS * NEEDED && number >= ROWS * NEEDED)) break;
+    const u32 butterfly = PRUNES && PASS ? seat.lane / KEPT * FIRST + seat.lane % KEPT : seat.lane;
     auto* const held = dynamic_shared<Complex<Real>>() + seat.row * PITCH +
                        Length::template place<PASS>(butterfly);
     const Phase phase = step.turn.template times<Real>(butterfly / SPAN * SPAN);
 
     auto x = unrolled<RADIX>([&](u32 j) {
-      return READS ? step.fetch(TRAITS, row, butterfly + j * BUTTERFLIES) : held[j * STRIDE];
+      if (!READS) return held[j * STRIDE];
+      return is_read(j) ? step.fetch(TRAITS, row, butterfly + j * BUTTERFLIES) : Complex<Real>{};
     });
     if constexpr (READS) {
 #pragma unroll
       for (u32 j = 0; j < RADIX; ++j) {
-        x[j] = is_spare(j) ? Complex<Real>{}
-                           : step.prepared(TRAITS, row, butterfly + j * BUTTERFLIES, x[j]);
+        if (is_read(j)) x[j] = step.prepared(TRAITS, row, butterfly + j * BUTTERFLIES, x[j]);
       }
     }
     if constexpr (BACK) twiddle(x, phase);
     x = dft(x);
     if constexpr (!BACK && !IS_LOWEST) twiddle(x, phase);
     if constexpr (TURNS) {
-      x = dft(unrolled<RADIX>([&](u32 k) { return step.filtered(butterfly + k * SPAN, x[k]); }));
+      x = dft(
+          unrolled<RADIX>([&](u32 k) { return step.filtered(row, butterfly + k * SPAN, x[k]); }));
     }
 #pragma unroll
     for (u32 k = 0; k < RADIX; ++k) {
-      if constexpr (WRITES) {
-        if (!is_spare(k)) step.write(TRAITS, row, butterfly + k * BUTTERFLIES, x[k]);
-      } else {
-        held[k * STRIDE] = x[k];
+      const u32 frequency = butterfly + k * BUTTERFLIES;
+      if constexpr (!WRITES) {
+        if (PASS || k < KEPT) held[k * STRIDE] = x[k];
+      } else if (PRUNES && PASS && 2 * k >= RADIX - 1 && 2 * frequency > Length::LENGTH) {
+        const Complex<Real> conjugate = {x[k].re, -x[k].im};
+        if (2 * butterfly % FIRST) step.write(TRAITS, row, Length::LENGTH - frequency, conjugate);
+      } else if (is_written(k)) {
+        step.write(TRAITS, row, frequency, x[k]);
       }
     }
   }
   if constexpr (!WRITES) {
     constexpr bool GOES_BACK = BACK || TURNS;
     __syncthreads();
-    passes<Length, TRAITS, ROWS, LANES, PITCH, GOES_BACK ? PASS - 1 : PASS + 1, GOES_BACK>(step);
+    passes<Length, TRAITS, ROWS, THREADS, PITCH, GOES_BACK ? PASS - 1 : PASS + 1, GOES_BACK>(step);
   }
 }
 
-template <typename Length, u32 TRAITS, u32 ROWS, u32 LANES, u32 PITCH, int RESIDENT, typename Step>
-__global__ void __launch_bounds__(ROWS* LANES, RESIDENT) fft_unrolled(const Step step) {
-  passes<Length, TRAITS, ROWS, LANES, PITCH, 0, false>(step);
+template <typename Length, u32 TRAITS, u32 ROWS, u32 THREADS, u32 PITCH, int RESIDENT,
+          typename Step>
+__global__ void __launch_bounds__(THREADS, RESIDENT) fft_unrolled(const Step step) {
+  passes<Length, TRAITS, ROWS, THREADS, PITCH, 0, false>(step);
 }

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from tuned_kernels.fft import factors
-from tuned_kernels.fft.problem import FourierProblem
+from tuned_kernels.fft.problem import LARGE_PRIME, SMALL_PRIME, VENDOR_PRIME, FourierProblem
 from tuned_kernels.fft.route import SECTOR, Route
 from tuned_kernels.fft.step import Step, Trait
 from tuned_kernels.runtime.arguments import Argument, Indexer, compound, u32
@@ -26,10 +26,7 @@ from tuned_kernels.runtime.vendor import Vendor
 _MOST_DIGITS, _MOST_THREADS = 12, 512  # As in `staged.cu`.
 _LINE = 128  # The bytes of a cache line, and of one word from each bank of shared memory.
 _USUAL_TILE_KIB = 64
-# Fewer points take microseconds under any kernel, and are not worth compiling one for each length.
-_FEWEST_UNROLLED = 1 << 16
 _SHORTEST_UNROLLED = 64
-_LONGEST_STAGED = 4096  # Beyond it `staged` falls far behind, and smooth lengths are scarce.
 # Between so many points, cuFFT is often the faster.
 _FEWEST_BY_VENDOR, _MOST_BY_VENDOR = 1 << 12, 1 << 22
 
@@ -71,25 +68,29 @@ class _Tile:
         return Launch(kernel, blocks, self.threads, arguments, self.shared_bytes)
 
 
-def _has_common_kernels(problem: FourierProblem) -> bool:
-    """Powers of two are few, and so are the lengths of convolutions."""
-    lengths = problem.lengths.values()
-    is_common = all(each.bit_count() == 1 or not factors.is_smooth(each) for each in lengths)
-    return is_common and max(lengths) >= _SHORTEST_UNROLLED
+def _is_slight(problem: FourierProblem) -> bool:
+    """Such a call takes microseconds under any kernel, and is not worth one for its own length."""
+    if max(problem.lengths.values()) > 2048:  # Smooth lengths are scarce there.
+        return False
+    return problem.points < (1 << 13 if problem.rows < 32 else 1 << 11)
 
 
 class _InSteps(Variant[FourierProblem]):
-    overlaps_filter = False  # Whether a convolution's kernel waits for its filter itself.
-
     def scratch(self, problem: FourierProblem, config: Config) -> list[int]:
-        return Route(problem, config["tile_kib"] << 10).scratch
+        return self._route(problem, config).scratch
 
     def launches(self, problem: FourierProblem, config: Config) -> list[Launch]:
-        steps = Route(problem, config["tile_kib"] << 10).steps
-        launches = [self._launch(step, config, problem.card) for step in steps]
-        for number, (last, step) in enumerate(pairwise(steps), 1):
-            if self.overlaps_filter and last.makes_filter and Trait.RETURNS in step.traits:
-                launches[number] = launches[number]._replace(is_dependent=True)
+        steps = self._route(problem, config).steps
+        return self._chained(steps, [self._launch(step, config, problem.card) for step in steps])
+
+    def _route(self, problem: FourierProblem, config: Config) -> Route:
+        return Route(problem, config["tile_kib"] << 10, self._prime(problem, config))
+
+    def _prime(self, problem: FourierProblem, config: Config) -> int:
+        """The largest that has a butterfly."""
+        return SMALL_PRIME
+
+    def _chained(self, steps: Sequence[Step], launches: list[Launch]) -> list[Launch]:
         return launches
 
     @abstractmethod
@@ -97,30 +98,61 @@ class _InSteps(Variant[FourierProblem]):
 
 
 class Unrolled(_InSteps):
-    """A butterfly takes up to `radix` values. A block has `threads`, unless its rows need more."""
+    """A butterfly takes up to `radix` values, or a prime number of them.
+
+    A block has `threads`, unless its rows need more. If it `convolves`, so does a smooth length.
+    """
 
     name = "unrolled"
     source = Path(__file__).with_name("unrolled.cu")
-    space = {"radix": (8, 16, 32), "threads": (64, 128, 256), "tile_kib": (32, 64, 128)}
-    overlaps_filter = True
+    space = {
+        "radix": (8, 16, 32),
+        "threads": (64, 128, 256),
+        "tile_kib": (32, 64, 128),
+        "convolves": (False, True),
+    }
 
     def suits(self, problem: FourierProblem) -> bool:
-        is_long = max(problem.lengths.values()) > _LONGEST_STAGED
-        return is_long or _has_common_kernels(problem) or problem.points >= _FEWEST_UNROLLED
+        return max(problem.lengths.values()) >= _SHORTEST_UNROLLED or not _is_slight(problem)
 
     def allows(self, problem: FourierProblem, config: Config) -> bool:
         """A butterfly must fit in the registers. Only steps across rows have tiles to size."""
-        if config["radix"] * problem.output.dtype.to_complex().itemsize > 256:
+        if config["radix"] > 16 and not problem.is_single:
+            return False
+        if config["convolves"] and not self._has_choice(problem):
             return False
         if config["tile_kib"] == _USUAL_TILE_KIB:
             return True
-        return any(step.is_across for step in Route(problem, _USUAL_TILE_KIB << 10).steps)
+        usual = self._route(problem, {**config, "tile_kib": _USUAL_TILE_KIB})
+        return any(step.is_across for step in usual.steps)
 
     def default(self, problem: FourierProblem) -> Config:
         """The widest butterflies pay where they save a pass over a power of two."""
-        is_wide = problem.is_binary and problem.output.dtype.to_real() is torch.float32
+        is_wide = problem.is_binary and problem.is_single
         is_wide &= max(problem.lengths.values()) >= 8192 and problem.points >= 1 << 22
-        return {"radix": 32 if is_wide else 16, "threads": 128, "tile_kib": _USUAL_TILE_KIB}
+        return {
+            "radix": 32 if is_wide else 16,
+            "threads": 128,
+            "tile_kib": _USUAL_TILE_KIB,
+            "convolves": _is_slight(problem) and self._has_choice(problem),
+        }
+
+    def _has_choice(self, problem: FourierProblem) -> bool:
+        """Whether some length may be either transformed as it is or convolved."""
+        most = self._prime(problem, {"convolves": False})
+        return any(2 < factors.largest_prime(each) <= most for each in problem.lengths.values())
+
+    def _prime(self, problem: FourierProblem, config: Config) -> int:
+        if config["convolves"]:
+            return 2
+        return LARGE_PRIME if problem.is_single else SMALL_PRIME
+
+    def _chained(self, steps: Sequence[Step], launches: list[Launch]) -> list[Launch]:
+        """A convolution reads its source before it waits, so it may overlap only its filter."""
+        for number, (last, step) in enumerate(pairwise(steps), 1):
+            if last.makes_filter or Trait.CHIRPED not in step.traits:
+                launches[number] = launches[number]._replace(is_dependent=True)
+        return launches
 
     def _launch(self, step: Step, config: Config, card: Card) -> Launch:
         size, most, room = step.dtype.itemsize, config["radix"], card.shared_bytes
@@ -135,7 +167,7 @@ class Unrolled(_InSteps):
         expression = instantiate(
             "fft_unrolled",
             instantiate("Digits", *radices),
-            *(int(step.traits), tile.rows, tile.lanes, tile.pitch, min(max(resident, 1), 16)),
+            *(int(step.traits), tile.rows, tile.threads, tile.pitch, min(max(resident, 1), 16)),
             argument,
         )
         return tile.launch(Kernel(self.source, expression), argument)
@@ -151,7 +183,7 @@ class Staged(_InSteps):
 
     def _launch(self, step: Step, config: Config, card: Card) -> Launch:
         length, indexer = step.length, Indexer(32)
-        odd = [prime for prime in factors.small_primes(length)[0] if prime > 2]
+        odd = [prime for prime in factors.primes_of(length) if prime > 2]
         binary = factors.split(length // math.prod(odd), 16)
         radices = sorted((radix for radix in (*binary, *odd) if radix > 1), reverse=True) or [1]
         lanes = max(ceil_div(length, max(radices[0], 8)), min(length, 4))
@@ -170,32 +202,23 @@ class Staged(_InSteps):
         return tile.launch(kernel, argument, schedule)
 
 
-def _is_convolved(length: int) -> bool:
-    """Whether cuFFT takes Bluestein's way, which it does for a prime factor above 127."""
-    for factor in range(2, 128):
-        while length % factor == 0:
-            length //= factor
-    return length > 1
-
-
 class ByCufft(Vendor[FourierProblem]):
     def takes(self, problem: FourierProblem) -> bool:
         """cuFFT pairs real rows of an odd length, so that a NaN in one would spoil the other.
 
         Its sums may also overflow before torch scales them, or within a convolution.
         """
-        *_, length = lengths = problem.lengths.values()
+        *_, length = problem.lengths.values()
         is_paired = length % 2 and not problem.input.dtype.is_complex
-        keeps_range = problem.scale == 1 and not any(map(_is_convolved, lengths))
+        keeps_range = problem.scale == 1 and problem.largest_prime <= VENDOR_PRIME
         is_small = 0 < problem.input.span < 2**31 and problem.points < 2**31
         return keeps_range and is_small and not is_paired
 
     def suits(self, problem: FourierProblem) -> bool:
         """`staged` is never the faster, and `unrolled` needs two launches for a convolution."""
         if problem.points < _FEWEST_BY_VENDOR:
-            return not (problem.is_binary and _has_common_kernels(problem))
-        is_quick = all(map(factors.is_smooth, problem.lengths.values()))
-        return problem.points < _MOST_BY_VENDOR or not is_quick
+            return not problem.is_binary or max(problem.lengths.values()) < _SHORTEST_UNROLLED
+        return problem.points < _MOST_BY_VENDOR or problem.largest_prime > SMALL_PRIME
 
     def delegate(self, problem: FourierProblem) -> Delegate:
         by_torch, output = problem.by_torch, problem.output

@@ -12,7 +12,7 @@ from variants import default_kernels
 import tuned_kernels as kernels
 from conformance.bounds import Inputs
 from conformance.spec import find_spec
-from tuned_kernels.fft import factors
+from tuned_kernels.fft import factors, route
 from tuned_kernels.fft.variants import ByCufft
 from tuned_kernels.runtime.backends.devices import backend_for
 from tuned_kernels.runtime.planning.introspection import capture
@@ -54,9 +54,10 @@ def test_errors_grow_as_the_logarithm(n, dtype, device):
         ("fft", (2, 2**13), {}, 3),
         ("ifft", (2310, 3), {"dim": 0}, 3),
         ("fft", (3, 1000), {"n": 1500}, 2),
-        ("fft", (2, 331), {}, 6),
-        ("irfft", (2, 400), {"n": 1031}, 9),
-        ("irfft", (2, 400), {"n": 662}, 6),
+        ("fft", (2, 331), {}, 5),
+        ("rfft", (2, 331), {}, 5),
+        ("irfft", (2, 400), {"n": 1031}, 8),
+        ("irfft", (2, 400), {"n": 662}, 5),
         ("irfft", (2, 1400), {"n": 2400}, 2),
         ("irfft2", (2, 640, 9), {"s": (700, 17)}, 4),
         ("rfft2", (600, 37), {"s": (640, 30)}, 3),
@@ -66,17 +67,17 @@ def test_errors_grow_as_the_logarithm(n, dtype, device):
 def test_long_routes_in_little_shared_memory(name, shape, options, launches, device, monkeypatch):
     backend = backend_for(device)
     monkeypatch.setattr(backend, "card", replace(backend.card, shared_bytes=2048))
-    input = randn(device, *shape, dtype=torch.float32 if name == "rfft2" else torch.complex64)
+    input = randn(device, *shape, dtype=torch.float32 if name[0] == "r" else torch.complex64)
     assert len(check(name, input, **options).launches) >= launches
 
 
-@pytest.mark.parametrize(("rows", "launches"), [(1, 6), (2, 3)])
+@pytest.mark.parametrize(("rows", "launches"), [(1, 5), (2, 3)])
 def test_long_rows_are_shared_by_blocks_only_if_they_are_few(rows, launches, device, monkeypatch):
     backend = backend_for(device)
     card = replace(backend.card, multiprocessors=4)
     monkeypatch.setattr(backend, "card", card)
     fits = card.shared_bytes > 96 << 10
-    assert len(check("fft", randn(device, rows, 4099)).launches) == (launches if fits else 6)
+    assert len(check("fft", randn(device, rows, 4099)).launches) == (launches if fits else 5)
 
 
 @pytest.mark.parametrize(
@@ -88,11 +89,29 @@ def test_long_rows_are_shared_by_blocks_only_if_they_are_few(rows, launches, dev
         ("fft", (2, 2**15), {}),
         ("irfft", (3, 200), {"n": 347}),
         ("irfft", (3, 200), {}),
+        ("irfft", (21, 400), {}),
+        ("fft", (3, 129), {}),
+        ("fft", (1, 2**14 + 1), {}),
+        ("rfft", (37, 255), {}),
+        ("rfft", (400, 37), {"dim": 0}),
+        ("rfft", (3, 2560), {}),
+        ("rfft", (3, 171), {}),
+        ("rfft", (1, 21_845), {}),
     ],
     ids=str,
 )
 def test_unrolled_steps(name, shape, options, device):
-    check(name, randn(device, *shape), "unrolled", **options)
+    input = randn(device, *shape, dtype=torch.float32 if name == "rfft" else torch.complex64)
+    check(name, input, "unrolled", **options)
+
+
+@pytest.mark.parametrize("variant", ["staged", "unrolled"])
+def test_large_real_calls_go_in_pairs(variant, device, monkeypatch):
+    monkeypatch.setattr(route, "_MANY_POINTS", 1)
+    input = randn(device, 3, 262, dtype=torch.float32)
+    assert len(check("rfft", input, variant).launches) == 3
+    check("rfft", torch._neg_view(input[:, :200]), variant, n=262, norm="ortho")
+    check("rfft", randn(device, 2**16, dtype=torch.float32), variant)
 
 
 @pytest.mark.parametrize("shape", [(6, 40), (3, 17), (2, 2**15)], ids=str)
@@ -185,4 +204,5 @@ def test_lengths_split_evenly():
     assert factors.split(1000, 16) == [10, 10, 10]
     assert factors.split(2**20, 2048) == [1024, 1024]
     assert factors.split(26, 8) == [13, 2]
-    assert [factors.convolution_length(n) for n in (17, 1009, 1031)] == [40, 2048, 2560]
+    assert [factors.convolution_length(n) for n in (17, 1009, 1031)] == [32, 2048, 2560]
+    assert factors.convolution_length(1009, is_halved=True) == 1536
