@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -37,11 +38,15 @@ _LARGEST_BY_JACOBI = 512
 
 
 def _by_vendor(matrices: Tensor, *, triangle: str, report: Report) -> tuple[Tensor, Tensor]:
-    read = matrices.tril() if triangle == "L" else matrices.triu()
-    report.raise_unless(read.isfinite().all((-2, -1)))
-    dtype = matrices.dtype
+    """A finite sum clears every element at once. It is read last, not to hold up the solver."""
+    total, dtype = matrices.sum(), matrices.dtype
     drifts = dtype == torch.float32 and matrices.shape[-1] <= _LARGEST_BY_JACOBI
-    values, vectors = torch.linalg.eigh(matrices.double() if drifts else matrices, triangle)
+    try:
+        values, vectors = torch.linalg.eigh(matrices.double() if drifts else matrices, triangle)
+    finally:
+        if not cmath.isfinite(total.item()):
+            read = matrices.tril() if triangle == "L" else matrices.triu()
+            report.raise_unless(read.isfinite().all((-2, -1)))
     return values.to(dtype.to_real()), vectors.to(dtype)
 
 

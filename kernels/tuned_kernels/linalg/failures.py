@@ -7,7 +7,7 @@ graph cannot wait, so there a failure stops the stream, as a bad index does.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
@@ -57,6 +57,9 @@ class Report:
     @property
     def batch_strides(self) -> tuple[int, ...]:
         return dense_strides(self.batch)
+
+    def silenced(self) -> Report:
+        return replace(self, explain=None)
 
     def argument(self, strides: Sequence[int]) -> Argument:
         address: Field = ("Q", FaultRecordAddress(is_awaited=bool(self.explain)))

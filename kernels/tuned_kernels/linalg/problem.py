@@ -157,6 +157,9 @@ class LinalgProblem(Problem):
     def features(self) -> Features:
         matrix = self.matrix
         traits = {**self.traits, "lanes": self.lanes, "vendor": self.has_vendor}
+        # Blocks share a matrix only in a small batch, where other configurations win.
+        if not self.lanes and self.task.count < 2 * self.multiprocessors:
+            traits["few"] = True
         sizes = {"rows": matrix.rows, "columns": matrix.columns, "sides": self.sides}
         sizes["batch"] = self.task.count
         return Features(f"{self.kernel}/1", [self.dtype], traits, sizes)

@@ -9,6 +9,7 @@ from typing import ClassVar, NamedTuple, cast
 
 import torch
 
+from tuned_kernels.linalg import diagonal
 from tuned_kernels.linalg.failures import Report
 from tuned_kernels.linalg.matrices import NONE, Matrices, result
 from tuned_kernels.linalg.problem import LinalgProblem, Task
@@ -146,7 +147,8 @@ class Relay(Variant[LinalgProblem]):
     def is_ahead(self, problem: LinalgProblem) -> bool:
         """Of NVIDIA's libraries. It waits less than they do, and their products are faster."""
         rows, columns = problem.matrix.rows, problem.matrix.columns
-        terms = problem.task.count * rows * columns * max(min(rows, columns), problem.sides)
+        factored = 0 if problem.kernel == "triangular" else min(rows, columns)
+        terms = problem.task.count * rows * columns * max(factored, problem.sides, _TILE)
         terms *= ceil_div(rows, 4096)  # A term costs more in a narrower strip.
         is_measured = terms <= _MOST_TERMS[problem.dtype.itemsize > 4]
         return is_measured and problem.card.capability == (9, 0) and self.takes(problem)
@@ -157,7 +159,7 @@ class Relay(Variant[LinalgProblem]):
         A second block slows the one that a chain waits for, so it is for many chains.
         """
         count = problem.task.count
-        columns = 8 if 0 < problem.sides <= max(2 * _TILE // count, 8) else _TILE
+        columns = 8 if 0 < problem.sides <= max(8 * _TILE // count, 8) else _TILE
         is_busy = 4 * count * ceil_div(problem.sides, columns) >= problem.multiprocessors
         return {"blocks": 2 if is_busy else 1, "columns": columns}
 
@@ -204,16 +206,19 @@ class CholeskyRelay(Relay):
 
 class TriangularRelay(Relay):
     source = _SUBSTITUTION
+    other_sources = (CLEAR, diagonal.DIAGONAL)
 
     def suits(self, problem: LinalgProblem) -> bool:
         """Many small systems with few sides would leave most of each block idle."""
         is_slight = problem.side <= _TILE and problem.sides <= 8
         return not is_slight or problem.task.count <= 4 * problem.multiprocessors
 
-    def is_ahead(self, problem: LinalgProblem) -> bool:
-        """cuBLAS is as fast for one tile, and for one vector."""
-        has_work = problem.side > _TILE and problem.task.count * problem.sides > 1
-        return has_work and super().is_ahead(problem)
+    def launches(self, problem: LinalgProblem, config: Config) -> list[Launch]:
+        if not diagonal.checks_first(problem):
+            return super().launches(problem, config)
+        _, *solve = super().launches(diagonal.unchecked(problem), config)
+        counters = pointer("int", problem.scratch_slot(0))
+        return [diagonal.check(problem, counters, self.scratch(problem, config)[0]), *solve]
 
     def lay(self, course: _Course, config: Config) -> None:
         report, (a, b, x) = _operands(course.problem)
@@ -229,6 +234,11 @@ class LURelay(Relay):
     def allows(self, problem: LinalgProblem, config: Config) -> bool:
         return bool(problem.sides) or config == self.default(problem)
 
+    def launches(self, problem: LinalgProblem, config: Config) -> list[Launch]:
+        """Only the elimination can fail."""
+        clearing, elimination, *solves = super().launches(problem, config)
+        return [clearing, elimination._replace(ends_wait=bool(solves)), *solves]
+
     def lay(self, course: _Course, config: Config) -> None:
         problem = course.problem
         report, (a, b, x, lu, pivots, *determinant) = _operands(problem)
@@ -242,7 +252,7 @@ class LURelay(Relay):
         operands = report, a, lu, pivots, order, *determinant, panels, places, may_swap
         course.by_strips(_LU, strips, strips.across(a.columns) + strips.across(count), operands)
         if x.tensor:
-            silent, turned = Report(report.op, report.tensor, None), x.upside_down()
+            silent, turned = report.silenced(), x.upside_down()
             course.substitute(silent, (lu, b, order, x), _UNIT_DIAGONAL, config)
             upper = lu.reversed(), turned, NONE, turned
             course.substitute(silent, upper, _STORED_DIAGONAL, config)

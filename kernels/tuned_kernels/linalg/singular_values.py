@@ -29,6 +29,7 @@ from tuned_kernels.linalg.template import (
     returns,
     vendor,
 )
+from tuned_kernels.linalg.vendor_svd import decompose
 from tuned_kernels.runtime.arguments import f64, u32, u64
 from tuned_kernels.runtime.operands import (
     Destination,
@@ -119,8 +120,7 @@ def is_wide(tensor: TensorInfo) -> bool:
 
 def _by_vendor(matrices: Tensor, *, is_full: bool, report: Report) -> Any:
     report.raise_unless(matrices.isfinite().all((-2, -1)))
-    # torch's default driver stops well short of the bound.
-    return torch.linalg.svd(matrices, is_full, driver="gesvd")
+    return decompose(matrices, is_full=is_full)
 
 
 class _Svd(LinalgOp):

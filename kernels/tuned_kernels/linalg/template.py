@@ -9,7 +9,14 @@ import torch
 
 from tuned_kernels.linalg.problem import MEETING, MOST_RUNS, PANEL, RUN, LinalgProblem, Piece, Role
 from tuned_kernels.linalg.relays import RELAYS
-from tuned_kernels.linalg.variants import Blocked, ByVendor, Registers, Shared, Windowed
+from tuned_kernels.linalg.variants import (
+    Blocked,
+    ByVendor,
+    Registers,
+    Shared,
+    TriangularRegisters,
+    Windowed,
+)
 from tuned_kernels.linalg.widening import WideningBlocked, WideningShared
 from tuned_kernels.runtime import layout
 from tuned_kernels.runtime.backends.cuda.faults import awaited_fault
@@ -51,7 +58,8 @@ class LinalgOp(Op[LinalgProblem]):
     ) -> None:
         variants = list(special)
         if kernel in _LINES:
-            variants.append(Registers(kernel, _LINES[kernel]))
+            registers = TriangularRegisters if kernel == "triangular" else Registers
+            variants.append(registers(kernel, _LINES[kernel]))
         shared, blocked = (WideningShared, WideningBlocked) if widens else (Shared, Blocked)
         portable = Windowed(kernel) if has_windows else blocked(kernel)
         relay = RELAYS.get(kernel)

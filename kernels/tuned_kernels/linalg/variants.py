@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
+from tuned_kernels.linalg import diagonal
 from tuned_kernels.linalg.problem import LinalgProblem, Piece, Role, Stages, Task
 from tuned_kernels.linalg.relays import Relay
 from tuned_kernels.runtime.arguments import Argument, compound, pointer, u32, u64
@@ -86,6 +87,15 @@ class Registers(_OfKernel):
         (each, more), lanes = self._lines, problem.lanes
         size = (each * lanes + more) * lanes * problem.dtype.itemsize
         return config["threads"] // lanes * (size + 16) if size else 0
+
+
+class TriangularRegisters(Registers):
+    other_sources = (diagonal.DIAGONAL,)
+
+    def launches(self, problem: LinalgProblem, config: Config) -> list[Launch]:
+        if not diagonal.checks_first(problem):
+            return super().launches(problem, config)
+        return [diagonal.check(problem), *super().launches(diagonal.unchecked(problem), config)]
 
 
 class Tridiagonal(_OfKernel):

@@ -47,6 +47,7 @@ class Launch(NamedTuple):
     is_dependent: bool = False
     # No less than the kernel declares `__shared__`. A launch with `shared_bytes` must give it.
     static_bytes: int = 0
+    ends_wait: bool = False  # A call that awaits its faults need not await the later launches.
 
 
 def instantiate(template: str, *parameters: object) -> str:

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import scipy.linalg
 import torch
+from as_card import as_card
 from variants import results_under, under_every_variant
 
 import conformance
@@ -15,7 +16,9 @@ from conformance.comparison import Wrong
 from conformance.spec import find_spec
 from conformance.specs.linalg.matrices import DTYPES
 from tuned_kernels import linalg
-from tuned_kernels.runtime.planning.introspection import planned_by
+from tuned_kernels.linalg.vendor_svd import decompose
+from tuned_kernels.runtime.cards import CARDS
+from tuned_kernels.runtime.planning.introspection import capture, planned_by
 
 LinAlgError = torch.linalg.LinAlgError
 
@@ -348,3 +351,35 @@ def test_the_vendors_vectors_are_held_to_our_bound(name):
     found = results_under(lambda call: [call.default("vendor")], op, matrices.cuda())
     verify = spec.judge(Inputs(spec.reference, (matrices,), {}))
     verify([each.cpu() for each in as_outputs(*found.values())])
+
+
+@pytest.mark.parametrize("shape", [(2, 90, 90), (2, 120, 40), (40, 120)], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_vendors_svd_holds_at_any_condition(shape, dtype):
+    """LAPACK stands in for cuSOLVER. The graded values take it several passes."""
+    spec, count = find_spec("linalg.svd"), min(shape[-2:])
+    u, values, vh = torch.linalg.svd(random(*shape, dtype=dtype), full_matrices=False)
+    graded, deficient = torch.logspace(0, -20, count), torch.arange(count) < 7
+    vast = torch.finfo(dtype).max ** 0.9
+    matrices = [u * each @ vh for each in (graded, deficient, vast * deficient.to(values), 0)]
+    for a in (*matrices, random(*shape, dtype=dtype), torch.eye(*shape[-2:], dtype=dtype) / vast):
+        for is_full in (True, False):
+            verify = spec.judge(Inputs(spec.reference, (a, is_full), {}))
+            verify(decompose(a, is_full=is_full))
+
+
+@pytest.mark.parametrize(("n", "variant"), [(9, "registers"), (70, "relay")])
+def test_a_triangle_is_checked_ahead_of_its_solve(n, variant, device):
+    a, b = torch.eye(n, device=device).repeat(40, 1, 1), torch.ones(2, 1, n, 3, device=device)
+    a[31:, 5, 5] = 0
+    with planned_by(lambda call: call.plan(call.default(variant))):
+        with pytest.raises(LinAlgError, match=r"\(Batch element 31\).*a zero"):
+            linalg.solve_triangular(a, b, upper=False)
+        assert linalg.solve_triangular(a[:31], b, upper=False).eq(1).all()
+        assert linalg.solve_triangular(a, b, upper=False, unitriangular=True).eq(1).all()
+
+
+def test_no_row_is_lent_between_a_batch_that_fills_the_card_and_one_that_does_not():
+    with as_card(CARDS["h100"]):
+        few, many = (capture(linalg.qr, torch.empty(n, 64, 64)).key for n in (64, 512))
+    assert few.traits != many.traits

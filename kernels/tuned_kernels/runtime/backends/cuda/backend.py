@@ -83,6 +83,8 @@ class CudaBackend(Backend):
             kernel=ctypes.c_void_p.from_param(kernel.value),  # Or each call would convert it.
             retry=self.context.launch_as_current,
         )
+        if launch.ends_wait:
+            function.add("{mark}()", mark=awaited_fault.mark)
 
     def add_allocation(
         self,

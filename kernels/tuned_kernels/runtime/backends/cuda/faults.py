@@ -102,6 +102,7 @@ class _AwaitedFault(threading.local):
     _memory: torch.Tensor | None = None
     _record: FaultRecord
     _gpu: int | None = None  # The one whose kernel may yet write to the record.
+    _mark: torch.Event | None = None  # Where in the stream that kernel ends, if others follow it.
 
     def address_for_launch(self, gpu: int) -> int:
         if self._memory is None:
@@ -109,14 +110,19 @@ class _AwaitedFault(threading.local):
                 size = ctypes.sizeof(FaultRecord)
                 self._memory = torch.zeros(size, dtype=torch.uint8, device="cpu", pin_memory=True)
             self._record = FaultRecord.from_address(self._memory.data_ptr())
-        self._gpu = gpu
+        self._gpu, self._mark = gpu, None
         return ctypes.addressof(self._record)
+
+    def mark(self) -> None:
+        """Says that the launches so far are all that `wait` must wait for."""
+        if self._gpu is not None and not torch.cuda.is_current_stream_capturing():
+            self._mark = torch.accelerator.current_stream(self._gpu).record_event()
 
     def wait(self) -> None:
         """Waits for this thread's last launch, if it has the record, and raises what it left."""
         if (gpu := self._gpu) is not None:
             self._gpu = None
-            torch.accelerator.current_stream(gpu).synchronize()
+            (self._mark or torch.accelerator.current_stream(gpu)).synchronize()
             if self._record.ready:
                 raise self._record.take()
 
