@@ -120,6 +120,8 @@ def _training(tokens: int) -> Iterator[Entry]:
     yield entry("linear", single(tokens, 768), weight, single(3072))
     yield entry("log_softmax", logits, -1)
     yield entry("log_softmax_backward", logits, logits, -1)
+    yield entry("log_softmax", similarities := single(4096, 4096), 0)  # A contrastive loss.
+    yield entry("log_softmax_backward", similarities, similarities, 0)
     yield entry("mul", weight, 0.9)
     yield entry("add", weight, weight)
     yield entry("sum", weight)

@@ -17,6 +17,7 @@ from tuned_kernels.rows.extents import Extent, channel_groups, given_floats, las
 from tuned_kernels.rows.norms import eps_argument, offset_option, parsed_eps
 from tuned_kernels.rows.pipelined import Pipelined
 from tuned_kernels.rows.problem import DIFFERENTIATE, GradientInputs, RowProblem
+from tuned_kernels.rows.turned import Turned
 from tuned_kernels.rows.variants import variants_in
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.arguments import f64
@@ -34,7 +35,8 @@ HALVES = (torch.float16, torch.bfloat16)
 
 class _SoftmaxBackward(Op[RowProblem]):
     def __init__(self, name: str) -> None:
-        options, variants = ("dim", "from_input"), variants_in(DIFFERENTIATE)
+        general = variants_in(DIFFERENTIATE)
+        options, variants = ("dim", "from_input"), [Turned(general), *general]
         super().__init__(name, operands=("grad", "output"), options=options, variants=variants)
 
     def prepare(
@@ -80,7 +82,7 @@ class _NormBackward(Op[RowProblem]):
         name, (extent, eps, parameters, also_in, *offset) = self.name, options
         given = given_floats(name, operands, "input")
         input, device = given["input"], given["input"].device
-        dims, view = self._extent(name, input, given, extent)
+        dims, view, run = self._extent(name, input, given, extent)
         out = to.describe(input.shape, dense_strides(input.shape), input.dtype, device)
         dtype = given.get("weight", input).dtype
         totals = tuple(
@@ -107,6 +109,7 @@ class _NormBackward(Op[RowProblem]):
             read=tuple(each and view(each) for each in read),
             plain=(view(out), rounded and view(rounded)),
             anchor=view(out),
+            run=run,
             copies=2,
             in_order=bool(totals),
             offset_by_one=read.weight if offset else None,

@@ -2,7 +2,8 @@
 // how threads map to the planes.
 //
 // Each direction is a sweep that leaves partial totals, a small step that combines them, and a
-// sweep that writes the result. Who adds what is fixed, so every run gives the same bits.
+// sweep that writes the result. Where the partials are few, that sweep's blocks each take the
+// step for their own planes. Who adds what is fixed, so every run gives the same bits.
 #include "../elementwise/derivatives.cuh"
 #include "planes.cuh"
 
@@ -152,14 +153,23 @@ struct Running {
 
 // Each group's mean and standard deviation. Unlike the variance, that always fits. A group whose
 // squares overflow is measured again at a smaller scale, which is a power of two and so exact.
-template <typename T>
+template <typename T, typename Rows, typename Columns, typename In, typename Tracked>
 struct Conclude {
   using Own = Moments<T, 1>;
 
-  template <typename Rows, typename Columns, typename In, typename Tracked>
-  static INLINE void apply(const Team& team, const Place<u64>& place, const Grouping& grouping,
-                           const void* partials, T* mean, T* deviation, const Rows& rows,
-                           const Columns& columns, const In& in, const Tracked& running) {
+  const void* partials;
+  T *mean, *deviation;
+  Rows rows;
+  Columns columns;
+  In in;
+  Tracked running;
+
+  INLINE void for_plane(const Team& team, Place<u64> place, const Grouping& grouping) const {
+    place.row = grouping.per_group.divide(place.row);
+    apply(team, place, grouping);
+  }
+
+  INLINE void apply(const Team& team, const Place<u64>& place, const Grouping& grouping) const {
     const u64 planes = place.row < grouping.groups() ? grouping.per_group.value : 0;
     const u64 count = planes * grouping.blocks;
     const Own* const first = static_cast<const Own*>(partials) + place.row * count;
@@ -198,8 +208,10 @@ struct Conclude {
     const T squares = own.squares[0] < 0 ? 0 : own.squares[0];
     const T centre = own.mean[0] / shrink;
     const T spread = Math<>::sqrt(squares / T(grouping.count)) / shrink;
-    if constexpr (is_given<Tracked>) running.blend(place.row, grouping.count, centre, spread);
     mean[place.row] = centre, deviation[place.row] = spread;
+    if constexpr (is_given<Tracked>) {
+      if (place.block == 0) running.blend(place.row, grouping.count, centre, spread);
+    }
   }
 };
 
@@ -317,17 +329,35 @@ struct Total {
 };
 
 // The first teams each total a channel, for the bias and the weight. The rest each find a group's
-// weighted `means`.
-template <typename T>
+// weighted `means`. IN_BATCH the groups are the channels, and the first teams do both.
+template <bool IN_BATCH, typename T, typename Offset, typename Weight, typename OfWeight,
+          typename OfBias>
 struct Gather {
-  template <typename Offset, typename Weight, typename OfWeight, typename OfBias>
-  static INLINE void apply(const Team& team, const Place<u64>& place, const Grouping& grouping,
-                           const void* partials, void* means, const Divisor<Offset>& blocks,
-                           const Weight& weight, OfWeight* of_weight, OfBias* of_bias) {
+  const void* partials;
+  void* means;
+  Divisor<Offset> blocks;
+  Weight weight;
+  OfWeight* of_weight;
+  OfBias* of_bias;
+
+  // The channels go to the last sample's planes, at which the sweep starts.
+  INLINE void for_plane(const Team& team, Place<u64> place, const Grouping& grouping) const {
+    if constexpr (!IN_BATCH) {
+      const u64 plane = place.row, channels = grouping.channels.value;
+      const u64 channel = plane - (grouping.planes - channels);
+      place.row = channels + grouping.per_group.divide(plane);
+      apply(team, place, grouping);
+      place.row = channel < channels && place.block == 0 ? channel : channels + grouping.groups();
+    }
+    apply(team, place, grouping);
+  }
+
+  INLINE void apply(const Team& team, const Place<u64>& place, const Grouping& grouping) const {
     const u64 channels = grouping.channels.value, group = place.row - channels;
     const bool is_channel = place.row < channels;
-    const bool is_group = !is_channel && group < grouping.groups();
-    const u64 samples = grouping.channels.divide(grouping.planes);
+    const bool is_group = !IN_BATCH && !is_channel && group < grouping.groups();
+    const T own_weight = IN_BATCH && is_channel ? read_or(T(1), weight, place.row) : 1;
+    const u64 samples = IN_BATCH ? 1 : grouping.channels.divide(grouping.planes);
     const u64 planes = is_channel ? samples : is_group ? grouping.per_group.value : 0;
     const u64 first = is_channel ? place.row : group * planes, channel = grouping.channel_of(first);
     const Pair<T>* const parts = static_cast<const Pair<T>*>(partials) + first * blocks.value;
@@ -339,21 +369,23 @@ struct Gather {
       const auto batch = unrolled<PARTIALS_IN_FLIGHT>([&](int item) {
         const bool exists = start + item * place.members < count;
         const Offset number = start + (exists ? item * place.members : 0),
-                     nth = blocks.divide(number);
+                     nth = IN_BATCH ? 0 : blocks.divide(number);
         const Pair<T> part = load_pack<2>(parts[number + nth * gap].items);
-        const T factor = is_channel ? 1 : read_or(T(1), weight, channel + nth);
+        const T factor = IN_BATCH || is_channel ? 1 : read_or(T(1), weight, channel + nth);
         return Pair<T>{{exists ? part[0] * factor : 0, exists ? part[1] * factor : 0}};
       });
       own = Each<Sum, T, 2>::combine(own, fold<Each<Sum, T, 2>>(batch));
     }
     own = team.total<Each<Sum, T, 2>, false>(own);
-    if (place.leads_block && is_channel) {
+    if (!place.leads_block) return;
+    if (is_channel && place.block == 0) {
       of_bias[place.row] = convert<OfBias>(own[0]);
       of_weight[place.row] = convert<OfWeight>(own[1]);
     }
-    if (place.leads_block && is_group) {
+    if (IN_BATCH ? is_channel : is_group) {
       const T count = grouping.count;
-      static_cast<Pair<T>*>(means)[group] = {{own[0] / count, own[1] / count}};
+      const Pair<T> found = {{own[0] / count * own_weight, own[1] / count * own_weight}};
+      static_cast<Pair<T>*>(means)[IN_BATCH ? place.row : group] = found;
     }
   }
 };

@@ -1,6 +1,7 @@
 // Cross entropy and its gradient. Each reads a row of logits once, and no probability is ever
 // stored. `shared_row.cuh` says how threads map to the row.
 #include "bounds.cuh"
+#include "dependent_launch.cuh"
 #include "statistics.cuh"
 
 struct Classes {
@@ -98,7 +99,10 @@ struct LossGradient {
 template <typename Formula, typename Held, int MOST_THREADS, typename Rows, typename Columns,
           typename... Given>
 __global__ void __launch_bounds__(MOST_THREADS, Held::KEPT == Kept::computed)
-    cross_entropy_rows(Team team, Rows rows, Columns columns, Classes classes, Given... given) {
+    cross_entropy_rows(Team team, Rows rows, Columns columns, Classes classes, Lookahead logits,
+                       Given... given) {
+  take_turn();
+  logits.request();
   const auto work = [&](const auto& row) { Formula::apply(row, classes); };
   with_row<Held, LossTensors>(team, team.place<typename Rows::Offset>(), rows, columns, work,
                               given...);
@@ -108,6 +112,7 @@ __global__ void __launch_bounds__(MOST_THREADS, Held::KEPT == Kept::computed)
 template <typename T, typename Element>
 __global__ void __launch_bounds__(1024)
     total_losses(Team team, const Complex<T>* losses, u64 rows, Element* loss, T* count) {
+  take_turn();
   Complex<double> sum = {};
 #pragma unroll 8
   for (u64 row = threadIdx.x; row < rows; row += blockDim.x) {

@@ -227,8 +227,10 @@ struct ColumnTotals {
 template <typename Formula, typename Held, int MOST_THREADS, typename Rows, typename Columns,
           typename... Given>
 __global__ void __launch_bounds__(MOST_THREADS, 1)
-    differentiate_rows(Team team, Rows rows, Columns columns, double eps, Given... given) {
+    differentiate_rows(Team team, Rows rows, Columns columns, double eps, Lookahead saved,
+                       Lookahead grad, Given... given) {
   using T = typename Held::T;
+  saved.request(), grad.request();
   const auto work = [&](const auto& row) { Formula::apply(row, eps, ColumnTotals<T, 1, 0>{}); };
   with_row<Held, GradientTensors>(team, team.place<typename Rows::Offset>(), rows, columns, work,
                                   given...);
@@ -243,6 +245,7 @@ __global__ void __launch_bounds__(MOST_THREADS, 1)
                             typename Held::T* partials, u32 reserved, Given... given) {
   using T = typename Held::T;
   using Offset = typename Rows::Offset;
+  take_turn();
   auto place = team.place<Offset>();
   const u32 teams = team.spans_per_block << team.spread_bits;
   const Offset first_row = Offset(blockIdx.x) * teams, stride = Offset(gridDim.x) * teams;

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tuned_kernels.runtime import dtypes
+from tuned_kernels.runtime.layout import dense_strides
 from tuned_kernels.runtime.operands import (
+    WIDEST_ACCESS,
     Operand,
     TensorInfo,
     check_dtype,
@@ -16,11 +19,22 @@ from tuned_kernels.runtime.operands import (
 )
 
 _PARAMETERS = ("weight", "bias")
+_WIDEST_PACK = 8
 
-View = Callable[[TensorInfo], TensorInfo]
-# From an op's name, its input, its tensors by name and its first option: a row's dimensions, in the
-# views of the tensors that broadcast.
-Extent = Callable[[str, TensorInfo, Mapping[str, TensorInfo], Any], tuple[tuple[int, ...], View]]
+
+class RowLayout(NamedTuple):
+    """A row's `dims`, in a `view` of the tensors in which they broadcast.
+
+    Each element of a weight or a bias stands for a `run` of columns.
+    """
+
+    dims: tuple[int, ...]
+    view: Callable[[TensorInfo], TensorInfo] = lambda tensor: tensor
+    run: int = 1
+
+
+# It takes an op's name, its input, its tensors by name and its first option.
+Extent = Callable[[str, TensorInfo, Mapping[str, TensorInfo], Any], RowLayout]
 
 
 def given_floats(op: str, operands: Sequence[Operand], lead: str) -> dict[str, TensorInfo]:
@@ -40,7 +54,7 @@ def given_floats(op: str, operands: Sequence[Operand], lead: str) -> dict[str, T
 
 def last_dims(
     op: str, input: TensorInfo, given: Mapping[str, TensorInfo], extent: tuple[int, ...]
-) -> tuple[tuple[int, ...], View]:
+) -> RowLayout:
     shape, rank = input.shape, len(input.shape)
     if not extent or shape[-len(extent) :] != extent:
         error = ValueError if len(extent) > rank and "rms" in op else RuntimeError
@@ -49,12 +63,12 @@ def last_dims(
             f"{input.name}, which has shape {list(shape)}"
         )
     _check_parameters(op, given, extent)
-    return tuple(range(rank - len(extent), rank)), lambda tensor: tensor
+    return RowLayout(tuple(range(rank - len(extent), rank)))
 
 
 def channel_groups(
     op: str, input: TensorInfo, given: Mapping[str, TensorInfo], groups: int
-) -> tuple[tuple[int, ...], View]:
+) -> RowLayout:
     """A row is one sample's group of channels, with all their positions."""
     shape = input.shape
     if len(shape) < 2:
@@ -65,20 +79,31 @@ def channel_groups(
             f"which has shape {list(shape)}"
         )
     _check_parameters(op, given, shape[1:2])
+    channels, positions = shape[1] // groups, math.prod(shape[2:])
 
     def grouped(tensor: TensorInfo) -> TensorInfo:
         sizes, steps = tensor.shape, tensor.strides
         if len(sizes) == 1:
             ones = (1,) * (len(shape) - 2)
             sizes, steps = (1, *sizes, *ones), (0, *steps, *ones)
-        channels = shape[1] // groups
         return replace(
             tensor,
             shape=(sizes[0], groups, channels, *sizes[2:]),
             strides=(steps[0], channels * steps[1], *steps[1:]),
         )
 
-    return tuple(range(2, len(shape) + 1)), grouped
+    def flattened(tensor: TensorInfo) -> TensorInfo:
+        width, step = channels * positions, tensor.strides[0]
+        if len(tensor.shape) == 1:
+            return replace(tensor, shape=(1, groups, width), strides=(0, channels * step, step))
+        return replace(tensor, shape=(shape[0], groups, width), strides=(step, width, 1))
+
+    # A row that keeps its channels apart has no packs, unless they end where a channel does.
+    images = (each for name, each in given.items() if name not in _PARAMETERS)
+    straddles = positions > _WIDEST_PACK and positions * input.dtype.itemsize % WIDEST_ACCESS
+    if straddles and all(each.strides[1:] == dense_strides(shape[1:]) for each in images):
+        return RowLayout((2,), flattened, positions)
+    return RowLayout(tuple(range(2, len(shape) + 1)), grouped)
 
 
 def _check_parameters(op: str, given: Mapping[str, TensorInfo], shape: tuple[int, ...]) -> None:

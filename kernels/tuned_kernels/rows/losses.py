@@ -46,7 +46,9 @@ class _LogitRows(RowProblem):
     smoothing: float | None
 
     def launches(self, geometry: Geometry) -> list[Launch]:
-        return [self.launch("cross_entropy_rows", geometry)]
+        return [
+            self.launch("cross_entropy_rows", geometry, (), [self.lookahead(self.input, geometry)])
+        ]
 
     def tensor_arguments(self) -> list[Argument]:
         if self.smoothing is None:
@@ -85,6 +87,7 @@ class _TotalLoss(_Losses):
         if not self.others:
             arguments.append(u64(0))
         total = Team(min(max(count // 4, 2 * WARP), 1024)).launch(kernel, 1, 16, arguments)
+        total = total._replace(is_dependent=True)
         return [*super().launches(geometry), total] if count else [total]
 
 

@@ -97,7 +97,9 @@ struct Norm {
 template <typename Formula, typename Held, int MOST_THREADS, typename Rows, typename Columns,
           typename... Given>
 __global__ void __launch_bounds__(MOST_THREADS, Held::KEPT == Kept::computed)
-    normalise_rows(Team team, Rows rows, Columns columns, double eps, Given... given) {
+    normalise_rows(Team team, Rows rows, Columns columns, double eps, Lookahead input,
+                   Given... given) {
+  input.request();
   const auto work = [&](const auto& row) { Formula::apply(row, eps); };
   with_row<Held, RowTensors>(team, team.place<typename Rows::Offset>(), rows, columns, work,
                              given...);

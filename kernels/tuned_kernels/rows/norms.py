@@ -73,7 +73,7 @@ class _Norm(Op[RowProblem]):
         name, (extent, eps, *offset) = self.name, options
         given = given_floats(name, operands, self.operands[0])
         input, residual = given[self.operands[0]], given.get("residual")
-        dims, view = self._extent(name, input, given, extent)
+        dims, view, run = self._extent(name, input, given, extent)
         dtype = promoted(input.dtype, (residual or input).dtype)
         per_row = [1 if dim in dims else size for dim, size in enumerate(input.shape)]
         wanted = dict.fromkeys(("out", *(["sums"] if residual else [])), (input.shape, dtype))
@@ -95,6 +95,7 @@ class _Norm(Op[RowProblem]):
             read=tuple(each and view(each) for each in read),
             plain=tuple(each and view(each) for each in plain),
             anchor=view(out),
+            run=run,
             offset_by_one=read.weight if offset else None,
         )
 

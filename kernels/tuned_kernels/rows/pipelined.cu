@@ -5,7 +5,7 @@
 // next STAGES rows into shared memory, which keeps memory busy while the crew finds its sums.
 #include "differentiate.cu"
 
-constexpr int PIPELINE_THREADS = 512, THREAD_VALUES = 16;
+constexpr int MOST_WARPS = 20, THREAD_VALUES = 16;
 
 // The `span` neighbouring threads that share a row: a power of two up to a warp, or whole warps.
 class Crew {
@@ -52,7 +52,7 @@ class Crew {
   u32 turn = 0;
 
   INLINE Sums* posted() const {
-    __shared__ Sums places[2][PIPELINE_THREADS / WARP];
+    __shared__ Sums places[2][MOST_WARPS];
     return places[turn];
   }
 
@@ -75,11 +75,11 @@ class Crew {
 };
 
 // A thread's packs of STAGES rows of one tensor, in shared memory that no other thread reads.
-template <typename Given, int PACK, int STAGES>
+template <typename Given, int PACK, int STAGES, int THREADS>
 struct Queue;
 
-template <int PACK, int STAGES>
-struct Queue<Absent, PACK, STAGES> {
+template <int PACK, int STAGES, int THREADS>
+struct Queue<Absent, PACK, STAGES, THREADS> {
   char* end;
 
   template <typename... Unused>
@@ -89,8 +89,8 @@ struct Queue<Absent, PACK, STAGES> {
   }
 };
 
-template <Access ACCESS, typename View, int PACK, int STAGES>
-struct Queue<Operand<ACCESS, View>, PACK, STAGES> {
+template <Access ACCESS, typename View, int PACK, int STAGES, int THREADS>
+struct Queue<Operand<ACCESS, View>, PACK, STAGES, THREADS> {
   using Stored = Word<PACK * sizeof(typename View::Element)>;
   static constexpr int ITEMS = THREAD_VALUES / PACK;
 
@@ -99,7 +99,7 @@ struct Queue<Operand<ACCESS, View>, PACK, STAGES> {
 
   INLINE Queue(char* start)
       : own(reinterpret_cast<Stored*>(start) + threadIdx.x),
-        end(start + STAGES * ITEMS * PIPELINE_THREADS * sizeof(Stored)) {}
+        end(start + STAGES * ITEMS * THREADS * sizeof(Stored)) {}
 
   template <typename Row, typename Offset>
   INLINE void request(u32 slot, int item, const Row& row, Offset column) const {
@@ -112,9 +112,7 @@ struct Queue<Operand<ACCESS, View>, PACK, STAGES> {
   }
 
  private:
-  INLINE Stored* place(u32 slot, int item) const {
-    return own + (slot * ITEMS + item) * PIPELINE_THREADS;
-  }
+  INLINE Stored* place(u32 slot, int item) const { return own + (slot * ITEMS + item) * THREADS; }
 };
 
 // Ends the requests of one row.
@@ -173,15 +171,17 @@ template <typename Formula>
 constexpr bool IS_CENTRED = same_type<Formula, NormGradient<true>>;
 
 // Each block leaves one set of `ColumnTotals` in `partials`.
-template <typename Formula, int PACK, int STAGES, typename Rows, typename Columns, typename Saved,
-          typename Grad, typename Weight, typename Added, typename Out, typename Rounded>
-__global__ void __launch_bounds__(PIPELINE_THREADS, 1)
+template <typename Formula, int PACK, int STAGES, int THREADS, typename Rows, typename Columns,
+          typename Saved, typename Grad, typename Weight, typename Added, typename Out,
+          typename Rounded>
+__global__ void __launch_bounds__(THREADS, 1)
     differentiate_in_stages(Divisor<u32> span, Rows rows, Columns columns, double given_eps,
                             float* partials, Saved saved, Grad grad, Weight weight, Added added,
                             Out out, Rounded rounded) {
   using Offset = typename Rows::Offset;
   using Pack = Array<float, PACK>;
   constexpr bool CENTRED = IS_CENTRED<Formula>;
+  constexpr bool REREADS = THREADS > 512;  // So many threads have no registers to keep the row.
   constexpr int ITEMS = THREAD_VALUES / PACK, COUNT = 1 + CENTRED;
   Crew crew(span);
   const u32 crews = span.divide(blockDim.x), width = columns.count;
@@ -189,9 +189,9 @@ __global__ void __launch_bounds__(PIPELINE_THREADS, 1)
   const auto column_of = [&](int item) { return (crew.member + item * crew.span) * PACK; };
   const auto has = [&](int item) { return column_of(item) < width; };
 
-  const Queue<Saved, PACK, STAGES> inputs{dynamic_shared<char>()};
-  const Queue<Grad, PACK, STAGES> grads{inputs.end};
-  const Queue<Added, PACK, STAGES> bypassed{grads.end};
+  const Queue<Saved, PACK, STAGES, THREADS> inputs{dynamic_shared<char>()};
+  const Queue<Grad, PACK, STAGES, THREADS> grads{inputs.end};
+  const Queue<Added, PACK, STAGES, THREADS> bypassed{grads.end};
   const auto request = [&](u32 slot, Offset row) {
     if (row < rows.count) {
       const auto at = rows.unravel(row);
@@ -226,7 +226,7 @@ __global__ void __launch_bounds__(PIPELINE_THREADS, 1)
     };
     await_requests<STAGES - 1>();
     auto x = read(inputs);
-    const auto g = read(grads);
+    auto g = read(grads);
 
     const auto measure = [&] {
       Crew::Sums sums = {};
@@ -246,8 +246,10 @@ __global__ void __launch_bounds__(PIPELINE_THREADS, 1)
     };
     // Most rows are near enough to zero. The others are measured again from their mean.
     auto slopes = measure();
+    float origin = 0;
     if (CENTRED && __builtin_expect(any_crew(slopes.is_far()), false)) {
-      const float origin = slopes.is_far() ? slopes.offset : 0;
+      origin = slopes.is_far() ? slopes.offset : 0;
+      if constexpr (REREADS) x = read(inputs), g = read(grads);
 #pragma unroll
       for (int i = 0; i < THREAD_VALUES; ++i) x[i / PACK][i % PACK] -= origin;
       slopes = measure();
@@ -268,6 +270,11 @@ __global__ void __launch_bounds__(PIPELINE_THREADS, 1)
 #pragma unroll
       for (int item = 0; item < ITEMS; ++item) {
         if (!holds(item)) continue;
+        if constexpr (REREADS) {
+          x[item] = inputs.read(slot, item), g[item] = grads.read(slot, item);
+#pragma unroll
+          for (int i = 0; i < PACK * CENTRED; ++i) x[item][i] -= origin;
+        }
         const auto z = unrolled<PACK>([&](int i) {
           return CENTRED ? fma(x[item][i], slopes.factor, moved) : x[item][i] * slopes.factor;
         });

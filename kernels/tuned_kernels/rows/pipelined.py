@@ -16,8 +16,8 @@ from tuned_kernels.runtime.operands import TensorInfo
 from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Variant
 
-_THREADS, _VALUES = 512, 16  # `PIPELINE_THREADS` and `THREAD_VALUES`.
-_STATIC_BYTES = 2 * 16 * _THREADS // WARP  # A `Crew`'s.
+_THREADS, _MORE_THREADS, _VALUES = 512, 640, 16  # The last is `THREAD_VALUES`.
+_STATIC_BYTES = 2 * 16 * _MORE_THREADS // WARP  # A `Crew`'s.
 _FULL_STAGE_BYTES = 28 << 10  # Two such stages keep an H200's memory busy.
 _LEAST_ROWS = 16  # Fewer cost only their launch, which another kernel would not change.
 
@@ -30,8 +30,8 @@ def _span(problem: RowProblem) -> int:
     return Team(ceil_div(problem.rows.width, _VALUES)).span
 
 
-def _stage_bytes(problem: RowProblem) -> int:
-    return _THREADS * _VALUES * sum(each.dtype.itemsize for each in _queued(problem))
+def _column_bytes(problem: RowProblem) -> int:
+    return sum(each.dtype.itemsize for each in _queued(problem))
 
 
 class Pipelined(Variant[RowProblem]):
@@ -40,7 +40,7 @@ class Pipelined(Variant[RowProblem]):
     name = "pipelined"
     source = Path(__file__).with_name("pipelined.cu")
     other_sources = (DIFFERENTIATE,)
-    space = {"stages": (1, 2, 3)}
+    space = {"stages": (1, 2, 3), "threads": (_THREADS, _MORE_THREADS)}
 
     def takes(self, problem: RowProblem) -> bool:
         rows = problem.rows
@@ -51,7 +51,7 @@ class Pipelined(Variant[RowProblem]):
             and len(rows.along) == 1
             and 1 < problem.pack <= rows.pack(problem.anchor, *_queued(problem))
             and _span(problem) <= _THREADS
-            and self.allows(problem, {"stages": 1})
+            and self.allows(problem, {"stages": 1, "threads": _THREADS})
         )
 
     def allows(self, problem: RowProblem, config: Config) -> bool:
@@ -59,21 +59,23 @@ class Pipelined(Variant[RowProblem]):
 
     def default(self, problem: RowProblem) -> Config:
         """More in flight than hides the latency measured slower."""
-        elements = self._grid(problem)[1] * problem.rows.width
-        used = elements * sum(each.dtype.itemsize for each in _queued(problem))
-        configs = ({"stages": n} for n in range(3 if used < _FULL_STAGE_BYTES else 2, 0, -1))
+        threads = _THREADS
+        used = self._grid(problem, threads)[1] * problem.rows.width * _column_bytes(problem)
+        most = 3 if used < _FULL_STAGE_BYTES else 2
+        configs = ({"stages": n, "threads": threads} for n in range(most, 0, -1))
         return next(each for each in configs if self.allows(problem, each))
 
     def scratch(self, problem: RowProblem, config: Config) -> Sequence[int]:
         assert isinstance(problem, WithParameters)
-        return [self._grid(problem)[0] * problem.set_size * problem.computed.itemsize]
+        blocks, _ = self._grid(problem, config["threads"])
+        return [blocks * problem.set_size * problem.computed.itemsize]
 
     def launches(self, problem: RowProblem, config: Config) -> list[Launch]:
         assert isinstance(problem, WithParameters)
         shapes, tensors = problem.rows.shapes(), problem.tensor_arguments()
-        parameters = problem.formula, problem.pack, config["stages"], *shapes, *tensors
-        name = instantiate("differentiate_in_stages", *parameters)
-        (blocks, crews), span = self._grid(problem), _span(problem)
+        parameters = problem.formula, problem.pack, config["stages"], config["threads"]
+        name = instantiate("differentiate_in_stages", *parameters, *shapes, *tensors)
+        (blocks, crews), span = self._grid(problem, config["threads"]), _span(problem)
         partials = pointer("float", problem.scratch_slot(0))
         rows = Launch(
             Kernel(self.source, name, problem.preamble),
@@ -87,17 +89,18 @@ class Pipelined(Variant[RowProblem]):
         return [rows, problem.totalling(blocks)]
 
     @staticmethod
-    def _grid(problem: RowProblem) -> tuple[int, int]:
+    def _grid(problem: RowProblem, threads: int) -> tuple[int, int]:
         """The blocks, and the crews in each, which fill whole warps."""
         count, span = problem.rows.count, _span(problem)
         in_a_warp = max(WARP // span, 1)
         wanted = ceil_div(count, problem.multiprocessors * in_a_warp) * in_a_warp
-        crews = min(wanted, _THREADS // span)
+        crews = min(wanted, threads // span)
         return min(ceil_div(count, crews), problem.multiprocessors), crews
 
     @staticmethod
     def _shared_bytes(problem: RowProblem, config: Config) -> int:
         """At the end, the crews' totals take the place of the queues."""
         assert isinstance(problem, WithParameters)
-        totals = _THREADS * _VALUES * len(problem.totals) * problem.computed.itemsize
-        return int(max(config["stages"] * _stage_bytes(problem), totals))
+        totals = len(problem.totals) * problem.computed.itemsize
+        queues = config["stages"] * _column_bytes(problem)
+        return int(config["threads"] * _VALUES * max(queues, totals))

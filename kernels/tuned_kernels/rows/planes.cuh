@@ -2,7 +2,7 @@
 //
 // A thread stays with its planes, so it keeps their statistics in registers. Its packs run along
 // one plane, or ACROSS neighbouring planes where the channels are innermost. Several blocks may
-// share a plane, and each then leaves a partial result for a later launch to combine.
+// share a plane, and each then leaves a partial result for the next launch to combine.
 #pragma once
 
 #include "../reduce/folds.cuh"
@@ -11,7 +11,7 @@
 #include "packs.cuh"
 #include "rows.cuh"
 
-constexpr int SWEEP_THREADS = 256;
+constexpr int SWEEP_THREADS = 512;  // At most.
 
 // Planes are numbered by sample and then by channel. `per_group` neighbours share their statistics,
 // which are of `count` elements. Each plane has `blocks` partial results.
@@ -24,13 +24,28 @@ struct Grouping {
   INLINE u64 channel_of(u64 plane) const { return plane - channels.divide(plane) * channels.value; }
 };
 
-// A thread computes in T, and has ITEMS packs of each tensor in flight.
-template <typename T_, int PACK_, bool ACROSS_, int ITEMS_>
+// A thread computes in T, and has ITEMS packs of each tensor in flight. What a sweep STREAMS is the
+// first to leave L2 once it has been read.
+template <typename T_, int PACK_, bool ACROSS_, int ITEMS_, bool STREAMS_>
 struct Packing {
   using T = T_;
   static constexpr int PACK = PACK_, ITEMS = ITEMS_, PLANES = ACROSS_ ? PACK : 1;
-  static constexpr bool ACROSS = ACROSS_;
+  static constexpr bool ACROSS = ACROSS_, STREAMS = STREAMS_;
 };
+
+template <int N, bool STREAMS, typename T>
+INLINE Array<T, N> load_swept(const T* from) {
+#ifdef __CUDA_ARCH__
+  if constexpr (STREAMS && N * sizeof(T) == 16) {
+    Array<u32, 4> parts;
+    asm volatile("ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(parts[0]), "=r"(parts[1]), "=r"(parts[2]), "=r"(parts[3])
+                 : "l"(__cvta_generic_to_global(from)));
+    return bit_cast<Array<T, N>>(parts);
+  }
+#endif
+  return load_pack<N>(from);
+}
 
 // One thread's part. `Rows` and `Columns` count packs, and not elements. A MIRRORED sweep starts
 // where the one before it ended, and so finds its first data in L2.
@@ -53,6 +68,21 @@ class Sweep : public Packed {
 
   // Which of the thread's planes an element of a pack is in.
   static INLINE int plane_of(int element) { return ACROSS ? element : 0; }
+
+  // Takes a small step for the block's own planes. All the teams that share a group write the
+  // same bits, so a block may read them after a barrier of its own.
+  template <typename Step>
+  INLINE void begin_with(const Step& step, const Grouping& grouping) const {
+    const u32 own_rows = team.spans_per_block << team.spread_bits, planes = own_rows * PLANES;
+    const u32 lanes = Math<>::minimum(blockDim.x / planes, u32(WARP));
+    const u32 number = threadIdx.x / lanes, member = threadIdx.x % lanes;
+    const Offset row = Offset(team.blocks.divide(blockIdx.x)) * own_rows + number / PLANES;
+    const bool exists = number < planes && row < rows.count;
+    const u64 plane = exists ? u64(row_at(row)) * PLANES + number % PLANES : grouping.planes;
+    step.for_plane(Team{{lanes}}, Place<u64>{plane, member, lanes, place.block, member == 0},
+                   grouping);
+    __syncthreads();
+  }
 
   // `make(plane)` for each of the thread's planes. Where they are several, the block's threads make
   // one each, so that their reads coalesce. It may be called once.
@@ -93,7 +123,7 @@ class Sweep : public Packed {
   INLINE auto load(const View& view, Offset first) const {
     if constexpr (is_given<View>) {
       return unrolled<ITEMS>([&](int item) {
-        return load_pack<PACK>(address(view, first, has(first, item) ? item : 0));
+        return load_swept<PACK, Packed::STREAMS>(address(view, first, has(first, item) ? item : 0));
       });
     } else {
       return Array<Absent, ITEMS>{};
@@ -152,17 +182,22 @@ class Sweep : public Packed {
   }
 };
 
-template <typename Pass, typename Packed, typename Rows, typename Columns, typename... Given>
-__global__ void __launch_bounds__(SWEEP_THREADS, 2)
-    sweep_planes(Team team, Rows rows, Columns columns, Grouping grouping, Given... given) {
+// `step` is a small step that has no launch of its own, or is `Absent`.
+template <typename Pass, typename Packed, typename Rows, typename Columns, typename Step,
+          typename... Given>
+__global__ void __launch_bounds__(SWEEP_THREADS, 1)
+    sweep_planes(Team team, Rows rows, Columns columns, Grouping grouping, Step step,
+                 Given... given) {
+  const Sweep<Packed, Pass::MIRRORED, Rows, Columns> sweep(team, rows, columns);
   take_turn();
-  Pass::apply(Sweep<Packed, Pass::MIRRORED, Rows, Columns>(team, rows, columns), grouping,
-              given...);
+  if constexpr (is_given<Step>) sweep.begin_with(step, grouping);
+  Pass::apply(sweep, grouping, given...);
 }
 
-// The small steps between and after the sweeps. A team is at most a warp.
-template <typename Step, typename... Given>
-__global__ void __launch_bounds__(SWEEP_THREADS) combine_planes(Team team, Given... given) {
+// A small step between or after the sweeps. A team is at most a warp.
+template <typename Step>
+__global__ void __launch_bounds__(SWEEP_THREADS)
+    combine_planes(Team team, Grouping grouping, Step step) {
   take_turn();
-  Step::apply(team, team.place<u64>(), given...);
+  step.apply(team, team.place<u64>(), grouping);
 }

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -37,12 +38,15 @@ from tuned_kernels.runtime.variant import Config, Features, Problem, Variant
 from tuning_db.rows import Setting
 
 CHANNELS = Path(__file__).with_name("channels.cu")
-_THREADS = 256  # `SWEEP_THREADS`.
+_THREADS = 256  # Twice as many, `SWEEP_THREADS`, if a block has a multiprocessor to itself.
 # For a thread, so that its fixed costs are shared; and for one of so many that they fill the GPU.
 _LEAST_PACKS, _AMPLE_PACKS = 4, 16
 _WIDEST_PACK = 8  # The statistics of 16 planes of float8 would not fit in the registers.
 _WIDEST_SPREAD = 16  # The packs across the planes that one block takes.
-_PLANE_FIELDS = 6  # Of a `Plane`.
+_LONE_SPREAD = 8
+_MOST_PARTIALS = 20  # For a thread of a sweep that begins with a small step.
+_CACHED_BYTES = 24 << 20
+_PLANE_FIELDS, _MOMENTS, _SUMS = 6, 3, 2  # The numbers in a `Plane`, a `Moments` and a `Pair`.
 _WIDE = Indexer(64)
 
 
@@ -54,10 +58,12 @@ def _address(tensor: TensorInfo) -> Argument:
     return pointer(dtypes.stored_ctype(tensor.dtype), tensor.slot)
 
 
-def _small_step(step: str, teams: int, lanes: int, arguments: Sequence[Argument]) -> Launch:
-    kernel = Kernel(CHANNELS, instantiate("combine_planes", step, *arguments))
-    team = Team(min(max(lanes, 1), WARP), threads=64)
-    return team.launch(kernel, teams, 0, arguments)._replace(is_dependent=True)
+class _Step(NamedTuple):
+    """What combines the partials, in `teams` that each read up to so many `partials`."""
+
+    argument: Argument
+    teams: int
+    partials: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,12 +135,14 @@ class PlanesProblem(Problem):
         width = self.rows.width * self.planes_in_a_pack // self.pack
         packs = _LEAST_PACKS
         if self.rows.is_outer:
-            neighbours = self.input.shape[1] // self.pack
-            wanted = max(power_of_two(neighbours), _THREADS // power_of_two(width))
+            is_lone = blocks_per_multiprocessor == 1
+            threads, neighbours = _THREADS << is_lone, self.input.shape[1] // self.pack
+            wanted = min(power_of_two(neighbours), _LONE_SPREAD if is_lone else _WIDEST_SPREAD)
+            wanted = max(wanted, threads // power_of_two(width))
             spread = min(wanted, power_of_two(count), _WIDEST_SPREAD)
             while spread > 8 and 3 * round_up(count, spread) > 4 * count:
                 spread //= 2  # Over a quarter of the threads would have no plane.
-            team = Team(_THREADS // spread, spread)
+            team = Team(threads // spread, spread)
         else:
             even_share = count * width // (2 * _THREADS * self.multiprocessors)
             packs = power_of_two_within(min(max(even_share, packs), _AMPLE_PACKS))
@@ -158,18 +166,34 @@ class PlanesProblem(Problem):
     def _buffer(self, offset_bytes: int = 0) -> Argument:
         return pointer("void", self.scratch_slot(0), offset_bytes)
 
-    def _partial_bytes(self, team: Team) -> int:
-        """Room for a `Moments` of each block and plane."""
-        return 3 * self.rows.count * team.blocks * self.computed.itemsize
+    def _partial_bytes(self, team: Team, numbers: int) -> int:
+        """Room for so many `numbers` of each block and plane."""
+        return numbers * self.rows.count * team.blocks * self.computed.itemsize
 
-    def _measuring(self, team: Team, words: int, running: Argument = ABSENT) -> list[Launch]:
-        rows, partials = self.rows, self._buffer()
-        arguments = [self._grouping(team), partials, _address(self.mean), _address(self.spread)]
-        arguments += [*rows.shapes(), rows.argument(self.input), running]
-        step = instantiate("Conclude", dtypes.stored_ctype(self.computed))
-        lanes = self.per_group * max(team.blocks, rows.width // 64)  # It may read them all again.
-        first = self._sweep("Measure", team, words, [partials], read=[self.input])
-        return [*first, _small_step(step, self.mean.numel, lanes, arguments)]
+    def _measuring(self, team: Team, words: int, moments: Argument) -> list[Launch]:
+        return self._sweep("Measure", team, words, [moments], read=[self.input])
+
+    def _concluding(self, team: Team, moments: Argument, running: Argument = ABSENT) -> _Step:
+        rows, statistics = self.rows, map(_address, (self.mean, self.spread))
+        given = [*rows.shapes(), rows.argument(self.input), running]
+        name = instantiate("Conclude", dtypes.stored_ctype(self.computed), *given)
+        argument = compound(name, moments, *statistics, *given)
+        return _Step(argument, self.mean.numel, self.per_group * team.blocks)
+
+    def _alone(self, step: _Step, team: Team) -> Launch:
+        kernel = Kernel(CHANNELS, instantiate("combine_planes", step.argument))
+        # After an overflow, a team reads its whole group again.
+        lanes = max(step.partials, self.per_group * self.rows.width // 64, 1)
+        own = Team(min(lanes, WARP), threads=64)
+        arguments = [self._grouping(team), step.argument]
+        return own.launch(kernel, step.teams, 0, arguments)._replace(is_dependent=True)
+
+    def _has_few_partials(self, step: _Step, team: Team) -> bool:
+        """Whether each block can combine those of its own planes for less than a launch costs."""
+        planes = team.block_threads // team.span * team.spread * self.planes_in_a_pack
+        lanes = min(team.block_threads // planes, WARP)
+        is_small_share = self.per_group * team.blocks <= self.rows.width
+        return is_small_share and step.partials <= _MOST_PARTIALS * lanes
 
     def _with(self, name: str, activation: str | None, result: TensorInfo) -> str:
         is_rough = result.dtype.itemsize == 2 and self.computed is torch.float32
@@ -185,23 +209,31 @@ class PlanesProblem(Problem):
         *,
         read: Sequence[TensorInfo | None],
         written: Sequence[TensorInfo | None] = (),
+        after: _Step | None = None,
     ) -> list[Launch]:
-        """A thread has up to `words` loads in flight. No launch is made for an empty input."""
+        """A thread has up to `words` loads in flight. An empty input is not swept."""
         rows, planes, size = self.rows, self.planes_in_a_pack, self.computed.itemsize
+        before, step = [], ABSENT
+        if after and self.input.numel and self._has_few_partials(after, team):
+            step = after.argument
+        elif after:
+            before.append(self._alone(after, team))
         if not self.input.numel:
-            return []
+            return before
         across, along = ([dim.size for dim in dims] for dims in (rows.across, rows.along))
         (across if rows.is_outer else along)[0] //= self.pack
         shapes = [rows.indexer.shape(across), rows.indexer.shape(along)]
         items = words // len(list(filter(None, read)))
         computed = dtypes.stored_ctype(self.computed)
-        packing = instantiate("Packing", computed, self.pack, planes > 1, items)
-        given = [*first, *map(rows.argument, (*read, *written))]
+        moved = sum(each.span_bytes for each in (*read, *written) if each)
+        streams = bool(after and written[-1]) and moved > self.card.cached_bytes(_CACHED_BYTES)
+        packing = instantiate("Packing", computed, self.pack, planes > 1, items, streams)
+        given = [step, *first, *map(rows.argument, (*read, *written))]
         kernel = Kernel(CHANNELS, instantiate("sweep_planes", name, packing, *shapes, *given))
         arguments = [*shapes, self._grouping(team), *given]
         launch = team.launch(kernel, rows.count // planes, (1 + 2 * planes) * size, arguments)
         static_bytes = _PLANE_FIELDS * planes * (WARP + 1) * size
-        return [launch._replace(static_bytes=static_bytes, is_dependent=True)]
+        return [*before, launch._replace(static_bytes=static_bytes, is_dependent=True)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -220,12 +252,15 @@ class Normalising(PlanesProblem):
         return self.input, self.residual, self.output
 
     def scratch(self, team: Team) -> Sequence[int]:
-        return [] if self.frozen else [self._partial_bytes(team)]
+        return [] if self.frozen else [self._partial_bytes(team, _MOMENTS)]
 
     def launches(self, team: Team, words: int) -> list[Launch]:
         name, read = self._with("Normalise", self.activation, self.output), self.swept[:2]
-        last = self._sweep(name, team, words, [self._parameters], read=read, written=[self.output])
-        return last if self.frozen else self._measuring(team, words, self._running) + last
+        first = [] if self.frozen else self._measuring(team, words, self._buffer())
+        step = None if self.frozen else self._concluding(team, self._buffer(), self._running)
+        return first + self._sweep(
+            name, team, words, [self._parameters], read=read, written=[self.output], after=step
+        )
 
     @property
     def _running(self) -> Argument:
@@ -257,12 +292,18 @@ class Differentiating(PlanesProblem):
 
     def scratch(self, team: Team) -> Sequence[int]:
         statistic = self.mean.numel * self.computed.itemsize
-        return [self._partial_bytes(team) + 2 * statistic, *[statistic] * (2 * self.measures)]
+        sums = self._partial_bytes(team, _SUMS) + _SUMS * statistic
+        if not self.measures:
+            return [sums]
+        return [sums + self._partial_bytes(team, _MOMENTS), statistic, statistic]
 
     def launches(self, team: Team, words: int) -> list[Launch]:
-        partials, means = self._buffer(), self._buffer(self._partial_bytes(team))
-        channels = self.input.shape[1]
-        launches = self._measuring(team, words) if self.measures and self.mean.numel else []
+        # One block may leave its sums while another still reads the moments.
+        start = self._partial_bytes(team, _SUMS)
+        end = start + _SUMS * self.mean.numel * self.computed.itemsize
+        partials, means, moments = map(self._buffer, (0, start, end))
+        measures = self.measures and self.mean.numel
+        launches = self._measuring(team, words, moments) if measures else []
         launches += self._sweep(
             self._with("Total", self.activation, self.grad),
             team,
@@ -270,14 +311,11 @@ class Differentiating(PlanesProblem):
             [self._parameters, partials],
             read=(self.input, self.grad, self.saved),
             written=(self.of_residual, self.output if self.frozen else None),
+            after=self._concluding(team, moments) if measures else None,
         )
-        arguments = [self._grouping(team), partials, means, self.rows.indexer.divisor(team.blocks)]
-        arguments += [_vector(self.weight), *map(_address, self.others[:2])]
-        step = instantiate("Gather", dtypes.stored_ctype(self.computed))
-        lanes = max(self.per_group, self.rows.count // channels) * team.blocks
-        launches.append(_small_step(step, channels + self.mean.numel, lanes, arguments))
+        gathering = self._gathering(team, means)
         if self.frozen:
-            return launches
+            return [*launches, self._alone(gathering, team)]
         return launches + self._sweep(
             self._with("Differentiate", None if self.saved else self.activation, self.grad),
             team,
@@ -285,6 +323,21 @@ class Differentiating(PlanesProblem):
             [self._parameters, means],
             read=(self.input, self.of_residual or self.grad),
             written=[self.output],
+            after=gathering,
+        )
+
+    def _gathering(self, team: Team, means: Argument) -> _Step:
+        channels, indexer, weight = self.input.shape[1], self.rows.indexer, _vector(self.weight)
+        computed, *totals = (
+            dtypes.stored_ctype(each)
+            for each in (self.computed, *(x.dtype for x in self.others[:2]))
+        )
+        name = instantiate("Gather", not self.groups, computed, f"u{indexer.bits}", weight, *totals)
+        members = self._buffer(), means, indexer.divisor(team.blocks), weight
+        return _Step(
+            compound(name, *members, *map(_address, self.others[:2])),
+            teams=channels + (self.mean.numel if self.groups else 0),
+            partials=max(self.per_group, self.rows.count // channels) * team.blocks,
         )
 
 
@@ -293,12 +346,12 @@ class Planes(Variant[PlanesProblem]):
 
     name = "planes"
     source = CHANNELS
-    space = {"words": (4, 6, 8), "blocks": (2, 4, 8, 16)}
+    space = {"words": (4, 6, 8), "blocks": (1, 2, 4, 8)}
 
     def default(self, problem: PlanesProblem) -> Config:
         """Across planes, each block costs partials of them all. Along one, more blocks even out."""
         is_across = not problem.is_empty and problem.planes_in_a_pack > 1
-        return {"words": 8, "blocks": 2 if is_across else 8}
+        return {"words": 8, "blocks": 1 if is_across else 8}
 
     def scratch(self, problem: PlanesProblem, config: Config) -> Sequence[int]:
         return problem.scratch(problem.team(config["blocks"]))

@@ -13,7 +13,8 @@ import torch
 
 from tuned_kernels.reduce.team import Team
 from tuned_kernels.runtime import dtypes
-from tuned_kernels.runtime.arguments import Argument
+from tuned_kernels.runtime.arguments import Argument, compound, pointer, u32, u64
+from tuned_kernels.runtime.layout import round_up
 from tuned_kernels.runtime.operands import WIDEST_ACCESS, TensorInfo
 from tuned_kernels.runtime.rows import Rows
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
@@ -25,6 +26,7 @@ NORMALISE, DIFFERENTIATE, CROSS_ENTROPY, SOFT_TARGETS = (
     for name in ("normalise", "differentiate", "cross_entropy", "soft_targets")
 )
 _PLUS_ONE = Path(__file__).with_name("plus_one.cuh").read_text(encoding="utf-8")
+LEAD_BYTES, _MOST_SHARE_BYTES = 0, 1 << 17
 _MAILBOX_BYTES = 144  # Both of a `Cluster` in `cluster.cuh`.
 
 
@@ -78,6 +80,7 @@ class RowProblem(Problem):
     in_order: bool = False  # Whether the kernel needs the columns' own numbers.
     can_peel: bool = True  # Whether rows may be ragged, with their ends read singly.
     offset_by_one: TensorInfo | None = None  # One of `read`, whose values are stored less 1.
+    run: int = 1  # The columns that each element of a weight or a bias stands for.
     can_cluster = True
 
     @cached_property
@@ -144,7 +147,18 @@ class RowProblem(Problem):
         return ()
 
     def launches(self, geometry: Geometry) -> list[Launch]:
-        return [self.launch(f"{self.source.stem}_rows", geometry)]
+        ahead = [self.lookahead(each, geometry) for each in self.read[: self.copies] if each]
+        return [self.launch(f"{self.source.stem}_rows", geometry, (), ahead)]
+
+    def lookahead(self, tensor: TensorInfo, geometry: Geometry) -> Argument:
+        """A `Lookahead` of `lookahead.cuh`."""
+        rows, size = self.rows, tensor.span_bytes
+        share = round_up(size // geometry.team.grid(rows.count), WIDEST_ACCESS)
+        is_dense = tensor.span == tensor.numel and rows.strides(tensor) == ([rows.width], [1])
+        if not (is_dense and LEAD_BYTES and share <= _MOST_SHARE_BYTES):
+            size = share = 0
+        numbers = u64(size), u32(share), u32(LEAD_BYTES // self.copies)
+        return compound("Lookahead", pointer("char", tensor.slot), *numbers)
 
     def launch(
         self,
@@ -181,10 +195,16 @@ class RowProblem(Problem):
         if tensor == self.offset_by_one:
             wide = dtypes.stored_ctype(dtypes.promoted(tensor.dtype, self.computed))
             view = replace(view, ctype=instantiate("PlusOne", view, wide))
+        if self._access(tensor) == "stepped":
+            indexer = self.rows.indexer
+            name = instantiate("InRuns", view, f"u{indexer.bits}")
+            view = compound(name, view, indexer.divisor(self.run))
         return replace(view, ctype=f"Operand<Access::{self._access(tensor)}, {view.ctype}>")
 
     def _access(self, tensor: TensorInfo) -> str:
         """An `Access` of `window.cuh`."""
+        if self.run > 1 and tensor.name in ("weight", "bias"):
+            return "stepped"
         (across, (inner, *outer)), anchor = self.rows.strides(tensor), self.anchor
         their_across, (_, *their_outer) = self.rows.strides(anchor)
         own = tensor.phase // tensor.dtype.itemsize, *across, *outer

@@ -8,6 +8,7 @@
 #include "../reduce/folds.cuh"
 #include "../reduce/team.cuh"
 #include "cluster.cuh"
+#include "lookahead.cuh"
 #include "window.cuh"
 
 // Where a row stays between its statistics. In registers it is read once: as `stored` it takes the

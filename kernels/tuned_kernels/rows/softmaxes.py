@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tuned_kernels.rows.problem import NORMALISE, NormInputs, RowProblem
 from tuned_kernels.rows.slabs import Slabs
+from tuned_kernels.rows.turned import Turned
 from tuned_kernels.rows.variants import variants_in
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.arguments import f64
@@ -33,7 +34,8 @@ class _Softmax(Op[RowProblem]):
     casts = True
 
     def __init__(self, name: str) -> None:
-        variants = [Slabs(), *variants_in(NORMALISE)]
+        general = variants_in(NORMALISE)
+        variants = [Turned(general), Slabs(), *general]
         super().__init__(name, operands=("input",), options=("dim", "dtype"), variants=variants)
 
     def prepare(

@@ -8,6 +8,32 @@
 // agree on the barriers.
 INLINE bool any_row(bool needs_it) { return __any_sync(ALL_LANES, needs_it); }
 
+// Values that have the same maximum as a pack's. Halves are compared two at a time, as they lie.
+template <typename Stored, typename Values>
+INLINE Values contenders(const Stored&, const Values& values) {
+  return values;
+}
+
+#if __CUDA_ARCH__ >= 800
+template <typename Element>
+INLINE auto contenders(const Array<Element, 8>& stored, const Array<float, 8>& values) {
+  if constexpr (sizeof(Element) == 2) {
+    auto pairs = bit_cast<Array<u32, 4>>(stored);
+#pragma unroll
+    for (int i = 1; i < 4; ++i) {
+      if constexpr (same_type<Element, Half>) {
+        asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(pairs[0]) : "r"(pairs[i]));
+      } else {
+        asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(pairs[0]) : "r"(pairs[i]));
+      }
+    }
+    return widened<float>(bit_cast<Array<Element, 2>>(pairs[0]));
+  } else {
+    return values;
+  }
+}
+#endif
+
 // A row of -inf, or one with +inf or NaN, gives NaN throughout, as in PyTorch.
 template <typename T, bool ROUGH>
 struct Exponentials {
@@ -16,7 +42,14 @@ struct Exponentials {
   // A cluster could meet once, with sums below each block's own maximum. That measured slower.
   template <typename Row>
   INLINE explicit Exponentials(const Row& row) {
-    top = row.template total<Largest>([](T x) { return x; });
+    top = row.template total_by_packs<Largest>(
+        [](const auto&, auto, const auto& stored, const auto& values) {
+          if constexpr (Row::KEPT == Kept::computed) {
+            return values;
+          } else {
+            return contenders(stored, values);
+          }
+        });
     sum = row.template total<Sum>([&](T x) { return of(x); });
   }
 

@@ -5,8 +5,28 @@
 #include "packs.cuh"
 #include "rows.cuh"
 
-// How a pack of an operand lies: as the output's does, as one element, or in any other way.
-enum class Access { packed, repeated, scattered };
+// How a pack of an operand lies: as the output's does, as one element, as one element and then the
+// next, or in any other way.
+enum class Access { packed, repeated, stepped, scattered };
+
+// A `RowTensor` in which each element stands for a run of columns, as a channel's weight does for
+// its positions. A run is no shorter than a pack.
+template <typename View, typename Offset>
+struct InRuns {
+  using Element = typename View::Element;
+
+  struct Row : View::Row {
+    Divisor<Offset> run;
+  };
+
+  View view;
+  Divisor<Offset> run;
+
+  template <typename Position>
+  INLINE Row row(const Position& at) const {
+    return {view.row(at), run};
+  }
+};
 
 // A `RowTensor`, or one of its rows, with its `Access`.
 template <Access ACCESS, typename View>
@@ -69,6 +89,17 @@ struct Window {
     } else {
       return unrolled<PACK>([&](int) { return neutral; });
     }
+  }
+
+  template <typename T, typename Row>
+  INLINE Array<T, PACK> read_or(T, const Operand<Access::stepped, Row>& operand,
+                                Offset first) const {
+    const Row& row = operand.view;
+    const Offset column = has(first) ? first : 0, number = row.run.divide(column);
+    const Offset left = (number + 1) * row.run.value - column;
+    const T own = convert<T>(row.read({number}));
+    const T next = convert<T>(row.read({number + (left < PACK)}));
+    return unrolled<PACK>([&](int i) { return i < left ? own : next; });
   }
 
   // Writes `value(i)` to each place in a pack.

@@ -10,9 +10,10 @@ from variants import under_every_configuration
 import tuned_kernels as kernels
 from conformance.bounds import Inputs, as_outputs
 from conformance.spec import own_spec
-from tuned_kernels.rows import channel_norm_backward, norms
+from tuned_kernels.rows import channel_norm_backward, norms, planes
 from tuned_kernels.runtime.backends.emulator.backend import thread_order
 from tuned_kernels.runtime.cards import CARDS
+from tuned_kernels.runtime.planning.introspection import capture
 
 LAYOUTS = pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 
@@ -57,6 +58,21 @@ def test_a_plane_may_be_shared_by_hundreds_of_blocks(layout, shape):
         rtol=1e-5,
         atol=1e-5,
     )
+
+
+@LAYOUTS
+@pytest.mark.parametrize("groups", [None, 4])
+def test_few_partials_are_combined_with_no_launch_of_their_own(groups, layout, monkeypatch):
+    x = images("cpu", layout, 3, 20, 12, 112)
+    call = x.sin(), x, None, None, *torch.randn(2, 20), None, groups
+    reference = own_spec("channel_norm_backward").reference
+    for most, launches in ((planes._MOST_PARTIALS, 3), (0, 5)):
+        monkeypatch.setattr(planes, "_MOST_PARTIALS", most)
+        with as_card(CARDS["h100"]), thread_order(reverse=True):
+            planned = capture(channel_norm_backward, *call)
+            assert len(planned.launches(planned.default())) == launches
+            got = channel_norm_backward(*call)
+        torch.testing.assert_close(got, reference(*call), rtol=1e-4, atol=1e-4)
 
 
 @LAYOUTS

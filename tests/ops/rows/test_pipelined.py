@@ -57,7 +57,8 @@ def test_awkward_rows_among_ordinary_ones(op, width, scale, eps, device):
 
 def test_the_stages_do_not_change_a_bit(device):
     def stages(call):
-        return [each for each in call.choices() if each.variant == "pipelined"]
+        own = (each for each in call.choices() if each.variant == "pipelined")
+        return [each for each in own if each.config["threads"] == 512]
 
     first, *others = results_under(stages, rms_norm_backward, *arguments(70, 512, device)).values()
     assert others

@@ -1,15 +1,16 @@
 """Softmax and the norms under every geometry, and on the values where statistics go wrong."""
 
 import math
+from functools import partial
 
 import numpy
 import pytest
 import torch
 import torch.nn.functional as F
-from variants import default_kernels, under_every_configuration, under_every_variant
+from variants import default_kernels, results_under, under_every_configuration, under_every_variant
 
 import tuned_kernels as kernels
-from tuned_kernels.rows.backward import activation_backward, group_norm_backward
+from tuned_kernels.rows.backward import activation_backward, group_norm_backward, softmax_backward
 from tuned_kernels.runtime.backends.emulator.backend import thread_order
 from tuned_kernels.runtime.planning.introspection import capture
 
@@ -173,6 +174,32 @@ def test_ragged_rows_at_every_alignment(offset, device):
             assert torch.equal(sums, 2 * x)
             expected = F.layer_norm(2 * x.float(), (width,), x[0].float(), x[1].float())
             torch.testing.assert_close(normed, expected.half())
+
+
+@pytest.mark.parametrize("shape", [(2, 16, 3, 3), (3, 6, 7, 7), (2, 10, 33, 33)], ids=str)
+def test_a_pack_may_straddle_two_channels_of_a_group(shape, device):
+    grad, x = noise(device, 2, *shape)
+    weight, bias = noise(device, shape[1], 2).T
+    assert capture(kernels.group_norm, x, 2, weight, bias).problem.pack == 4
+    right = F.group_norm(leaf := x.double().requires_grad_(), 2, weight.double(), bias.double())
+    for got in under_every_variant(kernels.group_norm, x, 2, weight, bias):
+        torch.testing.assert_close(got, right.float())
+    right.backward(grad.double())
+    for got in under_every_variant(group_norm_backward, grad, x, 2, weight):
+        torch.testing.assert_close(got, leaf.grad.float())
+
+
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_rows_with_gaps_may_be_transposed_first(dim, device):
+    grad, x = noise(device, 17, 16, 20), noise(device, 20, 17, 16).permute(1, 2, 0)
+    right = x.double().softmax(dim)
+    slopes = right * (grad - (grad * right).sum(dim, keepdim=True))
+    for op, args, wanted in (
+        (kernels.softmax, (x, dim), right),
+        (partial(softmax_backward, from_input=True), (grad, x, dim), slopes),
+    ):
+        (got,) = results_under(lambda call: [call.default("turned")], op, *args).values()
+        torch.testing.assert_close(got, wanted.float())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
