@@ -169,3 +169,12 @@ def test_it_keeps_autograd_s_other_promises(device, tmp_path):
     x.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         product.sum().backward()
+
+
+def test_a_second_layout_of_gradient_gets_a_path_of_its_own(device, monkeypatch):
+    tensors = [torch.randn(4, 8, device=device) for _ in range(2)]
+    grad = torch.randn(8, 4, device=device).T
+    _warmed(kernels.silu_mul, tensors)
+    right = _gradients(kernels.silu_mul, tensors, grad)
+    monkeypatch.setattr(Tape, "gradients", lambda *_: pytest.fail("it ran the rules"))
+    torch.testing.assert_close(_gradients(kernels.silu_mul, tensors, grad), right)

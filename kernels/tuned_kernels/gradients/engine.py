@@ -18,7 +18,7 @@ from tuned_kernels.gradients.tape import Tape, kinds_of
 from tuned_kernels.gradients.tensors import refuse_second_gradient
 from tuned_kernels.runtime.gradient import NoRules
 from tuned_kernels.runtime.observing import restated
-from tuned_kernels.runtime.op import MAX_SHAPES, Op, Repeats
+from tuned_kernels.runtime.op import Op, Repeats
 from tuned_kernels.runtime.operands import Deferred, Out
 from tuned_kernels.runtime.planning.call import planner
 from tuned_kernels.runtime.public import never_compiled
@@ -41,6 +41,7 @@ def differentiate(
     repeats = _repeats(op, operands, options) if out is None else None
     for fast_path in repeats.paths if repeats else ():
         if (result := fast_path(operands, options, None)) is not None:
+            op.note_served(fast_path)
             return result
     if op.gradient is NoRules.DISCRETE:
         with torch.no_grad():
@@ -60,14 +61,22 @@ def differentiate(
         _check_target(op, out, is_allowed=bool(tape.first) or out is operands[0])
     inputs = (out, *operands) if tape.first else operands
     result = _Recorded.apply(tape, options, *inputs)  # type: ignore[no-untyped-call]
-    if repeats and repeats.attempts < _MOST_FAST_PATHS:
-        is_new_step = repeats.backward_pass not in (None, _latest.backward_pass)
-        repeats.backward_pass = _latest.backward_pass
-        repeats.sightings += _SIGHTINGS_IN_A_NEW_STEP if is_new_step else 1
-        if repeats.sightings >= _SIGHTINGS:
-            repeats.sightings, repeats.attempts = 0, repeats.attempts + 1
-            repeats.paths += filter(None, [fast_path_for(tape, operands, options)])
+    if repeats and is_due(repeats):
+        repeats.paths += filter(None, [fast_path_for(tape, operands, options)])
     return result
+
+
+def is_due(repeats: Repeats) -> bool:
+    """Counts a call that no fast path took, and says whether to try to make one."""
+    if repeats.attempts >= _MOST_FAST_PATHS:
+        return False
+    is_new_step = repeats.backward_pass not in (None, _latest.backward_pass)
+    repeats.backward_pass = _latest.backward_pass
+    repeats.sightings += _SIGHTINGS_IN_A_NEW_STEP if is_new_step else 1
+    if repeats.sightings < _SIGHTINGS:
+        return False
+    repeats.sightings, repeats.attempts = 0, repeats.attempts + 1
+    return True
 
 
 def _repeats(op: Op[Any], operands: tuple[Any, ...], options: tuple[Any, ...]) -> Repeats | None:
@@ -78,9 +87,7 @@ def _repeats(op: Op[Any], operands: tuple[Any, ...], options: tuple[Any, ...]) -
         shapes = options, *map(getattr, operands, _SHAPE, _NONE)
         return op.repeats[shapes]
     except KeyError:
-        if len(op.repeats) >= MAX_SHAPES:
-            op.repeats.clear()
-        return op.repeats.setdefault(shapes, Repeats())
+        return op.keep(shapes, Repeats())
     except (RuntimeError, TypeError):
         return None  # Planning will name the bad argument.
 

@@ -15,43 +15,54 @@ from torch import Tensor
 
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels.gradients.tape import Tape, kinds_of
-from tuned_kernels.runtime import flags
 from tuned_kernels.runtime.backends.codegen import Function
 from tuned_kernels.runtime.observing import observers
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.planning.call import Call, planner
-from tuned_kernels.runtime.planning.guards import add_guards
+from tuned_kernels.runtime.planning.guards import add_flag_guards, add_guards
 from tuned_kernels.runtime.planning.introspection import Ran, run_watched
 from tuned_kernels.runtime.planning.plan import Plan, PlanFunction
 from tuned_kernels.runtime.public import never_compiled
 
 # Takes the incoming gradients and the saved tensors. It returns None if they are not as it expects.
 _Backward = Callable[..., tuple[Any, ...] | None]
+# Layers that share a forward path may be handed gradients of several layouts.
+_MOST_ATTEMPTS = 4
 
 
 def fast_path_for(
     tape: Tape, operands: tuple[Any, ...], options: tuple[Any, ...]
 ) -> PlanFunction | None:
     """It records any call like this one, and returns None for another."""
-    saves_numbers = any(not isinstance(operands[slot], Tensor | None) for slot in tape.reads)
-    if tape.forward or tape.writes or saves_numbers:
+    if not _may_repeat(tape, operands):
         return None
     with torch.no_grad():
         call = Call(tape.op, operands, options, None)
         plan = call.plan(call.choose())
-    if not _is_whole(call, plan):
+    if not (record := recorder(tape, call, plan)):
         return None
     function = Function()
     names = "".join(f"operand{slot}, " for slot in range(len(operands)))
     function.add(f"if len(operands) != {len(operands)}: return None")
     function.add(f"({names}) = operands")
     add_guards(function, operands, options, None, records=True)
-    repeated = _Repeated(tape, call, plan)
-    function.add(f"return {{apply}}({{repeated}}, {names})", apply=_apply, repeated=repeated)
+    function.add(f"return {{record}}({names})", record=record)
     return function.build()
 
 
-def _is_whole(call: Call, plan: Plan) -> bool:
+def recorder(tape: Tape, call: Call, plan: Plan) -> Callable[..., Any] | None:
+    """Runs and records a call with the operands that it is given. It trusts that they are alike."""
+    if _may_repeat(tape, call.operands) and is_whole(call, plan):
+        return partial(_apply, _Repeated(tape, call, plan))
+    return None
+
+
+def _may_repeat(tape: Tape, operands: Sequence[Any]) -> bool:
+    saves_numbers = any(not isinstance(operands[slot], Tensor | None) for slot in tape.reads)
+    return not (tape.forward or tape.writes or saves_numbers)
+
+
+def is_whole(call: Call, plan: Plan) -> bool:
     """Whether the plan is all that such a call does, now and after a graph's capture."""
     is_plain = type(call.op).run is Op.run and not call.problem.allocate
     return is_plain and not (plan.delegate or call.backend.is_capturing())
@@ -66,8 +77,8 @@ class _Repeated:
         self.places = [slot for slot in sorted(tape.reads) if operands[slot] is not None]
         self.places += [count + n for n in sorted(tape.results) if n < len(call.problem.outputs)]
         self.run, self.has_several_results = plan.run, bool(call.problem.others)
-        self.backward: _Backward | None = None
-        self._has_learnt = False
+        self.backward_paths: list[_Backward] = []
+        self._attempts = 0
 
     def by_the_rules(
         self, needs: Sequence[bool], saved: Sequence[Tensor], grads: Sequence[Tensor | None]
@@ -76,15 +87,15 @@ class _Repeated:
         for place, tensor in zip(self.places, saved, strict=True):
             kept[place] = tensor
         run = partial(self.tape.gradients, self.kinds, needs, self.options, kept, grads)
-        if self._has_learnt or torch.is_grad_enabled() or _is_watched():
+        if self._attempts >= _MOST_ATTEMPTS or torch.is_grad_enabled() or is_watched():
             return run()
-        self._has_learnt = True
+        self._attempts += 1
         found, steps = run_watched(run)
-        self.backward = _backward_path(steps, grads, saved, found)
+        self.backward_paths += filter(None, [_backward_path(steps, grads, saved, found)])
         return found
 
 
-def _is_watched() -> bool:
+def is_watched() -> bool:
     return bool(observers or planner.get() or compat.len_dispatch_stack())
 
 
@@ -124,10 +135,9 @@ def _add_step(function: Function, step: Ran, made: str, names: dict[int, str]) -
     """False unless its operands have `names`, which its results then get."""
     call, plan, _ = step
     is_known = all(isinstance(x, bool | None) or id(x) in names for x in call.operands)
-    if call.out is not None or not is_known or not _is_whole(call, plan):
+    if call.out is not None or not is_known or not is_whole(call, plan):
         return False
-    for read in (flags.BY_OPTION[name] for name in call.op.options if name in flags.BY_OPTION):
-        function.add("if {read}() != {value}: return None", read=read, value=read())
+    add_flag_guards(function, call.op.options)
     operands = "".join(f"{names.get(id(each)) or repr(each)}, " for each in call.operands)
     function.add(
         f"{made} = {{run}}(({operands}), {{options}}, None)",
@@ -154,9 +164,10 @@ class _Recorded(torch.autograd.Function):
     @never_compiled
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         repeated, saved = ctx.repeated, ctx.saved_tensors
-        is_plain = repeated.backward and not (torch.is_grad_enabled() or observers or planner.get())
-        if is_plain and (found := repeated.backward(*grads, *saved)):
-            return found
+        if not (torch.is_grad_enabled() or observers or planner.get()):
+            for path in repeated.backward_paths:
+                if found := path(*grads, *saved):
+                    return found
         return None, *repeated.by_the_rules(ctx.needs_input_grad[1:], saved, grads)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import repeat
 from typing import Any
@@ -38,7 +38,7 @@ _SHAPE, _NONE = repeat("shape"), repeat(None)
 
 @dataclass(slots=True)
 class Repeats:
-    """Autograd's fast paths for one set of shapes, and what decides when it makes another."""
+    """The fast paths for one set of shapes, and what decides when another is made."""
 
     paths: list[PlanFunction] = field(default_factory=list)
     attempts: int = 0
@@ -65,7 +65,7 @@ class Op(Declaration[P]):
         # A plan that has served two calls in a row is tried before the lookup, which costs more.
         self._hot: PlanFunction | None = None
         self._latest: PlanFunction | None = None
-        self.repeats: dict[tuple[Any, ...], Repeats] = {}
+        self.repeats: dict[Hashable, Repeats] = {}  # All whose paths hold plans of this op.
         OPS[name] = self
 
     def is_current(self, op: str, variant: str, source_hash: str) -> bool:
@@ -99,14 +99,28 @@ class Op(Declaration[P]):
             functions = []  # A new shape, or an argument that planning will name as the bad one.
         for function in functions:
             if (result := function(operands, options, out)) is not None:
-                is_hot = function is self._latest and not (_modes() or _autocasts())
-                self._hot, self._latest = function if is_hot else None, function
+                self.note_served(function)
                 return result
         return self._remember(Call(self, operands, options, out))(operands, options, out)
 
+    def note_served(self, function: PlanFunction) -> None:
+        is_hot = function is self._latest and not (_modes() or _autocasts())
+        self._hot, self._latest = function if is_hot else None, function
+
+    def keep(self, key: Hashable, repeats: Repeats) -> Repeats:
+        """Its paths will be dropped when this op's plans are."""
+        if len(self.repeats) >= MAX_SHAPES:
+            self._forget_fast_paths()
+        return self.repeats.setdefault(key, repeats)
+
     def forget_plans(self) -> None:
         self._plans.clear()
-        self.repeats.clear()
+        self._forget_fast_paths()
+
+    def _forget_fast_paths(self) -> None:
+        forgotten, self.repeats = self.repeats, {}
+        for each in list(forgotten.values()):
+            each.paths, each.attempts = [], 0
         self._hot = self._latest = None
 
     def _remember(self, call: Call) -> PlanFunction:

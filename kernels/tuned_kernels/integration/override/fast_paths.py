@@ -12,10 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuned_kernels.runtime import flags
 from tuned_kernels.runtime.backends.codegen import Function
 from tuned_kernels.runtime.planning.call import Call, planner
-from tuned_kernels.runtime.planning.guards import Guarded, add_tensor_guard
+from tuned_kernels.runtime.planning.guards import Guarded, add_flag_guards, add_tensor_guard
 from tuned_kernels.runtime.planning.introspection import run_watched
 from tuned_kernels.runtime.planning.plan import Plan
 
@@ -81,8 +80,8 @@ def run_and_learn(
 
 def _fast_path(call: Call, plan: Plan, args: Sequence[Any], kwargs: Mapping[str, Any]) -> FastPath:
     function, names = _guarded(args, kwargs), {}
-    settings = [flags.BY_OPTION[name] for name in call.op.options if name in flags.BY_OPTION]
-    for read in (*settings, torch.get_default_dtype, planner.get):
+    add_flag_guards(function, call.op.options)
+    for read in (torch.get_default_dtype, planner.get):
         function.add("if {read}() != {value}: return None", read=read, value=read())
     for name, value in _parts(function, args, kwargs):
         if isinstance(value, Tensor):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from tuned_kernels import _torch_compat as compat
+from tuned_kernels.runtime import flags
 from tuned_kernels.runtime.backends.codegen import Function
 from tuned_kernels.runtime.operands import WIDEST_ACCESS, Out
 
@@ -29,8 +31,8 @@ def add_guards(
 ) -> None:
     """Makes `function` return None for any call that needs another plan than this one does.
 
-    Each tensor's address is left in its slot. Unless the function `records` the call for autograd,
-    it turns away one that needs a gradient.
+    Each tensor's address is left in its slot. A function that `records` the call for autograd
+    takes only one that needs a gradient, and any other function takes none that does.
     """
     if out is None:
         function.add("if out is not None: return None")
@@ -69,8 +71,14 @@ def add_guards(
     else:
         for each in tensors:
             add_tensor_guard(function, each)
-    if not records and any(each.like.requires_grad for each in tensors):
-        function.add("if {grad_enabled}(): return None", grad_enabled=torch.is_grad_enabled)
+    if any(each.like.requires_grad for each in tensors):
+        function.add(f"if {{mode}}() is not {records}: return None", mode=torch.is_grad_enabled)
+
+
+def add_flag_guards(function: Function, options: Sequence[str]) -> None:
+    """An operation reads these settings of PyTorch's, and a fast path skips the operation."""
+    for read in (flags.BY_OPTION[name] for name in options if name in flags.BY_OPTION):
+        function.add("if {read}() != {value}: return None", read=read, value=read())
 
 
 def _variables(operands: tuple[Any, ...], out: Out) -> list[tuple[str, Any]]:
