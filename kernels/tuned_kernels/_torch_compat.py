@@ -76,12 +76,8 @@ make_wrapper_subclass = _bind("torch:Tensor._make_wrapper_subclass")
 # Modules.
 _HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
 _global_hooks = [_bind(f"torch.nn.modules.module:_global_{each}") for each in _HOOKS]
-_own_hooks = attrgetter(*(f"_{each}" for each in _HOOKS))
-
-
-def is_compiled(module: torch.nn.Module) -> bool:
-    """Whether its method `compile` has been called."""
-    return vars(module).get("_compiled_call_impl") is not None
+_own_hooks = attrgetter("_compiled_call_impl", *(f"_{each}" for each in _HOOKS))
+parameters_of = attrgetter("_parameters")  # A module's `__getattr__` is ten times slower.
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
@@ -151,6 +147,7 @@ check_symbolic = _bind("torch:_check")
 get_eval_frame_callback = _bind("torch:_C._dynamo.eval_frame.get_eval_frame_callback")
 set_code_exec_strategy = _bind("torch:_C._dynamo.eval_frame.set_code_exec_strategy")
 fake_tensor_mode = _later("torch._subclasses.fake_tensor:FakeTensorMode")
+inductor_benchmarker = _later("torch._inductor.runtime.benchmarking:benchmarker")
 FrameAction = _bind("torch:_C._dynamo.eval_frame._FrameAction")
 FrameExecStrategy = _bind("torch:_C._dynamo.eval_frame._FrameExecStrategy")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels import elementwise as ours
+from tuned_kernels.elementwise.backward import pointwise_backward
+from tuned_kernels.integration.patching.fast_paths import FastPaths
 from tuned_kernels.integration.patching.probing import (
     SCALES,
     Probe,
@@ -36,15 +38,21 @@ class Activation(NamedTuple):
     by_torch: Unary
     alone: Unary
     as_gate: Callable[[Tensor, Tensor], Tensor]
+    gate_op: str
+    form: str | None = None
+
+    def of_factors(self, grad: Tensor, factors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """The gradients of the two operands of `as_gate`."""
+        return pointwise_backward(self.gate_op, (0, 1), grad, factors, self.form)
 
 
-_GELU = Activation(F.gelu, ours.gelu, ours.gelu_mul)
-_ACTIVATIONS = (
-    Activation(F.silu, ours.silu, ours.silu_mul),
-    _GELU,
-    Activation(*(partial(each, approximate="tanh") for each in _GELU)),  # type: ignore[call-arg]
-    Activation(F.relu, ours.relu, ours.relu_mul),
-    Activation(torch.sigmoid, ours.sigmoid, ours.sigmoid_mul),
+_tanh = partial(partial, approximate="tanh")
+GATES = (
+    Activation(F.silu, ours.silu, ours.silu_mul, "silu_mul"),
+    Activation(F.gelu, ours.gelu, ours.gelu_mul, "gelu_mul"),
+    Activation(_tanh(F.gelu), _tanh(ours.gelu), _tanh(ours.gelu_mul), "gelu_mul", "tanh"),
+    Activation(F.relu, ours.relu, ours.relu_mul, "relu_mul"),
+    Activation(torch.sigmoid, ours.sigmoid, ours.sigmoid_mul, "sigmoid_mul"),
 )
 
 
@@ -53,12 +61,15 @@ class ActivationSwap(Swap):
 
     def __init__(self, activation: Activation, settings: Settings, device: str) -> None:
         self._activation, self._settings, self._device = activation, settings, device
-        self._dtypes = ResultDtypes()
+        self._dtypes, self._fast = ResultDtypes(), FastPaths(self._run)
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor | None:
-        if kwargs or len(args) != 1 or not takes(self._device, x := args[0]):
+        if kwargs or len(args) != 1 or not self._settings.hold_for(module):
             return None
-        if not self._settings.hold_for(module):
+        return self._fast(module, args)
+
+    def _run(self, module: nn.Module, operands: tuple[Tensor], _: object) -> Tensor | None:
+        if not takes(self._device, x := operands[0]):
             return None
         key = autocast_dtype(self._device), x.dtype
         dtype = self._dtypes.of(key, lambda: own_forward(module)(module, x.new_ones(1)))
@@ -75,7 +86,8 @@ def recognise(module: nn.Module, trace: Trace, probe: Probe) -> ActivationSwap |
         return None
     confirm = partial(probe.confirm, ACTIVATION, activation.alone, own, _calls(probe, 1))
     probe.once((ACTIVATION, key), confirm)
-    return ActivationSwap(activation, trace.settings, probe.device)
+    make = partial(ActivationSwap, activation, trace.settings, probe.device)
+    return probe.once((ActivationSwap, key, trace.settings), make)
 
 
 def is_pointwise(trace: Trace) -> bool:
@@ -90,7 +102,7 @@ def key_of(module: nn.Module, trace: Trace) -> object:
 
 def identify(key: object, own: Unary, probe: Probe) -> Activation | None:
     def find() -> Activation | None:
-        matches = (x for x in _ACTIVATIONS if resembles(x.by_torch, own, _calls(probe, 1)))
+        matches = (x for x in GATES if resembles(x.by_torch, own, _calls(probe, 1)))
         return next(matches, None)
 
     return probe.once(key, find)

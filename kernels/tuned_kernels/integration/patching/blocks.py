@@ -19,6 +19,7 @@ from torch import Tensor, fx, nn
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels.integration.patching import activations, norms
 from tuned_kernels.integration.patching.activations import GATED_MLP, Activation
+from tuned_kernels.integration.patching.fast_paths import FastPaths
 from tuned_kernels.integration.patching.norms import ADD_NORM, NormSwap
 from tuned_kernels.integration.patching.outside import Untraceable, package_of
 from tuned_kernels.integration.patching.probing import Probe, ResultDtypes
@@ -45,6 +46,7 @@ _ACTIVATION_NAMES = ("silu", "gelu", "relu", "sigmoid")
 _UNTRACED = ("JUMP", "WITH", "DEREF", "STORE_SUBSCR", "STORE_GLOBAL", "STORE_ATTR", "IS_OP")
 # These names of torch's reach beyond tensors.
 _EFFECTS = ("cuda", "distributed", "profiler", "random", "manual_seed", "item", "tolist")
+_Child = tuple[type, Settings]
 
 
 class BlockSwap(Swap):
@@ -67,26 +69,29 @@ class BlockSwap(Swap):
 class _Gate:
     """`own(a) * b`. If `own` is a module, it must still be of that class, with those settings."""
 
-    def __init__(self, activation: Activation, device: str) -> None:
-        self._activation, self._device, self._dtypes = activation, device, ResultDtypes()
-        self.child: tuple[type, Settings] | None = None
+    def __init__(self, activation: Activation, device: str, child: _Child | None) -> None:
+        self._activation, self._device, self._child = activation, device, child
+        self._dtypes, self._fast = ResultDtypes(), FastPaths(self._run)
 
     def __call__(self, own: Any, a: Tensor, b: Tensor) -> Tensor:
-        if takes(self._device, a, b) and a.dtype is b.dtype and self._is_unchanged(own):
-            key = autocast_dtype(self._device), a.dtype
-            dtype = self._dtypes.of(key, lambda: self._unswapped(own)(a.new_ones(1)))
-            if dtype is a.dtype and a.shape == b.shape:
-                with compat.DisableAutocast():
-                    return self._activation.as_gate(a, b)
-        return own(a) * b
+        result = self._fast(own, (a, b)) if self._is_unchanged(own) else None
+        return own(a) * b if result is None else result
 
-    def _unswapped(self, own: Any) -> Callable[[Tensor], Tensor]:
-        return partial(own_forward(own), own) if self.child else own
+    def _run(self, own: Any, factors: tuple[Tensor, Tensor], _: object) -> Tensor | None:
+        a, b = factors
+        if not (takes(self._device, a, b) and a.dtype is b.dtype and a.shape == b.shape):
+            return None
+        unswapped = partial(own_forward(own), own) if self._child else own
+        key = autocast_dtype(self._device), a.dtype
+        if self._dtypes.of(key, lambda: unswapped(a.new_ones(1))) is not a.dtype:
+            return None
+        with compat.DisableAutocast():
+            return self._activation.as_gate(a, b)
 
     def _is_unchanged(self, own: Any) -> bool:
-        if self.child is None:
+        if self._child is None:
             return True
-        kind, settings = self.child
+        kind, settings = self._child
         return original_class(own) is kind and may_be_bypassed(own) and settings.hold_for(own)
 
 
@@ -201,21 +206,19 @@ def _gate_of(step: fx.Node, module: nn.Module, probe: Probe) -> Callable[..., Te
         with suppress(Untraceable):
             if activations.is_pointwise(traced := trace(child := module.get_submodule(name))):
                 own, key = with_tensors(child, {}), activations.key_of(child, traced)
-                gate = _confirmed_gate(key, own, probe)
-                gate.child = original_class(child), traced.settings
-                return gate
+                return _confirmed_gate(key, own, probe, (original_class(child), traced.settings))
     elif step.op != "call_module" and name in _ACTIVATION_NAMES:
         function = getattr(Tensor, name) if step.op == "call_method" else step.target
         own = partial(_call_with, function, step.args[1:], dict(step.kwargs))
-        return partial(_confirmed_gate(repr(own.args), own, probe), own)
+        return partial(_confirmed_gate(repr(own.args), own, probe, None), own)
     return None
 
 
-def _confirmed_gate(key: Any, own: Callable[[Tensor], Tensor], probe: Probe) -> _Gate:
+def _confirmed_gate(key: Any, own: activations.Unary, probe: Probe, child: _Child | None) -> _Gate:
     if not (activation := activations.identify(key, own, probe)):
         raise LeftAlone(GATED_MLP, "its gate is not SiLU, GELU, ReLU or a sigmoid, out of place")
     activations.confirm_gate(key, activation, own, probe)
-    return _Gate(activation, probe.device)
+    return probe.once((_Gate, key, child), partial(_Gate, activation, probe.device, child))
 
 
 def _call_with(function: Any, args: Any, kwargs: Any, x: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels import layout, rows
+from tuned_kernels.integration.patching.fast_paths import FastPaths
 from tuned_kernels.integration.patching.probing import (
     SCALES,
     Probe,
@@ -25,10 +27,9 @@ from tuned_kernels.integration.patching.swaps import (
     Swap,
     autocast_dtype,
     is_large,
-    may_be_bypassed,
     original_class,
     own_forward,
-    swap_of,
+    swap_in_reach,
     takes,
 )
 from tuned_kernels.integration.patching.tracing import Trace, with_tensors
@@ -78,51 +79,68 @@ class NormSwap(Swap):
         self._always_gives_rows = trace.steps == ["layer_norm"]
         self.kinds = (LAYER_NORM if norm.is_centred else RMS_NORM,)
         self._dtypes = ResultDtypes()
+        self._alone, self._after_sum = FastPaths(self._run), FastPaths(self._run_after_sum)
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor | None:
-        if kwargs or len(args) != 1 or not (taken := self._taken(module, args[0])):
+        if kwargs or len(args) != 1 or (self._is_one_kernel and not is_large(self._device, *args)):
             return None
-        (x,) = args
-        with compat.DisableAutocast():
-            if self._always_gives_rows and not _is_row_major(x):
-                x = layout.contiguous(x)
-            return in_dtype(taken[0], self.norm.by_kernel, x, *taken[1])
+        if not self._settings.hold_for(module):
+            return None
+        return self._alone(module, (*args, *map(getattr, repeat(module), self.norm.names)))
 
     def with_sum(self, module: nn.Module, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor] | None:
         if self._is_one_kernel and not (is_large(self._device, a) or is_large(self._device, b)):
             return None
-        if not (takes(self._device, a, b) and a.shape == b.shape and _is_row_major(a, b)):
+        if not self._settings.hold_for(module):
             return None
-        widest = a if a.itemsize >= b.itemsize else b
-        taken = self._taken(module, widest)
-        if not taken or not taken[0] is widest.dtype is torch.promote_types(a.dtype, b.dtype):
+        return self._after_sum(module, (a, b, *map(getattr, repeat(module), self.norm.names)))
+
+    def _run(self, module: nn.Module, operands: Sequence[Tensor], _: object) -> Tensor | None:
+        x, *parameters = operands
+        if not (dtype := self._result_dtype(module, x, parameters)):
             return None
         with compat.DisableAutocast():
-            return self.norm.with_sum(a, b, *taken[1])
+            if self._always_gives_rows and not _is_row_major(x):
+                x = layout.contiguous(x)
+            return in_dtype(dtype, self.norm.by_kernel, x, *parameters)
 
-    def _taken(self, module: nn.Module, x: Tensor) -> tuple[torch.dtype, list[Tensor]] | None:
-        """The result's dtype and the parameters, if the call is one that was checked."""
-        if self._is_one_kernel and not is_large(self._device, x):
+    def _run_after_sum(
+        self, module: nn.Module, operands: Sequence[Tensor], _: object
+    ) -> tuple[Tensor, Tensor] | None:
+        a, b, *parameters = operands
+        if not (takes(self._device, a, b) and a.shape == b.shape):
             return None
-        parameters, shape = [getattr(module, name) for name in self.norm.names], (self.norm.width,)
-        if not (takes(self._device, x, *parameters) and self._settings.hold_for(module)):
+        are_rows = _is_row_major(a, b)
+        if not (are_rows or (self._always_gives_rows and any(map(_is_row_major, (a, b))))):
             return None
-        if not (1 < x.ndim < 5 and x.shape[-1] == shape[0]):
+        widest = a if a.itemsize >= b.itemsize else b
+        dtype = self._result_dtype(module, widest, parameters)
+        if not dtype is widest.dtype is torch.promote_types(a.dtype, b.dtype):
+            return None
+        with compat.DisableAutocast():
+            if not are_rows:  # A transposed sum would make every later layer copy it.
+                a, b = layout.contiguous(a), layout.contiguous(b)
+            return self.norm.with_sum(a, b, *parameters)
+
+    def _result_dtype(
+        self, module: nn.Module, x: Tensor, parameters: Sequence[Tensor]
+    ) -> torch.dtype | None:
+        """None unless the call is one that was checked."""
+        shape = (self.norm.width,)
+        if not (takes(self._device, x, *parameters) and 1 < x.ndim < 5 and x.shape[-1:] == shape):
             return None
         if not (self._always_gives_rows or _is_row_major(x)):
             return None
-        if [each for each in parameters if each.shape != shape]:
+        if any(each.shape != shape for each in parameters):
             return None
         key = autocast_dtype(self._device), x.dtype, *[each.dtype for each in parameters]
-        dtype = self._dtypes.of(key, lambda: own_forward(module)(module, x.new_ones(1, *shape)))
-        return dtype, parameters
+        return self._dtypes.of(key, lambda: own_forward(module)(module, x.new_ones(1, *shape)))
 
 
 def norm_and_sum(norm: nn.Module, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor] | None:
     """`norm(a + b)` and `a + b`, if the norm is swapped and takes them."""
-    if isinstance(swap := swap_of(norm), NormSwap) and may_be_bypassed(norm):
-        return swap.with_sum(norm, a, b)
-    return None
+    swap = swap_in_reach(norm)
+    return swap.with_sum(norm, a, b) if type(swap) is NormSwap else None
 
 
 def _is_row_major(*tensors: Tensor) -> bool:
@@ -142,8 +160,8 @@ def recognise(module: nn.Module, trace: Trace, probe: Probe) -> NormSwap | None:
         raise LeftAlone(kind_by_name(module), "it may differ between training and evaluation")
     shapes = [tuple(getattr(module, name).shape) for name in trace.tensors]
     key = original_class(module), trace.settings, trace.tensors, *shapes
-    norm = probe.once(key, partial(_identify, module, trace, shapes, probe))
-    return NormSwap(norm, trace, probe.device)
+    identify = partial(_identify, module, trace, shapes, probe)
+    return probe.once(key, lambda: NormSwap(identify(), trace, probe.device))
 
 
 def is_named_a_norm(module: nn.Module) -> bool:

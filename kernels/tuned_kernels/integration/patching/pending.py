@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -16,7 +16,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tuned_kernels import _torch_compat as compat
 from tuned_kernels import rows
+from tuned_kernels.integration.patching.fast_paths import FastPaths
+from tuned_kernels.integration.patching.linears import Projected, projected
 from tuned_kernels.integration.patching.norms import norm_and_sum
 from tuned_kernels.integration.patching.probing import ResultDtypes
 from tuned_kernels.integration.patching.swaps import (
@@ -26,7 +29,7 @@ from tuned_kernels.integration.patching.swaps import (
     may_be_bypassed,
     original_class,
     own_forward,
-    swap_of,
+    swap_in_reach,
     takes,
 )
 from tuned_kernels.integration.patching.tracing import Settings
@@ -44,12 +47,25 @@ _LEAST_EPS = torch.finfo(torch.float32).tiny
 class _Normed:
     """A batch or group norm of `x` that has not run. It is used once, as it updates statistics."""
 
-    def __init__(self, op: Callable[..., Tensor], x: Tensor, *others: Any) -> None:
-        self._run, self.x = partial(op, x, *others), x
-        self.residual: Tensor | None = None
+    residual: Tensor | None = None
+
+    def __init__(self, run: FastPaths, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> None:
+        self._run, self._tensors, self._options = run, tensors, options
+        self.x, self.dtype = tensors[0], tensors[0].dtype
 
     def value(self, activation: str | None = None) -> Tensor:
-        return self._run(residual=self.residual, activation=activation)
+        return self._run(None, (*self._tensors, self.residual), (*self._options, activation))
+
+
+def _by_batch(_: None, tensors: Sequence[Any], options: Sequence[Any]) -> Tensor:
+    (*tensors, residual), (*options, activation) = tensors, options
+    return rows.batch_norm_act(*tensors, *options, residual=residual, activation=activation)
+
+
+def _by_group(_: None, tensors: Sequence[Any], options: Sequence[Any]) -> Tensor:
+    (x, weight, bias, residual), (groups, eps, activation) = tensors, options
+    given = x, groups, weight, bias, eps
+    return rows.group_norm_act(*given, residual=residual, activation=activation)
 
 
 class _Summed:
@@ -65,7 +81,7 @@ class _Summed:
 
 
 def settled(value: Any) -> Any:
-    return value.value() if type(value) in (_Normed, _Summed) else value
+    return value.value() if type(value) in (_Normed, _Summed, Projected) else value
 
 
 class DeferringSwap(Swap):
@@ -95,20 +111,24 @@ class Steps:
     def __init__(self, device: str) -> None:
         self._device = device
         self.known: dict[type, list[KnownActivation]] = {}
+        self._batch_norm, self._group_norm = FastPaths(_by_batch), FastPaths(_by_group)
 
     def normed(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Stands for a call of `F.batch_norm` or `F.group_norm`."""
-        defer: Any = {BATCH_NORM: self._by_batch, GROUP_NORM: self._by_group}.get(
-            NORMS.get(function, "")
-        )
-        return (defer and defer(*args, **kwargs)) or function(*args, **kwargs)
+        if kind := NORMS.get(function):
+            defer: Any = self._by_batch if kind == BATCH_NORM else self._by_group
+            if pending := defer(*args, **kwargs):
+                return pending
+        return function(*args, **kwargs)
 
     def deferred(self, module: Any, x: Any) -> Any:
         """`module(x)`, with any norm at its end still pending."""
-        swap = swap_of(module) if original_class(module) is not type(module) else None
-        if isinstance(swap, DeferringSwap) and swap.tails and may_be_bypassed(module):
-            return swap.deferred(module, x)
-        return module(x)
+        swap: Any = swap_in_reach(module)
+        return swap.deferred(module, x) if getattr(swap, "tails", None) else module(x)
+
+    def projected(self, layer: Any, x: Any) -> Any:
+        """`layer(x)`, for a linear layer that an activation follows."""
+        return projected(layer, x, self._device) or layer(x)
 
     def activated(self, function: Any, value: Any, /, **options: Any) -> Any:
         """The only option is `inplace`, which no one could tell from a fused activation."""
@@ -162,16 +182,16 @@ class Steps:
         return norm(settled(value))
 
     def _name_of(self, function: Any, value: Any) -> str | None:
-        """The activation that `function` is, if the value is a norm that could end in it."""
-        if type(value) is not _Normed:
+        """The activation that `function` is, if the value is pending and could end in it."""
+        if type(value) not in (_Normed, Projected):
             return None
         if not isinstance(function, nn.Module):
             return next((name for each, name in ACTIVATIONS.items() if each is function), None)
         for name, settings, dtypes in self.known.get(original_class(function), ()):
             if settings.hold_for(function) and may_be_bypassed(function):
-                x, key = value.x, (autocast_dtype(self._device), value.x.dtype)
-                dtype = dtypes.of(key, partial(_on_one, function, x))
-                return name if dtype is x.dtype else None
+                key = autocast_dtype(self._device), value.dtype
+                dtype = dtypes.of(key, partial(_on_one, function, value.x, value.dtype))
+                return name if dtype is value.dtype else None
         return None
 
     def _by_batch(
@@ -185,24 +205,23 @@ class Steps:
         momentum: Any = 0.1,
         eps: Any = 1e-5,
     ) -> _Normed | None:
-        running = [each for each in (running_mean, running_var) if each is not None]
-        if not self._takes(input, eps, weight, bias, *running) or type(training) is not bool:
+        tensors = input, running_mean, running_var, weight, bias
+        if type(training) is not bool or not self._takes(eps, *tensors):
             return None
-        if any(each.requires_grad for each in running):
+        if compat.any_requires_grad(running_mean, running_var):
             return None
-        vectors = running_mean, running_var, weight, bias
-        return _Normed(rows.batch_norm_act, input, *vectors, training, momentum, eps)
+        return _Normed(self._batch_norm, tensors, (training, momentum, eps))
 
     def _by_group(
         self, input: Any, num_groups: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5
     ) -> _Normed | None:
-        if not self._takes(input, eps, weight, bias):
+        if not self._takes(eps, input, weight, bias):
             return None
         if not _group_norm_keeps_order(self._device):
             input = input.contiguous()
-        return _Normed(rows.group_norm_act, input, num_groups, weight, bias, eps)
+        return _Normed(self._group_norm, (input, weight, bias), (num_groups, eps))
 
-    def _takes(self, x: Any, eps: Any, *vectors: Any) -> bool:
+    def _takes(self, eps: Any, x: Any, *vectors: Any) -> bool:
         """In any other layout, PyTorch's result might not lie as ours does."""
         if not is_large(self._device, x):
             return False
@@ -211,11 +230,11 @@ class Steps:
             return False
         order = _CHANNELS_LAST.get(x.ndim, torch.contiguous_format)
         is_dense = x.is_contiguous() or x.is_contiguous(memory_format=order)
-        return is_dense and eps >= _LEAST_EPS and all(each.ndim == 1 for each in given)
+        return is_dense and eps >= _LEAST_EPS and {1}.issuperset(map(Tensor.dim, given))
 
 
-def _on_one(module: nn.Module, like: Tensor) -> Any:
-    return own_forward(module)(module, like.new_ones(1))
+def _on_one(module: nn.Module, like: Tensor, dtype: torch.dtype) -> Any:
+    return own_forward(module)(module, like.new_ones(1, dtype=dtype))
 
 
 @cache

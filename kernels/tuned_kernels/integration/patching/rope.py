@@ -15,6 +15,7 @@ from torch import Tensor, fx, nn
 
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels import elementwise
+from tuned_kernels.integration.patching.fast_paths import FastPaths
 from tuned_kernels.integration.patching.functions import copied, redecorated
 from tuned_kernels.integration.patching.outside import Untraceable, are_unchanged, visible_globals
 from tuned_kernels.integration.patching.probing import Probe, ResultDtypes, in_dtype, resembles
@@ -86,13 +87,18 @@ class _Rotation:
         self._forms, self._device, self._dtypes = forms, device, ResultDtypes()
         self._arity, self._order = len(_arguments(self._function)), _ordering(self._function)
         self._globals = visible_globals(getattr(self._function, "forward", self._function))
+        self._fast = FastPaths(self._run)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         function = self._names[self._name]
         is_plain = function is self._function and len(args) == self._arity and not kwargs
-        is_plain &= not isinstance(function, nn.Module) or may_be_bypassed(function)
-        if not (is_plain and are_unchanged(self._globals) and (form := self._form_of(*args))):
-            return function(*args, **kwargs)
+        is_plain = is_plain and (type(function) is FunctionType or may_be_bypassed(function))
+        result = self._fast(function, args) if is_plain and are_unchanged(self._globals) else None
+        return function(*args, **kwargs) if result is None else result
+
+    def _run(self, function: Any, args: Sequence[Tensor], _: object) -> Any:
+        if not (form := self._form_of(*args)):
+            return None
         key = autocast_dtype(self._device), form, *[each.dtype for each in args]
         corners = (each[(slice(1),) * (each.ndim - 1)] for each in args)
         dtype = self._dtypes.of(key, lambda: function(*corners))

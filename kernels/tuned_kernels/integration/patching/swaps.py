@@ -38,7 +38,7 @@ class LeftAlone(Exception):
 
 
 class Swap(ABC):
-    """Runs in the place of a module's `forward`. It holds no module, so a copy can share it."""
+    """Runs in the place of a module's `forward`. It holds no module, so several can share it."""
 
     kinds: tuple[str, ...]
     replaced: Callable[..., Any]
@@ -47,6 +47,9 @@ class Swap(ABC):
     @abstractmethod
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         """None leaves the call to the module's own `forward`."""
+
+    def __deepcopy__(self, memo: object) -> Swap:
+        return self
 
 
 def takes(device: str, *tensors: object) -> bool:
@@ -67,6 +70,15 @@ def is_large(device: str, x: Any) -> bool:
     return type(x) in _PLAIN and share * x.numel() * x.itemsize >= LEAST_BYTES[device]
 
 
+def refuse_second_gradient(*kinds: str) -> None:
+    """For the backward pass of a swap of those kinds."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "patch: a swapped layer's gradient has no backward, so create_graph=True cannot be "
+            f"used. Pass exclude={list(kinds)}."
+        )
+
+
 def autocast_dtype(device: str) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
@@ -77,29 +89,29 @@ def original_class(module: nn.Module) -> type[nn.Module]:
 
 def own_forward(module: nn.Module) -> Callable[..., Any]:
     """The function that a swap replaces."""
-    return _below_the_swap(module).forward
+    return getattr(type(module), _ORIGINAL, type(module)).forward
 
 
-def _below_the_swap(module: nn.Module) -> type[nn.Module]:
-    return getattr(type(module), _ORIGINAL, type(module))
-
-
-def swap_of(module: nn.Module) -> Swap | None:
-    """None too if its class has been given another `forward` since."""
-    swap: Swap | None = vars(module).get(_SWAP)
-    return swap if swap and swap.replaced is own_forward(module) else None
+def swap_in_reach(module: Any) -> Swap | None:
+    """Its swap, if a call of the module would do nothing but run that."""
+    if original := vars(type(module)).get(_ORIGINAL):
+        swap: Swap | None = module.__dict__.get(_SWAP)
+        if swap and swap.replaced is original.forward and may_be_bypassed(module):
+            return swap
+    return None
 
 
 def may_be_bypassed(module: nn.Module) -> bool:
     """Whether a call of it would do nothing but run its class's `forward`."""
-    is_plain = type(module).__call__ is _CALL and not compat.is_compiled(module)
-    return is_plain and "forward" not in vars(module) and not compat.has_hooks(module)
+    is_plain = type(module).__call__ is _CALL and "forward" not in module.__dict__
+    return is_plain and not compat.has_hooks(module)
 
 
 def why_not_installable(module: nn.Module) -> str | None:
     if "forward" in vars(module):
         return "something else has replaced its forward"
-    kind, copiers = _below_the_swap(module), ("__deepcopy__", "__reduce__", "__reduce_ex__")
+    kind: type = getattr(type(module), _ORIGINAL, type(module))
+    copiers = "__deepcopy__", "__reduce__", "__reduce_ex__"
     if any(getattr(kind, x, None) is not getattr(object, x, None) for x in copiers):
         return "it has its own way to be copied"
     if any(type(each) is not nn.Parameter for each in module.parameters(recurse=False)):
@@ -109,7 +121,7 @@ def why_not_installable(module: nn.Module) -> str | None:
     if not isinstance(inspect.getattr_static(kind, "forward"), FunctionType):
         return "its forward is not a plain method"
     try:
-        _subclass(kind)  # type: ignore[arg-type]
+        _subclass(kind)
     except Exception:
         return "its class refuses a subclass"
     return None
@@ -129,19 +141,21 @@ def uninstall(module: nn.Module) -> None:
         module.__class__ = original
 
 
-def _is_traced() -> bool:
-    """A compiler fuses the model's own code, and `torch.func` cannot transform our ops."""
-    return bool(
+def _swap_to_run(module: nn.Module, original: type[nn.Module]) -> Swap | None:
+    """None if its class has been given another `forward`, or under a tracer.
+
+    A compiler fuses the model's own code, and `torch.func` cannot transform our ops.
+    """
+    if (
         is_compiling()
         or compat.get_eval_frame_callback()
         or compat.are_transforms_active()
         or compat.is_jit_tracing()
         or compat.forward_ad_level() >= 0
-    )
-
-
-def _swap_to_run(module: nn.Module) -> Swap | None:
-    return None if _is_traced() else swap_of(module)
+    ):
+        return None
+    swap: Swap | None = module.__dict__.get(_SWAP)
+    return swap if swap and swap.replaced is original.forward else None
 
 
 @cache
@@ -149,7 +163,7 @@ def _subclass(original: type[nn.Module]) -> type[nn.Module]:
     swap_to_run = _swap_to_run
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if swap := swap_to_run(self):
+        if swap := swap_to_run(self, original):
             result = swap(self, *args, **kwargs)
             if result is not None or swap.takes_every_call:
                 return result

@@ -32,9 +32,11 @@ class Settings(NamedTuple):
     globals: Globals
 
     def hold_for(self, module: nn.Module) -> bool:
-        if own_forward(module) is not self.forward or not are_unchanged(self.globals):
-            return False
-        return all(getattr(module, name, _ABSENT) == value for name, value in self.values)
+        forward, values, names = self
+        for name, value in values:
+            if getattr(module, name, _ABSENT) != value:
+                return False
+        return own_forward(module) is forward and (not names or are_unchanged(names))
 
 
 class Trace(NamedTuple):
@@ -96,7 +98,7 @@ def trace(module: nn.Module) -> Trace:
 
     def run() -> object:
         inputs = [tracer.create_proxy("placeholder", f"x{n}", (), {}) for n in range(arity)]
-        return forward(_stand_in(module, read), *inputs)
+        return forward(stand_in(module, read), *inputs)
 
     record(tracer, run)
     held = Settings(forward, tuple(settings.items()), outside.globals)
@@ -116,7 +118,7 @@ def record(tracer: fx.proxy.GraphAppendingTracer, run: Callable[[], object]) -> 
 
 def with_tensors(module: nn.Module, tensors: Mapping[str, Tensor]) -> Callable[..., Any]:
     """Its own `forward`, with other parameters."""
-    return partial(own_forward(module), _stand_in(module, tensors.get))
+    return partial(own_forward(module), stand_in(module, tensors.get))
 
 
 def required_arguments(function: Callable[..., Any]) -> list[str]:
@@ -129,7 +131,7 @@ def _as_tuple(value: object) -> tuple[object, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
-def _stand_in(module: nn.Module, read: Callable[[str, Any], object]) -> Any:
+def stand_in(module: nn.Module, read: Callable[[str, Any], object]) -> Any:
     """Passes for the module, `super()` included. Its attributes go through `read`."""
     kind = original_class(module)
 
