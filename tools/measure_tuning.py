@@ -10,14 +10,11 @@ from __future__ import annotations
 import itertools
 import json
 import random
-import tempfile
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
 
@@ -32,6 +29,7 @@ from tools.sweep_search import Record
 from tuned_kernels.runtime.backends.building import core_count
 from tuner.cli.common import op_option, refusals, seconds_option
 from tuner.measure import benchmark, sweep
+from tuner.measure.worker_pool import WorkerPool
 from tuner.sweep.calls import BACKWARD, SweptCall
 from tuner.workloads import entries
 from tuning_db import lookup
@@ -84,7 +82,7 @@ def race(
     on_row: Callable[[Record, Record], object],
 ) -> Record:
     """`on_row` gets each call's row, with the results so far."""
-    end, count = time.monotonic() + seconds, min(max(core_count() // 2, 1), len(calls))
+    end = time.monotonic() + seconds
     # Shuffled, so that calls that need the cores run beside those that need the GPU.
     waiting = deque(random.Random(0).sample(calls, len(calls)))
     names = {call: entries.summary(call.entry()) for call in calls}
@@ -95,36 +93,26 @@ def race(
     def results() -> Record:
         return summed_up(rows) | {"unmeasured": {names[x]: why for x, why in unmeasured.items()}}
 
-    def serve(parent: Worker, lock: Path) -> None:
-        with closing(Worker(parent, partial(sweep_search.set_up, device))) as worker:
-            while True:
-                with noting:
-                    if not waiting or (left := end - time.monotonic()) <= 0:
-                        return
-                    share, call = min(count / len(waiting), 1), waiting.popleft()
-                question = call, device, lock, _SEARCH_SHARE * share * left
-                try:
-                    row = worker.call(
-                        sweep_search.search, *question, deadline=end + _GRACE * seconds
-                    )
-                except Exception as error:
-                    worker.retire()
-                    unmeasured[call] = f"{type(error).__name__}: {first_line(error)}"
-                    continue
-                with noting:
-                    rows.append(row)
-                    del unmeasured[call]
-                    on_row(row, results())
-
-    with (
-        tempfile.NamedTemporaryFile() as lock,
-        closing(Worker(sweep_search.__name__)) as parent,
-        ThreadPoolExecutor(count) as pool,
-    ):
+    def search(worker: Worker, call: SweptCall) -> None:
+        if (left := end - time.monotonic()) <= 0:
+            return
+        share = min(len(pool.workers) / (len(waiting) + 1), 1)
+        question = call, device, pool.lock, _SEARCH_SHARE * share * left
         try:
-            list(pool.map(serve, [parent] * count, [Path(lock.name)] * count))
-        finally:
-            waiting.clear()  # After Ctrl-C, no more calls begin.
+            row = worker.call(sweep_search.search, *question, deadline=end + _GRACE * seconds)
+        except Exception as error:
+            worker.retire()
+            unmeasured[call] = f"{type(error).__name__}: {first_line(error)}"
+            return
+        with noting:
+            rows.append(row)
+            del unmeasured[call]
+            on_row(row, results())
+
+    # Each worker compiles in several threads.
+    count = min(core_count() // 2, len(calls))
+    with closing(WorkerPool(sweep_search.__name__, device, count)) as pool:
+        pool.drain(waiting, search)
     return results()
 
 
@@ -183,7 +171,7 @@ def main(seed: int | None, ops: tuple[str, ...], budget: float, json_file: Path 
     with refusals():
         calls = [each for each in sweep.calls_of(seed, ops) if each.family != BACKWARD]
     heading = benchmark.heading(device) | {"seed": seed, "budget": budget}
-    print(f"The sweep's seed is {seed}.")
+    print(f"The seed is {seed}.")
 
     def save(results: Record) -> None:
         if json_file:

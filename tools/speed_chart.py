@@ -4,15 +4,18 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from tools.speed_results import RESULTS, by_family
+from tuner.benchmarks import EAGER
 
 CHART = RESULTS / "speedups.svg"
 
 
 def speedups() -> dict[str, list[float]]:
-    return {
-        name: [row["eager_us"] / row["ours_us"] for row in rows]
+    """Of the rows whose baseline is PyTorch."""
+    found = {
+        name: [x["eager_us"] / x["ours_us"] for x in rows if x.get("beside", EAGER) == EAGER]
         for name, rows in by_family("h100").items()
     }
+    return {name: gains for name, gains in found.items() if gains}
 
 
 def description() -> str:

@@ -9,14 +9,32 @@ RESULTS = Path(__file__).parents[1] / "docs/results"
 FAMILIES: dict[str, tuple[str, ...]] = {
     "Elementwise, layout, indexing": (),  # Whatever the others do not name.
     "Reductions and scans": ("sum", "argmax", "var", "dot", "cumsum"),
-    "Softmax and norms": ("softmax", "layer_norm", "rms_norm", "add_rms_norm"),
+    "Softmax and norms": (
+        "softmax",
+        "layer_norm",
+        "rms_norm",
+        "add_rms_norm",
+        "batch_norm",
+        "batch_norm_act",
+        "group_norm_act",
+    ),
     "Sorting and selection": ("sort", "topk", "median"),
-    "Products": ("matmul", "linear", "linear_act", "bmm", "conv2d", "cdist"),
-    "Training ops": ("cross_entropy", "rope", "backward"),
+    "Products": (
+        "matmul",
+        "linear",
+        "linear_act",
+        "bmm",
+        "scaled_mm",
+        "conv2d",
+        "conv2d_weight",
+        "cdist",
+    ),
+    "Training ops": ("cross_entropy", "linear_cross_entropy", "rope", "backward"),
     "Random numbers": ("randn", "dropout", "randperm", "multinomial"),
     "FFT": ("fft",),
     "Linear algebra": ("linalg",),
     "Sparse": ("sparse",),
+    "Special functions": ("special",),
 }
 
 

@@ -5,6 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from tools.speed_results import by_family, records
+from tuner.benchmarks import COMPILE
+from tuner.measure.benchmark_results import best_peer, summary
+from tuner.measure.peers.admission import FIELDS
 
 Record = dict[str, Any]
 Cells = dict[str, str]
@@ -28,7 +31,8 @@ _WAYS = {
     "patch+compile": "`patch`, compiled",
     "liger": "Liger-Kernel",
 }
-_WORDS = ("step", "case", "call", "target", "variant", "family")
+_TIMES = ("roof", "eager", "compile", "Liger", "CuPy", "ours")
+_WORDS = ("step", "case", "call", "target", "variant", "family", "best peer", "our own kernels")
 
 
 def _time(time_us: float | None, decimals: int = 1) -> str:
@@ -43,13 +47,20 @@ def _marked(text: str, record: Record) -> str:
     return f"**{text}, missed**" if record["met"] is False else text
 
 
+def _over_best_peer(row: Record) -> str:
+    """Only for a row that has a peer beside its baseline."""
+    has_peer = any(row.get(field) for field in FIELDS.values())
+    return f"{best_peer(row)[1] / row['ours_us']:,.2f}" if has_peer else ""
+
+
 def _row_cells(row: Record) -> Cells:
     is_vendor = _variant(row.get("dispatched_choice", "")) == "vendor"
     return {
         "case": row["name"],
-        **{f"{each} µs": _time(row[f"{each}_us"]) for each in ("roof", "eager", "compile", "ours")},
+        **{f"{each} µs": _time(row.get(f"{each.lower()}_us")) for each in _TIMES},
         "of roof": f"{row['roof_us'] / row['ours_us']:.0%}",
         "× eager": f"{row['eager_us'] / row['ours_us']:,.2f}",
+        "× best peer": _over_best_peer(row),
         "target": _marked(row["target"], row),
         "variant": f"`{_variant(row['choice'])}`",
         "dispatched µs": _time(is_vendor and row["dispatched_us"]),
@@ -67,12 +78,27 @@ def _host_cells(row: Record) -> Cells:
 
 
 def _headline_cells(row: Record) -> Cells:
+    peer, peer_us = best_peer(row)
     return {
         "case": _HEADLINES[row["name"]],
         "ours µs": _time(row["ours_us"], 0),
         "eager µs": _time(row["eager_us"], 0),
-        "`torch.compile` µs": _time(row["compile_us"], 0),
+        "best peer": f"`{peer}`" if peer == COMPILE else peer,
+        "its µs": _time(peer_us, 0),
         "× eager": f"{row['eager_us'] / row['ours_us']:.2f}",
+        "× best peer": f"{peer_us / row['ours_us']:.2f}",
+    }
+
+
+def _ratio_cells(ratio: Record) -> Cells:
+    style = ".0%" if "roof" in ratio["ratio"] else ".2f"
+    return {
+        "our own kernels": ratio["ratio"],
+        "rows": str(ratio["rows"]),
+        "geometric mean": format(ratio["mean"], style),
+        "median": format(ratio["median"], style),
+        "worst": format(ratio["worst"], style),
+        "mean as dispatched": format(ratio["dispatched_mean"], style),
     }
 
 
@@ -130,6 +156,11 @@ def _cells(card: str, subject: str) -> list[Cells]:
         return [_step_cells(*step) for step in records(f"{card}-models", "steps").items()]
     if subject == "sweep":
         return list(map(_family_cells, records(f"{card}-sweep", "families")))
+    if subject == "summary":
+        return list(map(_ratio_cells, summary(records(card))))
+    if subject == "missed":
+        missed = (row for row in records(card) if row["met"] is False)
+        return [_row_cells(row) | {"case": row.get("call", row["name"])} for row in missed]
     if subject == "tuning":
         return list(map(_tuning_cells, records(f"{card}-tuning", "families")))
     if subject == "products by build":
@@ -145,6 +176,8 @@ def _cells(card: str, subject: str) -> list[Cells]:
 
 def _table(rows: list[Cells]) -> str:
     """A column that no row fills is left out."""
+    if not rows:
+        return "There are none.\n"
     header = [name for name in rows[0] if any(row[name] for row in rows)]
     lines = [header, ["---" if name in _WORDS else "---:" for name in header]]
     lines += [[row[name] for name in header] for row in rows]

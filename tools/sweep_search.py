@@ -6,12 +6,11 @@ default look worse.
 
 from __future__ import annotations
 
-import fcntl
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -33,6 +32,7 @@ from tuned_kernels.tuning.workload import Entry
 from tuner.measure.client import WorkerClient
 from tuner.measure.clock import OutOfTime
 from tuner.measure.worker import Final, Measurement, space_of
+from tuner.measure.worker_pool import GpuTurns
 from tuner.search.key_tuning import KeyTuning
 from tuner.sweep.calls import SweptCall
 from tuner.workloads import entries
@@ -40,7 +40,7 @@ from tuning_db.rows import Key
 
 Record = dict[str, Any]
 
-COMPILER_THREADS = 3
+_COMPILER_THREADS = 3
 # A call's trials may hold the GPU this long, so a slow call gets few.
 _GPU_SECONDS = 0.5
 # The most runs, and the most microseconds, for a trial and for each runner in a race.
@@ -62,39 +62,20 @@ class Runner(NamedTuple):
         return "; ".join(dict.fromkeys(plan.choice.label for _, plan in self.steps))
 
 
-class SharedGpu:
-    """One process at a time holds it, by a lock on a file."""
+class SharedGpu(GpuTurns):
+    """Counts the seconds for which this process has held it."""
 
-    def __init__(self, device: torch.device, lock: int) -> None:
-        self.device, self._lock = device, lock
-        self.seconds_held, self._since = 0.0, 0.0
+    def __init__(self, device: torch.device, lock: Path) -> None:
+        super().__init__(lock)
+        self.device, self.seconds_held, self._since = device, 0.0, 0.0
 
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        self._take()
-        try:
-            yield
-        finally:
-            self._give()
-
-    @contextmanager
-    def lent(self) -> Iterator[None]:
-        """Within `held`, for work of the host's alone."""
-        self._give()
-        try:
-            yield
-        finally:
-            self._take()
-
-    def _take(self) -> None:
-        fcntl.flock(self._lock, fcntl.LOCK_EX)
+    def take(self) -> None:
+        super().take()
         self._since = time.monotonic()
 
-    def _give(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+    def give(self) -> None:
+        super().give()
         self.seconds_held += time.monotonic() - self._since
-        fcntl.flock(self._lock, fcntl.LOCK_UN)
 
 
 class Timer:
@@ -183,24 +164,13 @@ class Timer:
         return timing.median_us(works, self._gpu.device, runs, warm_up=False, calls=calls)
 
 
-def set_up(device: torch.device) -> None:
-    """Loads NVIDIA's libraries now, while no other worker waits for the GPU."""
-    torch.set_grad_enabled(False)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-        x = torch.eye(8, device=device)
-        torch.linalg.eigh(torch.linalg.cholesky(x @ x))
-        torch.fft.fft(torch.conv2d(x[None, None], x[None, None], padding=1))
-        timing.median_us([x.neg], device, 1)
-
-
 def search(swept: SweptCall, device: torch.device, lock: Path, seconds: float) -> Record:
     """Searches each key of the call, and then races its default, dispatch and the winners."""
     deadline, entry = time.monotonic() + seconds, swept.entry()
-    with ExitStack() as cleanup:
-        gpu = SharedGpu(device, cleanup.enter_context(lock.open("a")).fileno())
+    gpu = SharedGpu(device, lock)
+    with ExitStack() as cleanup, torch.no_grad():
         # On Linux a thread has its own priority, so compiling gives way to timing.
-        compilers = ThreadPoolExecutor(COMPILER_THREADS, initializer=os.nice, initargs=(10,))
+        compilers = ThreadPoolExecutor(_COMPILER_THREADS, initializer=os.nice, initargs=(10,))
         cleanup.callback(compilers.shutdown, wait=False, cancel_futures=True)
         with gpu.held():
             torch.cuda.empty_cache()

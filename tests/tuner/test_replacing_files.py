@@ -21,7 +21,7 @@ from stored import some_row
 
 import tuned_kernels as kernels
 from tuner.cli.main import main
-from tuner.measure import benchmark
+from tuner.measure import benchmark, benchmark_run
 from tuner.search import replay
 from tuner.search.leases import LocalLeases
 from tuning_db import exports, files, locks, schema, store
@@ -70,7 +70,7 @@ def path(tmp_path, database, monkeypatch):
     results = json.loads((RESULTS / "h100.json").read_text())
     table = (RESULTS / "search-tables.jsonl").read_text().splitlines(keepends=True)[0]
     monkeypatch.setattr(benchmark, "choose_device", lambda gpu: None)
-    monkeypatch.setattr(benchmark, "run", lambda *args, **kwargs: results)
+    monkeypatch.setattr(benchmark_run, "run", lambda *args, **kwargs: results)
     monkeypatch.setattr(replay, "measure_tables", lambda: table)
     monkeypatch.setattr(replay, "print_comparison", lambda *args: None)
     (tmp_path / "out").mkdir()
@@ -123,7 +123,7 @@ def test_no_database_is_written_over(name, path):
 
 
 def test_a_benchmark_is_refused_before_it_runs(path, monkeypatch):
-    monkeypatch.setattr(benchmark, "run", None)
+    monkeypatch.setattr(benchmark_run, "run", None)
     with pytest.raises(OSError, match="No such file or directory"):
         WRITERS["bench --json"](path / "missing")
 

@@ -100,7 +100,7 @@ def test_losers_come_first_and_a_difference_under_two_microseconds_is_a_tie(monk
 def test_the_forward_calls_can_be_written_as_a_workload(tmp_path):
     path = tmp_path / "calls.jsonl"
     result = CliRunner().invoke(main, ["bench", "--sweep", "--seed", "5", "--record", str(path)])
-    assert (result.exit_code, result.output) == (0, "The sweep's seed is 5.\n")
+    assert (result.exit_code, result.output) == (0, "The seed is 5.\n")
     assert len(sources.read(path, Catalog(None))) == 127
 
 

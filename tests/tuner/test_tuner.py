@@ -26,13 +26,11 @@ from tuning import (
 
 import tuned_kernels as kernels
 from conformance.engine.forcing import ForcedConfig
-from conformance.spec import find_spec
 from tuner import machine
-from tuner.benchmarks import Tensors, all_benchmarks, all_host_costs
 from tuner.cli.main import main
 from tuner.cli.report import render
 from tuner.errors import UsageProblem
-from tuner.measure import benchmark, worker
+from tuner.measure import worker
 from tuner.measure.worker import KeyInfo, Nearby, TimingWorker
 from tuner.search.planning import Planner
 from tuner.usual_calls import usual_calls
@@ -285,52 +283,6 @@ def test_the_report_has_only_pytorchs_times_as_such_and_counts_a_call_once(datab
     page = render([some_row(), *steps, by_reference], database)
     assert "<b>4×</b> speed-up over PyTorch" in page
     assert "1,130,000" not in page
-
-
-def test_every_benchmark_row_can_be_built():
-    for row in (*all_benchmarks(), *all_host_costs()):
-        assert row.baseline or find_spec(row.op).has_baseline
-        assert row.inputs(Tensors(torch.device("meta"))).args
-
-
-def test_the_benchmark_can_be_written_as_a_workload(tmp_path):
-    path = tmp_path / "calls.jsonl"
-    assert CliRunner().invoke(main, ["bench", "--record", str(path)]).exit_code == 0
-    found = sources.read(path, Catalog(None))
-    assert [entry.op for entry in found] == [row.op for row in all_benchmarks()]
-
-
-def test_a_row_that_torch_cannot_compile_is_still_timed(monkeypatch, capsys):
-    def refuse(*args, **kwargs):
-        raise RuntimeError("no lowering")
-
-    monkeypatch.setattr(torch, "compile", lambda function, dynamic: refuse)
-    row = replace(all_benchmarks()[0], op="relu", inputs=all_host_costs()[6].inputs, baseline=None)
-    record = benchmark.measure(row, torch.device("cpu"), with_compile=True)
-    assert (record["compile_us"], record["ours_us"] > 0) == (None, True)
-    assert "torch.compile failed: no lowering" in capsys.readouterr().out
-
-
-def test_the_benchmark_checks_a_result_before_it_times_it(monkeypatch):
-    row = replace(all_benchmarks()[0], op="relu", inputs=all_host_costs()[6].inputs, baseline=None)
-    record = benchmark.measure(row, torch.device("cpu"), with_compile=False)
-    assert record["choice"].endswith("[default]")
-    monkeypatch.setitem(benchmark.OPERATIONS, "relu", torch.abs)
-    with pytest.raises(benchmark.Wrong):
-        benchmark.measure(row, torch.device("cpu"), with_compile=False)
-
-
-def test_the_benchmark_checks_what_a_call_writes_to_its_arguments(monkeypatch):
-    (tiny,) = (each for each in all_host_costs() if each.op == "batch_norm")
-    row = replace(all_benchmarks()[0], op="batch_norm", inputs=tiny.inputs, baseline=None)
-    assert benchmark.measure(row, torch.device("cpu"), with_compile=False)["ours_us"] > 0
-
-    def keeps_no_statistics(input, mean, variance, *others):
-        return kernels.batch_norm(input, mean.clone(), variance.clone(), *others)
-
-    monkeypatch.setitem(benchmark.OPERATIONS, "batch_norm", keeps_no_statistics)
-    with pytest.raises(benchmark.Wrong, match="of the result 1 are wrong"):
-        benchmark.measure(row, torch.device("cpu"), with_compile=False)
 
 
 def test_an_edge_that_does_not_fit_beside_its_entry_is_checked_alone(monkeypatch):

@@ -16,7 +16,11 @@ ROWS = [
     ),
     Benchmark("gelu", "gelu", lambda t: call(t.randn(N, N)), roof=0.90),
     Benchmark(
-        "silu_mul on halves", "silu_mul", lambda t: call(*t.randn(N, 2 * N).chunk(2, 1)), roof=0.95
+        "silu_mul on halves",
+        "silu_mul",
+        lambda t: call(*t.randn(N, 2 * N).chunk(2, 1)),
+        roof=0.95,
+        step=16,
     ),
     Benchmark("cast to fp8", "cast", lambda t: call(t.randn(N, N), torch.float8_e4m3fn), roof=0.93),
     HostCost("gelu", "gelu", lambda t: call(t.randn(8, 8))),

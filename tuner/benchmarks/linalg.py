@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from conformance.recipes import Arguments, call
-from tuner.benchmarks import Benchmark, HostCost, Inputs, Tensors
+from tuner.benchmarks import SCIPY, Benchmark, HostCost, Inputs, Tensors
 
 
 def _random(batch: int, n: int) -> Inputs:
@@ -19,7 +20,7 @@ def _random(batch: int, n: int) -> Inputs:
 def _positive_definite(batch: int, n: int) -> Inputs:
     def inputs(t: Tensors) -> Arguments:
         root = t.randn(batch, n, n, dtype=torch.float32)
-        return call(root @ root.mT + torch.eye(n, device=t.device))
+        return call(root @ root.mT + torch.eye(t.size(n), device=t.device))
 
     return inputs
 
@@ -28,7 +29,7 @@ def _system(n: int, sides: int, **options: bool) -> Inputs:
     """The matrix and both of its triangles are well conditioned."""
 
     def inputs(t: Tensors) -> Arguments:
-        a = t.randn(n, n, dtype=torch.float32) / n**0.5 + 3 * torch.eye(n, device=t.device)
+        a = t.randn(n, n, dtype=torch.float32) / n**0.5 + 3 * torch.eye(t.size(n), device=t.device)
         return call(a, t.randn(n, sides, dtype=torch.float32), **options)
 
     return inputs
@@ -43,7 +44,7 @@ def _right_of_zero(batch: int, n: int) -> Inputs:
 
     def inputs(t: Tensors) -> Arguments:
         noise = t.randn(batch, n, n, dtype=torch.float64) / n**0.5
-        return call(noise + 2 * torch.eye(n, device=t.device))
+        return call(noise + 2 * torch.eye(t.size(n), device=t.device))
 
     return inputs
 
@@ -54,8 +55,7 @@ def _by_scipy(name: str) -> Callable[..., Any]:
     def baseline(*matrices: Tensor) -> Any:
         import scipy.linalg
 
-        function = torch.compiler.disable(getattr(scipy.linalg, name))
-        return function(*(each.numpy(force=True) for each in matrices))
+        return getattr(scipy.linalg, name)(*(each.numpy(force=True) for each in matrices))
 
     return baseline
 
@@ -68,10 +68,8 @@ def _general(batch: int, n: int, speedup: float) -> Iterator[Benchmark]:
         ("sqrtm", _right_of_zero(batch, n)),
         ("logm", _right_of_zero(batch, n)),
     ):
-        baseline = None if name == "eig" else _by_scipy(name)
-        yield Benchmark(
-            f"{name} {n}×{n}", f"linalg.{name}", inputs, speedup=speedup, baseline=baseline
-        )
+        row = Benchmark(f"{name} {n}×{n}", f"linalg.{name}", inputs, speedup=speedup)
+        yield row if name == "eig" else replace(row, baseline=_by_scipy(name), beside=SCIPY)
 
 
 ROWS = [

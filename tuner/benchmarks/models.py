@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
-from functools import partial
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from conformance.recipes import Arguments, call
-from tuner.benchmarks import Benchmark, HostCost, Tensors
+from tuner.benchmarks import LIGER, Benchmark, HostCost, Tensors
 
 _ROWS, _WIDTH, _WORDS = 16384, 4096, 32000
 _aten = torch.ops.aten
 _AHEAD = partial(Benchmark, speedup=1)
+_OF_IMAGES = partial(_AHEAD, varies=64)
+
+
+@cache
+def saved_statistics(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """They stand in for the mean and the inverse deviation that a forward pass would have saved."""
+    return torch.ones(2, *shape, dtype=dtype, device=device)
 
 
 def _loss(t: Tensors, rows: int = _ROWS, words: int = _WORDS) -> tuple[Tensor, Tensor]:
@@ -21,7 +28,14 @@ def _loss(t: Tensors, rows: int = _ROWS, words: int = _WORDS) -> tuple[Tensor, T
 
 
 def _heads(t: Tensors, batch: int = 8, tokens: int = 2048) -> Arguments:
-    return call(t.randn(batch, tokens, 16, 128).transpose(1, 2), *t.randn(2, tokens, 128))
+    """As in a model, a row's two halves turn by the same angles."""
+    tables = t.randn(2, tokens, 64).repeat(1, 1, 2)
+    return call(t.randn(batch, tokens, 16, 128).transpose(1, 2), *tables)
+
+
+def _last_layer(t: Tensors, width: int = 2048, words: int = 128_256) -> Arguments:
+    weight = t.randn(words, width) / width**0.5
+    return call(t.randn(8192, width), weight, t.indices(words, 8192))
 
 
 def _matrices(t: Tensors, count: int) -> list[Tensor]:
@@ -40,7 +54,7 @@ def _gate_gradients(op: str, of: object, grad: Tensor, operands: list[Tensor]) -
 
 
 def _norm_gradients(grad: Tensor, input: Tensor, shape: tuple[int], weight: Tensor) -> object:
-    statistics = input.new_empty(2, len(input), 1, dtype=torch.float32)
+    statistics = saved_statistics((len(input), 1), torch.float32, input.device)
     wanted = [True] * 3
     return _aten.native_layer_norm_backward(grad, input, shape, *statistics, weight, weight, wanted)
 
@@ -71,30 +85,31 @@ def _groups(t: Tensors) -> Arguments:
 
 def _group_norm_gradients(grad: Tensor, input: Tensor, *others: Tensor, num_groups: int) -> object:
     batch, channels, height, width = input.shape
-    statistics, sizes = input.new_empty(2, batch, num_groups), (batch, channels, height * width)
+    statistics = saved_statistics((batch, num_groups), input.dtype, input.device)
+    sizes = batch, channels, height * width
     return _aten.native_group_norm_backward(
         grad, input, *statistics, others[2], *sizes, num_groups, [True] * 3
     )
 
 
 ROWS = [
-    Benchmark(
+    _OF_IMAGES(
         "batch_norm", "batch_norm", lambda t: call(_images(t), *_by_channel(t), True), speedup=2.3
     ),
-    Benchmark(
+    _OF_IMAGES(
         "batch_norm backward",
         "channel_norm_backward",
         lambda t: call(_images(t), _images(t), *_by_channel(t)),
         speedup=1.5,
         baseline=_batch_norm_gradients,
     ),
-    _AHEAD(
+    _OF_IMAGES(
         "batch_norm_act",
         "batch_norm_act",
         lambda t: call(_images(t), *_by_channel(t), True, residual=_images(t)),
     ),
-    _AHEAD("group_norm_act", "group_norm_act", lambda t: call(t.randn(8, 320, 64, 64), 32)),
-    Benchmark(
+    _OF_IMAGES("group_norm_act", "group_norm_act", lambda t: call(t.randn(8, 320, 64, 64), 32)),
+    _OF_IMAGES(
         "group_norm backward",
         "channel_norm_backward",
         _groups,
@@ -108,12 +123,25 @@ ROWS = [
         lambda t: call(t.randn(), *_loss(t)),
         baseline=_loss_gradient,
     ),
+    Benchmark(
+        "linear_cross_entropy and its backward",
+        "linear_cross_entropy",
+        _last_layer,
+        with_backward=True,
+        speedup=1.25,
+        over=LIGER,
+        most_gib=2.5,
+    ),
     _AHEAD("rope", "rope", _heads),
-    _AHEAD("softmax backward", "softmax_backward", lambda t: call(*_matrices(t, 2), -1)),
+    _AHEAD(
+        "softmax backward",
+        "softmax_backward",
+        lambda t: call(*_matrices(t, 1), _matrices(t, 1)[0].softmax(-1), -1),
+    ),
     Benchmark(
         "layer_norm backward",
         "layer_norm_backward",
-        lambda t: call(*_matrices(t, 2), (_WIDTH,), t.randn(_WIDTH)),
+        lambda t: call(*_matrices(t, 2), (t.size(_WIDTH),), t.randn(_WIDTH)),
         roof=0.85,
         baseline=_norm_gradients,
     ),

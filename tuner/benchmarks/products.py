@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 
 from conformance.recipes import Arguments, call
-from tuner.benchmarks import Benchmark, HostCost, Inputs, N, Tensors
+from tuner.benchmarks import COMPILE, Benchmark, HostCost, Inputs, N, Tensors
 
 _F32, _BF16 = torch.float32, torch.bfloat16
+# Eager PyTorch is slow on rows that TMA cannot read, and `torch.compile` pads them.
+_unaligned = partial(Benchmark, speedup=0.9, over=COMPILE)
+_of_images = partial(Benchmark, varies=64, step=1)
 
 
 def _of(*shapes: tuple[int, ...], dtype: torch.dtype = _BF16, **options: Any) -> Inputs:
@@ -48,7 +51,7 @@ def _float8(side: int) -> Benchmark:
         a, b = t.randn(2, side, side).to(torch.float8_e4m3fn)
         return call(a, b.T, *(t.randn(dtype=_F32) for _ in range(2)))
 
-    return Benchmark(f"scaled_mm {side}", "scaled_mm", inputs, speedup=1.0)
+    return Benchmark(f"scaled_mm {side}", "scaled_mm", inputs, speedup=1.0, step=16)
 
 
 def _pairs(t: Tensors) -> Arguments:
@@ -73,8 +76,8 @@ ROWS = [
         Benchmark(f"linear [{m}, {k}] × [{n}, {k}]", "linear", _of((m, k), (n, k)))
         for m, k, n in ((512, 4096, 4096), (16384, 2048, 5632))
     ),
-    Benchmark("matmul 4095 bfloat16", "matmul", _of(*[(4095, 4095)] * 2)),
-    Benchmark("linear, depth 3420", "linear", _of((4096, 3420), (1280, 3420))),
+    _unaligned("matmul 4095 bfloat16", "matmul", _of(*[(4095, 4095)] * 2)),
+    _unaligned("linear, depth 3420", "linear", _of((4096, 3420), (1280, 3420))),
     *(_square(side, _BF16, 0.97) for side in (888, 3560)),
     _square(3000, torch.float64, 0.9),
     _square(2000, torch.complex64, 0.9),
@@ -87,18 +90,18 @@ ROWS = [
         speedup=1.15,
     ),
     Benchmark("bmm 4×4", "bmm", _of(*[(2**20, 4, 4)] * 2, dtype=_F32), roof=0.85),
-    Benchmark(
+    _of_images(
         "depthwise conv 7×7",
         "conv2d",
         _of((64, 192, 56, 56), (192, 1, 7, 7), padding=3, groups=192),
         speedup=5,
     ),
-    Benchmark(
+    _of_images(
         "conv2d 3×3", "conv2d", _of((64, 128, 56, 56), (128, 128, 3, 3), padding=1), speedup=0.7
     ),
-    Benchmark("conv2d 3×3, stride 2", "conv2d", _strided, speedup=0.95),
-    Benchmark("conv2d 3×3, weight's gradient", "conv2d_weight", _filters(128, 3, 1), speedup=0.85),
-    Benchmark("depthwise, weight's gradient", "conv2d_weight", _filters(192, 7, 192), speedup=2),
+    _of_images("conv2d 3×3, stride 2", "conv2d", _strided, speedup=0.95),
+    _of_images("conv2d 3×3, weight's gradient", "conv2d_weight", _filters(128, 3, 1), speedup=0.85),
+    _of_images("depthwise, weight's gradient", "conv2d_weight", _filters(192, 7, 192), speedup=2),
     Benchmark("cdist backward", "cdist_backward", _pairs, speedup=0.9, baseline=_by_products),
     Benchmark("cdist p=1", "cdist", _of(*[(4096, 128)] * 2, dtype=_F32, p=1.0), speedup=50),
     HostCost("matmul", "matmul", _of((64, 64), (64, 64))),

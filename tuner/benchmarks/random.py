@@ -12,13 +12,15 @@ _F32 = torch.float32
 
 
 def _between(t: Tensors, low: float, high: float, *shape: int) -> Tensor:
-    return torch.empty(shape, dtype=_F32, device=t.device).uniform_(low, high)
+    return t.empty(*shape, dtype=_F32).uniform_(low, high)
 
 
 ROWS = [
-    Benchmark("randn", "randn", lambda t: call((N, N), dtype=_F32, device=t.device), speedup=1.2),
+    Benchmark(
+        "randn", "randn", lambda t: call((t.size(N),) * 2, dtype=_F32, device=t.device), speedup=1.2
+    ),
     Benchmark("dropout", "dropout", lambda t: call(t.randn(N, N), 0.1), speedup=1),
-    Benchmark("randperm", "randperm", lambda t: call(1 << 24, device=t.device), speedup=1),
+    Benchmark("randperm", "randperm", lambda t: call(t.size(1 << 24), device=t.device), speedup=1),
     Benchmark(
         "multinomial", "multinomial", lambda t: call(_between(t, 0, 1, 256, 131_072), 1), speedup=1
     ),

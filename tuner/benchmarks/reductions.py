@@ -23,7 +23,7 @@ def _vectors(length: int) -> Inputs:
 def _norm(rows: int, width: int, *, inputs: int = 1, parameters: int = 1) -> Inputs:
     return lambda t: call(
         *(t.randn(rows, width) for _ in range(inputs)),
-        (width,),
+        (t.size(width),),
         *(t.randn(width) for _ in range(parameters)),
     )
 

@@ -15,7 +15,7 @@ from tuned_kernels.runtime import sparsity
 from tuned_kernels.runtime.public import never_compiled
 from tuned_kernels.sparse.pruned import positions_shape
 from tuned_kernels.tuning.workload import SparseEntry
-from tuner.benchmarks import Benchmark, HostCost, N, Tensors
+from tuner.benchmarks import SCIPY, Benchmark, HostCost, N, Tensors
 
 _F32, _F64 = torch.float32, torch.float64
 
@@ -38,7 +38,7 @@ def csr(t: Tensors, lengths: Tensor) -> Tensor | SparseEntry:
         return SparseEntry(
             torch.sparse_csr, (side, side), _F32, count, longest_row=longest
         ).fitted()
-    lengths = lengths.to(t.device)
+    t, lengths = Tensors(t.device), lengths.to(t.device)  # The sizes are settled.
     pointers = torch.cat((lengths.new_zeros(1), lengths.cumsum(0)))
     rows = torch.repeat_interleave(lengths)
     # Sorted draws become distinct when each gains its place in its row.
@@ -53,9 +53,9 @@ def csr(t: Tensors, lengths: Tensor) -> Tensor | SparseEntry:
     )
 
 
-def _spmv(name: str, lengths: Callable[[], Tensor]) -> Benchmark:
+def _spmv(name: str, lengths: Callable[[int], Tensor]) -> Benchmark:
     def inputs(t: Tensors) -> Arguments:
-        return call(csr(t, lengths()), t.randn(2**20, dtype=_F32))
+        return call(csr(t, lengths(t.size(2**20))), t.randn(2**20, dtype=_F32))
 
     return Benchmark(f"spmv, {name} rows", "sparse.spmv", inputs, speedup=1)
 
@@ -67,21 +67,30 @@ class _DenseProduct:
         self._dense: dict[tuple[int, ...], Tensor] = {}
 
     def __call__(self, input: Any, other: Tensor) -> Tensor:
-        if (key := (input[0].data_ptr(), *other.shape)) not in self._dense:
+        return self._with_zeros(input) @ other
+
+    @never_compiled
+    def _with_zeros(self, input: Any) -> Tensor:
+        if (key := (input[0].data_ptr(), *input[0].shape)) not in self._dense:
             self._dense = {key: kernels.sparse.to_dense_24(input)}
-        return self._dense[key] @ other
+        return self._dense[key]
 
 
 def _matmul_24(side: int) -> Benchmark:
     def inputs(t: Tensors) -> Arguments:
-        activations = t.randn(side, side).T
+        activations, weight = t.randn(side, side).T, t.randn(side, side)
         if t.device.type != "meta":
-            return call(kernels.sparse.prune_24(t.randn(side, side)), activations)
-        positions = t.indices(1, *positions_shape(side, side), dtype=torch.int32)
-        return call((t.randn(side, side // 2), positions), activations)
+            return call(kernels.sparse.prune_24(weight), activations)
+        positions = weight.new_empty(positions_shape(*weight.shape), dtype=torch.int32)
+        return call((weight[:, ::2].contiguous(), positions), activations)
 
     return Benchmark(
-        f"matmul_24 {side}", "sparse.matmul_24", inputs, speedup=1, baseline=_DenseProduct()
+        f"matmul_24 {side}",
+        "sparse.matmul_24",
+        inputs,
+        speedup=1,
+        baseline=_DenseProduct(),
+        step=16,
     )
 
 
@@ -101,7 +110,6 @@ class _SciPySolve:
     def __init__(self) -> None:
         self._on_host: dict[tuple[int, ...], tuple[Any, Any]] = {}
 
-    @never_compiled
     def __call__(self, A: Tensor, B: Tensor) -> Any:
         if (key := (B.data_ptr(), *B.shape)) not in self._on_host:
             self._on_host = {key: (to_scipy(A).tocsc(), array(B))}
@@ -110,26 +118,28 @@ class _SciPySolve:
 
 
 ROWS = [
-    _spmv("even", lambda: even(2**20, 32)),
-    _spmv("skewed", lambda: skewed(2**20)),
+    _spmv("even", lambda side: even(side, 32)),
+    _spmv("skewed", skewed),
     Benchmark(
         "spmm, 64 columns",
         "sparse.spmm",
-        lambda t: call(csr(t, even(2**18, 32)), t.randn(2**18, 64, dtype=_F32)),
+        lambda t: call(csr(t, even(t.size(2**18), 32)), t.randn(2**18, 64, dtype=_F32)),
         speedup=1.2,
     ),
     Benchmark(
         "spgemm",
         "sparse.spgemm",
-        lambda t: call(csr(t, even(2**18, 8)), csr(t, even(2**18, 8))),
+        lambda t: call(csr(t, even(t.size(2**18), 8)), csr(t, even(t.size(2**18), 8))),
         speedup=1,
     ),
     Benchmark(
         "splu and 32 solves, beside SciPy",
         "sparse.spsolve",
-        lambda t: call(poisson(t, 500), t.randn(500**2, 32, dtype=_F64)),
+        lambda t: call(poisson(t, t.size(500)), t.randn(t.size(500) ** 2, 32, dtype=_F64)),
         speedup=2,
         baseline=_SciPySolve(),
+        beside=SCIPY,
+        varies=500,
     ),
     *map(_matmul_24, (4096, N)),
     HostCost("spmv", "sparse.spmv", lambda t: call(csr(t, even(64, 4)), t.randn(64, dtype=_F32))),

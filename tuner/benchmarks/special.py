@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from conformance.recipes import Arguments, call
-from tuner.benchmarks import Benchmark, Inputs, Tensors
+from tuner.benchmarks import A_COPY, CUPY, Benchmark, Inputs, Tensors
 
 _COUNT = 1 << 24
 # A range of floats, or of whole numbers.
@@ -20,7 +20,7 @@ Spread = tuple[float, float] | range
 
 
 def _drawn(t: Tensors, spread: Spread) -> Tensor:
-    made = torch.empty(_COUNT, dtype=torch.float32, device=t.device)
+    made = t.empty(_COUNT, dtype=torch.float32)
     if isinstance(spread, range):
         return made.random_(spread.start, spread.stop)
     return made.uniform_(*spread)
@@ -49,12 +49,14 @@ def _harmonics(t: Tensors) -> Arguments:
 
 
 def _row(name: str, inputs: Inputs, *, cupy: bool = False, case: str = "") -> Benchmark:
+    beside = CUPY if cupy else A_COPY
     return Benchmark(
-        f"{name}{case}, beside {'CuPy' if cupy else 'a copy'}",
+        f"{name}{case}, beside {beside}",
         f"special.{name}",
         inputs,
         speedup=1 if cupy else None,
         baseline=_by_cupy(name) if cupy else lambda *given: given[0].clone(),
+        beside=beside,
         checks_every=127,
     )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import random
 import sys
 import time
@@ -86,9 +87,11 @@ def main(context: click.Context, /, **given: Any) -> None:
 @click.option("--target", metavar="MODULE", help="Time this module's tunable functions, not ours.")
 @click.option("--workload", type=_FILE, help="With --target, the calls to time.")
 @click.option("--sweep", is_flag=True, help="Time ordinary calls that are drawn from a seed.")
-@click.option("--seed", type=int, help="With --sweep, the seed. By default it is a new one.")
+@click.option("--neighbours", is_flag=True, help="Move each row's sizes by up to a fifth.")
+@click.option("--seed", type=int, help="Of --sweep or --neighbours. By default it is a new one.")
 @database_option
-@click.option("--no-compile", is_flag=True, help="Leave out torch.compile, which takes a while.")
+@click.option("--no-compile", is_flag=True, help="Leave out the peers, which take a while.")
+@seconds_option("--compile-budget", math.inf, "When to start no more rows under torch.compile.")
 @click.option("--json", "json_file", type=_FILE, help="Also write the results to this file.")
 @click.option(
     "--profile", is_flag=True, help="Run each row once in an NVTX range, for ncu or nsys."
@@ -100,17 +103,22 @@ def bench(
     target: str | None,
     workload: Path | None,
     sweep: bool,
+    neighbours: bool,
     seed: int | None,
     database: Path,
     no_compile: bool,
+    compile_budget: float,
     json_file: Path | None,
     profile: bool,
     record: Path | None,
 ) -> None:
-    """Time our kernels, or yours, beside eager PyTorch, torch.compile and the memory roof.
+    """Time our kernels, or yours, beside eager PyTorch, its peers and the memory roof.
+
+    The peers are torch.compile, and for our rows Liger-Kernel and CuPy if they are installed.
 
     \b
     python -m tuner bench --op where
+    python -m tuner bench --neighbours --no-compile
     python -m tuner bench --sweep --seed 7
     python -m tuner bench --target my_kernels.py --workload calls.jsonl
     ncu --profile-from-start off --nvtx python -m tuner bench --op add --profile
@@ -121,20 +129,23 @@ def bench(
         raise click.UsageError("--record writes our own rows. For yours, use kernels.record.")
     if sweep and target:
         raise click.UsageError("--sweep draws calls of our own ops, and takes no --target")
-    if seed is not None and not sweep:
-        raise click.UsageError("--seed goes with --sweep: the other rows are fixed")
+    if neighbours and (sweep or target):
+        raise click.UsageError("--neighbours moves our own rows, and takes no --sweep or --target")
+    if seed is not None and not (sweep or neighbours):
+        raise click.UsageError("--seed goes with --sweep or --neighbours: the other rows are fixed")
     from tuned_kernels.tuning import workload_files
     from tuner import machine
-    from tuner.measure import benchmark, target_benchmark
+    from tuner.measure import benchmark, benchmark_run, target_benchmark
     from tuner.measure import sweep as sweeping
 
     with refusals():
-        suite: Any = sweeping if sweep else target_benchmark if target else benchmark
-        rows: Any = ops
-        if sweep:
+        suite: Any = sweeping if sweep else target_benchmark if target else benchmark_run
+        if sweep or neighbours:
             seed = random.randrange(10**6) if seed is None else seed
-            print(f"The sweep's seed is {seed}.")
-            rows = sweeping.calls_of(seed, ops)
+            print(f"The seed is {seed}.")
+        rows: Any = None
+        if not target:
+            rows = sweeping.calls_of(seed or 0, ops) if sweep else suite.calls_of(ops, seed)
         if record:
             Output(record, workload_files.KIND, database).write(suite.as_workload(rows))
             return
@@ -147,9 +158,14 @@ def bench(
             suite.profile(rows, device)
             return
         if sweep:
-            results = sweeping.run(rows, device) | {"seed": seed}
+            results = sweeping.run(rows, device)
+        elif target:
+            results = target_benchmark.run(rows, device, with_compile=not no_compile)
         else:
-            results = suite.run(rows, device, with_compile=not no_compile)
+            results = benchmark_run.run(
+                rows, device, with_compile=not no_compile, compile_seconds=compile_budget
+            )
+        results |= {} if seed is None else {"seed": seed}
         if output:
             output.write(json.dumps(results, indent=1) + "\n")
     sys.exit(int(bool(results["wrong"] or (target and not results["rows"]))))

@@ -1,12 +1,13 @@
-"""Running the benchmark: each row is checked, and then timed beside its baselines in one run."""
+"""Measuring one row of the benchmark: it is checked, and then timed beside its peers."""
 
 from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 from unittest import mock
 
 import torch
@@ -16,10 +17,11 @@ import tuned_kernels as kernels
 from conformance import terminal
 from conformance.bounds import Inputs, Verify, as_outputs, with_writes
 from conformance.comparison import Wrong, first_line
-from conformance.engine.devices import toolchain
+from conformance.engine.trial import BadSpec
 from conformance.measuring import timing, traffic
+from conformance.oracles.one_call import backward_pass, verify_gradients
 from conformance.recipes import Arguments
-from conformance.spec import Spec, own_spec, suggest, written_by
+from conformance.spec import Spec, own_spec, written_by
 from tuned_kernels.runtime.backends.devices import backend_for
 from tuned_kernels.runtime.planning.call import Call
 from tuned_kernels.runtime.planning.introspection import planned_by
@@ -27,19 +29,22 @@ from tuned_kernels.runtime.planning.plan import Plan
 from tuned_kernels.runtime.registry import OPERATIONS
 from tuned_kernels.runtime.variant import Choice
 from tuned_kernels.runtime.vendor import Vendor
-from tuned_kernels.tuning.workload import file_text
 from tuner import machine
-from tuner.benchmarks import Benchmark, HostCost, Tensors, all_benchmarks, all_host_costs
+from tuner.benchmarks import COMPILE, EAGER, Benchmark, HostCost, Tensors
 from tuner.errors import UsageProblem
+from tuner.measure.peers import admission
+from tuner.measure.peers.admission import Peers
+from tuner.workloads import entries
 
 Record = dict[str, Any]
-RowType = TypeVar("RowType", Benchmark, HostCost)
 
 REPEATS = 21
 # Calls that take so long vary little, and would be most of the run.
 _LONG_US, _REPEATS_IF_LONG, _TIMED_ONCE_US = 20_000, 3, 500_000
 # A row with a roof target may be this much slower than eager PyTorch, and no more.
 _BEHIND_EAGER = 1.03
+# The host takes as long to launch a peer as to make so many calls of ours.
+_CALLS_IN_A_PEER = 3
 
 
 def choose_device(gpu: str | None) -> torch.device:
@@ -58,72 +63,105 @@ def heading(device: torch.device, **more: str) -> Record:
     return {"gpu": gpu, "torch": torch.__version__, **more, "roof_tb_per_s": roof}
 
 
-def run(ops: Sequence[str], device: torch.device, *, with_compile: bool) -> Record:
-    """Prints the tables, and returns the same figures."""
-    rows, tiny_rows = _chosen(ops)
-    console = terminal.console()
-    results = heading(device, toolchain=toolchain(device)) | {"wrong": [], "rows": []}
-    with console.status("") as status:
-        for row in rows:
-            status.update(row.name)
-            try:
-                results["rows"].append(measure(row, device, with_compile=with_compile))
-            except Wrong as wrong:
-                results["wrong"].append(row.name)
-                console.print(f"{row.name} is wrong, and was not timed: {wrong.message}")
-    results["host"] = [measure_host(row, device) for row in tiny_rows]
-    results["two_shapes_us"] = two_shapes_us(device)
-    results["new_shape_us"] = new_shape_us(device)
-    console.print(device_table(results["rows"]), host_table(results["host"]))
-    console.print(
-        "With two shapes by turns, add costs the host {ours} µs, and eager's {eager}.".format(
-            **results["two_shapes_us"]
-        )
-    )
-    console.print(f"The first call at a new shape costs the host {results['new_shape_us']:.0f} µs.")
-    return results
-
-
 def measure(row: Benchmark, device: torch.device, *, with_compile: bool) -> Record:
-    torch.manual_seed(0)
-    call, spec = row.inputs(Tensors(device)), own_spec(row.op)
-    dispatched, baseline = OPERATIONS[row.op], _baseline(row)
+    """All of a row's steps, in this process."""
+    check(row, device)
+    peers = admit_peers(row, device, peers_of(row, with_compile=with_compile))
+    return time_row(row, device, peers, timing.roof_bytes_per_us(device))
+
+
+def check(row: Benchmark, device: torch.device) -> None:
+    """Of the call as it is dispatched, and of our own kernels. Raises `Wrong`."""
+    call, spec, dispatched = row.call(device), own_spec(row.op), OPERATIONS[row.op]
+    ours, _ = _without_vendor(dispatched, call)
     verify = _verifier(spec, call, row.checks_every)
-    result = _outputs(spec, dispatched, call)
-    verify(result)
+    for function in dict.fromkeys((dispatched, ours)):
+        verify(_outputs(spec, function, call))
+    del verify
+    if row.with_backward:
+
+        def gradients(*args: Any, **kwargs: Any) -> Sequence[Tensor]:
+            return backward_pass(partial(dispatched, **kwargs), args)()
+
+        reference = partial(spec.reference, **call.kwargs)
+        for function in dict.fromkeys((gradients, _without_vendor(gradients, call)[0])):
+            verify_gradients(reference, call.args, function(*call.args, **call.kwargs))
+
+
+def peers_of(row: Benchmark, *, with_compile: bool) -> set[str]:
+    """Without `torch.compile` a run is meant to be quick, so it keeps only a target's peer."""
+    return set(admission.FIELDS) if with_compile else {row.over} - {COMPILE, EAGER}
+
+
+def admit_peers(row: Benchmark, device: torch.device, names: Collection[str]) -> Peers:
+    return admission.admit(row, device, names, partial(_verifier, own_spec(row.op), step=1))
+
+
+def time_row(row: Benchmark, device: torch.device, peers: Peers, roof_rate: float) -> Record:
+    """`roof_rate` is in bytes for each µs."""
+    call, dispatched = row.call(device), row.whole(OPERATIONS[row.op])
+    size = traffic.least_bytes(
+        row.op, call.args, call.kwargs, dispatched(*call.args, **call.kwargs)
+    )
     ours, choice = _without_vendor(dispatched, call)
-    others = {}
-    if ours is not dispatched:
-        others["dispatched"] = dispatched
-        verify(_outputs(spec, ours, call))
-    size = traffic.least_bytes(row.op, call.args, call.kwargs, result)
-    del verify, result
-
-    if with_compile and (graph := compiled(row.name, baseline, call.args, call.kwargs)):
-        others["compile"] = graph
-    works = [
-        partial(each, *call.args, **call.kwargs) for each in (ours, baseline, *others.values())
-    ]
-    ours_us, eager_us, *rest = times_us(works, device)
-    others_us = {name: round(time_us, 1) for name, time_us in zip(others, rest, strict=True)}
-    roof_us = size / timing.roof_bytes_per_us(device)
-
-    is_met = eager_us / ours_us >= (row.speedup or 0)
-    if row.roof:
-        is_met &= roof_us / ours_us >= row.roof and ours_us <= _BEHIND_EAGER * eager_us
+    functions = {"ours": ours, EAGER: row.whole(row.eager)}
+    functions |= {} if ours is dispatched else {"dispatched": dispatched}
+    works: dict[str, timing.Work] = {
+        name: partial(each, *call.args, **call.kwargs) for name, each in functions.items()
+    }
+    # A library's kernel may work in place, so it has tensors of its own.
+    for name, make in peers.admitted.items():
+        works[name] = make(call if name == COMPILE else row.call(device))
+    calls = _CALLS_IN_A_PEER if peers.admitted else 1
+    times = dict(zip(works, times_us([*works.values()], device, calls), strict=True))
+    times["roof"] = size / roof_rate
+    gib = _peak_gib(works["ours"], call) if row.most_gib and device.type == "cuda" else None
+    rounded = {name: max(round(time_us, 1), 0.1) for name, time_us in times.items()}
     return {
         "name": row.name,
         "op": row.op,
-        "roof_us": round(roof_us, 1),
-        "eager_us": round(eager_us, 1),
-        "compile_us": others_us.get("compile"),
-        "ours_us": round(ours_us, 1),
-        "dispatched_us": others_us.get("dispatched", round(ours_us, 1)),
+        "call": entries.summary(row.entry()),
+        "beside": row.beside,
+        "roof_us": rounded["roof"],
+        "eager_us": rounded[EAGER],
+        **{field: rounded.get(name) for name, field in admission.FIELDS.items()},
+        "ours_us": rounded["ours"],
+        "dispatched_us": rounded.get("dispatched", rounded["ours"]),
+        **({"gib": round(gib, 2)} if gib else {}),
         "target": row.target,
-        "met": is_met if row.target else None,
+        "met": is_met(row, times, gib),
         "choice": str(choice),
-        "dispatched_choice": str(kernels.explain(dispatched, *call.args, **call.kwargs)),
+        "dispatched_choice": str(kernels.explain(OPERATIONS[row.op], *call.args, **call.kwargs)),
+        "left_out": dict(peers.left_out),
     }
+
+
+def is_met(row: Benchmark, times: Mapping[str, float], gib: float | None) -> bool | None:
+    """None if the row has no target, or the peer that its target names was not timed."""
+    if not row.target or row.over not in times:
+        return None
+    ours = times["ours"]
+    if row.roof:
+        return times["roof"] / ours >= row.roof and ours <= _BEHIND_EAGER * times[EAGER]
+    return times[row.over] / ours >= (row.speedup or 0) and (gib or 0) <= (row.most_gib or 0)
+
+
+def fault(error: Exception) -> str:
+    """Why a call was not timed."""
+    if isinstance(error, Wrong):
+        return f"it is wrong: {error.message}"
+    if isinstance(error, BadSpec):
+        return str(error)
+    return f"it raised {type(error).__name__}: {first_line(error)}"
+
+
+def _peak_gib(work: timing.Work, call: Arguments) -> float:
+    """With the inputs and the results."""
+    inputs = sum(map(traffic.distinct_bytes, call.args))
+    torch.cuda.reset_peak_memory_stats()
+    others = torch.cuda.memory_allocated() - inputs
+    work()
+    return (torch.cuda.max_memory_allocated() - others) / 2**30
 
 
 def times_us(works: Sequence[timing.Work], device: torch.device, calls: int = 1) -> list[float]:
@@ -153,20 +191,6 @@ def _verifier(spec: Spec, call: Arguments, step: int) -> Verify:
     return lambda got: verify([each[::step] for each in got])
 
 
-def compiled(
-    name: str, baseline: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Callable[..., Any] | None:
-    """The baseline under `torch.compile`, whose failure costs a cell and not the run."""
-    torch.compiler.reset()
-    graph = torch.compile(lambda *args, **kwargs: baseline(*args, **kwargs), dynamic=False)
-    try:
-        graph(*args, **kwargs)
-    except Exception as error:
-        terminal.console().print(f"{name}: torch.compile failed: {first_line(error)}")
-        return None
-    return graph
-
-
 def _without_vendor(
     function: Callable[..., Any], call: Arguments
 ) -> tuple[Callable[..., Any], Choice]:
@@ -179,7 +203,7 @@ def _without_vendor(
 
     def planned(*args: Any, **kwargs: Any) -> Any:
         upcoming = iter(plans)
-        with planned_by(lambda _: next(upcoming)):
+        with planned_here(lambda _: next(upcoming)):
             return function(*args, **kwargs)
 
     return planned, plans[0].choice
@@ -192,16 +216,21 @@ def _plans(function: Callable[..., Any], call: Arguments) -> list[Plan]:
         plans.append(step.plan(step.choose()))
         return plans[-1]
 
-    with planned_by(note):
+    with planned_here(note):
         function(*call.args, **call.kwargs)
     return plans
 
 
+@contextmanager
+def planned_here(make_plan: Callable[[Call], Plan]) -> Iterator[None]:
+    """`planned_by`, for backward passes too, which autograd would run in threads of its own."""
+    with planned_by(make_plan), torch.autograd.set_multithreading_enabled(False):
+        yield
+
+
 def measure_host(row: HostCost, device: torch.device) -> Record:
     call = row.inputs(Tensors(device))
-    works = [
-        partial(each, *call.args, **call.kwargs) for each in (OPERATIONS[row.op], _baseline(row))
-    ]
+    works = [partial(each, *call.args, **call.kwargs) for each in (OPERATIONS[row.op], row.eager)]
     if row.with_backward:
         leaves = [each.requires_grad_() for each in call.args if isinstance(each, Tensor)]
         grad = torch.ones_like(works[0]())
@@ -241,16 +270,6 @@ def new_shape_us(device: torch.device) -> float:
     return round(1e6 * (time.perf_counter() - started) / len(inputs))
 
 
-def as_workload(ops: Sequence[str]) -> str:
-    return file_text(row.entry() for row in _chosen(ops)[0])
-
-
-def profile(ops: Sequence[str], device: torch.device) -> None:
-    for row in _chosen(ops)[0]:
-        call = row.inputs(Tensors(device))
-        profile_once(row.name, partial(OPERATIONS[row.op], *call.args, **call.kwargs))
-
-
 def profile_once(name: str, work: timing.Work) -> None:
     """Only a warm call lies between the profiler's start and stop."""
     work()
@@ -259,52 +278,3 @@ def profile_once(name: str, work: timing.Work) -> None:
         work()
         torch.cuda.synchronize()
     print(terminal.shown(f"{name}: {kernels.explain(work)}"))
-
-
-def device_table(records: Sequence[Record]) -> object:
-    numbers = (
-        "roof µs",
-        "eager µs",
-        "compile µs",
-        "dispatched µs",
-        "ours µs",
-        "of roof",
-        "× eager",
-    )
-    table = terminal.table("case", numbers=numbers, then=("target", "met", "choice"))
-    for each in records:
-        times = (each[f"{name}_us"] for name in ("roof", "eager", "compile", "dispatched", "ours"))
-        shares = (
-            f"{each['roof_us'] / each['ours_us']:.0%}",
-            f"{each['eager_us'] / each['ours_us']:.2f}",
-        )
-        outcome = each["target"], {True: "yes", False: "NO", None: ""}[each["met"]], each["choice"]
-        table.add_row(each["name"], *map(terminal.number, times), *shares, *outcome)
-    return table
-
-
-def host_table(records: Sequence[Record]) -> object:
-    table = terminal.table(
-        "host cost", numbers=("eager µs", "ours µs", "ratio", "limit"), then=["met"]
-    )
-    for each in records:
-        ratios = f"{each['ours_us'] / each['eager_us']:.2f}", f"{each['limit']:.2f}"
-        times = map(terminal.number, (each["eager_us"], each["ours_us"]))
-        table.add_row(each["name"], *times, *ratios, "yes" if each["met"] else "NO")
-    return table
-
-
-def _chosen(ops: Sequence[str]) -> tuple[list[Benchmark], list[HostCost]]:
-    known = {row.op for row in all_benchmarks()} | {row.op for row in all_host_costs()}
-    for name in set(ops) - known:
-        raise UsageProblem(f"--op {name}: the benchmark has no such row. {suggest(name, known)}")
-
-    def only(rows: list[RowType]) -> list[RowType]:
-        return [row for row in rows if not ops or row.op in ops]
-
-    return only(all_benchmarks()), only(all_host_costs())
-
-
-def _baseline(row: Benchmark | HostCost) -> Callable[..., Any]:
-    spec = own_spec(row.op)
-    return row.baseline or spec.baseline or spec.reference

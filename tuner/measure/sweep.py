@@ -21,7 +21,6 @@ from conformance.spec import own_spec, suggest
 from tuned_kernels import preload
 from tuned_kernels.runtime.flags import conv_precision, matmul_precision
 from tuned_kernels.runtime.planning.call import Call
-from tuned_kernels.runtime.planning.introspection import planned_by
 from tuned_kernels.runtime.planning.plan import Plan
 from tuned_kernels.runtime.registry import OPERATIONS
 from tuned_kernels.runtime.variant import Choice
@@ -146,14 +145,13 @@ def _work(swept: SweptCall, function: Callable[..., Any], call: Arguments) -> Ca
 
 @contextmanager
 def _noting_choices() -> Iterator[list[Choice]]:
-    """Autograd's own threads would not be seen."""
     choices = []
 
     def note(step: Call) -> Plan:
         choices.append(step.choose())
         return step.plan(choices[-1])
 
-    with planned_by(note), torch.autograd.set_multithreading_enabled(False):
+    with benchmark.planned_here(note):
         yield choices
 
 

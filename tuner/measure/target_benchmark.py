@@ -6,21 +6,23 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 import tuned_kernels as kernels
 from conformance import terminal
-from conformance.comparison import POISONS, Wrong, first_line
+from conformance.comparison import POISONS, first_line
 from conformance.engine import triton_launches
 from conformance.engine.subject import Subject
-from conformance.engine.trial import BadSpec, Trial
+from conformance.engine.trial import Trial
 from conformance.measuring import timing, traffic
 from conformance.spec import suggest
 from tuned_kernels.tuning.workload import Entry
 from tuner.errors import UsageProblem
 from tuner.measure import benchmark
 from tuner.measure.benchmark import Record
+from tuner.measure.peers import by_compile
 from tuner.measure.worker import baselines_of, is_claimed
 from tuner.workloads import entries, sources
 from tuner.workloads.catalog import catalog_of
@@ -55,7 +57,7 @@ def run(calls: Calls, device: torch.device, *, with_compile: bool) -> Record:
             raise
         except Exception as error:
             results["wrong"].append(name)
-            console.print(f"{name} was not timed, as {_fault(error)}")
+            console.print(f"{name} was not timed, as {benchmark.fault(error)}")
     console.print(_table(results["rows"]))
     return results
 
@@ -95,9 +97,8 @@ def _measure(
         baselines_of(subject.spec.baseline or subject.spec.reference, trial), None
     ):
         works["eager"] = reference
-        call = reference.args, reference.keywords
-        if with_compile and (compiled := benchmark.compiled(name, reference.func, *call)):
-            works["compile"] = partial(compiled, *reference.args, **reference.keywords)
+        if with_compile and (compiled := _compiled(name, reference)):
+            works["compile"] = compiled
     before = trial.restore if trial.writes_in_place else None
     times = timing.median_us(list(works.values()), device, benchmark.REPEATS, before)
     times_us = {each: max(round(us, 1), 0.1) for each, us in zip(works, times, strict=True)}
@@ -110,12 +111,15 @@ def _measure(
     }
 
 
-def _fault(error: Exception) -> str:
-    if isinstance(error, Wrong):
-        return f"it is wrong: {error.message}"
-    if isinstance(error, BadSpec):
-        return str(error)
-    return f"it raised {type(error).__name__}: {first_line(error)}"
+def _compiled(name: str, reference: partial[Any]) -> timing.Work | None:
+    """A failure of `torch.compile` costs a cell, and not the run."""
+    work = partial(by_compile.compiled(reference.func), *reference.args, **reference.keywords)
+    try:
+        work()
+    except Exception as error:
+        terminal.console().print(f"{name}: torch.compile failed: {first_line(error)}")
+        return None
+    return work
 
 
 def _table(records: Sequence[Record]) -> object:

@@ -1,0 +1,210 @@
+"""The benchmark: its rows, their checks, their peers and their summary."""
+
+import json
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from calls import call_of
+from click.testing import CliRunner
+
+import tuned_kernels as kernels
+from conformance.bounds import as_outputs
+from conformance.recipes import call
+from conformance.spec import find_spec
+from tools import speed_results, speed_tables
+from tuner.benchmarks import (
+    COMPILE,
+    EAGER,
+    LIGER,
+    Benchmark,
+    Neighbours,
+    Tensors,
+    all_benchmarks,
+    all_host_costs,
+)
+from tuner.cli.main import main
+from tuner.measure import benchmark, benchmark_results, benchmark_run
+from tuner.measure.peers import admission, by_cupy
+from tuner.workloads import entries, sources
+from tuner.workloads.catalog import Catalog
+
+CPU, META = torch.device("cpu"), torch.device("meta")
+RELU = Benchmark("relu", "relu", lambda t: call(t.randn(8, 8)))
+ROWS = {row.name: row for row in all_benchmarks()}
+
+
+@pytest.fixture(autouse=True)
+def _known_roof(monkeypatch):
+    monkeypatch.setattr(benchmark.timing, "roof_bytes_per_us", lambda device: 100.0)
+
+
+def test_every_row_can_be_built_and_has_a_name_of_its_own():
+    assert len(ROWS) == len(all_benchmarks())
+    for row in (*all_benchmarks(), *all_host_costs()):
+        assert row.baseline or find_spec(row.op).has_baseline
+        assert row.inputs(Tensors(META)).args
+
+
+@pytest.mark.parametrize("options", [[], ["--neighbours", "--seed", "3"]])
+def test_the_rows_can_be_written_as_a_workload(tmp_path, options):
+    path = tmp_path / "calls.jsonl"
+    assert CliRunner().invoke(main, ["bench", "--record", str(path), *options]).exit_code == 0
+    found = sources.read(path, Catalog(None))
+    assert [entry.op for entry in found] == [row.op for row in all_benchmarks()]
+    assert (found[0].args == all_benchmarks()[0].entry().args) == (not options)
+
+
+def test_a_neighbour_is_near_and_keeps_its_alignment():
+    for seed in range(50):
+        t = Neighbours(META, str(seed), None, 8)
+        odd, even, small = t.randn(4095, 4096, 49).shape
+        assert (odd % 8, even % 8, small) == (7, 0, 49)
+        assert 0 < abs(even - 4096) <= 0.2 * 4096
+        assert t.randn(4096, even).shape == (even, even)
+
+
+@pytest.mark.slow
+def test_every_row_is_another_valid_call_at_neighbouring_sizes():
+    for row in all_benchmarks():
+        near = row.at_neighbouring_sizes(1)
+        assert entries.summary(near.entry()) != entries.summary(row.entry()), row.name
+        assert near.entry() == row.at_neighbouring_sizes(1).entry()
+        if near.op.startswith(("linalg.", "sparse.")) or near.beside != EAGER:
+            assert call_of(near.entry())
+        elif near.op not in ("masked_select", "bincount"):  # Their sizes depend on their values.
+            given = near.call(META)
+            assert all(each.numel() for each in as_outputs(near.eager(*given.args, **given.kwargs)))
+
+
+def test_a_result_is_checked_before_it_is_timed(monkeypatch):
+    record = benchmark.measure(RELU, CPU, with_compile=False)
+    assert record["choice"].endswith("[default]")
+    monkeypatch.setitem(benchmark.OPERATIONS, "relu", lambda x: kernels.relu(x) + 1)
+    with pytest.raises(benchmark.Wrong):
+        benchmark.measure(RELU, CPU, with_compile=False)
+
+
+def test_what_a_call_writes_to_its_arguments_is_checked(monkeypatch):
+    (tiny,) = (each for each in all_host_costs() if each.op == "batch_norm")
+    row = Benchmark("batch_norm", "batch_norm", tiny.inputs)
+    assert benchmark.measure(row, CPU, with_compile=False)["ours_us"] > 0
+
+    def keeps_no_statistics(input, mean, variance, *others):
+        return kernels.batch_norm(input, mean.clone(), variance.clone(), *others)
+
+    monkeypatch.setitem(benchmark.OPERATIONS, "batch_norm", keeps_no_statistics)
+    with pytest.raises(benchmark.Wrong, match="of the result 1 are wrong"):
+        benchmark.measure(row, CPU, with_compile=False)
+
+
+@pytest.mark.slow
+def test_the_gradients_of_a_row_with_a_backward_pass_are_checked(monkeypatch):
+    def inputs(t):
+        return call(t.randn(8, 16), t.randn(32, 16), t.indices(32, 8))
+
+    row = replace(ROWS["linear_cross_entropy and its backward"], inputs=inputs)
+    record = benchmark.measure(row, CPU, with_compile=False)
+    assert (record["target"], record["met"]) == ("1.25× Liger-Kernel in 2.5 GiB", None)
+
+    def halves_a_gradient(x, *others):
+        return kernels.linear_cross_entropy(x / 2 + x.detach() / 2, *others)
+
+    monkeypatch.setitem(benchmark.OPERATIONS, row.op, halves_a_gradient)
+    with pytest.raises(benchmark.Wrong, match="gradient of argument 0"):
+        benchmark.measure(row, CPU, with_compile=False)
+
+
+def refuse(*args, **kwargs):
+    raise RuntimeError("no lowering")
+
+
+@pytest.mark.parametrize(
+    ("peer", "why"),
+    [
+        (torch.relu, None),
+        (torch.abs, "its result differs from eager PyTorch's"),
+        (refuse, "RuntimeError: no lowering"),
+    ],
+)
+def test_a_peer_is_timed_only_if_it_runs_and_agrees(monkeypatch, peer, why):
+    monkeypatch.setattr(torch, "compile", lambda function, **options: peer)
+    record = benchmark.measure(RELU, CPU, with_compile=True)
+    assert record["left_out"].get(COMPILE) == why
+    assert (record["compile_us"] is None, record["ours_us"] > 0) == (bool(why), True)
+
+
+def test_a_peer_with_other_random_numbers_is_judged_by_the_spec(monkeypatch):
+    row = Benchmark("randperm", "randperm", lambda t: call(64, device=t.device))
+    generator = torch.Generator().manual_seed(1)
+    for values, is_timed in (
+        (torch.randperm(64, generator=generator), True),
+        (torch.ones(64), False),
+    ):
+        monkeypatch.setattr(torch, "compile", lambda *_, x=values, **__: lambda *_, **__: x.long())
+        assert bool(benchmark.admit_peers(row, CPU, [COMPILE]).admitted) == is_timed
+
+
+def test_agreement_allows_rounding_and_equal_infinities():
+    x = torch.tensor([1.0, 2.0, -torch.inf, torch.nan])
+    assert admission.agree([x * (1 + 1e-6)], [x])
+    for other in (x * 1.01, x.nan_to_num(), x.where(x != 1, torch.nan), x[:2]):
+        assert not admission.agree([other], [x])
+    assert not admission.agree([torch.tensor([10**6])], [torch.tensor([10**6 + 1])])
+
+
+@pytest.mark.parametrize(
+    "name", ["gather dim 1", "A[B, 2]", "index_add", "sort rows", "fft 1024, dim 0", "cumsum dim 0"]
+)
+def test_cupys_forms_agree_when_numpy_stands_in(monkeypatch, name):
+    class Small(Tensors):
+        def size(self, usual):
+            return min(usual, 12)
+
+    monkeypatch.setitem(sys.modules, "cupy", np)
+    row = ROWS[name]
+    given = row.inputs(Small(CPU))
+    got = [torch.from_numpy(each) for each in as_outputs(by_cupy.work(row, given)())]
+    assert by_cupy.takes(row)
+    assert admission.agree(got, as_outputs(row.eager(*given.args, **given.kwargs)))
+
+
+def test_a_target_may_name_a_peer_and_a_limit_on_memory():
+    row = replace(RELU, speedup=1.25, over=LIGER, most_gib=2.5)
+    times = {"ours": 8.0, EAGER: 100.0, LIGER: 10.0}
+    assert benchmark.is_met(row, times, 2.5) is True
+    assert benchmark.is_met(row, times, 2.6) is False
+    assert benchmark.is_met(row, times | {LIGER: 9.0}, 2.5) is False
+    assert benchmark.is_met(row, {"ours": 8.0, EAGER: 100.0}, 2.5) is None
+
+
+def test_each_mean_is_over_the_rows_that_have_its_baseline(tmp_path, monkeypatch):
+    def row(eager_us, target="", **more):
+        times = {"roof_us": 9.0, "eager_us": eager_us, "ours_us": 10.0, "dispatched_us": 5.0}
+        return times | {"target": target} | more
+
+    rows = [
+        row(20.0, "85% of roof", compile_us=15.0, cupy_us=5.0),
+        row(80.0, liger_us=20.0),
+        row(270.0, beside="SciPy"),
+        row(1.0, beside="a copy"),
+    ]
+    assert benchmark_results.best_peer(rows[0]) == ("CuPy", 5.0)
+    found = [(x["rows"], x["mean"], x["dispatched_mean"]) for x in benchmark_results.summary(rows)]
+    assert found == [(2, 4.0, 8.0), (3, 3.0, 6.0), (1, 0.9, 1.8)]
+    (tmp_path / "card.json").write_text(json.dumps({"rows": rows}))
+    monkeypatch.setattr(speed_results, "RESULTS", tmp_path)
+    assert "| × the best peer | 3 | 3.00 | 2.00 | 0.50 |" in speed_tables.table("card", "summary")
+
+
+@pytest.mark.slow
+def test_workers_time_each_row_and_a_failure_costs_one_row(capsys):
+    broken = Benchmark("broken", "relu", lambda t: call("text"))
+    rows = benchmark_run.Rows([broken, RELU])
+    results = benchmark_run.run(rows, CPU, with_compile=True, compile_seconds=0)
+    assert (results["wrong"], [row["name"] for row in results["rows"]]) == (["broken"], ["relu"])
+    printed = capsys.readouterr().out
+    assert "broken was not timed, as it raised TypeError" in printed
+    assert "relu: torch.compile was left out: the time for compiling ran out" in printed
