@@ -54,6 +54,12 @@ def _with_images(layout: torch.memory_format) -> Iterator[Entry]:
     x, filters = maps(_BATCH, 128, 28), maps(128, 128, 3)
     yield entry("conv2d_input", tuple(x.shape), filters, x, padding=1)
     yield entry("conv2d_weight", x, tuple(filters.shape), x, padding=1)
+    # ResNeXt's groups, and the gradient of a depthwise layer's input.
+    filters = maps(128, 4, 3)
+    yield entry("conv2d", x, filters, padding=1, groups=32)
+    yield entry("conv2d_input", tuple(x.shape), filters, x, padding=1, groups=32)
+    yield entry("conv2d_weight", x, tuple(filters.shape), x, padding=1, groups=32)
+    yield entry("conv2d_input", tuple(x.shape), maps(128, 1, 3), x, padding=1, groups=128)
     # A vision transformer's patches.
     yield entry("conv2d", maps(_BATCH, 3, 224), maps(768, 3, 16), half(768), stride=16)
     # A diffusion model's U-Net.

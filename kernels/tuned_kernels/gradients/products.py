@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,31 +12,23 @@ from torch import Tensor
 from tuned_kernels import elementwise
 from tuned_kernels.elementwise import mul
 from tuned_kernels.elementwise.backward import pointwise_backward
-from tuned_kernels.gradients.tensors import reshaped, scaled, wide, zero, zeros
-from tuned_kernels.layout import contiguous, copy_, flip
-from tuned_kernels.products import addmm, conv1d, conv2d, linear, matmul
+from tuned_kernels.gradients.tensors import reshaped, scaled, wide, zero
+from tuned_kernels.layout import contiguous
+from tuned_kernels.products import addmm, conv2d, linear, matmul
 from tuned_kernels.products.convolution_gradients import conv2d_input, conv2d_weight
 from tuned_kernels.reduce import sum
 from tuned_kernels.rows.backward import activation_backward
-from tuned_kernels.runtime.dtypes import FLOATS
 from tuned_kernels.runtime.gradient import Gradient, by_operand, joint_rule
 from tuned_kernels.runtime.observing import restated
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import Number
-from tuned_kernels.runtime.vendor import vendors_are_allowed
 
 Shape = Sequence[int]
-_FEW_FILTERS = 8
 # The activations of `linear_act` whose input is saved, each as an elementwise op and its form.
 _CURVES: dict[str, tuple[str, ...]] = {
     name: (name,) for name in ("gelu", "silu", "sigmoid", "tanh")
 }
 _CURVES["gelu_tanh"] = "gelu", "tanh"
-
-
-def _window(tensor: Tensor, last_dims: Iterable[slice]) -> Tensor:
-    key: tuple[Any, ...] = (..., *last_dims)
-    return tensor[key]
 
 
 def _solid(grad: Tensor) -> Tensor:
@@ -174,22 +166,15 @@ class _Filtering:
     """A convolution's geometry, with a batch dimension and a value for each of the others."""
 
     def __init__(self, weight_shape: Shape, stride: Any, padding: Any, dilation: Any) -> None:
-        self.taps, rank = weight_shape[2:], len(weight_shape) - 2
-        self.convolve = conv1d if rank == 1 else conv2d
-        self.stride, self.dilation = (each * (rank // len(each)) for each in (stride, dilation))
-        self.reach = [(n - 1) * step for n, step in zip(self.taps, self.dilation, strict=True)]
-        if padding == "same":
-            self.before = [reach // 2 for reach in self.reach]
-            self.after = [reach - reach // 2 for reach in self.reach]
-        else:
-            padding = (0,) if padding == "valid" else padding
-            self.before = self.after = list(padding * (rank // len(padding)))
-        ones = (1,) * (2 - rank)
-        padding = padding if padding == "same" else (0,) * (2 - rank) + tuple(self.before)
-        self.in_2d = ones + self.stride, padding, ones + self.dilation
+        self.rank = len(weight_shape) - 2
+        padding = padding if isinstance(padding, str) else self._in_2d(padding, 0)
+        self.in_2d = self._in_2d(stride, 1), padding, self._in_2d(dilation, 1)
+
+    def _in_2d(self, sizes: tuple[int, ...], neutral: int) -> tuple[int, ...]:
+        return sizes if self.rank == 2 else (neutral, *sizes)
 
     def in_four_dims(self, shape: Shape) -> list[int]:
-        rank = len(self.taps)
+        rank = self.rank
         return [*[1] * (rank + 2 - len(shape)), *shape[:-rank], *[1] * (2 - rank), *shape[-rank:]]
 
     def as_images(self, tensor: Tensor) -> Tensor:
@@ -197,7 +182,7 @@ class _Filtering:
         return tensor if tensor.ndim == 4 else tensor[:, :, None]
 
     def batched(self, tensor: Tensor) -> Tensor:
-        return tensor if tensor.ndim == len(self.taps) + 2 else tensor[None]
+        return tensor if tensor.ndim == self.rank + 2 else tensor[None]
 
 
 def _of_image(
@@ -209,37 +194,10 @@ def _of_image(
     dilation: Any,
     groups: int,
 ) -> Tensor:
-    """cuDNN's, or for a few strided filters a direct sum. Our tiled kernels want a convolution."""
     how = _Filtering(weight.shape, stride, padding, dilation)
-    is_few = len(weight) <= _FEW_FILTERS * groups and max(how.stride) > 1
-    has_vendor = grad.is_cuda and vendors_are_allowed() and grad.dtype in FLOATS
-    if is_few or (has_vendor and groups == 1 and how.before == how.after):
-        size, filters = how.in_four_dims(input_shape), how.as_images(weight)
-        found = conv2d_input(size, filters, how.as_images(grad), *how.in_2d, groups)
-        return found.view(input_shape)
-    return _by_turned_filters(how, grad, weight, input_shape, groups)
-
-
-def _by_turned_filters(
-    how: _Filtering, grad: Tensor, weight: Tensor, input_shape: Shape, groups: int
-) -> Tensor:
-    """A convolution with the filters turned round, of the gradient spread out by the stride."""
-    filters, depth = weight.shape[:2]
-    turned = (
-        flip(weight, list(range(2, weight.ndim))).conj().unflatten(0, (groups, filters // groups))
-    )
-    turned = reshaped(turned.transpose(1, 2), groups * depth, filters // groups, *how.taps)
-    grad, sizes = how.batched(_solid(grad)), input_shape[-len(how.taps) :]
-    margins = [reach - before for reach, before in zip(how.reach, how.before, strict=True)]
-    if max(how.stride) == 1 and how.before == how.after and min(margins) >= 0:
-        return how.convolve(grad, turned, None, 1, margins, how.dilation, groups)
-
-    every = zip(sizes, how.before, how.after, how.reach, strict=True)
-    spread = zeros((*grad.shape[:2], *(n + a + b + reach for n, a, b, reach in every)), grad)
-    places = zip(how.reach, grad.shape[2:], how.stride, strict=True)
-    copy_(_window(spread, (slice(at, at + n * step, step) for at, n, step in places)), grad)
-    padded = how.convolve(spread, turned, None, 1, 0, how.dilation, groups)
-    return _window(padded, (slice(at, at + n) for at, n in zip(how.before, sizes, strict=True)))
+    size, filters = how.in_four_dims(input_shape), how.as_images(weight)
+    found = conv2d_input(size, filters, how.as_images(_solid(grad)), *how.in_2d, groups)
+    return found.view(input_shape)
 
 
 def _of_filters(

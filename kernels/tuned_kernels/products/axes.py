@@ -114,7 +114,7 @@ class Matrices:
         element, offset = dtypes.stored_ctype(tensor.dtype), f"u{indexer.bits}"
         ctype = instantiate("Matrices", element, offset, *map(len, axes), tensor.conj, tensor.neg)
         numbers = (number for dims in axes for number in _axis(dims, indexer))
-        return compound(ctype, pointer(element, tensor.slot), *numbers)
+        return compound(ctype, pointer(element, tensor.slot, tensor.start), *numbers)
 
     def operand(self, indexer: Indexer) -> Argument:
         members = self.elements(indexer), self._border(indexer)

@@ -1,64 +1,30 @@
-"""A convolution's gradients as problems, and the variants that only they have."""
+"""cuDNN's gradient of a convolution's input, and the gradients that need no tensor cores."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
 from pathlib import Path
 
-from tuned_kernels.products.filtering import Sweep, filter_trait
-from tuned_kernels.products.problem import DIRECT, Product
+from tuned_kernels.products.gradient_problems import FilterGradient, ImageGradient
+from tuned_kernels.products.problem import DIRECT
 from tuned_kernels.runtime import dtypes
-from tuned_kernels.runtime.arguments import Indexer, compound, u32
+from tuned_kernels.runtime.arguments import compound, u32
 from tuned_kernels.runtime.layout import ceil_div
-from tuned_kernels.runtime.operands import TensorInfo
 from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
-from tuned_kernels.runtime.variant import Config, Delegate, Features, Problem, Variant
-from tuned_kernels.runtime.vendor import Vendor, vendors_are_allowed
-from tuning_db.rows import Setting
+from tuned_kernels.runtime.variant import Config, Delegate, Variant
+from tuned_kernels.runtime.vendor import Vendor
 
 _THREADS = 128  # As in `depthwise_filters.cu`.
 _MOST_FILTER_BYTES, _MOST_LINE_BYTES = 256, 128  # A thread keeps both in registers.
 
 
-@dataclass(frozen=True, kw_only=True)
-class ImageGradient(Problem):
-    weight: TensorInfo
-    grad: TensorInfo
-    x: Sweep
-    y: Sweep
-    groups: int
-    vendor: Delegate | None
-
-    @property
-    def indexer(self) -> Indexer:
-        """32 bits also hold any coordinate in the padded image."""
-        is_small = all(each.input + each.padding < 2**30 for each in (self.x, self.y))
-        return Indexer.for_tensors(self.output, self.weight, self.grad) if is_small else Indexer(64)
-
-    @property
-    def is_channels_last(self) -> bool:
-        return self.output.strides[1] == 1
-
-    @property
-    def has_vendor(self) -> bool:
-        is_plain = self.indexer.bits == 32 and not (self.weight.is_lazy or self.grad.is_lazy)
-        return bool(self.vendor) and is_plain and vendors_are_allowed()
-
-    def features(self) -> Features:
-        traits: dict[str, Setting] = {
-            "filter": filter_trait(self.x, self.y),
-            "channels last": self.is_channels_last,
-            "vendor": self.has_vendor,
-        }
-        sizes = {"elements": self.output.numel, "filters": self.weight.shape[0] // self.groups}
-        return Features("image gradient/1", [self.output.dtype], traits, sizes)
-
-
 class ByCudnn(Vendor[ImageGradient]):
     def takes(self, problem: ImageGradient) -> bool:
         return problem.has_vendor
+
+    def suits(self, problem: ImageGradient) -> bool:
+        return problem.weight.shape[1] > 1 or problem.groups == 1
 
     def delegate(self, problem: ImageGradient) -> Delegate | None:
         return problem.vendor
@@ -92,24 +58,6 @@ class Transposed(Variant[ImageGradient]):
         settings = value, problem.is_channels_last, *tensors, f"u{indexer.bits}"
         kernel = Kernel(self.source, instantiate("convolve_transposed", *settings))
         return [Launch(kernel, ceil_div(out.numel, threads), threads, arguments)]
-
-
-@dataclass(frozen=True, kw_only=True)
-class FilterGradient(Product):
-    """Its operands are the gradient and the image."""
-
-    x: Sweep
-    y: Sweep
-
-    def beats_vendor(self, suits: Callable[[str], bool]) -> bool:
-        """A deep product with many tiles may be split too coarsely to fill the GPU."""
-        fills = self.output.numel < 700_000 or self.sizes[3] <= 4096
-        return self.is_tiny or (min(self.output.shape[:2]) >= 64 and fills and suits("gathered"))
-
-    def features(self) -> Features:
-        features = super().features()
-        traits = {**features.traits, "filter": filter_trait(self.x, self.y)}
-        return replace(features, key_prefix="filter gradient/1", traits=traits)
 
 
 class DepthwiseFilters(Variant[FilterGradient]):
@@ -147,7 +95,9 @@ class DepthwiseFilters(Variant[FilterGradient]):
         typed = [problem.sizes_argument, *tensors, problem.sink(splits)]
         settings = x.taps, y.taps, x.stride, x.dilation, config["width"], self._channels(problem)
         value = dtypes.stored_ctype(problem.ring.value)
-        kernel = Kernel(self.source, instantiate("total_depthwise", value, *settings, *typed))
+        kernel = problem.kernel(
+            self.source, instantiate("total_depthwise", value, *settings, *typed)
+        )
         geometry = x.input, x.output, x.padding, y.input, y.stride, y.dilation, y.padding
         arguments = [*typed, indexer.shape(self._strips(problem, config))]
         arguments += [compound("Geometry", *map(indexer.offset, geometry)), u32(splits)]

@@ -12,11 +12,10 @@ from torch import Tensor
 
 from tuned_kernels.layout.formats import format_strides, looks_channels_last
 from tuned_kernels.products.axes import Axes, Loop
+from tuned_kernels.products.bundled_variants import BundledFilterGradient, BundledImageGradient
 from tuned_kernels.products.convolution_gradient_variants import (
     ByCudnn,
     DepthwiseFilters,
-    FilterGradient,
-    ImageGradient,
     Transposed,
 )
 from tuned_kernels.products.convolution_rules import (
@@ -29,8 +28,10 @@ from tuned_kernels.products.convolution_rules import (
 )
 from tuned_kernels.products.cublas import with_float_sums
 from tuned_kernels.products.filtering import Sweep, border_of
+from tuned_kernels.products.gradient_problems import FilterGradient, ImageGradient
 from tuned_kernels.products.template import arithmetic, check_dtypes, check_ranks, refusal
-from tuned_kernels.products.variants import GATHERED, GEMV, GENERAL_VARIANTS, WGMMA
+from tuned_kernels.products.turned import Flipped, Turned
+from tuned_kernels.products.variants import GATHERED, GEMV, GENERAL_VARIANTS, WGMMA, with_vendor
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import (
@@ -85,18 +86,20 @@ class _Call(NamedTuple):
             raise refusal(name, f"the convolution's result has shape {list(shape)}", grad)
 
         fields = arithmetic(grad.dtype, precision if device.type == "cuda" else "ieee")
-        # cuDNN pads both ends alike. With groups, it lets a NaN spread from one to the next.
+        # cuDNN pads both ends alike.
         is_even = steps[1] != "same" or not any((n.taps - 1) * n.dilation % 2 for n in sweeps)
         has_terms = all(each.numel for each in (given, grad))
-        if is_even and has_terms and groups == 1 and grad.dtype in dtypes.FLOATS:
-            fields["vendor"] = _by_cudnn(wanted, sweeps, of_image=of_image)
+        if is_even and has_terms and grad.dtype in dtypes.FLOATS:
+            fields["vendor"] = _by_cudnn(wanted, sweeps, groups, of_image=of_image)
         return cls(given, grad, wanted, sweeps, groups, fields)
 
 
-def _by_cudnn(wanted: TensorInfo, sweeps: Sequence[Sweep], *, of_image: bool) -> Delegate:
+def _by_cudnn(
+    wanted: TensorInfo, sweeps: Sequence[Sweep], groups: int, *, of_image: bool
+) -> Delegate:
     x, y = sweeps
     steps = (y.stride, x.stride), (y.padding, x.padding), (y.dilation, x.dilation)
-    options = *steps, False, (0, 0), 1, (of_image, not of_image, False)
+    options = *steps, False, (0, 0), groups, (of_image, not of_image, False)
 
     def call(operands: tuple[Any, ...], out: None) -> Tensor:
         given, grad = operands
@@ -122,9 +125,15 @@ class _OfImage(Op[ImageGradient]):
             self, operands, options, to, of_image=True
         )
         weight = replace(weight, conj=weight.dtype.is_complex and not weight.conj)
-        vendor = fields.get("vendor")
         return ImageGradient(
-            output=image, weight=weight, grad=grad, x=x, y=y, groups=groups, vendor=vendor
+            output=image,
+            weight=weight,
+            grad=grad,
+            x=x,
+            y=y,
+            groups=groups,
+            allows_tf32=fields["allows_tf32"],
+            vendor=fields.get("vendor"),
         )
 
 
@@ -171,14 +180,15 @@ _of_image = _OfImage(
     "conv2d_input",
     operands=("weight", "grad_output"),
     options=("input_size", *OPTIONS),
-    variants=(ByCudnn(), Transposed()),
+    variants=(Flipped(), BundledImageGradient(), Turned(), ByCudnn(), Transposed()),
 )
-_variants: Any = DepthwiseFilters(), GEMV, WGMMA, GATHERED, *GENERAL_VARIANTS
 _of_filters = _OfFilters(
     "conv2d_weight",
     operands=("input", "grad_output"),
     options=("weight_size", *OPTIONS),
-    variants=_variants,
+    variants=with_vendor(
+        (BundledFilterGradient(), DepthwiseFilters(), GEMV, WGMMA, GATHERED, *GENERAL_VARIANTS)
+    ),
 )
 
 

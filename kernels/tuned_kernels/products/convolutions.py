@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tuned_kernels.layout.formats import format_strides, looks_channels_last
+from tuned_kernels.products.bundled_variants import BundledConvolution
 from tuned_kernels.products.convolution_rules import (
     OPTIONS,
     Sizes,
@@ -23,7 +24,7 @@ from tuned_kernels.products.depthwise import Depthwise
 from tuned_kernels.products.filtering import Convolution, as_product
 from tuned_kernels.products.halo import WithHalo
 from tuned_kernels.products.template import arithmetic
-from tuned_kernels.products.variants import GATHERED, GEMV, GENERAL_VARIANTS, WGMMA
+from tuned_kernels.products.variants import GATHERED, GEMV, GENERAL_VARIANTS, WGMMA, with_vendor
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import (
     Destination,
@@ -37,12 +38,17 @@ from tuned_kernels.runtime.public import operation
 from tuned_kernels.runtime.route import Aten, Unsupported, Use
 from tuned_kernels.runtime.vendor import with_strides
 
+OWN_VARIANTS: tuple[Any, ...] = (
+    *(Depthwise(), BundledConvolution(), GEMV, WGMMA, GATHERED, WithHalo()),
+    *GENERAL_VARIANTS,
+)
+
 
 class _Convolve(Op[Convolution]):
     optional = ("bias",)
 
     def __init__(self, rank: int) -> None:
-        variants: Any = Depthwise(), GEMV, WGMMA, GATHERED, WithHalo(), *GENERAL_VARIANTS
+        variants = with_vendor(OWN_VARIANTS)
         super().__init__(
             f"conv{rank}d", operands=("input", "weight", "bias"), options=OPTIONS, variants=variants
         )

@@ -78,7 +78,7 @@ struct Staged {
 
 // Lanes would each read their own filter, a line of memory apart. So LANES of them read one filter
 // together, and hand it over in shared memory.
-template <typename T, int TAPS_X, int TAPS, typename Weight, typename Offset>
+template <typename T, int TAPS_X, int TAPS, bool FLIPPED, typename Weight, typename Offset>
 INLINE Array<T, TAPS> read_filter(const Weight& weight, Offset channel) {
   constexpr int LANES = TAPS > 16 ? 32 : TAPS > 8 ? 16 : TAPS > 4 ? 8 : 4;
   auto* const shared = dynamic_shared<typename Weight::Element>() + warp_id() * WARP * TAPS;
@@ -99,16 +99,17 @@ INLINE Array<T, TAPS> read_filter(const Weight& weight, Offset channel) {
     }
   }
   __syncwarp();
-  return unrolled<TAPS>(
-      [&](int i) { return convert<T>(weight.resolve(shared[lane_id() * TAPS + i])); });
+  return unrolled<TAPS>([&](int i) {
+    return convert<T>(weight.resolve(shared[lane_id() * TAPS + (FLIPPED ? TAPS - 1 - i : i)]));
+  });
 }
 
 // Tensors have the dimensions x, y, channel and image, and `weight` x, y, 1 and channel. `threads`
 // has them in the output's order. A STEP along x, unless it is zero, is known and so costs nothing.
-// PLANES is zero unless they are staged.
+// PLANES is zero unless they are staged. A FLIPPED filter is read backwards.
 template <typename T, bool CHANNELS_LAST, int PLANES, int IN_STEP, int OUT_STEP, int OUT_PACK,
-          int BLOCKS, typename X, typename Y, typename In, typename Weight, typename Bias,
-          typename Out, typename Offset>
+          int BLOCKS, bool FLIPPED, typename X, typename Y, typename In, typename Weight,
+          typename Bias, typename Out, typename Offset>
 __global__ void __launch_bounds__(THREADS, BLOCKS)
     convolve_depthwise(In in, Weight weight, Bias bias, Out out, Shape<Offset, 4> threads,
                        Extent<Offset> x, Extent<Offset> y, Strips<Offset> strips,
@@ -176,7 +177,7 @@ __global__ void __launch_bounds__(THREADS, BLOCKS)
   if constexpr (PLANES == 0) held = fetch(turn);
   T shift = {};
   if constexpr (is_given<Bias>) shift = convert<T>(bias.read({channel}));
-  const auto filter = read_filter<T, X::TAPS, X::TAPS * Y::TAPS>(weight, channel);
+  const auto filter = read_filter<T, X::TAPS, X::TAPS * Y::TAPS, FLIPPED>(weight, channel);
   if constexpr (PLANES > 0) {
     await_staged();
     held = fetch(turn);

@@ -159,7 +159,9 @@ class Depthwise(Variant[Convolution]):
     def default(self, problem: Convolution) -> Config:
         return min(self.configs(problem), key=lambda config: _Strips(problem, **config).cycles)
 
-    def launches(self, problem: Convolution, config: Config) -> list[Launch]:
+    def launches(
+        self, problem: Convolution, config: Config, *, is_flipped: bool = False
+    ) -> list[Launch]:
         indexer, x, y, strips = problem.indexer, problem.x, problem.y, _Strips(problem, **config)
         given = problem.image, problem.weight, problem.extras.get("bias"), problem.result
         tensors = [
@@ -175,6 +177,7 @@ class Depthwise(Variant[Convolution]):
             *map(_known_step, (problem.image, problem.result)),
             store,
             min(resident_threads(strips.registers) // _THREADS, 4),
+            is_flipped,
             instantiate(
                 "Across", x.taps, x.stride, x.dilation, strips.width, load, -x.padding % load
             ),

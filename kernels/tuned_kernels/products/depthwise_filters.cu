@@ -14,6 +14,13 @@ struct Geometry {
   Offset rows, stride, dilation, top;
 };
 
+// The element that is `column` after `start`, or zero. With no branch, many loads are in flight.
+template <typename T, typename Source, typename Element>
+INLINE T read_if(bool is_wanted, const Source& source, const Element* start, int column) {
+  const auto bits = load_if<sizeof(Element)>(is_wanted, start + u64(column) * source.strides[0]);
+  return convert<T>(source.resolve(bit_cast<Element>(bits)));
+}
+
 // Tensors have the dimensions x, y, channel and image, and `strips` x / WIDTH, y and image.
 template <typename T, int TAPS_X, int TAPS_Y, int STRIDE, int DILATION, int WIDTH, int CHANNELS,
           typename Sizes, typename Grad, typename Image, typename Sink,
@@ -34,26 +41,26 @@ __global__ void __launch_bounds__(THREADS)
        strip += Offset(splits) * WORKERS) {
     const auto at = strips.unravel(strip);
     const Offset left = at[0] * WIDTH, width = geometry.results - left;
-    const auto grads = unrolled<WIDTH>([&](int j) {
-      return j < width ? convert<T>(grad.read({left + j, at[1], channel, at[2]})) : T{};
-    });
+    const auto* const of_strip = grad.address({left, at[1], channel, at[2]});
+    const auto grads =
+        unrolled<WIDTH>([&](int j) { return read_if<T>(j < width, grad, of_strip, j); });
+    const i64 first_column = i64(left) * STRIDE - geometry.left;
+    const auto* const corner =
+        image.address({0, 0, channel, at[2]}) + first_column * i64(image.strides[0]);
 #pragma unroll
     for (int tap_y = 0; tap_y < TAPS_Y; ++tap_y) {
       // A coordinate in the padding before the image wraps around, and so lies beyond its end.
       const Offset row = at[1] * geometry.stride + tap_y * geometry.dilation - geometry.top;
       const Offset columns = row < geometry.rows ? geometry.columns : 0;
-      const auto line = unrolled<LINE>([&](int i) {
-        const Offset column = left * STRIDE + i - geometry.left;
-        return column < columns ? convert<T>(image.read({column, row, channel, at[2]})) : T{};
-      });
+      const auto* const start = corner + Offset(row * image.strides[1]);
+      const auto line = unrolled<LINE>(
+          [&](int i) { return read_if<T>(Offset(first_column + i) < columns, image, start, i); });
 #pragma unroll
-      for (int j = 0; j < WIDTH; ++j) {
-        if (j >= width) break;  // A zero would turn an infinity in the image into NaN.
-#pragma unroll
-        for (int tap_x = 0; tap_x < TAPS_X; ++tap_x) {
-          T& total = totals[tap_y * TAPS_X + tap_x];
-          total = total + grads[j] * line[j * STRIDE + tap_x * DILATION];
-        }
+      for (int n = 0; n < WIDTH * TAPS_X; ++n) {
+        const int j = n / TAPS_X, tap_x = n % TAPS_X;
+        T& total = totals[tap_y * TAPS_X + tap_x];
+        // Beyond the strip, a zero would turn an infinity in the image into NaN.
+        total = j < width ? total + grads[j] * line[j * STRIDE + tap_x * DILATION] : total;
       }
     }
   }

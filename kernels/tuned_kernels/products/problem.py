@@ -26,7 +26,7 @@ DIRECT = Path(__file__).with_name("direct.cu")
 EXTRAS = ("alpha", "scale", "beta", "bias", "residual")
 _GUARDED_BYTES = Path(__file__).with_name("guarded_bytes.cuh").read_text(encoding="utf-8")
 _TANH_GELU = Path(__file__).with_name("tanh_gelu.cuh").read_text(encoding="utf-8")
-_TINY_TERMS, _TINY_DEPTH = 1 << 20, 512
+_TINY_TERMS = 1 << 20
 _MERGING_THREADS = 128
 
 
@@ -186,7 +186,10 @@ class Product(Problem):
     @property
     def is_tiny(self) -> bool:
         """Any kernel then takes about as long as its launch, and ours cost the host less."""
-        return math.prod(self.sizes) <= _TINY_TERMS and self.sizes[3] <= _TINY_DEPTH
+        _, m, _, k = self.sizes
+        # A tile waits for one slice of the depth after another, and those of halves are deeper.
+        most_depth = 512 if m == 1 else 256 if self.operands[0].dtype.itemsize <= 2 else 64
+        return math.prod(self.sizes) <= _TINY_TERMS and k <= most_depth
 
     @property
     def is_worth_gathering(self) -> bool:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from tuned_kernels.products.few_rows import FewRows
 from tuned_kernels.products.hopper_variant import ByWgmma, Gathered
@@ -17,8 +18,6 @@ from tuned_kernels.runtime.layout import ceil_div, power_of_two
 from tuned_kernels.runtime.sources import WARP, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Delegate, Variant
 from tuned_kernels.runtime.vendor import Vendor
-
-_OF_CONVOLUTIONS = tuple(map(Path(__file__).with_name, ("halo.cu", "depthwise.cu")))
 
 
 class WithVector(Variant[Product]):
@@ -74,19 +73,23 @@ class WithVector(Variant[Product]):
 
 
 class ByVendor(Vendor[Product]):
+    def __init__(self, rivals: Sequence[Variant[Any]]) -> None:
+        self._rivals = {each.name: each for each in rivals}
+
     @property
     def sources(self) -> tuple[Path | str, ...]:  # type: ignore[override]
         """Those of its rivals. A stored win says nothing about kernels that it never raced."""
-        rivals = (each for each in MATMUL_VARIANTS if each is not self)
-        return (*(each.source for each in rivals), *_OF_CONVOLUTIONS)
+        return tuple(each.source for each in self._rivals.values())
 
     def takes(self, problem: Product) -> bool:
         return problem.has_vendor
 
     def suits(self, problem: Product) -> bool:
         def suits(name: str) -> bool:
-            rival = next(each for each in (*MATMUL_VARIANTS, GATHERED) if each.name == name)
-            return rival.runs_on(problem.backend) and rival.takes(problem) and rival.suits(problem)
+            rival = self._rivals.get(name)
+            if rival is None or not rival.runs_on(problem.backend):
+                return False
+            return rival.takes(problem) and rival.suits(problem)
 
         return not problem.beats_vendor(suits)
 
@@ -113,12 +116,17 @@ class Direct(Variant[Product]):
         return [Launch(kernel, ceil_div(batch * m * n // run, threads), threads, arguments)]
 
 
+def with_vendor(variants: Sequence[Variant[Any]]) -> tuple[Variant[Any], ...]:
+    """The portable variant stays the last."""
+    return *variants[:-1], ByVendor(variants), variants[-1]
+
+
 GEMV, WGMMA, MMA, REGISTERS = WithVector(), ByWgmma(), ByMma(), InRegisters()
-PADDED, VENDOR, DIRECTLY = Padded(), ByVendor(), Direct()
-FEW_ROWS, GATHERED = FewRows(), Gathered()
-GENERAL_VARIANTS = (PADDED, MMA, REGISTERS, VENDOR, DIRECTLY)
-ARITHMETIC_VARIANTS = (FEW_ROWS, GEMV, WGMMA, *GENERAL_VARIANTS)
-MATMUL_VARIANTS = (FEW_ROWS, GEMV, WGMMA, PADDED, MMA, ByDmma(), REGISTERS, VENDOR, DIRECTLY)
+PADDED, DIRECTLY, FEW_ROWS, GATHERED = Padded(), Direct(), FewRows(), Gathered()
+GENERAL_VARIANTS = (PADDED, MMA, REGISTERS, DIRECTLY)
+MATMUL_VARIANTS = with_vendor((FEW_ROWS, GEMV, WGMMA, PADDED, MMA, ByDmma(), REGISTERS, DIRECTLY))
+VENDOR = MATMUL_VARIANTS[-2]
+ARITHMETIC_VARIANTS = tuple(each for each in MATMUL_VARIANTS if not isinstance(each, ByDmma))
 
 
 def built_from(name: str, *variants: Variant[Product]) -> list[Variant[Product]]:

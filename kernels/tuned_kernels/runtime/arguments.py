@@ -31,9 +31,9 @@ class Computed(Variable):
         return computed
 
 
-def slot_value(slot: int) -> Variable:
+def slot_value(slot: int, offset_bytes: int = 0) -> Variable:
     """The address or number of the operand, output or scratch buffer in `slot`."""
-    return Variable(f"slot{slot}")
+    return Variable(f"slot{slot} + {offset_bytes}" if offset_bytes else f"slot{slot}")
 
 
 @dataclass(frozen=True)
@@ -87,8 +87,7 @@ ABSENT = Argument("Absent", (("B", 0),), 1)
 
 
 def pointer(ctype: str, slot: int, offset_bytes: int = 0) -> Argument:
-    address = Variable(f"{slot_value(slot)} + {offset_bytes}") if offset_bytes else slot_value(slot)
-    return Argument(f"{ctype}*", (("Q", address),))
+    return Argument(f"{ctype}*", (("Q", slot_value(slot, offset_bytes)),))
 
 
 def bounds(op_id: int, size: int, *, is_awaited: bool = False) -> Argument:
@@ -144,7 +143,7 @@ class Indexer:
             parameters += [str(int(tensor.conj)), str(int(tensor.neg))]
         fields = self._fields(*(stride for each in padded for stride in each))
         ctype = f"{template}<{', '.join(parameters)}>"
-        return Argument(ctype, (("Q", slot_value(tensor.slot)), *fields))
+        return Argument(ctype, (("Q", slot_value(tensor.slot, tensor.start)), *fields))
 
     def _fields(self, *values: int) -> tuple[Field, ...]:
         # The stride of a dimension of size 1 may be anything, and is only ever multiplied by zero.

@@ -44,6 +44,12 @@ class TensorInfo:
     phase: int = 0  # The address, modulo WIDEST_ACCESS.
     conj: bool = False
     neg: bool = False
+    start: int = 0  # The bytes from the slot's address to the first element.
+
+    def moved(self, elements: int) -> TensorInfo:
+        """The same view, from so many elements further on."""
+        step = elements * self.dtype.itemsize
+        return replace(self, start=self.start + step, phase=(self.phase + step) % WIDEST_ACCESS)
 
     @property
     def numel(self) -> int:

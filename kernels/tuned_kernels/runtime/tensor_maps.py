@@ -24,4 +24,5 @@ def tensor_map(
     def encode(address: int) -> bytes:
         return backend_for(tensor.device).encode_tensor_map(address, itemsize, sizes, steps, box)
 
-    return Argument("TensorMap", (("128s", Computed.by(encode, slot_value(tensor.slot))),), 64)
+    address = slot_value(tensor.slot, tensor.start)
+    return Argument("TensorMap", (("128s", Computed.by(encode, address)),), 64)

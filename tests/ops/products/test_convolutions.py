@@ -11,7 +11,7 @@ from test_products import counts, needs_hopper, sample_of
 from variants import results_under, under_every_variant
 
 import tuned_kernels as kernels
-from tuned_kernels.products.convolution_gradients import conv2d_weight
+from tuned_kernels.products.convolution_gradients import conv2d_input, conv2d_weight
 from tuned_kernels.products.filtering import Sweep
 from tuned_kernels.products.raster import Raster
 from tuned_kernels.runtime.backends.cuda import nvrtc
@@ -110,13 +110,76 @@ def test_the_widest_halo_tiles_fit_in_the_registers(monkeypatch):
     assert nvrtc.compile_kernel(call.plan(widest).kernels[-1], "sm_90a").image
 
 
-def test_a_nan_stays_in_its_group(device):
-    image, weight = torch.ones(2, 24, 3, 5, device=device), torch.ones(12, 8, 3, 3, device=device)
-    image[:, 8:] = math.nan
-    for got in under_every_variant(
-        kernels.conv2d, image.half(), weight.half(), padding=1, groups=3
+def with_both_gradients(device, dtype, memory_format, image, weight, *options):
+    """Each op with its arguments and its exact result."""
+
+    def drawn(shape):
+        return counts("cpu", torch.float64, *shape).contiguous(memory_format=memory_format)
+
+    x, w, bias = drawn(image), drawn(weight), counts("cpu", torch.float64, weight[0])
+    grad = drawn(F.conv2d(x, w, None, *options).shape)
+    for op, reference, args in (
+        (kernels.conv2d, F.conv2d, (x, w, bias)),
+        (conv2d_input, torch.nn.grad.conv2d_input, (image, w, grad)),
+        (conv2d_weight, torch.nn.grad.conv2d_weight, (x, weight, grad)),
     ):
-        assert got[:, :4].isfinite().all()
+        moved = [each.to(device, dtype) if torch.is_tensor(each) else each for each in args]
+        yield op, (*moved, *options), reference(*args, *options).to(dtype)
+
+
+@pytest.mark.parametrize(
+    ("memory_format", "image", "weight", "options"),
+    [
+        (torch.channels_last, (3, 72, 9, 13), (72, 4, 3, 3), (2, 1, 1, 18)),
+        (torch.contiguous_format, (2, 45, 11, 7), (75, 3, 2, 3), ((1, 3), (0, 2), (2, 1), 15)),
+        (torch.channels_last, (5, 30, 6, 5), (30, 10, 1, 1), (2, 0, 1, 3)),
+    ],
+    ids=["whole words", "odd groups", "phases without taps"],
+)
+def test_bundles_across_their_space(memory_format, image, weight, options, device):
+    on_gpu = device.type == "cuda"
+    for dtype in (torch.float16, torch.float32)[: 1 + on_gpu]:
+        for op, args, expected in with_both_gradients(
+            device, dtype, memory_format, image, weight, *options
+        ):
+            choices = sample_of("bundled", 12 if on_gpu else 1)
+            for label, got in results_under(choices, op, *args).items():
+                assert torch.equal(got.cpu(), expected), (op, label)
+
+
+@in_both_formats
+@pytest.mark.parametrize(
+    ("image", "weight", "options"),
+    [
+        ((2, 40, 9, 12), (48, 40, 3, 3), (2, 1)),
+        ((2, 40, 9, 12), (48, 40, 1, 1), (2, 0)),
+        ((2, 6, 14, 9), (40, 3, 4, 3), ((3, 2), (5, 0), (2, 2), 2)),
+        ((2, 5, 8, 9), (5, 1, 3, 2), (1, (4, 0), (1, 2), 5)),
+    ],
+    ids=["strided", "pointwise", "dilated groups", "depthwise, beyond its reach"],
+)
+def test_an_input_s_gradient_under_every_variant(image, weight, options, memory_format, device):
+    _, (op, args, expected), _ = with_both_gradients(
+        device, torch.float16, memory_format, image, weight, *options
+    )
+    for got in under_every_variant(op, *args):
+        assert torch.equal(got.cpu(), expected)
+
+
+@pytest.mark.parametrize("spoiler", [math.nan, math.inf])
+def test_what_is_not_finite_stays_in_its_group(spoiler, device):
+    image = torch.ones(2, 12, 3, 5, device=device).half()
+    weight, ones = image.new_ones(12, 4, 3, 3), image.clone()
+    image[:, 4:] = spoiler
+    for op, args, dim in (
+        (kernels.conv2d, (image, weight), 1),
+        (conv2d_input, (image.shape, weight, image), 1),
+        (conv2d_weight, (image, weight.shape, ones), 0),
+    ):
+        clean = op(*(ones if each is image else each for each in args), padding=1, groups=3)
+        for got in under_every_variant(op, *args, padding=1, groups=3):
+            assert torch.equal(got.narrow(dim, 0, 4), clean.narrow(dim, 0, 4))
+            assert (got.narrow(dim, 4, 8).isnan() == math.isnan(spoiler)).all()
 
 
 def random_sweep(rng):

@@ -21,7 +21,7 @@ from tuned_kernels.runtime.cards import CARDS
 from tuned_kernels.runtime.op import OPS
 from tuned_kernels.runtime.planning.introspection import capture
 from tuned_kernels.runtime.variant import Choice
-from tuned_kernels.runtime.vendor import vendors_are_allowed
+from tuned_kernels.runtime.vendor import Vendor, vendors_are_allowed
 
 needs_hopper = pytest.mark.skipif(
     "not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0)",
@@ -437,7 +437,7 @@ def test_the_vendor_is_a_candidate_even_where_it_is_no_default(device, monkeypat
 def test_the_vendor_is_the_default_unless_we_are_known_to_be_as_fast(
     op, shapes, dtype, variant, monkeypatch
 ):
-    monkeypatch.setattr(VENDOR, "runs_on", lambda backend: vendors_are_allowed())
+    monkeypatch.setattr(Vendor, "runs_on", lambda self, backend: vendors_are_allowed())
     with as_card(CARDS["h100"], runs_ptx=True):
         call = capture(getattr(kernels, op), *(torch.empty(each, dtype=dtype) for each in shapes))
         assert call.default().variant == variant
@@ -499,9 +499,9 @@ def test_the_vendor_adds_a_bias_only_to_aligned_matrices(m, k, n, is_offered, mo
 
 @pytest.mark.parametrize("op", ["matmul", "linear", "conv2d"])
 def test_a_stored_win_of_the_vendor_retires_with_any_rival(op):
-    assert {each.source for each in OPS[op].variants.values() if each is not VENDOR} <= {
-        *VENDOR.sources
-    }
+    rivals = dict(OPS[op].variants)
+    sources = rivals.pop("vendor").sources
+    assert {each.source for each in rivals.values()} <= {*sources}
 
 
 def test_a_thousand_lengths_need_few_kernels():
