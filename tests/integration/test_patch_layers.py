@@ -246,7 +246,7 @@ def test_a_gate_is_fused(make, op, device):
     ],
 )
 def test_a_look_alike_of_a_gated_mlp_is_left_alone(make, device):
-    report, ran = patched_and_same(make(), device)
+    report, ran = patched_and_same(make(), device, exclude={"linear"})
     assert (report.swapped, ran) == ({}, {})
 
 
@@ -278,9 +278,18 @@ class Output(nn.Module):
 
 def test_a_norm_takes_in_the_sum_before_it_unless_that_broadcasts(device):
     report, ran = patched_and_same(Output(), device, (3, WIDTH), (3, WIDTH))
-    assert report.swapped == {"layer_norm": 1, "add_norm": 1}
+    assert report.swapped == {"layer_norm": 1, "add_norm": 1, "linear": 1}
     assert ran == {"add_layer_norm": 1, "layer_norm_backward": 1}
     assert "layer_norm" in patched_and_same(Output(), device, (3, WIDTH), (WIDTH,))[1]
+
+
+def test_a_layer_norm_takes_in_a_sum_with_one_transposed_term(device):
+    class Transposing(Output):
+        def forward(self, x, residual):
+            return self.norm(residual.mT + self.dense(x))
+
+    _, ran = patched_and_same(Transposing(), device, (2, 3, WIDTH), (2, WIDTH, 3))
+    assert ran["add_layer_norm"] == 1
 
 
 def rotate_half(x):
@@ -414,7 +423,7 @@ def test_compilers_and_transforms_see_the_models_own_code(device):
 def test_kinds_can_be_excluded_and_a_second_patch_replaces_the_first(device):
     model = small_model()
     patched_and_same(model, device)
-    report, ran = patched_and_same(model, device, exclude={"rms_norm", "gated_mlp"})
+    report, ran = patched_and_same(model, device, exclude={"rms_norm", "gated_mlp", "linear"})
     assert (report.swapped, set(ran)) == ({"layer_norm": 1}, {"layer_norm", "layer_norm_backward"})
     assert str(report).split() == ["layer", "swapped", "left", "layer_norm", "1", "0"]
 
@@ -428,7 +437,7 @@ def test_a_layer_that_something_else_has_wrapped_is_left_alone(device):
 @pytest.mark.filterwarnings("ignore:patch. there is no GPU")
 def test_by_default_cpu_tensors_take_the_layers_own_code():
     model = small_model()
-    assert kernels.patch(model).swapped.total() == 3
+    assert kernels.patch(model).swapped.total() == 6
     with ops_run() as ran:
         model(torch.randn(3, WIDTH))
     assert not ran
@@ -460,3 +469,35 @@ def test_a_small_input_keeps_the_one_kernel_of_pytorch(layer, has_one_kernel, de
     monkeypatch.setitem(swaps.LEAST_BYTES, device.type, 6 * WIDTH * 4)
     small, large = (patched_and_same(layer(), device, (rows, WIDTH))[1] for rows in (5, 6))
     assert (bool(small), bool(large)) == (not has_one_kernel, True)
+
+
+class ByChannel(nn.LayerNorm):
+    def forward(self, x):
+        return super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+def test_a_layer_norm_of_an_images_channels_is_swapped(device):
+    norm = ByChannel(WIDTH)
+    report, ran = patched_and_same(norm, device, (2, WIDTH, 3, 2))
+    assert (report.swapped, ran["layer_norm"]) == ({"layer_norm": 1}, 1)
+    norm.eps, x = 1.0, torch.randn(2, WIDTH, 3, 2, device=device)
+    assert torch.equal(norm(x), ByChannel.forward(norm, x))
+
+
+@pytest.mark.parametrize(
+    ("options", "swapped"),
+    [
+        ({"padding": 1}, 1),
+        ({"padding": "same", "bias": False}, 1),
+        ({"padding": 1, "padding_mode": "reflect"}, 0),
+        ({"stride": 2}, 0),
+    ],
+)
+def test_a_depthwise_convolution(options, swapped, device):
+    layer = nn.Conv2d(4, 4, 3, groups=4, **options)
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        report, ran = patched_and_same(layer, device, (2, 4, 4, 4))
+    assert report.swapped["depthwise"] == ran["conv2d_weight"] == swapped
+    layer.stride, layer.padding = (1, 2), (0, 0)
+    x = torch.randn(2, 4, 4, 4, device=device)
+    assert torch.equal(layer(x), nn.Conv2d.forward(layer, x))

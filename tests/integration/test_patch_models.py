@@ -20,6 +20,7 @@ pytestmark = pytest.mark.slow
 _SIZES = {"hidden_size": 32, "intermediate_size": 64, "vocab_size": 96, "num_hidden_layers": 1}
 _SIZES |= {"num_attention_heads": 2, "initializer_range": 0.2, "pad_token_id": 0}
 _DECODER = {"rms_norm", "add_norm", "gated_mlp", "rope", "loss"}
+_PLAIN = {"layer_norm", "add_norm", "linear_act", "loss"}
 _GROUPED = {"num_key_value_heads": 1, "head_dim": 16}
 # Each has its options, and the kinds of layer that must be swapped.
 ARCHITECTURES = {
@@ -28,10 +29,10 @@ ARCHITECTURES = {
     "gemma2": ({**_GROUPED, "final_logit_softcapping": 2.0}, _DECODER),
     "granite": ({**_GROUPED, "logits_scaling": 4.0}, _DECODER),
     "phi3": ({"partial_rotary_factor": 0.5}, _DECODER),
-    "mixtral": ({**_GROUPED, "num_local_experts": 4}, {"rms_norm", "add_norm", "rope", "loss"}),
+    "mixtral": ({**_GROUPED, "num_local_experts": 4}, _DECODER - {"gated_mlp"} | {"experts"}),
     "cohere": (_GROUPED, {"layer_norm", "gated_mlp", "rope", "loss"}),
-    "gpt_neox": ({"use_parallel_residual": False}, {"layer_norm", "add_norm", "rope", "loss"}),
-    "bert": ({"is_decoder": True}, {"layer_norm", "add_norm", "loss"}),
+    "gpt_neox": ({"use_parallel_residual": False}, {*_PLAIN, "rope"}),
+    "bert": ({"is_decoder": True}, _PLAIN),
 }
 # The start of the name of an op that each kind must run.
 _OPS = {"rms_norm": "rms_norm", "layer_norm": "layer_norm", "rope": "rope", "loss": "cross_entropy"}
@@ -69,7 +70,7 @@ def assert_close(got, right):
 def test_losses_gradients_and_greedy_tokens_are_the_same(name, device):
     own, tokens = made(name, device)
     report = kernels.patch(patched := copy.deepcopy(own), device=device)
-    assert set(report.swapped) == ARCHITECTURES[name][1], report
+    assert set(report.swapped) == {"linear", *ARCHITECTURES[name][1]}, report
     assert not report.left, report
     with ops_run() as ran:
         assert_close(step(patched, tokens), step(own, tokens))
@@ -102,7 +103,8 @@ def test_a_resnet_trains_and_evaluates_the_same(layout, device):
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16], depths=[2])
     own = transformers.ResNetForImageClassification(config).to(device, memory_format=layout)
     report = kernels.patch(patched := copy.deepcopy(own), device=device)
-    assert (report.swapped, report.left) == ({"batch_norm": 8, "norm_act": 7, "residual": 2}, {})
+    assert report.swapped == {"batch_norm": 8, "norm_act": 7, "residual": 2, "linear": 1}
+    assert not report.left
     images = torch.randn(2, 3, 16, 16, device=device).contiguous(memory_format=layout)
 
     def outcome(model):
@@ -119,6 +121,22 @@ def test_a_resnet_trains_and_evaluates_the_same(layout, device):
         # One ReLU runs once, on one element, to show the dtype of its result.
         steps = [x.name for x in profile.function_events if x.name.endswith(("relu", "batch_norm"))]
         assert steps == ["aten::relu"] * training
+
+
+def test_a_convnext_in_a_half_type_gives_the_same_at_every_call(device):
+    torch.manual_seed(0)
+    config = transformers.ConvNextConfig(
+        hidden_sizes=[8, 16], depths=[1, 1], num_stages=2, layer_scale_init_value=1.0
+    )
+    own = transformers.ConvNextModel(config).to(device, torch.bfloat16).eval()
+    report = kernels.patch(patched := copy.deepcopy(own), device=device)
+    assert (report.swapped, report.left) == ({"layer_norm": 5, "depthwise": 2, "linear_act": 2}, {})
+    with torch.no_grad():
+        for _ in range(70):  # The later ones take fast paths.
+            images = torch.randn(2, 3, 16, 16, device=device, dtype=torch.bfloat16)
+            got, right = (each(images).last_hidden_state for each in (patched, own))
+            assert got.stride() == right.stride()
+            assert (got - right).norm() < 0.03 * right.norm()
 
 
 @pytest.fixture

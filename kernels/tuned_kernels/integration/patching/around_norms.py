@@ -1,4 +1,4 @@
-"""Batch and group norms with the residual and activation after them, and sums before a row norm."""
+"""Norms and linear layers with the residual or activation after them, and sums before a norm."""
 
 from __future__ import annotations
 
@@ -15,8 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tuned_kernels import rows
-from tuned_kernels.integration.patching import activations, norms
+from tuned_kernels.integration.patching import activations, linears, norms
 from tuned_kernels.integration.patching.functions import Source, redecorated
+from tuned_kernels.integration.patching.linears import LINEAR, LINEAR_ACT
 from tuned_kernels.integration.patching.norms import ADD_NORM, NormSwap
 from tuned_kernels.integration.patching.outside import Untraceable
 from tuned_kernels.integration.patching.pending import (
@@ -57,12 +58,18 @@ class RewrittenSwap(DeferringSwap):
 
 
 class SequenceSwap(DeferringSwap):
-    def __init__(self, steps: Steps) -> None:
-        self._steps = steps
+    """`linears` are the places of the linear layers that an activation follows."""
+
+    def __init__(self, steps: Steps, linears: Collection[int]) -> None:
+        self._steps, self._linears = steps, linears
 
     def deferred(self, module: Any, /, input: Any) -> Any:
-        for child in module:
-            input = self._steps.through(child, input)
+        steps = self._steps
+        for place, child in enumerate(module):
+            if place in self._linears:
+                input = steps.projected(child, steps.settled(input))
+            else:
+                input = steps.through(child, input)
         return input
 
 
@@ -83,15 +90,22 @@ class Recogniser:
         every = module.named_modules(remove_duplicate=False)
         children = {n: x for n, x in every if n and "." not in n and (is_sequence or n in names)}
         has_norms = any(map(self._norm_role, children, children.values()))
-        if not (has_norms or {*NORMS.values()} & {*names}):
+        has_norms = has_norms or bool({*NORMS.values()} & {*names})
+        if not (has_norms or any(map(linears.is_linear, children.values()))):
             return None
         roles = {name: self._role(name, child) for name, child in children.items()}
         swap: DeferringSwap
         if is_sequence:
-            found, swap = _in_sequence(list(roles.values())), SequenceSwap(self._steps)
+            found, places = _in_sequence(list(roles.values()))
+            swap = SequenceSwap(self._steps, places)
         else:
             held = ((name, self._function_role(vars(module).get(name))) for name in names)
             roles |= {name: role for name, role in held if role and role.activation}
+            may_activate = any(x.activation for x in roles.values()) or {*linears.ACTIVATIONS} & {
+                *names
+            }
+            if not (has_norms or may_activate):
+                return None
             buffers = dict(module.named_buffers(remove_duplicate=False))
             may_reorder = len(buffers) == len({*buffers.values()})
             statistics = frozenset(name.rpartition(".")[2] for name in buffers)
@@ -139,9 +153,16 @@ class Recogniser:
 
     def _function_role(self, function: object) -> Role | None:
         for known, name in (NORMS | ACTIVATIONS).items():
-            if known is function and (name if known in NORMS else NORM_ACT) not in self._exclude:
-                return Role(name) if known in NORMS else Role(ACTIVATION, activation=name)
+            if known is function and name not in self._exclude:
+                return Role(name) if known in NORMS else self._activation_role(name, None)
         return None
+
+    def _activation_role(self, activation: str, child: str | None) -> Role | None:
+        follows = {*NORMS.values()} if NORM_ACT not in self._exclude else set()
+        if activation in linears.ACTIVATIONS and LINEAR_ACT not in self._exclude:
+            follows.add(LINEAR)
+        role = Role(ACTIVATION, child, activation=activation, follows=frozenset(follows))
+        return role if follows else None
 
     def _norm_role(self, name: str, child: nn.Module) -> Role | None:
         swap = self._swaps.get(child)
@@ -154,11 +175,12 @@ class Recogniser:
     def _role(self, name: str, child: nn.Module) -> Role:
         if role := self._norm_role(name, child):
             return role
+        if linears.is_linear(child):
+            return Role(LINEAR, name)
         found = self._activation_of(child)
         if found == IDENTITY:
             return Role(IDENTITY, name)
-        is_fused = found and NORM_ACT not in self._exclude
-        return Role(ACTIVATION, name, activation=found) if is_fused else Role(MODULE, name)
+        return (self._activation_role(found, name) if found else None) or Role(MODULE, name)
 
     def _activation_of(self, child: nn.Module) -> str | None:
         if next(child.children(), None) is not None or next(child.parameters(), None) is not None:
@@ -193,7 +215,8 @@ class Recogniser:
                 norms.confirm_sum(child, swap.norm, self._probe)
                 kinds.append(ADD_NORM)
                 continue
-            kinds.append(NORM_ACT if role else RESIDUAL)
+            is_linear = any(kind == LINEAR for kind, _ in tails)
+            kinds.append(LINEAR_ACT if is_linear else NORM_ACT if role else RESIDUAL)
             for tail in tails:
                 self._confirm(kinds[-1], tail, role and role.activation, child)
         return tuple(kinds)
@@ -203,6 +226,8 @@ class Recogniser:
         if child is not None:
             own, key = _out_of_place(child), activations.key_of(child, trace(child))
         check = partial(_confirm, self._probe, kind, tail, name, own)
+        if tail[0] == LINEAR:
+            check = partial(linears.confirm, self._probe, name, own)
         self._probe.once((tail, name, key), check)
 
 
@@ -211,13 +236,17 @@ def _out_of_place(activation: nn.Module) -> Unary:
     return lambda x: own(x.clone())
 
 
-def _in_sequence(roles: Sequence[Role]) -> Rewritten:
-    fusions, tails = [], frozenset[Tail]()
-    for role in roles:
-        if tails and role.kind == ACTIVATION:
+def _in_sequence(roles: Sequence[Role]) -> tuple[Rewritten, set[int]]:
+    """With the places of the linear layers that are fused."""
+    fusions, tails, places = [], frozenset[Tail](), set()
+    for place, role in enumerate(roles):
+        if tails and {kind for kind, _ in tails} <= role.follows:
             fusions.append(Fusion(role, tails))
+        elif place and roles[place - 1].kind == LINEAR and LINEAR in role.follows:
+            fusions.append(Fusion(role, frozenset({(LINEAR, True)})))
+            places.add(place - 1)
         tails = tails if role.kind == IDENTITY else role.tails
-    return Rewritten([], [], fusions, tails)
+    return Rewritten([], [], fusions, tails), places
 
 
 def _confirm(probe: Probe, kind: str, tail: Tail, name: str | None, activation: Unary) -> None:

@@ -14,6 +14,10 @@ from tuned_kernels.integration.patching import (
     activations,
     around_norms,
     blocks,
+    channel_norms,
+    depthwise,
+    experts,
+    linears,
     loss,
     norms,
     rope,
@@ -31,6 +35,7 @@ KINDS = (
     *(norms.RMS_NORM, norms.LAYER_NORM, norms.ADD_NORM),
     *(BATCH_NORM, GROUP_NORM, around_norms.NORM_ACT, around_norms.RESIDUAL),
     *(activations.ACTIVATION, activations.GATED_MLP, rope.ROPE, loss.LOSS),
+    *(linears.LINEAR, linears.LINEAR_ACT, experts.EXPERTS, depthwise.DEPTHWISE),
 )
 
 
@@ -58,7 +63,7 @@ class Patched:
 def patch(
     model: nn.Module, *, exclude: Collection[str] = (), device: str | torch.device = "cuda"
 ) -> Patched:
-    """Makes this model's norms, gates, rotary embeddings and loss run our fused ops.
+    """Makes this model's norms, MLPs, rotary embeddings and loss run our fused ops.
 
         print(kernels.patch(model))
         model(tokens, labels=tokens).loss.backward()
@@ -70,7 +75,8 @@ def patch(
     Args:
         model: The model, on any device.
         exclude: Kinds of layer to leave alone: "rms_norm", "layer_norm", "add_norm", "batch_norm",
-            "group_norm", "norm_act", "residual", "activation", "gated_mlp", "rope" or "loss".
+            "group_norm", "norm_act", "residual", "activation", "gated_mlp", "linear", "linear_act",
+            "experts", "depthwise", "rope" or "loss".
         device: `"cuda"`, or `"cpu"` for testing. Tensors on other devices take the layers' own
             code. With `"cpu"`, CPU tensors go through the emulator, however slow that is.
 
@@ -138,8 +144,13 @@ def _swap_for(
     elif is_a_norm and (kind := norms.kind_by_name(module)) in (BATCH_NORM, GROUP_NORM):
         if not (swap := rewriter.recognise(module)):
             raise LeftAlone(kind, f"no call of F.{kind} was found in its forward's source")
+    elif isinstance(module, nn.Linear) and linears.is_linear(module) and not is_head:
+        swap = None if linears.LINEAR in exclude else linears.recognise(module, probe)
+    elif depthwise.is_depthwise(module):
+        swap = None if depthwise.DEPTHWISE in exclude else depthwise.recognise(module, probe)
     elif not is_head:
-        swap = _by_its_trace(module, probe, found, exclude)
+        swap = None if experts.EXPERTS in exclude else experts.recognise(module, probe)
+        swap = swap or _by_its_trace(module, probe, found, exclude)
         swap = swap or (None if rope.ROPE in exclude else rope.recognise(module, probe))
         swap = swap or rewriter.recognise(module)
     if swap is None or any(kind in exclude for kind in swap.kinds):
@@ -162,7 +173,8 @@ def _by_its_trace(
         if is_a_norm:
             raise LeftAlone(norms.kind_by_name(module), str(reason)) from None
         return None
-    swap: Swap | None = norms.recognise(module, traced, probe)
+    swap: Swap | None = channel_norms.recognise(traced, probe)
+    swap = swap or norms.recognise(module, traced, probe)
     swap = swap or activations.recognise(module, traced, probe)
     return swap or (
         blocks.recognise(module, traced, probe, found, exclude) if is_straight else None

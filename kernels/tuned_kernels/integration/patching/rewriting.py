@@ -16,10 +16,11 @@ import copy
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
+from tuned_kernels.integration.patching.linears import LINEAR
 from tuned_kernels.integration.patching.pending import BATCH_NORM, GROUP_NORM, IDENTITY
 
 STEPS = "_tuned_kernels_steps"
-# With `BATCH_NORM`, `GROUP_NORM` and `IDENTITY`, the kinds of thing that a `forward` may call.
+# With those that are imported, the kinds of thing that a `forward` may call.
 ACTIVATION, ROW_NORM, MODULE = "activation", "row_norm", "module"
 _SUM = "sum"
 # They bind or read names in ways that are not followed.
@@ -39,6 +40,7 @@ class Role(NamedTuple):
     child: str | None = None
     tails: frozenset[Tail] = frozenset()
     activation: str | None = None
+    follows: frozenset[str] = frozenset()  # The kinds of step that an activation may join.
 
 
 class Fusion(NamedTuple):
@@ -166,7 +168,7 @@ class _Rewriter:
 
     def _return(self, value: ast.expr) -> None:
         name = getattr(value, "id", "")
-        if self._rules.may_return and self._is_a_norm(name):
+        if self._rules.may_return and self._is_a_norm(name) and LINEAR not in self._kinds(name):
             self._found = self._found._replace(tails=self._found.tails | self._use(name))
             del self._pending[name]
         self._settle()
@@ -218,7 +220,7 @@ class _Rewriter:
             self._found.fusions.append(Fusion(role, self._use(name)))
             self._bind(target, _step("norm_of", *operands))
             self._settle()
-        elif role.kind == ACTIVATION and self._may_take(name, target):
+        elif self._may_take(name, target) and self._kinds(name) <= role.follows:
             self._settle([name])
             self._found.fusions.append(Fusion(role, self._use(name)))
             self._take(name)
@@ -226,6 +228,10 @@ class _Rewriter:
         elif role.kind == IDENTITY and self._may_take(name, target):
             self._settle([name])
             self._bind(target, _step("passed", *operands), self._take(name))
+        elif role.kind == LINEAR and self._defers(target, node):
+            self._settle()
+            origin = _Origin(node, LINEAR, has_residual=True)  # So that none is added.
+            self._bind(target, _step("projected", *operands), {origin})
         else:
             waiting = [x for x in self._pending if x not in (name, target) and self._waits(x, role)]
             self._settle(waiting)
@@ -303,6 +309,9 @@ class _Rewriter:
 
     def _defers(self, target: str, node: ast.AST) -> bool:
         return target not in self._rules.captured and (self._wanted is None or node in self._wanted)
+
+    def _kinds(self, name: str) -> set[str]:
+        return {each.kind for each in self._pending[name]}
 
     def _is_a_sum(self, name: str) -> bool:
         return any(each.kind == _SUM for each in self._pending.get(name, ()))
