@@ -184,7 +184,7 @@ def test_a_worker_times_a_call_as_it_is_dispatched():
 
 def test_a_batch_of_compiles_ends_with_the_budget(monkeypatch):
     clock, built = Clock.for_budget(time.monotonic(), 100), []
-    monkeypatch.setattr(nvrtc, "build", lambda kernels, _: (built.extend(kernels), clock.stop()))
+    monkeypatch.setattr(nvrtc, "load", lambda kernel, _: (built.append(kernel), clock.stop()))
     with closing(Worker("json")) as worker:
         client = WorkerClient(worker, None, torch.device("cpu"), clock, timeout=1)
         with closing(client):

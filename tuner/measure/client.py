@@ -70,7 +70,7 @@ class WorkerClient:
         def build(kernel: Kernel) -> None:
             with self._cores:
                 if time.monotonic() < self._clock.cutoff:
-                    nvrtc.build([kernel], target)
+                    nvrtc.load(kernel, target)
 
         with ThreadPoolExecutor(core_count()) as pool:
             list(pool.map(build, dict.fromkeys(kernels)))

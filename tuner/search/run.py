@@ -144,15 +144,7 @@ class Run:
                 continue
             with ExitStack() as held:
                 held.callback(lease.release)
-                # Another process may have finished the key since this one last looked.
-                if (
-                    spaces is None
-                    and (now := self._client.key_info(task.entry)[0])
-                    and self._kept.is_done(now)
-                ):
-                    continue
-                space = next(s for s in self._client.open(task.entry) if s.info.key == info.key)
-                if self._kept.is_done(space.info):
+                if not (space := self._space_if_unfinished(task, info)):
                     continue
                 if following and is_short:
                     self._client.compile_ahead(following.entry, LOOKAHEAD)
@@ -164,6 +156,15 @@ class Run:
         if is_complete and not was_tuned_here:
             self._listener.passed_over(task.info.gpu, task.entry, "tuned already")
         return is_complete
+
+    def _space_if_unfinished(self, task: Task, info: KeyInfo) -> Space | None:
+        """Another process may have finished the key before this one took its lease."""
+        # The key of a lone call is found without building its tensors.
+        now = self._client.key_info(task.entry)[0] if task.is_only_call else None
+        if now and self._kept.is_done(now):
+            return None
+        space = next(each for each in self._client.open(task.entry) if each.info.key == info.key)
+        return space if now or not self._kept.is_done(space.info) else None
 
     def _search(
         self, entry: Entry, space: Space, lease: Lease, seconds: float, is_short: bool
