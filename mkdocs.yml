@@ -34,6 +34,7 @@ nav:
       - guide/judging.md
       - Your own CUDA: guide/cuda.md
       - guide/tuning.md
+      - guide/tunables.md
       - guide/moving.md
       - guide/database.md
       - guide/patching.md
