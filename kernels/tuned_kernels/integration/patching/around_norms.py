@@ -215,7 +215,7 @@ class Recogniser:
                 norms.confirm_sum(child, swap.norm, self._probe)
                 kinds.append(ADD_NORM)
                 continue
-            is_linear = any(kind == LINEAR for kind, _ in tails)
+            is_linear = role and all(kind == LINEAR for kind, _ in tails)
             kinds.append(LINEAR_ACT if is_linear else NORM_ACT if role else RESIDUAL)
             for tail in tails:
                 self._confirm(kinds[-1], tail, role and role.activation, child)
