@@ -138,7 +138,8 @@ def _by_kernels(
     """A choice that is out of range stands for an expert on another rank, and adds nothing."""
     with compat.DisableAutocast():
         own = chosen.clamp(0, len(up) - 1)
-        return _Experts.apply(gate, own, x, shares * (own == chosen), up, down)
+        shares = shares * (own == chosen)
+        return _Experts.apply(gate, own, x, shares, up, down)  # type: ignore[no-untyped-call]
 
 
 def _scaled(rows: Tensor, shares: Tensor) -> Tensor:

@@ -34,7 +34,7 @@ from tuned_kernels.rows.backward import HALVES, activation_backward
 from tuned_kernels.runtime.public import never_compiled
 
 LINEAR, LINEAR_ACT = "linear", "linear_act"
-ACTIVATIONS = {"relu": elementwise.relu, "gelu": elementwise.gelu, "silu": elementwise.silu}
+ACTIVATIONS = {name: getattr(elementwise, name) for name in ("relu", "gelu", "silu")}
 # A norm's least input, over the least that a layer's input or result must hold in the half type.
 _LESS_THAN_A_NORM = 16
 _Operands = tuple[Tensor, Tensor, Tensor | None, torch.dtype]
