@@ -129,7 +129,7 @@ class Timer:
             return Measurement("error", detail=first_line(error))
         if runner.first_us > 2 * too_slow_us:
             return Measurement("pruned", runner.first_us)
-        return Measurement("timed", *self.times_us([runner], *_TRIAL))
+        return Measurement("timed", self.times_us([runner], *_TRIAL)[0])
 
     def race(self, entry: Entry, finalists: Sequence[ForcedConfig]) -> Final:
         return Final(self.times_us(list(map(self._forced, finalists)), *_RACE), None, None)

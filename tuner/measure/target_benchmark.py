@@ -43,7 +43,7 @@ def calls_of(target: str, workload: Path | None, ops: Sequence[str], device: tor
 def run(calls: Calls, device: torch.device, *, with_compile: bool) -> Record:
     """Prints the table, and returns the same figures."""
     console = terminal.console()
-    results = benchmark.heading(device) | {"wrong": [], "rows": []}
+    results: Record = benchmark.heading(device) | {"wrong": [], "rows": []}
     if device.type == "cpu":
         console.print("These are the CPU's times, which say nothing of a GPU's.")
     for entry, subject in calls:

@@ -12,6 +12,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from conformance.bounds import Verify, as_outputs
 from conformance.comparison import first_line, widened
@@ -96,7 +97,7 @@ def _passes(verify: Verify, got: Sequence[Tensor]) -> bool:
 
 
 def _as_tensors(result: object) -> list[Tensor]:
-    return [x if isinstance(x, Tensor) else torch.from_dlpack(x) for x in as_outputs(result)]
+    return [x if isinstance(x, Tensor) else from_dlpack(x) for x in as_outputs(result)]
 
 
 def _candidates(
