@@ -44,5 +44,7 @@ def convolution_length(length: int, *, is_halved: bool = False, is_close: bool =
     A close length is chosen from more candidates, each of which needs its own kernels.
     """
     least = length + length // 2 if is_halved else 2 * length - 2
-    odds = range(1, 10 if is_close else 8, 2)
+    odds = [1, 3, 5, 7]
+    if is_close:
+        odds += [9, 25] if least > 4096 else [9]  # In a shorter row, 25 would add a pass.
     return min(odd * power_of_two(ceil_div(least, odd)) for odd in odds)

@@ -69,6 +69,11 @@ class FourierProblem(Problem):
         """The number of transforms along the longest dimension."""
         return self.points // max(self.lengths.values())
 
+    @property
+    def is_large(self) -> bool:
+        """Whether its arithmetic is worth a further launch, or kernels that few lengths share."""
+        return self.points >= 1 << 19 or max(self.lengths.values()) > 2048
+
     @cached_property
     def largest_prime(self) -> int:
         return max(map(largest_prime, self.lengths.values()))

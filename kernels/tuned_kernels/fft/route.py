@@ -19,8 +19,6 @@ from tuned_kernels.runtime.operands import TensorInfo
 SECTOR = 32
 # One block takes longer over a longer row than a few launches do, in which many blocks share it.
 _LONGEST_OF_FEW = 8192
-# With fewer points, a further launch or kernel costs more than the arithmetic that it saves.
-_MANY_POINTS = 1 << 19
 
 
 def _as_pairs(real: TensorInfo, dim: int) -> TensorInfo | None:
@@ -44,7 +42,6 @@ class Route:
     def __init__(self, problem: FourierProblem, tile_bytes: int, prime: int) -> None:
         self.steps: list[Step] = []
         self._problem, self._prime = problem, prime
-        self._is_large = problem.points >= _MANY_POINTS
         self._room = problem.card.shared_bytes * 15 // 16  # The rest is for padding.
         self._longest_factor = min(tile_bytes, self._room) // SECTOR
         self._buffers: dict[str, int] = {}
@@ -89,13 +86,13 @@ class Route:
             self._add_complex(step)
         elif is_smooth and self._fits(step):
             self.steps.append(replace(step, sink=replace(sink, traits=Trait.HALVED)))
-        elif self._is_large and length % 2 == 0 and (pairs := _as_pairs(source.tensor, dim)):
-            self._add_in_pairs(step, pairs)
+        elif self._problem.is_large and (paired := self._in_pairs(step)):
+            self._add_complex(paired)
         elif is_smooth:
             self._add_split(step)
         else:
             shares_filter = list(self._problem.lengths.values()).count(length) > 1
-            self._add_convolution(step, is_halved=self._is_large or not shares_filter)
+            self._add_convolution(step, is_halved=self._problem.is_large or not shares_filter)
 
     def _add_complex(self, step: Step) -> None:
         if factors.largest_prime(step.whole) <= self._prime:
@@ -103,17 +100,21 @@ class Route:
         else:
             self._add_convolution(step, is_halved=False)
 
-    def _add_in_pairs(self, step: Step, pairs: TensorInfo) -> None:
-        """The last step has a row for each frequency, and so transforms nothing."""
-        dim, half = step.dim, step.whole // 2
-        spectra = End(self._buffer("pairs", resized(step.sink.tensor, dim, half)))
-        self._add_complex(Step(End(pairs, scale=0.5), spectra, dim, half, half, period=half))
-        source = replace(spectra, traits=Trait.UNFOLDED)
-        self.steps.append(Step(source, step.sink, dim, half + 1, 1, period=half))
+    def _in_pairs(self, step: Step) -> Step | None:
+        """A real signal's transform as one of half its length, if a single step can take that."""
+        half, pairs = step.whole // 2, _as_pairs(step.source.tensor, step.dim)
+        if step.whole % 2 or not pairs:
+            return None
+        sink = replace(step.sink, traits=Trait.UNFOLDED)
+        paired = Step(End(pairs, scale=0.5), sink, step.dim, half, half, period=half)
+        whole = half
+        if factors.largest_prime(half) > self._prime:
+            whole = factors.convolution_length(half, is_close=self._problem.is_large)
+        return paired if self._fits(replace(paired, whole=whole, length=whole)) else None
 
     def _add_convolution(self, step: Step, *, is_halved: bool) -> None:
-        chirp = step.whole
-        whole = factors.convolution_length(chirp, is_halved=is_halved, is_close=self._is_large)
+        chirp, is_close = step.whole, self._problem.is_large
+        whole = factors.convolution_length(chirp, is_halved=is_halved, is_close=is_close)
         vector = replace(step.sink.tensor, shape=(whole,), strides=(1,))
         filter = self._buffer("filter", vector)
         ones = End(resized(filter, 0, chirp), Trait.READS_ONES | Trait.MIRRORED | Trait.CHIRPED)
@@ -127,7 +128,7 @@ class Route:
         halved = Trait.HALVED if is_halved else Trait.NONE
         chirped = step.source.traits | Trait.CHIRPED | halved
         source = replace(step.source.times(1 / headroom), traits=chirped)
-        sink = replace(step.sink, traits=Trait.DECHIRPED | halved)
+        sink = replace(step.sink, traits=step.sink.traits | Trait.DECHIRPED | halved)
         step = Step(source, sink, step.dim, whole, whole, 1, step.period, chirp, filter.slot)
         self._add_split(step, returns=True)
 

@@ -113,9 +113,17 @@ __global__ void __launch_bounds__(MOST_THREADS, 1)
   seat = Seat::number(threadIdx.x, traits & WRITES_ACROSS, schedule.rows, lanes);
   row = step.row(schedule.rows, seat);
   held = dynamic_shared<Value>() + seat.row * schedule.pitch;
+  const auto result = [&](u32 k) {
+    return held[traits & RETURNS ? schedule.natural_place(k) : schedule.frequency_place(k)];
+  };
+  const u32 count = traits & UNFOLDED ? step.period / 2 + 1 : length;
 #pragma unroll 1
-  for (u32 k = seat.lane; row.exists && k < length; k += lanes) {
-    const u32 place = traits & RETURNS ? schedule.natural_place(k) : schedule.frequency_place(k);
-    step.write(traits, row, k, held[place]);
+  for (u32 k = seat.lane; row.exists && k < count; k += lanes) {
+    if (traits & UNFOLDED) {
+      const auto finished = [&](u32 j) { return step.dechirped(traits, j, result(j)); };
+      step.write_unfolded(traits, row, k, finished(k), finished(k ? step.period - k : 0));
+    } else {
+      step.write(traits, row, k, result(k));
+    }
   }
 }

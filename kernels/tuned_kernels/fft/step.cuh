@@ -19,12 +19,12 @@ enum Trait : u32 {
   MIRRORED = 1 << 4,
   HERMITIAN = 1 << 5,
   FOLDED = 1 << 6,
-  UNFOLDED = 1 << 7,
-  CHIRPED = 1 << 8,
-  TWIDDLED = 1 << 9,
-  RETURNS = 1 << 10,
-  HALVED = 1 << 11,
-  DECHIRPED = 1 << 12,
+  CHIRPED = 1 << 7,
+  TWIDDLED = 1 << 8,
+  RETURNS = 1 << 9,
+  HALVED = 1 << 10,
+  DECHIRPED = 1 << 11,
+  UNFOLDED = 1 << 12,
   CROPPED = 1 << 13,
   WRITES_REAL = 1 << 14,
   WRITES_ACROSS = 1 << 15,
@@ -110,7 +110,6 @@ struct Step {
       if (index == 0 || 2 * index == period) value.im = 0;
     }
     if (traits & FOLDED) value = folded(traits, row, index, value);
-    if (traits & UNFOLDED) value = unfolded(traits, row, index, value);
     if (!(traits & (CHIRPED | TWIDDLED))) return value;
     const Offset chirp_index = traits & READS_ONES ? stored_index(traits, index) : index;
     return value * root<Real>(traits & CHIRPED ? chirp_phase(traits, chirp_index)
@@ -129,12 +128,6 @@ struct Step {
     return is_past_end ? Value{} : Value{even.re - odd.im, even.im + odd.re};
   }
 
-  INLINE Value unfolded(u32 traits, const Row& row, Offset index, Value value) const {
-    Value other = stored(traits, row, index ? period - index : 0);
-    other = source.scaled({other.re, -other.im});
-    return value + other + times_minus_i((value - other) * root<Real>(fold.times<Real>(index)));
-  }
-
   // Conjugating makes the forward transform that follows an inverse one.
   INLINE Value filtered(const Row& row, u32 k, Value value) const {
     return Value{value.re, -value.im} * filter[source_index(row, k)];
@@ -143,8 +136,24 @@ struct Step {
   INLINE void write(u32 traits, const Row& row, u32 k, Value value) const {
     const Offset index = row.sink_origin + k * sink.gap;
     if (traits & CROPPED && index >= sink.count) return;
-    if (traits & DECHIRPED)
-      value = Value{value.re, -value.im} * root<Real>(chirp_phase(traits, index));
+    store(traits, row, index, dechirped(traits, index, value));
+  }
+
+  // Writes frequencies k and period - k of a real signal, given those of its values in pairs.
+  INLINE void write_unfolded(u32 traits, const Row& row, u32 k, Value value, Value other) const {
+    other.im = -other.im;
+    const Value even = value + other;
+    const Value odd = times_minus_i((value - other) * root<Real>(fold.times<Real>(k)));
+    store(traits, row, k, even + odd);
+    if (2 * k < period) store(traits, row, period - k, {even.re - odd.re, odd.im - even.im});
+  }
+
+  INLINE Value dechirped(u32 traits, Offset index, Value value) const {
+    if (!(traits & DECHIRPED)) return value;
+    return Value{value.re, -value.im} * root<Real>(chirp_phase(traits, index));
+  }
+
+  INLINE void store(u32 traits, const Row& row, Offset index, Value value) const {
     value = sink.scaled(value);
     const Offset at = row.sink_start + index * sink.stride;
     if (traits & WRITES_REAL) {
@@ -159,7 +168,6 @@ struct Step {
   }
 
   INLINE Offset stored_index(u32 traits, Offset index) const {
-    if (traits & UNFOLDED) return index == period ? 0 : index;
     const bool is_late = traits & READS_ONES ? index >= source.count : 2 * index > period;
     return traits & MIRRORED && is_late && index < period ? period - index : index;
   }

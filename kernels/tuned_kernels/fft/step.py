@@ -28,12 +28,12 @@ class Trait(IntFlag):
     MIRRORED = auto()  # The second half of the period is the first, backwards,
     HERMITIAN = auto()  # and conjugated.
     FOLDED = auto()  # Value j is joined with value period - j, to give real results in pairs.
-    UNFOLDED = auto()  # The reverse: the spectrum of pairs gives twice that of the real signal.
     CHIRPED = auto()  # Value j is multiplied by exp(-iπj²/n).
     TWIDDLED = auto()  # Values are turned, to join the transforms of earlier steps.
     RETURNS = auto()  # The spectrum is conjugated, multiplied by the filter and transformed again.
     HALVED = auto()  # The signal is real, and only the first half of its spectrum is wanted.
     DECHIRPED = auto()  # Results are conjugated and chirped.
+    UNFOLDED = auto()  # The spectrum of real values in pairs gives twice that of the values.
     CROPPED = auto()  # Results past the sink's end are dropped.
     WRITES_REAL = auto()
     WRITES_ACROSS = auto()

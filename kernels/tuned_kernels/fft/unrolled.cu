@@ -44,7 +44,8 @@ INLINE void passes(const Step& step) {
   constexpr u32 STRIDE = Length::stride(PASS), BUTTERFLIES = Length::LENGTH / RADIX;
   constexpr bool IS_LOWEST = PASS == Length::COUNT - 1, READS = PASS == 0 && !BACK;
   constexpr bool TURNS = IS_LOWEST && TRAITS & RETURNS;
-  constexpr bool WRITES = TRAITS & RETURNS ? PASS == 0 && (BACK || TURNS) : IS_LOWEST;
+  constexpr bool IS_LAST = TRAITS & RETURNS ? PASS == 0 && (BACK || TURNS) : IS_LOWEST;
+  constexpr bool WRITES = IS_LAST && !(TRAITS & UNFOLDED);
   constexpr bool STARTS_CONVOLUTION = TRAITS & CHIRPED && !(TRAITS & READS_ONES);
 
   // A real signal's frequencies whose lowest digit is past KEPT are conjugates of the others.
@@ -95,8 +96,10 @@ INLINE void passes(const Step& step) {
 #pragma unroll
     for (u32 k = 0; k < RADIX; ++k) {
       const u32 frequency = butterfly + k * BUTTERFLIES;
-      if constexpr (!WRITES) {
+      if constexpr (!IS_LAST) {
         if (PASS || k < KEPT) held[k * STRIDE] = x[k];
+      } else if constexpr (!WRITES) {
+        if (is_written(k)) held[k * STRIDE] = step.dechirped(TRAITS, frequency, x[k]);
       } else if (PRUNES && PASS && 2 * k >= RADIX - 1 && 2 * frequency > Length::LENGTH) {
         const Complex<Real> conjugate = {x[k].re, -x[k].im};
         if (2 * butterfly % FIRST) step.write(TRAITS, row, Length::LENGTH - frequency, conjugate);
@@ -105,10 +108,29 @@ INLINE void passes(const Step& step) {
       }
     }
   }
-  if constexpr (!WRITES) {
+  if constexpr (!IS_LAST) {
     constexpr bool GOES_BACK = BACK || TURNS;
     __syncthreads();
     passes<Length, TRAITS, ROWS, THREADS, PITCH, GOES_BACK ? PASS - 1 : PASS + 1, GOES_BACK>(step);
+  }
+}
+
+// Writes a real signal's spectrum, from that of its values in pairs, which the passes have left.
+template <typename Length, u32 TRAITS, u32 ROWS, u32 THREADS, u32 PITCH, typename Step>
+INLINE void unfold(const Step& step) {
+  const Seat seat = Seat::number(threadIdx.x, TRAITS & WRITES_ACROSS, ROWS, THREADS / ROWS);
+  const auto row = step.row(ROWS, seat);
+  const auto* const held = dynamic_shared<typename Step::Value>() + seat.row * PITCH;
+  const auto result = [&](u32 k) {
+    constexpr u32 PART = Length::LENGTH / Length::radix(0), STRIDE = Length::stride(0);
+    if constexpr (TRAITS & RETURNS) return held[k / PART * STRIDE + k % PART];
+    return held[Length::template place<Length::COUNT - 1>(k)];
+  };
+  __syncthreads();
+  if (!row.exists) return;
+#pragma unroll 2
+  for (u32 k = seat.lane; 2 * k <= step.period; k += THREADS / ROWS) {
+    step.write_unfolded(TRAITS, row, k, result(k), result(k ? step.period - k : 0));
   }
 }
 
@@ -116,4 +138,5 @@ template <typename Length, u32 TRAITS, u32 ROWS, u32 THREADS, u32 PITCH, int RES
           typename Step>
 __global__ void __launch_bounds__(THREADS, RESIDENT) fft_unrolled(const Step step) {
   passes<Length, TRAITS, ROWS, THREADS, PITCH, 0, false>(step);
+  if constexpr (TRAITS & UNFOLDED) unfold<Length, TRAITS, ROWS, THREADS, PITCH>(step);
 }

@@ -27,8 +27,15 @@ _MOST_DIGITS, _MOST_THREADS = 12, 512  # As in `staged.cu`.
 _LINE = 128  # The bytes of a cache line, and of one word from each bank of shared memory.
 _USUAL_TILE_KIB = 64
 _SHORTEST_UNROLLED = 64
-# Between so many points, cuFFT is often the faster.
-_FEWEST_BY_VENDOR, _MOST_BY_VENDOR = 1 << 12, 1 << 22
+
+
+def _filling_warps(rows: int, lanes: int) -> int:
+    """The nearest count of rows whose lanes leave few of their warps' threads idle."""
+    for each in (rows, rows - 1, rows + 1):
+        threads = each * lanes
+        if 0 < threads <= _MOST_THREADS and 16 * (-threads % WARP) <= threads + WARP:
+            return each
+    return rows
 
 
 @dataclass(frozen=True)
@@ -46,7 +53,9 @@ class _Tile:
         size, part = step.dtype.itemsize, step.length // radices[0]
         padded, banks = radices[0] * (part | 1), _LINE // size
         rows = ceil_div(config["threads"], lanes)
-        if step.is_across:
+        if not step.is_across:
+            rows = _filling_warps(rows, lanes)
+        else:
             fitting = max((config["tile_kib"] << 10) // step.length, SECTOR) // size
             rows = power_of_two_within(max(rows, min(fitting, banks)))
         rows = min(rows, power_of_two(step.count), max(room // ((padded + 2 * banks) * size), 1))
@@ -70,9 +79,7 @@ class _Tile:
 
 def _is_slight(problem: FourierProblem) -> bool:
     """Such a call takes microseconds under any kernel, and is not worth one for its own length."""
-    if max(problem.lengths.values()) > 2048:  # Smooth lengths are scarce there.
-        return False
-    return problem.points < (1 << 13 if problem.rows < 32 else 1 << 11)
+    return not problem.is_large and problem.points < (1 << 13 if problem.rows < 32 else 1 << 11)
 
 
 class _InSteps(Variant[FourierProblem]):
@@ -127,15 +134,26 @@ class Unrolled(_InSteps):
         return any(step.is_across for step in usual.steps)
 
     def default(self, problem: FourierProblem) -> Config:
-        """The widest butterflies pay where they save a pass over a power of two."""
-        is_wide = problem.is_binary and problem.is_single
-        is_wide &= max(problem.lengths.values()) >= 8192 and problem.points >= 1 << 22
-        return {
-            "radix": 32 if is_wide else 16,
+        """The code of the largest butterflies takes longer to fetch than a small call to run."""
+        is_bulky = problem.largest_prime > 23 and problem.half != "sink"
+        convolves = _is_slight(problem) or (is_bulky and problem.points < 1 << 20)
+        config = {
+            "radix": 16,
             "threads": 128,
             "tile_kib": _USUAL_TILE_KIB,
-            "convolves": _is_slight(problem) and self._has_choice(problem),
+            "convolves": convolves and self._has_choice(problem),
         }
+        return {**config, "radix": 32} if self._gains_by_width(problem, config) else config
+
+    def _gains_by_width(self, problem: FourierProblem, config: Config) -> bool:
+        """Wide butterflies pay where they save a pass, but a short row cannot afford the widest."""
+        if not problem.is_single or not problem.is_large or len(problem.lengths) > 1:
+            return False
+        *_, step = self._route(problem, config).steps
+        if step.is_across:
+            return problem.is_binary and step.whole >= 8192 and problem.points >= 1 << 22
+        narrow, wide = (factors.split(step.length, most) for most in (16, 32))
+        return len(wide) < len(narrow) and (wide[0] <= 25 or step.length > 4096)
 
     def _has_choice(self, problem: FourierProblem) -> bool:
         """Whether some length may be either transformed as it is or convolved."""
@@ -215,10 +233,23 @@ class ByCufft(Vendor[FourierProblem]):
         return keeps_range and is_small and not is_paired
 
     def suits(self, problem: FourierProblem) -> bool:
-        """`staged` is never the faster, and `unrolled` needs two launches for a convolution."""
-        if problem.points < _FEWEST_BY_VENDOR:
-            return not problem.is_binary or max(problem.lengths.values()) < _SHORTEST_UNROLLED
-        return problem.points < _MOST_BY_VENDOR or problem.largest_prime > SMALL_PRIME
+        """Ours is known to be as fast on Hopper, in single precision, with a kernel of its own.
+
+        The exceptions are large batches of the lengths that cuFFT has special kernels for.
+        """
+        longest, is_real = max(problem.lengths.values()), problem.half == "sink"
+        if not problem.is_single or problem.card.capability != (9, 0):
+            return True
+        if _is_slight(problem):
+            return not problem.is_binary or longest < _SHORTEST_UNROLLED
+        if problem.largest_prime > LARGE_PRIME:
+            return True
+        if problem.points < 1 << 22:
+            return False
+        if problem.is_binary:
+            is_usual = _SHORTEST_UNROLLED <= longest <= 16384
+            return not is_usual or (is_real and len(problem.lengths) == 1)
+        return not is_real and math.log10(longest).is_integer()
 
     def delegate(self, problem: FourierProblem) -> Delegate:
         by_torch, output = problem.by_torch, problem.output

@@ -159,7 +159,8 @@ class Relay(Variant[LinalgProblem]):
         A second block slows the one that a chain waits for, so it is for many chains.
         """
         count = problem.task.count
-        columns = 8 if 0 < problem.sides <= max(8 * _TILE // count, 8) else _TILE
+        most = max(_TILE**2 // ceil_div(problem.side, _TILE), 2 * _TILE) // count
+        columns = 8 if 0 < problem.sides <= max(most, 8) else _TILE
         is_busy = 4 * count * ceil_div(problem.sides, columns) >= problem.multiprocessors
         return {"blocks": 2 if is_busy else 1, "columns": columns}
 

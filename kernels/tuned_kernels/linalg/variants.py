@@ -10,10 +10,10 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from tuned_kernels.linalg import diagonal
-from tuned_kernels.linalg.problem import LinalgProblem, Piece, Role, Stages, Task
+from tuned_kernels.linalg.problem import MEETING, LinalgProblem, Piece, Role, Stages, Task
 from tuned_kernels.linalg.relays import Relay
 from tuned_kernels.runtime.arguments import Argument, compound, pointer, u32, u64
-from tuned_kernels.runtime.layout import ceil_div, power_of_two, round_up
+from tuned_kernels.runtime.layout import ceil_div, power_of_two, power_of_two_within, round_up
 from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Delegate, Variant
 from tuned_kernels.runtime.vendor import Vendor, with_strides
@@ -180,6 +180,12 @@ def _threads_for(problem: LinalgProblem, most: int, shared_bytes: int = 0) -> in
     return max(power_of_two(wanted), WARP)
 
 
+def _meetings(problem: LinalgProblem) -> int:
+    """Those of a round of Jacobi's iteration, each of which is the work of one block."""
+    is_iterated = problem.kernel in ("eigh", "svd")
+    return ceil_div(problem.matrix.columns, MEETING) if is_iterated else 0
+
+
 class Shared(_Crewed):
     name = "shared"
     space = {"threads": (32, 64, 128, 256, 512)}
@@ -189,6 +195,8 @@ class Shared(_Crewed):
 
     def suits(self, problem: LinalgProblem) -> bool:
         """Reflectors and rotations are work enough for a crew, if multiprocessors are to spare."""
+        if _meetings(problem) > 1:
+            return False
         is_heavy = problem.kernel in ("qr", "eigh", "svd") and problem.task.elements >= 64 * 64
         return not is_heavy or 2 * problem.task.count > problem.multiprocessors
 
@@ -211,6 +219,10 @@ class Blocked(_Crewed):
     space: ClassVar[Mapping[str, tuple[int, ...]]] = {"threads": (32, 64, 128, 256, 512)}
 
     def default(self, problem: LinalgProblem) -> Config:
+        """All the meetings of a round should run at once."""
+        if (meetings := _meetings(problem)) > 1:
+            each = problem.multiprocessors * _RESIDENT_THREADS // (problem.task.count * meetings)
+            return {"threads": power_of_two_within(min(max(each, 64), 512))}
         return {"threads": _threads_for(problem, 256)}
 
     def scratch(self, problem: LinalgProblem, config: Config) -> list[int]:
@@ -297,6 +309,11 @@ class ByVendor(Vendor[LinalgProblem]):
         side, count = problem.side, problem.task.count
         if problem.kernel in ("cholesky", "triangular"):
             return side > 64 or count <= 2
+        if problem.kernel in ("eigh", "svd"):
+            # It is as fast in either precision, and has a slower way for small matrices.
+            is_single = problem.dtype.to_real() is torch.float32
+            share = 22 * 1.5 ** (is_single + (problem.kernel == "svd"))
+            return side > 320 or count <= (side / share if side > 128 else 2)
         return side > 256 or count <= max(side // 64, 1)
 
     def delegate(self, problem: LinalgProblem) -> Delegate:

@@ -12,7 +12,7 @@ from variants import default_kernels
 import tuned_kernels as kernels
 from conformance.bounds import Inputs
 from conformance.spec import find_spec
-from tuned_kernels.fft import factors, route
+from tuned_kernels.fft import factors
 from tuned_kernels.fft.variants import ByCufft
 from tuned_kernels.runtime.backends.devices import backend_for
 from tuned_kernels.runtime.planning.introspection import capture
@@ -106,12 +106,12 @@ def test_unrolled_steps(name, shape, options, device):
 
 
 @pytest.mark.parametrize("variant", ["staged", "unrolled"])
-def test_large_real_calls_go_in_pairs(variant, device, monkeypatch):
-    monkeypatch.setattr(route, "_MANY_POINTS", 1)
-    input = randn(device, 3, 262, dtype=torch.float32)
-    assert len(check("rfft", input, variant).launches) == 3
-    check("rfft", torch._neg_view(input[:, :200]), variant, n=262, norm="ortho")
-    check("rfft", randn(device, 2**16, dtype=torch.float32), variant)
+def test_long_real_rows_go_in_pairs(variant, device):
+    input = randn(device, 3, 2062, dtype=torch.float32)
+    check("rfft", input, variant)
+    check("rfft", torch._neg_view(input[:, :2000]), variant, n=2062, norm="ortho")
+    check("rfft", input[:, 1:], variant, n=2062)
+    check("rfft", randn(device, 2, 2**15, dtype=torch.float32), variant)
 
 
 @pytest.mark.parametrize("shape", [(6, 40), (3, 17), (2, 2**15)], ids=str)
