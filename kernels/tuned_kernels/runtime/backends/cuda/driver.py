@@ -20,7 +20,7 @@ from tuned_kernels.runtime.errors import SetupError
 _CAPTURE_MODE_RELAXED = 2
 _HOST_ALLOC_PORTABLE_AND_MAPPED = 3
 _COOPERATIVE, _CLUSTER_DIMENSION, _PROGRAMMATIC_SERIALIZATION = 2, 4, 6  # Attributes of a launch.
-_TENSOR_MAP_BYTES, _SWIZZLE_128, _FETCH_256_BYTES = 128, 3, 3
+_TENSOR_MAP_BYTES, _SWIZZLE_128, _FETCH_128_BYTES, _FETCH_256_BYTES = 128, 3, 2, 3
 _ELEMENT_TYPES = {1: 0, 2: 1, 4: 11}  # Of a tensor map, by size: plain bits, or floats as TF32.
 _STATIC_SHARED_BYTES, _MAX_DYNAMIC_SHARED_BYTES = 1, 8  # Attributes of a function.
 # An invalid image, none for this GPU, no compiler for PTX, too new a PTX, and that compiler off.
@@ -136,6 +136,8 @@ class Context:
         """A `CUtensorMap` of rank 3. Strides are in bytes, and floats are rounded to TF32."""
         memory = ctypes.create_string_buffer(_TENSOR_MAP_BYTES + 64)
         aligned = -(-ctypes.addressof(memory) // 64) * 64
+        # A box's line that straddles two of L2's would make the wider fetch bring up to four.
+        fetch = _FETCH_128_BYTES if strides[0] % 128 else _FETCH_256_BYTES
         arguments = (
             *(c_void_p(aligned), _ELEMENT_TYPES[itemsize], 3, c_void_p(address)),
             *(
@@ -144,7 +146,7 @@ class Context:
                 (c_uint32 * 3)(*box),
                 (c_uint32 * 3)(1, 1, 1),
             ),
-            *(0, _SWIZZLE_128, _FETCH_256_BYTES, 0),
+            *(0, _SWIZZLE_128, fetch, 0),
         )
         if library().cuTensorMapEncodeTiled(*arguments):
             with self._setting_up():  # A thread that has not yet used CUDA has no context.
