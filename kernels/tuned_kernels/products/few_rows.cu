@@ -50,6 +50,14 @@ INLINE Share read_share(const Source& source, Spot<u32> row, u32 first, u32 end)
   }
 }
 
+// The same share as with a RUN of 8, from a row of any alignment. It reads 8 elements further each
+// way.
+template <typename Source>
+INLINE Share read_shifted_share(const Source& source, Spot<u32> row, u32 first) {
+  return bit_cast<Share>(
+      load_shifted_pack<8>(source.elements.data + (row.offset + first + lane_id() % 4 * 8)));
+}
+
 // A warp's turn is UNROLL steps, whose loads are all in flight at once.
 template <int ROWS, int COLUMNS, int UNROLL, int RUN, typename Sizes, typename A, typename B,
           typename Ring, typename Sink>
@@ -64,21 +72,31 @@ __global__ void __launch_bounds__(512, 1)
       [&](int j) { return b.row(tile.job.batch, min(tile.column + 8 * j + own, sizes.n - 1)); });
 
   Array<float, 4> totals[ROWS / 8][COLUMNS / 16] = {};
-#pragma unroll 1
-  for (u32 k = tile.begin + warp_id() * UNROLL * STEP; k < tile.end; k += warps * UNROLL * STEP) {
+  const auto add_turn = [&](auto read_b, auto read_a) {
     const auto of_b = unrolled<COLUMNS / 8>([&](int j) {
-      return unrolled<UNROLL>(
-          [&](int u) { return read_share<RUN, true>(b, columns[j], k + u * STEP, tile.end); });
+      return unrolled<UNROLL>([&](int u) { return read_b(columns[j], u * STEP); });
     });
-    const auto of_a = unrolled<ROWS / 8>([&](int i) {
-      return unrolled<UNROLL>(
-          [&](int u) { return read_share<RUN, false>(a, rows[i], k + u * STEP, tile.end); });
-    });
+    const auto of_a = unrolled<ROWS / 8>(
+        [&](int i) { return unrolled<UNROLL>([&](int u) { return read_a(rows[i], u * STEP); }); });
 #pragma unroll
     for (int n = 0; n < ROWS / 8 * (COLUMNS / 16) * UNROLL; ++n) {
       const int j = n % (COLUMNS / 16), i = n / (COLUMNS / 16) % (ROWS / 8);
       const int u = n / (COLUMNS / 16) / (ROWS / 8);
       add_step<typename A::Element>(totals[i][j], of_b[2 * j][u], of_b[2 * j + 1][u], of_a[i][u]);
+    }
+  };
+#pragma unroll 1
+  for (u32 k = tile.begin + warp_id() * UNROLL * STEP; k < tile.end; k += warps * UNROLL * STEP) {
+    // L1 takes as long over a narrow load as over a wide one, so those are left to a row's ends.
+    if (RUN <= 2 && k >= 8 && k + UNROLL * STEP + 8 <= tile.end) {
+      add_turn([&](Spot<u32> row, u32 step) { return read_shifted_share(b, row, k + step); },
+               [&](Spot<u32> row, u32 step) { return read_shifted_share(a, row, k + step); });
+    } else {
+      add_turn([&](Spot<u32> row,
+                   u32 step) { return read_share<RUN, true>(b, row, k + step, tile.end); },
+               [&](Spot<u32> row, u32 step) {
+                 return read_share<RUN, false>(a, row, k + step, tile.end);
+               });
     }
   }
 
