@@ -28,6 +28,7 @@ REASONS = {
         "qr_relay": 192,
     },
     "Its launch bounds give up registers to keep several blocks resident, which hides latency.": {
+        "convolve_bundles": 32,
         "fft_unrolled": 32,
         "product_by_mma": 128,
         "product_in_registers": 96,

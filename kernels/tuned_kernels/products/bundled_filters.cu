@@ -17,6 +17,7 @@ __global__ void __launch_bounds__(THREADS, BLOCKS)
                   Shape<u32, 3> blocks, Array<u32, TAPS> places, Array<u32, 2> steps) {
   using Element = typename Image::Element;
   constexpr int TERMS = TAPS * UNITS, STEPS = (TERMS + 1) / 2, UNIT_BYTES = 8 * sizeof(Element);
+  ready_merge(sink);
   const auto block = blocks.unravel(blockIdx.x);
   const u32 first_filter = block[1] * WARPS * WIDTH, bundle = first_filter + warp_id() * WIDTH;
   const u32 first_of_block = groups.first_channel(first_filter) / 8 * 8;

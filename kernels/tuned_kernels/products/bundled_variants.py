@@ -41,6 +41,7 @@ class _Bundled(Variant[P]):
 
     name = "bundled"
     space = {"width": (8, 16), "pixels": (32, 64, 128, 256), "per_core": (1, 2, 4, 8)}
+    least_per_core, least_pixels = 2, 32
 
     @abstractmethod
     def filtering(self, problem: P) -> Filtering: ...
@@ -79,15 +80,17 @@ class _Bundled(Variant[P]):
         )
 
     def default(self, problem: P) -> Config:
-        """The largest tiles that leave each multiprocessor several blocks, and work for them."""
+        """The largest tiles that leave each multiprocessor enough blocks, and room for two."""
         narrow, wide = (self.bundles(problem, {"width": n, "pixels": 32}) for n in (8, 16))
         is_wide = self.allows(problem, {"width": 16, "pixels": 32}) and self.gains(narrow, wide)
         width = 16 if is_wide else 8
 
         def suits(pixels: int) -> bool:
             bundles = self.bundles(problem, {"width": width, "pixels": pixels})
-            is_many = bundles.tile_count * math.prod(bundles.teams) >= 2 * problem.multiprocessors
-            return is_many and problem.card.resident_blocks(self.shared_bytes(bundles)) >= 4
+            blocks = bundles.tile_count * math.prod(bundles.teams)
+            is_many = blocks >= self.least_per_core * problem.multiprocessors
+            has_room = self.shared_bytes(bundles) <= 0.4 * problem.card.shared_bytes
+            return has_room and (is_many or pixels <= self.least_pixels)
 
         pixels = max(filter(suits, (64, 128, 256)), default=32)
         return {"width": width, "pixels": pixels, "per_core": 4}
@@ -187,6 +190,7 @@ class BundledImageGradient(_Convolving[ImageGradient]):
 class BundledFilterGradient(_Bundled[FilterGradient]):
     source = Path(__file__).with_name("bundled_filters.cu")
     other_sources = (DIRECT,)
+    least_per_core, least_pixels = 1, 64  # Each further block has totals to write and merge.
 
     def filtering(self, problem: FilterGradient) -> Filtering:
         (grad, image), walks = problem.operands, (Walk.forward(problem.x), Walk.forward(problem.y))

@@ -19,12 +19,19 @@ _THREADS = 128  # As in `depthwise_filters.cu`.
 _MOST_FILTER_BYTES, _MOST_LINE_BYTES = 256, 128  # A thread keeps both in registers.
 
 
-class ByCudnn(Vendor[ImageGradient]):
+class ImageGradientByCudnn(Vendor[ImageGradient]):
     def takes(self, problem: ImageGradient) -> bool:
         return problem.has_vendor
 
     def suits(self, problem: ImageGradient) -> bool:
-        return problem.weight.shape[1] > 1 or problem.groups == 1
+        """cuDNN transposes a channels-first gradient, which costs more than turning few filters."""
+        if problem.groups > 1:
+            return problem.weight.shape[1] > 1
+        x, y = problem.x, problem.y
+        is_reused = x.taps * y.taps > 1 and x.stride == y.stride == 1
+        is_fast = problem.suits_tensor_cores and problem.card.has_wgmma
+        is_modest = min(problem.weight.shape[:2]) >= 32 and problem.weight.numel <= 1 << 20
+        return not (is_reused and is_fast and is_modest and not problem.is_channels_last)
 
     def delegate(self, problem: ImageGradient) -> Delegate | None:
         return problem.vendor

@@ -14,8 +14,8 @@ from tuned_kernels.layout.formats import format_strides, looks_channels_last
 from tuned_kernels.products.axes import Axes, Loop
 from tuned_kernels.products.bundled_variants import BundledFilterGradient, BundledImageGradient
 from tuned_kernels.products.convolution_gradient_variants import (
-    ByCudnn,
     DepthwiseFilters,
+    ImageGradientByCudnn,
     Transposed,
 )
 from tuned_kernels.products.convolution_rules import (
@@ -180,7 +180,7 @@ _of_image = _OfImage(
     "conv2d_input",
     operands=("weight", "grad_output"),
     options=("input_size", *OPTIONS),
-    variants=(Flipped(), BundledImageGradient(), Turned(), ByCudnn(), Transposed()),
+    variants=(Flipped(), BundledImageGradient(), Turned(), ImageGradientByCudnn(), Transposed()),
 )
 _of_filters = _OfFilters(
     "conv2d_weight",

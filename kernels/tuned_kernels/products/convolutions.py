@@ -20,6 +20,7 @@ from tuned_kernels.products.convolution_rules import (
     sweeps_of,
 )
 from tuned_kernels.products.cublas import with_float_sums
+from tuned_kernels.products.cudnn_costs import ByCudnn
 from tuned_kernels.products.depthwise import Depthwise
 from tuned_kernels.products.filtering import Convolution, as_product
 from tuned_kernels.products.halo import WithHalo
@@ -48,7 +49,7 @@ class _Convolve(Op[Convolution]):
     optional = ("bias",)
 
     def __init__(self, rank: int) -> None:
-        variants = with_vendor(OWN_VARIANTS)
+        variants = with_vendor(OWN_VARIANTS, ByCudnn)
         super().__init__(
             f"conv{rank}d", operands=("input", "weight", "bias"), options=OPTIONS, variants=variants
         )

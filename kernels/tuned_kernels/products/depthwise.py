@@ -129,7 +129,9 @@ class _Strips:
         warps = ceil_div(math.prod(self.threads), WARP * schedulers)
         rounds = ceil_div(warps * WARP * _SCHEDULERS_PER_CORE, resident_threads(self.registers))
         start = 12 * problem.taps + 100
-        return max(warps * (turns * turn + start), rounds * (turns + 2) * max(800, 1.5 * turn))
+        working = warps * (turns * turn + start)
+        waiting = rounds * (turns + 2) * max(800, 1.5 * turn)
+        return max(working, waiting) + min(working, waiting) / 8
 
 
 class Depthwise(Variant[Convolution]):
@@ -137,7 +139,7 @@ class Depthwise(Variant[Convolution]):
 
     name = "depthwise"
     source = Path(__file__).with_name("depthwise.cu")
-    space = {"width": (1, 2, 4, 7, 8), "parts": (1, 2, 4, 8, 32), "staged": (False, True)}
+    space = {"width": (1, 2, 4, 7, 8), "parts": (1, 2, 4, 8, 16, 32), "staged": (False, True)}
 
     def takes(self, problem: Convolution) -> bool:
         is_small = problem.taps * problem.ring.value.itemsize <= _MOST_FILTER_BYTES
@@ -151,7 +153,7 @@ class Depthwise(Variant[Convolution]):
     def allows(self, problem: Convolution, config: Config) -> bool:
         strips = _Strips(problem, **config)
         fits = strips.span <= _MOST_SPAN and strips.registers <= _MOST_REGISTERS
-        is_used = strips.width <= problem.x.output and strips.parts <= problem.y.output
+        is_used = strips.width <= problem.x.output and strips.parts < 2 * problem.y.output
         return (
             is_used and (fits or strips.width == 1) and (not strips.staged or strips.can_be_staged)
         )

@@ -30,6 +30,7 @@ __global__ void __launch_bounds__(THREADS)
                     Geometry<Offset> geometry, u32 splits) {
   constexpr int TAPS = TAPS_X * TAPS_Y, LINE = (WIDTH - 1) * STRIDE + (TAPS_X - 1) * DILATION + 1;
   constexpr int WORKERS = THREADS / CHANNELS;
+  ready_merge(sink);
   const u32 split = blockIdx.x % splits;
   const Offset first = Offset(blockIdx.x / splits) * CHANNELS;
   const Offset channel = first + threadIdx.x % CHANNELS;

@@ -71,18 +71,24 @@ class Convolution(Product):
         is_large = self.result.numel > (1 << 14) * self.multiprocessors
         return self.groups == 1 and not (is_shared and is_large and self.group_filters <= 64)
 
+    @property
+    def is_transposed_by_cudnn(self) -> bool:
+        """Its kernels for tensor cores want channels last, and ours read the image as it lies."""
+        is_first = self.image.strides[3] == 1 and self.image.strides[1] > 1
+        return is_first and self.suits_tensor_cores and self.card.has_wgmma
+
     def beats_vendor(self, suits: Callable[[str], bool]) -> bool:
-        """cuDNN first turns a channels-first image, which `halo` reads as it lies."""
+        """Apart from what `cudnn_costs.py` decides."""
         if self.is_tiny or self.weight.shape[1] == 1:
             return True
         if suits("gathered") and self.image.strides[1] == 1:
             return min(self.weight.shape[:2]) >= 64
-        is_first = self.image.strides[3] == 1 and self.image.strides[1] > 1
-        # `halo` never splits the depth, so a stride must leave it enough tiles.
-        most_stride = 2 if self.result.numel >= 1 << 20 else 1
-        is_dense = self.y.input == 1 or max(self.x.stride, self.y.stride) <= most_stride
-        is_reused = self.taps > 1 and is_dense
-        return self.card.has_wgmma and self.suits_tensor_cores and is_first and is_reused
+        if not self.is_transposed_by_cudnn:
+            return False
+        if self.taps == 1:  # With aligned planes it is a plain product, which needs no transposes.
+            return self.image.dtype.itemsize == 2 and not suits("wgmma")
+        is_shallow = self.weight.shape[1] < 8 and suits("halo")
+        return is_shallow or self.x.stride == self.y.stride == 1
 
     def features(self) -> Features:
         features, filter = super().features(), filter_trait(self.x, self.y)

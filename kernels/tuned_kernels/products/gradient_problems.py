@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,6 +17,9 @@ from tuned_kernels.runtime.operands import TensorInfo
 from tuned_kernels.runtime.variant import Delegate, Features, Problem
 from tuned_kernels.runtime.vendor import vendors_are_allowed
 from tuning_db.rows import Setting
+
+# `mma` totals so many in the time that cuDNN takes to transpose small channels-first tensors.
+_TERMS_OF_TRANSPOSES = 300_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,6 +105,9 @@ class FilterGradient(Product):
         """A deep product with many tiles may be split too coarsely to fill the GPU."""
         if self.is_tiny or self.groups > 1:
             return self.is_tiny or suits("bundled") or suits("depthwise")
+        is_first = self.operands[1].strides[1] > 1 and self.suits_tensor_cores
+        if is_first and self.card.has_wgmma and math.prod(self.sizes) <= _TERMS_OF_TRANSPOSES:
+            return True
         fills = self.output.numel < 700_000 or self.sizes[3] <= 4096
         is_broad = min(self.output.shape[:2]) >= 64
         return is_broad and fills and (suits("gathered") or suits("wgmma"))

@@ -11,7 +11,7 @@ from pathlib import Path
 from tuned_kernels.products.filtering import Convolution
 from tuned_kernels.products.instructions import wgmma
 from tuned_kernels.products.raster import Raster
-from tuned_kernels.products.variants import PADDED
+from tuned_kernels.products.variants import MMA, PADDED
 from tuned_kernels.runtime.arguments import ABSENT, Argument, Indexer, compound, pointer, u32
 from tuned_kernels.runtime.cards import Card
 from tuned_kernels.runtime.layout import ceil_div, power_of_two, round_up
@@ -19,7 +19,7 @@ from tuned_kernels.runtime.operands import WIDEST_ACCESS, TensorInfo
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Variant
 
-_THREADS, _REPACKING_THREADS = 512, 256
+_THREADS, _GATHERING_LANES, _REPACKING_THREADS = 512, 224, 256
 _TAP_TABLES = (16, 64)
 _MOST_STAGES = 8
 _OTHER_SHARED_BYTES = 2 * _MOST_STAGES * 16 + 128  # The barriers, and room to align the stages.
@@ -82,6 +82,42 @@ class _Tiles:
         halos = min(max((room - 4 * slice) // halo, 2), _MOST_STAGES)
         return halos, min((room - halos * halo) // slice, _MOST_STAGES)
 
+    @property
+    def cycles(self) -> float:
+        """For ranking tiles. A slice waits for the tensor cores, for shared memory or for L2."""
+        problem, rows, columns = self.problem, self.rows, self.columns
+        gathered = sum(rows + band.reach for band in self.raster.bands) / problem.taps
+        gathered *= 1 if _is_packed(problem.image, problem.groups) else 6
+        word = max(rows * columns / 256, rows * (64 + columns) / 448, (columns + gathered) / 1.5)
+        tile = self.chunks * problem.taps * (self.words * word + 40) + rows * columns / 16 + 500
+        return ceil_div(math.prod(self.counts), problem.multiprocessors) * tile
+
+    @property
+    def microseconds(self) -> float:
+        """For a race with other variants, in which latency counts too. It is fitted to an H200."""
+        problem, rows, columns, bands = self.problem, self.rows, self.columns, self.raster.bands
+        word = max(rows * columns / 256, rows * (64 + columns) / 448)
+        multiplying = problem.taps * (0.92 * self.words * word + 137)
+        positions = sum(rows + band.reach for band in bands)
+        # A lane has up to 32 loads in flight, and each round of those waits for memory.
+        run = WIDEST_ACCESS // problem.image.dtype.itemsize
+        loads = self.words * (3 if _is_packed(problem.image, problem.groups) else run) / 32
+        rounds = math.ceil(positions / len(bands) * max(loads, 1) / _GATHERING_LANES)
+        gathering = 817 * len(bands) * rounds + 3.8 * positions * loads
+        chunk = math.cbrt(multiplying**3 + gathering**3)
+        cycles = self.chunks * chunk + 0.153 * rows * columns + 128
+        turns = ceil_div(math.prod(self.counts), problem.multiprocessors)
+        repacking = problem.weight.numel * problem.weight.dtype.itemsize / 1.05e6
+        return 7.9 + repacking + turns * cycles / 1600
+
+
+def microseconds_in_tiles(problem: Convolution) -> float:
+    """Under the faster of `padded` and `mma`. The second's model omits scattered taps."""
+    times = [1.25 * MMA.fastest(problem)[0]] if MMA.takes(problem) else []
+    if PADDED.takes(problem) and PADDED.suits(problem):
+        times.append(PADDED.microseconds(problem))
+    return min(times, default=math.inf)
+
 
 class WithHalo(Variant[Convolution]):
     """A tile is 128 × `slabs` positions by `columns` filters, and `words` × 16 bytes deep."""
@@ -113,12 +149,10 @@ class WithHalo(Variant[Convolution]):
 
     def suits(self, problem: Convolution) -> bool:
         """A step takes 32 bytes of channels, however few there are. Much reuse makes up for it."""
-        is_plain = problem.taps == problem.groups == 1 and problem.weight.dtype.itemsize == 2
-        if is_plain and PADDED.takes(problem) and PADDED.suits(problem):
-            return False
+        if problem.weight.shape[1] * problem.weight.dtype.itemsize >= WIDEST_ACCESS:
+            return self.microseconds(problem) < microseconds_in_tiles(problem)
         is_reused = problem.taps >= 9 * problem.x.stride * problem.y.stride
-        is_deep = problem.weight.shape[1] * problem.weight.dtype.itemsize >= 16
-        return is_deep or (is_reused and problem.group_filters >= 64)
+        return is_reused and problem.group_filters >= 64
 
     def allows(self, problem: Convolution, config: Config) -> bool:
         tiles, depth = _Tiles.of(problem, config), problem.weight.shape[1]
@@ -131,19 +165,10 @@ class WithHalo(Variant[Convolution]):
         )
 
     def default(self, problem: Convolution) -> Config:
-        def cycles(config: Config) -> float:
-            """A slice waits for the tensor cores, for shared memory or for L2."""
-            tiles = _Tiles.of(problem, config)
-            rows, columns, words = tiles.rows, tiles.columns, tiles.words
-            gathered = sum(rows + band.reach for band in tiles.raster.bands) / problem.taps
-            gathered *= 1 if _is_packed(problem.image, problem.groups) else 6
-            word = max(
-                rows * columns / 256, rows * (64 + columns) / 448, (columns + gathered) / 1.5
-            )
-            tile = tiles.chunks * problem.taps * (words * word + 40) + rows * columns / 16 + 500
-            return ceil_div(math.prod(tiles.counts), problem.multiprocessors) * tile
+        return min(self.configs(problem), key=lambda config: _Tiles.of(problem, config).cycles)
 
-        return min(self.configs(problem), key=cycles)
+    def microseconds(self, problem: Convolution) -> float:
+        return _Tiles.of(problem, self.default(problem)).microseconds
 
     def scratch(self, problem: Convolution, config: Config) -> Sequence[int]:
         return [math.prod(_Tiles.of(problem, config).packed_words) * WIDEST_ACCESS]

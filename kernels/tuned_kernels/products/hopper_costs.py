@@ -72,7 +72,7 @@ class Rates(NamedTuple):
     merge_million: float = 1.83  # For a million partial totals.
     merge_split: float = 0.0792
     sharpness: float = 3.67  # The powers for `_slowest`: within a slice, and over the whole.
-    overlap: float = 5.9
+    overlap: float = 10
 
 
 _H200 = Rates()

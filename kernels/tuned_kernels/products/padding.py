@@ -19,7 +19,6 @@ from tuned_kernels.runtime.tensor_maps import LINE_BYTES
 from tuned_kernels.runtime.variant import Config, Variant
 
 _WGMMA, _MMA = ByWgmma(), ByMma()
-_LAUNCH_US, _COPIED_BYTES_PER_US = 2.0, 1.8e6  # Of a copy, on an H200.
 
 
 class Padding(NamedTuple):
@@ -75,6 +74,14 @@ def _repacked(
     return axes._replace(**changed), shape, old_strides, new_strides
 
 
+def _copying_us(copy: TensorInfo) -> float:
+    """On an H200. Only one matrix of long rows is copied at about the memory's speed."""
+    is_matrix = sum(size > 1 for size in copy.shape) <= 2
+    is_long = copy.shape[-1] * copy.dtype.itemsize >= 1024
+    bytes_per_us = 0.55e6 if not is_long else 1.8e6 if is_matrix else 1.1e6
+    return 2 + copy.span_bytes / bytes_per_us
+
+
 class Padded(Variant[Product]):
     """`wgmma`, after the copies."""
 
@@ -99,11 +106,12 @@ class Padded(Variant[Product]):
         return bool(padding.copies) and is_lean and _WGMMA.takes(padding.problem)
 
     def suits(self, problem: Product) -> bool:
+        is_useful = _WGMMA.suits(Padding.of(problem).problem)
+        return is_useful and self.microseconds(problem) < _MMA.fastest(problem)[0]
+
+    def microseconds(self, problem: Product) -> float:
         padded, copies = Padding.of(problem)
-        if not _WGMMA.suits(padded):
-            return False
-        copying = sum(_LAUNCH_US + copy.span_bytes / _COPIED_BYTES_PER_US for _, copy in copies)
-        return copying + _WGMMA.fastest(padded)[0] < _MMA.fastest(problem)[0]
+        return sum(_copying_us(copy) for _, copy in copies) + _WGMMA.fastest(padded)[0]
 
     def allows(self, problem: Product, config: Config) -> bool:
         return _WGMMA.allows(Padding.of(problem).problem, config)

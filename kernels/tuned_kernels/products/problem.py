@@ -17,7 +17,7 @@ from tuned_kernels.runtime.arguments import ABSENT, Argument, Indexer, compound,
 from tuned_kernels.runtime.layout import ceil_div
 from tuned_kernels.runtime.operands import WIDEST_ACCESS, Operand, ScalarInfo, TensorInfo
 from tuned_kernels.runtime.promotion import scalar_argument
-from tuned_kernels.runtime.sources import Kernel, Launch, instantiate, source_hash
+from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate, source_hash
 from tuned_kernels.runtime.variant import Delegate, Features, Problem
 from tuned_kernels.runtime.vendor import vendors_are_allowed
 from tuning_db.rows import Setting
@@ -27,7 +27,7 @@ EXTRAS = ("alpha", "scale", "beta", "bias", "residual")
 _GUARDED_BYTES = Path(__file__).with_name("guarded_bytes.cuh").read_text(encoding="utf-8")
 _TANH_GELU = Path(__file__).with_name("tanh_gelu.cuh").read_text(encoding="utf-8")
 _TINY_TERMS = 1 << 20
-_MERGING_THREADS = 128
+_MERGED_AT_ONCE, _MOST_SHARES = 16, 16  # As in `merge_splits`.
 
 
 class Ring(NamedTuple):
@@ -208,17 +208,34 @@ class Product(Problem):
             return self.is_tiny
         if a.tensor.dtype.itemsize == 1:
             return min(m, n, k) >= 512 and suits("wgmma")
+        is_layer = batch == 1 and a.is_by_column and b.is_by_column
+        # To add a bias, cuBLAS chooses among fewer kernels, which split a long depth poorly.
+        has_bias = is_layer and "bias" in self.extras
         if a.tensor.dtype.itemsize == 2:
-            is_layer = batch == 1 and a.is_by_column and b.is_by_column
-            is_short = m <= 64 and n * k <= 1 << 24 and suits("wgmma")
-            if suits("few_rows") or (is_layer and (m == 1 or is_short)):
+            is_short = m <= 64 and n * k <= 1 << 24
+            is_deep = has_bias and m > 64 and k >= max(8192, 16 * min(m, n)) and max(m, n) <= 1024
+            if suits("few_rows") or (
+                is_layer and (m == 1 or ((is_short or is_deep) and suits("wgmma")))
+            ):
                 return True
-            alignment = min(each.alignment(each.is_by_column) for each in (a, b, self.out))
-            return m > 1 and alignment < (8 if suits("wgmma") or suits("padded") else 2)
+            return self._beats_vendor_unaligned(is_layer, suits)
         if self.ring.value is torch.complex64:
             is_broad = min(m, n, k) >= 256 and k <= 4 * min(m, n)
             return is_broad and not self.vendor_has_tf32 and suits("dmma")
-        return self.ring.value is torch.float32 and batch > 1 and max(m, n, k) <= 64
+        if self.ring.value is not torch.float32:
+            return False
+        if has_bias and not self.allows_tf32:
+            return m == 1 or (16 <= m <= 384 and k >= 512)
+        return batch > 1 and max(m, n, k) <= 64
+
+    def _beats_vendor_unaligned(self, is_layer: bool, suits: Callable[[str], bool]) -> bool:
+        """A thin product is bound by its large matrix, and if that is unaligned we gain nothing."""
+        batch, m, n, k = self.sizes
+        a, b, out = (each.alignment(each.is_by_column) for each in (*self.sides, self.out))
+        _, of_largest = max((m * k, a), (n * k, b), (m * n, out))
+        if m == 1 or (batch == 1 and min(m, n, k) <= 32 and of_largest < 8 and not is_layer):
+            return False
+        return min(a, b, out) < (8 if suits("wgmma") or suits("padded") else 2)
 
     @property
     def sizes_argument(self) -> Argument:
@@ -262,10 +279,15 @@ class Product(Problem):
         (batch, m, n, _), widest = self.sizes, WIDEST_ACCESS // self.ring.state_bytes
         run = 1 if n % widest else widest
         runs = self.indexer.shape([n // run, m, batch])
-        arguments = [*typed, runs, pointer("void", self.scratch_slot(0)), u32(splits)]
+        share = max(ceil_div(splits, _MOST_SHARES), _MERGED_AT_ONCE)
+        shares = ceil_div(splits, share)
+        lanes = 4 * WARP if shares == 1 else WARP
+        arguments = [*typed, runs, pointer("void", self.scratch_slot(0))]
+        arguments += map(u32, (splits, share, lanes))
         kernel = self.kernel(DIRECT, instantiate("merge_splits", run, *typed))
-        blocks = ceil_div(batch * m * n // run, _MERGING_THREADS)
-        return [Launch(kernel, blocks, _MERGING_THREADS, arguments, is_dependent=True)]
+        blocks, threads = ceil_div(batch * m * n // run, lanes), lanes * shares
+        shared_bytes = threads * WIDEST_ACCESS if shares > 1 else 0
+        return [Launch(kernel, blocks, threads, arguments, shared_bytes, is_dependent=True)]
 
     def _extra(self, role: str) -> Argument:
         extra = self.extras.get(role)

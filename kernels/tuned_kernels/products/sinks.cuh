@@ -5,6 +5,7 @@
 #include "dependent_launch.cuh"
 #include "operands.cuh"
 #include "rings.cuh"
+#include "shared.cuh"
 
 // A matrix of the batch, and which of the parts that its depth is split into.
 template <typename Offset>
@@ -185,29 +186,48 @@ struct Partials {
   INLINE bool wants(u64, u64) const { return true; }
 };
 
-// A dependent launch. `runs` has the dimensions n / RUN, m and batch.
+// Called at a kernel's start, it lets `merge_splits` be ready when the kernel ends.
+template <typename Sink>
+INLINE void ready_merge(const Sink&) {}
+template <int PACK, typename State>
+INLINE void ready_merge(const Partials<PACK, State>&) {
+  take_turn();
+}
+
+// A dependent launch. `runs` has the dimensions n / RUN, m and batch. A block has so many `lanes`
+// of runs, and for each a thread to every `share` of the splits.
 template <int RUN, typename Sizes, typename Ring, typename Sink,
           typename Offset = typename Sizes::Offset>
-__global__ void __launch_bounds__(128)
+__global__ void __launch_bounds__(512)
     merge_splits(Sizes sizes, Ring, Sink sink, Shape<Offset, 4> runs,
-                 const typename Ring::State* partials, u32 splits) {
+                 const typename Ring::State* partials, u32 splits, u32 share, u32 lanes) {
   using Totals = Each<Ring, typename Ring::State, RUN>;
-  const Offset number = Offset(blockIdx.x) * blockDim.x + threadIdx.x;
+  const Offset wanted = Offset(blockIdx.x) * lanes + threadIdx.x % lanes;
+  const Offset number = wanted < runs.count ? wanted : 0;
   const auto at = runs.unravel(number);
+  const u32 begin = threadIdx.x / lanes * share,
+            end = begin + share < splits ? begin + share : splits;
   const auto read = [&](u32 split) {
     return load_pack<RUN>(partials + (u64(split) * runs.count + number) * RUN);
   };
   take_turn();
-  if (number >= runs.count) return;
-  auto totals = read(0);
+  auto totals = read(begin);
 #pragma unroll 1
-  for (u32 first = 1; first < splits; first += 16) {
+  for (u32 first = begin + 1; first < end; first += 16) {
     const auto others =
-        unrolled<16>([&](int i) { return first + i < splits ? read(first + i) : totals; });
+        unrolled<16>([&](int i) { return first + i < end ? read(first + i) : totals; });
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      if (first + i < splits) totals = Totals::combine(totals, others[i]);
+      if (first + i < end) totals = Totals::combine(totals, others[i]);
     }
   }
-  sink.store(sizes, Job<Offset>{at[2]}, at[1], at[0] * RUN, totals);
+  if (share < splits) {
+    auto* const of_threads = dynamic_shared<decltype(totals)>();
+    of_threads[threadIdx.x] = totals;
+    __syncthreads();
+    if (begin > 0) return;
+    for (u32 other = threadIdx.x + lanes; other < blockDim.x; other += lanes)
+      totals = Totals::combine(totals, of_threads[other]);
+  }
+  if (wanted < runs.count) sink.store(sizes, Job<Offset>{at[2]}, at[1], at[0] * RUN, totals);
 }

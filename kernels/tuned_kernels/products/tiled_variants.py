@@ -37,6 +37,7 @@ class _Staged(Tiled):
     kernel: str
     other_registers: int  # Besides the totals and the slice that is on its way.
     slice_us = 0.45  # The wait for one.
+    lone_warp_slowdown = 1.0  # Where a scheduler has no second warp to turn to.
 
     @abstractmethod
     def threads(self, config: Config) -> int: ...
@@ -78,6 +79,8 @@ class _Staged(Tiled):
         resident = max(min(self.resident_blocks(problem, config), by_shared), 1)
         waiting = ceil_div(turns, resident) * depth / tiling.depth * self.slice_us
         adding = turns * tiling.rows * tiling.columns * depth / (speed * self.terms_per_us(problem))
+        if min(turns, resident) * self.threads(config) <= 4 * WARP:
+            adding *= self.lone_warp_slowdown
         merging = 1.7 * (1 + tiling.splits * math.prod(problem.sizes[:3]) / 1e6)
         return _LAUNCH_US + math.hypot(waiting, adding) + merging * (tiling.splits > 1)
 
@@ -140,6 +143,7 @@ def _config(*sides: int) -> Config:
 class InRegisters(_Staged):
     name = "registers"
     kernel, other_registers = "product_in_registers", 48
+    lone_warp_slowdown = 1.4
     source = Path(__file__).with_name("registers.cu")
     space = {
         "rows": (32, 64, 128),
@@ -165,7 +169,9 @@ class InRegisters(_Staged):
             (1.01 if problem.ring.state_bytes == 4 else 0.5, _config(128, 128, 16, 8, 8)),
             (1.0, _config(128, 128, 8, 8, 8)),
             (0.91, _config(64, 128, 16, 8, 8)),
+            (0.8, _config(64, 128, 16, 4, 8)),
             (0.78, _config(64, 64, 16, 4, 8)),
+            (0.72, _config(64, 64, 16, 4, 4)),
             (0.7, _config(32, 128, 16, 4, 8)),
             (0.66, _config(32, 64, 16, 4, 4)),
             (0.7, _config(64, 64, 8, 4, 4)),

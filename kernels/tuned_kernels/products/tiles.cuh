@@ -120,6 +120,7 @@ INLINE void multiply_tile(Core& core, const Sizes& sizes, const A& a, const B& b
     typename Core::A a;
     typename Core::B b;
   };
+  ready_merge(sink);
   const auto tile = order.template tile<ROWS, COLUMNS>(blockIdx.x, sizes.k);
   if (!sink.wants(tile.row, tile.column + COLUMNS)) return;
   Loader<Core::THREADS, typename Core::A, A> from_a(a, tile.job.batch, tile.row, sizes.m);

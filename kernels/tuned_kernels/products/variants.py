@@ -116,9 +116,11 @@ class Direct(Variant[Product]):
         return [Launch(kernel, ceil_div(batch * m * n // run, threads), threads, arguments)]
 
 
-def with_vendor(variants: Sequence[Variant[Any]]) -> tuple[Variant[Any], ...]:
+def with_vendor(
+    variants: Sequence[Variant[Any]], vendor: type[ByVendor] = ByVendor
+) -> tuple[Variant[Any], ...]:
     """The portable variant stays the last."""
-    return *variants[:-1], ByVendor(variants), variants[-1]
+    return *variants[:-1], vendor(variants), variants[-1]
 
 
 GEMV, WGMMA, MMA, REGISTERS = WithVector(), ByWgmma(), ByMma(), InRegisters()

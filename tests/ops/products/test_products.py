@@ -132,6 +132,15 @@ def test_few_rows_across_its_space(m, k):
         assert torch.equal(got, exactly(x, weight.mT)), label
 
 
+def test_many_splits_are_merged_by_several_threads(device):
+    """The last thread's share is short, and so is the last block."""
+    a, b = counts(device, torch.float32, 5, 17_000), counts(device, torch.float32, 17_000, 7)
+    with as_card(CARDS["h100"]):
+        choices = sample_of("registers", 1, splits=64, rows=32, columns=32, depth=8)
+        for label, got in results_under(choices, kernels.mm, a, b).items():
+            assert torch.equal(got, exactly(a, b)), label
+
+
 def test_the_fused_gelu_is_as_good_as_its_rounding(device):
     x = torch.arange(2**16, device=device).short().view(torch.float16)[:, None]
     got, expected = kernels.linear_act(x, x.new_ones(1, 1)), F.gelu(x.double())
@@ -430,6 +439,8 @@ def test_the_vendor_is_a_candidate_even_where_it_is_no_default(device, monkeypat
         ("linear", [(6, 3420), (4096, 3420), (4096,)], torch.bfloat16, "few_rows"),
         ("mm", [(2000, 2000)] * 2, torch.complex64, "dmma"),
         ("mm", [(64, 64)] * 2, torch.float32, "registers"),
+        ("linear", [(2, 384), (1281, 384)], torch.float32, "vendor"),
+        ("mm", [(2, 2561), (2561, 4097)], torch.bfloat16, "vendor"),
         ("conv2d", [(8, 64, 28, 28), (64, 64, 3, 3)], torch.bfloat16, "halo"),
         ("conv2d", [(8, 64, 28, 28), (256, 64, 1, 1)], torch.bfloat16, "vendor"),
     ],
