@@ -28,7 +28,7 @@ from tuned_kernels.runtime.operands import WIDEST_ACCESS, TensorInfo
 from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Variant
 
-P = TypeVar("P", Convolution, ImageGradient, FilterGradient)
+P = TypeVar("P", bound=Convolution | ImageGradient | FilterGradient)
 
 _THREADS = WARPS * WARP
 _MOST_DEPTH, _MOST_FILTERS = 32, 32  # Larger groups fill the tiles of a product.
@@ -136,14 +136,19 @@ class _Convolving(_Bundled[P]):
         return 8 * bundles.results + bundles.patch_bytes
 
     def launches(self, problem: P, config: Config) -> list[Launch]:
-        bundles, (weight, strides) = self.bundles(problem, config), self.weight(problem)
+        bundles, blocks = self.bundles(problem, config), self.blocks(problem, config)
+        return [self._launch(bundles, blocks, *self.weight(problem), self.bias(problem))]
+
+    def _launch(
+        self,
+        bundles: Bundles,
+        blocks: list[int],
+        weight: TensorInfo,
+        strides: Sequence[int],
+        bias: Argument,
+    ) -> Launch:
         (source, result, *_), taps = bundles.filtering, bundles.filtering.taps
-        typed = [
-            _image(source),
-            INDEXER.tensor(weight, (1, *strides)),
-            self.bias(problem),
-            _image(result),
-        ]
+        typed = [_image(source), INDEXER.tensor(weight, (1, *strides)), bias, _image(result)]
         table = []
         for x, y, places in bundles.phases:
             offsets = [i * weight.strides[3] + j * weight.strides[2] for i, j in places]
@@ -154,11 +159,10 @@ class _Convolving(_Bundled[P]):
         expression = instantiate(
             "convolve_bundles", *settings, *accesses, self.resident(bundles), *typed
         )
-        blocks = self.blocks(problem, config)
         arguments = [*typed, *bundles.arguments, shape_of_three(blocks)]
         arguments.append(compound("Array", *numbers(table)))
         kernel, shared_bytes = Kernel(self.source, expression), self.shared_bytes(bundles)
-        return [Launch(kernel, math.prod(blocks), _THREADS, arguments, shared_bytes)]
+        return Launch(kernel, math.prod(blocks), _THREADS, arguments, shared_bytes)
 
 
 class BundledConvolution(_Convolving[Convolution]):
