@@ -66,14 +66,16 @@ def sample(result):
 
 def warmed(name, setting, step, expected):
     """Checks a way's result, and returns its setting as it is once the program has settled."""
-    with setting() as routed:
+    with setting() as report:
         error = (sample(step()) - expected).norm() / expected.norm()
         assert error < 0.03, f"{name} differs from eager by {error:.1%}"
         for _ in range(WARM_STEPS):
             step()
-        if routed and ON_GPU:
-            settle(routed, step)
-            return partial(setting, exclude=routed.removed)
+        while getattr(report, "is_measuring", False):  # `patch` is finding which swaps pay.
+            step()
+        if hasattr(report, "removed") and ON_GPU:
+            settle(report, step)
+            return partial(setting, exclude=report.removed)
     return setting
 
 
@@ -128,7 +130,7 @@ def run(name, skipped, folder):
             stepped(partial(loss, model), finish)
     ways = {
         "eager": (partial(loss, model), nullcontext),
-        "patch": (partial(loss, patched), nullcontext),
+        "patch": (partial(loss, patched), partial(nullcontext, swaps)),
         "enable": (partial(loss, model), enable),
         "enable+workload": (partial(loss, model), partial(enable, workload=calls)),
         "compile": (partial(loss, torch.compile(model)), nullcontext),

@@ -12,6 +12,7 @@ from tuned_kernels.runtime.parsing import is_switched_on
 _package = logging.getLogger("tuned_kernels")
 dispatch = _package.getChild("dispatch")  # Which configuration a new kind of call gets, and why.
 enable = _package.getChild("enable")  # Whether `enable` takes a kind of call from PyTorch.
+patch = _package.getChild("patch")  # How many of a model's swaps were found to pay.
 compiles = _package.getChild("compile")
 cache = _package.getChild("cache")  # Kernels that were found on disk.
 

@@ -33,6 +33,7 @@ from tuned_kernels.integration.patching.swaps import (
     takes,
 )
 from tuned_kernels.integration.patching.tracing import Trace, with_tensors
+from tuned_kernels.integration.patching.trials import Level
 
 RMS_NORM, LAYER_NORM, ADD_NORM = "rms_norm", "layer_norm", "add_norm"
 _STEPS_OF_A_NORM = {"rsqrt", "sqrt", "layer_norm", "rms_norm", "norm", "normalize", "std", "var"}
@@ -78,6 +79,7 @@ class NormSwap(Swap):
         self._is_one_kernel = len(trace.steps) == 1
         self._always_gives_rows = trace.steps == ["layer_norm"]
         self.kinds = (LAYER_NORM if norm.is_centred else RMS_NORM,)
+        self.level = Level.ALL if self._is_one_kernel else Level.SEVERAL_KERNELS
         self._dtypes = ResultDtypes()
         self._alone, self._after_sum = FastPaths(self._run), FastPaths(self._run_after_sum)
 

@@ -23,11 +23,13 @@ from tuned_kernels.integration.patching import (
     rope,
     swaps,
 )
+from tuned_kernels.integration.patching.meter import Meter
 from tuned_kernels.integration.patching.outside import Untraceable
 from tuned_kernels.integration.patching.pending import BATCH_NORM, GROUP_NORM
 from tuned_kernels.integration.patching.probing import Probe
 from tuned_kernels.integration.patching.swaps import LeftAlone, Swap
 from tuned_kernels.integration.patching.tracing import trace
+from tuned_kernels.integration.patching.trials import Level
 from tuned_kernels.runtime.backends.cuda import requirements
 from tuned_kernels.runtime.parsing import device_type, names_among
 
@@ -37,6 +39,7 @@ KINDS = (
     *(activations.ACTIVATION, activations.GATED_MLP, rope.ROPE, loss.LOSS),
     *(linears.LINEAR, linears.LINEAR_ACT, experts.EXPERTS, depthwise.DEPTHWISE),
 )
+_OF_SEVERAL_KERNELS = activations.ACTIVATION, activations.GATED_MLP, rope.ROPE, experts.EXPERTS
 
 
 class Patched:
@@ -50,6 +53,12 @@ class Patched:
     def __init__(self) -> None:
         self.swapped: Counter[str] = Counter()
         self.left: dict[str, Counter[str]] = defaultdict(Counter)
+        self._meter: Meter | None = None
+
+    @property
+    def is_measuring(self) -> bool:
+        """Whether calls like the model's latest are still being timed, to see which swaps pay."""
+        return bool(self._meter and self._meter.is_measuring)
 
     def __repr__(self) -> str:
         lines = [f"{'layer':<12}{'swapped':>9}{'left':>6}"]
@@ -104,6 +113,9 @@ def patch(
             except LeftAlone as refusal:
                 if refusal.kind not in exclude:
                     report.left[refusal.kind][str(refusal)] += 1
+    levels = _assign_levels(found.values())
+    if levels - {Level.LOSS} and not swaps.why_not_installable(model):
+        found[model] = report._meter = Meter(found.get(model), levels)
     unpatch(model)
     for module, swap in found.items():
         swaps.install(module, swap)
@@ -121,6 +133,17 @@ def unpatch(model: nn.Module) -> None:
 def _require_a_module(function: str, model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"{function}: model must be a torch.nn.Module, not {type(model).__name__}")
+
+
+def _assign_levels(found: Collection[Swap]) -> set[Level]:
+    """A row norm knows its own, and a sum before one shares it."""
+    of_norms = [each.level for each in found if isinstance(each, norms.NormSwap)]
+    by_kind = dict.fromkeys(_OF_SEVERAL_KERNELS, Level.SEVERAL_KERNELS)
+    by_kind |= {loss.LOSS: Level.LOSS, norms.ADD_NORM: max(of_norms, default=Level.ALL)}
+    for swap in found:
+        if not isinstance(swap, norms.NormSwap):
+            swap.level = max((by_kind.get(x, Level.ALL) for x in swap.kinds), default=Level.ALL)
+    return {each.level for each in found}
 
 
 def _children_first(model: nn.Module) -> list[nn.Module]:

@@ -18,6 +18,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels.integration.patching.functions import copied
+from tuned_kernels.integration.patching.trials import Level
 from tuned_kernels.runtime.dtypes import FLOATS
 
 _SWAP, _ORIGINAL = "_tuned_kernels_swap", "_tuned_kernels_original"
@@ -43,6 +44,7 @@ class Swap(ABC):
     kinds: tuple[str, ...]
     replaced: Callable[..., Any]
     takes_every_call = False  # Then None is the module's own result.
+    level = Level.ALL  # The lowest at which it runs.
 
     @abstractmethod
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -94,7 +96,8 @@ def own_forward(module: nn.Module) -> Callable[..., Any]:
 
 def swap_in_reach(module: Any) -> Swap | None:
     """Its swap, if a call of the module would do nothing but run that."""
-    if original := vars(type(module)).get(_ORIGINAL):
+    members = vars(type(module))
+    if (original := members.get(_ORIGINAL)) and "forward" in members:
         swap: Swap | None = module.__dict__.get(_SWAP)
         if swap and swap.replaced is original.forward and may_be_bypassed(module):
             return swap
@@ -130,8 +133,17 @@ def why_not_installable(module: nn.Module) -> str | None:
 def install(module: nn.Module, swap: Swap) -> None:
     """By a subclass, as `forward` in the instance would stay bound to it in every shallow copy."""
     vars(module)[_SWAP], swap.replaced = swap, own_forward(module)
-    if not hasattr(type(module), _ORIGINAL):
-        module.__class__ = _subclass(type(module))  # type: ignore[arg-type]
+    if not hasattr(original := original_class(module), _ORIGINAL):
+        module.__class__ = _subclass(original)
+
+
+def run_up_to(model: nn.Module, level: Level) -> None:
+    """A layer whose swap is of a higher level gets its own `forward`, and so costs nothing."""
+    for module in model.modules():
+        if (original := vars(type(module)).get(_ORIGINAL)) and (swap := vars(module).get(_SWAP)):
+            kind = _subclass(original) if swap.level <= level else _resting_subclass(original)
+            if type(module) is not kind:
+                module.__class__ = kind
 
 
 def uninstall(module: nn.Module) -> None:
@@ -169,6 +181,21 @@ def _subclass(original: type[nn.Module]) -> type[nn.Module]:
                 return result
         return original.forward(self, *args, **kwargs)
 
+    # torch.compile keeps a few graphs for each code object, and all layers would share these.
+    code = forward.__code__.replace(co_name="forward")
+    # TorchScript reads the wrapped source with the wrapper's globals, so `forward` uses none.
+    wrapper = wraps(original.forward)(
+        copied(forward, code=code, globals=original.forward.__globals__)
+    )
+    return _derived(original, forward=wrapper)
+
+
+@cache
+def _resting_subclass(original: type[nn.Module]) -> type[nn.Module]:
+    return _derived(original)
+
+
+def _derived(original: type[nn.Module], **members: Any) -> type[nn.Module]:
     def as_pickled(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         """Unpatched, so that the file loads where this package is not installed."""
         state = {name: each for name, each in self.__getstate__().items() if name != _SWAP}
@@ -180,17 +207,7 @@ def _subclass(original: type[nn.Module]) -> type[nn.Module]:
         twin.__setstate__(copy.deepcopy(original.__getstate__(self), memo))
         return twin
 
-    # torch.compile keeps a few graphs for each code object, and all layers would share these.
-    code = forward.__code__.replace(co_name="forward")
-    # TorchScript reads the wrapped source with the wrapper's globals, so `forward` uses none.
-    wrapper = wraps(original.forward)(
-        copied(forward, code=code, globals=original.forward.__globals__)
-    )
-    members: dict[str, Any] = {
-        "forward": wrapper,
-        "__reduce_ex__": as_pickled,
-        "__deepcopy__": deep_copy,
-    }
-    names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
+    members |= {"__reduce_ex__": as_pickled, "__deepcopy__": deep_copy, _ORIGINAL: original}
+    members |= {"__module__": original.__module__, "__qualname__": original.__qualname__}
     members["__annotations__"] = inspect.get_annotations(original)
-    return type(original.__name__, (original,), {**members, **names, _ORIGINAL: original})
+    return type(original.__name__, (original,), members)
