@@ -17,6 +17,7 @@ from tuned_kernels.rows.extents import Extent, channel_groups, given_floats, las
 from tuned_kernels.rows.norms import eps_argument, offset_option, parsed_eps
 from tuned_kernels.rows.pipelined import Pipelined
 from tuned_kernels.rows.problem import DIFFERENTIATE, GradientInputs, RowProblem
+from tuned_kernels.rows.slabs import Slabs
 from tuned_kernels.rows.turned import Turned
 from tuned_kernels.rows.variants import variants_in
 from tuned_kernels.runtime import dtypes
@@ -36,7 +37,7 @@ HALVES = (torch.float16, torch.bfloat16)
 class _SoftmaxBackward(Op[RowProblem]):
     def __init__(self, name: str) -> None:
         general = variants_in(DIFFERENTIATE)
-        options, variants = ("dim", "from_input"), [Turned(general), *general]
+        options, variants = ("dim", "from_input"), [Slabs(DIFFERENTIATE), Turned(general), *general]
         super().__init__(name, operands=("grad", "output"), options=options, variants=variants)
 
     def prepare(
@@ -44,14 +45,13 @@ class _SoftmaxBackward(Op[RowProblem]):
     ) -> RowProblem:
         grad, saved = given_floats(self.name, operands, "output").values()
         out = to.describe(saved.shape, dense_strides(saved.shape), saved.dtype, saved.device)
-        is_log = "log" in self.name
-        formula = instantiate("SoftmaxGradient", is_log, out.dtype.itemsize == 2)
-        if flag(self.name, "from_input", options[1]):
-            formula = instantiate("SoftmaxGradientFromInput", is_log)
+        from_input = flag(self.name, "from_input", options[1])
+        name = "SoftmaxGradientFromInput" if from_input else "SoftmaxGradient"
         return RowProblem(
             output=out,
             source=DIFFERENTIATE,
-            formula=formula,
+            formula=instantiate(name, "log" in self.name, out.dtype.itemsize == 2),
+            recomputes=from_input,
             dims=(wrap_dim(self.name, options[0], saved),),
             settings=f64(0),
             read=GradientInputs(saved, grad),

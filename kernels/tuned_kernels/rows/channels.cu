@@ -2,7 +2,7 @@
 // how threads map to the planes.
 //
 // Each direction is a sweep that leaves partial totals, a small step that combines them, and a
-// sweep that writes the result. Where the partials are few, that sweep's blocks each take the
+// sweep that writes the result. If a batch norm has few partials, that sweep's blocks each take the
 // step for their own planes. Who adds what is fixed, so every run gives the same bits.
 #include "../elementwise/derivatives.cuh"
 #include "planes.cuh"
@@ -163,11 +163,6 @@ struct Conclude {
   Columns columns;
   In in;
   Tracked running;
-
-  INLINE void for_plane(const Team& team, Place<u64> place, const Grouping& grouping) const {
-    place.row = grouping.per_group.divide(place.row);
-    apply(team, place, grouping);
-  }
 
   INLINE void apply(const Team& team, const Place<u64>& place, const Grouping& grouping) const {
     const u64 planes = place.row < grouping.groups() ? grouping.per_group.value : 0;
@@ -339,18 +334,6 @@ struct Gather {
   Weight weight;
   OfWeight* of_weight;
   OfBias* of_bias;
-
-  // The channels go to the last sample's planes, at which the sweep starts.
-  INLINE void for_plane(const Team& team, Place<u64> place, const Grouping& grouping) const {
-    if constexpr (!IN_BATCH) {
-      const u64 plane = place.row, channels = grouping.channels.value;
-      const u64 channel = plane - (grouping.planes - channels);
-      place.row = channels + grouping.per_group.divide(plane);
-      apply(team, place, grouping);
-      place.row = channel < channels && place.block == 0 ? channel : channels + grouping.groups();
-    }
-    apply(team, place, grouping);
-  }
 
   INLINE void apply(const Team& team, const Place<u64>& place, const Grouping& grouping) const {
     const u64 channels = grouping.channels.value, group = place.row - channels;

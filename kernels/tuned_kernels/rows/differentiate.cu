@@ -102,11 +102,11 @@ struct SoftmaxGradient {
 };
 
 // From the input, since a result in a half type has too few digits.
-template <bool LOG>
+template <bool LOG, bool ROUGH>
 struct SoftmaxGradientFromInput {
   template <typename Row, typename Totals, typename T = typename Row::T>
   static INLINE void apply(const Row& row, double, const Totals&) {
-    const Exponentials<T, false> powers(row);
+    const Exponentials<T, ROUGH> powers(row);
     const T share = 1 / powers.sum;
     differentiate_softmax<LOG>(row, [&](T x) { return powers.of(x) * share; });
   }

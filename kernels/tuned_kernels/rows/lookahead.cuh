@@ -4,7 +4,7 @@
 #include "base.cuh"
 
 // Blocks take a dense tensor in order, about a `share` of bytes each. Each asks L2 for the share of
-// a later one, which starts `lead` bytes on. With no `bytes`, nothing is asked for.
+// a later one, which starts `lead` bytes on. With no `share`, nothing is asked for.
 struct Lookahead {
   const char* data;
   u64 bytes;
@@ -13,7 +13,7 @@ struct Lookahead {
   INLINE void request() const {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
     const u64 start = u64(blockIdx.x) * share + lead;
-    if (threadIdx.x == 0 && start + share <= bytes) {
+    if (threadIdx.x == 0 && share && start + share <= bytes) {
       const u64 from = __cvta_generic_to_global(data + start) & ~u64(15);
       asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(share));
     }

@@ -63,7 +63,7 @@ class _Norm(Op[RowProblem]):
             "eps",
             "weight_offset",
         )
-        variants = [*([Slabs()] if extent is last_dims else []), *variants_in(NORMALISE)]
+        variants = [*([Slabs(NORMALISE)] if extent is last_dims else []), *variants_in(NORMALISE)]
         super().__init__(name, operands=operands, options=options, variants=variants)
         self._extent, self._statistics = extent, statistics
 

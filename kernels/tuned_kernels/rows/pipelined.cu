@@ -3,6 +3,9 @@
 // One block stays on each multiprocessor, and its crews take row after row. A thread keeps to its
 // columns, so its weights and their totals never leave the registers. It copies its part of the
 // next STAGES rows into shared memory, which keeps memory busy while the crew finds its sums.
+//
+// RAGGED rows follow one another with no gap, and start anywhere in a pack. A crew's rows lie a
+// multiple of PACK apart, so they all start alike. Its first and last packs reach into other rows.
 #include "differentiate.cu"
 
 constexpr int MOST_WARPS = 20, THREAD_VALUES = 16;
@@ -84,6 +87,8 @@ struct Queue<Absent, PACK, STAGES, THREADS> {
 
   template <typename... Unused>
   INLINE void request(const Unused&...) const {}
+  template <typename... Unused>
+  INLINE void fetch(const Unused&...) const {}
   INLINE Array<float, PACK> read(u32, int) const {
     return unrolled<PACK>([](int) { return -0.0f; });
   }
@@ -101,9 +106,19 @@ struct Queue<Operand<ACCESS, View>, PACK, STAGES, THREADS> {
       : own(reinterpret_cast<Stored*>(start) + threadIdx.x),
         end(start + STAGES * ITEMS * THREADS * sizeof(Stored)) {}
 
-  template <typename Row, typename Offset>
-  INLINE void request(u32 slot, int item, const Row& row, Offset column) const {
+  template <typename Row>
+  INLINE void request(u32 slot, int item, const Row& row, int column) const {
     stage(place(slot, item), reinterpret_cast<const Stored*>(row.view.data + column));
+  }
+
+  // For a pack that reaches out of the tensor.
+  template <typename Row>
+  INLINE void fetch(u32 slot, int item, const Row& row, u32 column, u32 width) const {
+    using Element = typename View::Element;
+    const auto each = [&](u32 i) {
+      return column + i < width ? row.view.data[column + i] : Element{};
+    };
+    *place(slot, item) = bit_cast<Stored>(unrolled<PACK>(each));
   }
 
   INLINE Array<float, PACK> read(u32 slot, int item) const {
@@ -171,9 +186,9 @@ template <typename Formula>
 constexpr bool IS_CENTRED = same_type<Formula, NormGradient<true>>;
 
 // Each block leaves one set of `ColumnTotals` in `partials`.
-template <typename Formula, int PACK, int STAGES, int THREADS, typename Rows, typename Columns,
-          typename Saved, typename Grad, typename Weight, typename Added, typename Out,
-          typename Rounded>
+template <typename Formula, int PACK, bool RAGGED, int STAGES, int THREADS, typename Rows,
+          typename Columns, typename Saved, typename Grad, typename Weight, typename Added,
+          typename Out, typename Rounded>
 __global__ void __launch_bounds__(THREADS, 1)
     differentiate_in_stages(Divisor<u32> span, Rows rows, Columns columns, double given_eps,
                             float* partials, Saved saved, Grad grad, Weight weight, Added added,
@@ -186,8 +201,19 @@ __global__ void __launch_bounds__(THREADS, 1)
   Crew crew(span);
   const u32 crews = span.divide(blockDim.x), width = columns.count;
   const Offset first_row = Offset(blockIdx.x) * crews, stride = Offset(gridDim.x) * crews;
-  const auto column_of = [&](int item) { return (crew.member + item * crew.span) * PACK; };
-  const auto has = [&](int item) { return column_of(item) < width; };
+  const u32 skew = RAGGED ? (reinterpret_cast<u64>(out.data) / sizeof(*out.data) +
+                             (first_row + crew.number) * width) %
+                                PACK
+                          : 0;
+  // A column before the row's start wraps around, and so is not inside it either.
+  const auto column_of = [&](int item) { return (crew.member + item * crew.span) * PACK - skew; };
+  const auto is_inside = [&](int item, int i) { return column_of(item) + i < width; };
+  const auto has = [&](int item) {
+    return is_inside(item, 0) || (RAGGED && is_inside(item, PACK - 1));
+  };
+  const auto is_cut = [&](int item) {
+    return RAGGED && is_inside(item, 0) != is_inside(item, PACK - 1);
+  };
 
   const Queue<Saved, PACK, STAGES, THREADS> inputs{dynamic_shared<char>()};
   const Queue<Grad, PACK, STAGES, THREADS> grads{inputs.end};
@@ -198,6 +224,12 @@ __global__ void __launch_bounds__(THREADS, 1)
 #pragma unroll
       for (int item = 0; item < ITEMS; ++item) {
         if (!has(item)) continue;
+        if (is_cut(item) && (row == 0 || row == rows.count - 1)) {
+          inputs.fetch(slot, item, saved.row(at), column_of(item), width);
+          grads.fetch(slot, item, grad.row(at), column_of(item), width);
+          bypassed.fetch(slot, item, added.row(at), column_of(item), width);
+          continue;
+        }
         inputs.request(slot, item, saved.row(at), column_of(item));
         grads.request(slot, item, grad.row(at), column_of(item));
         bypassed.request(slot, item, added.row(at), column_of(item));
@@ -210,8 +242,11 @@ __global__ void __launch_bounds__(THREADS, 1)
   for (u32 slot = 0; slot < STAGES; ++slot) request(slot, first_row + crew.number + slot * stride);
 
   const Window<PACK, Columns> window = {columns, width};
+  const Window<1, Columns> singly = {columns, width};
   const auto weights = unrolled<ITEMS>([&](int item) {
-    return window.read_or(1.0f, weight.row(typename Rows::Position{}), column_of(item));
+    const auto own = weight.row(typename Rows::Position{});
+    const auto each = [&](int i) { return singly.read_or(1.0f, own, column_of(item) + i)[0]; };
+    return RAGGED ? unrolled<PACK>(each) : window.read_or(1.0f, own, column_of(item));
   });
   const float share = 1 / float(width), eps = given_eps;
   Array<Pack, ITEMS> of_weight = {}, of_bias = {};
@@ -232,6 +267,12 @@ __global__ void __launch_bounds__(THREADS, 1)
       Crew::Sums sums = {};
 #pragma unroll
       for (int item = 0; item < ITEMS; ++item) {
+        if (is_cut(item)) {
+#pragma unroll
+          for (int i = 0; i < PACK; ++i) {
+            if (!is_inside(item, i)) x[item][i] = g[item][i] = 0;
+          }
+        }
         Crew::Sums own = {};
 #pragma unroll
         for (int i = 0; i < PACK; ++i) {
@@ -259,11 +300,21 @@ __global__ void __launch_bounds__(THREADS, 1)
     const auto finish = [&](int item, const Pack& z, const Pack& g, auto slope) {
       const Pack others = bypassed.read(slot, item);
       const auto at = rows.unravel(row);
-      write_both(window, column_of(item), out.row(at), rounded.row(at), [&](int i) {
+      const Pack results = unrolled<PACK>([&](int i) {
         of_weight[item][i] += g[i] * z[i];
         of_bias[item][i] += g[i];
         return slope(weights[item][i], g[i], z[i]) + others[i];
       });
+      if (is_cut(item)) {
+#pragma unroll
+        for (int i = 0; i < PACK; ++i) {
+          write_both(singly, column_of(item) + i, out.row(at), rounded.row(at),
+                     [&](int) { return results[i]; });
+        }
+      } else {
+        write_both(window, column_of(item), out.row(at), rounded.row(at),
+                   [&](int i) { return results[i]; });
+      }
     };
     if (__builtin_expect(!any_row(has_row && !slopes.are_sound(eps)), true)) {
       const float moved = -slopes.offset * slopes.factor;
@@ -302,7 +353,7 @@ __global__ void __launch_bounds__(THREADS, 1)
           });
         }
       };
-      with_row<Holding<float, PACK, 1, Kept::in_memory, false, NoCluster>, GradientTensors>(
+      with_row<Holding<float, PACK, 1, Kept::in_memory, RAGGED, NoCluster>, GradientTensors>(
           warp, {row, crew.member % WARP, lanes}, rows, columns,
           [&](const auto& whole) { Frame<float, CENTRED>::measure(whole, given_eps, in_frame); },
           saved, grad, weight, added, out, rounded);
@@ -312,15 +363,16 @@ __global__ void __launch_bounds__(THREADS, 1)
     slot = slot + 1 < STAGES ? slot + 1 : 0;
   }
 
-  const u32 size = COUNT * width;
+  const u32 packs = (width + PACK - 1) / PACK, size = COUNT * PACK * packs;
   float* const of_block = dynamic_shared<float>();
-  const ColumnTotals<float, PACK, COUNT> totals = {of_block + crew.number * size, width / PACK};
+  const ColumnTotals<float, PACK, COUNT> totals = {of_block + crew.number * size, packs};
   __syncthreads();
 #pragma unroll
   for (int item = 0; item < ITEMS; ++item) {
     if (!has(item)) continue;
 #pragma unroll
     for (int i = 0; i < PACK; ++i) {
+      if (RAGGED && !is_inside(item, i)) continue;
       totals.data[totals.place(0, column_of(item) + i)] = of_weight[item][i];
       if constexpr (CENTRED) totals.data[totals.place(1, column_of(item) + i)] = of_bias[item][i];
     }

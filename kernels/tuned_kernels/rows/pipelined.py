@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -27,7 +28,15 @@ def _queued(problem: RowProblem) -> list[TensorInfo]:
 
 
 def _span(problem: RowProblem) -> int:
-    return Team(ceil_div(problem.rows.width, _VALUES)).span
+    skew = problem.pack - 1 if problem.is_ragged else 0
+    return Team(max(ceil_div(skew + problem.rows.width, _VALUES), problem.least_lanes)).span
+
+
+def _lie_in_packs(problem: RowProblem) -> bool:
+    rows, tensors = problem.rows, (problem.anchor, *_queued(problem))
+    if not problem.is_ragged:
+        return 1 < problem.pack <= rows.pack(*tensors)
+    return all(problem.is_packed(each) and problem.is_dense(each) for each in tensors)
 
 
 def _column_bytes(problem: RowProblem) -> int:
@@ -49,7 +58,7 @@ class Pipelined(Variant[RowProblem]):
             and problem.computed is torch.float32
             and rows.count >= _LEAST_ROWS
             and len(rows.along) == 1
-            and 1 < problem.pack <= rows.pack(problem.anchor, *_queued(problem))
+            and _lie_in_packs(problem)
             and _span(problem) <= _THREADS
             and self.allows(problem, {"stages": 1, "threads": _THREADS})
         )
@@ -58,8 +67,13 @@ class Pipelined(Variant[RowProblem]):
         return problem.card.has_room(self._shared_bytes(problem, config), _STATIC_BYTES)
 
     def default(self, problem: RowProblem) -> Config:
-        """More in flight than hides the latency measured slower."""
-        threads = _THREADS
+        """More in flight than hides the latency measured slower.
+
+        More threads pay only if they make a second crew, which computes while the first waits.
+        """
+        has_second_crew = _THREADS < 2 * _span(problem) <= _MORE_THREADS
+        fits = self.allows(problem, {"stages": 2, "threads": _MORE_THREADS})
+        threads = _MORE_THREADS if has_second_crew and fits else _THREADS
         used = self._grid(problem, threads)[1] * problem.rows.width * _column_bytes(problem)
         most = 3 if used < _FULL_STAGE_BYTES else 2
         configs = ({"stages": n, "threads": threads} for n in range(most, 0, -1))
@@ -73,7 +87,7 @@ class Pipelined(Variant[RowProblem]):
     def launches(self, problem: RowProblem, config: Config) -> list[Launch]:
         assert isinstance(problem, WithParameters)
         shapes, tensors = problem.rows.shapes(), problem.tensor_arguments()
-        parameters = problem.formula, problem.pack, config["stages"], config["threads"]
+        parameters = problem.formula, problem.pack, problem.is_ragged, *map(config.get, self.space)
         name = instantiate("differentiate_in_stages", *parameters, *shapes, *tensors)
         (blocks, crews), span = self._grid(problem, config["threads"]), _span(problem)
         partials = pointer("float", problem.scratch_slot(0))
@@ -95,7 +109,9 @@ class Pipelined(Variant[RowProblem]):
         in_a_warp = max(WARP // span, 1)
         wanted = ceil_div(count, problem.multiprocessors * in_a_warp) * in_a_warp
         crews = min(wanted, threads // span)
-        return min(ceil_div(count, crews), problem.multiprocessors), crews
+        step = problem.pack // math.gcd(problem.pack, crews) if problem.is_ragged else 1
+        resident = max(problem.multiprocessors // step, 1) * step
+        return min(ceil_div(count, crews), resident), crews
 
     @staticmethod
     def _shared_bytes(problem: RowProblem, config: Config) -> int:

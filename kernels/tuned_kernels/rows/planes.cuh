@@ -24,28 +24,14 @@ struct Grouping {
   INLINE u64 channel_of(u64 plane) const { return plane - channels.divide(plane) * channels.value; }
 };
 
-// A thread computes in T, and has ITEMS packs of each tensor in flight. What a sweep STREAMS is the
-// first to leave L2 once it has been read.
+// A thread computes in T, and has ITEMS packs of each tensor in flight. What a sweep that STREAMS
+// writes is the first to leave L2.
 template <typename T_, int PACK_, bool ACROSS_, int ITEMS_, bool STREAMS_>
 struct Packing {
   using T = T_;
   static constexpr int PACK = PACK_, ITEMS = ITEMS_, PLANES = ACROSS_ ? PACK : 1;
   static constexpr bool ACROSS = ACROSS_, STREAMS = STREAMS_;
 };
-
-template <int N, bool STREAMS, typename T>
-INLINE Array<T, N> load_swept(const T* from) {
-#ifdef __CUDA_ARCH__
-  if constexpr (STREAMS && N * sizeof(T) == 16) {
-    Array<u32, 4> parts;
-    asm volatile("ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(parts[0]), "=r"(parts[1]), "=r"(parts[2]), "=r"(parts[3])
-                 : "l"(__cvta_generic_to_global(from)));
-    return bit_cast<Array<T, N>>(parts);
-  }
-#endif
-  return load_pack<N>(from);
-}
 
 // One thread's part. `Rows` and `Columns` count packs, and not elements. A MIRRORED sweep starts
 // where the one before it ended, and so finds its first data in L2.
@@ -69,8 +55,8 @@ class Sweep : public Packed {
   // Which of the thread's planes an element of a pack is in.
   static INLINE int plane_of(int element) { return ACROSS ? element : 0; }
 
-  // Takes a small step for the block's own planes. All the teams that share a group write the
-  // same bits, so a block may read them after a barrier of its own.
+  // Takes a small step for the block's own planes, each of which is a group. All the blocks that
+  // share a plane write the same bits, so each may read them after a barrier of its own.
   template <typename Step>
   INLINE void begin_with(const Step& step, const Grouping& grouping) const {
     const u32 own_rows = team.spans_per_block << team.spread_bits, planes = own_rows * PLANES;
@@ -79,8 +65,7 @@ class Sweep : public Packed {
     const Offset row = Offset(team.blocks.divide(blockIdx.x)) * own_rows + number / PLANES;
     const bool exists = number < planes && row < rows.count;
     const u64 plane = exists ? u64(row_at(row)) * PLANES + number % PLANES : grouping.planes;
-    step.for_plane(Team{{lanes}}, Place<u64>{plane, member, lanes, place.block, member == 0},
-                   grouping);
+    step.apply(Team{{lanes}}, Place<u64>{plane, member, lanes, place.block, member == 0}, grouping);
     __syncthreads();
   }
 
@@ -123,7 +108,7 @@ class Sweep : public Packed {
   INLINE auto load(const View& view, Offset first) const {
     if constexpr (is_given<View>) {
       return unrolled<ITEMS>([&](int item) {
-        return load_swept<PACK, Packed::STREAMS>(address(view, first, has(first, item) ? item : 0));
+        return load_pack<PACK>(address(view, first, has(first, item) ? item : 0));
       });
     } else {
       return Array<Absent, ITEMS>{};
@@ -144,7 +129,10 @@ class Sweep : public Packed {
   INLINE void store(const View& view, Offset first, int item, Value value) const {
     if constexpr (is_given<View>) {
       const auto rounded = [&](int i) { return convert<typename View::Element>(value(i)); };
-      if (has(first, item)) store_pack(address(view, first, item), unrolled<PACK>(rounded));
+      using Stored = Word<PACK * sizeof(typename View::Element)>;
+      if (!has(first, item)) return;
+      store_final<Packed::STREAMS>(reinterpret_cast<Stored*>(address(view, first, item)),
+                                   bit_cast<Stored>(unrolled<PACK>(rounded)));
     }
   }
 

@@ -43,9 +43,9 @@ _THREADS = 256  # Twice as many, `SWEEP_THREADS`, if a block has a multiprocesso
 _LEAST_PACKS, _AMPLE_PACKS = 4, 16
 _WIDEST_PACK = 8  # The statistics of 16 planes of float8 would not fit in the registers.
 _WIDEST_SPREAD = 16  # The packs across the planes that one block takes.
-_LONE_SPREAD = 8
-_MOST_PARTIALS = 20  # For a thread of a sweep that begins with a small step.
-_CACHED_BYTES = 24 << 20
+_LONE_SPREAD = 8  # Those of a block that has a multiprocessor to itself: a line of memory.
+_MOST_PARTIALS = 10  # `PARTIALS_IN_FLIGHT`: for a thread of a sweep that begins with a small step.
+_CACHED_BYTES = 1 << 40
 _PLANE_FIELDS, _MOMENTS, _SUMS = 6, 3, 2  # The numbers in a `Plane`, a `Moments` and a `Pair`.
 _WIDE = Indexer(64)
 
@@ -188,12 +188,11 @@ class PlanesProblem(Problem):
         arguments = [self._grouping(team), step.argument]
         return own.launch(kernel, step.teams, 0, arguments)._replace(is_dependent=True)
 
-    def _has_few_partials(self, step: _Step, team: Team) -> bool:
+    def has_few_partials(self, team: Team) -> bool:
         """Whether each block can combine those of its own planes for less than a launch costs."""
         planes = team.block_threads // team.span * team.spread * self.planes_in_a_pack
         lanes = min(team.block_threads // planes, WARP)
-        is_small_share = self.per_group * team.blocks <= self.rows.width
-        return is_small_share and step.partials <= _MOST_PARTIALS * lanes
+        return not self.groups and team.blocks <= _MOST_PARTIALS * lanes
 
     def _with(self, name: str, activation: str | None, result: TensorInfo) -> str:
         is_rough = result.dtype.itemsize == 2 and self.computed is torch.float32
@@ -214,7 +213,7 @@ class PlanesProblem(Problem):
         """A thread has up to `words` loads in flight. An empty input is not swept."""
         rows, planes, size = self.rows, self.planes_in_a_pack, self.computed.itemsize
         before, step = [], ABSENT
-        if after and self.input.numel and self._has_few_partials(after, team):
+        if after and self.input.numel and self.has_few_partials(team):
             step = after.argument
         elif after:
             before.append(self._alone(after, team))
@@ -349,9 +348,15 @@ class Planes(Variant[PlanesProblem]):
     space = {"words": (4, 6, 8), "blocks": (1, 2, 4, 8)}
 
     def default(self, problem: PlanesProblem) -> Config:
-        """Across planes, each block costs partials of them all. Along one, more blocks even out."""
-        is_across = not problem.is_empty and problem.planes_in_a_pack > 1
-        return {"words": 8, "blocks": 1 if is_across else 8}
+        """Along a plane, more blocks even out. Across planes, each costs partials of them all.
+
+        One block to a multiprocessor may then leave so few that it saves a launch.
+        """
+        if problem.is_empty or problem.planes_in_a_pack == 1:
+            return {"words": 8, "blocks": 8 if problem.groups else 4}
+        fills_lines = problem.rows.count % (_LONE_SPREAD * problem.pack) == 0
+        is_lone = fills_lines and problem.has_few_partials(problem.team(1))
+        return {"words": 8, "blocks": 1 if is_lone else 2}
 
     def scratch(self, problem: PlanesProblem, config: Config) -> Sequence[int]:
         return problem.scratch(problem.team(config["blocks"]))

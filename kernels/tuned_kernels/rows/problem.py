@@ -26,7 +26,8 @@ NORMALISE, DIFFERENTIATE, CROSS_ENTROPY, SOFT_TARGETS = (
     for name in ("normalise", "differentiate", "cross_entropy", "soft_targets")
 )
 _PLUS_ONE = Path(__file__).with_name("plus_one.cuh").read_text(encoding="utf-8")
-LEAD_BYTES, _MOST_SHARE_BYTES = 0, 1 << 17
+# A `Lookahead` pays for rows of so many bytes. A lead of 6 MB or more measured slower on an H200.
+_LONG_ROW_BYTES, _MOST_SHARE_BYTES, _LEAD_BYTES = 32 << 10, 128 << 10, 2 << 20
 _MAILBOX_BYTES = 144  # Both of a `Cluster` in `cluster.cuh`.
 
 
@@ -81,6 +82,7 @@ class RowProblem(Problem):
     can_peel: bool = True  # Whether rows may be ragged, with their ends read singly.
     offset_by_one: TensorInfo | None = None  # One of `read`, whose values are stored less 1.
     run: int = 1  # The columns that each element of a weight or a bias stands for.
+    recomputes: bool = False  # Whether a gradient first finds the forward op's result again.
     can_cluster = True
 
     @cached_property
@@ -127,6 +129,13 @@ class RowProblem(Problem):
         """Each element at a ragged end has a thread of its own."""
         return 2 * self.pack if self.is_ragged else 1
 
+    def is_dense(self, tensor: TensorInfo) -> bool:
+        """Whether its rows follow one another with no gap."""
+        return self.rows.strides(tensor) == ([self.rows.width], [1])
+
+    def is_packed(self, tensor: TensorInfo) -> bool:
+        return self._access(tensor) == "packed"
+
     @property
     def preamble(self) -> str:
         return _PLUS_ONE if self.offset_by_one else ""
@@ -154,10 +163,10 @@ class RowProblem(Problem):
         """A `Lookahead` of `lookahead.cuh`."""
         rows, size = self.rows, tensor.span_bytes
         share = round_up(size // geometry.team.grid(rows.count), WIDEST_ACCESS)
-        is_dense = tensor.span == tensor.numel and rows.strides(tensor) == ([rows.width], [1])
-        if not (is_dense and LEAD_BYTES and share <= _MOST_SHARE_BYTES):
+        is_long = rows.width * tensor.dtype.itemsize >= _LONG_ROW_BYTES
+        if not (is_long and self.is_dense(tensor) and share <= _MOST_SHARE_BYTES):
             size = share = 0
-        numbers = u64(size), u32(share), u32(LEAD_BYTES // self.copies)
+        numbers = u64(size), u32(share), u32(self.card.cached_bytes(_LEAD_BYTES) // self.copies)
         return compound("Lookahead", pointer("char", tensor.slot), *numbers)
 
     def launch(

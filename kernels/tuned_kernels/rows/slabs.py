@@ -1,13 +1,14 @@
-"""The variant of softmax and the norms for many short rows of an odd width. See `slabs.cu`."""
+"""The variant of softmax and the norms for many short rows of an odd width. See `slabs.cuh`."""
 
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 from tuned_kernels.rows.problem import RowProblem
 from tuned_kernels.runtime import dtypes
-from tuned_kernels.runtime.arguments import u32
+from tuned_kernels.runtime.arguments import Argument, u32
 from tuned_kernels.runtime.layout import ceil_div, power_of_two, round_up
 from tuned_kernels.runtime.operands import WIDEST_ACCESS, TensorInfo
 from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
@@ -18,12 +19,25 @@ _ITEM_STEP = 4
 _BANK_BYTES = 4
 # A smaller call costs only its launch, so a kernel for its own width would gain nothing.
 _LEAST_ROWS, _USUAL_ELEMENTS = 16, 1 << 15
-_WIDEST = 512  # In a wider row, the loose elements at its two ends matter little.
+_WIDEST = 256  # In a wider row, the loose elements at its two ends matter little.
 
 
 def _moved(problem: RowProblem) -> list[TensorInfo]:
-    """The input and any residual, and the output and any sums."""
-    return [each for each in (*problem.read[:2], *problem.plain[:2]) if each]
+    """Of the two inputs and the two outputs that there may be, those with no gaps."""
+    large = filter(None, (*problem.read[:2], *problem.plain[:2]))
+    return list(filter(problem.is_dense, large))
+
+
+def _tensor_arguments(problem: RowProblem) -> list[Argument]:
+    """Each is marked with where the teams find it."""
+    moved, arguments = _moved(problem), problem.tensor_arguments()
+    for number, tensor in enumerate((*problem.read, *problem.plain)):
+        if tensor in moved or (tensor and number < 2):
+            mark = "Moved" if tensor in moved else "Strided"
+            arguments[number] = replace(
+                arguments[number], ctype=instantiate(mark, arguments[number])
+            )
+    return arguments
 
 
 def _conflicts(width: int, itemsize: int, lanes: int, spacing: int) -> int:
@@ -37,8 +51,10 @@ class Slabs(Variant[RowProblem]):
     """A thread holds at most `items` elements of a row."""
 
     name = "slabs"
-    source = Path(__file__).with_name("slabs.cu")
     space = {"items": (16, 32), "threads": (64, 128)}
+
+    def __init__(self, general: Path) -> None:
+        vars(self).update(source=general.with_stem(f"{general.stem}_slabs"))
 
     def takes(self, problem: RowProblem) -> bool:
         rows = problem.rows
@@ -46,8 +62,8 @@ class Slabs(Variant[RowProblem]):
         return (
             is_odd
             and rows.count >= _LEAST_ROWS
-            and all(rows.strides(each) == ([rows.width], [1]) for each in _moved(problem))
-            and all(rows.strides(each)[1] == [1] for each in problem.read if each)
+            and all(map(problem.is_dense, filter(None, problem.plain[:2])))
+            and all(rows.strides(each)[1] == [1] for each in problem.read[2:] if each)
             and self.allows(problem, self.default(problem))
         )
 
@@ -61,7 +77,11 @@ class Slabs(Variant[RowProblem]):
 
     def default(self, problem: RowProblem) -> Config:
         is_double = problem.computed.itemsize > 4
-        return {"items": 16, "threads": 64} if is_double else {"items": 32, "threads": 128}
+        return (
+            {"items": 16, "threads": 64}
+            if is_double
+            else {"items": 32 // problem.copies, "threads": 128}
+        )
 
     def launches(self, problem: RowProblem, config: Config) -> list[Launch]:
         rows, lanes, threads = problem.rows, self._lanes(problem, config), config["threads"]
@@ -69,9 +89,9 @@ class Slabs(Variant[RowProblem]):
         computed = dtypes.stored_ctype(problem.computed)
         kept = "Kept::computed" if problem.computed.itemsize == 4 else "Kept::stored"
         held = instantiate("Holding", computed, 1, items, kept, False, "NoCluster")
-        shapes, tensors = rows.shapes(), problem.tensor_arguments()
+        shapes, tensors = rows.shapes(), _tensor_arguments(problem)
         expression = instantiate(
-            "normalise_slabs", problem.formula, held, lanes, items - _ITEM_STEP, *shapes, *tensors
+            self.source.stem, problem.formula, held, lanes, items - _ITEM_STEP, *shapes, *tensors
         )
         kernel = Kernel(self.source, expression, problem.preamble)
         spacing_bits = min(

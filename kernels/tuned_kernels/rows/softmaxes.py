@@ -35,7 +35,7 @@ class _Softmax(Op[RowProblem]):
 
     def __init__(self, name: str) -> None:
         general = variants_in(NORMALISE)
-        variants = [Turned(general), Slabs(), *general]
+        variants = [Slabs(NORMALISE), Turned(general), *general]
         super().__init__(name, operands=("input",), options=("dim", "dtype"), variants=variants)
 
     def prepare(

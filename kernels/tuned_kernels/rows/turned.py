@@ -13,7 +13,10 @@ from tuned_kernels.runtime.sources import Launch
 from tuned_kernels.runtime.variant import Config, Variant
 
 _LEAST_SIDE = 16  # Of a tile of the copy.
-_LEAST_WIDTH, _LEAST_ELEMENTS = 1024, 1 << 20
+# What the copies' launches cost, as elements that are read in place in rows of `_LONG_WIDTH`.
+_LEAST_ELEMENTS, _LONG_WIDTH = 1 << 17, 512
+_SHORT_WIDTH = 32  # Rows up to this are read as fast in place.
+_MOST_SPREAD_WIDTH = 2048  # Below it, a block has the registers for many neighbouring rows.
 
 
 def _copies(problem: RowProblem) -> dict[TensorInfo, TensorInfo]:
@@ -46,8 +49,13 @@ class Turned(Variant[RowProblem]):
         return min(rows.count, rows.width) >= _LEAST_SIDE and bool(_copies(problem))
 
     def suits(self, problem: RowProblem) -> bool:
-        rows = problem.rows
-        return rows.width >= _LEAST_WIDTH and rows.count * rows.width >= _LEAST_ELEMENTS
+        """The longer the rows, the fewer of them a block holds, and the less of a line it uses."""
+        rows, copies = problem.rows, _copies(problem)
+        elements = rows.count * rows.width
+        if problem.input in copies and problem.output in copies:
+            return rows.width >= _MOST_SPREAD_WIDTH and elements >= 2 * _LEAST_ELEMENTS
+        weighed = elements * min(rows.width, _LONG_WIDTH) // _LONG_WIDTH
+        return rows.width > _SHORT_WIDTH and weighed >= _LEAST_ELEMENTS
 
     def default(self, problem: RowProblem) -> Config:
         return {}

@@ -61,10 +61,9 @@ def test_a_plane_may_be_shared_by_hundreds_of_blocks(layout, shape):
 
 
 @LAYOUTS
-@pytest.mark.parametrize("groups", [None, 4])
-def test_few_partials_are_combined_with_no_launch_of_their_own(groups, layout, monkeypatch):
-    x = images("cpu", layout, 3, 20, 12, 112)
-    call = x.sin(), x, None, None, *torch.randn(2, 20), None, groups
+def test_few_partials_are_combined_with_no_launch_of_their_own(layout, monkeypatch):
+    x = images("cpu", layout, 3, 20, 12, 28)
+    call = x.sin(), x, None, None, *torch.randn(2, 20)
     reference = own_spec("channel_norm_backward").reference
     for most, launches in ((planes._MOST_PARTIALS, 3), (0, 5)):
         monkeypatch.setattr(planes, "_MOST_PARTIALS", most)

@@ -18,7 +18,7 @@ NORMS = pytest.mark.parametrize("op", [layer_norm_backward, rms_norm_backward])
 
 def arguments(rows, width, device, eps=1e-5):
     torch.manual_seed(0)
-    grad, x, added = torch.randn(3, rows, width, device=device)
+    grad, x, added = (torch.randn(rows, width, device=device) for _ in range(3))
     return grad, x, (width,), torch.randn(width, device=device), eps, added
 
 
@@ -30,7 +30,8 @@ def check(op, *args):
 
 @NORMS
 @pytest.mark.parametrize(
-    ("rows", "width"), [(1700, 4), (700, 100), (70, 512), (37, 1100), (17, 8192)]
+    ("rows", "width"),
+    [(1700, 4), (700, 100), (70, 512), (37, 1100), (17, 8192), (17, 4200), (700, 33), (70, 1101)],
 )
 def test_a_crew_may_be_a_thread_or_a_block(op, rows, width, device):
     with thread_order(reverse=True):
@@ -38,7 +39,7 @@ def test_a_crew_may_be_a_thread_or_a_block(op, rows, width, device):
 
 
 @NORMS
-@pytest.mark.parametrize("width", [40, 1100])
+@pytest.mark.parametrize("width", [40, 1100, 1101])
 @pytest.mark.parametrize(("scale", "eps"), [(1e30, 1e-5), (1e-30, 0.0)])
 def test_awkward_rows_among_ordinary_ones(op, width, scale, eps, device):
     """Each is judged alone, as the largest would hide the errors of the others."""
@@ -69,6 +70,7 @@ def test_the_stages_do_not_change_a_bit(device):
 def test_each_multiprocessor_leaves_its_totals():
     with as_card(CARDS["h100"]):
         check(layer_norm_backward, *arguments(1100, 96, "cpu"))
+        check(layer_norm_backward, *arguments(140, 4099, "cpu"))
 
 
 @pytest.mark.parametrize("rows", [3, 20])

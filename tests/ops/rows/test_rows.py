@@ -48,6 +48,21 @@ def test_short_odd_rows_move_as_slabs(width, device):
     torch.testing.assert_close(input, out, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("layout", ["dense", "transposed", "sliced"])
+def test_a_slab_is_written_from_rows_of_any_layout(layout, device):
+    wide, grad = noise(device, 700, 98), noise(device, 700, 49).sin()
+    x = wide[:, 49:]
+    x = {"dense": x.contiguous(), "transposed": x.T.contiguous().T, "sliced": x}[layout]
+    right = x.double().softmax(1)
+    slopes = right * (grad - (grad * right).sum(1, keepdim=True))
+    for op, args, wanted in (
+        (kernels.softmax, (x, 1), right),
+        (partial(softmax_backward, from_input=True), (grad, x, 1), slopes),
+    ):
+        assert capture(op, *args).default().variant == "slabs"
+        torch.testing.assert_close(op(*args), wanted.float())
+
+
 def test_a_slab_holds_a_residual_and_rows_that_are_measured_again(device):
     x, residual = noise(device, 2, 70, 49)
     weight, bias = noise(device, 2, 49)
