@@ -113,6 +113,7 @@ def _training(tokens: int) -> Iterator[Entry]:
     yield entry("activation_backward", hidden, hidden, "gelu")
     yield entry("pointwise_backward", "silu", (0,), hidden, [hidden])
     yield entry("softmax_backward", scores, scores, -1)
+    yield entry("softmax_backward", over_prompt := half(64, 4096, 77), over_prompt, -1)
     yield entry("dropout", x, 0.1)
     # Weights, losses and an optimiser's state stay in float32 under mixed precision.
     weight, logits = single(3072, 768), single(tokens // 4, 32_000)
