@@ -103,7 +103,7 @@ def test_what_a_call_writes_to_its_arguments_is_checked(monkeypatch):
 @pytest.mark.slow
 def test_the_gradients_of_a_row_with_a_backward_pass_are_checked(monkeypatch):
     def inputs(t):
-        return call(t.randn(8, 16), t.randn(32, 16), t.indices(32, 8))
+        return call(t.randn(72, 16), t.randn(64, 16) / 4, t.indices(64, 72))
 
     row = replace(ROWS["linear_cross_entropy and its backward"], inputs=inputs)
     record = benchmark.measure(row, CPU, with_compile=False)

@@ -78,6 +78,7 @@ class Neighbours(Tensors):
 
 
 Inputs = Callable[[Tensors], Arguments]
+Form = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,7 @@ class Benchmark(_Row):
     beside: what the baseline is, if PyTorch has no such op. Such a row has no other peer.
     checks_every: for an elementwise op of vectors whose reference would take minutes, the step
         between the elements that are checked.
+    sampled: given the op, its reference and the call, the three whose gradients are checked.
     varies: the one size that moves at neighbouring sizes, in place of all the large ones.
     step: by how much at a time a size moves.
     """
@@ -120,6 +122,7 @@ class Benchmark(_Row):
     most_gib: float | None = None
     beside: str = EAGER
     checks_every: int = 1
+    sampled: Callable[[Form, Form, Arguments], tuple[Form, Form, Arguments]] = lambda *same: same
     varies: int | None = None
     step: int = 8
 

@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from conformance.recipes import Arguments, call
-from tuner.benchmarks import LIGER, Benchmark, HostCost, Tensors
+from tuner.benchmarks import LIGER, Benchmark, Form, HostCost, Tensors
 
 _ROWS, _WIDTH, _WORDS = 16384, 4096, 32000
+_CHECKED_EVERY = 17
 _aten = torch.ops.aten
 _AHEAD = partial(Benchmark, speedup=1)
 _OF_IMAGES = partial(_AHEAD, varies=64)
@@ -36,6 +37,25 @@ def _heads(t: Tensors, batch: int = 8, tokens: int = 2048) -> Arguments:
 def _last_layer(t: Tensors, width: int = 2048, words: int = 128_256) -> Arguments:
     weight = t.randn(words, width) / width**0.5
     return call(t.randn(8192, width), weight, t.indices(words, 8192))
+
+
+def _some_rows(op: Form, reference: Form, given: Arguments) -> tuple[Form, Form, Arguments]:
+    """The reference's gradients would fill most GPUs, so some rows of each are checked.
+
+    The op still runs at its whole size, with the other tokens' targets ignored.
+    """
+    x, weight, target = given.args
+    some = slice(None, None, _CHECKED_EVERY)
+
+    def among(rows: Tensor, others: Tensor) -> Tensor:
+        return others.to(rows.dtype).slice_scatter(rows, step=_CHECKED_EVERY)
+
+    padded = among(target[some], torch.full_like(target, -100))
+    return (
+        lambda tokens, words: op(among(tokens, x), among(words, weight), padded),
+        lambda tokens, words: reference(tokens, among(words, weight), target[some]),
+        call(x[some], weight[some]),
+    )
 
 
 def _matrices(t: Tensors, count: int) -> list[Tensor]:
@@ -131,6 +151,7 @@ ROWS = [
         speedup=1.25,
         over=LIGER,
         most_gib=2.5,
+        sampled=_some_rows,
     ),
     _AHEAD("rope", "rope", _heads),
     _AHEAD(

@@ -30,7 +30,7 @@ from tuned_kernels.runtime.registry import OPERATIONS
 from tuned_kernels.runtime.variant import Choice
 from tuned_kernels.runtime.vendor import Vendor
 from tuner import machine
-from tuner.benchmarks import COMPILE, EAGER, Benchmark, HostCost, Tensors
+from tuner.benchmarks import COMPILE, EAGER, Benchmark, Form, HostCost, Tensors
 from tuner.errors import UsageProblem
 from tuner.measure.peers import admission
 from tuner.measure.peers.admission import Peers
@@ -79,13 +79,16 @@ def check(row: Benchmark, device: torch.device) -> None:
         verify(_outputs(spec, function, call))
     del verify
     if row.with_backward:
+        _check_gradients(*row.sampled(dispatched, spec.reference, call))
 
-        def gradients(*args: Any, **kwargs: Any) -> Sequence[Tensor]:
-            return backward_pass(partial(dispatched, **kwargs), args)()
 
-        reference = partial(spec.reference, **call.kwargs)
-        for function in dict.fromkeys((gradients, _without_vendor(gradients, call)[0])):
-            verify_gradients(reference, call.args, function(*call.args, **call.kwargs))
+def _check_gradients(function: Form, reference: Form, call: Arguments) -> None:
+    def gradients(*args: Any, **kwargs: Any) -> Sequence[Tensor]:
+        return backward_pass(partial(function, **kwargs), args)()
+
+    for each in dict.fromkeys((gradients, _without_vendor(gradients, call)[0])):
+        got = each(*call.args, **call.kwargs)
+        verify_gradients(partial(reference, **call.kwargs), call.args, got)
 
 
 def peers_of(row: Benchmark, *, with_compile: bool) -> set[str]:
