@@ -111,6 +111,25 @@ def test_training_under_autocast(make, fused, device):
     assert ran["sum"] == 2 - fused
 
 
+def test_large_products_are_the_vendors(device, monkeypatch):
+    monkeypatch.setattr(linears, "MOST_OWN_PRODUCTS", 0)
+    for make in (Block, Shares):
+        own, patched, x, _ = both(make(), device)
+        with ops_run() as ran:
+            assert_alike(outcome(patched, x), outcome(own, x))
+        assert "add_product" in ran
+        assert "mixed_linear" not in ran
+
+
+@pytest.mark.parametrize("make", [Block, Shares, lambda: in_sequence(nn.SiLU())])
+def test_repeated_steps_take_fast_paths_and_give_the_same(make, device, monkeypatch):
+    own, patched, x, _ = both(make(), device)
+    for _ in range(12):
+        assert_alike(outcome(patched, x := torch.randn_like(x)), outcome(own, x))
+    monkeypatch.setattr(linears, "mixed_linear", None)
+    assert_alike(outcome(patched, x), outcome(own, x))
+
+
 def test_float32_stays_pytorchs(device):
     own, patched, x, _ = both(Block(), device)
     with ops_run() as ran:
@@ -126,7 +145,7 @@ def test_a_model_in_a_half_type_has_only_its_activation_fused(device):
         assert_alike(outcome(patched, x, lowers=False), outcome(own, x, lowers=False))
         with torch.no_grad():
             assert_alike([patched(x)], [own(x)])
-    assert ran == {"gelu": 1, "activation_backward": 1, "linear_act": 1}
+    assert ran == {"mixed_linear": 3, "gelu": 1, "activation_backward": 1, "linear_act": 1}
 
 
 @pytest.mark.parametrize("kind", ["linear", "linear_act", "norm_act"])

@@ -21,6 +21,8 @@ def calls() -> Iterator[Entry]:
     yield entry("linear_act", x, half(384, 96), half(384), "gelu")
     yield entry("linear", x, half(384, 96), half(384))
     yield entry("linear", hidden, half(96, 384), half(96))
+    # ViT-B's, under autocast.
+    yield entry("mixed_linear", half(_BATCH * 197, 768), half(3072, 768), single(3072))
     yield entry("cross_entropy", half(1024, 1000), indices(1024))
     for target in (indices(1024), single(1024, 1000)):  # The second is after mixup.
         loss = half(1024, 1000), target

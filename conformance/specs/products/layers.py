@@ -76,6 +76,34 @@ built_in(
 )
 
 
+def _mixed_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, dtype: torch.dtype | None = None
+) -> Tensor:
+    wide = torch.promote_types(x.dtype, torch.float32)
+    result = F.linear(x.to(wide), weight.to(wide), None if bias is None else bias.to(wide))
+    return result.to(torch.promote_types(x.dtype, dtype or x.dtype))
+
+
+def _mixed_linear_cases(draw: Draw) -> Arguments:
+    x, weight, kind = operands(draw, ("x", "weight"), _FORMS, by_rows=True)
+    dtype = torch.float32 if draw.flag("wide result") else None
+    if draw.flag("no bias", one_in=4):
+        return call(x, weight, None, dtype)
+    of_bias = torch.float32 if draw.flag("wide bias") else x.dtype
+    return call(x, weight, draw.tensor("bias", weight.shape[:1], of_bias, kind), dtype)
+
+
+built_in(
+    "mixed_linear",
+    reference=on_dense(_mixed_linear),
+    cases=_mixed_linear_cases,
+    dtypes=(torch.bfloat16, torch.float16),
+    judge=within(lambda answer, x, *_: product_error(answer, x.shape[-1] + 2, "ieee"), SUM_RULE),
+    errors={"shapes": mismatch(("x", "weight"), (2, 3), (5, 4))},
+    light=True,
+)
+
+
 def _linear_act_cases(draw: Draw) -> Arguments:
     (x, weight, _), bias = _layer(draw)
     kinds = (*_ACTIVATIONS, "gelu_tanh", None) if draw.extended else _ACTIVATIONS

@@ -66,6 +66,10 @@ def differentiate(
     return result
 
 
+def note_backward_pass() -> None:
+    _latest.backward_pass = compat.current_graph_task()
+
+
 def is_due(repeats: Repeats) -> bool:
     """Counts a call that no fast path took, and says whether to try to make one."""
     if repeats.attempts >= _MOST_FAST_PATHS:
@@ -162,7 +166,7 @@ class _Recorded(torch.autograd.Function):
     @never_compiled
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         tape, needs = ctx.tape, ctx.needs_input_grad[2:]
-        _latest.backward_pass = compat.current_graph_task()
+        note_backward_pass()
         if ctx.saves_untracked and torch.is_grad_enabled():
             refuse_second_gradient(tape.op.operation, " in place" if tape.writes else "")
         pairs = zip(ctx.saved_tensors, ctx.numbers, strict=True)

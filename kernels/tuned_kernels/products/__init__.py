@@ -6,7 +6,13 @@ from tuned_kernels.products.convolutions import conv1d, conv2d
 from tuned_kernels.products.distance_gradients import cdist_backward
 from tuned_kernels.products.distances import cdist, pdist
 from tuned_kernels.products.kronecker import khatri_rao, kron
-from tuned_kernels.products.layers import linear, linear_act, linear_residual, scaled_mm
+from tuned_kernels.products.layers import (
+    linear,
+    linear_act,
+    linear_residual,
+    mixed_linear,
+    scaled_mm,
+)
 from tuned_kernels.products.linear_loss import linear_cross_entropy
 from tuned_kernels.products.matmuls import addmm, bmm, matmul, mm, mv, semiring_matmul
 from tuned_kernels.products.squareform import squareform
@@ -29,6 +35,7 @@ __all__ = [
     "linear_cross_entropy",
     "linear_residual",
     "matmul",
+    "mixed_linear",
     "mm",
     "mv",
     "pdist",

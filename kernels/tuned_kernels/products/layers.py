@@ -30,6 +30,7 @@ from tuned_kernels.runtime.operands import (
     Operand,
     TensorInfo,
     check_dtype,
+    check_result_dtype,
     optional_tensor,
     require_tensor,
 )
@@ -76,6 +77,25 @@ def _is_one_call(x: TensorInfo, weight: TensorInfo, bias: TensorInfo | None) -> 
     """Otherwise PyTorch rounds the product before it adds the bias."""
     is_flat = len(x.shape) == 2 or (len(x.shape) == 3 and x.strides == dense_strides(x.shape))
     return len(weight.shape) == 2 and (bias is None or (is_flat and bias.strides == (1,)))
+
+
+class _MixedLinear(Op[Product]):
+    optional = ("bias",)
+
+    def prepare(
+        self, operands: Sequence[Operand], options: Sequence[Any], to: Destination
+    ) -> Product:
+        name, bias = self.name, optional_tensor(self.name, operands[2])
+        x, weight = (require_tensor(name, each) for each in operands[:2])
+        if len(weight.shape) != 2:
+            raise refusal(name, "weight must be a matrix", x, weight)
+        check_dtypes(name, (torch.float16, torch.bfloat16), x, weight)
+        dtype, allowed = options[0] or x.dtype, (x.dtype, torch.float32)
+        check_result_dtype(name, dtype, allowed)
+        if bias:
+            check_dtype(name, bias, allowed)
+        fields = {"by_rows": True, "dtype": dtype, "extras": {"bias": bias}}
+        return contract(name, x, weight, to, **fields, **arithmetic(x.dtype))
 
 
 class _ScaledMm(Op[Product]):
@@ -179,6 +199,9 @@ _linear_residual = _Linear(
     options=("precision",),
     variants=_FUSED_VARIANTS,
 )
+_mixed_linear = _MixedLinear(
+    "mixed_linear", operands=("x", "weight", "bias"), options=("dtype",), variants=_FUSED_VARIANTS
+)
 _scaled_mm = _ScaledMm(
     "scaled_mm",
     operands=("a", "b", "scale_a", "scale_b", "bias"),
@@ -228,6 +251,14 @@ def linear_residual(
     """
     bias = _over_rows(bias, x, weight)
     return _linear_residual.run((x, weight, residual, bias), (matmul_precision(),))
+
+
+@operation(is_internal=True)
+def mixed_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, dtype: torch.dtype | None = None
+) -> Tensor:
+    """`linear` of halves, whose `bias` and whose result's `dtype` may each be float32."""
+    return _mixed_linear.run((x, weight, bias), (dtype,))
 
 
 @operation

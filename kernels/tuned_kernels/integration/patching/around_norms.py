@@ -80,7 +80,7 @@ class Recogniser:
         self, probe: Probe, swaps: Mapping[nn.Module, Swap], exclude: Collection[str]
     ) -> None:
         self._probe, self._swaps, self._exclude = probe, swaps, exclude
-        self._steps = Steps(probe.device)
+        self._steps = Steps(probe.device, linears.of_model(probe))
 
     def recognise(self, module: nn.Module) -> DeferringSwap | None:
         forward = own_forward(module)

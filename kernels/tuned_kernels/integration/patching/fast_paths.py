@@ -88,6 +88,7 @@ def _path(
         function.add(f"made{number} = {call}")
         for place, each in enumerate(step.untouched):
             names[id(each)] = f"made{number}" + (f"[{place}]" if step.call.problem.others else "")
+            given[names[id(each)]] = each
     if not steps or any(id(each) not in names for each in tree_leaves(result)):
         return None
     is_tuple = isinstance(result, tuple)
@@ -121,9 +122,9 @@ def _call(
 
 
 def _base_of(view: Tensor, given: dict[str, Tensor]) -> str | None:
-    """The given tensor that starts where it does, if that needs no gradient."""
+    """The given or made tensor that starts where it does, if that needs no gradient."""
     for name, each in given.items():
         is_alias = (each.data_ptr(), each.dtype) == (view.data_ptr(), view.dtype)
-        if is_alias and each.numel() and not each.requires_grad:
+        if is_alias and each.numel() and not (each.requires_grad and torch.is_grad_enabled()):
             return name
     return None

@@ -1,14 +1,15 @@
 """Linear layers in a half type, alone or with the activation after them.
 
 Under autocast PyTorch rounds each gradient to the half type, and then widens it in another pass.
-Here the products and the bias's sum write float32 at once, and one node stands for seven.
+Here the products and the bias's sum write float32 at once, and one node stands for seven. A model
+has many such layers, so each pass of one is a fast path.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from torch import Tensor, nn
 
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels import elementwise
+from tuned_kernels.gradients.engine import note_backward_pass
+from tuned_kernels.integration.patching.fast_paths import FastPaths
 from tuned_kernels.integration.patching.probing import Probe
 from tuned_kernels.integration.patching.swaps import (
     LEAST_BYTES,
@@ -27,7 +30,9 @@ from tuned_kernels.integration.patching.swaps import (
     refuse_second_gradient,
     takes,
 )
+from tuned_kernels.layout import contiguous
 from tuned_kernels.products import linear_act
+from tuned_kernels.products.layers import mixed_linear
 from tuned_kernels.products.wide_totals import add_product
 from tuned_kernels.reduce import sum
 from tuned_kernels.rows.backward import HALVES, activation_backward
@@ -37,162 +42,243 @@ LINEAR, LINEAR_ACT = "linear", "linear_act"
 ACTIVATIONS = {name: getattr(elementwise, name) for name in ("relu", "gelu", "silu")}
 # A norm's least input, over the least that a layer's input or result must hold in the half type.
 _LESS_THAN_A_NORM = 16
-_Operands = tuple[Tensor, Tensor, Tensor | None, torch.dtype]
+# Our products cost the host less than cuBLAS's, and a GPU a few percent more. Beyond so many
+# multiplications, the second outweighs the first.
+MOST_OWN_PRODUCTS = 1 << 36
 # Each lives as long as a backward pass needs it, and has a weak reference to its `source`.
 _lowered_inputs: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
 
 
-class LinearSwap(Swap):
+class Linears(Swap):
+    """The swap of all of a model's linear layers. It also runs those that an activation follows."""
+
     kinds = (LINEAR,)
 
     def __init__(self, device: str) -> None:
         self._device = device
+        self._alike: dict[object, _Alike] = {}
 
     def __call__(self, layer: nn.Linear, /, *args: Any, **kwargs: Any) -> Tensor | None:
         if not (torch.is_autocast_enabled(self._device) and torch.is_grad_enabled()):
             return None
-        if kwargs or len(args) != 1 or not (operands := _taken(layer, args[0], self._device)):
+        return None if kwargs or len(args) != 1 else self.run(layer, args[0], None)
+
+    def projected(self, layer: nn.Linear, x: Any) -> Projected | None:
+        if (
+            type(x) is not Tensor
+            or (dtype := autocast_dtype(self._device) or x.dtype) not in HALVES
+        ):
             return None
-        return _recorded(*operands, None) if compat.any_requires_grad(*operands) else None
+        is_plain = is_linear(layer) and may_be_bypassed(layer)
+        return Projected(self, layer, x, dtype) if is_plain else None
+
+    def run(self, layer: nn.Linear, x: Any, activation: str | None) -> Tensor | None:
+        """A parameter that is pruned or parametrised is not among the layer's own."""
+        try:
+            parameters = compat.parameters_of(layer)
+            weight, bias = parameters["weight"], parameters["bias"]
+        except KeyError:
+            return None
+        if type(x) is not Tensor or type(weight) is not nn.Parameter:
+            return None
+        if not (alike := self._alike.get(key := (weight.shape, bias is None, activation))):
+            least = LEAST_BYTES[self._device]
+            alike = self._alike[key] = _Alike(weight.shape, activation, self._device, least)
+        return alike.run(x, weight, bias)
 
 
 class Projected:
     """A linear layer's call that has not run. `dtype` is that of its result."""
 
-    def __init__(self, layer: nn.Linear, operands: _Operands) -> None:
-        self._layer, self._operands = layer, operands
-        self.x, self.dtype = operands[0], operands[3]
+    __slots__ = ("_layer", "_linears", "dtype", "x")
+
+    def __init__(self, linears: Linears, layer: nn.Linear, x: Tensor, dtype: torch.dtype) -> None:
+        self._linears, self._layer, self.x, self.dtype = linears, layer, x, dtype
 
     def value(self, activation: str | None = None) -> Tensor:
         if activation in ACTIVATIONS:
-            return _activated(*self._operands, activation)
+            fused = self._linears.run(self._layer, self.x, activation)
+            if fused is not None:
+                return fused
         result = self._layer(self.x)
         return getattr(F, activation)(result) if activation else result
 
 
 def is_linear(module: object) -> bool:
-    """A parametrisation is a child, and may have state that each read of the weight updates."""
-    if not isinstance(module, nn.Linear) or own_forward(module) is not nn.Linear.forward:
-        return False
-    return next(module.children(), None) is None
+    return isinstance(module, nn.Linear) and own_forward(module) is nn.Linear.forward
 
 
-def projected(layer: nn.Linear, x: Any, device: str) -> Projected | None:
-    if type(x) is not Tensor or not (x.dtype in HALVES or torch.is_autocast_enabled(device)):
-        return None
-    operands = is_linear(layer) and _taken(layer, x, device)
-    return Projected(layer, operands) if operands and may_be_bypassed(layer) else None
+class _Alike:
+    """The layers that have one shape and one activation."""
 
+    def __init__(
+        self, shape: Sequence[int], activation: str | None, device: str, least_bytes: int
+    ) -> None:
+        self._activation, self._device, self._takes_any = activation, device, not least_bytes
+        least_rows = least_bytes // (2 * _LESS_THAN_A_NORM * max((*shape, 1)))
+        self._least_input = max(least_rows * shape[-1], 1) if len(shape) == 2 else float("inf")
+        self._unrecorded, self._forward = FastPaths(self._activated), FastPaths(self._kept)
+        self.backward = FastPaths(self._gradients)
 
-def _taken(layer: nn.Linear, x: Any, device: str) -> _Operands | None:
-    """Each call saves a copy of the weight, which should be no larger than its input or result."""
-    parameters = compat.parameters_of(layer)
-    weight, bias = parameters.get("weight"), parameters.get("bias")
-    if type(weight) is not nn.Parameter or "bias" not in parameters:
-        return None
-    if type(x) is not Tensor or x.is_nested:
-        return None
-    shape, widths = x.shape, weight.shape
-    if len(shape) < 2 or widths[1:] != shape[-1:] or not weight.numel():
-        return None
-    rows, least = x.numel() // shape[-1], LEAST_BYTES[device]
-    if not rows or 2 * rows * max(widths) * _LESS_THAN_A_NORM < least:
-        return None
-    given = (x, weight) if bias is None else (x, weight, bias)
-    if not takes(device, *given) or (bias is not None and bias.shape != widths[:1]):
-        return None
-    dtypes = {each.dtype for each in given}
-    if (lower := autocast_dtype(device)) and torch.float64 not in dtypes:
-        if least and weight.dtype is not lower and rows < min(widths):
+    def run(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+        if x.numel() < self._least_input:
             return None
-        dtypes = {lower}
-    return (x, weight, bias, dtype) if (dtype := dtypes.pop()) in HALVES and not dtypes else None
+        if not (torch.is_grad_enabled() and compat.any_requires_grad(x, weight, bias)):
+            return self._unrecorded(None, (x, weight, bias)) if self._activation else None
+        key, shared = _lowered_earlier(x, self._device)
+        compat.set_grad_enabled(False)
+        try:
+            made = self._forward(None, (x if shared is None else shared, weight, bias))
+        finally:
+            compat.set_grad_enabled(True)
+        if made is None:
+            return None
+        if key and shared is None:
+            _lowered_inputs[key], made[0].source = made[0], weakref.ref(x)
+        return _recorded(x, weight, bias, made, self)
+
+    def _lowered(self, x: Tensor, weight: Tensor, bias: Any) -> tuple[Tensor, Tensor] | None:
+        """None unless the layer's result is in a half type."""
+        given = (x, weight) if bias is None else (x, weight, bias)
+        if not takes(self._device, *given) or x.ndim < 2 or x.shape[-1] != weight.shape[1]:
+            return None
+        if not len(weight) or (bias is not None and bias.shape != weight.shape[:1]):
+            return None
+        dtype = (lower := autocast_dtype(self._device)) or x.dtype
+        allowed = (dtype, torch.float32) if lower else (dtype,)
+        if dtype not in HALVES or any(each.dtype not in allowed for each in given):
+            return None
+        # Each call makes a copy of the weight, where autocast would keep one for them all.
+        is_few = x.numel() < x.shape[-1] * min(weight.shape)
+        if is_few and weight.dtype is not dtype and not self._takes_any:
+            return None
+        with compat.DisableAutocast():
+            return contiguous(_as(x, dtype)), _as(weight, dtype)
+
+    def _activated(self, _: object, operands: Sequence[Any], __: object) -> Tensor | None:
+        if not (_has_fast_products(operands[0].device) and (halves := self._lowered(*operands))):
+            return None
+        with compat.DisableAutocast():
+            return linear_act(*halves, _as(operands[2], halves[0].dtype), self._activation)
+
+    def _kept(self, _: object, operands: Sequence[Any], __: object) -> tuple[Tensor, ...] | None:
+        """The lowered input and weight, what any activation's gradient needs, and the result."""
+        if not (halves := self._lowered(*operands)):
+            return None
+        (x, weight), bias = halves, operands[2]
+        with compat.DisableAutocast():
+            if _is_ours(x, len(weight)):
+                result = mixed_linear(x, weight, bias)
+            else:  # Autograd would let no one write to a view.
+                result = F.linear(x, weight, _as(bias, x.dtype)).detach()
+            if not self._activation:
+                return x, weight, result
+            activated = ACTIVATIONS[self._activation](result)
+        return x, weight, activated if self._activation == "relu" else result, activated
+
+    def _gradients(
+        self, _: object, operands: Sequence[Any], dtypes: Sequence[Any]
+    ) -> tuple[Tensor, ...]:
+        """Those of the input, the weight and the bias that have `dtypes`."""
+        (grad, x, weight, kept), found, of_bias = operands, [], None
+        note_backward_pass()
+        with compat.DisableAutocast():
+            if self._activation:
+                grad, of_bias = activation_backward(grad, kept, self._activation)
+            grad = contiguous(grad)
+            if dtypes[0]:
+                found.append(_product(grad, weight, dtypes[0]))
+            if dtypes[1]:
+                found.append(_product(grad.flatten(0, -2).t(), x.flatten(0, -2), dtypes[1]))
+            if dtypes[2] and of_bias is None:
+                found.append(sum(grad.flatten(0, -2), 0, dtype=dtypes[2]))
+            elif dtypes[2]:
+                found.append(_as(of_bias, dtypes[2]))
+        return tuple(found)
 
 
-def _activated(
-    x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, activation: str
-) -> Tensor:
-    if torch.is_grad_enabled() and compat.any_requires_grad(x, weight, bias):
-        return _recorded(x, weight, bias, dtype, activation)
-    with compat.DisableAutocast():
-        bias = bias if bias is None else bias.to(dtype)
-        return linear_act(x.to(dtype), weight.to(dtype), bias, activation).contiguous()
+class _Recorded(torch.autograd.Function):
+    """Its forward pass has run, and `made` those tensors."""
 
-
-def _lowered(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Layers that read one tensor, as those of attention do, share one copy of it.
-
-    A leaf may be written through `data`, unseen. A selective checkpoint must see each step twice.
-    """
-    if x.dtype is dtype or x.is_leaf or compat.len_dispatch_stack():
-        return x.to(dtype)
-    stream = compat.current_raw_stream(x.get_device()) if x.is_cuda else None
-    key = id(x), compat.version_of(x), dtype, stream
-    lowered = _lowered_inputs.get(key)
-    if lowered is None or lowered.source() is not x:
-        lowered = _lowered_inputs[key] = x.to(dtype, memory_format=torch.contiguous_format)
-        lowered.source = weakref.ref(x)  # type: ignore[attr-defined]
-    return lowered
-
-
-def _product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-    return add_product(a, b) if dtype is torch.float32 else torch.mm(a, b)
-
-
-class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        dtype: torch.dtype,
-        activation: str | None,
+        context: Any, x: Tensor, weight: Tensor, bias: Any, made: Sequence[Tensor], alike: _Alike
     ) -> Tensor:
-        context.form = x.shape, x.dtype, weight.dtype, activation
-        wants_x, wants_weight = context.needs_input_grad[:2]
-        with compat.DisableAutocast():
-            x, weight = _lowered(x, dtype), weight.to(dtype)
-            result, kept = F.linear(x, weight, bias if bias is None else bias.to(dtype)), None
-            if activation:
-                kept, result = result, ACTIVATIONS[activation](result)
-            else:
-                result = result.detach()  # Autograd lets no one write to a view.
-        kept = result if activation == "relu" else kept
-        context.save_for_backward(x if wants_weight else None, weight if wants_x else None, kept)
-        return result
+        wants_x, wants_weight, wants_bias, _, _ = context.needs_input_grad
+        context.alike = alike
+        context.dtypes = (
+            wants_x and x.dtype,
+            wants_weight and weight.dtype,
+            wants_bias and bias.dtype,
+        )
+        context.save_for_backward(
+            made[0] if wants_weight else None,
+            made[1] if wants_x else None,
+            made[2] if len(made) > 3 else None,
+        )
+        return made[-1]
 
     @staticmethod
     @never_compiled
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_gradient(LINEAR, LINEAR_ACT)
-        (x, weight, kept), of_x, of_weight, of_bias = context.saved_tensors, None, None, None
-        shape, x_dtype, weight_dtype, activation = context.form
-        with compat.DisableAutocast():
-            if activation:
-                grad, of_bias = activation_backward(grad, kept, activation)
-            grad = grad.contiguous().view(-1, grad.shape[-1])
-            if weight is not None:
-                of_x = _product(grad, weight, x_dtype).view(shape)
-            if x is not None:
-                of_weight = _product(grad.t(), x.reshape(-1, shape[-1]), weight_dtype)
-            if not context.needs_input_grad[2]:
-                of_bias = None
-            elif of_bias is None:
-                of_bias = sum(grad, 0, dtype=weight_dtype)
-        return of_x, of_weight, of_bias, None, None
+        dtypes = context.dtypes
+        found = context.alike.backward(None, (grad, *context.saved_tensors), dtypes)
+        if len(found) < len(dtypes):
+            each = iter(found)
+            found = [next(each) if dtype else None for dtype in dtypes]
+        return *found, None, None
 
 
 # The Python above this only serves `torch.func`, for which every swap steps aside.
-_recorded: Callable[..., Tensor] = super(torch.autograd.Function, _Linear).apply
+_recorded: Callable[..., Tensor] = super(torch.autograd.Function, _Recorded).apply
 
 
-def recognise(layer: nn.Linear, probe: Probe) -> LinearSwap | None:
+def _lowered_earlier(x: Tensor, device: str) -> tuple[object, Tensor | None]:
+    """Layers that read one tensor, as those of attention do, share one copy of it, under a key.
+
+    A leaf may be written through `data`, unseen. A selective checkpoint must see each step twice.
+    """
+    if x.dtype is not torch.float32 or x.is_leaf or compat.len_dispatch_stack():
+        return None, None
+    stream = compat.current_raw_stream(x.get_device()) if x.is_cuda else None
+    key = id(x), compat.version_of(x), torch.get_autocast_dtype(device), stream
+    lowered = _lowered_inputs.get(key)
+    return key, None if lowered is None or lowered.source() is not x else lowered
+
+
+def _as(tensor: Any, dtype: torch.dtype) -> Any:
+    return tensor if tensor is None or tensor.dtype is dtype else elementwise.cast(tensor, dtype)
+
+
+@cache
+def _has_fast_products(device: torch.device) -> bool:
+    """Only on Hopper are ours about level with cuBLAS's."""
+    return device.type == "cpu" or torch.cuda.get_device_capability(device)[0] == 9
+
+
+def _is_ours(a: Tensor, columns: int) -> bool:
+    return a.numel() * columns <= MOST_OWN_PRODUCTS and _has_fast_products(a.device)
+
+
+def _product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+    if _is_ours(a, b.shape[1]):
+        return mixed_linear(a, b.t(), None, dtype)
+    if dtype is a.dtype:
+        return torch.matmul(a, b)
+    return add_product(a.flatten(0, -2), b).unflatten(0, a.shape[:-1])
+
+
+def of_model(probe: Probe) -> Linears:
+    return probe.once(Linears, partial(Linears, probe.device))
+
+
+def recognise(layer: nn.Linear, probe: Probe) -> Linears | None:
     """Autocast does not cast the weights of a layer that is in a half type already."""
-    if layer.weight.dtype is not torch.float32:
+    if getattr(compat.parameters_of(layer).get("weight"), "dtype", None) is not torch.float32:
         return None
     probe.once(LINEAR, partial(confirm, probe, None, Tensor.clone))
-    return LinearSwap(probe.device)
+    return of_model(probe)
 
 
 def confirm(probe: Probe, name: str | None, activation: Callable[[Tensor], Tensor]) -> None:
@@ -201,9 +287,14 @@ def confirm(probe: Probe, name: str | None, activation: Callable[[Tensor], Tenso
     def own(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return activation(F.linear(x, weight, bias))
 
-    def swapped(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        operands = x.float(), weight.float(), bias.float(), x.dtype
-        return _activated(*operands, name) if name else _recorded(*operands, None)
+    def swapped(*halves: Tensor) -> Tensor | None:
+        x, weight, bias = (each.float() for each in halves)
+        alike = _Alike(weight.shape, name, x.device.type, least_bytes=0)
+        with torch.autocast(x.device.type, torch.bfloat16):
+            if (result := alike.run(x, weight, bias)) is None:
+                with torch.enable_grad():  # With no gradient to record, it may step aside.
+                    return alike.run(x.requires_grad_(), weight, bias)
+            return result
 
-    call = [probe.randn(*shape).bfloat16() for shape in ((2, 4, 16), (24, 16), (24,))]
+    call = [probe.randn(*shape).bfloat16() for shape in ((2, 8, 16), (24, 16), (24,))]
     probe.confirm(LINEAR_ACT if name else LINEAR, swapped, own, [call])

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels import rows
 from tuned_kernels.integration.patching.fast_paths import FastPaths
-from tuned_kernels.integration.patching.linears import Projected, projected
+from tuned_kernels.integration.patching.linears import Linears, Projected
 from tuned_kernels.integration.patching.norms import norm_and_sum
 from tuned_kernels.integration.patching.probing import ResultDtypes
 from tuned_kernels.integration.patching.swaps import (
@@ -108,8 +108,8 @@ class Steps:
 
     settled = staticmethod(settled)
 
-    def __init__(self, device: str) -> None:
-        self._device = device
+    def __init__(self, device: str, linears: Linears) -> None:
+        self._device, self._linears = device, linears
         self.known: dict[type, list[KnownActivation]] = {}
         self._batch_norm, self._group_norm = FastPaths(_by_batch), FastPaths(_by_group)
 
@@ -128,7 +128,7 @@ class Steps:
 
     def projected(self, layer: Any, x: Any) -> Any:
         """`layer(x)`, for a linear layer that an activation follows."""
-        return projected(layer, x, self._device) or layer(x)
+        return self._linears.projected(layer, x) or layer(x)
 
     def activated(self, function: Any, value: Any, /, **options: Any) -> Any:
         """The only option is `inplace`, which no one could tell from a fused activation."""
