@@ -494,10 +494,10 @@ def test_a_layer_norm_of_an_images_channels_is_swapped(device):
     ],
 )
 def test_a_depthwise_convolution(options, swapped, device):
-    layer = nn.Conv2d(4, 4, 3, groups=4, **options)
+    layer = nn.Conv2d(4, 4, (3, 5), groups=4, **options)
     with torch.backends.cudnn.flags(allow_tf32=False):
-        report, ran = patched_and_same(layer, device, (2, 4, 4, 4))
+        report, ran = patched_and_same(layer, device, (2, 4, 4, 6))
     assert report.swapped["depthwise"] == ran["conv2d_weight"] == swapped
     layer.stride, layer.padding = (1, 2), (0, 0)
-    x = torch.randn(2, 4, 4, 4, device=device)
+    x = torch.randn(2, 4, 4, 6, device=device)
     assert torch.equal(layer(x), nn.Conv2d.forward(layer, x))

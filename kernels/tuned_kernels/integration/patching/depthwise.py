@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tuned_kernels import _torch_compat as compat
 from tuned_kernels.integration.patching.fast_paths import FastPaths
 from tuned_kernels.integration.patching.probing import Probe
 from tuned_kernels.integration.patching.swaps import (
@@ -23,6 +24,7 @@ from tuned_kernels.integration.patching.tracing import stand_in
 from tuned_kernels.products import conv2d
 
 DEPTHWISE = "depthwise"
+_MOST_SMALL_TAPS = 9
 _settings_of = attrgetter("stride", "padding", "dilation", "groups", "padding_mode")
 
 
@@ -44,6 +46,10 @@ class DepthwiseSwap(Swap):
         if not takes(self._device, *(given := [each for each in operands if each is not None])):
             return None
         if not (x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)):
+            return None
+        # cuDNN has kernels of its own for the gradients of small filters, which may be the faster.
+        is_recorded = torch.is_grad_enabled() and compat.any_requires_grad(*given)
+        if is_recorded and weight.shape[2:].numel() <= _MOST_SMALL_TAPS:
             return None
         dtypes = {each.dtype for each in given}
         is_lowered = autocast_dtype(self._device) and torch.float64 not in dtypes
