@@ -109,10 +109,13 @@ def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype is dtype else cast(tensor, dtype)
 
 
-def _chunks(rows: int, classes: int) -> list[slice]:
-    if rows * classes <= MOST_LOGITS:
+def _chunks(rows: int, weight: Tensor) -> list[slice]:
+    classes, most = weight.shape[0], MOST_LOGITS
+    if 2 * weight.numel() <= most // 2:  # A pass over its gradient costs little.
+        most //= 2
+    if rows * classes <= most:
         return [slice(None)]
-    count = min(ceil_div(rows * classes, MOST_LOGITS), rows)
+    count = min(ceil_div(rows * classes, most), rows)
     step = ceil_div(rows, count)
     step = round_up(step, 128) if step > 128 else step  # Whole tiles.
     return [slice(start, start + step) for start in range(0, rows, step)]
@@ -158,7 +161,7 @@ def _passes(
     """
     x, weight, bias, target = tensors
     grad = None if grad is None else _flat(grad, grad.shape)
-    target, chunks = _flat(target, _row_shape(target)), _chunks(x.shape[0], weight.shape[0])
+    target, chunks = _flat(target, _row_shape(target)), _chunks(x.shape[0], weight)
     losses, of_x, of_weight, of_bias = [], [], None, None
     for rows in chunks:
         logits = _logits(x[rows], weight, bias)
