@@ -140,7 +140,14 @@ def test_a_shipped_configuration_fits_a_card_or_is_outside_its_space(monkeypatch
             passed_over.add((card.name, row.variant))
             is_current = call.is_current(row.key.op, row.variant, row.source_hash)
             assert not (card.name == "h100" and is_current), row
-    assert {("a100", "cluster"), ("b200", "wgmma")} <= passed_over
+    assert ("b200", "wgmma") in passed_over
+
+
+def test_a_cluster_is_outside_the_space_of_a_card_that_has_none():
+    choice = Choice("cluster", {"words": 8, "blocks": 8, "kept": "stored"})
+    calls = [call for call in calls_from(usual_calls) if call.op.name == "cross_entropy"]
+    accepting = {card.name for card, call in on_each_card(calls) if call.accepts(choice)}
+    assert accepting == {name for name, card in CARDS.items() if card.max_cluster > 1}
 
 
 def test_a_launch_accounts_for_the_static_shared_memory_that_ptxas_reports():

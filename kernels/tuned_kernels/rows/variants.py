@@ -149,6 +149,8 @@ class Warp(_Held):
     space = {"words": _WORDS, "threads": (64, 128), "kept": _KEPT}
 
     def preferred(self, problem: RowProblem) -> list[Config]:
+        if problem.packs > WARP * _items(problem, _USUAL_WORDS):
+            return []
         threads = 128 if problem.packs < 8 else 64
         ranked = (words for words in _ranked_words(problem, 1) if words <= _USUAL_WORDS)
         return [_usual(problem, words, threads=threads) for words in ranked]
