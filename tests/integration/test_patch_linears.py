@@ -210,3 +210,24 @@ def test_a_kernel_that_the_checker_rejects_is_not_installed(monkeypatch, device)
     report = both(Shares(), device)[3]
     assert not report.swapped
     assert "gradient of argument 2" in str(report.left["linear"])
+
+
+class Positions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        conv = nn.Conv1d(WIDTH, WIDTH, 4, padding=2, groups=2)
+        self.conv = nn.utils.parametrizations.weight_norm(conv, dim=2)
+
+    def forward(self, x):
+        return self.conv(x.transpose(1, 2))
+
+
+def test_a_parametrised_convolution_in_groups(device):
+    own, patched, x, report = both(Positions(), device)
+    assert report.swapped == {"grouped_conv1d": 1}
+    with ops_run() as ran:
+        assert_alike(outcome(patched, x), outcome(own, x))
+    assert ran["conv2d_weight"] == 1
+    for each in (own, patched):
+        each.conv.register_forward_hook(lambda module, args, result: -result)
+    assert_alike(outcome(patched, x), outcome(own, x))

@@ -1,4 +1,4 @@
-"""Fusing two steps of a module that calls others: an MLP's gate, or a norm and the sum before it.
+"""Replacing steps of a module that calls others: a gate, a norm and its sum, or a convolution.
 
 Its other children are still called as modules, so their hooks, adapters and shards work as before.
 """
@@ -17,9 +17,10 @@ import torch
 from torch import Tensor, fx, nn
 
 from tuned_kernels import _torch_compat as compat
-from tuned_kernels.integration.patching import activations, norms
+from tuned_kernels.integration.patching import activations, grouped_conv1d, norms
 from tuned_kernels.integration.patching.activations import GATED_MLP, Activation
 from tuned_kernels.integration.patching.fast_paths import FastPaths
+from tuned_kernels.integration.patching.grouped_conv1d import GROUPED_CONV1D
 from tuned_kernels.integration.patching.norms import ADD_NORM, NormSwap
 from tuned_kernels.integration.patching.outside import Untraceable, package_of
 from tuned_kernels.integration.patching.probing import Probe, ResultDtypes
@@ -170,7 +171,16 @@ def recognise(
                 norms.confirm_sum(child, swap.norm, probe)
                 replace([node, total], _norm_of_a_sum, node, *total.args)
                 kinds.append(ADD_NORM)
+        if GROUPED_CONV1D not in exclude and (convolve := _convolution_at(node, module, probe)):
+            replace([node], convolve, node, *node.args)
+            kinds.append(GROUPED_CONV1D)
     return BlockSwap(traced, fused, kinds) if fused else None
+
+
+def _convolution_at(node: fx.Node, module: nn.Module, probe: Probe) -> Callable[..., Any] | None:
+    if node.op != "call_module" or len(node.args) != 1 or node.kwargs:
+        return None
+    return grouped_conv1d.recognise(module.get_submodule(str(node.target)), probe)
 
 
 def _is_pair(args: Any, targets: Collection[Any]) -> bool:

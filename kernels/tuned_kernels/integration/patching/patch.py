@@ -17,6 +17,7 @@ from tuned_kernels.integration.patching import (
     channel_norms,
     depthwise,
     experts,
+    grouped_conv1d,
     linears,
     loss,
     norms,
@@ -38,6 +39,7 @@ KINDS = (
     *(BATCH_NORM, GROUP_NORM, around_norms.NORM_ACT, around_norms.RESIDUAL),
     *(activations.ACTIVATION, activations.GATED_MLP, rope.ROPE, loss.LOSS),
     *(linears.LINEAR, linears.LINEAR_ACT, experts.EXPERTS, depthwise.DEPTHWISE),
+    grouped_conv1d.GROUPED_CONV1D,
 )
 _OF_SEVERAL_KERNELS = activations.ACTIVATION, activations.GATED_MLP, rope.ROPE, experts.EXPERTS
 
@@ -85,7 +87,7 @@ def patch(
         model: The model, on any device.
         exclude: Kinds of layer to leave alone: "rms_norm", "layer_norm", "add_norm", "batch_norm",
             "group_norm", "norm_act", "residual", "activation", "gated_mlp", "linear", "linear_act",
-            "experts", "depthwise", "rope" or "loss".
+            "experts", "depthwise", "grouped_conv1d", "rope" or "loss".
         device: `"cuda"`, or `"cpu"` for testing. Tensors on other devices take the layers' own
             code. With `"cpu"`, CPU tensors go through the emulator, however slow that is.
 
