@@ -34,7 +34,7 @@ _relu = Elementwise(
 _silu = _activation("silu", "silu(input)", "grad * silu_slope(input)")
 _gelu = Elementwise(
     "gelu",
-    "gelu(input)",
+    "Normal<Math>::gelu(input)",
     forms={"tanh": "tanh_gelu(input)"},
     operands={"input": Role.TENSOR},
     dtypes=FLOATS,

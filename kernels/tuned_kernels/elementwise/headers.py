@@ -11,7 +11,12 @@ from tuned_kernels.runtime.sources import flatten
 _HERE = Path(__file__).parent
 _MATH = _HERE.parent / "runtime" / "include" / "math.cuh"
 # By the name of the struct that each defines.
-_OF_REALS = {"Divided": "divided.cuh", "Exact": "exact.cuh", "Ranged": "ranged.cuh"}
+_OF_REALS = {
+    "Divided": "divided.cuh",
+    "Exact": "exact.cuh",
+    "Normal": "normal.cuh",
+    "Ranged": "ranged.cuh",
+}
 _OPTIONAL = {**_OF_REALS, "Analytic": "analytic.cuh"}
 
 

@@ -70,6 +70,14 @@ def test_functions_are_all_but_correctly_rounded(dtype: torch.dtype) -> None:
         compare(got, exact, WORST_ULPS * ulp, name=name, rule=f"{WORST_ULPS} ulp")
 
 
+def test_float32_gelu_keeps_its_relative_accuracy() -> None:
+    """The exponential magnifies the rounding of its argument, x² / 2."""
+    x = torch.linspace(-12, 8, 50_001)
+    exact, eps = gelu(x.double()), torch.finfo(x.dtype).eps
+    allowed = (4 + x.clamp(max=0) ** 2) * eps * exact.abs()
+    compare(kernels.gelu(x.to(DEVICE)).cpu(), exact, allowed, name="gelu", rule="relative")
+
+
 @pytest.mark.parametrize("dtype", HALVES, ids=dtypes.name)
 def test_exact_functions_give_pytorchs_bits(dtype: torch.dtype) -> None:
     x = every_pattern(dtype)
