@@ -24,6 +24,8 @@ def _indexing() -> Iterator[Entry]:
     yield entry("pad", half(64, 64, 56, 56), (1, 1, 1, 1))
     yield entry("embedding", indices(1 << 20), half(100_000, 256))
     yield entry("embedding", indices(1 << 16), half(32_000, 768))
+    yield entry("embedding", indices(1 << 18), half(400_000, 50))
+    yield entry("index_select", table.T, 0, indices(4096))
     yield entry("index_select", single(1 << 20, 3), 0, indices(_MANY // 4))
     yield entry("index_select", half(1 << 20, 51), 0, indices(1 << 20))
     yield entry("index", nodes, (indices(edges),))
@@ -38,6 +40,7 @@ def _indexing() -> Iterator[Entry]:
 
 def _order() -> Iterator[Entry]:
     yield entry("cumsum", single(1 << 20, 64), 0)
+    yield entry("sort", single(4096, 1024), 0)
     yield entry("topk", single(8192, 4096), 256)
     yield entry("topk", single(_MANY), 1 << 18)
     yield entry("median", single(_MANY))

@@ -58,16 +58,23 @@ class Packed(_MapVariant):
     source = _HERE / "packed.cu"
     space = {"threads": (64, 128, 256, 512, 1024), "unroll": (1, 2, 4)}
 
+    def __init__(self, *, unrolls: bool = True) -> None:
+        """Without `unrolls` the default is one pack a thread, which suits a long formula."""
+        self._unrolls = unrolls
+
     def takes(self, problem: MapProblem) -> bool:
         return problem.by_rows is not None
 
     def suits(self, problem: MapProblem) -> bool:
-        """Not for short ragged rows, in which most packs would go element by element."""
-        width, pack = problem.dims[0].size, problem.widest_pack
-        whole_packs = problem.rows_start_aligned and width % pack == 0
-        return whole_packs or len(problem.dims) == 1 or width >= 16 * pack
+        """Not for short ragged rows, where most warps would hold a pack that goes by elements."""
+        return _has_whole_packs(problem) or problem.dims[0].size >= 48 * problem.widest_pack
 
     def default(self, problem: MapProblem) -> Config:
+        """Small blocks spread a small call. In a large one, a thread keeps two loads in flight."""
+        if problem.output.numel <= problem.card.wave_threads * problem.widest_pack:
+            return {"threads": 128, "unroll": 1}
+        if self._unrolls and len(problem.tensors) <= 2 and _has_whole_packs(problem):
+            return {"threads": 128, "unroll": 2}
         return {"threads": 256, "unroll": 1}
 
     def launches(self, problem: MapProblem, config: Config) -> list[Launch]:
@@ -110,8 +117,13 @@ class Tiled(_MapVariant):
         return bool(1 <= packs_per_thread <= 8 and shared_bytes <= MAX_STATIC_SHARED_BYTES)
 
     def default(self, problem: MapProblem) -> Config:
-        tiles = ({"threads": 256, "tile_x": x, "tile_y": y} for x, y in _DEFAULT_TILES)
-        return next(config for config in tiles if self.allows(problem, config))
+        """The largest tile of which each multiprocessor gets several."""
+        sweep = _tiles(problem)
+        tiles = [dict(zip(self.space, each, strict=True)) for each in _DEFAULT_TILES]
+        is_small = problem.output.numel < _LEAST_LARGE_TILES * 64 * 64 * problem.multiprocessors
+        is_narrow = sweep.pack * max(each.dtype.itemsize for each in problem.tensors) < 4
+        skipped = 3 if is_narrow else 2 if is_small else 0
+        return next(config for config in tiles[skipped:] if self.allows(problem, config))
 
     def launches(self, problem: MapProblem, config: Config) -> list[Launch]:
         sweep = _tiles(problem)
@@ -122,7 +134,17 @@ class Tiled(_MapVariant):
         )
 
 
-_DEFAULT_TILES = ((64, 64), (64, 32), (32, 32), (16, 16))
+_DEFAULT_TILES = (
+    *((256, 64, 64), (256, 64, 32)),
+    *((256, 32, 32), (128, 32, 32), (128, 64, 32), (256, 16, 16)),
+)
+_LEAST_LARGE_TILES = 4
+
+
+def _has_whole_packs(problem: MapProblem) -> bool:
+    """Or else one long row, which has only two ends."""
+    is_whole = problem.rows_start_aligned and problem.dims[0].size % problem.widest_pack == 0
+    return is_whole or len(problem.dims) == 1
 
 
 def _tiles(problem: MapProblem) -> Sweep:

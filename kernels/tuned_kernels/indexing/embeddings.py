@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from tuned_kernels.indexing import select_variants
+from tuned_kernels.indexing import select_narrow, select_variants
 from tuned_kernels.indexing.gather_template import Gather, GatherProblem, Read
 from tuned_kernels.indexing.gather_variants import Rows, Strided
 from tuned_kernels.indexing.places import slices_along
@@ -51,6 +51,10 @@ class _Selecting(Variant[GatherProblem]):
         return self.borrowed.launches(_as_select(problem), config)
 
 
+class _Joined(_Selecting):
+    borrowed = select_narrow.Joined()
+
+
 class _Banded(_Selecting):
     borrowed = select_variants.Banded()
 
@@ -89,7 +93,7 @@ _embedding = Gather(
     _read_rows,
     operands=("input", "weight"),
     options=("padding_idx", "scale_grad_by_freq"),
-    variants=(_Banded(), _Inverted(), Rows(), Strided()),
+    variants=(_Joined(), _Banded(), _Inverted(), Rows(), Strided()),
 )
 
 

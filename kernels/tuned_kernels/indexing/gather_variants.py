@@ -40,12 +40,18 @@ class _Flat(Variant[GatherProblem]):
         ]
 
 
+def _flat_default(problem: GatherProblem, walk: Walk, *, unroll: int) -> Config:
+    """Until the card is filled twice over, each item may as well have a thread of its own."""
+    is_small = walk.count <= 2 * problem.card.wave_threads
+    return {"threads": 256, "unroll": 1 if is_small else unroll, "stream": True}
+
+
 class Strided(_Flat):
     name = "strided"
     space = {"threads": (128, 256, 512), "unroll": (1, 2, 4, 8), "stream": (False, True)}
 
     def default(self, problem: GatherProblem) -> Config:
-        return {"threads": 256, "unroll": 4, "stream": True}
+        return _flat_default(problem, problem.walk, unroll=4)
 
     def launches(self, problem: GatherProblem, config: Config) -> list[Launch]:
         return self._launch(problem.walk, config)
@@ -59,7 +65,7 @@ class Rows(_Flat):
         return problem.walk.packed.pack > 1
 
     def default(self, problem: GatherProblem) -> Config:
-        return {"threads": 256, "unroll": 2, "stream": True}
+        return _flat_default(problem, problem.walk.packed, unroll=2)
 
     def launches(self, problem: GatherProblem, config: Config) -> list[Launch]:
         return self._launch(problem.walk.packed, config)
@@ -105,10 +111,16 @@ class Staged(Variant[GatherProblem]):
         walk = problem.walk
         size, step = walk.picked_row
         is_long = size * walk.item_bytes > 4096
-        return step == 1 and is_long and walk.dims[0].size >= max(size // 4, 1024)
+        fills_gpu = 3 * walk.count >= problem.multiprocessors * min(walk.dims[0].size, 4 * size)
+        return step == 1 and is_long and fills_gpu and walk.dims[0].size >= max(size // 4, 1024)
 
     def default(self, problem: GatherProblem) -> Config:
-        return {"threads": 512, "unroll": 4}
+        """Where few blocks fit in a multiprocessor, or there are few, each needs more threads."""
+        walk = problem.walk
+        is_few = walk.count < 2 * problem.multiprocessors * walk.dims[0].size
+        resident = problem.card.resident_blocks(walk.picked_row[0] * walk.item_bytes)
+        threads = 1024 if is_few or resident < 4 else 512 if resident < 16 else 256
+        return {"threads": threads, "unroll": 4}
 
     def launches(self, problem: GatherProblem, config: Config) -> Sequence[Launch]:
         walk, threads, unroll = problem.walk, config["threads"], config["unroll"]

@@ -32,6 +32,10 @@ from tuned_kernels.sorting import RADIX_SOURCES, RadixSort
 _HERE = Path(__file__).parent
 _HELPER_THREADS = 256
 _MOST_MATCHED = 4096  # The entries that `Matched` takes.
+# Costs in picoseconds, as measured on an H200. Only their ratios matter.
+_WIDENING_PS, _ATOMIC_PS = 3, 2  # For an element of the target, and for one of the values.
+_SORTED_PS, _SORTED_SINGLY_PS = 1.8, 5.6  # For a value, in a wide word or on its own.
+_SORT_PS, _ENTRY_PS, _DUPLICATE_PS = 4e6, 50, 4e5
 
 
 class _ScatterVariant(Variant[ScatterProblem]):
@@ -110,9 +114,15 @@ class Widened(Strided):
         return problem.is_widened and is_dense and not problem.needs_order
 
     def suits(self, problem: ScatterProblem) -> bool:
-        """Whole rows are few to sort."""
-        is_covered = problem.output.numel <= max(problem.places.count, self._SMALL)
-        return is_covered or problem.walk.packed.pack == 1
+        """Whether two passes over the target cost less than sorting the entries."""
+        target, values = problem.output.numel, problem.places.count
+        if target <= self._SMALL:
+            return True
+        grouping = _Grouping(problem)
+        each = _SORTED_PS if grouping.walk.pack > 1 else _SORTED_SINGLY_PS
+        in_turn = min(values / target, 2 * Sorted.SEGMENT)  # What one thread adds.
+        sorting = _SORT_PS + _ENTRY_PS * grouping.numbering.count + _DUPLICATE_PS * in_turn
+        return _WIDENING_PS * target + _ATOMIC_PS * values <= sorting + each * values
 
     def scratch(self, problem: ScatterProblem, config: Config) -> Sequence[int]:
         return [self._totals(problem).span_bytes]
@@ -286,12 +296,19 @@ class Matched(_ScatterVariant):
         return grouping.numbering.count <= _MOST_MATCHED and grouping.lanes_in_elements >= WARP
 
     def suits(self, problem: ScatterProblem) -> bool:
-        """In a smaller target many entries meet, and one thread would add them all."""
-        is_few = _Grouping(problem).numbering.count <= 1024
+        """In a smaller target many entries meet, and one thread would add them all.
+
+        Every block reads all the keys, which only wide words repay where there are many.
+        """
+        grouping = _Grouping(problem)
+        is_few = grouping.numbering.count <= (2304 if grouping.walk.pack > 1 else 1152)
         return is_few and problem.output.numel >= problem.places.count
 
     def default(self, problem: ScatterProblem) -> Config:
-        return {"threads": 128, "unroll": 1 if _Grouping(problem).walk.pack > 1 else 4}
+        """The fewest blocks for a slice, of which most threads have work."""
+        lanes = _Grouping(problem).lanes
+        threads = 128 if lanes <= 128 or 256 < lanes <= 512 else 256
+        return {"threads": threads, "unroll": 1 if lanes <= 256 else 4}
 
     def launches(self, problem: ScatterProblem, config: Config) -> list[Launch]:
         grouping = _Grouping(problem)
@@ -310,7 +327,7 @@ class Sorted(_ScatterVariant):
     name = "sorted"
     source, other_sources = _HERE / "scatter_sorted.cu", (*COPY_SOURCES, *RADIX_SOURCES)
     space = {"threads": (64, 128, 256, 512)}
-    _SEGMENT = 128
+    SEGMENT = 128
 
     def default(self, problem: ScatterProblem) -> Config:
         return {"threads": 256}
@@ -319,7 +336,7 @@ class Sorted(_ScatterVariant):
         """The keys, the sorted keys, their entries, the segments' totals and the sort's own."""
         grouping = _Grouping(problem)
         sort, (_, size) = grouping.sort, _running_total(problem, grouping.walk)
-        total_bytes = sort.count // self._SEGMENT * grouping.lanes_in_elements * size
+        total_bytes = sort.count // self.SEGMENT * grouping.lanes_in_elements * size
         return [*[sort.count * sort.dtype.itemsize] * 3, total_bytes, sort.workspace_bytes]
 
     def launches(self, problem: ScatterProblem, config: Config) -> list[Launch]:
@@ -337,9 +354,9 @@ class Sorted(_ScatterVariant):
         members = (sorted_keys, entries, *numbers, indexer.divisor(grouping.lanes))
         shape, listing = walk.shape(), compound(f"Sorted<u{indexer.bits}>", *members)
         values, target = problem.values(walk), walk.indexed_view()
-        types = (self._SEGMENT, _totals(problem, walk), shape, listing, values)
+        types = (self.SEGMENT, _totals(problem, walk), shape, listing, values)
         arguments = [shape, listing, partials, values]
-        if segments := sort.count // self._SEGMENT:
+        if segments := sort.count // self.SEGMENT:
             expression = instantiate("combine_segments", *types)
             launches.append(self._launch(expression, segments * grouping.lanes, threads, arguments))
         expression = instantiate("scatter_sorted", *types, target)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tuned_kernels.indexing.select_narrow import Joined, Staged
 from tuned_kernels.indexing.select_problem import SelectProblem
+from tuned_kernels.indexing.select_turned import Turned
 from tuned_kernels.indexing.select_variants import Banded, Inverted, Rows, Strided
 from tuned_kernels.runtime import layout
 from tuned_kernels.runtime.errors import IndexOutOfRange
@@ -74,7 +75,7 @@ _index_select = _IndexSelect(
     "index_select",
     operands=("input", "index"),
     options=("dim",),
-    variants=(Staged(), Joined(), Banded(), Inverted(), Rows(), Strided()),
+    variants=(Staged(), Turned(), Joined(), Banded(), Inverted(), Rows(), Strided()),
 )
 
 

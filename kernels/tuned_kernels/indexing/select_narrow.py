@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from pathlib import Path
 
-from tuned_kernels.indexing.select_problem import SelectProblem
+from tuned_kernels.indexing.select_problem import SECTOR_BYTES, SelectProblem
 from tuned_kernels.runtime.arguments import pointer, u32
 from tuned_kernels.runtime.layout import (
     Dim,
@@ -15,12 +15,11 @@ from tuned_kernels.runtime.layout import (
     round_up,
     same_layout,
 )
-from tuned_kernels.runtime.operands import WIDEST_ACCESS
+from tuned_kernels.runtime.operands import WIDEST_ACCESS, TensorInfo
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Variant
 
 _HERE = Path(__file__).parent
-_SECTOR_BYTES = 32
 
 
 class Staged(Variant[SelectProblem]):
@@ -40,14 +39,21 @@ class Staged(Variant[SelectProblem]):
         return fits and (not outer or rows.size * problem.picked.size >= 128)
 
     def suits(self, problem: SelectProblem) -> bool:
-        """Many rows that are too long for L1, and picks that touch most of each one's sectors."""
+        """Many rows that are too long for L1, and picks that touch most of each one's sectors.
+
+        Words under 4 bytes are staged a few at a time, which only the longest rows repay.
+        """
         row_bytes, is_large = _row_bytes(problem), problem.output.numel >= 1 << 20
-        is_dense = 2 * row_bytes <= problem.picked.size * _SECTOR_BYTES
-        return is_large and is_dense and row_bytes >= 4 << 10 and _row_count(problem) >= 128
+        is_dense = 2 * row_bytes <= problem.picked.size * SECTOR_BYTES
+        is_long = row_bytes >= (8 << 10 if _word_bytes(problem) >= 4 else 48 << 10)
+        return (
+            is_large and is_dense and is_long and 2 * _row_count(problem) >= problem.multiprocessors
+        )
 
     def default(self, problem: SelectProblem) -> Config:
         row_bytes = _row_bytes(problem)
-        threads = 256 if row_bytes < 16 << 10 else 512 if row_bytes <= 64 << 10 else 1024
+        is_alone = problem.card.resident_blocks(row_bytes) < 2
+        threads = 256 if row_bytes < 16 << 10 else 1024 if is_alone else 512
         store_bytes = min(max(2 * problem.source.dtype.itemsize, 4), WIDEST_ACCESS)
         stage_kib = 16 if threads == 256 else 64
         return {"threads": threads, "stage_kib": stage_kib, "store_bytes": store_bytes}
@@ -57,11 +63,8 @@ class Staged(Variant[SelectProblem]):
         (rows, *outer), picks, row_bytes = _rows(problem), problem.picked.size, _row_bytes(problem)
         out_strides, in_strides = ([d.strides[n] for d in (rows, *outer)] for n in range(2))
 
-        def widest(phase: int, *steps: int) -> int:
-            return math.gcd(WIDEST_ACCESS, phase, *(step * itemsize for step in steps))
-
-        word = widest(problem.source.phase, problem.source_rows, *in_strides)
-        store = min(widest(problem.output.phase, picks, *out_strides), config["store_bytes"])
+        word = _word_bytes(problem)
+        store = min(_widest(problem.output, picks, *out_strides), config["store_bytes"])
         pack = max(store // itemsize, 1)
 
         threads = config["threads"]
@@ -89,6 +92,16 @@ class Staged(Variant[SelectProblem]):
 
 def _rows(problem: SelectProblem) -> list[Dim]:
     return list(problem.unpicked) or [Dim(1, (0, 0))]
+
+
+def _widest(tensor: TensorInfo, *steps: int) -> int:
+    itemsize = tensor.dtype.itemsize
+    return math.gcd(WIDEST_ACCESS, tensor.phase, *(step * itemsize for step in steps))
+
+
+def _word_bytes(problem: SelectProblem) -> int:
+    """The widest access by which every source row can be staged."""
+    return _widest(problem.source, problem.source_rows, *(dim.strides[1] for dim in _rows(problem)))
 
 
 def _row_count(problem: SelectProblem) -> int:

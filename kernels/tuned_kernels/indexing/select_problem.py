@@ -14,6 +14,8 @@ from tuned_kernels.runtime.layout import Dim
 from tuned_kernels.runtime.operands import WIDEST_ACCESS, TensorInfo
 from tuned_kernels.runtime.variant import Features, Problem
 
+SECTOR_BYTES = 32  # The least that L2 moves.
+
 
 class Items(NamedTuple):
     """The problem's dimensions, counted in items of C++ type `ctype` and `size` bytes."""
@@ -79,6 +81,12 @@ class SelectProblem(Problem):
     def row_bytes(self) -> int:
         """The length of the contiguous runs that are copied."""
         return (self.unpicked[0].size if self.words else 1) * self.source.dtype.itemsize
+
+    @property
+    def waves(self) -> float:
+        """How many times the card is filled by a thread for each word, or else for each element."""
+        size = (self.words or self.elements).size
+        return self.output.numel * self.output.dtype.itemsize / size / self.card.wave_threads
 
     def features(self) -> Features:
         runs = math.prod(dim.size for dim in self.unpicked[1 if self.words else 0 :])

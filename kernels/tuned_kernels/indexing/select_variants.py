@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from pathlib import Path
 
-from tuned_kernels.indexing.select_problem import Items, SelectProblem
+from tuned_kernels.indexing.select_problem import SECTOR_BYTES, Items, SelectProblem
 from tuned_kernels.runtime.arguments import Argument, compound, pointer, u32
 from tuned_kernels.runtime.layout import ceil_div, power_of_two_within
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
@@ -14,6 +14,8 @@ from tuned_kernels.runtime.variant import Config, Variant
 _HERE = Path(__file__).parent
 # How much of a source stays in an H100's L2 while the output streams past.
 _CACHED_BYTES = 12 << 20
+# Wide bands make longer bursts, which is worth a few misses.
+_MOST_BAND_BYTES = 16 << 20
 _NARROWEST_BAND = 256
 
 
@@ -23,7 +25,10 @@ class Strided(Variant[SelectProblem]):
     space = {"threads": (128, 256, 512), "unroll": (1, 2, 4, 8)}
 
     def default(self, problem: SelectProblem) -> Config:
-        return {"threads": 256, "unroll": 4}
+        """A block that covers more of a long row finds more of its picks in L1."""
+        is_along = problem.picked.strides == (1, 1)
+        is_long = is_along and problem.source_rows * problem.source.dtype.itemsize >= 16 << 10
+        return {"threads": 256, "unroll": 1 if problem.waves <= 2 else 8 if is_long else 4}
 
     def launches(self, problem: SelectProblem, config: Config) -> list[Launch]:
         return [_flat_launch(self.source, problem, problem.elements, {**config, "stream": False})]
@@ -38,7 +43,7 @@ class Rows(Variant[SelectProblem]):
         return problem.words is not None
 
     def default(self, problem: SelectProblem) -> Config:
-        return {"threads": 256, "unroll": 2, "stream": True}
+        return {"threads": 256, "unroll": 1 if problem.waves <= 2 else 2, "stream": True}
 
     def launches(self, problem: SelectProblem, config: Config) -> list[Launch]:
         return [_flat_launch(self.source, problem, _words(problem), config)]
@@ -118,11 +123,14 @@ class Banded(_TileVariant):
     source = _HERE / "select_banded.cu"
 
     def suits(self, problem: SelectProblem) -> bool:
+        """Where rows end within sectors, so do bands, and those sectors are moved twice."""
         band_stays_cached = problem.source_rows * _NARROWEST_BAND <= _cached_bytes(problem)
-        return _rereads_memory(problem, picks_per_row=0.5) and band_stays_cached
+        picks_per_row = 2 if problem.row_bytes % SECTOR_BYTES else 0.5
+        return _rereads_memory(problem, picks_per_row=picks_per_row) and band_stays_cached
 
     def default(self, problem: SelectProblem) -> Config:
-        return self._with_band(problem, _cached_bytes(problem) // problem.source_rows)
+        band_bytes = problem.card.cached_bytes(_MOST_BAND_BYTES) // problem.source_rows
+        return self._with_band(problem, band_bytes)
 
     def launches(self, problem: SelectProblem, config: Config) -> list[Launch]:
         return [self._copy(problem, config, by_band=True)]

@@ -95,8 +95,14 @@ class Assembled(Variant[AssemblyProblem]):
     space = {"threads": (128, 256, 512), "unroll": (1, 2, 4)}
 
     def default(self, problem: AssemblyProblem) -> Config:
-        in_packs = not problem.is_empty and all(problem.pack(each) > 1 for each in problem.regions)
-        return {"threads": 256, "unroll": 1 if in_packs else 4}
+        """Small blocks spread a small call. Single elements need more loads in flight."""
+        if problem.is_empty or any(problem.pack(each) == 1 for each in problem.regions):
+            return {"threads": 256, "unroll": 4}
+        if problem.output.span_bytes <= problem.card.wave_threads * WIDEST_ACCESS:
+            return {"threads": 128, "unroll": 1}
+        steps = (step for each in problem.regions for step in each.dims[0].strides)
+        is_gathered = any(abs(step) > 1 for step in steps)
+        return {"threads": 256, "unroll": 4} if is_gathered else {"threads": 128, "unroll": 2}
 
     def launches(self, problem: AssemblyProblem, config: Config) -> list[Launch]:
         return [self._launch(problem, region, config) for region in problem.regions]

@@ -95,6 +95,11 @@ class Card:
         least = {name: min(getattr(self, name), getattr(other, name)) for name in limits}
         return replace(self, name=f"{self.name} as {other.name}", **least)
 
+    @property
+    def wave_threads(self) -> int:
+        """How many threads can run at once."""
+        return self.multiprocessors * self.multiprocessor_threads
+
     def resident_blocks(self, shared_bytes: int) -> int:
         """How many blocks with so much shared memory a multiprocessor has room for."""
         return self.multiprocessor_shared_bytes // (shared_bytes + RESERVED_SHARED_BYTES)

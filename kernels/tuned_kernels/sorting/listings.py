@@ -23,7 +23,7 @@ from tuned_kernels.runtime.parsing import detached, flag, integer
 from tuned_kernels.runtime.public import operation
 from tuned_kernels.sorting.problem import Lines, ListingProblem, OrderProblem, describe_results
 from tuned_kernels.sorting.selecting_variants import InBlock, PickAcrossGrid
-from tuned_kernels.sorting.sorting_variants import ByNetwork, ByRadix
+from tuned_kernels.sorting.sorting_variants import ByNetwork, ByRadix, Turned
 from tuned_kernels.sorting.topk_variants import Grouped, Tournament
 
 _SORTABLE = with_float8((*REALS, torch.bool, *WIDE_UNSIGNED))
@@ -33,7 +33,7 @@ class Sort(Op[OrderProblem]):
     """`lists` names the results: the values as None, and the indices as their dtype."""
 
     def __init__(self, name: str, lists: Sequence[torch.dtype | None]) -> None:
-        options, variants = ("dim", "descending", "stable"), (ByNetwork(), ByRadix())
+        options, variants = ("dim", "descending", "stable"), (Turned(), ByNetwork(), ByRadix())
         super().__init__(name, operands=("input",), options=options, variants=variants)
         self._lists = lists
 

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from typing import ClassVar
 
+from tuned_kernels.elementwise.copy import COPY_SOURCES, copy_launches
 from tuned_kernels.runtime.arguments import Argument, pointer, u32
-from tuned_kernels.runtime.layout import ceil_div
+from tuned_kernels.runtime.layout import ceil_div, dense_strides
 from tuned_kernels.runtime.operands import TensorInfo
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Variant
 from tuned_kernels.scan.clear import CLEAR
 from tuned_kernels.sorting.network import NETWORK_ITEMS, SORT, Network
 from tuned_kernels.sorting.passes import RadixPasses
-from tuned_kernels.sorting.problem import ListingProblem, OrderProblem
+from tuned_kernels.sorting.problem import Lines, ListingProblem, OrderProblem
 from tuned_kernels.sorting.views import Source
 
 _FINISHING_THREADS = 256
@@ -42,7 +46,8 @@ class ByRadix(Variant[OrderProblem]):
     """It leaves rows that would fill less than half of its smallest tile to the network."""
 
     name = "radix"
-    source, other_sources = SORT, (CLEAR,)
+    source = SORT
+    other_sources: ClassVar[tuple[Path | str, ...]] = (CLEAR,)
     space = {"threads": (256, 384, 512), "items": (4, 8, 12, 16, 20)}
 
     def allows(self, problem: OrderProblem, config: Config) -> bool:
@@ -81,6 +86,62 @@ class ByRadix(Variant[OrderProblem]):
         # The bits of a zero or a NaN are read again from its place.
         has_places = not is_listing or bool(problem.indices) or source.dtype.is_floating_point
         return RadixPasses(source, bits, *tile, (values, indices), is_listing, has_places)
+
+
+class Turned(ByRadix):
+    """For `sort` along an outer dimension. It sorts a transposed copy, and transposes the results.
+
+    Where they lie, the elements of a row would each cost a sector to read and to write.
+    """
+
+    name = "turned"
+    other_sources = (CLEAR, *COPY_SOURCES)
+
+    def takes(self, problem: OrderProblem) -> bool:
+        return problem.rows.is_outer and not self._is_short(problem.source)
+
+    def suits(self, problem: OrderProblem) -> bool:
+        """It must save more than three launches cost."""
+        return problem.rows.across[0].size >= 16 and problem.input.numel >= 3 << 17
+
+    def allows(self, problem: OrderProblem, config: Config) -> bool:
+        return super().allows(_turned(problem), config)
+
+    def scratch(self, problem: OrderProblem, config: Config) -> list[int]:
+        turned = _turned(problem)
+        copies = [each.span_bytes for each in (turned.input, *turned.outputs)]
+        return copies + super().scratch(turned, config)
+
+    def launches(self, problem: OrderProblem, config: Config) -> list[Launch]:
+        turned = _turned(problem)
+        launches = [*copy_launches(self.name, problem.input, turned.input)]
+        launches += super().launches(turned, config)
+        for copy, result in zip(turned.outputs, problem.outputs, strict=True):
+            launches += copy_launches(self.name, copy, result)
+        return launches
+
+
+def _turned(problem: OrderProblem) -> OrderProblem:
+    """The same sort among scratch buffers with contiguous rows. Its own scratch is the next."""
+    (dim,), input = problem.dims, problem.input
+    others = sorted(set(range(len(input.shape))) - {dim}, key=input.strides.__getitem__)
+    strides = tuple(dense_strides(input.shape, [dim, *others]))
+    source, *results = (
+        TensorInfo(
+            each.name, problem.scratch_slot(n), each.dtype, each.device, input.shape, strides
+        )
+        for n, each in enumerate((input, *problem.outputs))
+    )
+    lines = {old: Lines.along(new, dim) for old, new in zip(problem.outputs, results, strict=True)}
+    values, indices = (each and lines[each.tensor] for each in (problem.values, problem.indices))
+    return replace(
+        problem,
+        input=source,
+        output=results[0],
+        others=tuple(results[1:]),
+        values=values,
+        indices=indices,
+    )
 
 
 class RunsByRadix(ByRadix):

@@ -14,7 +14,7 @@ from tuned_kernels.elementwise.headers import beyond_math
 from tuned_kernels.elementwise.problem import Input, MapProblem
 from tuned_kernels.elementwise.rules import FLOATING, Role
 from tuned_kernels.elementwise.template import Definition, Elementwise, Form
-from tuned_kernels.elementwise.variants import UNTILED, VARIANTS, Strided
+from tuned_kernels.elementwise.variants import Packed, Strided, Tiled
 from tuned_kernels.runtime.dtypes import FLOATS, computed_ctype
 from tuned_kernels.runtime.operands import Operand
 from tuned_kernels.runtime.public import Namespace
@@ -22,6 +22,7 @@ from tuned_kernels.runtime.variant import Variant
 
 operation = Namespace("special").operation
 _HERE = Path(__file__).parent
+_UNTILED = Packed(unrolls=False), Strided()
 
 
 class Special(Elementwise):
@@ -42,7 +43,7 @@ class Special(Elementwise):
             dtypes=FLOATS,
             rules=self.rules,
             forms=forms,
-            variants=self.offered or (UNTILED if forms else VARIANTS),
+            variants=self.offered or (_UNTILED if forms else (Tiled(), *_UNTILED)),
         )
         self._header = header and _HERE / header
 

@@ -339,3 +339,11 @@ def test_a_lazy_number_on_the_host_is_read_where_it_lies(lazy: Callable[[Tensor]
         result = kernels.index_add(x, 0, index, x, alpha=alpha)
     assert result.tolist() == [1 + alpha.item()] * 2
     assert not watch.work
+
+
+@pytest.mark.parametrize(("rows", "width"), [(40, 32), (37, 21)])
+def test_a_transposed_source_is_turned_before_rows_are_selected(rows: int, width: int) -> None:
+    source, index = randn(width, rows + 3).half().T[1 : rows + 1], tensor([4, 0, 2, 2] * 5)
+    call = capture(kernels.index_select, source, 0, index)
+    got = call.plan(call.default("turned")).run(call.operands, call.options, None)
+    assert torch.equal(got, source[index])

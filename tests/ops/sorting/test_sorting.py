@@ -10,6 +10,7 @@ from torch import Tensor
 from variants import default_kernels, under_every_variant
 
 import tuned_kernels as kernels
+from tuned_kernels.runtime.planning.introspection import capture
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # Only a GPU runs tiles at the same time, and it needs many of them to make one wait for another.
@@ -131,3 +132,13 @@ def test_a_median_along_a_dimension_and_of_all_take_turns(device):
     for _ in range(2):
         assert [kernels.median(input).item() for _ in range(3)] == [5] * 3
         assert [kernels.median(input, 1).values.tolist() for _ in range(3)] == [[1, 5, 9]] * 3
+
+
+@pytest.mark.parametrize("shape", [(600, 16), (2, 7000, 3)])
+def test_an_outer_dimension_is_sorted_in_a_transposed_copy(shape) -> None:
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0)).half().to(DEVICE)
+    expected = torch.sort(x, dim=-2, descending=True, stable=True)
+    for function, wanted in ((kernels.sort, expected), (kernels.argsort, expected.indices)):
+        call = capture(function, x, -2, descending=True, stable=True)
+        got = call.plan(call.default("turned")).run(call.operands, call.options, None)
+        torch.testing.assert_close(got, wanted, rtol=0, atol=0)
