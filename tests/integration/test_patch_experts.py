@@ -11,15 +11,9 @@ from ops_run import ops_run
 from torch import nn
 
 import tuned_kernels as kernels
-from tuned_kernels.integration.patching import swaps
 
 pytestmark = pytest.mark.slow
 COUNT, WIDTH, HIDDEN = 5, 16, 24
-
-
-@pytest.fixture(autouse=True)
-def any_size(monkeypatch):
-    monkeypatch.setitem(swaps.LEAST_BYTES, "cuda", 0)
 
 
 def gated(self, a, b):

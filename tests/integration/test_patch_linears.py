@@ -10,15 +10,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tuned_kernels as kernels
-from tuned_kernels.integration.patching import linears, swaps
+from tuned_kernels.integration.patching import linears
 
 pytestmark = pytest.mark.slow
 WIDTH = 16
-
-
-@pytest.fixture(autouse=True)
-def any_size(monkeypatch):
-    monkeypatch.setitem(swaps.LEAST_BYTES, "cuda", 0)
 
 
 class Block(nn.Module):

@@ -235,6 +235,28 @@ def test_fsdp(llamas, one_rank, device):
     assert "sharded" in str(kernels.patch(patched, device=device).left["rms_norm"])
 
 
+@pytest.mark.parametrize("wrapper", ["lora", "ddp", "fsdp"])
+def test_wrapped_linear_layers_under_autocast(llamas, one_rank, device, wrapper):
+    def outcome(model, tokens):
+        torch.manual_seed(1)
+        if wrapper == "lora":
+            config = peft.LoraConfig(r=8, target_modules=["q_proj"], init_lora_weights=False)
+            model = peft.get_peft_model(model, config)
+        elif wrapper == "ddp":
+            model = torch.nn.parallel.DistributedDataParallel(model)
+        else:
+            fully_shard(model, mesh=init_device_mesh(device.type, (1,)))
+        with torch.autocast(device.type, torch.bfloat16):
+            grads = step(model, tokens)[1].values()
+        return [x.full_tensor() if wrapper == "fsdp" else x for x in grads]
+
+    own, patched, tokens = llamas
+    with ops_run() as ran:
+        pairs = zip(outcome(patched, tokens), outcome(own, tokens), strict=True)
+    assert ran["mixed_linear"]
+    assert all((got - right).norm() < 0.05 * right.norm() for got, right in pairs)
+
+
 def test_torch_compile_afterwards(llamas):
     own, patched, tokens = llamas
     patched.compile(fullgraph=True, backend="eager")

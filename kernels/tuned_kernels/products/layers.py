@@ -94,8 +94,8 @@ class _MixedLinear(Op[Product]):
         check_result_dtype(name, dtype, allowed)
         if bias:
             check_dtype(name, bias, allowed)
-        fields = {"by_rows": True, "dtype": dtype, "extras": {"bias": bias}}
-        return contract(name, x, weight, to, **fields, **arithmetic(x.dtype))
+        fields = {"extras": {"bias": bias}, **arithmetic(x.dtype)}
+        return contract(name, x, weight, to, by_rows=True, dtype=dtype, **fields)
 
 
 class _ScaledMm(Op[Product]):
