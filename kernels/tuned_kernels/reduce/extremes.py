@@ -43,7 +43,7 @@ class _Extreme(Reduce):
             return folded(f"Extreme<{self._largest}>", input.dtype)
         wide = dtypes.accumulator(input.dtype)
         ctype = f"Best<{self._largest}, {dtypes.stored_ctype(wide)}, {{offset}}>"
-        return Reducer(ctype, 2 * wide.itemsize, input.dtype)
+        return Reducer(ctype, 2 * wide.itemsize, input.dtype, effort=2)
 
     def result_dtypes(self, rows: Rows, reducer: Reducer, to: Destination) -> Sequence[torch.dtype]:
         values = [reducer.via] if self._has_values else []

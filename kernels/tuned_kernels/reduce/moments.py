@@ -64,7 +64,7 @@ class _LogSumExp(_Statistic):
             dtype = dtype_for(self.name, None, to.out, torch.get_default_dtype())
         wide, is_rough = dtypes.accumulator(dtype), dtype.itemsize == 2
         ctype = f"LogSumExp<{dtypes.stored_ctype(wide)}, {int(is_rough)}>"
-        return Reducer(ctype, 2 * wide.itemsize, dtype)
+        return Reducer(ctype, 2 * wide.itemsize, dtype, effort=2.5)
 
 
 class _Shape(_Statistic):

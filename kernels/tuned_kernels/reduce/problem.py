@@ -30,7 +30,8 @@ class Reducer(NamedTuple):
 
     `state_bytes` is no less than its state's size. Elements are rounded to `via` first, and the
     result is divided by `divisor` and moved by `offset` last. One that `is_guarded` reads a row
-    again if its total left the range, as `rescue.cuh` explains.
+    again if its total left the range, as `rescue.cuh` explains. `effort` is the arithmetic for an
+    element, where a sum's is 1.
     """
 
     ctype: str
@@ -39,6 +40,7 @@ class Reducer(NamedTuple):
     divisor: float = 1.0
     offset: float = 0.0
     is_guarded: bool = False
+    effort: float = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,21 +3,35 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import product
+from typing import ClassVar
 
 from tuned_kernels.reduce.problem import ACROSS, ALONG, Reduction
 from tuned_kernels.reduce.team import Team
+from tuned_kernels.runtime.costs import Priced, Prices, Steps, Work
 from tuned_kernels.runtime.layout import ceil_div, power_of_two
 from tuned_kernels.runtime.sources import WARP, Launch
-from tuned_kernels.runtime.variant import Config, Variant
+from tuned_kernels.runtime.variant import Config
 
-# Enough threads for each multiprocessor to keep memory busy.
-_THREADS_PER_CORE = 1024
+_OUTER = Prices(
+    4220, 1200, 0.0357, Steps(538, 335, 2.22, 4.67, 156), Steps(0.654, 0, 0.0113, 0, 0.138)
+)
+_SPLIT = Prices(
+    5410, 338, 0.0292, Steps(581, 223, 2.54, 0, 5.02), Steps(0.197, 0.0681, 0.0149, 0.0286, 0.739)
+)
+_LONG = Prices(
+    4800, 0, 0.0309, Steps(229, 323, 5.6, 0, 28.3), Steps(0.324, 0, 0.0107, 0.0386, 0.408)
+)
+_SHORT = Prices(
+    4280, 0, 0.0349, Steps(71.5, 371, 5.03, 0, 2.57), Steps(0.00073, 0.136, 0.00553, 0.0458, 0.242)
+)
 
 
-class _Teamed(Variant[Reduction]):
+class _Teamed(Priced[Reduction]):
     source = ALONG
+    fitted: ClassVar[Prices]
 
     @abstractmethod
     def team(self, problem: Reduction, config: Config) -> Team: ...
@@ -28,11 +42,40 @@ class _Teamed(Variant[Reduction]):
     def launches(self, problem: Reduction, config: Config) -> list[Launch]:
         return problem.launches(self.source, self.team(problem, config), config["unroll"])
 
+    def prices(self, problem: Reduction, config: Config) -> Prices:
+        return self.fitted
+
+    def work(self, problem: Reduction, config: Config) -> Work:
+        rows, team, unroll = problem.rows, self.team(problem, config), config["unroll"]
+        members = team.span * team.blocks
+        trips, loads = ceil_div(problem.packs, members * unroll), problem.packs / members
+        # The rows of one warp share sectors if they are neighbours, and its lanes if they are not.
+        abreast = max(WARP // team.span, 1) if rows.is_outer else min(team.span, WARP)
+        ends = ceil_div(problem.pack, members) if rows.width % problem.pack else 0
+        steps = Steps(
+            trips=trips + ends,
+            elements=trips * unroll * (problem.pack + 2) * problem.reducer.effort,
+            exchanges=_levels(team) * problem.reducer.effort,
+            strays=loads / abreast,
+        )
+        return _work(problem, team, rows.count, steps, registers=32 if unroll == 2 else 40)
+
+
+def _levels(team: Team) -> int:
+    """Of the tree that totals a row in a block. Warps meet at a barrier, and then shuffle again."""
+    return (WARP // team.spread).bit_length() * 2 if team.span > WARP else team.lanes.bit_length()
+
+
+def _work(problem: Reduction, team: Team, teams: int, steps: Steps, registers: int) -> Work:
+    read = problem.rows.count * problem.rows.width * sum(x.dtype.itemsize for x in problem.sources)
+    grid, threads = team.grid(teams), team.block_threads
+    return Work(grid, threads, steps, read, registers, later_launches=team.blocks > 1)
+
 
 class Outer(_Teamed):
     """`spread` threads lie across the rows. Rows are split to reach `per_core` blocks on each."""
 
-    name = "outer"
+    name, fitted = "outer", _OUTER
     source, other_sources = ACROSS, (ALONG,)
     space = {"spread": (8, 32), "threads": (256, 512, 1024), "unroll": (4, 8), "per_core": (1, 4)}
 
@@ -45,15 +88,19 @@ class Outer(_Teamed):
             return False
         return bool(config["threads"] <= 512 or problem.outer_pack * problem.state_bytes <= 32)
 
-    def default(self, problem: Reduction) -> Config:
-        """Narrow accesses need a whole warp to fill a line, and more threads to fill the bus."""
-        unroll = 4 if problem.is_shifted else 8
-        if problem.outer_packs >= 2 * WARP * problem.multiprocessors:
-            return {"spread": 32, "threads": 256, "unroll": unroll, "per_core": 1}
-        if problem.outer_pack * problem.sources[0].dtype.itemsize < 8:
-            return {"spread": 32, "threads": 512, "unroll": unroll, "per_core": 4}
-        full = {"spread": 8, "threads": 1024, "unroll": unroll, "per_core": 1}
-        return full if self.allows(problem, full) else {**full, "threads": 512}
+    def work(self, problem: Reduction, config: Config) -> Work:
+        team, unroll, pack = self.team(problem, config), config["unroll"], problem.outer_pack
+        loads = ceil_div(problem.rows.width, team.span // team.spread * team.blocks)
+        effort = pack * problem.reducer.effort
+        line_share = 128 / (team.spread * pack * problem.sources[0].dtype.itemsize)
+        steps = Steps(
+            starts=1 + effort / 8,
+            trips=loads // unroll + ceil_div(loads % unroll, 3) + problem.is_shifted,
+            elements=loads * (effort + 2 + 4 * problem.is_shifted),
+            exchanges=(_levels(team) + team.span // WARP * team.spread // WARP) * effort,
+            strays=loads * max(line_share, 1) / WARP * (1 + problem.is_shifted),
+        )
+        return _work(problem, team, problem.outer_packs, steps, registers=64)
 
     def team(self, problem: Reduction, config: Config) -> Team:
         rows, packs = problem.rows, problem.outer_packs
@@ -67,21 +114,17 @@ class Outer(_Teamed):
 class Split(_Teamed):
     """Many blocks share a row: for a whole tensor, or a few huge rows."""
 
-    name = "split"
+    name, fitted = "split", _SPLIT
     space = {"threads": (256, 512, 1024), "unroll": (2, 4), "per_core": (2, 4, 8, 32)}
 
     def takes(self, problem: Reduction) -> bool:
         return problem.rows.width >= 4096 and problem.rows.count <= 4096
 
     def suits(self, problem: Reduction) -> bool:
-        """It must save more than its second launch costs."""
-        count = problem.rows.count
-        return count < 4 * problem.multiprocessors and problem.packs > 512 * min(
-            max(count, 32), 128
-        )
+        return problem.rows.count < 4 * problem.multiprocessors
 
-    def default(self, problem: Reduction) -> Config:
-        return {"threads": 512, "unroll": 2, "per_core": 4}
+    def candidates(self, problem: Reduction) -> Iterable[Config]:
+        return ({"threads": 512, "unroll": 2, "per_core": each} for each in (2, 4))
 
     def team(self, problem: Reduction, config: Config) -> Team:
         wanted = config["per_core"] * problem.multiprocessors // problem.rows.count
@@ -92,23 +135,18 @@ class Split(_Teamed):
 class Long(_Teamed):
     """A block for each row."""
 
-    name = "long"
+    name, fitted = "long", _LONG
     space = {"threads": (64, 128, 256, 512, 1024), "unroll": (2, 4, 8)}
 
     def takes(self, problem: Reduction) -> bool:
         return problem.packs >= 128
 
-    def suits(self, problem: Reduction) -> bool:
-        is_few = problem.rows.count * WARP < _THREADS_PER_CORE * problem.multiprocessors
-        return problem.packs >= (256 if is_few else 2048)
-
     def allows(self, problem: Reduction, config: Config) -> bool:
         return bool(config["threads"] <= problem.packs)
 
-    def default(self, problem: Reduction) -> Config:
-        filling = ceil_div(_THREADS_PER_CORE * problem.multiprocessors, problem.rows.count)
-        threads = min(max(problem.packs // 32, filling, 128), problem.packs // 4, 1024)
-        return {"threads": max(power_of_two(threads), 64), "unroll": 4}
+    def candidates(self, problem: Reduction) -> Iterable[Config]:
+        fitting = (each for each in (64, 128, 256, 512, 1024) if each <= problem.packs)
+        return ({"threads": threads, "unroll": 4} for threads in fitting)
 
     def team(self, problem: Reduction, config: Config) -> Team:
         return Team(config["threads"])
@@ -117,15 +155,17 @@ class Long(_Teamed):
 class Short(_Teamed):
     """A warp, or a part of one, for each row. It takes any reduction."""
 
-    name = "short"
+    name, fitted = "short", _SHORT
     space = {"lanes": (1, 2, 4, 8, 16, 32), "unroll": (2, 4, 8), "threads": (128, 256)}
 
     def allows(self, problem: Reduction, config: Config) -> bool:
         busy = self._lanes(problem, 32) <= config["lanes"] <= self._lanes(problem, 1)
         return bool(busy and config["unroll"] <= max(ceil_div(problem.packs, config["lanes"]), 4))
 
-    def default(self, problem: Reduction) -> Config:
-        return {"lanes": self._lanes(problem, 4), "unroll": 4, "threads": 256}
+    def candidates(self, problem: Reduction) -> Iterable[Config]:
+        points = product(self.space["lanes"], (2, 4))
+        every = ({"lanes": lanes, "unroll": unroll, "threads": 128} for lanes, unroll in points)
+        return (config for config in every if self.allows(problem, config))
 
     def team(self, problem: Reduction, config: Config) -> Team:
         return Team(config["lanes"], threads=config["threads"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -36,32 +37,32 @@ class Terms:
     exclusive: bool
     longest: int = 0
 
-    @property
+    @cached_property
     def is_inexact(self) -> bool:
         return self.result.is_floating_point or self.result.is_complex
 
-    @property
+    @cached_property
     def is_scaled(self) -> bool:
         return bool(self.longest) and self.operation == "Product" and self.is_inexact
 
-    @property
+    @cached_property
     def is_guarded(self) -> bool:
         """See `guarded.cuh`."""
         is_sum = bool(self.longest) and self.operation == "Sum"
         return is_sum and self.is_inexact and can_leave_range(self.result)
 
-    @property
+    @cached_property
     def accumulator_bytes(self) -> int:
         if self.is_scaled:
             return scaled_product(self.result, self.longest)[1]
         return dtypes.accumulator(self.result).itemsize
 
-    @property
+    @cached_property
     def chained_bytes(self) -> int:
         """What a tile hands on for each row. A guarded sum has a second chain."""
         return self.accumulator_bytes * (2 if self.is_guarded else 1)
 
-    @property
+    @cached_property
     def types(self) -> tuple[str, str]:
         """The kernels' `Op` and `T`. Integers accumulate unsigned, which wraps round."""
         if not self.is_inexact:
@@ -71,7 +72,7 @@ class Terms:
         number, part = float_types(self.result)
         return instantiate("GuardedSum", part) if self.is_guarded else self.operation, number
 
-    @property
+    @cached_property
     def widest_pack(self) -> int:
         return WIDEST_ACCESS // max(self.source.itemsize, self.result.itemsize)
 
@@ -86,7 +87,7 @@ class Tiling:
     carry_bytes: int
     chained: bool
 
-    @property
+    @cached_property
     def workspace_bytes(self) -> int:
         return 8 + 2 * self.strands * self._links * self.carry_bytes if self._has_chains else 0
 
@@ -119,11 +120,11 @@ class Tiling:
         cleared = clear(workspace, self.workspace_bytes)
         return [cleared, scan(self.strands * self.tiles, workspace, self._links)]
 
-    @property
+    @cached_property
     def _has_chains(self) -> bool:
         return self.chained and self.tiles > 1
 
-    @property
+    @cached_property
     def _links(self) -> int:
         """Those of every level of a `Chain`."""
         links, count = 0, self.tiles
@@ -148,36 +149,40 @@ class RowTiles:
     chained: bool
     ahead_bytes: int = 0
 
-    @property
+    @cached_property
     def tiling(self) -> Tiling:
-        strands = ceil_div(self.rows, self._block // self._lanes)
+        strands = ceil_div(self.rows, self.block // self.lanes)
         return Tiling(strands, self._tiles, WARP, self.terms.chained_bytes, self.chained)
 
     def launches(
         self, tensors: Sequence[Argument], lengths: Sequence[Argument], workspace_slot: int
     ) -> list[Launch]:
         """`tensors` are the shape across the rows, the input and the output."""
-        terms, pack, lanes = self.terms, self.terms.widest_pack, self._lanes
-        rounds = ceil_div(self.packs, self._tiles * lanes)
-        rounds |= rounds > 2
+        terms, pack, lanes = self.terms, self.terms.widest_pack, self.lanes
+        rounds = self.rounds_taken
         ahead = ceil_div(self.ahead_bytes, self.rows * lanes * rounds * WIDEST_ACCESS)
         kernel = Kernel(ROWS_SOURCE, instantiate("scan_rows", *terms.types, pack, *tensors))
         arguments = [*tensors, *lengths, *map(u32, (terms.exclusive, lanes, rounds, ahead))]
-        shared_bytes = self._block * rounds * WIDEST_ACCESS
-        return self.tiling.launches(kernel, self._block, arguments, workspace_slot, shared_bytes)
+        shared_bytes = self.block * rounds * WIDEST_ACCESS
+        return self.tiling.launches(kernel, self.block, arguments, workspace_slot, shared_bytes)
 
-    @property
+    @cached_property
+    def rounds_taken(self) -> int:
+        rounds = ceil_div(self.packs, self._tiles * self.lanes)
+        return rounds | (rounds > 2)
+
+    @cached_property
     def _tiles(self) -> int:
         return ceil_div(self.packs, self.threads * self.rounds)
 
-    @property
-    def _lanes(self) -> int:
+    @cached_property
+    def lanes(self) -> int:
         needed = ceil_div(self.packs, self._tiles * self.rounds)
         if needed > WARP:
             return round_up(needed, WARP)
         # Eight lanes move a whole line at once, and each has two packs in flight.
         return power_of_two(max(needed, min(ceil_div(self.packs, 2), 8)))
 
-    @property
-    def _block(self) -> int:
-        return self._lanes if self._lanes > WARP else _NARROW_ROWS_THREADS
+    @cached_property
+    def block(self) -> int:
+        return self.lanes if self.lanes > WARP else _NARROW_ROWS_THREADS

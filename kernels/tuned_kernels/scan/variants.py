@@ -3,27 +3,40 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar
 
 from tuned_kernels.runtime.arguments import Argument, u32
+from tuned_kernels.runtime.costs import Priced, Prices, Steps, Work
 from tuned_kernels.runtime.dtypes import FLOAT8
 from tuned_kernels.runtime.layout import ceil_div, power_of_two
 from tuned_kernels.runtime.operands import WIDEST_ACCESS, TensorInfo
 from tuned_kernels.runtime.rows import Rows
 from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
-from tuned_kernels.runtime.variant import Config, Features, Problem, Variant
+from tuned_kernels.runtime.variant import Config, Features, Problem
 from tuned_kernels.scan.clear import CLEAR
 from tuned_kernels.scan.tiling import COLUMNS_SOURCE, ROWS_SOURCE, RowTiles, Terms, Tiling
 
 # A row of fewer elements is quicker for one thread than for shuffles.
 _SHORTEST_SHUFFLED = 8
-# Walking so few tiles of a strip takes no longer than the launch that clears a chain.
-_LONGEST_SHORT_WALK = 4
-# Up to so many packs for each multiprocessor, a chain's time is that of one tile.
-_MOST_IN_SMALL_TILES = 3072
+# Rows of so many packs are few, and gain by asking L2 for later tiles.
+_SHORTEST_PREFETCHED = 1 << 18
+_LONGEST_WALK = 1 << 14  # In packs.
 # The running products that a thread of `scan_columns` has registers for.
 _MOST_SCALED_BYTES = 32
+
+_ROWS = Prices(3760, 0, 0.0347, Steps(738, 749, 20.4, 23.2, 0), Steps(0, 0, 0.0256, 0.0514, 0.206))
+_CHAINED_ROWS = Prices(
+    4150, 1940, 0.031, Steps(583, 441, 17.2, 36.9, 24.8), Steps(0, 1.05, 0.0328, 0.0274, 0.36)
+)
+_COLUMNS = Prices(
+    2450, 0, 0.0601, Steps(1850, 745, 10.8, 13.6, 20.2), Steps(0.841, 0, 0.0808, 0.079, 0.32)
+)
+_CHAINED_COLUMNS = Prices(
+    3140, 2340, 0.0511, Steps(1910, 298, 0, 15, 22.8), Steps(0, 0, 0.0977, 0.136, 0.316)
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,24 +47,31 @@ class ScanProblem(Problem):
     rows: Rows
     terms: Terms
 
-    @property
+    @cached_property
     def tensors(self) -> list[Argument]:
         rows = self.rows
         return [rows.shapes()[0], rows.argument(self.input), rows.argument(self.output)]
 
-    @property
+    @cached_property
     def is_across(self) -> bool:
         """Whether neighbouring lanes had better take neighbouring rows."""
         return self.rows.is_outer or self.rows.width < _SHORTEST_SHUFFLED
 
-    @property
+    @cached_property
     def packs_per_row(self) -> int:
         """With room for the most by which a row can start past a pack's alignment."""
         pack, (across, along) = self.terms.widest_pack, self.rows.strides(self.output)
         aligned = math.gcd(pack, self.output.phase // self.output.dtype.itemsize, *across)
         return ceil_div(self.rows.width + (pack - aligned) * (along == [1]), pack)
 
-    @property
+    @cached_property
+    def reads_packs(self) -> bool:
+        """Whether the input's rows are contiguous, and as far off alignment as the output's."""
+        (own, along), (others, _) = map(self.rows.strides, (self.input, self.output))
+        skews = ((a - b) % self.terms.widest_pack for a, b in zip(own, others, strict=True))
+        return along == [1] and not any(skews)
+
+    @cached_property
     def pack_across(self) -> int:
         widest = self.terms.widest_pack
         if self.terms.result in FLOAT8:
@@ -73,9 +93,44 @@ def _fits(problem: ScanProblem, tile_bytes: int) -> bool:
     return problem.card.resident_blocks(tile_bytes) >= 2
 
 
-class _Along(Variant[ScanProblem]):
-    source, other_sources = ROWS_SOURCE, (CLEAR,)
+class _Scanning(Priced[ScanProblem]):
+    other_sources = (CLEAR,)
     is_chained: ClassVar[bool]
+    fitted: ClassVar[Prices]
+
+    def prices(self, problem: ScanProblem, config: Config) -> Prices:
+        return self.fitted
+
+
+def _work(problem: ScanProblem, tiling: Tiling, threads: int, tile: Steps, tile_bytes: int) -> Work:
+    """From what a thread does for one tile."""
+    chained = tiling.chained and tiling.tiles > 1
+    blocks, walked = (
+        (tiling.strands * tiling.tiles, 1) if chained else (tiling.strands, tiling.tiles)
+    )
+    # A tile waits on each level of its chain.
+    levels = math.log(tiling.tiles, tiling.radix) if chained else 0
+    steps = Steps(1 + levels, *(walked * each for each in tile[1:]))
+    moved = problem.output.numel * (problem.input.dtype.itemsize + problem.output.dtype.itemsize)
+    return Work(blocks, threads, steps, moved, 48, tile_bytes, later_launches=chained)
+
+
+class _Along(_Scanning):
+    source = ROWS_SOURCE
+
+    def work(self, problem: ScanProblem, config: Config) -> Work:
+        tiles, pack = self._tiles(problem, config), problem.terms.widest_pack
+        rounds, (step,) = tiles.rounds_taken, problem.rows.strides(problem.input)[1]
+        # Packs past a row's end go element by element, and hold up the warp that has them.
+        idle = 1 - problem.packs_per_row / (tiles.tiling.tiles * tiles.lanes * rounds)
+        singly = min(idle * max(tiles.lanes // WARP, 1), 1) if problem.reads_packs else 1
+        tile = Steps(
+            trips=1 if problem.reads_packs or problem.input.dtype.itemsize >= 4 else rounds,
+            elements=rounds * (pack + 2),
+            exchanges=rounds * pack * singly,
+            strays=rounds * pack * (step != 1) * min(step / WARP, 1),
+        )
+        return _work(problem, tiles.tiling, tiles.block, tile, tiles.block * rounds * WIDEST_ACCESS)
 
     def allows(self, problem: ScanProblem, config: Config) -> bool:
         return _fits(problem, config["threads"] * config["rounds"] * WIDEST_ACCESS)
@@ -91,7 +146,7 @@ class _Along(Variant[ScanProblem]):
 
 
 class WalkedRows(_Along):
-    name = "rows"
+    name, fitted = "rows", _ROWS
     is_chained = False
     space = {"threads": (128, 256), "rounds": (3, 5, 7, 9, 13)}
 
@@ -99,31 +154,26 @@ class WalkedRows(_Along):
         return not problem.rows.is_outer
 
     def suits(self, problem: ScanProblem) -> bool:
-        is_short = self._tiles(problem, self.default(problem)).tiling.tiles <= 1
+        """Rounding errors grow along a walk, so a few long rows are chained whatever it costs."""
         fills_gpu = problem.rows.count >= 4 * problem.multiprocessors
-        return not problem.is_across and (is_short or fills_gpu)
-
-    def default(self, problem: ScanProblem) -> Config:
-        return {"threads": 256, "rounds": 9}
+        return not problem.is_across and (fills_gpu or problem.packs_per_row <= _LONGEST_WALK)
 
 
 class ChainedRows(_Along):
-    name = "chained_rows"
+    name, fitted = "chained_rows", _CHAINED_ROWS
     is_chained = True
     space = {"threads": (128, 256), "rounds": (3, 7, 9, 11, 13), "ahead_mib": (0, 4, 6, 9)}
 
     def takes(self, problem: ScanProblem) -> bool:
-        tiles = self._tiles(problem, self.default(problem)).tiling.tiles
-        return not problem.rows.is_outer and tiles > 1
+        return not problem.rows.is_outer and problem.packs_per_row > 256 * 3
 
     def suits(self, problem: ScanProblem) -> bool:
         return not problem.is_across
 
-    def default(self, problem: ScanProblem) -> Config:
-        packs = problem.rows.count * problem.packs_per_row
-        if packs <= _MOST_IN_SMALL_TILES * problem.multiprocessors:
-            return {"threads": 256, "rounds": 3, "ahead_mib": 0}
-        return {"threads": 128, "rounds": 11, "ahead_mib": 6}
+    def candidates(self, problem: ScanProblem) -> Iterable[Config]:
+        if problem.packs_per_row >= _SHORTEST_PREFETCHED:
+            return [{"threads": 128, "rounds": 11, "ahead_mib": 6}]
+        return (each for each in self.configs(problem) if not each["ahead_mib"])
 
     def scratch(self, problem: ScanProblem, config: Config) -> list[int]:
         return [self._tiles(problem, config).tiling.workspace_bytes]
@@ -143,7 +193,7 @@ class _ColumnTiles:
     strip_bytes: int
     thread_bytes: int
 
-    @property
+    @cached_property
     def tiling(self) -> Tiling:
         rows, strip = self.problem.rows, self._lanes * self.problem.pack_across
         tiles = ceil_div(rows.width, self._layers * self._steps)
@@ -165,53 +215,67 @@ class _ColumnTiles:
             shared_bytes=tile_bytes + cell_bytes,
         )
 
-    @property
+    def work(self) -> Work:
+        problem, tiling, lanes, layers = self.problem, self.tiling, self._lanes, self._layers
+        pack, size = problem.pack_across, problem.input.dtype.itemsize
+        steps = ceil_div(problem.rows.width, tiling.tiles * layers)
+        is_stepped = problem.rows.strides(problem.input)[0][0] != 1
+        tile = Steps(
+            trips=ceil_div(steps, 16) if pack * size < 4 else 1,
+            elements=steps * (pack + 2),
+            exchanges=pack * layers.bit_length(),
+            strays=steps * (1 if is_stepped else 1 / lanes),
+        )
+        cell_bytes = pack * problem.terms.accumulator_bytes
+        shared_bytes = lanes * layers * (steps * pack * size + cell_bytes)
+        return _work(problem, tiling, lanes * layers, tile, shared_bytes)
+
+    @cached_property
     def _pack_bytes(self) -> int:
         """A narrow element counts as a word, or a strip would need too many lanes."""
         terms = self.problem.terms
         return max(self.problem.pack_across * WIDEST_ACCESS // terms.widest_pack, 4)
 
-    @property
+    @cached_property
     def _steps(self) -> int:
         return self.thread_bytes // self._pack_bytes
 
-    @property
+    @cached_property
     def _lanes_needed(self) -> int:
         return power_of_two(self.problem.rows.count // self.problem.pack_across)
 
-    @property
+    @cached_property
     def _layers(self) -> int:
         lanes = min(self.strip_bytes // self._pack_bytes, self._lanes_needed, self.threads // 2)
         needed = power_of_two(ceil_div(self.problem.rows.width, self._steps))
         return min(self.threads // lanes, needed, WARP)
 
-    @property
+    @cached_property
     def _lanes(self) -> int:
         return min(self.threads // self._layers, max(self._lanes_needed, WARP // self._layers))
 
 
-class _Across(Variant[ScanProblem]):
-    source, other_sources = COLUMNS_SOURCE, (CLEAR,)
-    is_chained: ClassVar[bool]
+class _Across(_Scanning):
+    source = COLUMNS_SOURCE
 
     def allows(self, problem: ScanProblem, config: Config) -> bool:
         return _fits(problem, config["threads"] * config["thread_bytes"])
 
-    def default(self, problem: ScanProblem) -> Config:
-        return {"threads": 256, "strip_bytes": 128, "thread_bytes": 128}
+    def work(self, problem: ScanProblem, config: Config) -> Work:
+        return _ColumnTiles(problem, self.is_chained, **config).work()
 
     def launches(self, problem: ScanProblem, config: Config) -> list[Launch]:
         return _ColumnTiles(problem, self.is_chained, **config).launches()
 
 
 class WalkedColumns(_Across):
-    name = "columns"
+    name, fitted = "columns", _COLUMNS
     is_chained = False
     space = {"threads": (128, 256, 512), "strip_bytes": (128, 256), "thread_bytes": (64, 128, 256)}
 
 
 class ChainedColumns(_Across):
-    name = "chained_columns"
+    name, fitted = "chained_columns", _CHAINED_COLUMNS
     is_chained = True
     space = {"threads": (256, 512), "strip_bytes": (128, 256), "thread_bytes": (128, 256)}
 
@@ -220,11 +284,8 @@ class ChainedColumns(_Across):
         return super().allows(problem, config) and config["threads"] >= 2 * config["strip_bytes"]
 
     def takes(self, problem: ScanProblem) -> bool:
-        return problem.rows.is_outer and self._tiling(problem, self.default(problem)).tiles > 1
-
-    def suits(self, problem: ScanProblem) -> bool:
-        tiling = self._tiling(problem, self.default(problem))
-        return tiling.tiles > _LONGEST_SHORT_WALK and tiling.strands < problem.multiprocessors
+        smallest = {"threads": 256, "strip_bytes": 128, "thread_bytes": 128}
+        return problem.rows.is_outer and self._tiling(problem, smallest).tiles > 1
 
     def scratch(self, problem: ScanProblem, config: Config) -> list[int]:
         return [self._tiling(problem, config).workspace_bytes]

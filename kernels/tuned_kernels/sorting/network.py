@@ -6,13 +6,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tuned_kernels.runtime.arguments import Argument, u32
+from tuned_kernels.runtime.costs import Steps, Work
 from tuned_kernels.runtime.layout import ceil_div, power_of_two
-from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
+from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
+from tuned_kernels.sorting.problem import OrderProblem
 from tuned_kernels.sorting.views import STATIC_BYTES, Source
 
 SORT = Path(__file__).with_name("sort.cu")
 NETWORK_ITEMS = (4, 8, 16, 32)
 _MOST_THREADS = 512
+
+
+def stages(entries: int) -> int:
+    """Those of a bitonic network that sorts so many."""
+    levels = max(entries - 1, 0).bit_length()
+    return levels * (levels + 1) // 2
 
 
 @dataclass(frozen=True)
@@ -47,6 +55,17 @@ class Network:
         return Launch(
             kernel, blocks, self._block, arguments, self._shared_bytes, static_bytes=STATIC_BYTES
         )
+
+    def work(self, problem: OrderProblem) -> Work:
+        items, lanes, words = self.items, self.lanes, self.source.entry_bytes(2) // 4
+        steps = Steps(
+            trips=stages(lanes // WARP),  # These go through shared memory, with barriers.
+            elements=items * words * stages(items * lanes),
+            exchanges=items * words * stages(lanes),
+            strays=items * problem.strays(lanes) + problem.stray_writes(lanes),
+        )
+        blocks, registers = ceil_div(self.source.rows * lanes, self._block), 24 + items * words
+        return Work(blocks, self._block, steps, problem.moved_bytes, registers, self._shared_bytes)
 
     @property
     def _block(self) -> int:

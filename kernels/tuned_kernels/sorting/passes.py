@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tuned_kernels.runtime.arguments import ABSENT, Argument, Indexer, compound, pointer, u32
+from tuned_kernels.runtime.costs import Steps, Work
 from tuned_kernels.runtime.layout import ceil_div, round_up
 from tuned_kernels.runtime.operands import WIDEST_ACCESS
-from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
+from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
 from tuned_kernels.scan.clear import CLEAR, clear
 from tuned_kernels.sorting.network import SORT
+from tuned_kernels.sorting.problem import OrderProblem
 from tuned_kernels.sorting.views import STATIC_BYTES, Source
 
 RADIX_SOURCES = (SORT, CLEAR)
@@ -82,6 +84,22 @@ class RadixPasses:
             arguments = [keys, listing, self._radix, before, to, shared, tiles]
             launches.append(self._launch("sort_pass", [keys, listing, to], arguments))
         return [*launches, *(finish(sets[0]) if finish else ())]
+
+    def work(self, problem: OrderProblem) -> Work:
+        source, items, passes, tiles = self.source, self.items, self._passes, self._tiles
+        size = source.dtype.itemsize
+        steps = Steps(
+            starts=passes,
+            trips=passes * math.log2(tiles),
+            elements=passes * items,
+            exchanges=passes * source.width / (tiles * self.threads),
+            strays=items * problem.strays(WARP) + problem.stray_writes(self.threads) / tiles,
+        )
+        between = 2 * (passes - 1) * source.rows * source.width * (size + source.place_bytes)
+        moved, later = (between, passes + 1) if tiles > 1 else (0, 0)
+        blocks, registers = source.rows * tiles, 28 + items * (4 if size > 4 else 3)
+        moved += problem.moved_bytes
+        return Work(blocks, self.threads, steps, moved, registers, self._shared_bytes, later)
 
     @property
     def _tiles(self) -> int:

@@ -13,8 +13,11 @@ import torch
 from tuned_kernels.runtime.arguments import ABSENT, Argument, Indexer
 from tuned_kernels.runtime.operands import Destination, TensorInfo
 from tuned_kernels.runtime.rows import Rows
+from tuned_kernels.runtime.sources import WARP
 from tuned_kernels.runtime.variant import Features, Problem
 from tuned_kernels.sorting.views import Source, listing
+
+_LINE_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,29 @@ class OrderProblem(Problem):
     def rows(self) -> Rows:
         tensors = [self.input, *map(self._starts, filter(None, (self.values, self.indices)))]
         return Rows.of(tensors, self.dims, in_order=False)
+
+    @cached_property
+    def moved_bytes(self) -> int:
+        return sum(each.numel * each.dtype.itemsize for each in (self.input, *self.outputs))
+
+    def strays(self, lanes: int) -> float:
+        """The share of a warp's reads that need a line of their own, if `lanes` take each row."""
+        if not self.rows.is_outer:
+            return 1 / min(lanes, WARP)
+        apart = self.rows.along[0].strides[0] * self.input.dtype.itemsize
+        return min(lanes / WARP, 1) * min(apart / _LINE_BYTES, 1)
+
+    def stray_writes(self, lanes: int) -> float:
+        """What a thread's share of the results costs, in stray reads.
+
+        Lanes that fill only part of a sector cost several times as much.
+        """
+        total = 0.0
+        for lines in filter(None, (self.values, self.indices)):
+            together = min(lanes, WARP) if lines.step == 1 else max(WARP // lanes, 1)
+            is_partial = together * lines.tensor.dtype.itemsize < _LINE_BYTES // 4
+            total += self.count / lanes / together * (6 if is_partial else 2)
+        return total
 
     @cached_property
     def indexer(self) -> Indexer:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import ClassVar
 
 from tuned_kernels.runtime.arguments import Argument, compound, pointer, u32
+from tuned_kernels.runtime.costs import Priced, Prices, Steps, Work
 from tuned_kernels.runtime.layout import ceil_div
-from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
-from tuned_kernels.runtime.variant import Config, Variant
+from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
+from tuned_kernels.runtime.variant import Config
 from tuned_kernels.scan.clear import CLEAR, clear
-from tuned_kernels.sorting.network import Network
+from tuned_kernels.sorting.network import Network, stages
 from tuned_kernels.sorting.passes import RADIX_SOURCES, RadixPasses
 from tuned_kernels.sorting.problem import ListingProblem, OrderProblem
 from tuned_kernels.sorting.views import STATIC_BYTES, Source
@@ -22,17 +24,28 @@ MOST_TAKEN = 2048
 # Each query is a selection of its own, so beyond these a sort is cheaper.
 _MOST_QUERIES = 6
 
+_RANKS = Prices(4900, 0, 0, Steps(187, 488, 7.95, 0, 45.3), Steps(0.147, 0.179, 0.0717, 0, 0.617))
+_LEAST = Prices(
+    6020, 0, 0.0644, Steps(346, 306, 17.5, 208, 29.7), Steps(0.0985, 0.193, 0.0548, 0.092, 0.575)
+)
+_GRID = Prices(5180, 2160, 0.0908, Steps(0, 0, 0, 0, 0), Steps(0.616, 0.469, 0.0375, 0, 0.608))
+
 
 def fits_a_block(problem: OrderProblem) -> bool:
     """A block counts in 32 bits. Rows shorter than this would leave most of it idle."""
     return 128 <= problem.rows.width < 2**30
 
 
+def sweeps_of(problem: OrderProblem) -> int:
+    """The usual passes of a selection. Wide keys are settled early, and narrow ones have ties."""
+    return 4 if problem.input.dtype.itemsize <= 2 else 5
+
+
 def _queries(problem: OrderProblem) -> int:
     return 1 if isinstance(problem, ListingProblem) else problem.count
 
 
-class InBlock(Variant[OrderProblem]):
+class InBlock(Priced[OrderProblem]):
     name = "block"
     source = _HERE / "select_block.cu"
     space = {"threads": (32, 64, 128, 256, 512, 1024), "staged": (True, False)}
@@ -43,19 +56,36 @@ class InBlock(Variant[OrderProblem]):
     def suits(self, problem: OrderProblem) -> bool:
         rows = problem.rows
         is_sparing = 4 * problem.count <= rows.width and _queries(problem) <= _MOST_QUERIES
-        fills_gpu = rows.width <= max(2**15, 2**10 * rows.count) or rows.count >= 128
-        return rows.width > 128 * _queries(problem) and is_sparing and fills_gpu
+        return rows.width > 128 * _queries(problem) and is_sparing
 
     def allows(self, problem: OrderProblem, config: Config) -> bool:
         has_work = config["threads"] <= problem.rows.width
         return has_work and problem.source.has_room(self._shared_bytes(problem, config["staged"]))
 
-    def default(self, problem: OrderProblem) -> Config:
-        rows = problem.rows
-        each = 32 if rows.count >= 1024 else 8
-        threads = next((n for n in (64, 256) if 2 * n * each > rows.width), 1024)
+    def candidates(self, problem: OrderProblem) -> Iterable[Config]:
+        """Many small blocks would evict the rows that they reread, or sectors that they share."""
         staged = problem.source.has_room(self._shared_bytes(problem, True))
-        return {"threads": threads, "staged": staged}
+        is_cached = problem.rows.is_outer or not staged
+        least = min(problem.rows.width // 32, 1024) if is_cached else 0
+        every = self.configs(problem)
+        return (each for each in every if each["staged"] == staged and each["threads"] >= least)
+
+    def prices(self, problem: OrderProblem, config: Config) -> Prices:
+        return _LEAST if isinstance(problem, ListingProblem) else _RANKS
+
+    def work(self, problem: OrderProblem, config: Config) -> Work:
+        threads, staged = config["threads"], config["staged"]
+        keys, sweeps = ceil_div(problem.rows.width, threads), _queries(problem) * sweeps_of(problem)
+        reads = 1 if staged else sweeps
+        steps = Steps(
+            starts=sweeps,
+            trips=reads * (keys // 8 + ceil_div(keys % 8, 2)),
+            elements=sweeps * keys,
+            exchanges=stages(problem.count) * ceil_div(problem.count, 2 * threads),
+            strays=reads * keys * problem.strays(WARP),
+        )
+        shared_bytes = self._shared_bytes(problem, staged) + 4 * _BUCKETS
+        return Work(problem.rows.count, threads, steps, problem.moved_bytes, 32, shared_bytes)
 
     def launches(self, problem: OrderProblem, config: Config) -> list[Launch]:
         name = "select_least" if isinstance(problem, ListingProblem) else "select_ranks"
@@ -71,7 +101,7 @@ class InBlock(Variant[OrderProblem]):
         return taken + staged * source.width * source.dtype.itemsize
 
 
-class AcrossGrid(Variant[OrderProblem]):
+class AcrossGrid(Priced[OrderProblem]):
     name = "grid"
     source = _HERE / "select_grid.cu"
     other_sources: ClassVar[tuple[Path | str, ...]] = (CLEAR,)
@@ -83,11 +113,22 @@ class AcrossGrid(Variant[OrderProblem]):
         return problem.rows.width >= self._LEAST_SHARE and _queries(problem) <= 2 * _MOST_QUERIES
 
     def suits(self, problem: OrderProblem) -> bool:
-        is_sparing = 2 * problem.count <= problem.rows.width and _queries(problem) <= _MOST_QUERIES
-        return problem.rows.width > 4 * self._LEAST_SHARE and is_sparing
+        return 2 * problem.count <= problem.rows.width and _queries(problem) <= _MOST_QUERIES
 
-    def default(self, problem: OrderProblem) -> Config:
-        return {"blocks": 1024}
+    def candidates(self, problem: OrderProblem) -> Iterable[Config]:
+        return [{"blocks": 512}]
+
+    def prices(self, problem: OrderProblem, config: Config) -> Prices:
+        return _GRID
+
+    def work(self, problem: OrderProblem, config: Config) -> Work:
+        shares, share = self._shares(problem, config)
+        sweeps = problem.input.dtype.itemsize + 1 + isinstance(problem, ListingProblem)
+        keys = sweeps * share // self._THREADS
+        steps = Steps(sweeps, keys / 8, keys, strays=keys * problem.strays(WARP))
+        blocks, moved = self._searches(problem) * shares, sweeps * problem.moved_bytes
+        later = sweeps + 1 + 2 * isinstance(problem, ListingProblem)
+        return Work(blocks, self._THREADS, steps, moved, later_launches=later)
 
     def scratch(self, problem: OrderProblem, config: Config) -> list[int]:
         """The counts, and a summary of at most three 64-bit words for each block."""

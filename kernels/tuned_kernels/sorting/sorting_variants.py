@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,10 +10,11 @@ from typing import ClassVar
 
 from tuned_kernels.elementwise.copy import COPY_SOURCES, copy_launches
 from tuned_kernels.runtime.arguments import Argument, pointer, u32
+from tuned_kernels.runtime.costs import Priced, Prices, Steps, Work
 from tuned_kernels.runtime.layout import ceil_div, dense_strides
 from tuned_kernels.runtime.operands import TensorInfo
 from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
-from tuned_kernels.runtime.variant import Config, Variant
+from tuned_kernels.runtime.variant import Config
 from tuned_kernels.scan.clear import CLEAR
 from tuned_kernels.sorting.network import NETWORK_ITEMS, SORT, Network
 from tuned_kernels.sorting.passes import RadixPasses
@@ -21,9 +22,18 @@ from tuned_kernels.sorting.problem import Lines, ListingProblem, OrderProblem
 from tuned_kernels.sorting.views import Source
 
 _FINISHING_THREADS = 256
+_RADIX_TILES = (256, 4), (256, 8), (256, 12), (256, 16), (256, 20), (384, 16), (512, 8), (512, 12)
+
+_NETWORK = Prices(
+    4480, 0, 0.053, Steps(792, 143, 2.17, 4.42, 7.95), Steps(1.35, 0.0896, 0.00853, 0.00896, 0.189)
+)
+_ONE_TILE = Prices(4620, 0, 0.0692, Steps(79.2, 0, 114, 23.4, 0), Steps(0, 0, 0.298, 0.15, 0.2))
+_PASSES = Prices(
+    9110, 1710, 0.062, Steps(0, 442, 35.3, 62.5, 20.5), Steps(0.931, 0.281, 0.214, 0.169, 0.297)
+)
 
 
-class ByNetwork(Variant[OrderProblem]):
+class ByNetwork(Priced[OrderProblem]):
     name = "network"
     source = SORT
     space = {"items": NETWORK_ITEMS, "threads": (64, 128, 256)}
@@ -34,15 +44,21 @@ class ByNetwork(Variant[OrderProblem]):
     def allows(self, problem: OrderProblem, config: Config) -> bool:
         return Network(problem.source, **config).fits
 
-    def default(self, problem: OrderProblem) -> Config:
-        network = Network.usual(problem.source)
-        return {"items": network.items, "threads": network.threads}
+    def candidates(self, problem: OrderProblem) -> Iterable[Config]:
+        every = ({"items": items, "threads": 128} for items in NETWORK_ITEMS)
+        return (config for config in every if self.allows(problem, config))
+
+    def prices(self, problem: OrderProblem, config: Config) -> Prices:
+        return _NETWORK
+
+    def work(self, problem: OrderProblem, config: Config) -> Work:
+        return Network(problem.source, **config).work(problem)
 
     def launches(self, problem: OrderProblem, config: Config) -> list[Launch]:
         return [Network(problem.source, **config).launch(problem.results)]
 
 
-class ByRadix(Variant[OrderProblem]):
+class ByRadix(Priced[OrderProblem]):
     """It leaves rows that would fill less than half of its smallest tile to the network."""
 
     name = "radix"
@@ -52,12 +68,23 @@ class ByRadix(Variant[OrderProblem]):
 
     def allows(self, problem: OrderProblem, config: Config) -> bool:
         if self._is_short(problem.source):
-            return config == self.default(problem)
+            return (config["threads"], config["items"]) == RadixPasses.usual_tile(problem.source)
         return self._passes(problem, config).is_legal
 
-    def default(self, problem: OrderProblem) -> Config:
-        threads, items = RadixPasses.usual_tile(problem.source)
-        return {"threads": threads, "items": items}
+    def candidates(self, problem: OrderProblem) -> Iterable[Config]:
+        tiles = dict.fromkeys([RadixPasses.usual_tile(problem.source), *_RADIX_TILES])
+        every = ({"threads": threads, "items": items} for threads, items in tiles)
+        return (config for config in every if self.allows(problem, config))
+
+    def prices(self, problem: OrderProblem, config: Config) -> Prices:
+        if self._is_short(problem.source):
+            return _NETWORK
+        return _ONE_TILE if problem.rows.width <= config["threads"] * config["items"] else _PASSES
+
+    def work(self, problem: OrderProblem, config: Config) -> Work:
+        if self._is_short(problem.source):
+            return Network.usual(problem.source).work(problem)
+        return self._passes(problem, config).work(problem)
 
     def scratch(self, problem: OrderProblem, config: Config) -> list[int]:
         size = self._passes(problem, config).workspace_bytes
@@ -106,6 +133,10 @@ class Turned(ByRadix):
 
     def allows(self, problem: OrderProblem, config: Config) -> bool:
         return super().allows(_turned(problem), config)
+
+    def cheapest(self, problem: OrderProblem) -> tuple[float, Config]:
+        """Wherever it suits, it wins."""
+        return 0, ByRadix().default(_turned(problem))
 
     def scratch(self, problem: OrderProblem, config: Config) -> list[int]:
         turned = _turned(problem)

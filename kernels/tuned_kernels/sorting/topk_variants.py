@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from tuned_kernels.runtime.arguments import Indexer, pointer, u32
+from tuned_kernels.runtime.costs import Priced, Prices, Steps, Work
 from tuned_kernels.runtime.layout import ceil_div, power_of_two
-from tuned_kernels.runtime.sources import Kernel, Launch, instantiate
-from tuned_kernels.runtime.variant import Config, Variant
+from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
+from tuned_kernels.runtime.variant import Config
+from tuned_kernels.sorting.network import stages
 from tuned_kernels.sorting.problem import OrderProblem
-from tuned_kernels.sorting.selecting_variants import MOST_TAKEN, fits_a_block
+from tuned_kernels.sorting.selecting_variants import MOST_TAKEN, fits_a_block, sweeps_of
 from tuned_kernels.sorting.views import STATIC_BYTES
 
 _HERE = Path(__file__).parent
 
+_TOURNAMENT = Prices(
+    4240, 0, 0, Steps(0, 0, 20.6, 9.05, 0), Steps(0.395, 0.0562, 0.0246, 0.00344, 0.103)
+)
+_GROUPED = Prices(
+    5080, 0, 0.0705, Steps(853, 139, 30.3, 235, 63), Steps(0.451, 0, 0.154, 0.178, 0.505)
+)
 
-class Tournament(Variant[OrderProblem]):
+
+class Tournament(Priced[OrderProblem]):
     name = "tournament"
     source = _HERE / "tournament.cu"
     space = {"lanes": (1, 2, 4, 8, 16, 32), "threads": (128, 256)}
@@ -24,20 +34,29 @@ class Tournament(Variant[OrderProblem]):
         has_registers = self._kept(problem) * problem.source.entry_bytes(2) <= 256
         return problem.count <= 32 and has_registers and problem.rows.width < 2**16
 
-    def suits(self, problem: OrderProblem) -> bool:
-        rows = problem.rows
-        return 4 * self._kept(problem) <= rows.width <= (1024 if rows.count >= 2048 else 256)
-
     def allows(self, problem: OrderProblem, config: Config) -> bool:
         fits = self._shared_bytes(problem, config) <= 48 << 10
         return fits and (config["lanes"] == 1 or config["lanes"] <= problem.rows.width)
 
-    def default(self, problem: OrderProblem) -> Config:
-        """Few lanes merge less, if their loads coalesce and there are rows to fill the GPU."""
-        rows = problem.rows
-        lanes = max(1 if rows.is_outer else 4, power_of_two(2**17 // rows.count))
-        batches = power_of_two(ceil_div(rows.width, self._kept(problem)))
-        return {"lanes": min(lanes, batches, 32), "threads": 128}
+    def candidates(self, problem: OrderProblem) -> Iterable[Config]:
+        return (each for each in self.configs(problem) if each["threads"] == 128)
+
+    def prices(self, problem: OrderProblem, config: Config) -> Prices:
+        return _TOURNAMENT
+
+    def work(self, problem: OrderProblem, config: Config) -> Work:
+        lanes, threads, kept = config["lanes"], config["threads"], self._kept(problem)
+        batches = ceil_div(problem.rows.width, kept * lanes)
+        words = kept * problem.source.entry_bytes(2) // 4
+        steps = Steps(
+            starts=1 + ceil_div(problem.count, lanes),
+            trips=batches,
+            elements=batches * words * (stages(kept) + kept.bit_length()),
+            exchanges=(lanes.bit_length() - 1) * words * kept.bit_length(),
+            strays=batches * kept * problem.strays(lanes) + problem.stray_writes(lanes),
+        )
+        blocks = ceil_div(problem.rows.count * lanes, threads)
+        return Work(blocks, threads, steps, problem.moved_bytes, 24 + 2 * words)
 
     def launches(self, problem: OrderProblem, config: Config) -> list[Launch]:
         lanes, threads = config["lanes"], config["threads"]
@@ -56,7 +75,7 @@ class Tournament(Variant[OrderProblem]):
         return rows * (self._kept(problem) + 1) * problem.source.entry_bytes(2)
 
 
-class Grouped(Variant[OrderProblem]):
+class Grouped(Priced[OrderProblem]):
     name = "grouped"
     source = _HERE / "grouped.cu"
     space = {"group": (32, 64, 128, 512), "items": (8, 16), "threads": (256, 1024)}
@@ -66,18 +85,29 @@ class Grouped(Variant[OrderProblem]):
         is_small = fits_a_block(problem) and problem.input.numel < 2**38
         return is_small and problem.count <= MOST_TAKEN and self._is_useful(problem, 32)
 
-    def suits(self, problem: OrderProblem) -> bool:
-        return problem.rows.width >= max(8192, 128 * problem.count)
-
     def allows(self, problem: OrderProblem, config: Config) -> bool:
         return self._is_useful(problem, config["group"]) and config["group"] <= 32 * config["items"]
 
-    def default(self, problem: OrderProblem) -> Config:
-        """The two selections cost least together when they are the same size."""
-        ratio = problem.rows.width // problem.count
-        group = max(size for size in (32, 64, 128, 512) if size == 32 or size**2 <= 2 * ratio)
-        threads = 256 if problem.rows.count >= 128 else 1024
-        return {"group": group, "items": 16, "threads": threads}
+    def candidates(self, problem: OrderProblem) -> Iterable[Config]:
+        return (each for each in self.configs(problem) if each["items"] == 16)
+
+    def prices(self, problem: OrderProblem, config: Config) -> Prices:
+        return _GROUPED
+
+    def work(self, problem: OrderProblem, config: Config) -> Work:
+        """That of the two selections. The read before them counts as bytes."""
+        group, threads, sweeps = config["group"], config["threads"], sweeps_of(problem)
+        leaders = ceil_div(problem.rows.width, group * threads)
+        members = ceil_div(problem.count * group, threads)
+        steps = Steps(
+            starts=sweeps,
+            trips=sweeps * sum(each // 8 + ceil_div(each % 8, 2) for each in (leaders, members)),
+            elements=sweeps * (leaders + members),
+            exchanges=stages(problem.count) * ceil_div(problem.count, 2 * threads),
+            strays=sweeps * members * problem.strays(WARP),
+        )
+        key_bytes = problem.input.dtype.itemsize + 24 / group + 12 * problem.strays(WARP)
+        return Work(problem.rows.count, threads, steps, problem.input.numel * key_bytes)
 
     def scratch(self, problem: OrderProblem, config: Config) -> list[int]:
         groups = ceil_div(problem.rows.width, config["group"])

@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import torch
 
 from tuned_kernels.runtime.backends.base import Backend
 from tuned_kernels.runtime.backends.devices import backend_for
+from tuned_kernels.runtime.costs import Priced
 from tuned_kernels.runtime.declaration import Declaration
 from tuned_kernels.runtime.operands import (
     Destination,
@@ -24,7 +26,7 @@ from tuned_kernels.runtime.operands import (
 from tuned_kernels.runtime.planning import dispatch
 from tuned_kernels.runtime.planning.plan import Plan
 from tuned_kernels.runtime.sources import Launch
-from tuned_kernels.runtime.variant import Choice, Problem, Variant
+from tuned_kernels.runtime.variant import Choice, Config, Problem, Variant
 from tuned_kernels.runtime.vendor import Vendor
 from tuning_db.rows import Key
 
@@ -104,12 +106,24 @@ class Call:
 
     def default(self, variant: str | None = None) -> Choice:
         """The choice that needs no database, or else one variant's own default."""
-        *fast, portable = self.variants.values()
-        if variant is None and self.prefers_vendor:
-            variant = Vendor.name
-        elif variant is None:
-            variant = next((each for each in fast if each.suits(self.problem)), portable).name
-        return Choice(variant, dict(self.variants[variant].default(self.problem)), "default")
+        if variant is None and not self.prefers_vendor:
+            variant, config = self._own_default
+        else:
+            variant = variant or Vendor.name
+            config = self.variants[variant].default(self.problem)
+        return Choice(variant, dict(config), "default")
+
+    @cached_property
+    def _own_default(self) -> tuple[str, Config]:
+        """The first variant that suits. If that one is priced, the cheapest of those that are."""
+        problem, (*fast, portable) = self.problem, self.variants.values()
+        suited = chain((each for each in fast if each.suits(problem)), [portable])
+        if not isinstance(first := next(suited), Priced):
+            return first.name, first.default(problem)
+        rivals = (each for each in (first, *suited) if isinstance(each, Priced))
+        offers = {each.name: each.cheapest(problem) for each in rivals}
+        name = min(offers, key=lambda name: offers[name][0])
+        return name, offers[name][1]
 
     def choices(self) -> list[Choice]:
         """The whole search space: every legal configuration of every variant that applies."""
