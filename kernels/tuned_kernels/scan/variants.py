@@ -23,7 +23,8 @@ from tuned_kernels.scan.tiling import COLUMNS_SOURCE, ROWS_SOURCE, RowTiles, Ter
 _SHORTEST_SHUFFLED = 8
 # Rows of so many packs are few, and gain by asking L2 for later tiles.
 _SHORTEST_PREFETCHED = 1 << 18
-_LONGEST_WALK = 1 << 14  # In packs.
+# In packs. Rounding errors grow along a walk, so a few longer rows are chained whatever it costs.
+_LONGEST_WALK = 1 << 14
 # The running products that a thread of `scan_columns` has registers for.
 _MOST_SCALED_BYTES = 32
 
@@ -154,7 +155,6 @@ class WalkedRows(_Along):
         return not problem.rows.is_outer
 
     def suits(self, problem: ScanProblem) -> bool:
-        """Rounding errors grow along a walk, so a few long rows are chained whatever it costs."""
         fills_gpu = problem.rows.count >= 4 * problem.multiprocessors
         return not problem.is_across and (fills_gpu or problem.packs_per_row <= _LONGEST_WALK)
 
@@ -272,6 +272,10 @@ class WalkedColumns(_Across):
     name, fitted = "columns", _COLUMNS
     is_chained = False
     space = {"threads": (128, 256, 512), "strip_bytes": (128, 256), "thread_bytes": (64, 128, 256)}
+
+    def suits(self, problem: ScanProblem) -> bool:
+        fills_gpu = problem.rows.count >= 2 * WARP * problem.multiprocessors
+        return problem.is_across and (fills_gpu or problem.rows.width <= _LONGEST_WALK)
 
 
 class ChainedColumns(_Across):

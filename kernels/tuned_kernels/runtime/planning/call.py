@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain
 from typing import Any
 
 import torch
@@ -116,9 +115,9 @@ class Call:
     @cached_property
     def _own_default(self) -> tuple[str, Config]:
         """The first variant that suits. If that one is priced, the cheapest of those that are."""
-        problem, (*fast, portable) = self.problem, self.variants.values()
-        suited = chain((each for each in fast if each.suits(problem)), [portable])
-        if not isinstance(first := next(suited), Priced):
+        problem, variants = self.problem, list(self.variants.values())
+        suited = (each for each in variants if not problem.is_empty and each.suits(problem))
+        if not isinstance(first := next(suited, variants[-1]), Priced):
             return first.name, first.default(problem)
         rivals = (each for each in (first, *suited) if isinstance(each, Priced))
         offers = {each.name: each.cheapest(problem) for each in rivals}
