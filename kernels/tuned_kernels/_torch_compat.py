@@ -77,7 +77,13 @@ make_wrapper_subclass = _bind("torch:Tensor._make_wrapper_subclass")
 _HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
 _global_hooks = [_bind(f"torch.nn.modules.module:_global_{each}") for each in _HOOKS]
 _own_hooks = attrgetter("_compiled_call_impl", *(f"_{each}" for each in _HOOKS))
+NAMES.append("torch.nn:Conv2d._conv_forward")
 parameters_of = attrgetter("_parameters")  # A module's `__getattr__` is ten times slower.
+
+
+def convolving_function(layer: Any) -> object:
+    """What the `forward` of a convolution calls, unless the instance has its own."""
+    return None if "_conv_forward" in vars(layer) else type(layer)._conv_forward
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
@@ -101,6 +107,8 @@ cuda_sleep = _bind("torch.cuda:_sleep")
 any_requires_grad = _bind("torch:_C._any_requires_grad")
 set_grad_enabled = _bind("torch:_C._set_grad_enabled")
 current_graph_task = _bind("torch:_C._current_graph_task_id")  # -1 outside a backward pass.
+# Those in force, as in a checkpoint and in its second run, or else None.
+saved_tensors_hooks = partial(_bind("torch:_C._autograd._top_saved_tensors_default_hooks"), False)
 get_creation_meta = _bind("torch:_C._autograd._get_creation_meta")
 AutoDispatchBelowAutograd = _bind("torch:_C._AutoDispatchBelowAutograd")
 NAMES.append("torch.autograd.forward_ad:_current_level")

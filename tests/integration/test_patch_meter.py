@@ -100,7 +100,6 @@ def test_a_swap_that_makes_the_step_wait_on_the_host_is_rested(model, device):
     assert model.report.is_measuring
     assert not train(model, device)
     assert not model.report.is_measuring
-    assert type(model.layer).forward is nn.LayerNorm.forward
 
 
 def test_a_swap_that_gains_is_kept_though_the_gpu_waits(machine, model, device):
@@ -148,16 +147,19 @@ def test_a_swap_of_several_kernels_is_tried_only_if_shapes_change(machine, devic
     assert train(model, device, rows=rows) == all(model.history) == is_kept
 
 
-def test_the_level_stays_while_a_checkpoint_waits_for_its_backward_pass(model, device):
-    for _ in range(18):
-        inputs = torch.randn(3, 4, WIDTH, device=device, requires_grad=True)
-        results = [model(x, is_checkpointed=True) for x in (*inputs, inputs[0])]
-        assert len(set(model.history[-4:])) == 1
-        sum(results).sum().backward()
+def test_a_checkpoint_runs_the_same_swaps_twice_whatever_the_level(model, device):
+    for _ in range(20):
+        x = torch.randn(4, WIDTH, device=device, requires_grad=True)
+        early = checkpoint(model.layer, x, use_reentrant=False)
+        later = model(x, is_checkpointed=True) + model(x)
+        assert model.history[-2]
+        (got,) = torch.autograd.grad((early * later).sum(), x)
+        (right,) = torch.autograd.grad((2 * torch.layer_norm(x, (WIDTH,)) ** 2).sum(), x)
+        torch.testing.assert_close(got, right, rtol=0, atol=1e-4)
     assert not all(model.history)
 
 
-def test_a_second_thread_ends_the_measuring(model, device):
+def test_a_second_thread_may_call_the_model_in_a_trial(model, device):
     def call_in_a_thread(*_):
         hook.remove()
         other = threading.Thread(target=train, args=(model, device, 1))
@@ -165,8 +167,8 @@ def test_a_second_thread_ends_the_measuring(model, device):
         other.join()
 
     hook = model.layer.register_forward_hook(call_in_a_thread)
-    train(model, device)
-    assert all(model.history)
+    assert not train(model, device)
+    assert len(model.history) == 46
 
 
 def test_a_model_with_rested_swaps_is_copied_saved_and_unpatched(machine, model, device):

@@ -34,15 +34,6 @@ _WRITTEN = (
 )
 
 
-def saves_through_hooks() -> bool:
-    """As in a checkpoint, whose second run must save what its first did."""
-    try:
-        with graph.disable_saved_tensors_hooks("hooks are active"):
-            return False
-    except RuntimeError:
-        return True
-
-
 class _Formula(NamedTuple):
     """`scale * linear(x, weight, bias)`, or with a `cap`, that times the tanh of it."""
 
@@ -102,7 +93,7 @@ class _Values:
                 root = root._parent
             # They were made outside any hooks, so those of a later checkpoint must not see this.
             unhooked = graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
-            hooks = unhooked if saves_through_hooks() else nullcontext()
+            hooks = unhooked if compat.saved_tensors_hooks() else nullcontext()
             with torch.inference_mode(False), torch.enable_grad(), hooks:
                 root._keep()
         assert self.known is not None
@@ -139,7 +130,10 @@ class DeferredLogits(Deferred):
                 with compat.DisableTorchFunctionSubclass():
                     return func(*args, **kwargs)
             step = _loss if func is F.cross_entropy else _deferred_step
-            if not saves_through_hooks() and (result := step(func, *args, **kwargs)) is not None:
+            if (
+                not compat.saved_tensors_hooks()
+                and (result := step(func, *args, **kwargs)) is not None
+            ):
                 return result
         if not own:  # It is in a container that is unknown.
             with compat.DisableTorchFunctionSubclass():

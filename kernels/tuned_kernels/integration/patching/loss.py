@@ -9,13 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tuned_kernels import _torch_compat as compat
-from tuned_kernels.integration.patching.deferred_logits import deferred_linear, saves_through_hooks
+from tuned_kernels.integration.patching.deferred_logits import deferred_linear
 from tuned_kernels.integration.patching.probing import Probe
 from tuned_kernels.integration.patching.swaps import (
     LEAST_BYTES,
     LeftAlone,
     Swap,
     autocast_dtype,
+    is_torchs,
     own_forward,
     takes,
 )
@@ -53,7 +54,9 @@ class HeadSwap(Swap):
         (dtype,) = dtypes
         if rows * len(weight) * dtype.itemsize < _LEAST_LOGITS * LEAST_BYTES[self._device]:
             return None
-        return None if saves_through_hooks() else deferred_linear(x, weight, head.bias, dtype)
+        if compat.saved_tensors_hooks():  # A checkpoint's second run must save what its first did.
+            return None
+        return deferred_linear(x, weight, head.bias, dtype)
 
 
 def head_of(model: nn.Module) -> nn.Module | None:
@@ -70,7 +73,8 @@ def head_of(model: nn.Module) -> nn.Module | None:
 
 
 def recognise(head: nn.Module, probe: Probe) -> HeadSwap:
-    if own_forward(head) is not nn.Linear.forward or next(head.children(), None):
+    is_plain = own_forward(head) is nn.Linear.forward and is_torchs(nn.Linear.forward)
+    if not is_plain or next(head.children(), None):
         raise LeftAlone(LOSS, "the last projection is wrapped or quantised")
     targets = torch.tensor([3, 0, -100, 39, 7, 7], device="cpu")
 

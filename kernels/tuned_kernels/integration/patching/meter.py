@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels.integration.override.timing import may_time
-from tuned_kernels.integration.patching.outside import PLAIN
 from tuned_kernels.integration.patching.swaps import Swap, own_forward, run_up_to
 from tuned_kernels.integration.patching.trials import Level, Step, Trial, trial
 from tuned_kernels.runtime import log
@@ -41,17 +40,6 @@ class _Choice:
             log.patch.debug("on inputs like %s, swaps run up to %s", step.shape, self.level.name)
 
 
-class _Graph:
-    """A hook that lives as long as a call's graph, and leaves `waiting` when that is run."""
-
-    def __init__(self, waiting: weakref.WeakSet[_Graph]) -> None:
-        self._waiting = waiting
-        waiting.add(self)
-
-    def __call__(self, grads: object) -> None:
-        self._waiting.discard(self)
-
-
 class Meter(Swap):
     """`inner` is any swap that the model's own `forward` has."""
 
@@ -63,9 +51,6 @@ class Meter(Swap):
         self._choices: dict[object, _Choice] = {}
         self._latest: _Choice | None = None
         self._open_step: Step | None = None
-        # A checkpoint must be recomputed by the swaps that ran it, so the level stays while a graph
-        # waits for its backward pass. It is fixed for good if that cannot be seen.
-        self._waiting, self._is_fixed = weakref.WeakSet[_Graph](), False
         self._lock = threading.Lock()
 
     def __deepcopy__(self, memo: object) -> Meter:
@@ -75,27 +60,23 @@ class Meter(Swap):
 
     @property
     def is_measuring(self) -> bool:
-        return bool(self._latest and self._latest.trial) and not self._is_fixed
+        return bool(self._latest and self._latest.trial)
 
     def __call__(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         self._model = self._model or weakref.ref(model)
         x = _first_tensor(args, kwargs)
         is_a_step = self._model() is model and compat.current_graph_task() < 0
-        if self._is_fixed or not is_a_step or x is None or not _is_on_gpu(x):
-            return self._forward(model, args, kwargs)
-        if not self._lock.acquire(blocking=False):
-            self._is_fixed = True  # No call's time would be its own.
+        if not (is_a_step and x is not None and _is_on_gpu(x) and self._lock.acquire(False)):
             return self._forward(model, args, kwargs)
         try:
-            result = self._measured(model, x, args, kwargs)
-            if torch.is_grad_enabled():
-                self._await_backward(result)
-            return result
+            return self._measured(model, x, args, kwargs)
         finally:
             self._lock.release()
 
     def _forward(self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if (inner := self._inner) and inner.level <= self._running:
+        if (inner := self._inner) and (
+            inner.level <= self._running or compat.saved_tensors_hooks()
+        ):
             result = inner(model, *args, **kwargs)
             if result is not None or inner.takes_every_call:
                 return result
@@ -104,17 +85,16 @@ class Meter(Swap):
     def _measured(
         self, model: nn.Module, x: Tensor, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
-        choice = self._choice_for(x) if may_time() else None
+        choice = self._latest = self._choice_for(x) if may_time() else None
         previous, self._open_step = self._open_step, None
         if previous and choice:
             previous.end = _mark(previous.device)
         elif previous:
             self._choices.clear()  # Its trial would wait for that step's end.
         level = choice.level if choice else Level.ALL
-        if level is not self._running and not self._waiting:
+        if level is not self._running:
             run_up_to(model, level)
             self._running = level
-        self._latest = choice = choice if level is self._running else None
         if not (choice and choice.trial):
             return self._forward(model, args, kwargs)
         step, started = Step(x.shape, x.device, _mark(x.device)), perf_counter()
@@ -133,15 +113,6 @@ class Meter(Swap):
             choice = self._choices[key] = _Choice(started, lifetime)
         choice.calls += 1
         return choice
-
-    def _await_backward(self, result: Any) -> None:
-        leaves = compat.tree_leaves(result)
-        if nodes := [each.grad_fn for each in leaves if type(each) is Tensor and each.grad_fn]:
-            graph = _Graph(self._waiting)
-            for node in nodes:
-                node.register_prehook(graph)
-        elif not all(type(each) is Tensor or isinstance(each, PLAIN) for each in leaves):
-            self._is_fixed = True
 
 
 def _first_tensor(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | None:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from tuned_kernels import _torch_compat as compat
@@ -22,6 +22,7 @@ from tuned_kernels.integration.patching.trials import Level
 from tuned_kernels.runtime.dtypes import FLOATS
 
 _SWAP, _ORIGINAL = "_tuned_kernels_swap", "_tuned_kernels_original"
+_RESTS = "_tuned_kernels_rests"
 _PLAIN = Tensor, nn.Parameter
 # Where PyTorch has one kernel for a layer, ours costs the host more. It is taken only for inputs so
 # large that the GPU saves about as much. The emulator is for tests, and takes them all.
@@ -94,13 +95,18 @@ def own_forward(module: nn.Module) -> Callable[..., Any]:
     return getattr(type(module), _ORIGINAL, type(module)).forward
 
 
+@cache
+def is_torchs(method: object) -> bool:
+    """Unlike a method that a program has put in the place of one of PyTorch's."""
+    return getattr(method, "__globals__", {}).get("__name__", "").startswith("torch.nn.")
+
+
 def swap_in_reach(module: Any) -> Swap | None:
     """Its swap, if a call of the module would do nothing but run that."""
-    members = vars(type(module))
-    if (original := members.get(_ORIGINAL)) and "forward" in members:
+    if original := vars(type(module)).get(_ORIGINAL):
         swap: Swap | None = module.__dict__.get(_SWAP)
         if swap and swap.replaced is original.forward and may_be_bypassed(module):
-            return swap
+            return None if _RESTS in module.__dict__ and not compat.saved_tensors_hooks() else swap
     return None
 
 
@@ -133,22 +139,27 @@ def why_not_installable(module: nn.Module) -> str | None:
 def install(module: nn.Module, swap: Swap) -> None:
     """By a subclass, as `forward` in the instance would stay bound to it in every shallow copy."""
     vars(module)[_SWAP], swap.replaced = swap, own_forward(module)
-    if not hasattr(original := original_class(module), _ORIGINAL):
-        module.__class__ = _subclass(original)
+    if not hasattr(type(module), _ORIGINAL):
+        module.__class__ = _subclass(type(module))  # type: ignore[arg-type]
 
 
 def run_up_to(model: nn.Module, level: Level) -> None:
-    """A layer whose swap is of a higher level gets its own `forward`, and so costs nothing."""
-    for module in model.modules():
-        if (original := vars(type(module)).get(_ORIGINAL)) and (swap := vars(module).get(_SWAP)):
-            kind = _subclass(original) if swap.level <= level else _resting_subclass(original)
-            if type(module) is not kind:
-                module.__class__ = kind
+    """Rests the swaps of higher levels.
+
+    They still run under hooks for saved tensors, as a checkpoint's second run must save what its
+    first did, whatever the level has become in between.
+    """
+    for state in map(vars, model.modules()):
+        if _SWAP in state and state[_SWAP].level > level:
+            state[_RESTS] = True
+        else:
+            state.pop(_RESTS, None)
 
 
 def uninstall(module: nn.Module) -> None:
     """A class that has been derived from ours since then stays, and finds no swap."""
-    vars(module).pop(_SWAP, None)
+    for name in (_SWAP, _RESTS):
+        vars(module).pop(name, None)
     if (original := original_class(module)) is not type(module):
         module.__class__ = original
 
@@ -172,33 +183,20 @@ def _swap_to_run(module: nn.Module, original: type[nn.Module]) -> Swap | None:
 
 @cache
 def _subclass(original: type[nn.Module]) -> type[nn.Module]:
-    swap_to_run = _swap_to_run
+    swap_to_run, is_traced = _swap_to_run, is_dynamo_compiling
+    rests, saves_through_hooks = _RESTS, compat.saved_tensors_hooks
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if swap := swap_to_run(self, original):
+        may_run = not is_traced() and (rests not in self.__dict__ or saves_through_hooks())
+        if may_run and (swap := swap_to_run(self, original)):
             result = swap(self, *args, **kwargs)
             if result is not None or swap.takes_every_call:
                 return result
         return original.forward(self, *args, **kwargs)
 
-    # torch.compile keeps a few graphs for each code object, and all layers would share these.
-    code = forward.__code__.replace(co_name="forward")
-    # TorchScript reads the wrapped source with the wrapper's globals, so `forward` uses none.
-    wrapper = wraps(original.forward)(
-        copied(forward, code=code, globals=original.forward.__globals__)
-    )
-    return _derived(original, forward=wrapper)
-
-
-@cache
-def _resting_subclass(original: type[nn.Module]) -> type[nn.Module]:
-    return _derived(original)
-
-
-def _derived(original: type[nn.Module], **members: Any) -> type[nn.Module]:
     def as_pickled(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         """Unpatched, so that the file loads where this package is not installed."""
-        state = {name: each for name, each in self.__getstate__().items() if name != _SWAP}
+        state = {k: x for k, x in self.__getstate__().items() if k not in (_SWAP, _RESTS)}
         return vars(copyreg)["_reconstructor"], (original, object, None), state
 
     def deep_copy(self: nn.Module, memo: dict[int, Any]) -> nn.Module:
@@ -207,7 +205,13 @@ def _derived(original: type[nn.Module], **members: Any) -> type[nn.Module]:
         twin.__setstate__(copy.deepcopy(original.__getstate__(self), memo))
         return twin
 
-    members |= {"__reduce_ex__": as_pickled, "__deepcopy__": deep_copy, _ORIGINAL: original}
-    members |= {"__module__": original.__module__, "__qualname__": original.__qualname__}
-    members["__annotations__"] = inspect.get_annotations(original)
-    return type(original.__name__, (original,), members)
+    # torch.compile keeps a few graphs for each code object, and all layers would share these.
+    code = forward.__code__.replace(co_name="forward")
+    # TorchScript reads the wrapped source with the wrapper's globals, so `forward` uses none.
+    wrapper = wraps(original.forward)(
+        copied(forward, code=code, globals=original.forward.__globals__)
+    )
+    members = {"forward": wrapper, "__reduce_ex__": as_pickled, "__deepcopy__": deep_copy}
+    names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
+    others = {"__annotations__": inspect.get_annotations(original), _ORIGINAL: original}
+    return type(original.__name__, (original,), {**members, **names, **others})
