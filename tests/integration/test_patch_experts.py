@@ -120,3 +120,18 @@ def test_those_of_transformers(implementation, device):
     with ops_run() as ran:
         assert_alike(outcome(patched, device, 0), outcome(own, device, 0))
     assert ran["silu_mul"] == 1
+
+
+def test_experts_with_a_large_capacity_are_left_alone(device):
+    model = Experts()
+    model.config.capacity = 4096
+    assert "limited number of rows" in str(both(model, device)[2].left["experts"])
+
+
+def test_a_mixture_with_an_identity_expert_is_left_alone(device):
+    class WithIdentity(Experts):
+        def forward(self, x, chosen, shares):
+            kept = (shares * (chosen == COUNT)).sum(1, keepdim=True) * x
+            return Experts.forward(self, x, chosen, shares) + kept
+
+    assert "besides those that are stacked" in str(both(WithIdentity(), device)[2].left["experts"])

@@ -501,3 +501,22 @@ def test_a_depthwise_convolution(options, swapped, device):
     layer.stride, layer.padding = (1, 2), (0, 0)
     x = torch.randn(2, 4, 4, 6, device=device)
     assert torch.equal(layer(x), nn.Conv2d.forward(layer, x))
+
+
+def test_a_norm_of_channels_in_a_with_block_is_left_alone(device):
+    class Frozen(nn.LayerNorm):
+        def forward(self, x):
+            with torch.no_grad():
+                return F.layer_norm(x.movedim(1, -1), (WIDTH,), self.weight, self.bias)
+
+    model = nn.Sequential(Frozen(WIDTH)).to(device)
+    assert not kernels.patch(model, device=device).swapped
+    assert not model(torch.randn(2, WIDTH, 3, device=device)).requires_grad
+
+
+def test_a_convolution_that_is_given_its_own_step_runs_it(device):
+    model = nn.Sequential(nn.Conv2d(4, 4, 5, padding=2, groups=4)).to(device)
+    assert kernels.patch(model, device=device).swapped == {"depthwise": 1}
+    model[0]._conv_forward = lambda x, weight, bias: -x
+    x = torch.randn(1, 4, 4, 4, device=device)
+    assert torch.equal(model(x), -x)

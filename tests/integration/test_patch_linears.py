@@ -149,14 +149,38 @@ def test_each_kind_is_excluded_alone(kind, device):
     assert report.swapped.keys() == {"linear", "linear_act"} - {kind}
 
 
-def test_layers_that_read_one_tensor_share_its_copy_until_the_backward_pass(device):
-    _, patched, x, _ = both(Block(), device)
-    x = 2 * x.requires_grad_()
-    with torch.autocast(device.type, torch.bfloat16):
-        results = patched.up(x), patched.other(x)
-    assert len({each.grad_fn.saved_tensors[0].data_ptr() for each in results}) == 1
-    sum(results).sum().backward()
-    assert not linears._lowered_inputs
+def test_a_write_through_data_between_two_layers_is_seen(device):
+    class Clamps(Block):
+        def forward(self, x):
+            first = self.up(x := x * 2)
+            x.data.clamp_(-0.1, 0.1)
+            return self.down(first + self.other(x))
+
+    own, patched, x, _ = both(Clamps(), device)
+    assert_alike(outcome(patched, x), outcome(own, x))
+
+
+@pytest.mark.parametrize("is_before", [False, True])
+def test_a_forward_that_is_given_to_every_linear_layer_is_run(is_before, device, monkeypatch):
+    def replace():
+        monkeypatch.setattr(nn.Linear, "forward", lambda s, x: F.linear(x, s.weight, s.bias) + 1)
+
+    if is_before:
+        replace()
+    own, patched, x, _ = both(Block(), device)
+    if not is_before:
+        replace()
+    assert_alike(outcome(patched, x), outcome(own, x))
+
+
+def test_a_weight_that_is_a_property_is_read(device):
+    class Masked(nn.Linear):
+        @property
+        def weight(self):
+            return nn.Module.__getattr__(self, "weight").tril()
+
+    own, patched, x, _ = both(nn.Sequential(Masked(WIDTH, WIDTH)), device)
+    assert_alike(outcome(patched, x), outcome(own, x))
 
 
 @pytest.mark.parametrize("name", ["up", "act"])

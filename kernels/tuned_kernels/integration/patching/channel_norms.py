@@ -51,7 +51,7 @@ def recognise(traced: Trace, probe: Probe) -> BlockSwap | None:
     """The moves stay as they were traced."""
     graph, others = traced.graph, [each for each in traced.steps if each not in _MOVES]
     nodes = [each for each in graph.nodes if each.target is F.layer_norm]
-    if not (traced.is_leaf and nodes and len(others) == 1 < len(traced.steps)):
+    if traced.has_with or not (traced.is_leaf and nodes and len(others) == 1 < len(traced.steps)):
         return None
     norm, (node,) = probe.once(_LayerNorm, partial(_confirmed, probe)), nodes
     with graph.inserting_before(next(iter(graph.nodes))):

@@ -17,6 +17,7 @@ from tuned_kernels.integration.patching.swaps import (
     Swap,
     autocast_dtype,
     is_large,
+    is_torchs,
     original_class,
     takes,
 )
@@ -39,6 +40,8 @@ class DepthwiseSwap(Swap):
             return None
         if _settings_of(layer) != self._settings or next(layer.children(), None) is not None:
             return None
+        if not is_torchs(compat.convolving_function(layer)):
+            return None
         return self._fast(None, (*args, layer.weight, layer.bias))
 
     def _run(self, _: object, operands: Sequence[Any], __: object) -> Tensor | None:
@@ -60,6 +63,8 @@ class DepthwiseSwap(Swap):
 
 def is_depthwise(module: Any) -> bool:
     if original_class(module) is not nn.Conv2d or module.padding_mode != "zeros":
+        return False
+    if not is_torchs(nn.Conv2d.forward):
         return False
     is_by_channel = 1 < module.groups == module.in_channels == module.out_channels
     return is_by_channel and module.stride == module.dilation == (1, 1)

@@ -7,6 +7,7 @@ its results and its gradients alone. The products stay PyTorch's grouped ones.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from inspect import isroutine
 from operator import attrgetter
@@ -47,6 +48,7 @@ from tuned_kernels.runtime.public import never_compiled
 EXPERTS = "experts"
 _LESS_THAN_A_NORM = 32  # A norm's least input, over that of the experts.
 _ALIGNMENT = 8  # A grouped product's rows start at multiples of 16 bytes.
+_CROWD = (1 << 16) + 1  # Rows. No batch gives one expert many more.
 _MOST_EXPERTS = torch.iinfo(torch.int16).max
 
 
@@ -235,6 +237,7 @@ def recognise(module: nn.Module, probe: Probe) -> ExpertsSwap | None:
 
 def _confirm(probe: Probe, gate: Activation, own: Callable[..., Tensor], count: int) -> None:
     chosen, call = next(_calls(probe, count))
+    _check_routing(own, chosen, call, count)
 
     def swapped(x: Tensor, *others: Tensor) -> Tensor:
         return _by_kernels(gate, chosen.to(x.device), x, *others)
@@ -244,6 +247,24 @@ def _confirm(probe: Probe, gate: Activation, own: Callable[..., Tensor], count: 
     except RuntimeError as error:  # Grouped products do not run on every GPU.
         cause = str(error).partition("\n")[0]
         raise LeftAlone(EXPERTS, f"it cannot be checked: {cause}") from None
+
+
+def _check_routing(
+    own: Callable[..., Tensor], chosen: Tensor, call: list[Tensor], count: int
+) -> None:
+    """It must have no experts beyond its stacks, and no limit to the rows that one takes."""
+    x, shares, *weights = call
+    for stray in (count, count + 1):
+        with suppress(AssertionError, IndexError, RuntimeError, ValueError):
+            strays = torch.full_like(chosen, stray)
+            got, flipped = own(strays, *call), own(strays, x.flip(0), shares.flip(0), *weights)
+            # A layer that expects no such choice may return memory that nothing wrote.
+            if (got - flipped.flip(0)).abs().max() < 1e-3 * got.abs().max():
+                raise LeftAlone(EXPERTS, "it has experts besides those that are stacked")
+    crowd = (each[:1].repeat(_CROWD, 1) for each in (chosen, x, shares))
+    results = own(*crowd, *weights)
+    if (results - results[0]).abs().max() > 1e-3 * results.abs().max():
+        raise LeftAlone(EXPERTS, "its experts take a limited number of rows")
 
 
 def _by_formula(

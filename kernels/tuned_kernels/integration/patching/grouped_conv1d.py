@@ -14,10 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
+from tuned_kernels import _torch_compat as compat
 from tuned_kernels.integration.patching.probing import Probe
 from tuned_kernels.integration.patching.swaps import (
     LEAST_BYTES,
     autocast_dtype,
+    is_torchs,
     may_be_bypassed,
     takes,
 )
@@ -27,11 +29,12 @@ from tuned_kernels.rows.backward import HALVES
 
 GROUPED_CONV1D = "grouped_conv1d"
 _PRODUCTS_PER_BYTE = 256  # The least work that is taken, against a norm's least input.
-_FORWARD = nn.Conv1d.forward
 
 
 def is_grouped(layer: Any) -> bool:
-    if type_before_parametrizations(layer) is not nn.Conv1d or type(layer).forward is not _FORWARD:
+    if type_before_parametrizations(layer) is not nn.Conv1d:
+        return False
+    if not (is_torchs(type(layer).forward) and is_torchs(compat.convolving_function(layer))):
         return False
     is_plain = layer.padding_mode == "zeros" and layer.stride == layer.dilation == (1,)
     return is_plain and 1 < layer.groups < layer.in_channels

@@ -7,7 +7,6 @@ has many such layers, so each pass of one is a fast path.
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -25,6 +24,7 @@ from tuned_kernels.integration.patching.swaps import (
     LEAST_BYTES,
     Swap,
     autocast_dtype,
+    is_torchs,
     may_be_bypassed,
     own_forward,
     refuse_second_gradient,
@@ -45,8 +45,6 @@ _LESS_THAN_A_NORM = 16
 # Our products cost the host less than cuBLAS's, and a GPU a few percent more. Beyond so many
 # multiplications, the second outweighs the first.
 MOST_OWN_PRODUCTS = 1 << 36
-# Each lives as long as a backward pass needs it, and has a weak reference to its `source`.
-_lowered_inputs: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
 
 
 class Linears(Swap):
@@ -105,7 +103,15 @@ class Projected:
 
 
 def is_linear(module: object) -> bool:
-    return isinstance(module, nn.Linear) and own_forward(module) is nn.Linear.forward
+    """Whether it runs PyTorch's own code, on the parameters as they are stored."""
+    if not (isinstance(module, nn.Linear) and is_torchs(own_forward(module))):
+        return False
+    return own_forward(module) is nn.Linear.forward and _reads_parameters(type(module))
+
+
+@cache
+def _reads_parameters(kind: type) -> bool:
+    return not (hasattr(kind, "weight") or hasattr(kind, "bias"))
 
 
 class _Alike:
@@ -125,17 +131,12 @@ class _Alike:
             return None
         if not (torch.is_grad_enabled() and compat.any_requires_grad(x, weight, bias)):
             return self._unrecorded(None, (x, weight, bias)) if self._activation else None
-        key, shared = _lowered_earlier(x, self._device)
         compat.set_grad_enabled(False)
         try:
-            made = self._forward(None, (x if shared is None else shared, weight, bias))
+            made = self._forward(None, (x, weight, bias))
         finally:
             compat.set_grad_enabled(True)
-        if made is None:
-            return None
-        if key and shared is None:
-            _lowered_inputs[key], made[0].source = made[0], weakref.ref(x)
-        return _recorded(x, weight, bias, made, self)
+        return None if made is None else _recorded(x, weight, bias, made, self)
 
     def _lowered(self, x: Tensor, weight: Tensor, bias: Any) -> tuple[Tensor, Tensor] | None:
         """None unless the layer's result is in a half type."""
@@ -232,19 +233,6 @@ class _Recorded(torch.autograd.Function):
 
 # The Python above this only serves `torch.func`, for which every swap steps aside.
 _recorded: Callable[..., Tensor] = super(torch.autograd.Function, _Recorded).apply
-
-
-def _lowered_earlier(x: Tensor, device: str) -> tuple[object, Tensor | None]:
-    """Layers that read one tensor, as those of attention do, share one copy of it, under a key.
-
-    A leaf may be written through `data`, unseen. A selective checkpoint must see each step twice.
-    """
-    if x.dtype is not torch.float32 or x.is_leaf or compat.len_dispatch_stack():
-        return None, None
-    stream = compat.current_raw_stream(x.get_device()) if x.is_cuda else None
-    key = id(x), compat.version_of(x), torch.get_autocast_dtype(device), stream
-    lowered = _lowered_inputs.get(key)
-    return key, None if lowered is None or lowered.source() is not x else lowered
 
 
 def _as(tensor: Any, dtype: torch.dtype) -> Any:

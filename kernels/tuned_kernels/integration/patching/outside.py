@@ -45,6 +45,7 @@ class Outside:
     def __init__(self, kind: type = object) -> None:
         self._kind, self._followed = kind, set[FunctionType]()
         self.globals: Globals = ()
+        self.has_with = False  # Such a block may set a mode, which a trace does not show.
 
     def follow(self, name: str, value: Any) -> None:
         """Raises `Untraceable` at anything that may hold state, such as a list or a logger."""
@@ -74,6 +75,7 @@ class Outside:
                 self.follow(name, cell.cell_contents)
         for code in (own, *nested(own)):
             for step, after in itertools.pairwise(dis.get_instructions(code)):
+                self.has_with |= "WITH" in step.opname
                 is_nonlocal = step.opname == "STORE_DEREF" and step.argval in own.co_freevars
                 if is_nonlocal or step.opname == "STORE_GLOBAL":
                     raise Untraceable(f"it sets {step.argval} as it runs")

@@ -47,6 +47,7 @@ class Trace(NamedTuple):
     tensors: tuple[str, ...]
     children: tuple[str, ...]
     arity: int
+    has_with: bool
 
     @property
     def steps(self) -> list[str]:
@@ -102,7 +103,9 @@ def trace(module: nn.Module) -> Trace:
 
     record(tracer, run)
     held = Settings(forward, tuple(settings.items()), outside.globals)
-    return Trace(graph, held, tuple(dict.fromkeys(tensors)), tuple(children), arity)
+    return Trace(
+        graph, held, tuple(dict.fromkeys(tensors)), tuple(children), arity, outside.has_with
+    )
 
 
 def record(tracer: fx.proxy.GraphAppendingTracer, run: Callable[[], object]) -> None:
