@@ -95,14 +95,17 @@ class Assembled(Variant[AssemblyProblem]):
     space = {"threads": (128, 256, 512), "unroll": (1, 2, 4)}
 
     def default(self, problem: AssemblyProblem) -> Config:
-        """Small blocks spread a small call. Single elements need more loads in flight."""
+        """It ignores the size, so that a tensor which grows needs no new kernel.
+
+        A thread takes more packs where it gathers elements, or reads too little to keep busy.
+        """
         if problem.is_empty or any(problem.pack(each) == 1 for each in problem.regions):
             return {"threads": 256, "unroll": 4}
-        if problem.output.span_bytes <= problem.card.wave_threads * WIDEST_ACCESS:
-            return {"threads": 128, "unroll": 1}
         steps = (step for each in problem.regions for step in each.dims[0].strides)
-        is_gathered = any(abs(step) > 1 for step in steps)
-        return {"threads": 256, "unroll": 4} if is_gathered else {"threads": 128, "unroll": 2}
+        reads_little = 2 * sum(each.numel for each in problem.sources) < problem.output.numel
+        if reads_little or any(abs(step) > 1 for step in steps):
+            return {"threads": 256, "unroll": 2}
+        return {"threads": 128, "unroll": 1}
 
     def launches(self, problem: AssemblyProblem, config: Config) -> list[Launch]:
         return [self._launch(problem, region, config) for region in problem.regions]
