@@ -95,15 +95,16 @@ class Assembled(Variant[AssemblyProblem]):
     space = {"threads": (128, 256, 512), "unroll": (1, 2, 4)}
 
     def default(self, problem: AssemblyProblem) -> Config:
-        """It ignores the size, so that a tensor which grows needs no new kernel.
+        """A plain copy has one for all sizes, so that a tensor which grows needs no new kernel.
 
-        A thread takes more packs where it gathers elements, or reads too little to keep busy.
+        In a large call, a thread takes two packs if it gathers elements or reads little.
         """
         if problem.is_empty or any(problem.pack(each) == 1 for each in problem.regions):
             return {"threads": 256, "unroll": 4}
         steps = (step for each in problem.regions for step in each.dims[0].strides)
         reads_little = 2 * sum(each.numel for each in problem.sources) < problem.output.numel
-        if reads_little or any(abs(step) > 1 for step in steps):
+        is_large = problem.output.span_bytes > problem.card.wave_threads * WIDEST_ACCESS
+        if is_large and (reads_little or any(abs(step) > 1 for step in steps)):
             return {"threads": 256, "unroll": 2}
         return {"threads": 128, "unroll": 1}
 

@@ -173,7 +173,8 @@ class ChainedRows(_Along):
     def candidates(self, problem: ScanProblem) -> Iterable[Config]:
         if problem.packs_per_row >= _SHORTEST_PREFETCHED:
             return [{"threads": 128, "rounds": 11, "ahead_mib": 6}]
-        return (each for each in self.configs(problem) if not each["ahead_mib"])
+        # A thread adds its elements in turn, and over more rounds their errors would show.
+        return (x for x in self.configs(problem) if not x["ahead_mib"] and x["rounds"] <= 11)
 
     def scratch(self, problem: ScanProblem, config: Config) -> list[int]:
         return [self._tiles(problem, config).tiling.workspace_bytes]
