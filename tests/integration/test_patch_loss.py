@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tuned_kernels as kernels
+from tuned_kernels.runtime.op import Op
 
 pytestmark = pytest.mark.slow
 WIDTH, CLASSES = 16, 40
@@ -217,3 +218,22 @@ def test_a_model_may_decline_to_name_its_last_layer(device):
             raise NotImplementedError
 
     assert not kernels.patch(Headless(), device=device).swapped
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"reduction": "none"}, {"ignore_index": 3, "label_smoothing": 0.1}]
+)
+def test_batches_of_near_sizes_share_the_plans_of_the_loss(options, device, monkeypatch):
+    own = nn.Sequential(nn.Linear(WIDTH, CLASSES)).to(device)
+    kernels.patch(patched := copy.deepcopy(own), device=device)
+
+    def outcome(model, x, target):
+        loss = F.cross_entropy(model(x), target, **options)
+        return loss, *torch.autograd.grad(loss.square().sum(), [x, *model.parameters()])
+
+    for rows in 130, 201, 255:
+        x = torch.randn(rows, WIDTH, device=device, requires_grad=True)
+        target = torch.randint(CLASSES, (rows,), device=device)
+        both = (outcome(each, x, target) for each in (patched, own))
+        torch.testing.assert_close(*both, rtol=1e-4, atol=1e-3)
+        monkeypatch.setattr(Op, "_remember", lambda *_: pytest.fail("it made a plan"))

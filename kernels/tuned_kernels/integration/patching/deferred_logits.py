@@ -28,6 +28,8 @@ _COPIES = {Tensor.contiguous, Tensor.float, Tensor.to}
 _TIMES = {Tensor.mul, Tensor.__mul__, Tensor.__rmul__, torch.mul}
 _OVER = {Tensor.div, Tensor.__truediv__, torch.div}
 _TANH = {Tensor.tanh, torch.tanh}
+# The loss is given whole tiles of rows, so that batches of many sizes share a few plans.
+_ROW_MULTIPLE = 128
 _WRITTEN = (
     "patch: the logits were written in place, in a way that their deferred form cannot follow. "
     'Clone them before the write, or pass exclude={"loss"}.'
@@ -52,7 +54,13 @@ class _Formula(NamedTuple):
         x, bias, factor = self.x, self.bias, self.scale * (self.cap or 1)
         if not math.isclose(factor, 1, rel_tol=1e-15):
             x, bias = x * factor, None if bias is None else bias * factor
-        return linear_cross_entropy(x, self.weight, target, bias, softcap=self.cap, **options)
+        rows = len(target)
+        spare = -rows % _ROW_MULTIPLE if rows > _ROW_MULTIPLE else 0
+        if spare:
+            x = F.pad(x, (0, 0, 0, spare))
+            target = F.pad(target, (0, spare), value=options["ignore_index"])
+        loss = linear_cross_entropy(x, self.weight, target, bias, softcap=self.cap, **options)
+        return loss[:rows] if spare and loss.ndim else loss
 
 
 class _Values:
