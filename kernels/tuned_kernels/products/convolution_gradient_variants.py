@@ -30,7 +30,8 @@ class ImageGradientByCudnn(Vendor[ImageGradient]):
         x, y = problem.x, problem.y
         is_reused = x.taps * y.taps > 1 and x.stride == y.stride == 1
         is_fast = problem.suits_tensor_cores and problem.card.has_wgmma
-        is_modest = min(problem.weight.shape[:2]) >= 32 and problem.weight.numel <= 1 << 20
+        weight = problem.weight
+        is_modest = min(weight.shape[:2]) >= 32 and 2 * weight.numel <= problem.grad.numel
         return not (is_reused and is_fast and is_modest and not problem.is_channels_last)
 
     def delegate(self, problem: ImageGradient) -> Delegate | None:

@@ -9,7 +9,8 @@ from tuned_kernels.products.halo import WithHalo, microseconds_in_tiles
 from tuned_kernels.products.variants import ByVendor
 
 _HALO = WithHalo()
-_LEAD = 0.9  # Both estimates are rough.
+_LEAD = 0.92  # Both estimates are rough.
+_MOST_FLOAT_TERMS = 12e9  # Beyond, `halo` loses in float32 whatever they say.
 
 
 class ByCudnn(ByVendor):
@@ -19,7 +20,8 @@ class ByCudnn(ByVendor):
             return False
         if not (problem.is_transposed_by_cudnn and problem.groups == 1 and problem.taps > 1):
             return True
-        if not _HALO.takes(problem):
+        is_vast = problem.image.dtype.itemsize == 4 and math.prod(problem.sizes) > _MOST_FLOAT_TERMS
+        if is_vast or not _HALO.takes(problem):
             return True
         ours = min(_HALO.microseconds(problem), microseconds_in_tiles(problem))
         return ours > _LEAD * _microseconds(problem)
@@ -28,6 +30,6 @@ class ByCudnn(ByVendor):
 def _microseconds(problem: Convolution) -> float:
     """A fit to an H200's times. cuDNN transposes all three tensors, around a fast product."""
     counts = problem.image.numel, problem.result.numel, problem.weight.numel
-    per_megabyte = zip(counts, (0.32, 1.95, 2.97), strict=True)
+    per_megabyte = zip(counts, (0.37, 1.26, 2.32), strict=True)
     moving = sum(count * rate for count, rate in per_megabyte) / 1e6
-    return 18.7 + problem.image.dtype.itemsize * (moving + math.prod(problem.sizes) / 7.5e8)
+    return 19.8 + problem.image.dtype.itemsize * (moving + math.prod(problem.sizes) / 6.1e8)

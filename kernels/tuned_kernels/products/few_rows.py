@@ -43,7 +43,7 @@ class FewRows(Variant[Product]):
         if k < 256 or n < 16 or (k > _LONG_DEPTH and not is_full):
             return False
         if run < 8:
-            return m <= (48 if run > 1 else 16)
+            return m <= (48 if run > 1 else 32)
         if m == 1:
             return is_full or k < 2048
         return m <= 8 or (m <= 16 and (k < 1024 or batch * n * k <= 1 << 22))

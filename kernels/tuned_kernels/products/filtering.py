@@ -85,10 +85,10 @@ class Convolution(Product):
             return min(self.weight.shape[:2]) >= 64
         if not self.is_transposed_by_cudnn:
             return False
-        if self.taps == 1:  # With aligned planes it is a plain product, which needs no transposes.
-            return self.image.dtype.itemsize == 2 and not suits("wgmma")
-        is_shallow = self.weight.shape[1] < 8 and suits("halo")
-        return is_shallow or self.x.stride == self.y.stride == 1
+        is_strided = self.x.stride * self.y.stride > 1
+        if self.taps == 1:  # With neither a stride nor unaligned halves, it needs no transposes.
+            return is_strided or (self.image.dtype.itemsize == 2 and not suits("wgmma"))
+        return not is_strided or (self.weight.shape[1] < 8 and suits("halo"))
 
     def features(self) -> Features:
         features, filter = super().features(), filter_trait(self.x, self.y)

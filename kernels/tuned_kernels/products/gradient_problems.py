@@ -103,10 +103,14 @@ class FilterGradient(Product):
 
     def beats_vendor(self, suits: Callable[[str], bool]) -> bool:
         """A deep product with many tiles may be split too coarsely to fill the GPU."""
+        is_first = self.operands[1].strides[1] > 1 and self.suits_tensor_cores
+        is_pointwise = self.x.taps * self.y.taps == 1
+        if self.groups > 1 and is_first and is_pointwise and self.sizes[3] <= 256:
+            return False  # cuDNN sums so few pixels in one launch.
         if self.is_tiny or self.groups > 1:
             return self.is_tiny or suits("bundled") or suits("depthwise")
-        is_first = self.operands[1].strides[1] > 1 and self.suits_tensor_cores
-        if is_first and self.card.has_wgmma and math.prod(self.sizes) <= _TERMS_OF_TRANSPOSES:
+        is_transposed = is_first and not (is_pointwise and self.output.dtype is torch.float32)
+        if is_transposed and self.card.has_wgmma and math.prod(self.sizes) <= _TERMS_OF_TRANSPOSES:
             return True
         fills = self.output.numel < 700_000 or self.sizes[3] <= 4096
         is_broad = min(self.output.shape[:2]) >= 64

@@ -74,12 +74,12 @@ def _repacked(
     return axes._replace(**changed), shape, old_strides, new_strides
 
 
-def _copying_us(copy: TensorInfo) -> float:
+def _copying_us(source: TensorInfo, copy: TensorInfo) -> float:
     """On an H200. Only one matrix of long rows is copied at about the memory's speed."""
-    is_matrix = sum(size > 1 for size in copy.shape) <= 2
-    is_long = copy.shape[-1] * copy.dtype.itemsize >= 1024
-    bytes_per_us = 0.55e6 if not is_long else 1.8e6 if is_matrix else 1.1e6
-    return 2 + copy.span_bytes / bytes_per_us
+    row_bytes = copy.shape[-1] * copy.dtype.itemsize
+    is_scattered = row_bytes < 64 or 1 < source.strides[-1] <= 4  # As a convolution's pixels are.
+    is_plain = sum(size > 1 for size in copy.shape) <= 2 and row_bytes >= 1024
+    return 2 + copy.span_bytes / (0.55e6 if is_scattered else 1.8e6 if is_plain else 1.3e6)
 
 
 class Padded(Variant[Product]):
@@ -111,7 +111,7 @@ class Padded(Variant[Product]):
 
     def microseconds(self, problem: Product) -> float:
         padded, copies = Padding.of(problem)
-        return sum(_copying_us(copy) for _, copy in copies) + _WGMMA.fastest(padded)[0]
+        return sum(_copying_us(*pair) for pair in copies) + _WGMMA.fastest(padded)[0]
 
     def allows(self, problem: Product, config: Config) -> bool:
         return _WGMMA.allows(Padding.of(problem).problem, config)

@@ -213,29 +213,23 @@ class Product(Problem):
         has_bias = is_layer and "bias" in self.extras
         if a.tensor.dtype.itemsize == 2:
             is_short = m <= 64 and n * k <= 1 << 24
-            is_deep = has_bias and m > 64 and k >= max(8192, 16 * min(m, n)) and max(m, n) <= 1024
-            if suits("few_rows") or (
-                is_layer and (m == 1 or ((is_short or is_deep) and suits("wgmma")))
-            ):
+            is_deep = has_bias and 64 < m <= 1024 and n <= 1024 and k >= 12288
+            is_ours = is_layer and (m == 1 or ((is_short or is_deep) and suits("wgmma")))
+            if is_ours or suits("few_rows"):
                 return True
-            return self._beats_vendor_unaligned(is_layer, suits)
+            a_run, b_run, out_run = (x.alignment(x.is_by_column) for x in (a, b, self.out))
+            if m == 1 or (batch == 1 and k <= 32 and out_run < 8):
+                return False  # The second is bound by its narrow stores.
+            return min(a_run, b_run, out_run) < (8 if suits("wgmma") or suits("padded") else 2)
         if self.ring.value is torch.complex64:
             is_broad = min(m, n, k) >= 256 and k <= 4 * min(m, n)
             return is_broad and not self.vendor_has_tf32 and suits("dmma")
         if self.ring.value is not torch.float32:
             return False
         if has_bias and not self.allows_tf32:
-            return m == 1 or (16 <= m <= 384 and k >= 512)
+            is_narrow = 12 <= m <= 384 and n <= 1280 and k >= 1536
+            return m == 1 or is_narrow or (32 <= m <= 64 and k >= 512)
         return batch > 1 and max(m, n, k) <= 64
-
-    def _beats_vendor_unaligned(self, is_layer: bool, suits: Callable[[str], bool]) -> bool:
-        """A thin product is bound by its large matrix, and if that is unaligned we gain nothing."""
-        batch, m, n, k = self.sizes
-        a, b, out = (each.alignment(each.is_by_column) for each in (*self.sides, self.out))
-        _, of_largest = max((m * k, a), (n * k, b), (m * n, out))
-        if m == 1 or (batch == 1 and min(m, n, k) <= 32 and of_largest < 8 and not is_layer):
-            return False
-        return min(a, b, out) < (8 if suits("wgmma") or suits("padded") else 2)
 
     @property
     def sizes_argument(self) -> Argument:

@@ -440,7 +440,7 @@ def test_the_vendor_is_a_candidate_even_where_it_is_no_default(device, monkeypat
         ("mm", [(2000, 2000)] * 2, torch.complex64, "dmma"),
         ("mm", [(64, 64)] * 2, torch.float32, "registers"),
         ("linear", [(2, 384), (1281, 384)], torch.float32, "vendor"),
-        ("mm", [(2, 2561), (2561, 4097)], torch.bfloat16, "vendor"),
+        ("mm", [(2561, 2), (2, 4097)], torch.bfloat16, "vendor"),
         ("conv2d", [(8, 64, 28, 28), (64, 64, 3, 3)], torch.bfloat16, "halo"),
         ("conv2d", [(8, 64, 28, 28), (256, 64, 1, 1)], torch.bfloat16, "vendor"),
     ],
