@@ -6,6 +6,14 @@ from itertools import count
 
 from tuned_kernels.runtime.layout import ceil_div, power_of_two
 
+# Counts of points. From the second on, a call hides the time that a large kernel takes to fetch.
+MANY, VAST = 1 << 19, 1 << 22
+
+
+def is_large(length: int, points: int) -> bool:
+    """Whether a call's arithmetic is worth a further launch, or kernels that few lengths share."""
+    return points >= MANY or length > 2048
+
 
 def primes_of(length: int) -> list[int]:
     """Its prime factors, largest first."""
@@ -37,14 +45,16 @@ def split(length: int, most: int) -> list[int]:
     return sorted(factors, reverse=True)
 
 
-def convolution_length(length: int, *, is_halved: bool = False, is_close: bool = False) -> int:
+def convolution_length(length: int, points: int = 0, *, is_halved: bool = False) -> int:
     """A quick length at which the cyclic convolution of a signal with its chirp is not spoilt.
 
     The chirp is even, so its two ends may overlap. Half of the results need only half of one side.
-    A close length is chosen from more candidates, each of which needs its own kernels.
+    A call of many `points` has more candidates, each of which needs kernels of its own.
     """
     least = length + length // 2 if is_halved else 2 * length - 2
     odds = [1, 3, 5, 7]
-    if is_close:
-        odds += [9, 25] if least > 4096 else [9]  # In a shorter row, 25 would add a pass.
+    if is_large(length, points):
+        odds.append(9)
+    if least > 4096 and points >= VAST:  # In a shorter row, 25 would add a pass.
+        odds.append(25)
     return min(odd * power_of_two(ceil_div(least, odd)) for odd in odds)

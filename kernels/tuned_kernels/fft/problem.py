@@ -10,7 +10,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from tuned_kernels.fft.factors import largest_prime
+from tuned_kernels.fft.factors import is_large, largest_prime
 from tuned_kernels.runtime.layout import dense_strides
 from tuned_kernels.runtime.operands import TensorInfo
 from tuned_kernels.runtime.variant import Features, Problem
@@ -71,8 +71,7 @@ class FourierProblem(Problem):
 
     @property
     def is_large(self) -> bool:
-        """Whether its arithmetic is worth a further launch, or kernels that few lengths share."""
-        return self.points >= 1 << 19 or max(self.lengths.values()) > 2048
+        return is_large(max(self.lengths.values()), self.points)
 
     @cached_property
     def largest_prime(self) -> int:

@@ -109,12 +109,12 @@ class Route:
         paired = Step(End(pairs, scale=0.5), sink, step.dim, half, half, period=half)
         whole = half
         if factors.largest_prime(half) > self._prime:
-            whole = factors.convolution_length(half, is_close=self._problem.is_large)
+            whole = factors.convolution_length(half, self._problem.points)
         return paired if self._fits(replace(paired, whole=whole, length=whole)) else None
 
     def _add_convolution(self, step: Step, *, is_halved: bool) -> None:
-        chirp, is_close = step.whole, self._problem.is_large
-        whole = factors.convolution_length(chirp, is_halved=is_halved, is_close=is_close)
+        chirp = step.whole
+        whole = factors.convolution_length(chirp, self._problem.points, is_halved=is_halved)
         vector = replace(step.sink.tensor, shape=(whole,), strides=(1,))
         filter = self._buffer("filter", vector)
         ones = End(resized(filter, 0, chirp), Trait.READS_ONES | Trait.MIRRORED | Trait.CHIRPED)

@@ -151,7 +151,9 @@ class Unrolled(_InSteps):
             return False
         *_, step = self._route(problem, config).steps
         if step.is_across:
-            return problem.is_binary and step.whole >= 8192 and problem.points >= 1 << 22
+            return problem.is_binary and step.whole >= 8192 and problem.points >= factors.VAST
+        if step.returns and step.length <= 8192 and problem.points < factors.VAST:
+            return False  # Its filter's one block would fetch the larger code alone.
         narrow, wide = (factors.split(step.length, most) for most in (16, 32))
         return len(wide) < len(narrow) and (wide[0] <= 25 or step.length > 4096)
 
@@ -243,12 +245,14 @@ class ByCufft(Vendor[FourierProblem]):
         if _is_slight(problem):
             return not problem.is_binary or longest < _SHORTEST_UNROLLED
         if problem.largest_prime > LARGE_PRIME:
-            return True
-        if problem.points < 1 << 22:
+            return problem.points < factors.MANY
+        if problem.is_binary and is_real:
+            # At 2^15 points cuFFT needs a second launch, and one block of ours still holds a row.
+            return 2 * problem.points >= factors.VAST and longest != 1 << 15
+        if problem.points < factors.VAST:
             return False
         if problem.is_binary:
-            is_usual = _SHORTEST_UNROLLED <= longest <= 16384
-            return not is_usual or (is_real and len(problem.lengths) == 1)
+            return not 128 <= longest <= 16384
         return not is_real and math.log10(longest).is_integer()
 
     def delegate(self, problem: FourierProblem) -> Delegate:

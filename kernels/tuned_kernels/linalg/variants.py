@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -312,8 +313,9 @@ class ByVendor(Vendor[LinalgProblem]):
         if problem.kernel in ("eigh", "svd"):
             # It is as fast in either precision, and has a slower way for small matrices.
             is_single = problem.dtype.to_real() is torch.float32
-            share = 22 * 1.5 ** (is_single + (problem.kernel == "svd"))
-            return side > 320 or count <= (side / share if side > 128 else 2)
+            share = 1.5 ** (is_single + (problem.kernel == "svd"))
+            most = 3 * side / (64 * share)
+            return side > 320 or count <= (most if side > 128 else math.ceil(most / 2))
         return side > 256 or count <= max(side // 64, 1)
 
     def delegate(self, problem: LinalgProblem) -> Delegate:

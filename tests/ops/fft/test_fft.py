@@ -206,3 +206,4 @@ def test_lengths_split_evenly():
     assert factors.split(26, 8) == [13, 2]
     assert [factors.convolution_length(n) for n in (17, 1009, 1031)] == [32, 2048, 2560]
     assert factors.convolution_length(1009, is_halved=True) == 1536
+    assert [factors.convolution_length(3088, n) for n in (0, factors.VAST)] == [7168, 6400]
