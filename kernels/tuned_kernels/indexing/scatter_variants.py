@@ -36,6 +36,8 @@ _MOST_MATCHED = 4096  # The entries that `Matched` takes.
 _WIDENING_PS, _ATOMIC_PS = 3, 2  # For an element of the target, and for one of the values.
 _SORTED_PS, _SORTED_SINGLY_PS = 1.8, 5.6  # For a value, in a wide word or on its own.
 _SORT_PS, _ENTRY_PS, _DUPLICATE_PS = 4e6, 50, 4e5
+_EARLY_ENTRY_PS, _EARLY_ENTRIES = 1800, 10_000  # A short sort leaves most of the card idle.
+_PAIR_PS, _LAUNCH_PS = 1.5, 2e5  # For comparing two keys, and for one more overlapped launch.
 
 
 class _ScatterVariant(Variant[ScatterProblem]):
@@ -121,7 +123,9 @@ class Widened(Strided):
         grouping = _Grouping(problem)
         each = _SORTED_PS if grouping.walk.pack > 1 else _SORTED_SINGLY_PS
         in_turn = min(values / target, 2 * Sorted.SEGMENT)  # What one thread adds.
-        sorting = _SORT_PS + _ENTRY_PS * grouping.numbering.count + _DUPLICATE_PS * in_turn
+        entries = grouping.numbering.count
+        sorting = _SORT_PS + _ENTRY_PS * entries + _EARLY_ENTRY_PS * min(entries, _EARLY_ENTRIES)
+        sorting += _DUPLICATE_PS * in_turn
         return _WIDENING_PS * target + _ATOMIC_PS * values <= sorting + each * values
 
     def scratch(self, problem: ScatterProblem, config: Config) -> Sequence[int]:
@@ -296,13 +300,16 @@ class Matched(_ScatterVariant):
         return grouping.numbering.count <= _MOST_MATCHED and grouping.lanes_in_elements >= WARP
 
     def suits(self, problem: ScatterProblem) -> bool:
-        """In a smaller target many entries meet, and one thread would add them all.
+        """In a much smaller target many entries meet, and one thread would add them all.
 
-        Every block reads all the keys, which only wide words repay where there are many.
+        Every block reads all the keys, which must cost less than sorting or widening would.
         """
         grouping = _Grouping(problem)
-        is_few = grouping.numbering.count <= (2304 if grouping.walk.pack > 1 else 1152)
-        return is_few and problem.output.numel >= problem.places.count
+        entries, target = grouping.numbering.count, problem.output.numel
+        beats_sort = entries <= (2304 if grouping.walk.pack > 1 else 1152)
+        beats_widening = _PAIR_PS * entries**2 <= _WIDENING_PS * target + _LAUNCH_PS
+        is_spread = 2 * target >= problem.places.count
+        return is_spread and beats_sort and (beats_widening or problem.needs_order)
 
     def default(self, problem: ScatterProblem) -> Config:
         """The fewest blocks for a slice, of which most threads have work."""

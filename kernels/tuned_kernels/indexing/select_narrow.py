@@ -23,7 +23,10 @@ _HERE = Path(__file__).parent
 
 
 class Staged(Variant[SelectProblem]):
-    """A block stages as many source rows as fit in `stage_kib`, and at least one."""
+    """A block stages as many source rows as fit in `stage_kib`, and at least one.
+
+    It takes two if they nearly fit, which halves the reads of the index.
+    """
 
     name = "staged"
     source = _HERE / "select_staged.cu"
@@ -71,7 +74,8 @@ class Staged(Variant[SelectProblem]):
         lanes = min(power_of_two(picks // pack), threads)
         # Rows that are very short, or an index that is very long, must not make too few blocks.
         counted_bytes = max(row_bytes, min(picks, threads) * itemsize)
-        height = min(max((config["stage_kib"] << 10) // counted_bytes, 1), rows.size)
+        fitting = (config["stage_kib"] << 10) / counted_bytes
+        height = min(max(int(fitting), 2 if fitting >= 1.5 else 1), rows.size)
         share = min(picks, round_up(max(4 * problem.source_rows, 8 * threads), pack))
         sizes = [ceil_div(picks, share), ceil_div(rows.size, height), *(d.size for d in outer)]
 
@@ -128,8 +132,8 @@ class Joined(Variant[SelectProblem]):
         return is_dense and problem.output.phase == 0
 
     def suits(self, problem: SelectProblem) -> bool:
-        """Words of 8 bytes already copy as fast as memory allows."""
-        return problem.words is not None and problem.words.size < 8
+        """Until the card is full, a thread for each word finishes sooner."""
+        return problem.waves > 1
 
     def default(self, problem: SelectProblem) -> Config:
         return {"threads": 256, "unroll": 2, "stream": True}

@@ -16,16 +16,16 @@ from tuned_kernels.runtime.sources import WARP, Launch
 from tuned_kernels.runtime.variant import Config
 
 _OUTER = Prices(
-    4220, 1200, 0.0357, Steps(538, 335, 2.22, 4.67, 156), Steps(0.654, 0, 0.0113, 0, 0.138)
+    4450, 1190, 0.0364, Steps(381, 324, 1.54, 4.57, 155), Steps(0.574, 0, 0.0123, 0, 0.269)
 )
 _SPLIT = Prices(
-    5410, 338, 0.0292, Steps(581, 223, 2.54, 0, 5.02), Steps(0.197, 0.0681, 0.0149, 0.0286, 0.739)
+    5350, 334, 0.0289, Steps(555, 185, 2.23, 0, 4.4), Steps(0.139, 0.0752, 0.0146, 0.0271, 0.881)
 )
 _LONG = Prices(
-    4800, 0, 0.0309, Steps(229, 323, 5.6, 0, 28.3), Steps(0.324, 0, 0.0107, 0.0386, 0.408)
+    4680, 0, 0.0306, Steps(417, 327, 4.5, 0, 37.3), Steps(0.269, 0, 0.0107, 0.0354, 0.395)
 )
 _SHORT = Prices(
-    4280, 0, 0.0349, Steps(71.5, 371, 5.03, 0, 2.57), Steps(0.00073, 0.136, 0.00553, 0.0458, 0.242)
+    4650, 0, 0.033, Steps(0, 338, 4.39, 0, 20.7), Steps(0.292, 0.106, 0.0059, 0.0239, 0.246)
 )
 
 
@@ -87,6 +87,12 @@ class Outer(_Teamed):
         if problem.is_shifted and config["unroll"] > 4:
             return False
         return bool(config["threads"] <= 512 or problem.outer_pack * problem.state_bytes <= 32)
+
+    def candidates(self, problem: Reduction) -> Iterable[Config]:
+        """Eight wide packs are a burst. More would leave few rows with many partial results."""
+        is_wide = problem.outer_pack * problem.sources[0].dtype.itemsize >= 8
+        widest = 8 if is_wide and problem.rows.across[0].size <= 1024 else WARP
+        return (each for each in self.configs(problem) if each["spread"] <= widest)
 
     def work(self, problem: Reduction, config: Config) -> Work:
         team, unroll, pack = self.team(problem, config), config["unroll"], problem.outer_pack

@@ -28,15 +28,15 @@ _LONGEST_WALK = 1 << 14
 # The running products that a thread of `scan_columns` has registers for.
 _MOST_SCALED_BYTES = 32
 
-_ROWS = Prices(3760, 0, 0.0347, Steps(738, 749, 20.4, 23.2, 0), Steps(0, 0, 0.0256, 0.0514, 0.206))
+_ROWS = Prices(
+    4460, 0, 0.0347, Steps(0, 649, 19.4, 20.3, 0), Steps(0, 0.435, 0.0289, 0.0623, 0.115)
+)
 _CHAINED_ROWS = Prices(
-    4150, 1940, 0.031, Steps(583, 441, 17.2, 36.9, 24.8), Steps(0, 1.05, 0.0328, 0.0274, 0.36)
+    4340, 1780, 0.033, Steps(543, 287, 15.4, 33.3, 27.7), Steps(0, 1.29, 0.0248, 0.0393, 0.311)
 )
-_COLUMNS = Prices(
-    2450, 0, 0.0601, Steps(1850, 745, 10.8, 13.6, 20.2), Steps(0.841, 0, 0.0808, 0.079, 0.32)
-)
+_COLUMNS = Prices(4620, 0, 0.042, Steps(0, 1160, 7, 10.7, 16.1), Steps(0, 0, 0.106, 0.0547, 0.282))
 _CHAINED_COLUMNS = Prices(
-    3140, 2340, 0.0511, Steps(1910, 298, 0, 15, 22.8), Steps(0, 0, 0.0977, 0.136, 0.316)
+    4410, 2710, 0.0385, Steps(1770, 219, 0, 0, 34.7), Steps(0, 0, 0.115, 0.104, 0.238)
 )
 
 
@@ -125,11 +125,12 @@ class _Along(_Scanning):
         # Packs past a row's end go element by element, and hold up the warp that has them.
         idle = 1 - problem.packs_per_row / (tiles.tiling.tiles * tiles.lanes * rounds)
         singly = min(idle * max(tiles.lanes // WARP, 1), 1) if problem.reads_packs else 1
+        sharing = min(tiles.block // tiles.lanes, 2)  # The rows of a block find sectors in L1.
         tile = Steps(
             trips=1 if problem.reads_packs or problem.input.dtype.itemsize >= 4 else rounds,
             elements=rounds * (pack + 2),
             exchanges=rounds * pack * singly,
-            strays=rounds * pack * (step != 1) * min(step / WARP, 1),
+            strays=rounds * pack * (step != 1) * min(step / WARP, 1) / sharing,
         )
         return _work(problem, tiles.tiling, tiles.block, tile, tiles.block * rounds * WIDEST_ACCESS)
 

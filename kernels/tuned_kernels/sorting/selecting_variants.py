@@ -24,11 +24,15 @@ MOST_TAKEN = 2048
 # Each query is a selection of its own, so beyond these a sort is cheaper.
 _MOST_QUERIES = 6
 
-_RANKS = Prices(4900, 0, 0, Steps(187, 488, 7.95, 0, 45.3), Steps(0.147, 0.179, 0.0717, 0, 0.617))
-_LEAST = Prices(
-    6020, 0, 0.0644, Steps(346, 306, 17.5, 208, 29.7), Steps(0.0985, 0.193, 0.0548, 0.092, 0.575)
+_RANKS = Prices(
+    5120, 0, 0.0583, Steps(327, 574, 2.23, 0, 38.8), Steps(0.167, 0.0247, 0.0647, 0, 0.488)
 )
-_GRID = Prices(5180, 2160, 0.0908, Steps(0, 0, 0, 0, 0), Steps(0.616, 0.469, 0.0375, 0, 0.608))
+_LEAST = Prices(
+    5830, 0, 0.0893, Steps(316, 662, 5.87, 168, 32.5), Steps(0.16, 0, 0.0504, 0.113, 0.504)
+)
+_GRID = Prices(
+    3530, 2300, 0.109, Steps(428, 64, 0.0536, 0, 0.736), Steps(0.207, 0.327, 0.0261, 0, 0.492)
+)
 
 
 def fits_a_block(problem: OrderProblem) -> bool:

@@ -25,11 +25,15 @@ _FINISHING_THREADS = 256
 _RADIX_TILES = (256, 4), (256, 8), (256, 12), (256, 16), (256, 20), (384, 16), (512, 8), (512, 12)
 
 _NETWORK = Prices(
-    4480, 0, 0.053, Steps(792, 143, 2.17, 4.42, 7.95), Steps(1.35, 0.0896, 0.00853, 0.00896, 0.189)
+    4420,
+    0,
+    0.0484,
+    Steps(1320, 92.3, 1.59, 3.98, 6.11),
+    Steps(0.839, 0.0692, 0.00779, 0.0142, 0.173),
 )
-_ONE_TILE = Prices(4620, 0, 0.0692, Steps(79.2, 0, 114, 23.4, 0), Steps(0, 0, 0.298, 0.15, 0.2))
+_ONE_TILE = Prices(4460, 0, 0.0354, Steps(457, 0, 96.7, 11.9, 0), Steps(0, 0, 0.359, 0.143, 0.181))
 _PASSES = Prices(
-    9110, 1710, 0.062, Steps(0, 442, 35.3, 62.5, 20.5), Steps(0.931, 0.281, 0.214, 0.169, 0.297)
+    0, 4540, 0.0536, Steps(0, 590, 44, 39.3, 22.3), Steps(0.865, 0.321, 0.284, 0.272, 0.278)
 )
 
 
@@ -73,7 +77,9 @@ class ByRadix(Priced[OrderProblem]):
 
     def candidates(self, problem: OrderProblem) -> Iterable[Config]:
         tiles = dict.fromkeys([RadixPasses.usual_tile(problem.source), *_RADIX_TILES])
-        every = ({"threads": threads, "items": items} for threads, items in tiles)
+        # Small blocks pack better, where there are many.
+        most = 384 if problem.rows.count > 4 * problem.multiprocessors else 512
+        every = ({"threads": x, "items": items} for x, items in tiles if x <= most)
         return (config for config in every if self.allows(problem, config))
 
     def prices(self, problem: OrderProblem, config: Config) -> Prices:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -18,10 +19,10 @@ from tuned_kernels.sorting.views import STATIC_BYTES
 _HERE = Path(__file__).parent
 
 _TOURNAMENT = Prices(
-    4240, 0, 0, Steps(0, 0, 20.6, 9.05, 0), Steps(0.395, 0.0562, 0.0246, 0.00344, 0.103)
+    4800, 0, 0.0157, Steps(0, 7.34, 18.4, 0, 0), Steps(0.249, 0.217, 0.0176, 0.00718, 0.0807)
 )
 _GROUPED = Prices(
-    5080, 0, 0.0705, Steps(853, 139, 30.3, 235, 63), Steps(0.451, 0, 0.154, 0.178, 0.505)
+    4310, 0, 0.0693, Steps(1080, 48.7, 34.4, 303, 133), Steps(0.507, 0, 0.112, 0.144, 0.307)
 )
 
 
@@ -89,7 +90,9 @@ class Grouped(Priced[OrderProblem]):
         return self._is_useful(problem, config["group"]) and config["group"] <= 32 * config["items"]
 
     def candidates(self, problem: OrderProblem) -> Iterable[Config]:
-        return (each for each in self.configs(problem) if each["items"] == 16)
+        """The second selection reads from memory, so it is kept about as small as the first."""
+        largest = max(math.isqrt(2 * problem.rows.width // problem.count), 32)
+        return (x for x in self.configs(problem) if x["items"] == 16 and x["group"] <= largest)
 
     def prices(self, problem: OrderProblem, config: Config) -> Prices:
         return _GROUPED
