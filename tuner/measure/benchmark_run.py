@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import pickle
 import time
@@ -176,6 +177,7 @@ def _serve(step: Callable[..., T], row: bytes, device: torch.device, *args: Any)
         with suppress(RuntimeError):
             release_memory()
             by_cupy.free_memory()
+        gc.freeze()  # With Inductor loaded, a collection of every object takes longer than a row.
 
 
 @contextmanager

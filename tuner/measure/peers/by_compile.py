@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -35,5 +36,9 @@ def among_workers(turns: GpuTurns) -> Iterator[None]:
     os.environ["TORCHINDUCTOR_MAX_AUTOTUNE_REPORT_CHOICES_STATS"] = "0"
     os.environ["TORCHINDUCTOR_AUTOTUNE_NUM_CHOICES_DISPLAYED"] = "0"
     timer = compat.inductor_benchmarker()
-    with mock.patch.object(timer, "benchmark_gpu", turns.held()(timer.benchmark_gpu)):
-        yield
+    logging.disable(logging.ERROR)  # It logs a traceback for each tile that does not fit.
+    try:
+        with mock.patch.object(timer, "benchmark_gpu", turns.held()(timer.benchmark_gpu)):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

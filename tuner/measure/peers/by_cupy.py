@@ -93,5 +93,6 @@ def work(row: Benchmark, call: Arguments) -> Work:
 
 def free_memory() -> None:
     if cupy := sys.modules.get(PACKAGE):
-        cupy.fft.config.get_plan_cache().clear()
+        if (plans := cupy.fft.config.get_plan_cache()).get_curr_size():
+            plans.clear()
         cupy.get_default_memory_pool().free_all_blocks()
