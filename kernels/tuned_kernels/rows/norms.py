@@ -148,9 +148,14 @@ def rms_norm(
 
 
 def _is_worth_turning(input: Any) -> bool:
-    """With the channels innermost, a group is a few bytes here and there, and slow to gather."""
+    """With the channels innermost, a group is a few bytes here and there, and slow to gather.
+
+    A backward pass would otherwise have to copy its gradient, so then any size will do.
+    """
     is_image = type(input) is Tensor and input.layout is torch.strided and input.ndim > 2
-    return is_image and input.stride(1) == 1 and input.numel() >= LEAST_TURNED
+    if not (is_image and input.stride(1) == 1):
+        return False
+    return input.numel() >= LEAST_TURNED or (input.requires_grad and torch.is_grad_enabled())
 
 
 @operation(gradient="rows.GROUP_NORM")

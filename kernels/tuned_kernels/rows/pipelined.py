@@ -11,6 +11,7 @@ import torch
 from tuned_kernels.reduce.team import Team
 from tuned_kernels.rows.column_totals import WithParameters
 from tuned_kernels.rows.problem import DIFFERENTIATE, GradientInputs, RowProblem
+from tuned_kernels.rows.variants import words_in_one_wave
 from tuned_kernels.runtime.arguments import Indexer, pointer
 from tuned_kernels.runtime.layout import ceil_div
 from tuned_kernels.runtime.operands import TensorInfo
@@ -63,6 +64,10 @@ class Pipelined(Variant[RowProblem]):
             and self.allows(problem, {"stages": 1, "threads": _THREADS})
         )
 
+    def suits(self, problem: RowProblem) -> bool:
+        """Ragged rows are slow to start, as the weights and the tensor's ends are read singly."""
+        return not (problem.is_ragged and words_in_one_wave(problem) == 1)
+
     def allows(self, problem: RowProblem, config: Config) -> bool:
         return problem.card.has_room(self._shared_bytes(problem, config), _STATIC_BYTES)
 
@@ -70,9 +75,11 @@ class Pipelined(Variant[RowProblem]):
         """More in flight than hides the latency measured slower.
 
         More threads pay only if they make a second crew, which computes while the first waits.
+        With float32 or ragged rows they would spill registers.
         """
         has_second_crew = _THREADS < 2 * _span(problem) <= _MORE_THREADS
-        fits = self.allows(problem, {"stages": 2, "threads": _MORE_THREADS})
+        is_lean = problem.anchor.dtype.itemsize == 2 and not problem.is_ragged
+        fits = is_lean and self.allows(problem, {"stages": 2, "threads": _MORE_THREADS})
         threads = _MORE_THREADS if has_second_crew and fits else _THREADS
         used = self._grid(problem, threads)[1] * problem.rows.width * _column_bytes(problem)
         most = 3 if used < _FULL_STAGE_BYTES else 2

@@ -24,13 +24,12 @@ struct Grouping {
   INLINE u64 channel_of(u64 plane) const { return plane - channels.divide(plane) * channels.value; }
 };
 
-// A thread computes in T, and has ITEMS packs of each tensor in flight. What a sweep that STREAMS
-// writes is the first to leave L2.
-template <typename T_, int PACK_, bool ACROSS_, int ITEMS_, bool STREAMS_>
+// A thread computes in T, and has ITEMS packs of each tensor in flight.
+template <typename T_, int PACK_, bool ACROSS_, int ITEMS_>
 struct Packing {
   using T = T_;
   static constexpr int PACK = PACK_, ITEMS = ITEMS_, PLANES = ACROSS_ ? PACK : 1;
-  static constexpr bool ACROSS = ACROSS_, STREAMS = STREAMS_;
+  static constexpr bool ACROSS = ACROSS_;
 };
 
 // One thread's part. `Rows` and `Columns` count packs, and not elements. A MIRRORED sweep starts
@@ -129,10 +128,7 @@ class Sweep : public Packed {
   INLINE void store(const View& view, Offset first, int item, Value value) const {
     if constexpr (is_given<View>) {
       const auto rounded = [&](int i) { return convert<typename View::Element>(value(i)); };
-      using Stored = Word<PACK * sizeof(typename View::Element)>;
-      if (!has(first, item)) return;
-      store_final<Packed::STREAMS>(reinterpret_cast<Stored*>(address(view, first, item)),
-                                   bit_cast<Stored>(unrolled<PACK>(rounded)));
+      if (has(first, item)) store_pack(address(view, first, item), unrolled<PACK>(rounded));
     }
   }
 

@@ -45,7 +45,6 @@ _WIDEST_PACK = 8  # The statistics of 16 planes of float8 would not fit in the r
 _WIDEST_SPREAD = 16  # The packs across the planes that one block takes.
 _LONE_SPREAD = 8  # Those of a block that has a multiprocessor to itself: a line of memory.
 _MOST_PARTIALS = 10  # `PARTIALS_IN_FLIGHT`: for a thread of a sweep that begins with a small step.
-_CACHED_BYTES = 1 << 40
 _PLANE_FIELDS, _MOMENTS, _SUMS = 6, 3, 2  # The numbers in a `Plane`, a `Moments` and a `Pair`.
 _WIDE = Indexer(64)
 
@@ -224,9 +223,7 @@ class PlanesProblem(Problem):
         shapes = [rows.indexer.shape(across), rows.indexer.shape(along)]
         items = words // len(list(filter(None, read)))
         computed = dtypes.stored_ctype(self.computed)
-        moved = sum(each.span_bytes for each in (*read, *written) if each)
-        streams = bool(after and written[-1]) and moved > self.card.cached_bytes(_CACHED_BYTES)
-        packing = instantiate("Packing", computed, self.pack, planes > 1, items, streams)
+        packing = instantiate("Packing", computed, self.pack, planes > 1, items)
         given = [step, *first, *map(rows.argument, (*read, *written))]
         kernel = Kernel(CHANNELS, instantiate("sweep_planes", name, packing, *shapes, *given))
         arguments = [*shapes, self._grouping(team), *given]

@@ -69,7 +69,8 @@ class Slabs(Variant[RowProblem]):
 
     def suits(self, problem: RowProblem) -> bool:
         rows = problem.rows
-        return rows.width <= _WIDEST and rows.count * rows.width >= _USUAL_ELEMENTS
+        is_large = rows.count * rows.width >= _USUAL_ELEMENTS
+        return rows.width <= _WIDEST and (is_large or rows.is_outer)
 
     def allows(self, problem: RowProblem, config: Config) -> bool:
         fits = problem.card.has_room(self._shared_bytes(problem, config))

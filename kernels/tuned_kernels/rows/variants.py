@@ -40,7 +40,7 @@ def _items(problem: RowProblem, words: int) -> int:
     return words * WIDEST_ACCESS // (problem.pack * problem.element_bytes)
 
 
-def _words_in_one_wave(problem: RowProblem) -> int | None:
+def words_in_one_wave(problem: RowProblem) -> int | None:
     """A small call waits for its slowest thread, so each gets as little as lets all be resident."""
     threads = _RESIDENT_THREADS * problem.multiprocessors
     needed = ceil_div(problem.rows.count * problem.packs, threads)
@@ -49,7 +49,7 @@ def _words_in_one_wave(problem: RowProblem) -> int | None:
 
 def _ranked_words(problem: RowProblem, fixed_cost: float) -> list[int]:
     """The best first. Each thread of a team, used or not, costs its words and a `fixed_cost`."""
-    if least := _words_in_one_wave(problem):
+    if least := words_in_one_wave(problem):
         return [words for words in _WORDS if words >= least]
     if problem.copies > 1 and not problem.recomputes:
         return [2, 3, 4, 8, 1]
@@ -67,7 +67,7 @@ def _is_better_shared(problem: RowProblem) -> bool:
     """Whether the rows are long, and too few to give each multiprocessor a block."""
     are_few = 2 * problem.rows.count <= problem.multiprocessors
     is_long = problem.packs > _MOST_PACKS_FOR_A_LONE_BLOCK
-    return are_few and is_long and bool(_words_in_one_wave(problem))
+    return are_few and is_long and bool(words_in_one_wave(problem))
 
 
 def _usual(problem: RowProblem, words: int, **others: int) -> Config:
@@ -156,8 +156,9 @@ class Warp(_Held):
         return [_usual(problem, words, threads=threads) for words in ranked]
 
     def suits(self, problem: RowProblem) -> bool:
-        least = _words_in_one_wave(problem)
-        return not least or self.default(problem)["words"] == least
+        least = words_in_one_wave(problem)
+        # A second word costs a thread less than a barrier does, unless it is read singly.
+        return not least or self.default(problem)["words"] <= (2 if problem.pack > 1 else least)
 
     def allows(self, problem: RowProblem, config: Config) -> bool:
         fits = self._team(problem, config).span <= WARP
@@ -174,14 +175,14 @@ class Block(_Held):
     def preferred(self, problem: RowProblem) -> list[Config]:
         order = _ranked_words(problem, 2)
         is_long = problem.packs > _MOST_PACKS_AT_USUAL_WORDS and problem.copies == 1
-        if is_long and not _words_in_one_wave(problem):
+        if is_long and not words_in_one_wave(problem):
             order.insert(0, 8)
         return [_usual(problem, words) for words in (*order, 1)]
 
     def suits(self, problem: RowProblem) -> bool:
         """It takes several blocks in a multiprocessor to overlap loads with stores."""
         is_small = self._team(problem, self.default(problem)).span <= 512
-        will_do = not _is_better_shared(problem) if _words_in_one_wave(problem) else is_small
+        will_do = not _is_better_shared(problem) if words_in_one_wave(problem) else is_small
         return will_do or not Cluster(self.source).takes(problem)
 
     def allows(self, problem: RowProblem, config: Config) -> bool:

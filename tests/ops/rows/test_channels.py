@@ -138,7 +138,15 @@ def test_a_group_norm_follows_autocast_as_its_steps_do(device):
 
 def test_a_large_group_norm_first_makes_its_channels_outermost(device, monkeypatch):
     x = images(device, torch.channels_last, 3, 4, 2, 4)
-    monkeypatch.setattr(norms, "LEAST_TURNED", x.numel())
+    for least, copies in ((x.numel(), {"contiguous": 1}), (x.numel() + 1, {})):
+        monkeypatch.setattr(norms, "LEAST_TURNED", least)
+        with ops_run() as ran:
+            torch.testing.assert_close(kernels.group_norm(x, 2), F.group_norm(x, 2))
+        assert ran == {**copies, "group_norm": 1}
+
+
+def test_a_group_norm_saves_the_copy_that_its_backward_pass_needs(device):
+    x = images(device, torch.channels_last, 3, 4, 2, 4)
     call = [each.requires_grad_() for each in (x, *torch.randn(2, 4, device=device))]
 
     def outcome(norm):

@@ -31,7 +31,7 @@ def check(op, *args):
 @NORMS
 @pytest.mark.parametrize(
     ("rows", "width"),
-    [(1700, 4), (700, 100), (70, 512), (37, 1100), (17, 8192), (17, 4200), (700, 33), (70, 1101)],
+    [(1700, 4), (700, 100), (70, 512), (37, 1100), (17, 8192), (700, 33), (70, 1101)],
 )
 def test_a_crew_may_be_a_thread_or_a_block(op, rows, width, device):
     with thread_order(reverse=True):
@@ -65,6 +65,14 @@ def test_the_stages_do_not_change_a_bit(device):
     assert others
     for each in others:
         torch.testing.assert_close(each, first, rtol=0, atol=0)
+
+
+def test_a_larger_block_makes_a_second_crew(device):
+    grad, x, shape, weight, eps, _ = arguments(300, 4200, device)
+    x[1] += 100  # It is measured again from its mean.
+    call = grad.bfloat16(), x.bfloat16(), shape, weight.bfloat16(), eps
+    assert kernels.explain(layer_norm_backward, *call).config["threads"] == 640
+    check(layer_norm_backward, *call)
 
 
 def test_each_multiprocessor_leaves_its_totals():
