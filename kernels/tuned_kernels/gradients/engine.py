@@ -28,7 +28,7 @@ from tuned_kernels.runtime.public import never_compiled
 _SIGHTINGS, _MOST_FAST_PATHS = 64, 4
 # Shapes that come back after a backward pass will keep coming, so that counts as many sightings.
 _SIGHTINGS_IN_A_NEW_STEP = 32
-_latest = SimpleNamespace(backward_pass=-1)
+_latest = SimpleNamespace(backward_pass=-1, step_without_gradients=-1)
 _SHAPE, _NONE = repeat("shape"), repeat(None)
 
 
@@ -68,6 +68,11 @@ def differentiate(
 
 def note_backward_pass() -> None:
     _latest.backward_pass = compat.current_graph_task()
+
+
+def note_step_without_gradients() -> None:
+    """It counts as a backward pass does. No graph task has a negative number."""
+    _latest.backward_pass = _latest.step_without_gradients = _latest.step_without_gradients - 1
 
 
 def is_due(repeats: Repeats) -> bool:

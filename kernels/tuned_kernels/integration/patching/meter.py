@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from tuned_kernels import _torch_compat as compat
+from tuned_kernels.gradients.engine import note_step_without_gradients
 from tuned_kernels.integration.override.timing import may_time
 from tuned_kernels.integration.patching.swaps import Swap, own_forward, run_up_to
 from tuned_kernels.integration.patching.trials import Level, Step, Trial, trial
@@ -97,6 +98,8 @@ class Meter(Swap):
             self._running = level
         if not (choice and choice.trial):
             return self._forward(model, args, kwargs)
+        if not torch.is_grad_enabled():  # Or the trial would end before the fast paths were made.
+            note_step_without_gradients()
         step, started = Step(x.shape, x.device, _mark(x.device)), perf_counter()
         result = self._forward(model, args, kwargs)
         step.forward_host_ms, step.forward_end = 1e3 * (perf_counter() - started), _mark(x.device)
