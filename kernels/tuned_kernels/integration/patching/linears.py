@@ -106,7 +106,8 @@ def is_linear(module: object) -> bool:
     """Whether it runs PyTorch's own code, on the parameters as they are stored."""
     if not (isinstance(module, nn.Linear) and is_torchs(own_forward(module))):
         return False
-    return own_forward(module) is nn.Linear.forward and _reads_parameters(type(module))
+    kind: type = type(module)
+    return own_forward(module) is nn.Linear.forward and _reads_parameters(kind)
 
 
 @cache
