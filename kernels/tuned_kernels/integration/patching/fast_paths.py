@@ -19,7 +19,7 @@ from tuned_kernels.gradients.fast_paths import is_watched, is_whole, recorder
 from tuned_kernels.integration.patching.outside import PLAIN
 from tuned_kernels.runtime.backends.codegen import Function
 from tuned_kernels.runtime.observing import observers
-from tuned_kernels.runtime.op import MAX_SHAPES, Repeats
+from tuned_kernels.runtime.op import MAX_SHAPES, OPS, Repeats
 from tuned_kernels.runtime.planning.call import planner
 from tuned_kernels.runtime.planning.guards import add_flag_guards, add_guards
 from tuned_kernels.runtime.planning.introspection import Ran, run_watched
@@ -53,7 +53,7 @@ class FastPaths:
         result, steps = run_watched(partial(self._run, context, operands, options))
         if result is not None and (found := _path(operands, options, steps, result)):
             for step in steps:
-                step.call.op.keep(id(repeats), repeats)
+                OPS[step.call.op.name].keep(id(repeats), repeats)
             repeats.paths.append(found)
         return result
 

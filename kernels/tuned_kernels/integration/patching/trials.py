@@ -82,7 +82,7 @@ def _faster(fuller: Level, leaner: Level) -> Trial:
 
 
 def _steps(level: Level, count: int) -> Generator[Level, Step, list[Step]]:
-    steps = []
+    steps: list[Step] = []
     while len(steps) < count:
         steps.append((yield level))
     return steps
