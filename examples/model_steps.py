@@ -62,8 +62,8 @@ def bert():
     return transformers.BertForMaskedLM(config), under_autocast(input_ids=tokens, labels=tokens)
 
 
-def classifier(kind, batch, **tiny):
-    settings = {"num_labels": 1000, "classifier_dropout_prob": 0.0}
+def classifier(kind, batch, settings=(), **tiny):
+    settings = dict(settings, num_labels=1000)
     config = transformers.AutoConfig.for_model(kind, **settings, **{} if ON_GPU else tiny)
     model = transformers.AutoModelForImageClassification.from_config(config)
     images = torch.randn((batch, 3, 224, 224) if ON_GPU else (2, 3, 16, 16))
@@ -94,16 +94,25 @@ def whisper():
     return transformers.WhisperForConditionalGeneration(config), loss
 
 
-def wav2vec2():
+def efficientnet():
+    """The smallest of the family."""
+    width = 1.0 if ON_GPU else 0.125
+    sizes = {"width_coefficient": width, "depth_coefficient": 1.0, "hidden_dim": int(1280 * width)}
+    steady = {"dropout_rate": 0.0, "drop_connect_rate": 0.0}
+    tiny = {"num_block_repeats": [1] * 7, "strides": [1] * 7}
+    return classifier("efficientnet", 256, sizes | steady, **tiny)
+
+
+def hubert():
     drops = "hidden", "activation", "attention", "final"
     steady = {f"{each}_dropout": 0.0 for each in drops} | {"layerdrop": 0.0, "mask_time_prob": 0.0}
     tiny = TINY | {"num_attention_heads": 2, "conv_dim": [8] * 7}
-    config = transformers.Wav2Vec2Config(
+    config = transformers.HubertConfig(
         ctc_loss_reduction="mean", **steady, **{} if ON_GPU else tiny
     )
     sound = torch.randn((32, 160_000) if ON_GPU else (2, 2000))
     letters = torch.randint(1, config.vocab_size, (len(sound), 100 if ON_GPU else 2))
-    return transformers.Wav2Vec2ForCTC(config), under_autocast(input_values=sound, labels=letters)
+    return transformers.HubertForCTC(config), under_autocast(input_values=sound, labels=letters)
 
 
 MODELS = {
@@ -121,9 +130,9 @@ MODELS = {
     "vit": partial(classifier, "vit", 64, image_size=16, num_attention_heads=2, **TINY),
     "convnext, forward": convnext,
     "whisper": whisper,
-    "olmo2": partial(
-        decoder, "olmo2", 8, hidden_size=2048, intermediate_size=8192, num_hidden_layers=4
+    "granite": partial(
+        decoder, "granite", 8, hidden_size=2048, intermediate_size=8192, num_hidden_layers=4
     ),
-    "mobilenet_v2": partial(classifier, "mobilenet_v2", 256, depth_multiplier=0.25),
-    "wav2vec2": wav2vec2,
+    "efficientnet": efficientnet,
+    "hubert": hubert,
 }
