@@ -7,10 +7,15 @@
 #include "radix.cuh"
 
 constexpr int MOST_NETWORK_THREADS = 512;
+// Unless the bounds ask for just one block, NVRTC 12 spills some of 32 items to fit more blocks.
+#if __CUDACC_VER_MAJOR__ == 12
+#define NETWORK_BOUNDS __launch_bounds__(MOST_NETWORK_THREADS, ITEMS == 32 ? 1 : 0)
+#else
+#define NETWORK_BOUNDS __launch_bounds__(MOST_NETWORK_THREADS)
+#endif
 
 template <int ITEMS, typename Source, typename Results>
-__global__ void __launch_bounds__(MOST_NETWORK_THREADS)
-    sort_by_network(Source source, Results results, u32 lane_bits) {
+__global__ void NETWORK_BOUNDS sort_by_network(Source source, Results results, u32 lane_bits) {
   using Item = Entry<typename Source::Key, u16>;
   const Shelves<Item, ITEMS> shelves = {dynamic_shared<Item>()};
   const auto seat = Seat<typename Source::Offset>::among(source.rows(), lane_bits);
