@@ -36,8 +36,8 @@ class Filtering(NamedTuple):
 
     @property
     def taps(self) -> int:
-        """The most that one phase has."""
-        return math.prod(max(1, *map(len, each.phases)) for each in self.walks)
+        """The most that one phase has. A kernel is built for at least one."""
+        return max(math.prod(max(map(len, each.phases)) for each in self.walks), 1)
 
     @property
     def phase_count(self) -> int:

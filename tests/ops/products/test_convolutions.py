@@ -155,8 +155,9 @@ def test_bundles_across_their_space(memory_format, image, weight, options, devic
         ((2, 40, 9, 12), (48, 40, 1, 1), (2, 0)),
         ((2, 6, 14, 9), (40, 3, 4, 3), ((3, 2), (5, 0), (2, 2), 2)),
         ((2, 5, 8, 9), (5, 1, 3, 2), (1, (4, 0), (1, 2), 5)),
+        ((2, 8, 5, 1), (8, 4, 3, 1), ((1, 2), 1, 1, 2)),
     ],
-    ids=["strided", "pointwise", "dilated groups", "depthwise, beyond its reach"],
+    ids=["strided", "pointwise", "dilated groups", "depthwise, beyond its reach", "only padding"],
 )
 def test_an_input_s_gradient_under_every_variant(image, weight, options, memory_format, device):
     _, (op, args, expected), _ = with_both_gradients(
