@@ -98,7 +98,9 @@ built_in(
     reference=on_dense(_mixed_linear),
     cases=_mixed_linear_cases,
     dtypes=(torch.bfloat16, torch.float16),
-    judge=within(lambda answer, x, *_: product_error(answer, x.shape[-1] + 2, "ieee"), SUM_RULE),
+    judge=within(
+        lambda answer, x, *_, **__: product_error(answer, x.shape[-1] + 2, "ieee"), SUM_RULE
+    ),
     errors={"shapes": mismatch(("x", "weight"), (2, 3), (5, 4))},
     light=True,
 )
