@@ -4,7 +4,6 @@
 // one kernel streams the input and keeps a key for each group, and a block then selects twice for
 // each row: among the groups, and among the elements of the k that it chose. No threshold is
 // guessed, so sorted or equal values cost what random ones do.
-#include "dependent_launch.cuh"
 #include "shared.cuh"
 #include "take.cuh"
 
@@ -21,7 +20,6 @@ template <int THREADS, int ITEMS, int GROUP, typename Source, typename Key = typ
 __global__ void __launch_bounds__(THREADS)
     least_of_groups(Source source, Divisor<u32> spans, u32 groups, Key* leaders) {
   constexpr int EACH = GROUP / WARP, GROUPS = ITEMS / EACH;
-  take_turn();
   const u32 warp = blockIdx.x * (THREADS / WARP) + warp_id(), number = spans.divide(warp);
   if (number >= source.rows()) return;
   const auto row = source.row(number);
@@ -48,7 +46,6 @@ template <int THREADS, typename Source, typename Results, typename Key = typenam
 __global__ void __launch_bounds__(THREADS)
     select_from_groups(Source source, Results listing, u32 group_bits, u32 groups,
                        const Key* leaders) {
-  take_turn();
   const u32 k = listing.count, width = source.width();
   const Taken<THREADS, Key> chosen = {dynamic_shared<Entry<Key, u32>>(), k};
   const Taken<THREADS, Key> taken = {chosen.entries + k, k};

@@ -131,7 +131,7 @@ class Grouped(Priced[OrderProblem]):
         arguments += [u32(group.bit_length() - 1), *leaders]
         shared_bytes = 2 * problem.count * source.entry_bytes(4)
         selecting = Launch(kernel, source.rows, threads, arguments, shared_bytes)
-        return [reading, selecting._replace(is_dependent=True, static_bytes=STATIC_BYTES)]
+        return [reading, selecting._replace(static_bytes=STATIC_BYTES)]
 
     def _is_useful(self, problem: OrderProblem, group: int) -> bool:
         return problem.rows.width >= max(2 * problem.count * group, 512)
