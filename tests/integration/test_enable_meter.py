@@ -20,21 +20,11 @@ class Machine:
         self.removed = set()
         self.meter = Meter(self.removed.update)
         monkeypatch.setattr(meter, "perf_counter", lambda: self.host_us / 1e6)
-        monkeypatch.setattr(timing, "_stream_of", lambda args: self)
-        monkeypatch.setattr(timing, "_timed_event", Machine.record_event)
-        monkeypatch.setattr(timing, "_spin", Machine.run)
+        monkeypatch.setattr(timing, "mark", self.mark)
 
-    def record_event(self):
-        us = max(self.gpu_done_us, self.host_us)
-        return SimpleNamespace(
-            us=us,
-            query=lambda: us <= self.host_us,
-            synchronize=lambda: setattr(self, "host_us", max(us, self.host_us)),
-            elapsed_time=lambda end: (end.us - us) / 1e3,
-        )
-
-    def run(self, gpu_us):
-        self.gpu_done_us = max(self.gpu_done_us, self.host_us) + gpu_us
+    def mark(self, args):
+        done_us = self.gpu_done_us
+        return lambda: done_us <= self.host_us
 
     def step(self, calls, *, enabled=True):
         """A call is its op, the host's time, and PyTorch's and our times on the GPU."""
@@ -47,7 +37,8 @@ class Machine:
                     self.meter.arrive(())
                 self.meter.note(Cost(op, OVERRIDE_US, torch_us, torch_us - our_us))
                 self.host_us += OVERRIDE_US
-            self.run(our_us if is_routed else torch_us)
+            gpu_us = our_us if is_routed else torch_us
+            self.gpu_done_us = max(self.gpu_done_us, self.host_us) + gpu_us
         self.host_us = self.gpu_done_us  # The program reads its loss.
         return self.host_us - started
 
@@ -84,11 +75,6 @@ def test_a_gain_is_kept_though_it_leaves_the_gpu_waiting(machine):
     small = [("add", 12, 4, 4)] * 4
     assert machine.gain([("conv", 30, 200, 40), *small] * 30) > 1.7
     assert machine.removed == {"add"}
-
-
-def test_work_that_is_not_overridden_counts_as_the_gpus(machine):
-    block = [("conv", 20, 70, 15), ("norm", 12, 55, 12), (None, 25, 45, 45), ("gelu", 12, 40, 28)]
-    assert machine.gain([*block, (None, 25, 45, 45), (None, 30, 1, 1)] * 18) > 1.35
 
 
 def test_a_pause_and_a_short_slow_phase_end_no_gain(machine):
@@ -128,8 +114,6 @@ def metered(device, monkeypatch):
     monkeypatch.setattr(routing, "_meters", {device.type.upper(): Meter(routing._remove)})
     monkeypatch.setattr(timing, "kernel_us", kernel_us)
     monkeypatch.setattr(timing, "mark", lambda args: lambda: True)
-    idle = SimpleNamespace(next_stretch=lambda args: None, mean_us=lambda: 0.0)
-    monkeypatch.setattr(timing, "LoadReading", lambda lead_us: idle)
     monkeypatch.setattr(kernel, "_has_large", lambda args: True)
     monkeypatch.setattr(decisions, "reason_to_decline", lambda call: None)
     scripted.x = torch.ones(3, device=device)

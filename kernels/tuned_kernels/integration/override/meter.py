@@ -30,8 +30,6 @@ _EXPOSED = 0.25
 _TOLERATED = 0.01
 # After so many calls with no backward pass, none is expected.
 _LONGEST_FORWARD = 10_000
-# A reading of the GPU's load serves so many windows. For it, the host gets a lead of so many polls.
-_LOAD_WINDOWS, _LEAD_POLLS, _LONGEST_LEAD_US = 64, 4, 5000
 
 
 class Cost(NamedTuple):
@@ -55,16 +53,11 @@ class Window:
     deciding_us: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     is_warm_up: bool = False
 
-    @property
-    def calls(self) -> int:
-        return len(self.starved) + len(self.queued)
-
-    def gains(self, load_us: float = 0.0) -> dict[str, float]:
+    def gains(self) -> dict[str, float]:
         """By op, the time that its override saved, or else cost.
 
         The starved calls take as long as the slower of the host and the GPU. Ops get the host's
-        spare time in the order of what they save for the time that they add. `load_us` is how long
-        the GPU works for each call, with the ops between that are not overridden.
+        spare time in the order of what they save for the time that they add.
         """
         added: defaultdict[str, float] = defaultdict(float)
         saved: defaultdict[str, float] = defaultdict(float)
@@ -75,8 +68,7 @@ class Window:
             added[cost.op] += cost.added_us
             saved[cost.op] += cost.saved_us
         host_us = self.starved_us - sum(added.values()) - sum(self.deciding_us.values())
-        busy_us = self.starved_us - max(self.total_us - load_us * self.calls, 0)
-        gpu_us = max(sum(cost.torch_us for cost in self.starved), busy_us + sum(saved.values()))
+        gpu_us = sum(cost.torch_us for cost in self.starved)
         for op in sorted(added, key=lambda op: saved[op] / (added[op] + 1), reverse=True):
             routed = host_us + added[op], gpu_us - saved[op]
             found[op] += max(host_us, gpu_us) - max(routed) - _EXPOSED * added[op]
@@ -103,8 +95,6 @@ class Meter:
         self._thread: int | None = None
         self._has_threads = self._trains = False
         self._since_backward = 1
-        self._load_us, self._load_age = 0.0, _LOAD_WINDOWS
-        self._reading: timing.LoadReading | None = None
 
     def note_decision(self, op: str, us: float, *, is_warm_up: bool) -> None:
         self._window.is_warm_up |= is_warm_up
@@ -123,14 +113,11 @@ class Meter:
         self._since_backward = 0 if in_backward else self._since_backward + 1
         if self._losers and self._is_between_steps() and timing.may_time():
             losers, self._losers, self._window = self._losers, set(), Window()
-            self._reading, self._load_age = None, _LOAD_WINDOWS  # It was of other calls.
             self._remove(losers)
         if len(self._calls) >= _POLL_CALLS:
             self._poll()
         elif len(self._calls) == _POLL_CALLS - _QUEUE_CALLS and timing.may_time():
             self._has_caught_up = timing.mark(args)
-        if self._reading and not self._calls and timing.may_time():
-            self._reading.next_stretch(args)
 
     def note(self, cost: Cost) -> None:
         if not self._has_threads:
@@ -145,7 +132,7 @@ class Meter:
         window, calls, now = self._window, self._calls, perf_counter()
         us, self._polled_at, self._calls = (now - self._polled_at) * 1e6, now, []
         if not timing.may_time():
-            self._window, self._reading = Window(), None
+            self._window = Window()
             return
         window.total_us += us
         if self._busy_polls < _BUSY_POLLS:
@@ -154,26 +141,15 @@ class Meter:
         else:
             window.queued += calls
         self._busy_polls = 0 if self._has_caught_up() else self._busy_polls + 1
-        if window.calls >= WINDOW_CALLS:
-            self._window, reading, self._reading = Window(), self._reading, None
-            if reading:  # Its spinning has made this window's own times useless.
-                self._load_us, self._load_age = reading.mean_us() / _POLL_CALLS, 0
-                self._polled_at, self._busy_polls = perf_counter(), 0
-            elif not window.is_warm_up:
+        if len(window.starved) + len(window.queued) >= WINDOW_CALLS:
+            self._window = Window()
+            if not window.is_warm_up:
                 self._judge(window)
 
     def _judge(self, window: Window) -> None:
-        """An op that saves the GPU time is not removed before the GPU's load has been read."""
-        self._load_age += 1
-        is_known = self._load_age <= _LOAD_WINDOWS
-        gains = window.gains(self._load_us * is_known)
-        losers = {op for op, gain in gains.items() if gain < 0 and gain + self._balances[op] < 0}
-        if -sum(gains[op] for op in losers) <= _TOLERATED * window.total_us:
-            losers = set()
-        if not is_known and any(x.saved_us > x.added_us for x in window.starved if x.op in losers):
-            lead_us = window.total_us * _LEAD_POLLS * _POLL_CALLS / window.calls
-            self._reading = timing.LoadReading(min(lead_us, _LONGEST_LEAD_US))
-            return
+        gains = window.gains()
         for op, gain in gains.items():
             self._balances[op] += gain
-        self._losers |= losers
+        losers = {op for op, gain in gains.items() if max(gain, self._balances[op]) < 0}
+        if -sum(gains[op] for op in losers) > _TOLERATED * window.total_us:
+            self._losers |= losers

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ from tuned_kernels import _torch_compat as compat
 _RUNS = 3
 # The GPU spins for about half a millisecond, so that the runs are queued before the first starts.
 _LEAD_CYCLES = 1_000_000
-_CYCLES_PER_US = 2000
 
 
 def may_time() -> bool:
@@ -60,49 +58,6 @@ def kernel_us(run: Callable[[], object], device: torch.device) -> float:
 
 def mark(args: Sequence[Any]) -> Callable[[], bool]:
     """A test of whether the stream of a call has finished all that it has been given so far."""
-    return _stream_of(args).record_event().query
-
-
-class LoadReading:
-    """How long the GPU works on all that the program launches, whether overridden or not.
-
-    A stretch of launches counts if the host had made them all before the GPU began the first, as
-    the GPU then never waited within it. To that end the GPU spins whenever it has caught up.
-    """
-
-    def __init__(self, lead_us: float) -> None:
-        self._lead_us = lead_us
-        self._stream: Any = None
-        self._start: Any = None
-        self._stretches: list[tuple[Any, Any]] = []
-
-    def next_stretch(self, args: Sequence[Any]) -> None:
-        self._stream = self._stream or _stream_of(args)
-        end = _timed_event(self._stream)
-        if self._start and not self._start.query():
-            self._stretches.append((self._start, end))
-            self._start = end
-        else:
-            _spin(self._stream, self._lead_us)
-            self._start = _timed_event(self._stream)
-
-    def mean_us(self) -> float:
-        """Of the stretches that count. It waits for the stream."""
-        if not self._stretches:
-            return 0.0
-        self._stretches[-1][1].synchronize()
-        return 1e3 * fmean(start.elapsed_time(end) for start, end in self._stretches)
-
-
-def _stream_of(args: Sequence[Any]) -> torch.cuda.Stream:
     tensors = (each for each in compat.tree_leaves(args) if isinstance(each, torch.Tensor))
-    return torch.cuda.current_stream(next((each.device for each in tensors if each.is_cuda), None))
-
-
-def _timed_event(stream: torch.cuda.Stream) -> torch.cuda.Event:
-    return stream.record_event(torch.cuda.Event(enable_timing=True))
-
-
-def _spin(stream: torch.cuda.Stream, us: float) -> None:
-    with torch.cuda.stream(stream):
-        compat.cuda_sleep(int(us * _CYCLES_PER_US))
+    device = next((each.device for each in tensors if each.is_cuda), None)
+    return torch.cuda.current_stream(device).record_event().query
