@@ -13,6 +13,7 @@ from tuned_kernels.runtime.variant import Config, Variant
 _STEP, _MOST_ROWS, _MOST_REGISTERS = 32, 32, 104
 # A block walks the whole depth, which beyond this pays only if the blocks fill the GPU.
 _LONG_DEPTH = 6144
+_GEMV_ROUND = 4096  # A block of `gemv` reads so many halves at once. It is quicker on whole rounds.
 
 
 class FewRows(Variant[Product]):
@@ -45,7 +46,7 @@ class FewRows(Variant[Product]):
         if run < 8:
             return m <= (48 if run > 1 else 32)
         if m == 1:
-            return is_full or k < 2048
+            return (is_full and k % _GEMV_ROUND != 0) or k < 2048
         return m <= 8 or (m <= 16 and (k < 1024 or batch * n * k <= 1 << 22))
 
     def allows(self, problem: Product, config: Config) -> bool:
