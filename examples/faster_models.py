@@ -64,8 +64,9 @@ def sample(result):
     return result.flatten()[:: 1 + result.numel() // 2**20].float().cpu()
 
 
-def warmed(name, setting, step, expected):
+def warmed(name, setting, step, eager_step):
     """Checks a way's result, and returns its setting as it is once the program has settled."""
+    expected = sample(eager_step())  # Each step changes the weights a little.
     with setting() as report:
         error = (sample(step()) - expected).norm() / expected.norm()
         assert error < 0.03, f"{name} differs from eager by {error:.1%}"
@@ -82,8 +83,7 @@ def warmed(name, setting, step, expected):
 def measure(ways, finish):
     """Each way's median milliseconds and its peak GiB. The ways take turns."""
     steps = {name: partial(stepped, forward, finish) for name, (forward, _) in ways.items()}
-    expected = sample(steps["eager"]())
-    settings = {name: warmed(name, ways[name][1], steps[name], expected) for name in ways}
+    settings = {name: warmed(name, ways[name][1], steps[name], steps["eager"]) for name in ways}
     times, peaks = {name: [] for name in ways}, {}
     for _ in range(ROUNDS):
         for name, step in steps.items():
