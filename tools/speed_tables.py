@@ -115,8 +115,11 @@ def _build_cells(row: Record, older: Record, narrowed: Record) -> Cells:
 
 def _step_cells(name: str, ways: Record) -> Cells:
     def cell(way: str) -> str:
-        each = ways.get(way)
-        return f"{ways['eager']['ms'] / each['ms']:.2f}× ({each['gib']:.1f})" if each else ""
+        if not (each := ways.get(way)):
+            return ""
+        if "eager_ms" in each:  # It is of another run, and has that run's baseline.
+            return f"{each['eager_ms'] / each['ms']:.2f}×"
+        return f"{ways['eager']['ms'] / each['ms']:.2f}× ({each['gib']:.1f})"
 
     eager = "{ms:.1f} ({gib:.1f})".format(**ways["eager"])
     return {"step": name, "eager ms": eager, **{label: cell(way) for way, label in _WAYS.items()}}
