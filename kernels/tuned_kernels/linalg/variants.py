@@ -221,7 +221,7 @@ class Blocked(_Crewed):
 
     def default(self, problem: LinalgProblem) -> Config:
         """All the meetings of a round should run at once."""
-        if (meetings := _meetings(problem)) > 1:
+        if (meetings := _meetings(problem)) > 1 and not problem.is_empty:
             each = problem.multiprocessors * _RESIDENT_THREADS // (problem.task.count * meetings)
             return {"threads": power_of_two_within(min(max(each, 64), 512))}
         return {"threads": _threads_for(problem, 256)}
