@@ -180,7 +180,7 @@ __global__ void __launch_bounds__(SWEEP_THREADS, 1)
 
 // A small step between or after the sweeps. A team is at most a warp.
 template <typename Step>
-__global__ void __launch_bounds__(SWEEP_THREADS)
+__global__ void __launch_bounds__(SWEEP_THREADS, 1)
     combine_planes(Team team, Grouping grouping, Step step) {
   take_turn();
   step.apply(team, team.place<u64>(), grouping);
