@@ -32,8 +32,11 @@ _SORTABLE = with_float8((*REALS, torch.bool, *WIDE_UNSIGNED))
 class Sort(Op[OrderProblem]):
     """`lists` names the results: the values as None, and the indices as their dtype."""
 
-    def __init__(self, name: str, lists: Sequence[torch.dtype | None]) -> None:
-        options, variants = ("dim", "descending", "stable"), (Turned(), ByNetwork(), ByRadix())
+    def __init__(
+        self, name: str, lists: Sequence[torch.dtype | None], *, only_vectors: bool = False
+    ) -> None:
+        variants = [*([] if only_vectors else [Turned()]), ByNetwork(), ByRadix()]
+        options = "dim", "descending", "stable"
         super().__init__(name, operands=("input",), options=options, variants=variants)
         self._lists = lists
 

@@ -30,7 +30,7 @@ _DTYPES = dtypes.with_float8((*dtypes.REALS, *dtypes.WIDE_UNSIGNED, torch.bool))
 # One block walks so many elements in less time than the host takes to launch a compaction.
 _MOST_FOR_ONE_BLOCK = 4096
 
-_sort_values = Sort("unique/sort", (None,))
+_sort_values = Sort("unique/sort", (None,), only_vectors=True)
 
 
 def _selected_dim(input: TensorInfo, dim: object) -> int:
