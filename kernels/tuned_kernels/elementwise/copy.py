@@ -12,13 +12,7 @@ from tuned_kernels.elementwise.problem import Input, MapProblem, map_problem
 from tuned_kernels.elementwise.variants import VARIANTS
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.op import Op
-from tuned_kernels.runtime.operands import (
-    WIDEST_ACCESS,
-    Destination,
-    Operand,
-    TensorInfo,
-    check_convertible,
-)
+from tuned_kernels.runtime.operands import Destination, Operand, TensorInfo, check_convertible
 from tuned_kernels.runtime.sources import Launch
 
 _PREAMBLE = (
@@ -69,14 +63,8 @@ def _copy_problem(op: str, source: Operand, output: TensorInfo) -> MapProblem:
     return problem
 
 
-def copy_launches(
-    op: str, source: TensorInfo, output: TensorInfo, origin: int = 0
-) -> Sequence[Launch]:
-    """A copy at its default configuration, for a variant that has one among its own launches.
-
-    `output` is moved on by `origin` elements.
-    """
-    phase = (output.phase + origin * output.dtype.itemsize) % WIDEST_ACCESS
-    problem = replace(_copy_problem(op, source, replace(output, phase=phase)), origin=origin)
+def copy_launches(op: str, source: TensorInfo, output: TensorInfo) -> Sequence[Launch]:
+    """A copy at its default configuration, for a variant that has one among its own launches."""
+    problem = _copy_problem(op, source, output)
     variant = next(each for each in VARIANTS if each.takes(problem) and each.suits(problem))
     return variant.launches(problem, variant.default(problem))

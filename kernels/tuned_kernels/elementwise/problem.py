@@ -59,7 +59,7 @@ class MapProblem(Problem):
 
     With a `carrier`, a C++ type of the elements' size, every tensor is moved as that type.
     `form` names the formula, where it is not the op's usual one. `fault` is where a formula that
-    returns `Divided` reports. The output starts `origin` elements after the address in its slot.
+    returns `Divided` reports.
     """
 
     formula: str
@@ -71,7 +71,6 @@ class MapProblem(Problem):
     form: str | None = None
     twin: Twin | None = None
     fault: Argument | None = None
-    origin: int = 0
 
     @cached_property
     def tensors(self) -> list[TensorInfo]:
@@ -171,7 +170,7 @@ class MapProblem(Problem):
             for number, tensor in enumerate(self.tensors)
         )
         accesses = iter(sweep.accesses)
-        arguments = [self._output(_moved(next(views), self.output, self.origin))]
+        arguments = [self._output(next(views))]
         for operand, dtype, computed, _, offset in self.inputs:
             if isinstance(operand, TensorInfo):
                 types = [self.carrier or each for each in (dtypes.stored_ctype(dtype), computed)]

@@ -60,8 +60,8 @@ class _Turning(Assembled):
     def _launch(self, problem: AssemblyProblem, region: Region, config: Config) -> Launch:
         if region.transposed is None:
             return super()._launch(problem, region, config)
-        target = replace(problem.output, shape=region.transposed.shape)
-        (launch,) = copy_launches(self.name, region.transposed, target, region.origin)
+        target = replace(problem.output, shape=region.transposed.shape).moved(region.origin)
+        (launch,) = copy_launches(self.name, region.transposed, target)
         return launch
 
 
