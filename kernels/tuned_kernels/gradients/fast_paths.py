@@ -19,7 +19,7 @@ from tuned_kernels.runtime.backends.codegen import Function
 from tuned_kernels.runtime.observing import observers
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.planning.call import Call, planner
-from tuned_kernels.runtime.planning.guards import add_flag_guards, add_guards
+from tuned_kernels.runtime.planning.guards import add_flag_guards, add_guards, unpack_operands
 from tuned_kernels.runtime.planning.introspection import Ran, run_watched
 from tuned_kernels.runtime.planning.plan import Plan, PlanFunction
 from tuned_kernels.runtime.public import never_compiled
@@ -42,9 +42,7 @@ def fast_path_for(
     if not (record := recorder(tape, call, plan)):
         return None
     function = Function()
-    names = "".join(f"operand{slot}, " for slot in range(len(operands)))
-    function.add(f"if len(operands) != {len(operands)}: return None")
-    function.add(f"({names}) = operands")
+    names = unpack_operands(function, len(operands))
     add_guards(function, operands, options, None, records=True)
     function.add(f"return {{record}}({names})", record=record)
     return function.build()

@@ -21,7 +21,7 @@ from tuned_kernels.runtime.backends.codegen import Function
 from tuned_kernels.runtime.observing import observers
 from tuned_kernels.runtime.op import MAX_SHAPES, OPS, Repeats
 from tuned_kernels.runtime.planning.call import planner
-from tuned_kernels.runtime.planning.guards import add_flag_guards, add_guards
+from tuned_kernels.runtime.planning.guards import add_flag_guards, add_guards, unpack_operands
 from tuned_kernels.runtime.planning.introspection import Ran, run_watched
 from tuned_kernels.runtime.planning.plan import PlanFunction
 
@@ -73,8 +73,7 @@ def _path(
     if not all(isinstance(each, PLAIN) for each in options):
         return None
     function = Function()
-    function.add(f"if len(operands) != {len(operands)}: return None")
-    function.add(f"({''.join(f'operand{n}, ' for n in range(len(operands)))}) = operands")
+    unpack_operands(function, len(operands))
     add_guards(function, operands, options, None, records=torch.is_grad_enabled())
     if torch.is_autocast_enabled(device := operands[0].device.type):
         read = partial(torch.get_autocast_dtype, device)

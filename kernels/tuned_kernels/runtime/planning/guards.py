@@ -21,6 +21,14 @@ class Guarded(NamedTuple):
     address: str
 
 
+def unpack_operands(function: Function, count: int) -> str:
+    """Gives each operand a name, or returns None for another number of them. Lists the names."""
+    names = "".join(f"operand{slot}, " for slot in range(count))
+    function.add(f"if len(operands) != {count}: return None")
+    function.add(f"({names}) = operands")
+    return names
+
+
 def add_guards(
     function: Function,
     operands: tuple[Any, ...],

@@ -18,7 +18,7 @@ from tuned_kernels.runtime.backends.dump import dump_if_asked
 from tuned_kernels.runtime.declaration import Declaration
 from tuned_kernels.runtime.faults import is_synchronous
 from tuned_kernels.runtime.operands import Operand, Out, TensorInfo
-from tuned_kernels.runtime.planning.guards import add_guards
+from tuned_kernels.runtime.planning.guards import add_guards, unpack_operands
 from tuned_kernels.runtime.promotion import drops_imaginary, warn_of_imaginary
 from tuned_kernels.runtime.sources import Kernel, Launch
 from tuned_kernels.runtime.variant import Choice, Delegate, Problem
@@ -66,7 +66,7 @@ class Plan:
 
     def appended_to(self, function: Function) -> Callable[..., Any]:
         """`function`, ending in `run`'s statements. It must have `run`'s three variables."""
-        self._start(function)
+        unpack_operands(function, self._problem.output.slot)
         for each in self._inputs:
             function.add(f"slot{each.slot} = operand{each.slot}.data_ptr()")
         for number, each in enumerate(self._given_outs):
@@ -79,17 +79,11 @@ class Plan:
     ) -> PlanFunction:
         """A function for the cache: it returns None unless its call is like this one."""
         function = Function()
-        self._start(function)
+        unpack_operands(function, self._problem.output.slot)
         add_guards(function, operands, options, out)
         if self._op.variants[self.choice.variant].waits:
             function.add("if {capturing}(): return None", capturing=compat.is_stream_capturing)
         return self._finish(function)
-
-    def _start(self, function: Function) -> None:
-        count = self._problem.output.slot
-        function.add(f"if len(operands) != {count}: return None")
-        names = "".join(f"operand{slot}, " for slot in range(count))
-        function.add(f"({names}) = operands")
 
     def _finish(self, function: Function) -> PlanFunction:
         backend, outputs = self.backend, self._problem.outputs
