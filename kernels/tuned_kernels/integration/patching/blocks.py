@@ -28,13 +28,12 @@ from tuned_kernels.integration.patching.swaps import (
     LeftAlone,
     Swap,
     autocast_dtype,
-    may_be_bypassed,
     original_class,
     own_forward,
     takes,
 )
 from tuned_kernels.integration.patching.tracing import (
-    Settings,
+    Child,
     Trace,
     required_arguments,
     trace,
@@ -47,7 +46,6 @@ _ACTIVATION_NAMES = ("silu", "gelu", "relu", "sigmoid")
 _UNTRACED = ("JUMP", "WITH", "DEREF", "STORE_SUBSCR", "STORE_GLOBAL", "STORE_ATTR", "IS_OP")
 # These names of torch's reach beyond tensors.
 _EFFECTS = ("cuda", "distributed", "profiler", "random", "manual_seed", "item", "tolist")
-_Child = tuple[type, Settings]
 
 
 class BlockSwap(Swap):
@@ -70,12 +68,13 @@ class BlockSwap(Swap):
 class _Gate:
     """`own(a) * b`. If `own` is a module, it must still be of that class, with those settings."""
 
-    def __init__(self, activation: Activation, device: str, child: _Child | None) -> None:
+    def __init__(self, activation: Activation, device: str, child: Child | None) -> None:
         self._activation, self._device, self._child = activation, device, child
         self._dtypes, self._fast = ResultDtypes(), FastPaths(self._run)
 
     def __call__(self, own: Any, a: Tensor, b: Tensor) -> Tensor:
-        result = self._fast(own, (a, b)) if self._is_unchanged(own) else None
+        is_unchanged = self._child is None or self._child.is_like(own)
+        result = self._fast(own, (a, b)) if is_unchanged else None
         return own(a) * b if result is None else result
 
     def _run(self, own: Any, factors: tuple[Tensor, Tensor], _: object) -> Tensor | None:
@@ -88,12 +87,6 @@ class _Gate:
             return None
         with compat.DisableAutocast():
             return self._activation.as_gate(a, b)
-
-    def _is_unchanged(self, own: Any) -> bool:
-        if self._child is None:
-            return True
-        kind, settings = self._child
-        return original_class(own) is kind and may_be_bypassed(own) and settings.hold_for(own)
 
 
 def _norm_of_a_sum(norm: nn.Module, a: Tensor, b: Tensor) -> Tensor:
@@ -216,7 +209,9 @@ def _gate_of(step: fx.Node, module: nn.Module, probe: Probe) -> Callable[..., Te
         with suppress(Untraceable):
             if activations.is_pointwise(traced := trace(child := module.get_submodule(name))):
                 own, key = with_tensors(child, {}), activations.key_of(child, traced)
-                return _confirmed_gate(key, own, probe, (original_class(child), traced.settings))
+                return _confirmed_gate(
+                    key, own, probe, Child(original_class(child), traced.settings)
+                )
     elif step.op != "call_module" and name in _ACTIVATION_NAMES:
         function = getattr(Tensor, name) if step.op == "call_method" else step.target
         own = partial(_call_with, function, step.args[1:], dict(step.kwargs))
@@ -224,7 +219,7 @@ def _gate_of(step: fx.Node, module: nn.Module, probe: Probe) -> Callable[..., Te
     return None
 
 
-def _confirmed_gate(key: Any, own: activations.Unary, probe: Probe, child: _Child | None) -> _Gate:
+def _confirmed_gate(key: Any, own: activations.Unary, probe: Probe, child: Child | None) -> _Gate:
     if not (activation := activations.identify(key, own, probe)):
         raise LeftAlone(GATED_MLP, "its gate is not SiLU, GELU, ReLU or a sigmoid, out of place")
     activations.confirm_gate(key, activation, own, probe)

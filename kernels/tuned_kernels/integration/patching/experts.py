@@ -29,14 +29,13 @@ from tuned_kernels.integration.patching.swaps import (
     LeftAlone,
     Swap,
     autocast_dtype,
-    may_be_bypassed,
     original_class,
     own_forward,
     refuse_second_gradient,
     takes,
 )
 from tuned_kernels.integration.patching.tracing import (
-    Settings,
+    Child,
     required_arguments,
     stand_in,
     trace,
@@ -57,7 +56,7 @@ class _Reads:
 
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
-        self.children: dict[str, tuple[type, Settings]] = {}
+        self.children: dict[str, Child] = {}
 
     def noted(self, path: str, value: Any) -> Any:
         if path == "training":
@@ -65,7 +64,7 @@ class _Reads:
         if isinstance(value, nn.Module):
             if not activations.is_pointwise(traced := trace(value)):
                 raise unseen(path)
-            self.children[path] = original_class(value), traced.settings
+            self.children[path] = Child(original_class(value), traced.settings)
             return partial(own_forward(value), value)
         if isinstance(value, PLAIN) or (isroutine(value) and package_of(value) == "torch"):
             return self.values.setdefault(path, value)
@@ -75,9 +74,8 @@ class _Reads:
 
     def hold_for(self, module: nn.Module) -> bool:
         try:
-            for path, (kind, settings) in self.children.items():
-                is_alike = original_class(child := getattr(module, path)) is kind
-                if not (is_alike and may_be_bypassed(child) and settings.hold_for(child)):
+            for path, child in self.children.items():
+                if not child.is_like(getattr(module, path)):
                     return False
             return all(attrgetter(path)(module) == value for path, value in self.values.items())
         except AttributeError:

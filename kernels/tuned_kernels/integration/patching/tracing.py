@@ -18,7 +18,7 @@ from tuned_kernels.integration.patching.outside import (
     are_unchanged,
     unseen,
 )
-from tuned_kernels.integration.patching.swaps import original_class, own_forward
+from tuned_kernels.integration.patching.swaps import may_be_bypassed, original_class, own_forward
 
 _ABSENT = object()
 _FUNCTIONS = FunctionType, BuiltinFunctionType, MethodType, partial
@@ -37,6 +37,17 @@ class Settings(NamedTuple):
             if getattr(module, name, _ABSENT) != value:
                 return False
         return own_forward(module) is forward and (not names or are_unchanged(names))
+
+
+class Child(NamedTuple):
+    """A module that a swap does not call, as it was when it was traced."""
+
+    kind: type
+    settings: Settings
+
+    def is_like(self, module: nn.Module) -> bool:
+        is_alike = original_class(module) is self.kind
+        return is_alike and may_be_bypassed(module) and self.settings.hold_for(module)
 
 
 class Trace(NamedTuple):
