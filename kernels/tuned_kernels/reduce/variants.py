@@ -6,7 +6,6 @@ from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import product
-from typing import ClassVar
 
 from tuned_kernels.reduce.problem import ACROSS, ALONG, Reduction
 from tuned_kernels.reduce.team import Team
@@ -31,7 +30,6 @@ _SHORT = Prices(
 
 class _Teamed(Priced[Reduction]):
     source = ALONG
-    fitted: ClassVar[Prices]
 
     @abstractmethod
     def team(self, problem: Reduction, config: Config) -> Team: ...
@@ -41,9 +39,6 @@ class _Teamed(Priced[Reduction]):
 
     def launches(self, problem: Reduction, config: Config) -> list[Launch]:
         return problem.launches(self.source, self.team(problem, config), config["unroll"])
-
-    def prices(self, problem: Reduction, config: Config) -> Prices:
-        return self.fitted
 
     def work(self, problem: Reduction, config: Config) -> Work:
         rows, team, unroll = problem.rows, self.team(problem, config), config["unroll"]

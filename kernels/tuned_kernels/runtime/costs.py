@@ -11,7 +11,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterable
 from operator import mul
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from tuned_kernels.runtime.cards import Card
 from tuned_kernels.runtime.layout import ceil_div
@@ -71,11 +71,14 @@ class Prices(NamedTuple):
 class Priced(Variant[P]):
     """Its default is its cheapest candidate. It competes with the op's other priced variants."""
 
+    fitted: ClassVar[Prices]
+
     @abstractmethod
     def work(self, problem: P, config: Config) -> Work: ...
 
-    @abstractmethod
-    def prices(self, problem: P, config: Config) -> Prices: ...
+    def prices(self, problem: P, config: Config) -> Prices:
+        """A variant that chooses among kernels overrides this, and needs no `fitted`."""
+        return self.fitted
 
     def candidates(self, problem: P) -> Iterable[Config]:
         """Legal configurations. Fewer of them mean quicker plans, and fewer kernels to compile."""

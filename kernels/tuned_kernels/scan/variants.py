@@ -97,10 +97,6 @@ def _fits(problem: ScanProblem, tile_bytes: int) -> bool:
 class _Scanning(Priced[ScanProblem]):
     other_sources = (CLEAR,)
     is_chained: ClassVar[bool]
-    fitted: ClassVar[Prices]
-
-    def prices(self, problem: ScanProblem, config: Config) -> Prices:
-        return self.fitted
 
 
 def _work(problem: ScanProblem, tiling: Tiling, threads: int, tile: Steps, tile_bytes: int) -> Work:

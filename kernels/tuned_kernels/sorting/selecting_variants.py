@@ -45,6 +45,11 @@ def sweeps_of(problem: OrderProblem) -> int:
     return 4 if problem.input.dtype.itemsize <= 2 else 5
 
 
+def trips_of(keys: int) -> int:
+    """A thread's trips to memory for so many keys: eight at a time, and the rest in pairs."""
+    return keys // 8 + ceil_div(keys % 8, 2)
+
+
 def _queries(problem: OrderProblem) -> int:
     return 1 if isinstance(problem, ListingProblem) else problem.count
 
@@ -83,7 +88,7 @@ class InBlock(Priced[OrderProblem]):
         reads = 1 if staged else sweeps
         steps = Steps(
             starts=sweeps,
-            trips=reads * (keys // 8 + ceil_div(keys % 8, 2)),
+            trips=reads * trips_of(keys),
             elements=sweeps * keys,
             exchanges=stages(problem.count) * ceil_div(problem.count, 2 * threads),
             strays=reads * keys * problem.strays(WARP),
@@ -106,7 +111,7 @@ class InBlock(Priced[OrderProblem]):
 
 
 class AcrossGrid(Priced[OrderProblem]):
-    name = "grid"
+    name, fitted = "grid", _GRID
     source = _HERE / "select_grid.cu"
     other_sources: ClassVar[tuple[Path | str, ...]] = (CLEAR,)
     space = {"blocks": (512, 1024, 2048)}
@@ -121,9 +126,6 @@ class AcrossGrid(Priced[OrderProblem]):
 
     def candidates(self, problem: OrderProblem) -> Iterable[Config]:
         return [{"blocks": 512}]
-
-    def prices(self, problem: OrderProblem, config: Config) -> Prices:
-        return _GRID
 
     def work(self, problem: OrderProblem, config: Config) -> Work:
         shares, share = self._shares(problem, config)

@@ -38,7 +38,7 @@ _PASSES = Prices(
 
 
 class ByNetwork(Priced[OrderProblem]):
-    name = "network"
+    name, fitted = "network", _NETWORK
     source = SORT
     space = {"items": NETWORK_ITEMS, "threads": (64, 128, 256)}
 
@@ -51,9 +51,6 @@ class ByNetwork(Priced[OrderProblem]):
     def candidates(self, problem: OrderProblem) -> Iterable[Config]:
         every = ({"items": items, "threads": 128} for items in NETWORK_ITEMS)
         return (config for config in every if self.allows(problem, config))
-
-    def prices(self, problem: OrderProblem, config: Config) -> Prices:
-        return _NETWORK
 
     def work(self, problem: OrderProblem, config: Config) -> Work:
         return Network(problem.source, **config).work(problem)

@@ -13,7 +13,7 @@ from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config
 from tuned_kernels.sorting.network import stages
 from tuned_kernels.sorting.problem import OrderProblem
-from tuned_kernels.sorting.selecting_variants import MOST_TAKEN, fits_a_block, sweeps_of
+from tuned_kernels.sorting.selecting_variants import MOST_TAKEN, fits_a_block, sweeps_of, trips_of
 from tuned_kernels.sorting.views import STATIC_BYTES
 
 _HERE = Path(__file__).parent
@@ -27,7 +27,7 @@ _GROUPED = Prices(
 
 
 class Tournament(Priced[OrderProblem]):
-    name = "tournament"
+    name, fitted = "tournament", _TOURNAMENT
     source = _HERE / "tournament.cu"
     space = {"lanes": (1, 2, 4, 8, 16, 32), "threads": (128, 256)}
 
@@ -41,9 +41,6 @@ class Tournament(Priced[OrderProblem]):
 
     def candidates(self, problem: OrderProblem) -> Iterable[Config]:
         return (each for each in self.configs(problem) if each["threads"] == 128)
-
-    def prices(self, problem: OrderProblem, config: Config) -> Prices:
-        return _TOURNAMENT
 
     def work(self, problem: OrderProblem, config: Config) -> Work:
         lanes, threads, kept = config["lanes"], config["threads"], self._kept(problem)
@@ -77,7 +74,7 @@ class Tournament(Priced[OrderProblem]):
 
 
 class Grouped(Priced[OrderProblem]):
-    name = "grouped"
+    name, fitted = "grouped", _GROUPED
     source = _HERE / "grouped.cu"
     space = {"group": (32, 64, 128, 512), "items": (8, 16), "threads": (256, 1024)}
     _READING_THREADS = 256
@@ -94,9 +91,6 @@ class Grouped(Priced[OrderProblem]):
         largest = max(math.isqrt(2 * problem.rows.width // problem.count), 32)
         return (x for x in self.configs(problem) if x["items"] == 16 and x["group"] <= largest)
 
-    def prices(self, problem: OrderProblem, config: Config) -> Prices:
-        return _GROUPED
-
     def work(self, problem: OrderProblem, config: Config) -> Work:
         """That of the two selections. The read before them counts as bytes."""
         group, threads, sweeps = config["group"], config["threads"], sweeps_of(problem)
@@ -104,7 +98,7 @@ class Grouped(Priced[OrderProblem]):
         members = ceil_div(problem.count * group, threads)
         steps = Steps(
             starts=sweeps,
-            trips=sweeps * sum(each // 8 + ceil_div(each % 8, 2) for each in (leaders, members)),
+            trips=sweeps * (trips_of(leaders) + trips_of(members)),
             elements=sweeps * (leaders + members),
             exchanges=stages(problem.count) * ceil_div(problem.count, 2 * threads),
             strays=sweeps * members * problem.strays(WARP),
