@@ -22,8 +22,7 @@ _MOST_SPREAD_WIDTH = 2048  # Below it, a block has the registers for many neighb
 def _copies(problem: RowProblem) -> dict[TensorInfo, TensorInfo]:
     """For each tensor whose rows have gaps, one in scratch memory whose rows are dense."""
     shape, (dim,) = problem.output.shape, problem.dims
-    *outer, _ = dense_strides((*shape[:dim], *shape[dim + 1 :], shape[dim]))
-    strides = (*outer[:dim], 1, *outer[dim:])
+    strides = dense_strides(shape, [dim, *(d for d in reversed(range(len(shape))) if d != dim)])
     apart = (each for each in problem.rows.tensors if each.strides[dim] > 1)
     return {
         each: TensorInfo(
