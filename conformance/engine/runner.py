@@ -35,6 +35,7 @@ from tuned_kernels.runtime import faults
 from tuned_kernels.runtime.backends.devices import backend_for
 from tuned_kernels.runtime.backends.emulator.backend import thread_order
 from tuned_kernels.runtime.errors import KernelFault
+from tuned_kernels.runtime.flags import deterministic_algorithms
 from tuned_kernels.runtime.planning.call import Call
 from tuned_kernels.runtime.planning.introspection import capture
 from tuned_kernels.runtime.sources import Kernel
@@ -172,16 +173,10 @@ class CaseRunner:
             torch.no_grad(),
             nullcontext() if self._subject.is_ours else triton_launches.for_checking(device),
             nullcontext() if self._subject.is_ours else raw_launches.for_checking(),
+            deterministic_algorithms() if drawn.deterministic else nullcontext(),
         ):
             warnings.simplefilter("ignore")
-            if not drawn.deterministic or torch.are_deterministic_algorithms_enabled():
-                yield device
-                return
-            compat.set_deterministic_algorithms(True, warn_only=True)
-            try:
-                yield device
-            finally:
-                compat.set_deterministic_algorithms(False)
+            yield device
 
     def run_trial(self, drawn: Drawn, trial: Trial, device: torch.device) -> Outcome:
         """Every run of a case, on tensors that are built already."""

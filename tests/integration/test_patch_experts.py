@@ -1,6 +1,7 @@
 """`patch` on the experts of a mixture, whose weights are stacked."""
 
 import copy
+import ctypes
 from types import SimpleNamespace
 
 import pytest
@@ -135,3 +136,27 @@ def test_a_mixture_with_an_identity_expert_is_left_alone(device):
             return Experts.forward(self, x, chosen, shares) + kept
 
     assert "besides those that are stacked" in str(both(WithIdentity(), device)[2].left["experts"])
+
+
+@pytest.fixture
+def stale_memory():
+    """glibc fills each new block with one byte, so two reads of unwritten memory agree."""
+    set_option, perturb = ctypes.CDLL(None).mallopt, -6
+    assert set_option(perturb, 0xC0)
+    yield
+    set_option(perturb, 0)
+
+
+@pytest.mark.parametrize("mode", [0, 2])
+def test_unwritten_memory_is_not_taken_for_an_expert(mode, stale_memory, device):
+    class Skipping(Experts):
+        def forward(self, x, chosen, shares):
+            unwritten = torch.empty_like(x) * shares[:, :1]
+            return Experts.forward(self, x, chosen, shares).where(chosen[:, :1] < COUNT, unwritten)
+
+    torch.set_deterministic_debug_mode(mode)
+    try:
+        assert both(Skipping(), device)[2].swapped == {"experts": 1}
+        assert torch.get_deterministic_debug_mode() == mode
+    finally:
+        torch.set_deterministic_debug_mode(0)

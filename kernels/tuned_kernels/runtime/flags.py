@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from tuned_kernels import _torch_compat as compat
@@ -17,3 +18,16 @@ BY_OPTION: dict[str, Callable[[], object]] = {
     "conv_precision": conv_precision,
     "deterministic": is_deterministic,
 }
+
+
+@contextmanager
+def deterministic_algorithms() -> Iterator[None]:
+    """Turns them on for a while. PyTorch then also fills new tensors, those of floats with NaN."""
+    if is_deterministic():
+        yield
+        return
+    compat.set_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        compat.set_deterministic_algorithms(False)

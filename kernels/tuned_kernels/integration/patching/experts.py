@@ -6,6 +6,7 @@ its results and its gradients alone. The products stay PyTorch's grouped ones.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -42,6 +43,7 @@ from tuned_kernels.integration.patching.tracing import (
 )
 from tuned_kernels.layout import cat
 from tuned_kernels.reduce import sum
+from tuned_kernels.runtime.flags import deterministic_algorithms
 from tuned_kernels.runtime.public import never_compiled
 
 EXPERTS = "experts"
@@ -253,11 +255,13 @@ def _check_routing(
     """It must have no experts beyond its stacks, and no limit to the rows that one takes."""
     x, shares, *weights = call
     for stray in (count, count + 1):
-        with suppress(AssertionError, IndexError, RuntimeError, ValueError):
-            strays = torch.full_like(chosen, stray)
-            got, flipped = own(strays, *call), own(strays, x.flip(0), shares.flip(0), *weights)
-            # A layer that expects no such choice may return memory that nothing wrote.
-            if (got - flipped.flip(0)).abs().max() < 1e-3 * got.abs().max():
+        # A layer that expects no such choice may return unwritten memory, which this makes NaN.
+        with (
+            deterministic_algorithms(),
+            warnings.catch_warnings(action="ignore"),
+            suppress(AssertionError, IndexError, RuntimeError, ValueError),
+        ):
+            if own(torch.full_like(chosen, stray), *call).nan_to_num().any():
                 raise LeftAlone(EXPERTS, "it has experts besides those that are stacked")
     crowd = (each[:1].repeat(_CROWD, 1) for each in (chosen, x, shares))
     results = own(*crowd, *weights)
