@@ -1,11 +1,11 @@
-// The warp-wide matrix instructions of sm_80 and later, for Half, BFloat16, and float as TF32.
+// Products of tiles in shared memory on the tensor cores, for Half, BFloat16, and float as TF32.
 //
 // A `Fragment` is 16 rows of a shelf, 32 bytes deep. `multiply_add` adds the product of two to
 // 16 × 16 totals. Of those a lane holds [j][2 * i + e], which lies in row `lane / 4 + 8 * i` and
 // column `8 * j + lane % 4 * 2 + e`.
 #pragma once
 
-#include "collectives.cuh"
+#include "quarters.cuh"
 
 using Patch = Array<Array<float, 4>, 2>;
 
@@ -14,9 +14,8 @@ constexpr int FRAGMENT_DEPTH = 32 / sizeof(T);
 
 #ifdef __CUDA_ARCH__
 
-// Its words are four quarters. A left one's go down before they go deeper, and a right one's do
-// not.
-using Fragment = Array<u32, 4>;
+// A left one's quarters go down before they go deeper, and a right one's do not.
+using Fragment = Quarters;
 
 template <bool IS_RIGHT, typename Shelf>
 INLINE Fragment load_fragment(Shelf& shelf, u32 row, u32 k) {
@@ -32,47 +31,25 @@ INLINE Fragment load_fragment(Shelf& shelf, u32 row, u32 k) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float value = *at(i, lane / 4, lane % 4);
-#if __CUDA_ARCH__ >= \
-    900  // It has one instruction for this rounding, and needs three for the other.
+      // sm_90 has one instruction for the first rounding, and needs three for the second.
+#if __CUDA_ARCH__ >= 900
       asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(f[i]) : "f"(value));
 #else
       asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(f[i]) : "f"(value));
 #endif
     }
-  } else if constexpr (Shelf::BY_DEPTH) {
-    const u32 from = __cvta_generic_to_shared(at(lane / 8, lane % 8, 0));
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(f[0]), "=r"(f[1]), "=r"(f[2]), "=r"(f[3])
-                 : "r"(from)
-                 : "memory");
   } else {
-    const u32 from = __cvta_generic_to_shared(at(lane / 8, 0, lane % 8));
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(f[0]), "=r"(f[1]), "=r"(f[2]), "=r"(f[3])
-                 : "r"(from)
-                 : "memory");
+    const u32 line = Shelf::BY_DEPTH ? lane % 8 : 0, depth = Shelf::BY_DEPTH ? 0 : lane % 8;
+    f = load_quarters<!Shelf::BY_DEPTH>(reinterpret_cast<const char*>(at(lane / 8, line, depth)));
   }
   return f;
 }
 
-#define MMA(SHAPE, TYPE)                                           \
-  asm("mma.sync.aligned." SHAPE ".row.col.f32." TYPE "." TYPE      \
-      ".f32 {%0, %1, %2, %3}, "                                    \
-      "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"              \
-      : "+f"(c[j][0]), "+f"(c[j][1]), "+f"(c[j][2]), "+f"(c[j][3]) \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[2 * j]), "r"(b[2 * j + 1]))
-
 template <typename T>
 INLINE void multiply_add(Patch& c, const Fragment& a, const Fragment& b) {
 #pragma unroll
-  for (int j = 0; j < 2; ++j) {
-    if constexpr (same_type<T, Half>) MMA("m16n8k16", "f16");
-    if constexpr (same_type<T, BFloat16>) MMA("m16n8k16", "bf16");
-    if constexpr (same_type<T, float>) MMA("m16n8k8", "tf32");
-  }
+  for (int j = 0; j < 2; ++j) multiply_add<T>(c[j], a, b[2 * j], b[2 * j + 1]);
 }
-
-#undef MMA
 
 #else
 
@@ -88,12 +65,8 @@ INLINE Fragment load_fragment(Shelf& shelf, u32 row, u32 k) {
   for (int line = 0; line < (IS_RIGHT ? 4 : 2); ++line) {
     const u32 own =
         IS_RIGHT ? line / 2 * 8 + lane_id() % 4 * 2 + line % 2 : lane_id() / 4 + line * 8;
-    for (int d = 0; d < FRAGMENT_DEPTH<T>; ++d) {
-      float value = convert<float>(*shelf.at(row + own, k + d));
-      if (same_type<T, float> && value == value)
-        value = bit_cast<float>(bit_cast<u32>(value) + 0x1000 & ~0x1fffu);
-      fragment.lines[line][d] = value;
-    }
+    for (int d = 0; d < FRAGMENT_DEPTH<T>; ++d)
+      fragment.lines[line][d] = convert<float>(for_tensor_cores(*shelf.at(row + own, k + d)));
   }
   return fragment;
 }
