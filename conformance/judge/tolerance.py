@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from conformance.bounds import Inputs, Judge, Verify, is_inexact
-from conformance.comparison import Wrong, compare
+from conformance.comparison import Wrong, compare, widened
 from conformance.engine.worker import untimed
 from conformance.oracles.measured import allowing_tf32, measured
 
@@ -72,7 +72,7 @@ def forgiving_rounding(judge: Judge, usual: Sequence[Tensor]) -> Judge:
     def forgiving(inputs: Inputs) -> Verify:
         def verify(got: Sequence[Tensor]) -> None:
             for own, theirs, floor in zip(got, inputs.native, floors, strict=True):
-                if not torch.allclose(own.to(theirs.device).double(), theirs.double(), 0, floor):
+                if not torch.allclose(widened(own.to(theirs.device)), widened(theirs), 0, floor):
                     return judge(inputs)(got)
             return None
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -304,23 +305,32 @@ def _eigenvalues_of(x: Tensor) -> Tensor:
     return values
 
 
-def _is_root(got: Sequence[Tensor], slack: float, a: Tensor) -> None:
+def _capped(size: Callable[[Tensor], Tensor], x: Tensor, expected: Tensor) -> Tensor:
+    """A bound grows with the result's `size`, and a vast result must not allow itself any error."""
+    return size(x).fmin(4 * size(expected))
+
+
+def _is_root(expected: Tensor, got: Sequence[Tensor], slack: float, a: Tensor) -> None:
     (x,), values = got, _eigenvalues_of(got[0])
     # The root of a rounding error in a zero eigenvalue may lie on either side of the axis.
     is_principal = values.real >= -math.sqrt(slack) * largest(values.abs())
     require(is_principal, values, "a real part of at least 0", name="result's eigenvalues")
-    allowed = 4 * slack * _norm(x) ** 2
+    allowed = 4 * slack * _capped(_norm, x, expected) ** 2
     compare(x @ x, a.to(x.dtype), allowed, name="product X·X", rule="4·slack·‖X‖²")
 
 
-def _is_logarithm(got: Sequence[Tensor], slack: float, a: Tensor) -> None:
+def _magnification(x: Tensor) -> Tensor:
     """The derivative of exp is at most e^μ, for the largest eigenvalue μ of the Hermitian part."""
+    rate: Tensor = on_plain_copies(torch.linalg.eigvalsh)((x + x.mH) / 2)[..., -1, None, None]
+    return (1 + _norm(x)) * rate.exp()
+
+
+def _is_logarithm(expected: Tensor, got: Sequence[Tensor], slack: float, a: Tensor) -> None:
     (x,), values = got, _eigenvalues_of(got[0])
     is_principal = values.imag.abs() <= math.pi + math.sqrt(slack)
     require(is_principal, values, "an imaginary part within π", name="result's eigenvalues")
     if a.numel():
-        rate = on_plain_copies(torch.linalg.eigvalsh)((x + x.mH) / 2)[..., -1, None, None]
-        allowed, rule = 4 * slack * (1 + _norm(x)) * rate.exp(), "4·slack·(1 + ‖X‖)·e^μ"
+        allowed, rule = 4 * slack * _capped(_magnification, x, expected), "4·slack·(1 + ‖X‖)·e^μ"
         compare(exponential(x), a.to(x.dtype), allowed, name="exponential of X", rule=rule)
 
 
@@ -335,7 +345,7 @@ def _function_spec(name: str, properties: Callable[..., None], *values: Values) 
         name,
         _function(name),
         cases=cases,
-        judge=having(properties),
+        judge=lambda inputs: having(partial(properties, widened(inputs.native[0])))(inputs),
         usual=kinds.right_of_zero,
         fails_on=kinds.second_is_nilpotent,
     )

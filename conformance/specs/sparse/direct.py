@@ -82,7 +82,8 @@ def _require(name: str, errors: Mapping[str, Any], A: Tensor) -> None:
     epsilons = 8 + 2 * math.sqrt(max(A.shape))
     for what, (error, scale) in errors.items():
         allowed = epsilons * torch.finfo(A.dtype).eps * scale
-        if not (is_right := numpy.atleast_1d(error <= allowed)).all():
+        # The scale grows with the result, so an infinite result would allow itself any error.
+        if not (is_right := numpy.atleast_1d((error <= allowed) & numpy.isfinite(scale))).all():
             at = is_right.argmin()
             raise Wrong(
                 "values",

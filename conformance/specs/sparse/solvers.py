@@ -13,7 +13,7 @@ from torch import Tensor
 
 from conformance import matrices, values
 from conformance.bounds import Answer, Inputs, Verify, output_name, unit_of, within
-from conformance.comparison import Wrong, compare
+from conformance.comparison import Wrong, compare, require
 from conformance.draw import Draw
 from conformance.recipes import Arguments, Assembled, call
 from conformance.spec import Invalid, built_in
@@ -190,6 +190,8 @@ def _multiplies_back(inputs: Inputs) -> Verify:
         for number, pair in enumerate(zip(got, expected, strict=True)):
             if number % 3 < 2:
                 compare(*pair, name=output_name(number, len(got)))
+            else:
+                require(pair[0].isfinite(), pair[0], "a finite number", name="factors")
         lower, *others = (
             to_scipy(sparsity.assemble(torch.sparse_csr, A.shape, *got[first : first + 3]))
             for first in range(0, len(got), 3)
@@ -259,7 +261,7 @@ def _solves(inputs: Inputs) -> Verify:
         )
         noise += eps * math.sqrt(len(x)) * residual
         is_close = iterations == limit and residual <= 2 * their_residual + noise
-        if not abs(reported - residual) <= noise:
+        if not abs(reported - residual) <= noise < math.inf:
             complaint = f"the residual is {residual:.6g}, and not the {reported:.6g} reported"
         elif converged != (reported <= goal) and abs(reported - goal) > noise:
             complaint = f"converged is {converged} at {reported:.6g}, with a goal of {goal:.6g}"
