@@ -11,10 +11,12 @@ from calls import trials
 from torch.utils.flop_counter import FlopCounterMode
 
 import tuned_kernels as kernels
+from tuned_kernels.integration.dry_run import dry_run
 from tuned_kernels.integration.override import cost_model, decisions, routing, timing
 from tuned_kernels.integration.override.meter import Meter
 from tuned_kernels.integration.override.routes import routes
 from tuned_kernels.runtime.backends.devices import backend_for
+from tuned_kernels.runtime.flags import deterministic_algorithms
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.planning import dispatch
 from tuned_kernels.runtime.planning.introspection import capture
@@ -332,6 +334,14 @@ def test_preload_builds_every_kernel_that_the_step_does(device, monkeypatch, tmp
         kernels.preload(path, device)
     assert needed <= set(built)
     assert not _recorded(again)
+
+
+def test_preload_reads_no_unwritten_result(device, tmp_path):
+    with kernels.record(path := tmp_path / "calls.jsonl"):
+        kernels.histc(torch.arange(4.0, device=device))  # It reads its input's range back.
+    with deterministic_algorithms():  # New tensors hold NaN.
+        ((_, calls),) = dry_run("preload", path, device)
+    assert [call.op.operation for call in calls] == ["amin", "amax", "histc"]
 
 
 def test_a_large_result_of_small_arguments_is_not_counted_on():

@@ -55,7 +55,7 @@ def _calls(caller: str, entry: Entry, device: torch.device) -> list[Call]:
     is_run = any(isinstance(each, SparseEntry) for each in entry.args.values())
 
     def note(call: Call) -> Any:
-        results = tuple(_unwritten(each) for each in call.problem.outputs)
+        results = tuple(_ones(each) for each in call.problem.outputs)
         calls.append(call)
         if is_run:
             return call.plan(call.choose())
@@ -73,13 +73,13 @@ def _calls(caller: str, entry: Entry, device: torch.device) -> list[Call]:
     return calls
 
 
-def _unwritten(output: Any) -> torch.Tensor:
-    """An operation that reads a count back finds one element, and goes on to its next op."""
+def _ones(output: Any) -> torch.Tensor:
+    """An operation that reads back a count or a range must go on to its next op."""
     tensor = torch.empty_strided(
         output.shape, output.strides, dtype=output.dtype, device=output.device
     )
     with suppress(RuntimeError):
-        return tensor if tensor.is_floating_point() else tensor.fill_(1)
+        tensor.fill_(1)
     return tensor
 
 
