@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -80,8 +81,9 @@ def test_experts_in_a_loop_are_swapped(act, op, is_frozen, device):
         (lambda s, a, b: gated(s, a, b.detach()), "ours would differ"),
         (lambda s, a, b: F.dropout(gated(s, a, b), 0.1, s.training), "between training"),
         (lambda s, a, b: setattr(s, "last", a) or gated(s, a, b), "sets last"),
+        (lambda s, a, b: gated(s, a, b) * (torch.rand(()) > 1e-9), "draws random numbers"),
     ],
-    ids=["other order", "clamped", "capacity", "detached", "dropout", "keeps its input"],
+    ids=["other order", "clamped", "capacity", "detached", "dropout", "keeps its input", "random"],
 )
 def test_a_look_alike_is_left_alone_with_a_reason(gate, reason, device):
     report = both(type("Other", (Experts,), {"gate": gate})().eval(), device)[2]
@@ -144,7 +146,7 @@ def stale_memory():
     set_option, perturb = ctypes.CDLL(None).mallopt, -6
     assert set_option(perturb, 0xC0)
     yield
-    set_option(perturb, 0)
+    set_option(perturb, int(os.environ.get("MALLOC_PERTURB_", 0)))
 
 
 @pytest.mark.parametrize("mode", [0, 2])

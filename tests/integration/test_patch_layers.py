@@ -4,6 +4,7 @@ import copy
 import io
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -103,6 +104,20 @@ def test_a_look_alike_of_a_norm_is_left_alone_with_a_reason(formula, device):
     assert not report.swapped
     assert not ran
     assert sum(each.total() for each in report.left.values()) == 1
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda s, x: plain(s, x) * (torch.rand_like(x) > 1e-9),
+        lambda s, x: x if torch.rand(()) < 1e-9 else plain(s, x),
+        lambda s, x: x if np.random.rand() < 1e-9 else plain(s, x),
+    ],
+    ids=["a mask", "a branch", "numpy"],
+)
+def test_a_layer_that_draws_random_numbers_is_left_alone(formula, device):
+    report = kernels.patch(Norm(formula), device=device)
+    assert (report.swapped, list(report.left)) == ({}, ["layer_norm"])
 
 
 def test_a_kernel_that_the_checker_rejects_is_not_installed(monkeypatch, device):

@@ -217,7 +217,7 @@ class Recogniser:
                 continue
             is_linear = role and all(kind == LINEAR for kind, _ in tails)
             kinds.append(LINEAR_ACT if is_linear else NORM_ACT if role else RESIDUAL)
-            for tail in tails:
+            for tail in sorted(tails):  # Their order decides the values that each is checked on.
                 self._confirm(kinds[-1], tail, role and role.activation, child)
         return tuple(kinds)
 

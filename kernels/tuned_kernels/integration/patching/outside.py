@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tuned_kernels import _torch_compat as compat
 from tuned_kernels.integration.patching.functions import nested
 
 PLAIN = bool, int, float, str, torch.dtype, type(None)
@@ -29,10 +30,23 @@ def unseen(name: str) -> Untraceable:
     return Untraceable(f"it reads {name}, whose changes could not be seen")
 
 
+class NoRandomNumbers(compat.ModeWithoutDynamo):
+    """A layer that seldom departs from a formula would pass for it, or not, by chance."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            raise Untraceable("it draws random numbers")
+        return func(*args, **kwargs or {})
+
+
 def package_of(value: Any) -> str:
+    return _module_of(value).partition(".")[0]
+
+
+def _module_of(value: Any) -> str:
     value = value.func if isinstance(value, partial) else value
     home = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
-    return str(home).partition(".")[0]
+    return str(home)
 
 
 def are_unchanged(found: Globals) -> bool:
@@ -58,6 +72,8 @@ class Outside:
             self.follow(name, value.__func__)
         elif isinstance(value, Tensor | nn.Module) or value is print:
             raise unseen(name)
+        elif _module_of(value).startswith("numpy.random"):
+            raise Untraceable("it draws random numbers")
         elif package_of(value) in _PURE or isinstance(value, (*PLAIN, type, ModuleType)):
             return
         elif isinstance(value, FunctionType):
@@ -91,6 +107,8 @@ class Outside:
         value = function.__globals__.get(name, vars(builtins).get(name))
         self.follow(name, value)
         if package_of(value) in _PURE:
+            if after.argval == "random":
+                self.follow(name, getattr(value, "random", None))
             return
         if name in function.__globals__ and isinstance(value, (*PLAIN, tuple, FunctionType)):
             self.globals += ((function, name, value),)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tuned_kernels._torch_compat import tree_leaves
+from tuned_kernels.integration.patching.outside import NoRandomNumbers
 from tuned_kernels.integration.patching.swaps import LeftAlone
 from tuned_kernels.runtime.errors import EmulationWarning
 
@@ -60,7 +61,8 @@ def resembles(formula: Function, own: Function, calls: Iterable[Sequence[Tensor]
     for call in calls:
         wide = [each.double() for each in call]
         try:
-            theirs = tree_leaves(own(*wide))
+            with NoRandomNumbers():
+                theirs = tree_leaves(own(*wide))
             ours = tree_leaves(formula(*(each.double() for each in call)))
             torch.testing.assert_close(wide, list(call), rtol=0, atol=0, check_dtype=False)
             scale = max(float(each.abs().max()) for each in ours)

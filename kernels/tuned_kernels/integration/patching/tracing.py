@@ -13,6 +13,7 @@ from torch import Tensor, fx, nn
 from tuned_kernels.integration.patching.outside import (
     PLAIN,
     Globals,
+    NoRandomNumbers,
     Outside,
     Untraceable,
     are_unchanged,
@@ -121,7 +122,9 @@ def trace(module: nn.Module) -> Trace:
 
 def record(tracer: fx.proxy.GraphAppendingTracer, run: Callable[[], object]) -> None:
     try:
-        tracer.create_node("output", "output", (tracer.create_arg(run()),), {})
+        with NoRandomNumbers():
+            result = run()
+        tracer.create_node("output", "output", (tracer.create_arg(result),), {})
     except Untraceable:
         raise
     except fx.proxy.TraceError:
