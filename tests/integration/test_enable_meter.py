@@ -110,7 +110,8 @@ def metered(device, monkeypatch):
         return scripted.times[(scripted.timed - 1) % 2]
 
     ticks = iter(range(10**9))
-    monkeypatch.setattr(meter, "perf_counter", lambda: next(ticks) * 400e-6)
+    for module in (meter, decisions):
+        monkeypatch.setattr(module, "perf_counter", lambda: next(ticks) * 400e-6)
     monkeypatch.setattr(routing, "_meters", {device.type.upper(): Meter(routing._remove)})
     monkeypatch.setattr(timing, "kernel_us", kernel_us)
     monkeypatch.setattr(timing, "mark", lambda args: lambda: True)
