@@ -9,14 +9,14 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import tuned_kernels as kernels
-from tuned_kernels.gradients import engine, has_checked_gradient
+from tuned_kernels.gradients import engine, fast_paths, has_checked_gradient
 from tuned_kernels.gradients.tape import Tape
 from tuned_kernels.runtime.registry import OPERATIONS
 
 
 @pytest.fixture(autouse=True)
 def _at_once(monkeypatch):
-    monkeypatch.setattr(engine, "_SIGHTINGS", 1)
+    monkeypatch.setattr(fast_paths, "_SIGHTINGS", 1)
 
 
 def _gradients(function, tensors, grad=None, **options):
@@ -112,7 +112,7 @@ def test_a_backward_pass_that_ends_in_a_cast_runs_no_rule(device, monkeypatch):
 
 def test_shapes_get_a_fast_path_by_their_third_step_and_not_by_a_first(device, monkeypatch):
     made = []
-    monkeypatch.setattr(engine, "_SIGHTINGS", 64)
+    monkeypatch.setattr(fast_paths, "_SIGHTINGS", 64)
     monkeypatch.setattr(engine, "fast_path_for", lambda _, given, __: made.append(len(given[0])))
     for rows in (21, 22, 23, 24, 24, 24):
         x = torch.randn(rows, 8, device=device, requires_grad=True)

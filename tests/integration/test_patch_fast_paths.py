@@ -10,7 +10,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tuned_kernels as kernels
-from tuned_kernels.gradients import engine
 from tuned_kernels.integration.patching import fast_paths
 from tuned_kernels.runtime.op import OPS, Op
 
@@ -20,7 +19,7 @@ WIDTH = 32
 
 @pytest.fixture(autouse=True)
 def _at_once(monkeypatch):
-    monkeypatch.setattr(engine, "_SIGHTINGS", 1)
+    monkeypatch.setattr("tuned_kernels.gradients.fast_paths._SIGHTINGS", 1)
 
 
 def apply_rotary(q, k, cos, sin):

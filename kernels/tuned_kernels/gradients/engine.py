@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from functools import lru_cache
 from itertools import repeat
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels.elementwise import cast
-from tuned_kernels.gradients.fast_paths import fast_path_for
+from tuned_kernels.gradients.fast_paths import fast_path_for, is_due, note_backward_pass
 from tuned_kernels.gradients.steps import backward_of
 from tuned_kernels.gradients.tape import Tape, kinds_of
 from tuned_kernels.gradients.tensors import refuse_second_gradient
@@ -23,12 +22,6 @@ from tuned_kernels.runtime.operands import Deferred, Out
 from tuned_kernels.runtime.planning.call import planner
 from tuned_kernels.runtime.public import never_compiled
 
-# A call gets a fast path when its shapes have come so often. Making one costs two more plans,
-# which is about what so many calls would save.
-_SIGHTINGS, _MOST_FAST_PATHS = 64, 4
-# Shapes that come back after a backward pass will keep coming, so that counts as many sightings.
-_SIGHTINGS_IN_A_NEW_STEP = 32
-_latest = SimpleNamespace(backward_pass=-1, step_without_gradients=-1)
 _SHAPE, _NONE = repeat("shape"), repeat(None)
 
 
@@ -64,28 +57,6 @@ def differentiate(
     if repeats and is_due(repeats):
         repeats.paths += filter(None, [fast_path_for(tape, operands, options)])
     return result
-
-
-def note_backward_pass() -> None:
-    _latest.backward_pass = compat.current_graph_task()
-
-
-def note_step_without_gradients() -> None:
-    """It counts as a backward pass does. No graph task has a negative number."""
-    _latest.backward_pass = _latest.step_without_gradients = _latest.step_without_gradients - 1
-
-
-def is_due(repeats: Repeats) -> bool:
-    """Counts a call that no fast path took, and says whether to try to make one."""
-    if repeats.attempts >= _MOST_FAST_PATHS:
-        return False
-    is_new_step = repeats.backward_pass not in (None, _latest.backward_pass)
-    repeats.backward_pass = _latest.backward_pass
-    repeats.sightings += _SIGHTINGS_IN_A_NEW_STEP if is_new_step else 1
-    if repeats.sightings < _SIGHTINGS:
-        return False
-    repeats.sightings, repeats.attempts = 0, repeats.attempts + 1
-    return True
 
 
 def _repeats(op: Op[Any], operands: tuple[Any, ...], options: tuple[Any, ...]) -> Repeats | None:

@@ -1,8 +1,9 @@
-"""The gradients of `prod` and `cumprod`: for each factor, the product of the others."""
+"""The gradients of products of many factors: for each factor, the product of the others."""
 
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -72,6 +73,20 @@ def of_running_factors(grad: Tensor, input: Tensor, dim: int) -> Tensor:
 
     before = div(from_here_on(where(is_before, terms, 0)), where(is_before, factors, 1))
     return where(is_first_zero, sum(where(is_before, 0, terms), dim, True), before)
+
+
+def without_zeros(factors: Tensor) -> tuple[Tensor, Tensor]:
+    """The factors with ones for their zeros, and where those were."""
+    is_zero = eq(factors, 0)
+    return where(is_zero, 1, factors), is_zero
+
+
+def of_product(op: str, grad: Tensor, factors: Tensor, product: Tensor, zero_count: Any) -> Tensor:
+    """Each factor's gradient, from the `product` of those that are not zero."""
+    divisors, is_zero = without_zeros(factors)
+    if torch.is_grad_enabled() and factors.requires_grad and any_true(is_zero):
+        refuse_second_gradient(op, " where a factor is 0")
+    return where(eq(is_zero, zero_count), mul(grad, div(product, divisors).conj()), 0)
 
 
 def _product_in_range(rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from tuned_kernels import _torch_compat as compat
 from tuned_kernels.gradients.tape import Tape, kinds_of
 from tuned_kernels.runtime.backends.codegen import Function
 from tuned_kernels.runtime.observing import observers
-from tuned_kernels.runtime.op import Op
+from tuned_kernels.runtime.op import Op, Repeats
 from tuned_kernels.runtime.planning.call import Call, planner
 from tuned_kernels.runtime.planning.guards import add_flag_guards, add_guards, unpack_operands
 from tuned_kernels.runtime.planning.introspection import Ran, run_watched
@@ -28,6 +29,34 @@ from tuned_kernels.runtime.public import never_compiled
 _Backward = Callable[..., tuple[Any, ...] | None]
 # Layers that share a forward path may be handed gradients of several layouts.
 _MOST_ATTEMPTS = 4
+# A call gets a fast path when its shapes have come so often. Making one costs two more plans,
+# which is about what so many calls would save.
+_SIGHTINGS, _MOST_FAST_PATHS = 64, 4
+# Shapes that come back after a backward pass will keep coming, so that counts as many sightings.
+_SIGHTINGS_IN_A_NEW_STEP = 32
+_latest = SimpleNamespace(backward_pass=-1, step_without_gradients=-1)
+
+
+def note_backward_pass() -> None:
+    _latest.backward_pass = compat.current_graph_task()
+
+
+def note_step_without_gradients() -> None:
+    """It counts as a backward pass does. No graph task has a negative number."""
+    _latest.backward_pass = _latest.step_without_gradients = _latest.step_without_gradients - 1
+
+
+def is_due(repeats: Repeats) -> bool:
+    """Counts a call that no fast path took, and says whether to try to make one."""
+    if repeats.attempts >= _MOST_FAST_PATHS:
+        return False
+    is_new_step = repeats.backward_pass not in (None, _latest.backward_pass)
+    repeats.backward_pass = _latest.backward_pass
+    repeats.sightings += _SIGHTINGS_IN_A_NEW_STEP if is_new_step else 1
+    if repeats.sightings < _SIGHTINGS:
+        return False
+    repeats.sightings, repeats.attempts = 0, repeats.attempts + 1
+    return True
 
 
 def fast_path_for(

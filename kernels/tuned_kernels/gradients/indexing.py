@@ -12,13 +12,12 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.elementwise import clamp, div, eq, where
+from tuned_kernels.gradients.factors import of_product, without_zeros
 from tuned_kernels.gradients.tensors import (
     as_dtype,
-    of_product,
     reshaped,
     scaled,
     wide,
-    without_zeros,
     zero,
     zeros,
 )

@@ -1,4 +1,4 @@
-"""Gradients of the matrix products, the layers and the convolutions: more of the same."""
+"""Gradients of the matrix products, the layers and the convolutions."""
 
 from __future__ import annotations
 

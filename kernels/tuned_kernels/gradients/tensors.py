@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
-from tuned_kernels.elementwise import cast, div, eq, mul, where
+from tuned_kernels.elementwise import cast, mul
 from tuned_kernels.layout import contiguous, full
-from tuned_kernels.reduce import any as any_true
 from tuned_kernels.reduce import sum
 from tuned_kernels.runtime.dtypes import FLOAT8, promoted
 from tuned_kernels.runtime.operands import Number
@@ -44,9 +43,9 @@ def zeros(shape: Sequence[int], like: Tensor) -> Tensor:
 
 def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """A real operand's gradient is the real part, so dropping the other needs no warning."""
-    if tensor.dtype is dtype:
+    if (own := tensor.dtype) is dtype:
         return tensor
-    return cast(tensor.real if tensor.is_complex() and not dtype.is_complex else tensor, dtype)
+    return cast(tensor.real if own.is_complex and not dtype.is_complex else tensor, dtype)
 
 
 def wide(tensor: Tensor) -> Tensor:
@@ -90,17 +89,3 @@ def fitted(grad: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch
         grad = grad.view(shape)
     grad = as_dtype(grad, dtype)
     return grad if grad.device == device else grad.to(device)
-
-
-def without_zeros(factors: Tensor) -> tuple[Tensor, Tensor]:
-    """The factors with ones for their zeros, and where those were."""
-    is_zero = eq(factors, 0)
-    return where(is_zero, 1, factors), is_zero
-
-
-def of_product(op: str, grad: Tensor, factors: Tensor, product: Tensor, zero_count: Any) -> Tensor:
-    """Each factor's gradient, from the `product` of those that are not zero."""
-    divisors, is_zero = without_zeros(factors)
-    if torch.is_grad_enabled() and factors.requires_grad and any_true(is_zero):
-        refuse_second_gradient(op, " where a factor is 0")
-    return where(eq(is_zero, zero_count), mul(grad, div(product, divisors).conj()), 0)

@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 
 from tuned_kernels._torch_compat import tree_leaves
-from tuned_kernels.gradients.engine import is_due
-from tuned_kernels.gradients.fast_paths import is_watched, is_whole, recorder
+from tuned_kernels.gradients.fast_paths import is_due, is_watched, is_whole, recorder
 from tuned_kernels.integration.patching.outside import PLAIN
 from tuned_kernels.runtime.backends.codegen import Function
 from tuned_kernels.runtime.observing import observers

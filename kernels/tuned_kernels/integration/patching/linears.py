@@ -17,7 +17,8 @@ from torch import Tensor, nn
 
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels import elementwise
-from tuned_kernels.gradients.engine import note_backward_pass
+from tuned_kernels.gradients.fast_paths import note_backward_pass
+from tuned_kernels.gradients.tensors import as_dtype
 from tuned_kernels.integration.patching.fast_paths import FastPaths
 from tuned_kernels.integration.patching.probing import Probe
 from tuned_kernels.integration.patching.swaps import (
@@ -155,13 +156,15 @@ class _Alike:
         if is_few and weight.dtype is not dtype and not self._takes_any:
             return None
         with compat.DisableAutocast():
-            return contiguous(_as(x, dtype)), _as(weight, dtype)
+            return contiguous(as_dtype(x, dtype)), as_dtype(weight, dtype)
 
     def _activated(self, _: object, operands: Sequence[Any], __: object) -> Tensor | None:
         if not (_has_fast_products(operands[0].device) and (halves := self._lowered(*operands))):
             return None
+        (x, weight), bias = halves, operands[2]
         with compat.DisableAutocast():
-            return linear_act(*halves, _as(operands[2], halves[0].dtype), self._activation)
+            bias = None if bias is None else as_dtype(bias, x.dtype)
+            return linear_act(x, weight, bias, self._activation)
 
     def _kept(self, _: object, operands: Sequence[Any], __: object) -> tuple[Tensor, ...] | None:
         """The lowered input and weight, what any activation's gradient needs, and the result."""
@@ -171,8 +174,9 @@ class _Alike:
         with compat.DisableAutocast():
             if _is_ours(x, len(weight)):
                 result = mixed_linear(x, weight, bias)
-            else:  # Autograd would let no one write to a view.
-                result = F.linear(x, weight, _as(bias, x.dtype)).detach()
+            else:
+                bias = None if bias is None else as_dtype(bias, x.dtype)
+                result = F.linear(x, weight, bias).detach()  # Autograd refuses a write to a view.
             if not self._activation:
                 return x, weight, result
             activated = ACTIVATIONS[self._activation](result)
@@ -195,7 +199,7 @@ class _Alike:
             if dtypes[2] and of_bias is None:
                 found.append(sum(grad.flatten(0, -2), 0, dtype=dtypes[2]))
             elif dtypes[2]:
-                found.append(_as(of_bias, dtypes[2]))
+                found.append(as_dtype(of_bias, dtypes[2]))
         return tuple(found)
 
 
@@ -234,10 +238,6 @@ class _Recorded(torch.autograd.Function):
 
 # The Python above this only serves `torch.func`, for which every swap steps aside.
 _recorded: Callable[..., Tensor] = super(torch.autograd.Function, _Recorded).apply
-
-
-def _as(tensor: Any, dtype: torch.dtype) -> Any:
-    return tensor if tensor is None or tensor.dtype is dtype else elementwise.cast(tensor, dtype)
 
 
 @cache

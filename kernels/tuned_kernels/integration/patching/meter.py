@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from tuned_kernels import _torch_compat as compat
-from tuned_kernels.gradients.engine import note_step_without_gradients
+from tuned_kernels.gradients.fast_paths import note_step_without_gradients
 from tuned_kernels.integration.override.timing import may_time
 from tuned_kernels.integration.patching.swaps import Swap, own_forward, run_up_to
 from tuned_kernels.integration.patching.trials import Level, Step, Trial, trial
