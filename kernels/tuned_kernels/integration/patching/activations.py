@@ -84,7 +84,7 @@ def recognise(module: nn.Module, trace: Trace, probe: Probe) -> ActivationSwap |
     own, key = with_tensors(module, {}), key_of(module, trace)
     if not (activation := identify(key, own, probe)):
         return None
-    confirm = partial(probe.confirm, ACTIVATION, activation.alone, own, _calls(probe, 1))
+    confirm = partial(probe.confirm, ACTIVATION, activation.alone, own, sample_calls(probe, 1))
     probe.once((ACTIVATION, key), confirm)
     make = partial(ActivationSwap, activation, trace.settings, probe.device)
     return probe.once((ActivationSwap, key, trace.settings), make)
@@ -102,7 +102,7 @@ def key_of(module: nn.Module, trace: Trace) -> object:
 
 def identify(key: object, own: Unary, probe: Probe) -> Activation | None:
     def find() -> Activation | None:
-        matches = (x for x in GATES if resembles(x.by_torch, own, _calls(probe, 1)))
+        matches = (x for x in GATES if resembles(x.by_torch, own, sample_calls(probe, 1)))
         return next(matches, None)
 
     return probe.once(key, find)
@@ -112,10 +112,10 @@ def confirm_gate(key: object, activation: Activation, own: Unary, probe: Probe) 
     def gated(a: Tensor, b: Tensor) -> Tensor:
         return own(a) * b
 
-    confirm = partial(probe.confirm, GATED_MLP, activation.as_gate, gated, _calls(probe, 2))
+    confirm = partial(probe.confirm, GATED_MLP, activation.as_gate, gated, sample_calls(probe, 2))
     probe.once((GATED_MLP, key), confirm)
 
 
-def _calls(probe: Probe, arguments: int) -> Iterator[list[Tensor]]:
+def sample_calls(probe: Probe, arguments: int) -> Iterator[list[Tensor]]:
     for scale in SCALES:
         yield [2 * scale * probe.randn(4, 64), *(probe.randn(4, 64) for _ in range(1, arguments))]

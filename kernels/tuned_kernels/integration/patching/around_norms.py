@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from tuned_kernels import rows
 from tuned_kernels.integration.patching import activations, linears, norms
+from tuned_kernels.integration.patching.activations import Unary
 from tuned_kernels.integration.patching.functions import Source, redecorated
 from tuned_kernels.integration.patching.linears import LINEAR, LINEAR_ACT
 from tuned_kernels.integration.patching.norms import ADD_NORM, NormSwap
@@ -29,7 +30,7 @@ from tuned_kernels.integration.patching.pending import (
     KnownActivation,
     Steps,
 )
-from tuned_kernels.integration.patching.probing import SCALES, Probe, ResultDtypes, resembles
+from tuned_kernels.integration.patching.probing import Probe, ResultDtypes, resembles
 from tuned_kernels.integration.patching.rewriting import (
     ACTIVATION,
     MODULE,
@@ -46,7 +47,6 @@ from tuned_kernels.integration.patching.swaps import Swap, original_class, own_f
 from tuned_kernels.integration.patching.tracing import trace, with_tensors
 
 NORM_ACT, RESIDUAL = "norm_act", "residual"
-Unary = Callable[[Tensor], Tensor]
 
 
 class RewrittenSwap(DeferringSwap):
@@ -198,7 +198,7 @@ class Recogniser:
         return None
 
     def _identified(self, own: Unary, steps: Sequence[str]) -> str | None:
-        calls = [[2 * scale * self._probe.randn(4, 64)] for scale in SCALES]
+        calls = list(activations.sample_calls(self._probe, 1))
         if not steps:
             return IDENTITY if resembles(Tensor.clone, own, calls) else None
         names = dict.fromkeys(ACTIVATIONS.values())

@@ -5,12 +5,10 @@ Its other children are still called as modules, so their hooks, adapters and sha
 
 from __future__ import annotations
 
-import dis
 import operator
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -22,7 +20,7 @@ from tuned_kernels.integration.patching.activations import GATED_MLP, Activation
 from tuned_kernels.integration.patching.fast_paths import FastPaths
 from tuned_kernels.integration.patching.grouped_conv1d import GROUPED_CONV1D
 from tuned_kernels.integration.patching.norms import ADD_NORM, NormSwap
-from tuned_kernels.integration.patching.outside import Untraceable, package_of
+from tuned_kernels.integration.patching.outside import Untraceable
 from tuned_kernels.integration.patching.probing import Probe, ResultDtypes
 from tuned_kernels.integration.patching.swaps import (
     LeftAlone,
@@ -35,25 +33,51 @@ from tuned_kernels.integration.patching.swaps import (
 from tuned_kernels.integration.patching.tracing import (
     Child,
     Trace,
-    required_arguments,
     trace,
     with_tensors,
 )
 
 _PRODUCTS, _SUMS = (operator.mul, torch.mul, "mul"), (operator.add, torch.add, "add")
 _ACTIVATION_NAMES = ("silu", "gelu", "relu", "sigmoid")
-# Parts of the names of the instructions whose effects a trace would miss.
-_UNTRACED = ("JUMP", "WITH", "DEREF", "STORE_SUBSCR", "STORE_GLOBAL", "STORE_ATTR", "IS_OP")
-# These names of torch's reach beyond tensors.
-_EFFECTS = ("cuda", "distributed", "profiler", "random", "manual_seed", "item", "tolist")
+
+
+class Replacements:
+    """Puts functions of ours in the place of a trace's nodes. This changes its graph."""
+
+    def __init__(self, traced: Trace) -> None:
+        self.traced = traced
+        self.functions: list[Callable[..., Tensor]] = []
+        self.kinds: list[str] = []
+        with traced.graph.inserting_before(next(iter(traced.graph.nodes))):
+            self._given = traced.graph.placeholder("fused")
+
+    def add(
+        self, kind: str, nodes: Sequence[fx.Node], function: Any, /, *args: Any, **kwargs: Any
+    ) -> None:
+        """The call gives the result of the first of `nodes`. The others only led up to that one.
+
+        If one of them calls a child, the child is passed before `args`.
+        """
+        graph = self.traced.graph
+        with graph.inserting_before(nodes[0]):
+            called = [x.target for x in nodes if x.op == "call_module"]
+            children = [graph.create_node("get_attr", each) for each in called]
+            chosen = graph.call_function(operator.getitem, (self._given, len(self.functions)))
+            call = graph.call_method("__call__", (chosen, *children, *args), kwargs)
+        self.functions.append(function)
+        self.kinds.append(kind)
+        nodes[0].replace_all_uses_with(call)
+        for each in nodes:
+            graph.erase_node(each)
 
 
 class BlockSwap(Swap):
     """`forward` is the module's own, as traced, but for the fused steps. It takes them first."""
 
-    def __init__(self, traced: Trace, fused: list[Callable[..., Tensor]], kinds: list[str]) -> None:
-        self._settings, self._arity, self._fused = traced.settings, traced.arity, fused
-        self.kinds = tuple(kinds)
+    def __init__(self, replacements: Replacements) -> None:
+        traced, self._fused = replacements.traced, replacements.functions
+        self._settings, self._arity = traced.settings, traced.arity
+        self.kinds = tuple(replacements.kinds)
         code = traced.graph.python_code("self")
         names = dict(code.globals)
         exec(code.src, names)  # Its names are identifiers of the module's own source.
@@ -94,40 +118,6 @@ def _norm_of_a_sum(norm: nn.Module, a: Tensor, b: Tensor) -> Tensor:
     return both[0] if both else norm(a + b)
 
 
-def is_straight(module: nn.Module) -> bool:
-    """Whether its `forward` only calls torch and its children, in one order, and writes nothing.
-
-    A trace is then all that it does.
-    """
-    forward = own_forward(module)
-    if not isinstance(forward, FunctionType):
-        return False
-    if len(required_arguments(forward)) != forward.__code__.co_argcount:
-        return False
-    for each in dis.get_instructions(forward):
-        is_in_place = each.opname == "BINARY_OP" and each.argrepr.endswith("=")
-        if is_in_place or any(part in each.opname for part in _UNTRACED):
-            return False
-        if each.opname == "LOAD_GLOBAL" and not _is_torchs(forward.__globals__.get(each.argval)):
-            return False
-        if each.opname in ("LOAD_ATTR", "LOAD_METHOD") and not _is_pure(module, each.argval):
-            return False
-    return True
-
-
-def _is_torchs(value: Any) -> bool:
-    return package_of(value) in ("torch", "math")
-
-
-def _is_pure(module: nn.Module, name: str) -> bool:
-    """Not a write in place, a question about torch's modes, or a function of the user's."""
-    if name.endswith("_") or name.startswith(("is_", "get_", "set_")) or name in _EFFECTS:
-        return False
-    member = vars(module).get(name, getattr(type(module), name, None))
-    is_code = callable(member) or isinstance(member, property)
-    return not is_code or _is_torchs(member)
-
-
 def recognise(
     module: nn.Module,
     traced: Trace,
@@ -136,38 +126,19 @@ def recognise(
     exclude: Collection[str],
 ) -> BlockSwap | None:
     """`swaps` has those of its children."""
-    graph, kinds = traced.graph, []
-    fused: list[Callable[..., Tensor]] = []
-    with graph.inserting_before(next(iter(graph.nodes))):
-        given = graph.placeholder("fused")
-
-    def replace(nodes: list[fx.Node], function: Any, child: fx.Node, *operands: Any) -> None:
-        with graph.inserting_before(nodes[0]):
-            first = (
-                [graph.create_node("get_attr", child.target)] if child.op == "call_module" else []
-            )
-            chosen = graph.call_function(operator.getitem, (given, len(fused)))
-            call = graph.call_method("__call__", (chosen, *first, *operands))
-        fused.append(function)
-        nodes[0].replace_all_uses_with(call)
-        for each in nodes:
-            graph.erase_node(each)
-
-    for node in list(graph.nodes):
+    fused = Replacements(traced)
+    for node in list(traced.graph.nodes):
         if GATED_MLP not in exclude and (found := _gate_at(node, module, probe)):
             gate, activated, other = found
-            replace([node, activated], gate, activated, activated.args[0], other)
-            kinds.append(GATED_MLP)
+            fused.add(GATED_MLP, [node, activated], gate, activated.args[0], other)
         elif ADD_NORM not in exclude and node.op == "call_module" and _is_pair(node.args, _SUMS):
             child, (total,) = module.get_submodule(str(node.target)), node.args
             if isinstance(swap := swaps.get(child), NormSwap) and not node.kwargs:
                 norms.confirm_sum(child, swap.norm, probe)
-                replace([node, total], _norm_of_a_sum, node, *total.args)
-                kinds.append(ADD_NORM)
+                fused.add(ADD_NORM, [node, total], _norm_of_a_sum, *total.args)
         if GROUPED_CONV1D not in exclude and (convolve := _convolution_at(node, module, probe)):
-            replace([node], convolve, node, *node.args)
-            kinds.append(GROUPED_CONV1D)
-    return BlockSwap(traced, fused, kinds) if fused else None
+            fused.add(GROUPED_CONV1D, [node], convolve, *node.args)
+    return BlockSwap(fused) if fused.functions else None
 
 
 def _convolution_at(node: fx.Node, module: nn.Module, probe: Probe) -> Callable[..., Any] | None:

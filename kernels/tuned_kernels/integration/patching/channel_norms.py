@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels import layout, rows
-from tuned_kernels.integration.patching.blocks import BlockSwap
+from tuned_kernels.integration.patching.blocks import BlockSwap, Replacements
 from tuned_kernels.integration.patching.fast_paths import FastPaths
 from tuned_kernels.integration.patching.norms import LAYER_NORM
 from tuned_kernels.integration.patching.probing import Probe, ResultDtypes, in_dtype
@@ -54,13 +53,9 @@ def recognise(traced: Trace, probe: Probe) -> BlockSwap | None:
     if traced.has_with or not (traced.is_leaf and nodes and len(others) == 1 < len(traced.steps)):
         return None
     norm, (node,) = probe.once(_LayerNorm, partial(_confirmed, probe)), nodes
-    with graph.inserting_before(next(iter(graph.nodes))):
-        given = graph.placeholder("fused")
-    with graph.inserting_before(node):
-        chosen = graph.call_function(operator.getitem, (given, 0))
-        node.replace_all_uses_with(graph.call_method("__call__", (chosen, *node.args), node.kwargs))
-    graph.erase_node(node)
-    return BlockSwap(traced, [norm], [LAYER_NORM])
+    fused = Replacements(traced)
+    fused.add(LAYER_NORM, [node], norm, *node.args, **node.kwargs)
+    return BlockSwap(fused)
 
 
 def _confirmed(probe: Probe) -> _LayerNorm:

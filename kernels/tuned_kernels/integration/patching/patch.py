@@ -23,13 +23,13 @@ from tuned_kernels.integration.patching import (
     norms,
     rope,
     swaps,
+    tracing,
 )
 from tuned_kernels.integration.patching.meter import Meter
 from tuned_kernels.integration.patching.outside import Untraceable
 from tuned_kernels.integration.patching.pending import BATCH_NORM, GROUP_NORM
 from tuned_kernels.integration.patching.probing import Probe
 from tuned_kernels.integration.patching.swaps import LeftAlone, Swap
-from tuned_kernels.integration.patching.tracing import trace
 from tuned_kernels.integration.patching.trials import Level
 from tuned_kernels.runtime.backends.cuda import requirements
 from tuned_kernels.runtime.parsing import device_type, names_among
@@ -188,12 +188,12 @@ def _swap_for(
 def _by_its_trace(
     module: nn.Module, probe: Probe, found: Mapping[nn.Module, Swap], exclude: Collection[str]
 ) -> Swap | None:
-    is_leaf, is_straight = next(module.children(), None) is None, blocks.is_straight(module)
+    is_leaf, is_straight = next(module.children(), None) is None, tracing.is_straight(module)
     is_a_norm = is_leaf and norms.is_named_a_norm(module)
     if not (is_leaf or is_straight):
         return None
     try:
-        traced = trace(module)
+        traced = tracing.trace(module)
     except Untraceable as reason:
         if is_a_norm:
             raise LeftAlone(norms.kind_by_name(module), str(reason)) from None

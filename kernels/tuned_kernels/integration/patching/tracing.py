@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -17,12 +18,17 @@ from tuned_kernels.integration.patching.outside import (
     Outside,
     Untraceable,
     are_unchanged,
+    package_of,
     unseen,
 )
 from tuned_kernels.integration.patching.swaps import may_be_bypassed, original_class, own_forward
 
 _ABSENT = object()
 _FUNCTIONS = FunctionType, BuiltinFunctionType, MethodType, partial
+# Parts of the names of the instructions whose effects a trace would miss.
+_UNTRACED = ("JUMP", "WITH", "DEREF", "STORE_SUBSCR", "STORE_GLOBAL", "STORE_ATTR", "IS_OP")
+# These names of torch's reach beyond tensors.
+_EFFECTS = ("cuda", "distributed", "profiler", "random", "manual_seed", "item", "tolist")
 
 
 class Settings(NamedTuple):
@@ -131,6 +137,40 @@ def record(tracer: fx.proxy.GraphAppendingTracer, run: Callable[[], object]) -> 
         raise Untraceable("its steps depend on a tensor's shape, dtype or values") from None
     except Exception as error:
         raise Untraceable(f"it cannot be traced: {type(error).__name__}") from None
+
+
+def is_straight(module: nn.Module) -> bool:
+    """Whether its `forward` only calls torch and its children, in one order, and writes nothing.
+
+    A trace is then all that it does.
+    """
+    forward = own_forward(module)
+    if not isinstance(forward, FunctionType):
+        return False
+    if len(required_arguments(forward)) != forward.__code__.co_argcount:
+        return False
+    for each in dis.get_instructions(forward):
+        is_in_place = each.opname == "BINARY_OP" and each.argrepr.endswith("=")
+        if is_in_place or any(part in each.opname for part in _UNTRACED):
+            return False
+        if each.opname == "LOAD_GLOBAL" and not _is_torchs(forward.__globals__.get(each.argval)):
+            return False
+        if each.opname in ("LOAD_ATTR", "LOAD_METHOD") and not _is_pure(module, each.argval):
+            return False
+    return True
+
+
+def _is_torchs(value: Any) -> bool:
+    return package_of(value) in ("torch", "math")
+
+
+def _is_pure(module: nn.Module, name: str) -> bool:
+    """Not a write in place, a question about torch's modes, or a function of the user's."""
+    if name.endswith("_") or name.startswith(("is_", "get_", "set_")) or name in _EFFECTS:
+        return False
+    member = vars(module).get(name, getattr(type(module), name, None))
+    is_code = callable(member) or isinstance(member, property)
+    return not is_code or _is_torchs(member)
 
 
 def with_tensors(module: nn.Module, tensors: Mapping[str, Tensor]) -> Callable[..., Any]:
