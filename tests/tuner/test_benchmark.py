@@ -1,8 +1,14 @@
 """The benchmark: its rows, their checks, their peers and their summary."""
 
+import importlib
 import json
+import os
+import pickle
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +18,7 @@ from click.testing import CliRunner
 
 import tuned_kernels as kernels
 from conformance.bounds import as_outputs
+from conformance.engine.worker import Hung
 from conformance.recipes import call
 from conformance.spec import find_spec
 from tools import speed_results, speed_tables
@@ -20,14 +27,15 @@ from tuner.benchmarks import (
     EAGER,
     LIGER,
     Benchmark,
+    HostCost,
     Neighbours,
     Tensors,
     all_benchmarks,
     all_host_costs,
 )
 from tuner.cli.main import main
-from tuner.measure import benchmark, benchmark_results, benchmark_run
-from tuner.measure.peers import admission, by_cupy
+from tuner.measure import benchmark, benchmark_results, benchmark_run, benchmark_worker, host_costs
+from tuner.measure.peers import admission, by_compile, by_cupy
 from tuner.workloads import entries, sources
 from tuner.workloads.catalog import Catalog
 
@@ -39,6 +47,43 @@ ROWS = {row.name: row for row in all_benchmarks()}
 @pytest.fixture(autouse=True)
 def _known_roof(monkeypatch):
     monkeypatch.setattr(benchmark.timing, "roof_bytes_per_us", lambda device: 100.0)
+
+
+class InThisProcess:
+    """Stands in for the pool of workers, and for its one worker."""
+
+    def __init__(self, lock):
+        self.lock, self.workers = lock, [self]
+
+    def drain(self, tasks, run):
+        for task in tasks:
+            run(self, task)
+
+    def call(self, serve, step, row, *args, timeout):
+        return step(pickle.loads(row), *args)
+
+    def close(self):
+        benchmark_worker._admitted.clear()
+
+
+@pytest.fixture
+def run(monkeypatch, tmp_path):
+    """`bench --json` on the given rows. Returns the exit status and the file's contents."""
+    monkeypatch.setattr(benchmark_run, "WorkerPool", lambda *_: InThisProcess(tmp_path / "lock"))
+    monkeypatch.setattr(by_compile, "among_workers", nullcontext)
+    monkeypatch.setattr(benchmark, "choose_device", lambda gpu: CPU)
+
+    def run(*rows, on_host=()):
+        monkeypatch.setattr(benchmark_run, "calls_of", lambda *_: benchmark_run.Rows(rows, on_host))
+        result = CliRunner().invoke(main, ["bench", "--json", str(tmp_path / "results.json")])
+        return result.exit_code, json.loads((tmp_path / "results.json").read_text())
+
+    return run
+
+
+def measure(row):
+    benchmark.check(row, CPU)
+    return benchmark.time_row(row, CPU, {}, 100.0)
 
 
 def test_every_row_can_be_built_and_has_a_name_of_its_own():
@@ -80,24 +125,24 @@ def test_every_row_is_another_valid_call_at_neighbouring_sizes():
 
 
 def test_a_result_is_checked_before_it_is_timed(monkeypatch):
-    record = benchmark.measure(RELU, CPU, with_compile=False)
+    record = measure(RELU)
     assert record["choice"].endswith("[default]")
     monkeypatch.setitem(benchmark.OPERATIONS, "relu", lambda x: kernels.relu(x) + 1)
     with pytest.raises(benchmark.Wrong):
-        benchmark.measure(RELU, CPU, with_compile=False)
+        measure(RELU)
 
 
 def test_what_a_call_writes_to_its_arguments_is_checked(monkeypatch):
     (tiny,) = (each for each in all_host_costs() if each.op == "batch_norm")
     row = Benchmark("batch_norm", "batch_norm", tiny.inputs)
-    assert benchmark.measure(row, CPU, with_compile=False)["ours_us"] > 0
+    assert measure(row)["ours_us"] > 0
 
     def keeps_no_statistics(input, mean, variance, *others):
         return kernels.batch_norm(input, mean.clone(), variance.clone(), *others)
 
     monkeypatch.setitem(benchmark.OPERATIONS, "batch_norm", keeps_no_statistics)
     with pytest.raises(benchmark.Wrong, match="of the result 1 are wrong"):
-        benchmark.measure(row, CPU, with_compile=False)
+        measure(row)
 
 
 @pytest.mark.slow
@@ -106,7 +151,7 @@ def test_the_gradients_of_a_row_with_a_backward_pass_are_checked(monkeypatch):
         return call(t.randn(72, 16), t.randn(64, 16) / 4, t.indices(64, 72))
 
     row = replace(ROWS["linear_cross_entropy and its backward"], inputs=inputs)
-    record = benchmark.measure(row, CPU, with_compile=False)
+    record = measure(row)
     assert (record["target"], record["met"]) == ("1.25× Liger-Kernel in 2.5 GiB", None)
 
     def halves_a_gradient(x, *others):
@@ -114,11 +159,21 @@ def test_the_gradients_of_a_row_with_a_backward_pass_are_checked(monkeypatch):
 
     monkeypatch.setitem(benchmark.OPERATIONS, row.op, halves_a_gradient)
     with pytest.raises(benchmark.Wrong, match="gradient of argument 0"):
-        benchmark.measure(row, CPU, with_compile=False)
+        measure(row)
 
 
-def refuse(*args, **kwargs):
-    raise RuntimeError("no lowering")
+def refuse(*args, why="no lowering", **kwargs):
+    raise RuntimeError(why)
+
+
+def fails_once_admitted():
+    peers = iter([torch.relu])
+    return lambda x: next(peers, refuse)(x)
+
+
+def lacks_memory_once():
+    peers = iter([partial(refuse, why="CUDA out of memory")])
+    return lambda x: next(peers, torch.relu)(x)
 
 
 @pytest.mark.parametrize(
@@ -127,24 +182,66 @@ def refuse(*args, **kwargs):
         (torch.relu, None),
         (torch.abs, "its result differs from eager PyTorch's"),
         (refuse, "RuntimeError: no lowering"),
+        (fails_once_admitted(), "RuntimeError: no lowering"),
+        (lacks_memory_once(), None),
+        (partial(refuse, why="out of memory"), "RuntimeError: out of memory"),
     ],
 )
-def test_a_peer_is_timed_only_if_it_runs_and_agrees(monkeypatch, peer, why):
+def test_a_peer_is_timed_only_if_it_runs_and_agrees(monkeypatch, run, peer, why):
     monkeypatch.setattr(torch, "compile", lambda function, **options: peer)
-    record = benchmark.measure(RELU, CPU, with_compile=True)
-    assert record["left_out"].get(COMPILE) == why
+    status, results = run(RELU)
+    (record,) = results["rows"]
+    assert (status, "unfinished" in results, record["left_out"].get(COMPILE)) == (0, False, why)
     assert (record["compile_us"] is None, record["ours_us"] > 0) == (bool(why), True)
+
+
+def test_a_run_that_is_stopped_while_peers_compile_has_saved_every_row(monkeypatch, run):
+    monkeypatch.setattr(torch, "compile", mock.Mock(side_effect=KeyboardInterrupt))
+    _, results = run(RELU, replace(RELU, name="another"))
+    assert [row["name"] for row in results["rows"]] == ["relu", "another"]
+    assert (results["unfinished"], results["summary"][0]["rows"]) == (True, 2)
+
+
+def test_a_graph_is_compiled_for_the_threads_that_it_is_timed_with(monkeypatch, run):
+    """Dynamo guards on their number."""
+    threads = set()
+
+    def peer(x):
+        threads.add(torch.get_num_threads())
+        return x.relu()
+
+    monkeypatch.setattr(torch, "compile", lambda function, **options: peer)
+    torch.set_num_threads(2)
+    try:
+        run(RELU)
+    finally:
+        torch.set_num_threads(1)
+    assert threads == {2}
+
+
+def test_a_check_that_hung_is_not_run_again(monkeypatch, run):
+    monkeypatch.setattr(benchmark, "check", check := mock.Mock(side_effect=Hung("no answer")))
+    status, results = run(RELU)
+    assert (status, results["wrong"], check.call_count) == (1, ["relu"], 1)
+
+
+def test_a_host_cost_that_fails_loses_no_other(monkeypatch, run):
+    monkeypatch.setattr(benchmark.timing, "host_us", lambda *_, **__: [1.0, 1.0])
+    monkeypatch.setattr(host_costs, "two_shapes_us", refuse)
+    broken, tiny = HostCost("broken", "relu", refuse), HostCost("relu", "relu", RELU.inputs)
+    status, results = run(on_host=[broken, tiny])
+    assert (status, len(results["wrong"]), [x["name"] for x in results["host"]]) == (1, 2, ["relu"])
 
 
 def test_a_peer_with_other_random_numbers_is_judged_by_the_spec(monkeypatch):
     row = Benchmark("randperm", "randperm", lambda t: call(64, device=t.device))
     generator = torch.Generator().manual_seed(1)
-    for values, is_timed in (
-        (torch.randperm(64, generator=generator), True),
-        (torch.ones(64), False),
-    ):
-        monkeypatch.setattr(torch, "compile", lambda *_, x=values, **__: lambda *_, **__: x.long())
-        assert bool(benchmark.admit_peers(row, CPU, [COMPILE]).admitted) == is_timed
+    values = torch.randperm(64, generator=generator)
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: lambda *_, **__: values)
+    benchmark.admit_peer(row, CPU, COMPILE)
+    values.fill_(1)
+    with pytest.raises(admission.Disagrees):
+        benchmark.admit_peer(row, CPU, COMPILE)
 
 
 def test_agreement_allows_rounding_and_equal_infinities():
@@ -202,9 +299,16 @@ def test_each_mean_is_over_the_rows_that_have_its_baseline(tmp_path, monkeypatch
 @pytest.mark.slow
 def test_workers_time_each_row_and_a_failure_costs_one_row(capsys):
     broken = Benchmark("broken", "relu", lambda t: call("text"))
-    rows = benchmark_run.Rows([broken, RELU])
-    results = benchmark_run.run(rows, CPU, with_compile=True, compile_seconds=0)
-    assert (results["wrong"], [row["name"] for row in results["rows"]]) == (["broken"], ["relu"])
+    crashes = Benchmark("crashes", "relu", lambda t: os._exit(3))
+
+    def inputs(t):
+        assert importlib.import_module("torch._inductor.config").compile_threads == 1
+        return call(t.randn(8, 8))
+
+    rows = benchmark_run.Rows([broken, crashes, Benchmark("relu", "relu", inputs)])
+    results = benchmark_run.run(rows, CPU, lambda _: None, with_compile=True, compile_seconds=0)
+    assert results["wrong"] == ["broken", "crashes"]
+    assert [row["name"] for row in results["rows"]] == ["relu"]
     printed = capsys.readouterr().out
     assert "broken was not timed, as it raised TypeError" in printed
     assert "relu: torch.compile was left out: the time for compiling ran out" in printed

@@ -21,6 +21,11 @@ from tuner.workloads.catalog import Catalog
 CPU = torch.device("cpu")
 
 
+@pytest.fixture(autouse=True)
+def _no_collections(monkeypatch):
+    monkeypatch.setattr(sweep, "release_memory", lambda: None)  # Each takes half a second.
+
+
 def test_a_seed_decides_the_calls():
     first, again, other = ([each.entry() for each in draw(seed)] for seed in (1, 1, 2))
     assert first == again
@@ -61,7 +66,7 @@ SMALL = [SweptCall(family, small_softmax, "0") for family in ("rows", BACKWARD)]
 
 
 def test_a_call_and_its_backward_pass_are_raced(capsys):
-    results = sweep.run(SMALL, CPU)
+    results = sweep.run(SMALL, CPU, lambda results: None)
     assert results["wrong"] == []
     assert sorted(row["name"] for row in results["rows"]) == [
         "softmax(f32[4,9], 1)",
@@ -77,8 +82,22 @@ def test_a_wrong_result_or_gradient_is_not_timed(monkeypatch):
         return kernels.softmax(input, dim) * 1.01
 
     monkeypatch.setitem(sweep.OPERATIONS, "softmax", softmax)
-    results = sweep.run(SMALL, CPU)
+    results = sweep.run(SMALL, CPU, lambda results: None)
     assert (len(results["wrong"]), results["rows"]) == (2, [])
+
+
+@pytest.mark.parametrize(("is_usable", "timed"), [(True, [1, 1, 2]), (False, [1, 1])])
+def test_an_error_loses_none_of_the_calls_before_it(monkeypatch, is_usable, timed):
+    times, saved = [10.0, None, 10.0], []
+
+    def scripted(swept, device):
+        row = {"name": "", "family": "rows", "by_vendor": False, "choice": ""}
+        return row | {"eager_us": 10.0, "dispatched_us": float(times.pop(0))}
+
+    monkeypatch.setattr(sweep, "measure", scripted)
+    monkeypatch.setattr(sweep, "is_usable", lambda device: is_usable or len(times) > 1)
+    results = sweep.run(SMALL[:1] * 3, CPU, lambda so_far: saved.append(len(so_far["rows"])))
+    assert (saved, len(results["wrong"])) == (timed, 1)
 
 
 def test_losers_come_first_and_a_difference_under_two_microseconds_is_a_tie(monkeypatch):
@@ -90,7 +109,7 @@ def test_losers_come_first_and_a_difference_under_two_microseconds_is_a_tie(monk
         return row | {"eager_us": eager, "dispatched_us": ours}
 
     monkeypatch.setattr(sweep, "measure", scripted)
-    results = sweep.run(SMALL * 2, CPU)
+    results = sweep.run(SMALL * 2, CPU, lambda results: None)
     assert [row["dispatched_us"] for row in results["rows"]] == [40, 110, 4.5, 50]
     total = results["families"][-1]
     assert (total["over_5_percent_behind"], total["over_15_percent_behind"]) == (2, 1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +17,8 @@ from tuning_db import files, schema, store
 from tuning_db.rows import Row
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+
+FILE = click.Path(dir_okay=False, path_type=Path)
 
 
 def _use_database(context: click.Context, parameter: click.Parameter, path: Path | None) -> Path:
@@ -30,7 +32,7 @@ def _use_database(context: click.Context, parameter: click.Parameter, path: Path
 database_option = click.option(
     "--db",
     "database",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=FILE,
     callback=_use_database,
     help="The database. Default: KERNELS_DB, or a file in your data folder.",
 )
@@ -88,6 +90,12 @@ class Output:
         if what:
             message = terminal.shown(f"Wrote {what}")
             click.echo(message, err=files.is_stream(self._path))
+
+    def checkpoint(self, text: str) -> None:
+        """Ahead of `write`, which reports any failure. A stream is written only once."""
+        with suppress(OSError):
+            if not files.is_stream(self._path):
+                files.write(self._path, text.encode(), self._kind)
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:

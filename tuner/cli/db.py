@@ -12,7 +12,7 @@ from pathlib import Path
 import click
 
 from conformance import terminal
-from tuner.cli.common import Output, database_option, op_option, read_existing, refusals
+from tuner.cli.common import FILE, Output, database_option, op_option, read_existing, refusals
 from tuner.errors import UsageProblem
 from tuner.gpu_names import answers_to
 from tuning_db import exports, store
@@ -20,7 +20,6 @@ from tuning_db.rows import Gpu, Row
 from tuning_db.searches import KeptSearch
 from tuning_db.text import printable
 
-_FILE = click.Path(dir_okay=False, path_type=Path)
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print a JSON list of rows.")
 
 
@@ -61,7 +60,7 @@ def show(database: Path, ops: tuple[str, ...], gpu: str | None, as_json: bool) -
 @db.command()
 @_with_filters
 @_json_option
-@click.option("-o", "--output", type=_FILE, help="Write to this file, not to standard output.")
+@click.option("-o", "--output", type=FILE, help="Write to this file, not to standard output.")
 def export(
     database: Path, ops: tuple[str, ...], gpu: str | None, as_json: bool, output: Path | None
 ) -> None:
@@ -80,7 +79,7 @@ def export(
 
 
 @db.command()
-@click.argument("sources", nargs=-1, required=True, type=_FILE)
+@click.argument("sources", nargs=-1, required=True, type=FILE)
 @_with_filters
 @_json_option
 @click.option(

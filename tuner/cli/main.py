@@ -15,6 +15,7 @@ import click
 
 from conformance import terminal
 from tuner.cli.common import (
+    FILE,
     Output,
     database_option,
     op_option,
@@ -30,7 +31,6 @@ _RESULTS = json_records.kind("a benchmark's results", "gpu", "torch", "roof_tb_p
 _TABLES = json_records.kind("a file of replay's tables", "name", "parameters", "times_us")
 _REPORT = files.Kind("a tuning report", lambda head: b"<title>Tuning report: " in head[:1024])
 
-_FILE = click.Path(dir_okay=False, path_type=Path)
 _gpu_option = click.option(
     "--gpu", metavar="NAME", help='Such as "h100", or "emulated". Default: the GPUs that are here.'
 )
@@ -40,7 +40,7 @@ _gpu_option = click.option(
 @_gpu_option
 @op_option
 @seconds_option("--budget", 300, "Wall time in all.")
-@click.option("--workload", type=_FILE, help="The calls to tune, as kernels.record writes them.")
+@click.option("--workload", type=FILE, help="The calls to tune, as kernels.record writes them.")
 @click.option("--target", metavar="MODULE", help="A module, or a .py file, of tunable functions.")
 @database_option
 @click.option(
@@ -85,18 +85,18 @@ def main(context: click.Context, /, **given: Any) -> None:
 @_gpu_option
 @op_option
 @click.option("--target", metavar="MODULE", help="Time this module's tunable functions, not ours.")
-@click.option("--workload", type=_FILE, help="With --target, the calls to time.")
+@click.option("--workload", type=FILE, help="With --target, the calls to time.")
 @click.option("--sweep", is_flag=True, help="Time ordinary calls that are drawn from a seed.")
 @click.option("--neighbours", is_flag=True, help="Move each row's sizes by up to a fifth.")
 @click.option("--seed", type=int, help="Of --sweep or --neighbours. By default it is a new one.")
 @database_option
 @click.option("--no-compile", is_flag=True, help="Leave out the peers, which take a while.")
 @seconds_option("--compile-budget", math.inf, "When to start no more rows under torch.compile.")
-@click.option("--json", "json_file", type=_FILE, help="Also write the results to this file.")
+@click.option("--json", "json_file", type=FILE, help="Also write the results to this file.")
 @click.option(
     "--profile", is_flag=True, help="Run each row once in an NVTX range, for ncu or nsys."
 )
-@click.option("--record", type=_FILE, help="Only write the rows to this file, as a workload.")
+@click.option("--record", type=FILE, help="Only write the rows to this file, as a workload.")
 def bench(
     gpu: str | None,
     ops: tuple[str, ...],
@@ -157,23 +157,32 @@ def bench(
         if profile:
             suite.profile(rows, device)
             return
+        seeded = {} if seed is None else {"seed": seed}
+
+        def save(so_far: dict[str, Any]) -> None:
+            if output:
+                output.checkpoint(_as_json(so_far | seeded | {"unfinished": True}))
+
         if sweep:
-            results = sweeping.run(rows, device)
+            results = sweeping.run(rows, device, save)
         elif target:
-            results = target_benchmark.run(rows, device, with_compile=not no_compile)
+            results = target_benchmark.run(rows, device, save, with_compile=not no_compile)
         else:
             results = benchmark_run.run(
-                rows, device, with_compile=not no_compile, compile_seconds=compile_budget
+                rows, device, save, with_compile=not no_compile, compile_seconds=compile_budget
             )
-        results |= {} if seed is None else {"seed": seed}
         if output:
-            output.write(json.dumps(results, indent=1) + "\n")
+            output.write(_as_json(results | seeded))
     sys.exit(int(bool(results["wrong"] or (target and not results["rows"]))))
+
+
+def _as_json(results: dict[str, Any]) -> str:
+    return json.dumps(results, indent=1) + "\n"
 
 
 @main.command()
 @database_option
-@click.option("-o", "--output", type=_FILE, default="tuning-report.html", show_default=True)
+@click.option("-o", "--output", type=FILE, default="tuning-report.html", show_default=True)
 def report(database: Path, output: Path) -> None:
     """Write the database as one self-contained HTML page."""
     from tuner.cli.report import render
@@ -185,7 +194,7 @@ def report(database: Path, output: Path) -> None:
 
 
 @main.command()
-@click.argument("tables", type=_FILE)
+@click.argument("tables", type=FILE)
 @click.option("--measure", is_flag=True, help="First time every configuration, and write TABLES.")
 @click.option("--seeds", type=click.IntRange(min=1), default=20, show_default=True)
 def replay(tables: Path, measure: bool, seeds: int) -> None:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -30,13 +29,15 @@ from tuned_kernels.runtime.registry import OPERATIONS
 from tuned_kernels.runtime.variant import Choice
 from tuned_kernels.runtime.vendor import Vendor
 from tuner import machine
-from tuner.benchmarks import COMPILE, EAGER, Benchmark, Form, HostCost, Tensors
+from tuner.benchmarks import COMPILE, EAGER, Benchmark, Form
 from tuner.errors import UsageProblem
 from tuner.measure.peers import admission
-from tuner.measure.peers.admission import Peers
+from tuner.measure.peers.admission import MakesWork
 from tuner.workloads import entries
 
 Record = dict[str, Any]
+# It is given a run's results so far, so that a run that is stopped loses none of them.
+Save = Callable[[Record], None]
 
 REPEATS = 21
 # Calls that take so long vary little, and would be most of the run.
@@ -63,13 +64,6 @@ def heading(device: torch.device, **more: str) -> Record:
     return {"gpu": gpu, "torch": torch.__version__, **more, "roof_tb_per_s": roof}
 
 
-def measure(row: Benchmark, device: torch.device, *, with_compile: bool) -> Record:
-    """All of a row's steps, in this process."""
-    check(row, device)
-    peers = admit_peers(row, device, peers_of(row, with_compile=with_compile))
-    return time_row(row, device, peers, timing.roof_bytes_per_us(device))
-
-
 def check(row: Benchmark, device: torch.device) -> None:
     """Of the call as it is dispatched, and of our own kernels. Raises `Wrong`."""
     call, spec, dispatched = row.call(device), own_spec(row.op), OPERATIONS[row.op]
@@ -91,16 +85,19 @@ def _check_gradients(function: Form, reference: Form, call: Arguments) -> None:
         verify_gradients(partial(reference, **call.kwargs), call.args, got)
 
 
-def peers_of(row: Benchmark, *, with_compile: bool) -> set[str]:
+def peers_of(row: Benchmark, device: torch.device, *, with_compile: bool) -> list[str]:
     """Without `torch.compile` a run is meant to be quick, so it keeps only a target's peer."""
-    return set(admission.FIELDS) if with_compile else {row.over} - {COMPILE, EAGER}
+    offered = admission.offered(row, device)
+    return [name for name in offered if with_compile or name == row.over != COMPILE]
 
 
-def admit_peers(row: Benchmark, device: torch.device, names: Collection[str]) -> Peers:
-    return admission.admit(row, device, names, partial(_verifier, own_spec(row.op), step=1))
+def admit_peer(row: Benchmark, device: torch.device, name: str) -> MakesWork:
+    return admission.admit(row, device, name, partial(_verifier, own_spec(row.op), step=1))
 
 
-def time_row(row: Benchmark, device: torch.device, peers: Peers, roof_rate: float) -> Record:
+def time_row(
+    row: Benchmark, device: torch.device, peers: Mapping[str, MakesWork], roof_rate: float
+) -> Record:
     """`roof_rate` is in bytes for each µs."""
     call, dispatched = row.call(device), row.whole(OPERATIONS[row.op])
     size = traffic.least_bytes(
@@ -113,9 +110,9 @@ def time_row(row: Benchmark, device: torch.device, peers: Peers, roof_rate: floa
         name: partial(each, *call.args, **call.kwargs) for name, each in functions.items()
     }
     # A library's kernel may work in place, so it has tensors of its own.
-    for name, make in peers.admitted.items():
+    for name, make in peers.items():
         works[name] = make(call if name == COMPILE else row.call(device))
-    calls = _CALLS_IN_A_PEER if peers.admitted else 1
+    calls = _CALLS_IN_A_PEER if peers else 1
     times = dict(zip(works, times_us([*works.values()], device, calls), strict=True))
     times["roof"] = size / roof_rate
     gib = _peak_gib(works["ours"], call) if row.most_gib and device.type == "cuda" else None
@@ -135,7 +132,6 @@ def time_row(row: Benchmark, device: torch.device, peers: Peers, roof_rate: floa
         "met": is_met(row, times, gib),
         "choice": str(choice),
         "dispatched_choice": str(kernels.explain(OPERATIONS[row.op], *call.args, **call.kwargs)),
-        "left_out": dict(peers.left_out),
     }
 
 
@@ -229,48 +225,6 @@ def planned_here(make_plan: Callable[[Call], Plan]) -> Iterator[None]:
     """`planned_by`, for backward passes too, which autograd would run in threads of its own."""
     with planned_by(make_plan), torch.autograd.set_multithreading_enabled(False):
         yield
-
-
-def measure_host(row: HostCost, device: torch.device) -> Record:
-    call = row.inputs(Tensors(device))
-    works = [partial(each, *call.args, **call.kwargs) for each in (OPERATIONS[row.op], row.eager)]
-    if row.with_backward:
-        leaves = [each.requires_grad_() for each in call.args if isinstance(each, Tensor)]
-        grad = torch.ones_like(works[0]())
-        works = [partial(_both_passes, each, leaves, grad) for each in works]
-    ours_us, eager_us = timing.host_us(works, device)
-    return {
-        "name": row.name,
-        "eager_us": round(eager_us, 1),
-        "ours_us": round(ours_us, 1),
-        "limit": row.limit,
-        "met": ours_us <= row.limit * eager_us,
-    }
-
-
-def _both_passes(forward: Callable[[], Tensor], leaves: Sequence[Tensor], grad: Tensor) -> object:
-    return torch.autograd.grad(forward(), leaves, grad)
-
-
-def two_shapes_us(device: torch.device) -> dict[str, float]:
-    """The host's time for a call when the op's last plan is never the one that it needs."""
-    first, second = (torch.zeros(rows, 8, device=device) for rows in (8, 9))
-    works = [
-        lambda add=add: (add(first, first), add(second, second)) for add in (kernels.add, torch.add)
-    ]
-    ours, eager = timing.host_us(works, device, calls=100)
-    return {"ours": round(ours / 2, 1), "eager": round(eager / 2, 1)}
-
-
-def new_shape_us(device: torch.device) -> float:
-    """The host's time for a call that needs a plan but no kernel, as each new length does."""
-    bias = torch.zeros(64, device=device)
-    inputs = [torch.zeros(length, 64, device=device) for length in range(1000, 1201)]
-    kernels.add(inputs.pop(), bias)
-    started = time.perf_counter()
-    for each in inputs:
-        kernels.add(each, bias)
-    return round(1e6 * (time.perf_counter() - started) / len(inputs))
 
 
 def profile_once(name: str, work: timing.Work) -> None:

@@ -53,9 +53,10 @@ def print_all(results: Record) -> None:
     console.print(_summary_table(results["summary"]))
     verdicts = [row["met"] for row in rows if row["met"] is not None]
     console.print(f"{sum(verdicts)} of {len(verdicts)} targets are met.")
-    if "host" not in results:
+    if "host" in results:
+        console.print(_host_table(results["host"]))
+    if "new_shape_us" not in results:
         return
-    console.print(_host_table(results["host"]))
     console.print(
         "With two shapes by turns, add costs the host {ours} µs, and eager's {eager}.".format(
             **results["two_shapes_us"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -13,12 +13,13 @@ import torch
 
 from conformance import terminal
 from conformance.bounds import Inputs, as_outputs
-from conformance.comparison import Wrong, first_line
+from conformance.comparison import first_line
+from conformance.engine.devices import is_usable
 from conformance.engine.memory_budget import release_memory
 from conformance.oracles.one_call import backward_pass, verify_gradients
 from conformance.recipes import Arguments
 from conformance.spec import own_spec, suggest
-from tuned_kernels import preload
+from tuned_kernels import SetupError, preload
 from tuned_kernels.runtime.flags import conv_precision, matmul_precision
 from tuned_kernels.runtime.planning.call import Call
 from tuned_kernels.runtime.planning.plan import Plan
@@ -28,7 +29,7 @@ from tuned_kernels.runtime.vendor import Vendor
 from tuned_kernels.tuning.workload import file_text
 from tuner.errors import UsageProblem
 from tuner.measure import benchmark
-from tuner.measure.benchmark import Record
+from tuner.measure.benchmark import Record, Save
 from tuner.sweep.calls import BACKWARD, SweptCall, draw
 from tuner.workloads import entries
 
@@ -49,29 +50,34 @@ def as_workload(calls: Sequence[SweptCall]) -> str:
     return file_text(each.entry() for each in calls if each.family != BACKWARD)
 
 
-def run(calls: Sequence[SweptCall], device: torch.device) -> Record:
+def run(calls: Sequence[SweptCall], device: torch.device, save: Save) -> Record:
     """Prints the tables, and returns the same figures."""
-    console, rows, wrong = terminal.console(), [], []
-    heading = benchmark.heading(device)
+    console, rows, wrong = terminal.console(), list[Record](), list[str]()
+    results = benchmark.heading(device) | {"wrong": wrong, "rows": rows, "families": []}
     with console.status("Compiling") as status:
         if device.type == "cuda":
-            compile_ahead(calls, device)
+            with suppress(Exception):  # The call that is at fault says why, in its turn.
+                compile_ahead(calls, device)
         for each in calls:
             status.update(name := _name(each))
             try:
                 rows.append(measure(each, device))
-            except Wrong as fault:
-                wrong.append(name)
-                console.print(f"{name} is wrong, and was not timed: {fault.message}")
             except torch.OutOfMemoryError as error:
                 console.print(f"{name} was not timed: {first_line(error)}")
+            except SetupError:
+                raise
+            except Exception as error:
+                wrong.append(name)
+                console.print(f"{name} was not timed, as {benchmark.fault(error)}")
+            rows.sort(key=speedup)
+            results["families"] = _summaries(rows)
+            save(results)
+            if not is_usable(device):
+                console.print("That fault has ended this process's use of the GPU, and the sweep.")
+                break
             release_memory()
-    rows.sort(key=speedup)
-    families = {row["family"]: None for row in rows}
-    summaries = [summary(x, [row for row in rows if row["family"] == x]) for x in families]
-    summaries += [summary("all", rows)] if rows else []
-    console.print(_calls_table(rows), _families_table(summaries))
-    return heading | {"wrong": wrong, "rows": rows, "families": summaries}
+    console.print(_calls_table(rows), _families_table(results["families"]))
+    return results
 
 
 def compile_ahead(calls: Sequence[SweptCall], device: torch.device) -> None:
@@ -131,6 +137,12 @@ def summary(family: str, rows: Sequence[Record]) -> Record:
         "worst": round(min(speedups), 3),
         "by_vendor": sum(row["by_vendor"] for row in rows),
     }
+
+
+def _summaries(rows: Sequence[Record]) -> list[Record]:
+    families = dict.fromkeys(row["family"] for row in rows)
+    found = [summary(x, [row for row in rows if row["family"] == x]) for x in families]
+    return [*found, summary("all", rows)] if rows else []
 
 
 def _name(swept: SweptCall) -> str:

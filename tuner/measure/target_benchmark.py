@@ -21,7 +21,7 @@ from conformance.spec import suggest
 from tuned_kernels.tuning.workload import Entry
 from tuner.errors import UsageProblem
 from tuner.measure import benchmark
-from tuner.measure.benchmark import Record
+from tuner.measure.benchmark import Record, Save
 from tuner.measure.peers import by_compile
 from tuner.measure.worker import baselines_of, is_claimed
 from tuner.workloads import entries, sources
@@ -40,7 +40,7 @@ def calls_of(target: str, workload: Path | None, ops: Sequence[str], device: tor
     return [(entry, catalog.find(entry)) for entry in chosen]
 
 
-def run(calls: Calls, device: torch.device, *, with_compile: bool) -> Record:
+def run(calls: Calls, device: torch.device, save: Save, *, with_compile: bool) -> Record:
     """Prints the table, and returns the same figures."""
     console = terminal.console()
     results: Record = benchmark.heading(device) | {"wrong": [], "rows": []}
@@ -58,6 +58,7 @@ def run(calls: Calls, device: torch.device, *, with_compile: bool) -> Record:
         except Exception as error:
             results["wrong"].append(name)
             console.print(f"{name} was not timed, as {benchmark.fault(error)}")
+        save(results)
     console.print(_table(results["rows"]))
     return results
 

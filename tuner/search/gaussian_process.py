@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,8 @@ import torch
 from numpy.typing import NDArray
 from scipy import optimize
 from scipy.spatial.distance import cdist
+
+from tuner.measure.threads import one_thread
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
@@ -101,7 +102,7 @@ class GaussianProcess:
         """
         kept = _selection(targets)
         is_due, mean = len(rows) >= self._next_fit, targets.mean()
-        with _one_thread():
+        with one_thread():  # The algebra is in torch, because numpy has no such switch.
             centred = torch.from_numpy(targets[kept] - mean)
             if is_due:
                 self._fit(rows[kept], centred)
@@ -173,15 +174,3 @@ def _cholesky(covariance: torch.Tensor, noise: float) -> torch.Tensor:
 def _solve(factor: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     solved: torch.Tensor = torch.linalg.solve_triangular(factor, right, upper=False)
     return solved
-
-
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """The compilers keep every core busy, and BLAS threads that wait for a core cost far more than
-    they gain. The algebra is done in torch because numpy has no such switch."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)

@@ -5,9 +5,7 @@ from __future__ import annotations
 import importlib.util
 import math
 import warnings
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -15,7 +13,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from conformance.bounds import Verify, as_outputs
-from conformance.comparison import first_line, widened
+from conformance.comparison import widened
 from conformance.measuring.timing import Work
 from conformance.recipes import Arguments
 from tuner.benchmarks import COMPILE, CUPY, EAGER, LIGER, Benchmark
@@ -29,44 +27,37 @@ _LIBRARIES = {LIGER: by_liger, CUPY: by_cupy}
 _MOST_ERROR, _COMPARED_AT_ONCE = 0.02, 1 << 25
 
 
-@dataclass
-class Peers:
-    """`left_out` gives the reason for each peer that has a form of the row and is not timed."""
-
-    admitted: dict[str, MakesWork] = field(default_factory=dict)
-    left_out: dict[str, str] = field(default_factory=dict)
+class Disagrees(Exception):
+    """A peer ran, and its result is not the row's."""
 
 
 def missing() -> list[str]:
     return [name for name, x in _LIBRARIES.items() if not importlib.util.find_spec(x.PACKAGE)]
 
 
+def offered(row: Benchmark, device: torch.device) -> list[str]:
+    """The peers that have a form of the row. A library's crash would undo a compile before it."""
+    if row.beside != EAGER:
+        return []
+    usable = [name for name in _LIBRARIES if device.type == "cuda" and name not in missing()]
+    return [*(name for name in usable if _LIBRARIES[name].takes(row)), COMPILE]
+
+
 def admit(
-    row: Benchmark,
-    device: torch.device,
-    names: Collection[str],
-    judge: Callable[[Arguments], Verify],
-) -> Peers:
-    """A result that is not close to eager's, such as a random one, must pass the `judge`."""
-    peers = Peers()
-    if not (candidates := _candidates(row, device, names)):
-        return peers
+    row: Benchmark, device: torch.device, name: str, judge: Callable[[Arguments], Verify]
+) -> MakesWork:
+    """A result that is not close to eager's, such as a random one, must pass the `judge`.
+
+    Raises `Disagrees`, or whatever the peer raises.
+    """
     call = row.call(device)
     expected = as_outputs(row.whole(row.eager)(*call.args, **call.kwargs))
-    for name, make in candidates.items():
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                got = _as_tensors(make(row.call(device))())
-            if agree(got, expected) or _passes(judge(call), got):
-                peers.admitted[name] = make
-            else:
-                peers.left_out[name] = "its result differs from eager PyTorch's"
-            del got
-        except Exception as error:
-            if "out of memory" in str(error).lower():  # Other workers may have taken it.
-                raise torch.OutOfMemoryError(first_line(error)) from None
-            peers.left_out[name] = f"{type(error).__name__}: {first_line(error)}"
-    return peers
+    with warnings.catch_warnings(action="ignore"):
+        make = _compiled(row) if name == COMPILE else partial(_LIBRARIES[name].work, row)
+        got = _as_tensors(make(row.call(device))())
+    if not (agree(got, expected) or _passes(judge(call), got)):
+        raise Disagrees("its result differs from eager PyTorch's")
+    return make
 
 
 def agree(got: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
@@ -90,26 +81,19 @@ def _is_close(got: Tensor, expected: Tensor) -> bool:
 
 
 def _passes(verify: Verify, got: Sequence[Tensor]) -> bool:
-    with suppress(Exception):
+    try:
         verify(got)
-        return True
-    return False
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:
+        return False
+    return True
 
 
 def _as_tensors(result: object) -> list[Tensor]:
     return [x if isinstance(x, Tensor) else from_dlpack(x) for x in as_outputs(result)]
 
 
-def _candidates(
-    row: Benchmark, device: torch.device, names: Collection[str]
-) -> dict[str, MakesWork]:
-    found: dict[str, MakesWork] = {}
-    if row.beside != EAGER:
-        return found
-    if COMPILE in names:
-        graph = row.whole(by_compile.compiled(row.eager))
-        found[COMPILE] = lambda call: partial(graph, *call.args, **call.kwargs)
-    for name, library in _LIBRARIES.items():
-        if name in names and device.type == "cuda" and name not in missing() and library.takes(row):
-            found[name] = partial(library.work, row)
-    return found
+def _compiled(row: Benchmark) -> MakesWork:
+    graph = row.whole(by_compile.compiled(row.eager))
+    return lambda call: partial(graph, *call.args, **call.kwargs)

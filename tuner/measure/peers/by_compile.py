@@ -29,12 +29,19 @@ def compiled(baseline: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(own, dynamic=False, mode=MODE)
 
 
-@contextmanager
-def among_workers(turns: GpuTurns) -> Iterator[None]:
-    """Inductor takes one core, and has the GPU to itself whenever it times a candidate."""
+def configure_inductor() -> None:
+    """Inductor takes one core, and prints no tables.
+
+    It reads these when it is imported, which as little as an op on the meta device may cause.
+    """
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     os.environ["TORCHINDUCTOR_MAX_AUTOTUNE_REPORT_CHOICES_STATS"] = "0"
     os.environ["TORCHINDUCTOR_AUTOTUNE_NUM_CHOICES_DISPLAYED"] = "0"
+
+
+@contextmanager
+def among_workers(turns: GpuTurns) -> Iterator[None]:
+    """Inductor has the GPU to itself whenever it times a candidate."""
     timer = compat.inductor_benchmarker()
     logging.disable(logging.ERROR)  # It logs a traceback for each tile that does not fit.
     try:
