@@ -1,4 +1,4 @@
-"""A patched model times its steps, and rests the swaps that do not pay. The times are scripted."""
+"""A patched model times its steps, and suspends the swaps that do not pay. Times are scripted."""
 
 import copy
 import io
@@ -95,7 +95,7 @@ def train(model, device, steps=45, rows=lambda step: 4, **options):
     return model.history[-1]
 
 
-def test_a_swap_that_makes_the_step_wait_on_the_host_is_rested(model, device):
+def test_a_swap_that_makes_the_step_wait_on_the_host_is_suspended(model, device):
     assert train(model, device, 2)
     assert model.report.is_measuring
     assert not train(model, device)
@@ -116,14 +116,14 @@ def test_a_busy_or_full_gpu_never_runs_fewer_swaps(machine, model, device, setti
     assert not model.report.is_measuring
 
 
-def test_each_size_has_its_own_verdict(machine, model, device):
+def test_each_size_has_its_own_decision(machine, model, device):
     assert not train(model, device)
     machine.costs = GPU_BOUND
     assert train(model, device, 12, lambda step: 64)
     assert not train(model, device, 1)
 
 
-def test_a_verdict_is_renewed(machine, model, device, monkeypatch):
+def test_a_decision_is_renewed(machine, model, device, monkeypatch):
     monkeypatch.setattr(meter, "_LIFETIME", 50)
     assert not train(model, device)
     machine.costs = GPU_BOUND
@@ -171,7 +171,7 @@ def test_a_second_thread_may_call_the_model_in_a_trial(model, device):
     assert len(model.history) == 46
 
 
-def test_a_model_with_rested_swaps_is_copied_saved_and_unpatched(machine, model, device):
+def test_a_model_with_suspended_swaps_is_copied_saved_and_unpatched(machine, model, device):
     del model.report
     assert not train(model, device)
     assert train(copy.deepcopy(model), device, 1)

@@ -14,16 +14,12 @@ from tuned_kernels import _torch_compat as compat
 from tuned_kernels import elementwise as ours
 from tuned_kernels.elementwise.backward import pointwise_backward
 from tuned_kernels.integration.patching.fast_paths import FastPaths
-from tuned_kernels.integration.patching.probing import (
-    SCALES,
-    Probe,
-    ResultDtypes,
-    in_dtype,
-    resembles,
-)
+from tuned_kernels.integration.patching.probing import SCALES, Probe, resembles
 from tuned_kernels.integration.patching.swaps import (
+    ResultDtypes,
     Swap,
     autocast_dtype,
+    in_dtype,
     original_class,
     own_forward,
     takes,

@@ -30,7 +30,7 @@ from tuned_kernels.integration.patching.pending import (
     KnownActivation,
     Steps,
 )
-from tuned_kernels.integration.patching.probing import Probe, ResultDtypes, resembles
+from tuned_kernels.integration.patching.probing import Probe, resembles
 from tuned_kernels.integration.patching.rewriting import (
     ACTIVATION,
     MODULE,
@@ -43,7 +43,7 @@ from tuned_kernels.integration.patching.rewriting import (
     Tail,
     rewritten,
 )
-from tuned_kernels.integration.patching.swaps import Swap, original_class, own_forward
+from tuned_kernels.integration.patching.swaps import ResultDtypes, Swap, original_class, own_forward
 from tuned_kernels.integration.patching.tracing import trace, with_tensors
 
 NORM_ACT, RESIDUAL = "norm_act", "residual"
@@ -73,7 +73,7 @@ class SequenceSwap(DeferringSwap):
         return input
 
 
-class Recogniser:
+class ForwardRewriter:
     """For one call of `patch`. `swaps` has those of each module's children by then."""
 
     def __init__(

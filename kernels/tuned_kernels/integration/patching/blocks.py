@@ -21,9 +21,10 @@ from tuned_kernels.integration.patching.fast_paths import FastPaths
 from tuned_kernels.integration.patching.grouped_conv1d import GROUPED_CONV1D
 from tuned_kernels.integration.patching.norms import ADD_NORM, NormSwap
 from tuned_kernels.integration.patching.outside import Untraceable
-from tuned_kernels.integration.patching.probing import Probe, ResultDtypes
+from tuned_kernels.integration.patching.probing import Probe
 from tuned_kernels.integration.patching.swaps import (
     LeftAlone,
+    ResultDtypes,
     Swap,
     autocast_dtype,
     original_class,

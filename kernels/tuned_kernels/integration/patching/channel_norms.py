@@ -14,8 +14,14 @@ from tuned_kernels import layout, rows
 from tuned_kernels.integration.patching.blocks import BlockSwap, Replacements
 from tuned_kernels.integration.patching.fast_paths import FastPaths
 from tuned_kernels.integration.patching.norms import LAYER_NORM
-from tuned_kernels.integration.patching.probing import Probe, ResultDtypes, in_dtype
-from tuned_kernels.integration.patching.swaps import autocast_dtype, is_large, takes
+from tuned_kernels.integration.patching.probing import Probe
+from tuned_kernels.integration.patching.swaps import (
+    ResultDtypes,
+    autocast_dtype,
+    in_dtype,
+    is_large,
+    takes,
+)
 from tuned_kernels.integration.patching.tracing import Trace
 
 _MOVES = {"permute", "transpose", "movedim"}

@@ -24,10 +24,11 @@ from tuned_kernels.indexing import index_select
 from tuned_kernels.integration.patching import activations
 from tuned_kernels.integration.patching.activations import Activation
 from tuned_kernels.integration.patching.outside import PLAIN, Untraceable, package_of, unseen
-from tuned_kernels.integration.patching.probing import SCALES, Probe, ResultDtypes, resembles
+from tuned_kernels.integration.patching.probing import SCALES, Probe, resembles
 from tuned_kernels.integration.patching.swaps import (
     LEAST_BYTES,
     LeftAlone,
+    ResultDtypes,
     Swap,
     autocast_dtype,
     original_class,

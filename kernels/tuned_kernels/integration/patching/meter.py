@@ -15,11 +15,12 @@ from torch import Tensor, nn
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels.gradients.fast_paths import note_step_without_gradients
 from tuned_kernels.integration.override.timing import may_time
-from tuned_kernels.integration.patching.swaps import Swap, own_forward, run_up_to
+from tuned_kernels.integration.patching.installing import run_up_to
+from tuned_kernels.integration.patching.swaps import Swap, own_forward
 from tuned_kernels.integration.patching.trials import Level, Step, Trial, trial
 from tuned_kernels.runtime import log
 
-# A verdict lasts so many calls at first, and twice as many each time that it is renewed.
+# A decision lasts so many calls at first, and twice as many each time that it is renewed.
 _LIFETIME = 1024
 # Fewer swaps are tried only if the GPU could hold so many times the program's peak.
 _HEADROOM = 3
@@ -36,8 +37,8 @@ class _Choice:
         assert self.trial
         try:
             self.level = self.trial.send(step)
-        except StopIteration as verdict:
-            self.level, self.trial = verdict.value, None
+        except StopIteration as decision:
+            self.level, self.trial = decision.value, None
             log.patch.debug("on inputs like %s, swaps run up to %s", step.shape, self.level.name)
 
 

@@ -15,17 +15,13 @@ from torch import Tensor, nn
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels import layout, rows
 from tuned_kernels.integration.patching.fast_paths import FastPaths
-from tuned_kernels.integration.patching.probing import (
-    SCALES,
-    Probe,
-    ResultDtypes,
-    in_dtype,
-    resembles,
-)
+from tuned_kernels.integration.patching.probing import SCALES, Probe, resembles
 from tuned_kernels.integration.patching.swaps import (
     LeftAlone,
+    ResultDtypes,
     Swap,
     autocast_dtype,
+    in_dtype,
     is_large,
     original_class,
     own_forward,

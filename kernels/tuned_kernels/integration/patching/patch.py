@@ -18,11 +18,11 @@ from tuned_kernels.integration.patching import (
     depthwise,
     experts,
     grouped_conv1d,
+    installing,
     linears,
     loss,
     norms,
     rope,
-    swaps,
     tracing,
 )
 from tuned_kernels.integration.patching.meter import Meter
@@ -105,7 +105,7 @@ def patch(
 
     report, probe, head = Patched(), Probe(kind), loss.head_of(model)
     found: dict[nn.Module, Swap] = {}
-    rewriter = around_norms.Recogniser(probe, found, exclude)
+    rewriter = around_norms.ForwardRewriter(probe, found, exclude)
     with torch.inference_mode(False), compat.DisableAutocast(), torch.random.fork_rng([]):
         for module in _children_first(model):
             try:
@@ -116,11 +116,11 @@ def patch(
                 if refusal.kind not in exclude:
                     report.left[refusal.kind][str(refusal)] += 1
     levels = _assign_levels(found.values())
-    if levels - {Level.LOSS} and not swaps.why_not_installable(model):
+    if levels - {Level.LOSS} and not installing.why_not_installable(model):
         found[model] = report._meter = Meter(found.get(model), levels)
     unpatch(model)
     for module, swap in found.items():
-        swaps.install(module, swap)
+        installing.install(module, swap)
     report.left = dict(report.left)
     return report
 
@@ -129,7 +129,7 @@ def unpatch(model: nn.Module) -> None:
     """Gives every layer of the model its own code back."""
     _require_a_module("unpatch", model)
     for module in model.modules():
-        swaps.uninstall(module)
+        installing.uninstall(module)
 
 
 def _require_a_module(function: str, model: object) -> None:
@@ -160,7 +160,7 @@ def _swap_for(
     probe: Probe,
     found: Mapping[nn.Module, Swap],
     exclude: Collection[str],
-    rewriter: around_norms.Recogniser,
+    rewriter: around_norms.ForwardRewriter,
 ) -> Swap | None:
     swap: Swap | None = None
     is_a_norm = next(module.children(), None) is None and norms.is_named_a_norm(module)
@@ -180,7 +180,7 @@ def _swap_for(
         swap = swap or rewriter.recognise(module)
     if swap is None or any(kind in exclude for kind in swap.kinds):
         return None
-    if (reason := swaps.why_not_installable(module)) and swap.kinds:
+    if (reason := installing.why_not_installable(module)) and swap.kinds:
         raise LeftAlone(swap.kinds[0], reason)
     return None if reason else swap
 

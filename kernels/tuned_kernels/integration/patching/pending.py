@@ -21,8 +21,8 @@ from tuned_kernels import rows
 from tuned_kernels.integration.patching.fast_paths import FastPaths
 from tuned_kernels.integration.patching.linears import Linears, Projected
 from tuned_kernels.integration.patching.norms import norm_and_sum
-from tuned_kernels.integration.patching.probing import ResultDtypes
 from tuned_kernels.integration.patching.swaps import (
+    ResultDtypes,
     Swap,
     autocast_dtype,
     is_large,

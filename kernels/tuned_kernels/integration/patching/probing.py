@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -70,22 +70,3 @@ def resembles(formula: Function, own: Function, calls: Iterable[Sequence[Tensor]
         except Exception:
             return False
     return True
-
-
-class ResultDtypes(dict[Hashable, torch.dtype]):
-    """Layers differ in how they promote, so the layer's own code is asked, once for each `key`."""
-
-    def of(self, key: Hashable, run_on_ones: Callable[[], Any]) -> torch.dtype:
-        if key not in self:
-            with torch.no_grad():
-                self[key] = tree_leaves(run_on_ones())[0].dtype
-        return self[key]
-
-
-def in_dtype(
-    dtype: torch.dtype, function: Function, x: Tensor, *others: Any, **options: Any
-) -> Tensor:
-    """A result that is wider than `x` is not first rounded to the dtype of `x`."""
-    if dtype is x.dtype:
-        return function(x, *others, **options)
-    return function(x.to(torch.promote_types(x.dtype, dtype)), *others, **options).to(dtype)

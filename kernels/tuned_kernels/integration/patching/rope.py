@@ -18,11 +18,13 @@ from tuned_kernels import elementwise
 from tuned_kernels.integration.patching.fast_paths import FastPaths
 from tuned_kernels.integration.patching.functions import copied, redecorated
 from tuned_kernels.integration.patching.outside import Untraceable, are_unchanged, visible_globals
-from tuned_kernels.integration.patching.probing import Probe, ResultDtypes, in_dtype, resembles
+from tuned_kernels.integration.patching.probing import Probe, resembles
 from tuned_kernels.integration.patching.swaps import (
     LeftAlone,
+    ResultDtypes,
     Swap,
     autocast_dtype,
+    in_dtype,
     may_be_bypassed,
     own_forward,
     takes,

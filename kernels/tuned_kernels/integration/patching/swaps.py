@@ -1,28 +1,22 @@
-"""Installing a swap on one module, and what every swap asks before it takes a call."""
+"""A swap, and what every swap asks about a module and a call before it takes that call."""
 
 from __future__ import annotations
 
-import copy
-import copyreg
-import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from functools import cache, wraps
-from types import FunctionType
+from collections.abc import Callable, Hashable
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling, is_dynamo_compiling
-from torch.nn.modules.lazy import LazyModuleMixin
 
 from tuned_kernels import _torch_compat as compat
-from tuned_kernels.integration.patching.functions import copied
 from tuned_kernels.integration.patching.trials import Level
 from tuned_kernels.runtime.dtypes import FLOATS
 
-_SWAP, _ORIGINAL = "_tuned_kernels_swap", "_tuned_kernels_original"
-_RESTS = "_tuned_kernels_rests"
+# Attributes of a patched module. `ORIGINAL` is on its subclass, and holds the class that it had.
+SWAP, ORIGINAL = "_tuned_kernels_swap", "_tuned_kernels_original"
+SUSPENDED = "_tuned_kernels_suspended"
 _PLAIN = Tensor, nn.Parameter
 # Where PyTorch has one kernel for a layer, ours costs the host more. It is taken only for inputs so
 # large that the GPU saves about as much. The emulator is for tests, and takes them all.
@@ -86,13 +80,32 @@ def autocast_dtype(device: str) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 
+class ResultDtypes(dict[Hashable, torch.dtype]):
+    """Layers differ in how they promote, so the layer's own code is asked, once for each `key`."""
+
+    def of(self, key: Hashable, run_on_ones: Callable[[], Any]) -> torch.dtype:
+        if key not in self:
+            with torch.no_grad():
+                self[key] = compat.tree_leaves(run_on_ones())[0].dtype
+        return self[key]
+
+
+def in_dtype(
+    dtype: torch.dtype, function: Callable[..., Any], x: Tensor, *others: Any, **options: Any
+) -> Tensor:
+    """A result that is wider than `x` is not first rounded to the dtype of `x`."""
+    if dtype is x.dtype:
+        return function(x, *others, **options)
+    return function(x.to(torch.promote_types(x.dtype, dtype)), *others, **options).to(dtype)
+
+
 def original_class(module: nn.Module) -> type[nn.Module]:
-    return vars(type(module)).get(_ORIGINAL, type(module))
+    return vars(type(module)).get(ORIGINAL, type(module))
 
 
 def own_forward(module: nn.Module) -> Callable[..., Any]:
     """The function that a swap replaces."""
-    return getattr(type(module), _ORIGINAL, type(module)).forward
+    return getattr(type(module), ORIGINAL, type(module)).forward
 
 
 @cache
@@ -103,10 +116,12 @@ def is_torchs(method: object) -> bool:
 
 def swap_in_reach(module: Any) -> Swap | None:
     """Its swap, if a call of the module would do nothing but run that."""
-    if original := vars(type(module)).get(_ORIGINAL):
-        swap: Swap | None = module.__dict__.get(_SWAP)
+    if original := vars(type(module)).get(ORIGINAL):
+        swap: Swap | None = module.__dict__.get(SWAP)
         if swap and swap.replaced is original.forward and may_be_bypassed(module):
-            return None if _RESTS in module.__dict__ and not compat.saved_tensors_hooks() else swap
+            return (
+                None if SUSPENDED in module.__dict__ and not compat.saved_tensors_hooks() else swap
+            )
     return None
 
 
@@ -114,104 +129,3 @@ def may_be_bypassed(module: nn.Module) -> bool:
     """Whether a call of it would do nothing but run its class's `forward`."""
     is_plain = type(module).__call__ is _CALL and "forward" not in module.__dict__
     return is_plain and not compat.has_hooks(module)
-
-
-def why_not_installable(module: nn.Module) -> str | None:
-    if "forward" in vars(module):
-        return "something else has replaced its forward"
-    kind: type = getattr(type(module), _ORIGINAL, type(module))
-    copiers = "__deepcopy__", "__reduce__", "__reduce_ex__"
-    if any(getattr(kind, x, None) is not getattr(object, x, None) for x in copiers):
-        return "it has its own way to be copied"
-    if any(type(each) is not nn.Parameter for each in module.parameters(recurse=False)):
-        return "its parameters are sharded or quantised"
-    if isinstance(module, LazyModuleMixin):
-        return "it is lazy, and has not yet run"
-    if not isinstance(inspect.getattr_static(kind, "forward"), FunctionType):
-        return "its forward is not a plain method"
-    try:
-        _subclass(kind)
-    except Exception:
-        return "its class refuses a subclass"
-    return None
-
-
-def install(module: nn.Module, swap: Swap) -> None:
-    """By a subclass, as `forward` in the instance would stay bound to it in every shallow copy."""
-    vars(module)[_SWAP], swap.replaced = swap, own_forward(module)
-    if not hasattr(type(module), _ORIGINAL):
-        module.__class__ = _subclass(type(module))  # type: ignore[arg-type]
-
-
-def run_up_to(model: nn.Module, level: Level) -> None:
-    """Rests the swaps of higher levels.
-
-    They still run under hooks for saved tensors, as a checkpoint's second run must save what its
-    first did, whatever the level has become in between.
-    """
-    for state in map(vars, model.modules()):
-        if _SWAP in state and state[_SWAP].level > level:
-            state[_RESTS] = True
-        else:
-            state.pop(_RESTS, None)
-
-
-def uninstall(module: nn.Module) -> None:
-    """A class that has been derived from ours since then stays, and finds no swap."""
-    for name in (_SWAP, _RESTS):
-        vars(module).pop(name, None)
-    if (original := original_class(module)) is not type(module):
-        module.__class__ = original
-
-
-def _swap_to_run(module: nn.Module, original: type[nn.Module]) -> Swap | None:
-    """None if its class has been given another `forward`, or under a tracer.
-
-    A compiler fuses the model's own code, and `torch.func` cannot transform our ops.
-    """
-    if (
-        is_compiling()
-        or compat.get_eval_frame_callback()
-        or compat.are_transforms_active()
-        or compat.is_jit_tracing()
-        or compat.forward_ad_level() >= 0
-    ):
-        return None
-    swap: Swap | None = module.__dict__.get(_SWAP)
-    return swap if swap and swap.replaced is original.forward else None
-
-
-@cache
-def _subclass(original: type[nn.Module]) -> type[nn.Module]:
-    swap_to_run, is_traced = _swap_to_run, is_dynamo_compiling
-    rests, saves_through_hooks = _RESTS, compat.saved_tensors_hooks
-
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        may_run = not is_traced() and (rests not in self.__dict__ or saves_through_hooks())
-        if may_run and (swap := swap_to_run(self, original)):
-            result = swap(self, *args, **kwargs)
-            if result is not None or swap.takes_every_call:
-                return result
-        return original.forward(self, *args, **kwargs)
-
-    def as_pickled(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        """Unpatched, so that the file loads where this package is not installed."""
-        state = {k: x for k, x in self.__getstate__().items() if k not in (_SWAP, _RESTS)}
-        return vars(copyreg)["_reconstructor"], (original, object, None), state
-
-    def deep_copy(self: nn.Module, memo: dict[int, Any]) -> nn.Module:
-        """A parametrised subclass inherits this, and its own `__getstate__` only raises."""
-        twin = memo[id(self)] = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(original.__getstate__(self), memo))
-        return twin
-
-    # torch.compile keeps a few graphs for each code object, and all layers would share these.
-    code = forward.__code__.replace(co_name="forward")
-    # TorchScript reads the wrapped source with the wrapper's globals, so `forward` uses none.
-    wrapper = wraps(original.forward)(
-        copied(forward, code=code, globals=original.forward.__globals__)
-    )
-    members = {"forward": wrapper, "__reduce_ex__": as_pickled, "__deepcopy__": deep_copy}
-    names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
-    others = {"__annotations__": inspect.get_annotations(original), _ORIGINAL: original}
-    return type(original.__name__, (original,), {**members, **names, **others})
