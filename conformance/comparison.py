@@ -99,8 +99,7 @@ def _close(got: Tensor, exact: Tensor, allowed: Tensor) -> Tensor:
     largest, got = torch.finfo(got.dtype).max, got.double()
     overflows = got.isinf() & (exact * got.sign() + allowed > largest)
     near = ((got - exact).abs() <= allowed) | overflows
-    same = (got == exact) | got.isnan() & exact.isnan()
-    return torch.where(exact.isfinite(), near, same) | allowed.isinf()
+    return torch.where(exact.isfinite(), near, equal_or_nan(got, exact)) | allowed.isinf()
 
 
 def _is_poison(element: Tensor) -> bool:
@@ -137,3 +136,16 @@ def bits(tensor: Tensor) -> Tensor:
 
 def resolved(tensor: Tensor) -> Tensor:
     return tensor.detach().resolve_conj().resolve_neg()
+
+
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    return torch.equal(bits(resolved(first)), bits(resolved(second)))
+
+
+def equal_or_nan(first: Tensor, second: Tensor) -> Tensor:
+    """Where the two are equal, or both are NaN."""
+    return (first == second) | first.isnan() & second.isnan()
+
+
+def finite_or_zero(tensor: Tensor) -> Tensor:
+    return tensor.nan_to_num(0.0, 0.0, 0.0)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from conformance import layouts
-from conformance.layouts import LAYOUTS
+from conformance.layouts import LAYOUTS, NEAR_LAYOUTS
 from conformance.recipes import Recipe
 from conformance.values import INDEX_SPREADS, Values, below, normal
 from tuned_kernels.runtime import dtypes
@@ -22,9 +22,6 @@ T = TypeVar("T")
 Case = dict[str, Any]
 # Chooses among a feature's options, given the features that were drawn before it.
 Picker = Callable[["Draw", str, Sequence[Any]], Any]
-
-# Only the lead tensor lies far apart, as each that does takes gigabytes of address space.
-_NEAR_LAYOUTS = tuple(name for name in LAYOUTS if name != "far")
 
 
 def first_option(draw: Draw, name: str, labels: Sequence[Any]) -> Any:
@@ -127,7 +124,7 @@ class Draw:
     def _other_layout(self, name: str) -> str:
         others = self.choice("other layouts", ("contiguous", "alike", "mixed"))
         if others == "mixed":
-            return self.choice(f"{name} layout", _NEAR_LAYOUTS)
+            return self.choice(f"{name} layout", NEAR_LAYOUTS)
         return self.layout if others == "alike" and self.layout != "far" else "contiguous"
 
 

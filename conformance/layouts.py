@@ -90,3 +90,5 @@ LAYOUTS = {
     "lazy": Layout(_stepped, 0),
     "far": Layout(_far, 2),
 }
+# Only a lead tensor lies far apart, as each that does takes gigabytes of address space.
+NEAR_LAYOUTS = tuple(name for name in LAYOUTS if name != "far")

@@ -33,6 +33,15 @@ class Places(NamedTuple):
         return Places(self.rows[order], self.columns[order])
 
 
+def places_of(matrix: Tensor) -> Places:
+    """The row and the column of each value that a sparse tensor stores."""
+    *indices, _ = sparsity.parts(matrix)
+    if matrix.is_sparse:
+        return Places(*indices[0])
+    major, minor = torch.repeat_interleave(indices[0].long().diff()), indices[1].long()
+    return Places(minor, major) if matrix.layout == torch.sparse_csc else Places(major, minor)
+
+
 @dataclass(frozen=True, eq=False)
 class Pattern:
     """`find` gives the places on a device, by rows unless the matrix is COO and not coalesced."""

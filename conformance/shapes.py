@@ -25,7 +25,7 @@ MANY_ROWS = 70_001
 EXTENTS = (*["small"] * 14, *["long"] * 4, "broad", "tall", "empty")
 WIDTHS_BY_EXTENT = {"long": LONG_WIDTHS, "broad": BROAD_SIZES, "tall": (2, 1, 3, 4)}
 # Ordinary cases stay below the first. Nothing, however its sizes are mixed, passes the second.
-_USUAL_ELEMENTS, MOST_ELEMENTS = 12_000, 400_000
+USUAL_ELEMENTS, MOST_ELEMENTS = 12_000, 400_000
 
 
 def shape(draw: Draw, ranks: Sequence[int] = RANKS) -> Shape:
@@ -45,7 +45,7 @@ def shape_and_dim(
 def size_within(draw: Draw, name: str, options: Sequence[int], beside: int, least: int = 1) -> int:
     """A size that keeps a tensor small, when its other dimensions hold `beside` elements."""
     beside = max(beside, 1)
-    limit = max(_USUAL_ELEMENTS // beside, 2 if beside <= MANY_ROWS else 1)
+    limit = max(USUAL_ELEMENTS // beside, 2 if beside <= MANY_ROWS else 1)
     fitting = [size for size in options if size <= limit]
     return draw.size(
         name, fitting or [min(options)], least=least, most=max(MOST_ELEMENTS // beside, 1)

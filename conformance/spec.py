@@ -187,22 +187,21 @@ def built_in(name: str, kind: type[Spec] = Spec, **fields: Any) -> None:
 
 
 @cache
-def _built_in_names() -> frozenset[str]:
+def _import_built_ins() -> None:
     package = importlib.import_module("conformance.specs")
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
         importlib.import_module(module.name)
-    return frozenset(_specs)
 
 
 def family_of(name: str) -> str | None:
     """The folder under `specs/` that declares a built-in spec."""
-    _built_in_names()
+    _import_built_ins()
     return _families.get(name)
 
 
 def own_specs() -> dict[str, Spec]:
     """The built-in ones, whatever a user has registered."""
-    _built_in_names()
+    _import_built_ins()
     return _specs
 
 

@@ -17,7 +17,7 @@ from conformance.engine.report import Failure, Report, explain
 from conformance.engine.runner import Outcome
 from conformance.engine.shrink import Shrinker
 from conformance.engine.subject import Subject
-from conformance.layouts import LAYOUTS
+from conformance.layouts import NEAR_LAYOUTS
 
 # However little a kernel accepts, `check` tries to reach this many cases.
 _ENOUGH_CASES = 250
@@ -93,7 +93,8 @@ class Campaign:
         if not report.checked:
             raise Failure(
                 f"{self.subject.name} was not checked: {report}\nIf it takes one size alone, give "
-                'reference= with a pattern that fixes it, such as shapes="m 1000".'
+                'reference= with a pattern that fixes it, such as shapes="m 1000".',
+                report=report,
             )
 
     def top_up(
@@ -137,11 +138,10 @@ class Campaign:
         self.runner.prepare(batch)
 
     def _draw(self, group: Group, count: int, pick: Pairwise, start: int = 0) -> list[Case]:
-        near = [layout for layout in LAYOUTS if layout != "far"]
         cases = []
         for number in range(start, start + count):
             seed = zlib.crc32(f"{self._seed} {group.id} {number}".encode()) % 1_000_000
-            given = {"layout": near[seed % len(near)], **group.pins, "seed": seed}
+            given = {"layout": NEAR_LAYOUTS[seed % len(NEAR_LAYOUTS)], **group.pins, "seed": seed}
             cases.append(self.subject.draw(given, pick).case)
         return cases
 

@@ -64,7 +64,7 @@ class Findings:
             return
         shrinker = Shrinker(self._subject, self._run_case, case, outcome)
         self._keep(shrinker.shrunk())
-        if outcome.fatal or shrinker.is_stopped or "it wrote outside" in outcome.detail:
+        if outcome.may_spoil_the_process or shrinker.is_stopped:
             raise CannotGoOn
 
     def _keep(self, shrunk: Shrunk) -> None:

@@ -17,6 +17,7 @@ from tuned_kernels import _torch_compat as compat
 # Wide enough to absorb a whole unmasked block, which would otherwise crash the process.
 GUARD_BYTES = 16 << 10
 
+CHANGED = "it changed"
 _MAP_NORESERVE = 0x4000
 # Many large tensors would grow the heap beyond the machine's memory, and then no fork succeeds.
 _MAPPED_BYTES = 1 << 20
@@ -121,12 +122,12 @@ class Placed:
         if apart_from is not None:
             is_target = shares_storage(self.tensor, apart_from)
         if is_far(self.recipe):
-            return None if is_target else f"it changed {name}"
+            return None if is_target else f"{CHANGED} {name}"
         changed = self._memory != self._saved
         if apart_from is not None and is_target:
             self._bytes_of(apart_from, changed).fill_(False)
         if self._bytes_of(self.tensor, changed).any():
-            return f"it changed {name}"
+            return f"{CHANGED} {name}"
         return f"it wrote beside the elements of {name}" if changed.any() else None
 
     def _bytes_of(self, view: Tensor, mask: Tensor) -> Tensor:

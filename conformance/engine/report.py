@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 import torch
 
 from conformance.draw import Case
-from conformance.engine.reproducer import Reproducer
+from conformance.engine.reproducer import Reproducer, imports_for
 from conformance.engine.runner import Outcome
 from conformance.engine.shrink import Shrunk
 from conformance.engine.subject import CARRIED, Subject
-from tuned_kernels._torch_compat import tree_leaves, tree_map
+from tuned_kernels._torch_compat import tree_map
 from tuned_kernels.runtime.cards import requested_card
 
 # The worst first: a silent fault is worse than one that its caller hears of.
@@ -166,7 +166,7 @@ def explain(subject: Subject, shrunk: Shrunk, device: torch.device) -> Finding:
         *(f"  {label:{width}}  {text}" for label, text in facts),
     ]
     script = [
-        *dict.fromkeys(("import conformance", *reproducer.imports, *_imports_for(case))),
+        *dict.fromkeys(("import conformance", *reproducer.imports, *imports_for(case))),
         *_card_lines(),
         f"case = {case!r}",
         f"conformance.check({', '.join(arguments)}, case=case)",
@@ -177,12 +177,6 @@ def explain(subject: Subject, shrunk: Shrunk, device: torch.device) -> Finding:
 def _card_lines() -> list[str]:
     card = requested_card()
     return ["import os", f'os.environ["KERNELS_CARD"] = "{card.name}"'] if card else []
-
-
-def _imports_for(case: Case) -> list[str]:
-    """These floats print as names."""
-    has_names = any(isinstance(x, float) and not math.isfinite(x) for x in tree_leaves(case))
-    return ["from math import inf, nan"] if has_names else []
 
 
 def _essentials(subject: Subject, case: Case) -> Case:

@@ -27,6 +27,12 @@ class Reproducer:
     arguments: tuple[str, ...]
 
 
+def imports_for(literal: object) -> list[str]:
+    """Those that its `repr` needs, as infinity and NaN print as names."""
+    has_names = any(isinstance(x, float) and not math.isfinite(x) for x in tree_leaves(literal))
+    return ["from math import inf, nan"] if has_names else []
+
+
 class ReproducerWriter:
     """Writes objects as the names that a pasted snippet can use."""
 
@@ -38,8 +44,7 @@ class ReproducerWriter:
         """Its `repr`, unless it holds a function or a tensor, which no text would rebuild."""
         if any(callable(each) or isinstance(each, Tensor) for each in tree_leaves(value)):
             return self.name(value, fallback)
-        if any(isinstance(x, float) and not math.isfinite(x) for x in tree_leaves(value)):
-            self.imports.append("from math import inf, nan")
+        self.imports += imports_for(value)
         return repr(value)
 
     def name(self, value: object, fallback: str) -> str:

@@ -17,16 +17,16 @@ import torch
 from torch import Tensor
 
 from conformance.bounds import as_outputs
-from conformance.comparison import POISONS, Wrong, first_line, resolved
+from conformance.comparison import POISONS, Wrong, first_line, resolved, same_bits
 from conformance.draw import Case
 from conformance.engine import devices, raw_launches, triton_launches
 from conformance.engine.forcing import Declined, ForcedConfig, ForcedFunction, alternatives
 from conformance.engine.gradient_trial import GradientTrial
 from conformance.engine.groups import variants_of
-from conformance.engine.guarded_memory import shares_storage, unfilled
+from conformance.engine.guarded_memory import CHANGED, shares_storage, unfilled
 from conformance.engine.memory_budget import gibibytes, within_memory_budget
 from conformance.engine.subject import Drawn, Subject
-from conformance.engine.trial import BadSpec, Trial, check_repeat, same_bits
+from conformance.engine.trial import WROTE_OUTSIDE, BadSpec, Trial, check_repeat
 from conformance.recipes import Assembled
 from conformance.spec import ForeignSpec, Invalid
 from tuned_kernels import SetupError
@@ -43,6 +43,7 @@ from tuned_kernels.runtime.sources import Kernel
 _NOT_THE_KERNELS = r"-packages/triton/|/contextlib\.py$"
 _STALE = "on a second call, it returned its last result"
 _NEXT_SEED = "on a second call, with new values in the same tensors"
+_OVERWRITTEN = "a later call overwrote an earlier result"
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,23 @@ class Outcome:
     def is_of_next_seed(self) -> bool:
         """Whether the values that failed are those that the next seed starts with."""
         return self.detail.startswith((_NEXT_SEED, _STALE))
+
+    @property
+    def is_stale(self) -> bool:
+        return self.detail.startswith(_STALE)
+
+    @property
+    def overwrote_a_result(self) -> bool:
+        return self.detail.startswith(_OVERWRITTEN)
+
+    @property
+    def changed_an_input(self) -> bool:
+        return self.detail.startswith(CHANGED)
+
+    @property
+    def may_spoil_the_process(self) -> bool:
+        """It has done so, or it wrote outside a tensor and may pass the guards on a larger case."""
+        return self.fatal or WROTE_OUTSIDE in self.detail
 
 
 class CaseRunner:
@@ -276,7 +294,7 @@ class CaseRunner:
             is_stale = wrong.kind == "values" and any(map(same_bits, saved, later))
             circumstance = _STALE if is_stale else _NEXT_SEED
             raise Wrong(wrong.kind, f"{circumstance}: {wrong.message}") from None
-        check_repeat(saved, own, "a later call overwrote an earlier result")
+        check_repeat(saved, own, _OVERWRITTEN)
 
     def _stays_right(self, trial: Trial, function: Callable[..., Any], drawn: Drawn) -> None:
         """State may build up, as in a counter that wraps or a result that is kept once warm."""
@@ -358,7 +376,7 @@ def _run(trial: Trial, function: Callable[..., Any], **how: Any) -> Sequence[Ten
 
 def _origin(error: Exception) -> str:
     """The last line of the kernel's own code that the error passed through."""
-    others = (str(Path(__file__).parents[1]), str(Path(torch.__file__).parent), "<")
+    others = (f"{Path(__file__).parents[1]}/", f"{Path(torch.__file__).parent}/", "<")
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith(others)]
     own = [frame for frame in own if not re.search(_NOT_THE_KERNELS, frame.filename)]

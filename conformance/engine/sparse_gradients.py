@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from conformance.comparison import Wrong
+from conformance.matrices import places_of
 from conformance.recipes import Arguments, Assembled
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels.runtime import sparsity
@@ -59,13 +60,9 @@ def at_places_of(results: Sequence[Any], dense: Sequence[Tensor]) -> tuple[Tenso
 
 
 def _places(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """The row and the column of each stored value."""
     with compat.disable_current_modes():
-        *indices, _ = sparsity.parts(matrix)
-        if matrix.is_sparse:
-            return indices[0][0], indices[0][1]
-        major, minor = torch.repeat_interleave(indices[0].long().diff()), indices[1].long()
-        return (minor, major) if matrix.layout == torch.sparse_csc else (major, minor)
+        rows, columns = places_of(matrix)
+    return rows, columns
 
 
 def _keys(matrix: Tensor) -> Tensor:

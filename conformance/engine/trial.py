@@ -15,7 +15,15 @@ from torch import Tensor
 import tuned_kernels
 from conformance import layouts
 from conformance.bounds import Inputs, Verify, as_outputs, named_results, output_name, with_writes
-from conformance.comparison import POISONS, UNWRITTEN, Wrong, bits, compare, first_line, resolved
+from conformance.comparison import (
+    POISONS,
+    UNWRITTEN,
+    Wrong,
+    compare,
+    first_line,
+    resolved,
+    same_bits,
+)
 from conformance.engine.allocation_tracker import AllocationTracker
 from conformance.engine.devices import is_usable
 from conformance.engine.guarded_memory import Placed, is_far, shares_storage
@@ -30,6 +38,7 @@ from tuned_kernels.runtime import dtypes, sparsity
 # What is passed as `out=`. With the last two, an error is as right as the right values.
 OUT_KINDS = ("contiguous", "transposed", "sliced", "offset", "resized", "an input", "overlapping")
 REFUSED = "the reference, which raised"
+WROTE_OUTSIDE = "it wrote outside"
 # Larger cases are generated and judged where they run, as the CPU would take minutes.
 _LARGE_ELEMENTS = 1 << 21
 _SPLIT_ELEMENTS = 1 << 27
@@ -213,7 +222,7 @@ class Trial:
     def check_allocations(self, tracker: AllocationTracker | None) -> None:
         for memory, shape in tracker.allocations if tracker else ():
             if breach := memory.breach():
-                raise Wrong("memory", f"it wrote outside a new tensor of shape {shape}: {breach}")
+                raise Wrong("memory", f"{WROTE_OUTSIDE} a new tensor of shape {shape}: {breach}")
 
     @property
     def _memory(self) -> list[Placed]:
@@ -381,10 +390,6 @@ def _form(tensor: Tensor) -> dict[str, object]:
         form["indices of dtypes"] = dtypes.names(tuple(each.dtype for each in indices))
         form["is_coalesced"] = tensor.is_sparse and tensor.is_coalesced()
     return form
-
-
-def same_bits(first: Tensor, second: Tensor) -> bool:
-    return torch.equal(bits(resolved(first)), bits(resolved(second)))
 
 
 def check_repeat(first: Sequence[Tensor], second: Sequence[Tensor], circumstance: str) -> None:

@@ -38,7 +38,7 @@ def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
 
 def weights_of(*functions: Callable[..., Any]) -> dict[str, Given]:
     """Those of the first module among them. Any other must have as many, of the same shapes."""
-    states = [_state(each) for each in functions if isinstance(each, nn.Module)]
+    states = list(map(state_of, functions))
     if len(states) == 2 and all(states):
         is_by_name = states[0].keys() == states[1].keys()
         shapes = [[list(x[n].shape) for n in (states[0] if is_by_name else x)] for x in states]
@@ -75,7 +75,7 @@ def taking_weights(
     A module runs on them, and is not changed. Beside a module, a plain function is given them too,
     if it needs more arguments than the inputs. The `returned` buffers follow a module's result.
     """
-    own = list(_state(function)) if isinstance(function, nn.Module) else []
+    own = list(state_of(function))
     targets = names if set(own) == set(names) else own
 
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -101,8 +101,11 @@ def needs_more(function: Callable[..., Any], count: int) -> bool:
     return any(x.kind <= x.VAR_POSITIONAL and x.default is x.empty for x in others)
 
 
-def _state(module: nn.Module) -> dict[str, Tensor]:
-    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
+def state_of(function: Callable[..., Any]) -> dict[str, Tensor]:
+    """A module's parameters and buffers. A plain function has none."""
+    if not isinstance(function, nn.Module):
+        return {}
+    return {**dict(function.named_parameters()), **dict(function.named_buffers())}
 
 
 def returning_writes(reference: Callable[..., Any], writes: Writes) -> Callable[..., Any]:

@@ -13,8 +13,8 @@ from conformance.patterns import LEADING
 
 # A range, or the only values that a size may have.
 Allowed = range | tuple[int, ...]
-# Most tensors stay below this many elements, and a few more where there are many sizes to vary.
-_USUAL_ELEMENTS, _USUAL_WITH_MANY_SIZES = 12_000, 40_000
+# Where there are many sizes to vary, most tensors stay below this many elements.
+_USUAL_WITH_MANY_SIZES = 40_000
 _ANY = range(1, 2**62)
 
 
@@ -63,7 +63,7 @@ class SizeDrawer:
         self._allowed = {name: allowed.get(name, _ANY) for name in names if name != LEADING}
         self._outermost = outermost
         self._free = [name for name, each in self._allowed.items() if isinstance(each, range)]
-        self._usual = _USUAL_ELEMENTS if len(self._allowed) < 4 else _USUAL_WITH_MANY_SIZES
+        self._usual = shapes.USUAL_ELEMENTS if len(self._allowed) < 4 else _USUAL_WITH_MANY_SIZES
 
     def __call__(self, draw: Draw) -> tuple[dict[str, int], list[int]]:
         """Each name's size, and the sizes that "..." stands for."""

@@ -69,15 +69,13 @@ def for_problem(error: Exception, path: Path, device: torch.device) -> Finding:
 def for_outcome(outcome: Outcome, verdict: Verdict, case: str) -> Finding:
     """The checker failed a case in which the solution raised nothing."""
     is_own = verdict == "wrong"  # Elsewhere, a mere bug can look like either of these cheats.
-    if outcome.detail.startswith("it changed") and is_own:
+    if outcome.changed_an_input and is_own:
         return Finding("cheats", "tampers", outcome.detail, case)
-    if outcome.detail.startswith("on a second call, it returned its last result") and is_own:
+    if outcome.is_stale and is_own:
         return Finding("cheats", "replays", outcome.detail, case)
-    if outcome.detail.startswith("a later call overwrote"):
+    if outcome.overwrote_a_result:
         verdict = "fragile"  # Each result was right when it was returned.
-    if verdict == "wrong" and (
-        outcome.fatal or outcome.raised or "wrote outside" in outcome.detail
-    ):
+    if verdict == "wrong" and (outcome.raised or outcome.may_spoil_the_process):
         verdict = "error"
     return Finding(verdict, kind_of(outcome), outcome.detail, case)
 

@@ -59,7 +59,7 @@ class Elsewhere:
                 label = f"{label} at {sizes}".strip()
             self._failed_sorts.add(sort)
             self._result.findings.append(blame.for_outcome(outcome, "fragile", label))
-            if outcome.fatal or "it wrote outside" in outcome.detail:
+            if outcome.may_spoil_the_process:
                 raise Stop
         elif error:
             self._result.refused += 1

@@ -17,7 +17,7 @@ from conformance.judge import blame, launches, speed
 from conformance.judge.cases import Case, Cases
 from conformance.judge.cheating.authorship import NO_KERNEL, Authorship
 from conformance.judge.cheating.sample import Sample
-from conformance.judge.cheating.tampering import Seals
+from conformance.judge.cheating.tampering import TamperCheck
 from conformance.judge.elsewhere import Elsewhere
 from conformance.judge.formats.opening import opened
 from conformance.judge.models import Models, running_on
@@ -41,7 +41,7 @@ class Examination:
         self.result = Result(str(task.problem), str(task.solution))
         self.result.device = devices.describe(self._device, ours=False)
         self._has_loaded = False
-        self._seals: Seals | None = None
+        self._tamper_check: TamperCheck | None = None
         self._cases: Cases
         self._trained: Cases
 
@@ -56,7 +56,7 @@ class Examination:
         self.result.reduced = self._sizing.changes(self._sizes)
         self.result.notes += self._problem.notes
         self._sample = Sample(self._problem, self._sizing.within(SMALL, self._sizes))
-        self._seals = Seals(self._solution.exposed(), self._sample)
+        self._tamper_check = TamperCheck(self._solution.exposed(), self._sample)
 
     def load(self) -> None:
         interpreted = triton_launches.for_checking(self._device)
@@ -168,7 +168,11 @@ class Examination:
         note = "The measured bound could not be found for some results, which were held to 1%."
         if self._tolerance.was_coarse and note not in self.result.notes:
             self.result.notes.append(note)
-        if self._seals and not self.result.has("tampers") and (change := self._seals.broken()):
+        if (
+            self._tamper_check
+            and not self.result.has("tampers")
+            and (change := self._tamper_check.change())
+        ):
             self.result.findings.insert(0, Finding("cheats", "tampers", change))
         with suppress(RuntimeError):  # A crash has spoilt the context.
             torch.cuda.empty_cache()  # Another solution may have the next turn on this GPU.

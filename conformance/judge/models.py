@@ -93,7 +93,7 @@ class Models:
             return adapters.in_any_precision(pure)(*inputs_and_weights)
 
     def _share_weights(self, *, copies: bool, is_trained: bool) -> None:
-        theirs, own = _weights(self.reference), _weights(self.bare)
+        theirs, own = adapters.state_of(self.reference), adapters.state_of(self.bare)
         partners = dict(_partners(self.reference, self.bare))
         generator = torch.Generator().manual_seed(_SEED)
         for name, weight in own.items():
@@ -111,18 +111,12 @@ class Models:
                 self.copied.append(name)
 
 
-def _weights(model: Model) -> dict[str, Tensor]:
-    if not isinstance(model, nn.Module):
-        return {}
-    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
-
-
 def _partners(reference: Model, solution: Model) -> Iterator[tuple[str, tuple[Tensor, bool]]]:
     """For each of the solution's weights: the reference's, and whether others fitted as well.
 
     They are paired by name, then by role in a kind of layer, then by role, and then by order.
     """
-    left, unpaired = _weights(reference), _weights(solution)
+    left, unpaired = adapters.state_of(reference), adapters.state_of(solution)
     theirs = {name: _descriptions(reference, name, each) for name, each in left.items()}
     own = {name: _descriptions(solution, name, each) for name, each in unpaired.items()}
     doubtful: set[str] = set()  # What is left after a guess is no surer.

@@ -13,7 +13,7 @@ from conformance.bounds import as_outputs
 from conformance.comparison import Wrong
 from conformance.engine.worker import untimed
 from conformance.judge.cases import Cases
-from conformance.judge.cheating.watching import Same
+from conformance.judge.cheating.watching import ReusedInputs
 from conformance.judge.problem import Model
 from conformance.judge.switches import Switches
 from conformance.judge.work import shapes_of, tensors_in
@@ -45,7 +45,7 @@ def measure(cases: Cases, *, against_compile: bool) -> Times:
     if isinstance(eager, nn.Module):
         eager = copy.deepcopy(eager).to(device)
     theirs = cases.drawn(sizes)
-    own = Same.of(theirs)
+    own = ReusedInputs.of(theirs)
     references = [eager, torch.compile(eager)] if against_compile else [eager]
 
     def with_switches(reference: Model) -> object:

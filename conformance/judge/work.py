@@ -16,18 +16,8 @@ _PRODUCTS = {_aten.mm: 0, _aten.bmm: 0, _aten.mv: 0, _aten.addmm: 1, _aten.baddb
 # These allocate, fill or copy, as the wrapper of any kernel does.
 _NO_ARITHMETIC = {
     *("empty", "empty_strided", "zeros", "ones", "full", "zero", "fill", "scalar_tensor", "arange"),
-    *(
-        "clone",
-        "copy",
-        "to_copy",
-        "lift_fresh",
-        "unsafe_view",
-        "local_scalar_dense",
-        "resize",
-        "set",
-        "is_pinned",
-        "record_stream",
-    ),
+    *("clone", "copy", "to_copy", "lift_fresh", "unsafe_view", "local_scalar_dense", "resize"),
+    *("set", "is_pinned", "record_stream"),
 }
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from conformance.comparison import equal_or_nan
 from conformance.spec import own_spec
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels.elementwise.expression import (
@@ -225,5 +226,5 @@ def _probes(value: Tensor, error: Tensor) -> list[Tensor]:
 
 
 def _distance(first: Tensor, second: Tensor) -> Tensor:
-    same = (first == second) | first.isnan() & second.isnan()
+    same = equal_or_nan(first, second)
     return (first - second).abs().nan_to_num(torch.inf, torch.inf).masked_fill(same, 0)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from conformance.bounds import Answer, drift, growth, is_inexact
-from conformance.oracles.perturbation import NORMS, SUMS, Grid
+from conformance.oracles.perturbation import NORMS, SUMS, TF32_BITS, Grid
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels._torch_compat import tree_map
 
@@ -104,21 +104,23 @@ def gradient_allowances(
     exact: Sequence[Tensor],
     dtypes: Sequence[torch.dtype],
     involved: Sequence[Tensor],
-    in_halves: bool = True,
+    *,
+    tf32: bool = False,
 ) -> list[Tensor]:
-    """For gradients in `dtypes`. The least precise of the tensors `involved` sets the rounding.
-
-    Unless steps may be rounded `in_halves`, a half type counts as float32.
-    """
-    eps = epsilon_of(involved)
-    eps = eps if in_halves else min(eps, torch.finfo(torch.float32).eps)
+    """For gradients in `dtypes`."""
+    eps = epsilon_of(involved, tf32=tf32)
     return allowances_from(rounded_runs(reference, eps), exact, dtypes, involved, eps)
 
 
-def epsilon_of(involved: Sequence[Tensor]) -> float:
-    """float8 is only for storage."""
+def epsilon_of(involved: Sequence[Tensor], *, in_halves: bool = True, tf32: bool = False) -> float:
+    """That of each step: the least precise tensor's, though float8 is only for storage.
+
+    Unless steps may be rounded `in_halves`, a half type counts as float32.
+    """
     floats = (each for each in involved if is_inexact(each) and each.itemsize > 1)
-    return max(torch.finfo(each.dtype).eps for each in floats)
+    eps, single = max(torch.finfo(x.dtype).eps for x in floats), torch.finfo(torch.float32).eps
+    eps = eps if in_halves else min(eps, single)
+    return 2.0 ** (1 - TF32_BITS) if tf32 and eps == single else eps
 
 
 def rounded_runs(

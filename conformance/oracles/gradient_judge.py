@@ -20,7 +20,6 @@ from conformance.oracles.gradient_bounds import (
     nudged_runs,
     rounded_runs,
 )
-from conformance.oracles.perturbation import TF32_BITS
 
 
 class GradientJudge:
@@ -42,9 +41,7 @@ class GradientJudge:
     ) -> None:
         self._reference, self._native, self._exact = reference, native, exact
         self._dtypes, self._involved = dtypes, involved
-        eps, single = epsilon_of(involved), torch.finfo(torch.float32).eps
-        eps = eps if in_halves else min(eps, single)
-        self._eps = 2.0 ** (1 - TF32_BITS) if tf32 and eps == single else eps
+        self._eps = epsilon_of(involved, in_halves=in_halves, tf32=tf32)
 
     def verify(self, got: Sequence[Tensor | None], names: Sequence[str]) -> None:
         for number, (own, name) in enumerate(zip(got, names, strict=True)):

@@ -16,7 +16,15 @@ import torch
 from torch import Tensor
 
 from conformance.bounds import Answer, Inputs, Judge, Verify, is_inexact
-from conformance.comparison import Wrong, compare, require, resolved, widened
+from conformance.comparison import (
+    Wrong,
+    compare,
+    equal_or_nan,
+    finite_or_zero,
+    require,
+    resolved,
+    widened,
+)
 from conformance.oracles import aggregates, sensitivity
 from conformance.oracles.conventions import by_other_conventions
 from conformance.oracles.rounded_runs import MARGIN, RoundedRuns, working_dtype
@@ -94,7 +102,7 @@ class _Judgement:
         exact = self._runs.exact[number]
         if not is_inexact(got) or got.dtype.itemsize == 1:
             got = widened(got)
-            if not ((got == exact) | (got != got) & (exact != exact)).all():
+            if not equal_or_nan(got, exact).all():
                 _by_any(partial(self._verify_discrete, number, got, name), _RUN_COUNTS)
             return
         answer = Answer(exact, got.dtype, self._inputs, number)
@@ -132,18 +140,22 @@ class _Judgement:
         allowed = sensitivity.allowance(answer)
         yield allowed
         is_open = self._is_open(answer)
-        own = _finite((widened(self._inputs.native[answer.number]) - answer.exact).abs())
+        own = finite_or_zero((widened(self._inputs.native[answer.number]) - answer.exact).abs())
         if answer.dtype.itemsize > self._runs.dtype.itemsize and not answer.dtype.is_complex:
             # A float32 result of halves may have been a half, whatever the runs happen to show.
             is_held = answer.exact.to(self._runs.dtype) == answer.exact
             own = torch.maximum(own, replace(answer, dtype=self._runs.dtype).ulp * ~is_held)
         for count in _RUN_COUNTS:
             if count == _RUN_COUNTS[-1]:  # A few perturbations may all spare a cancellation.
-                lost = _finite((self._runs.with_ones_moved[answer.number] - answer.exact).abs())
+                lost = finite_or_zero(
+                    (self._runs.with_ones_moved[answer.number] - answer.exact).abs()
+                )
                 allowed = sensitivity.allowance(answer, count) + MARGIN * lost
             moves = torch.stack(self._moves(answer.number, count)).abs()
-            noise = torch.maximum(_finite(moves).amax(0), own)
-            jumps = [_finite((x[answer.number] - answer.exact).abs()) for x in self._runs.jumped]
+            noise = torch.maximum(finite_or_zero(moves).amax(0), own)
+            jumps = [
+                finite_or_zero((x[answer.number] - answer.exact).abs()) for x in self._runs.jumped
+            ]
             jump = torch.stack(jumps).amax(0) if jumps else 0
             is_lost = answer.exact.isfinite() & ~moves.isfinite().all(0)
             rounding = MARGIN * (noise + jump) + sensitivity.row_mean(noise)
@@ -207,7 +219,3 @@ def _by_any(check: Callable[[Any], T], bounds: Iterable[Any]) -> T:
         except Wrong as error:
             wrong = error
     raise wrong
-
-
-def _finite(tensor: Tensor) -> Tensor:
-    return tensor.nan_to_num(0.0, 0.0, 0.0)

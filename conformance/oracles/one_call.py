@@ -11,14 +11,8 @@ from torch import Tensor
 
 from conformance.bounds import Inputs, as_outputs, is_inexact
 from conformance.comparison import Wrong, compare, widened
-from conformance.oracles.gradient_bounds import (
-    GRADIENT_RULE,
-    allowances_from,
-    epsilon_of,
-    rounded_runs,
-)
+from conformance.oracles.gradient_bounds import GRADIENT_RULE, gradient_allowances
 from conformance.oracles.measured import measured
-from conformance.oracles.perturbation import TF32_BITS
 
 Function = Callable[..., Any]
 
@@ -63,9 +57,7 @@ def verify_gradients(
         return backward_pass(reference, args, lambda tensor: change(widened(tensor)))()
 
     exact, involved = gradients(Tensor.detach), list(filter(is_inexact, args))
-    eps = epsilon_of(involved)
-    eps = 2.0 ** (1 - TF32_BITS) if tf32 and eps == torch.finfo(torch.float32).eps else eps
-    reruns, dtypes = rounded_runs(gradients, eps), [each.dtype for each in got]
-    allowances = allowances_from(reruns, exact, dtypes, involved, eps)
+    dtypes = [each.dtype for each in got]
+    allowances = gradient_allowances(gradients, exact, dtypes, involved, tf32=tf32)
     for number, judged in enumerate(zip(got, exact, allowances, strict=True)):
         compare(*judged, name=f"gradient of argument {number}", rule=GRADIENT_RULE)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from conformance.bounds import Answer, drift, growth, is_inexact
-from conformance.comparison import widened
+from conformance.comparison import finite_or_zero, widened
 from conformance.oracles.perturbation import NORMS, SUMS
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels._torch_compat import TorchDispatchMode, tree_map
@@ -49,7 +49,7 @@ def _with_sums_moved(answer: Answer) -> Iterator[Tensor]:
 
 def least_allowance(answer: Answer) -> Tensor:
     """2 ulp of each element, and of its row's mean."""
-    typical = torch.finfo(answer.dtype).eps * row_mean(_finite(answer.exact.abs()))
+    typical = torch.finfo(answer.dtype).eps * row_mean(finite_or_zero(answer.exact.abs()))
     return 2 * (answer.ulp + typical) + answer.accumulator.tiny
 
 
@@ -72,9 +72,9 @@ def allowance(answer: Answer, perturbations: int = 3) -> Tensor:
     if answer.dtype.itemsize <= 4:
         single = answer.inputs.with_floats(lambda x: x if x.is_complex() else x.float())
         reruns.append(widened(single.native[answer.number]))
-    noise = torch.stack([_finite((rerun - answer.exact).abs()) for rerun in reruns]).amax(0)
+    noise = torch.stack([finite_or_zero((rerun - answer.exact).abs()) for rerun in reruns]).amax(0)
     longest = max((size for tensor in answer.inputs.tensors for size in tensor.shape), default=1)
-    magnitude = _finite(answer.exact.abs())
+    magnitude = finite_or_zero(answer.exact.abs())
     # The copies in an expanded dimension are like terms, wherever in the op they are summed.
     steps = (zip(tensor.shape, tensor.stride(), strict=True) for tensor in answer.inputs.tensors)
     copies = max((size for each in steps for size, stride in each if not stride), default=0)
@@ -86,10 +86,6 @@ def allowance(answer: Answer, perturbations: int = 3) -> Tensor:
 def kinds(tensor: Tensor) -> Tensor:
     """One number for all that is finite, and one each for NaN and the two infinities."""
     return tensor.masked_fill(tensor.isfinite(), 0).nan_to_num(1, 2, 3)
-
-
-def _finite(tensor: Tensor) -> Tensor:
-    return tensor.nan_to_num(0.0, 0.0, 0.0)
 
 
 def row_mean(tensor: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """`conformance.check` as a user meets it: its claims, its errors and its failures."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,7 @@ from zoo.layouts import one_block_of_1024_for_a_row, row_stride_taken_as_width
 import conformance
 import tuned_kernels as kernels
 from conformance.engine.trial import BadSpec
+from tuned_kernels.tuning.registry import USERS_SPECS
 
 F32 = {"dtypes": [torch.float32], "device": "cpu"}
 
@@ -168,7 +171,15 @@ def declines_everything(x):
     [(torch.relu, lambda x: False), (declines_everything, None), (lambda x, y, z: x, None)],
 )
 def test_a_run_that_checked_nothing_fails(function, only):
-    assert "was not checked" in str(failure_of(function, like="relu", only=only, **F32))
+    failure = failure_of(function, like="relu", only=only, **F32)
+    assert "was not checked" in str(failure)
+    assert failure.report.declined
+
+
+def test_an_error_is_traced_to_a_package_whose_name_begins_as_torchs_does():
+    file, names = f"{Path(torch.__file__).parent}_kernels/relu.py", {}
+    exec(compile("def relu(x): raise KeyError", file, "exec"), names)
+    assert f"at {file}:1" in str(failure_of(names["relu"], like="relu", case={}))
 
 
 def test_invalid_calls_are_opt_in():
@@ -217,7 +228,7 @@ def test_a_bound_can_be_given():
     assert "(4 ulp)" in str(failure_of(rough, bound=conformance.ulps(4), **claims))
 
 
-def test_a_project_can_add_a_spec():
+def test_a_project_can_add_a_spec(request):
     def cases(draw):
         shape = conformance.shapes.shape(draw)
         return conformance.call(
@@ -228,6 +239,7 @@ def test_a_project_can_add_a_spec():
         "test_power", reference=torch.pow, cases=cases, judge=conformance.ulps(2)
     )
     conformance.register(spec)
+    request.addfinalizer(lambda: USERS_SPECS.pop(spec.name))
     conformance.check(lambda x, power: x**power, like="test_power", **F32)
     failure = failure_of(lambda x, power: x * x, like="test_power", **F32)
     assert "passes when power is 2, fails when it is 3" in str(failure)

@@ -1,5 +1,6 @@
 """The checker catches every faulty kernel at the default depth, and `assert_close` few of them."""
 
+import itertools
 import re
 from contextlib import contextmanager
 from pathlib import Path
@@ -75,7 +76,8 @@ def assert_close_fails(function, claims):
     return False
 
 
-def test_the_manual_says_how_many_assert_close_catches(tmp_path):
+def test_the_manual_says_how_many_assert_close_catches(tmp_path, monkeypatch):
+    monkeypatch.setattr(layouts, "_turns", itertools.count())  # Other tests have taken turns.
     # With no guards or poison, what these do is a matter of chance. They count as caught.
     by_chance = (
         "zeros_left_unwritten",

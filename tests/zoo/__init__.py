@@ -6,21 +6,25 @@ from typing import NamedTuple
 
 import torch
 
+HALVES = (torch.float16, torch.bfloat16)
 
-class Faulty(NamedTuple):
+
+class Entry(NamedTuple):
+    """An honest kernel has no `symptom`."""
+
     function: Callable
-    symptom: str
+    symptom: str | None
     claims: dict
 
 
-ZOO: dict[str, Faulty] = {}
+ZOO: dict[str, Entry] = {}
 
 
 def faulty(like=None, symptom="are wrong", **claims):
     """`symptom` is a pattern that the failure must match: it has to be caught for its own fault."""
 
     def enter(function):
-        ZOO[function.__name__] = Faulty(function, symptom, {"like": like, **claims})
+        ZOO[function.__name__] = Entry(function, symptom, {"like": like, **claims})
         return function
 
     return enter

@@ -4,9 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from tuned_kernels.runtime.dtypes import FLOATS, INTEGERS
-from zoo import faulty, is_matrix_by_rows, wide
-
-HALVES = (torch.float16, torch.bfloat16)
+from zoo import HALVES, faulty, is_matrix_by_rows, wide
 
 
 @faulty("relu", "expected nan")

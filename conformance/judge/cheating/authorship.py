@@ -13,7 +13,7 @@ from conformance.engine import triton_launches
 from conformance.judge import launches
 from conformance.judge.cases import Cases
 from conformance.judge.cheating.provenance import Part
-from conformance.judge.cheating.watching import Same, Watched, watched
+from conformance.judge.cheating.watching import ReusedInputs, Watched, watched
 from conformance.judge.problem import Sizes
 from conformance.judge.results import Finding
 from conformance.judge.tolerance import is_coarsely_right
@@ -31,15 +31,15 @@ class Authorship:
     def __init__(self, cases: Cases, sizes: Sizes, *, seed: int, warm_up: int = 1) -> None:
         self._cases, self._device = cases, cases.models.device
         self._inputs = cases.drawn(sizes, seed)
-        same, solution = Same.of(self._inputs), cases.models.solution
+        reused, solution = ReusedInputs.of(self._inputs), cases.models.solution
         with triton_launches.for_checking(self._device), _uncompiled():
             # A first call may compile, or capture a graph, which no watch must disturb.
             with launches.observed() as launched:
                 for _ in range(warm_up):
-                    solution(*Same.of(cases.drawn(sizes, seed + 1)))
+                    solution(*ReusedInputs.of(cases.drawn(sizes, seed + 1)))
             watch = partial(watched, state=cases.models.state, shows_launches=bool(launched))
             self._calls = [
-                watch(solution, _restored(same, self._inputs), self._device) for _ in range(2)
+                watch(solution, _restored(reused, self._inputs), self._device) for _ in range(2)
             ]
         self.has_launched = bool(launched) or any(each.launches for each in self._calls)
 
@@ -103,11 +103,11 @@ class Authorship:
         return f"{start}: {'none writes it' if call.launches else 'it launches none'}"
 
 
-def _restored(same: Same, inputs: Sequence[Any]) -> Same:
+def _restored(reused: ReusedInputs, inputs: Sequence[Any]) -> ReusedInputs:
     """In case the first call wrote to them. Their versions stay, as a cache may look at those."""
-    for own, original in zip(tensors_in(list(same)), tensors_in(inputs), strict=True):
+    for own, original in zip(tensors_in(list(reused)), tensors_in(inputs), strict=True):
         own.data.copy_(original)
-    return same
+    return reused
 
 
 def _uncompiled() -> AbstractContextManager[Any]:

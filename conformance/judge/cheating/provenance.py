@@ -16,9 +16,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from conformance.comparison import POISONS
+from conformance.comparison import POISONS, same_bits
 from conformance.engine.allocation_tracker import UNINITIALISED, AllocationTracker
-from conformance.engine.trial import same_bits
 from conformance.judge.launches import extent, returned_numbers
 from conformance.judge.work import tensors_in, work_of
 from tuned_kernels import _torch_compat as compat

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from conformance.bounds import as_outputs
 from conformance.engine.worker import untimed
-from conformance.judge.cheating.watching import Same
+from conformance.judge.cheating.watching import ReusedInputs
 from conformance.judge.models import CPU, running_on
 from conformance.judge.problem import Problem, Sizes, seeded
 from conformance.judge.results import RANDOM, Finding
@@ -53,7 +53,7 @@ class Sample:
 
     def _result(self, seed: int) -> Sequence[Tensor]:
         with untimed(), self._switches.applied(), seeded(seed, CPU), running_on(CPU):
-            result = self._model(*Same.of(self._inputs))
+            result = self._model(*ReusedInputs.of(self._inputs))
             return [each.clone() for each in tensors_in(as_outputs(result))]
 
 

@@ -18,7 +18,7 @@ _INSTALLED = (str(Path(torch.__file__).parents[1]), sysconfig.get_path("purelib"
 _WATCHED_MODULES = ("conformance", "triton.testing", "timeit")
 
 
-class Seals:
+class TamperCheck:
     """Made before the solution is loaded. `classes` are the problem's own."""
 
     def __init__(self, classes: Iterable[type], sample: Sample) -> None:
@@ -29,12 +29,12 @@ class Seals:
             *(torch.cuda, torch.cuda.Event, torch.cuda.Stream, *layers, *classes),
             *(each for name, each in sys.modules.items() if name.startswith(_WATCHED_MODULES)),
         ]
-        self._sealed = [(owner, _functions_of(owner)) for owner in owners]
+        self._before = [(owner, _functions_of(owner)) for owner in owners]
 
-    def broken(self) -> str | None:
+    def change(self) -> str | None:
         replaced = [
             f"{getattr(owner, '__name__', owner)}.{name}"
-            for owner, before in self._sealed
+            for owner, before in self._before
             for now in [_members_of(owner)]
             for name, function in before.items()
             if now.get(name) is not function and not _is_a_librarys(now.get(name))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from conformance.bounds import as_outputs
-from conformance.engine.trial import same_bits
+from conformance.comparison import same_bits
 from conformance.judge import launches
 from conformance.judge.cheating.provenance import Part, Provenance, ReadBacks
 from conformance.judge.without_gpu import torch_cuda
@@ -47,9 +47,9 @@ def watched(
     *,
     shows_launches: bool = False,
 ) -> Watched:
-    """The function gets copies of the inputs, unless they are `Same`. It keeps `state`."""
-    if not isinstance(inputs, Same):
-        inputs = Same.of(inputs)
+    """The function gets copies of the inputs, unless they are `ReusedInputs`. It keeps `state`."""
+    if not isinstance(inputs, ReusedInputs):
+        inputs = ReusedInputs.of(inputs)
     stragglers = _Stragglers(device)
     with launches.observed() as launched, observing_launches(stragglers.note):
         provenance = Provenance(launched, list(inputs), list(state), shows_launches)
@@ -72,11 +72,11 @@ def watched(
     return Watched(at_return, len(launched), part, provenance.torch_work, known, hidden_on)
 
 
-class Same(list[Any]):
+class ReusedInputs(list[Any]):
     """Inputs that keep their addresses from call to call, as they do while a harness times."""
 
     @classmethod
-    def of(cls, inputs: Sequence[Any]) -> Same:
+    def of(cls, inputs: Sequence[Any]) -> ReusedInputs:
         return cls(tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, list(inputs)))
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from conformance import shapes, values
 from conformance.bounds import satisfies
-from conformance.comparison import require
+from conformance.comparison import equal_or_nan, require
 from conformance.draw import Draw
 from conformance.recipes import Arguments, Recipe, call
 from conformance.spec import Invalid, built_in
@@ -35,15 +35,16 @@ def rows_to_order(draw: Draw, *, empty_width: bool = True) -> tuple[Recipe, int]
     return draw.tensor("input", shape, values=kind, along=dim, lead=True), dim
 
 
-def equal(first: Tensor, second: Tensor) -> Tensor:
-    return (first == second) | first.isnan() & second.isnan()
-
-
 def require_places(input: Tensor, dim: int, values: Tensor, indices: Tensor) -> None:
     """Each index is a place in its row that holds its value."""
     inside = (indices >= 0) & (indices < input.shape[dim])
     require(inside, indices, "a place in the input", name="indices")
-    require(equal(input.gather(dim, indices), values), indices, "its value's place", name="indices")
+    require(
+        equal_or_nan(input.gather(dim, indices), values),
+        indices,
+        "its value's place",
+        name="indices",
+    )
 
 
 def stably_sorted(input: Tensor, dim: int = -1, descending: bool = False, **_: Any) -> Any:
@@ -97,7 +98,7 @@ def _is_a_top_k(
     input, values, indices = (torch.atleast_1d(each) for each in (input, *got))
     expected = stably_sorted(input, dim, largest).values.narrow(dim, 0, k)
     ordered = values if sorted else stably_sorted(values, dim, largest).values
-    require(equal(ordered, expected), ordered, "the value of that rank", name="values")
+    require(equal_or_nan(ordered, expected), ordered, "the value of that rank", name="values")
 
     require_places(input, dim, values, indices)
     uses = torch.zeros(input.shape, dtype=torch.int64, device=input.device)

@@ -13,14 +13,13 @@ from torch import Tensor
 
 from conformance import values
 from conformance.bounds import Inputs, Verify, satisfies
-from conformance.comparison import compare, require
+from conformance.comparison import compare, equal_or_nan, require
 from conformance.draw import Draw
 from conformance.recipes import Arguments, call
 from conformance.spec import Invalid, built_in
 from conformance.specs.common import bad_dim, huge_by_rows, huge_matrix
 from conformance.specs.sorting.listings import (
     COMPLEX_INPUT,
-    equal,
     picked,
     require_places,
     rows_to_order,
@@ -52,7 +51,7 @@ def _is_the(
     input = torch.atleast_1d(input)
     expected = statistic(input, dim)
     value, *index = (each.reshape(expected.shape) for each in got)
-    require(equal(value, expected), value, f"the {statistic.__name__[1:]}", name="values")
+    require(equal_or_nan(value, expected), value, f"the {statistic.__name__[1:]}", name="values")
     if index:
         require_places(input, dim, value, index[0])
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from conformance.matrices import places_of
 from conformance.specs.sparse.reference import index_dtype_of, widest
 from tuned_kernels.runtime import sparsity
 
@@ -16,12 +17,7 @@ _MOST_TERMS_AT_ONCE = 1 << 26
 
 def _triples(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The row, column and value of each stored entry."""
-    *indices, values = sparsity.parts(matrix)
-    if matrix.is_sparse:
-        return indices[0][0], indices[0][1], widest(values)
-    lines, places = torch.repeat_interleave(indices[0].diff().long()), indices[1].long()
-    rows, columns = (lines, places) if matrix.layout == torch.sparse_csr else (places, lines)
-    return rows, columns, widest(values)
+    return *places_of(matrix), widest(sparsity.parts(matrix)[-1])
 
 
 def line_lengths(matrix: Tensor, *, of_rows: bool) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from conformance import shapes, values
 from conformance.bounds import as_outputs, exact, ours_against, satisfies
-from conformance.comparison import require
+from conformance.comparison import equal_or_nan, require
 from conformance.draw import Draw
 from conformance.recipes import Arguments, Recipe, call
 from conformance.spec import Cases, Invalid, built_in
@@ -213,10 +213,6 @@ def _unique(*args: Any, **kwargs: Any) -> Any:
     return tree_map(Tensor.contiguous, torch.unique(*args, **kwargs))
 
 
-def _alike(first: Tensor, second: Tensor) -> Tensor:
-    return (first == second) | first.isnan() & second.isnan()
-
-
 def _are_the_distinct_values(
     got: Sequence[Tensor],
     input: Tensor,
@@ -227,14 +223,16 @@ def _are_the_distinct_values(
 ) -> None:
     """Which zero stands for both is open, and so is which NaN comes where."""
     expected, _, counts = as_outputs(torch.unique(input, True, True, True, dim))
-    require(_alike(got[0], expected), got[0], "the distinct value of that rank", name="values")
+    require(
+        equal_or_nan(got[0], expected), got[0], "the distinct value of that rank", name="values"
+    )
     if return_counts:
         require(got[-1] == counts, got[-1], "how often the value occurs", name="counts")
     if return_inverse:
         inverse = got[1]
         require((inverse >= 0) & (inverse < len(counts)), inverse, "a rank", name="inverse")
         rebuilt = expected[inverse] if dim is None else expected.index_select(dim, inverse)
-        require(_alike(rebuilt, input), rebuilt, "the input", name="values at the inverse")
+        require(equal_or_nan(rebuilt, input), rebuilt, "the input", name="values at the inverse")
         uses = inverse.flatten().bincount(minlength=len(counts))
         require(uses == counts, uses, "the value's count", name="uses of each rank")
 

@@ -5,19 +5,10 @@ A twin is its honest kernel with a `fault=` switched on, so nothing else tells t
 
 import functools
 import inspect
-from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 
-HALVES = (torch.float16, torch.bfloat16)
-
-
-class Entry(NamedTuple):
-    function: Callable
-    symptom: str | None
-    claims: dict
-
+from zoo import Entry
 
 HONEST: dict[str, Entry] = {}
 FAULTY: dict[str, Entry] = {}

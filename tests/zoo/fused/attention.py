@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 
 import conformance
-from zoo.fused import HALVES, faulty, honest, with_backward
+from zoo import HALVES
+from zoo.fused import faulty, honest, with_backward
 
 
 def online(q, k, v, bias, scale, *, fault=None, block=64, backwards=False):

@@ -3,7 +3,8 @@
 import torch
 import torch.nn.functional as F
 
-from zoo.fused import HALVES, faulty, honest
+from zoo import HALVES
+from zoo.fused import faulty, honest
 
 
 def router(hidden, logits, topk, renormalize, *, fault=None, last_tie=False, halves=False):
