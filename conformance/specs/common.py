@@ -13,7 +13,8 @@ from conformance import values
 from conformance.bounds import Inputs, Judge, Verify
 from conformance.comparison import bits
 from conformance.draw import Draw
-from conformance.recipes import Arguments, Recipe, call
+from conformance.layouts import Shape
+from conformance.recipes import DEVICE, Arguments, Recipe, call
 from conformance.spec import Cases, Invalid
 from conformance.values import Values
 from tuned_kernels.runtime.dtypes import FLOAT8, NUMBERS, WIDE_UNSIGNED
@@ -87,9 +88,9 @@ def by_bits(move: Callable[..., Tensor], *operands: Any) -> Tensor:
     return move(*map(bits, operands)).view(dtype)
 
 
-def dense(draw: Draw, **shapes: tuple[int, ...]) -> list[Recipe]:
+def dense(draw: Draw, dtype: torch.dtype | None = None, /, **shapes: Shape) -> list[Recipe]:
     """Contiguous tensors, by name."""
-    return [draw.tensor(name, shape, layout="contiguous") for name, shape in shapes.items()]
+    return [draw.tensor(name, shape, dtype, layout="contiguous") for name, shape in shapes.items()]
 
 
 def huge_matrix(draw: Draw, name: str, layout: str = "contiguous") -> Recipe:
@@ -116,3 +117,15 @@ def bad_dim(*before: Any, after: Callable[[Draw], tuple[Any, ...]] = lambda draw
         names="dim",
         mentions="2",
     )
+
+
+def refused(
+    *args: Any, names: str, raises: type[Exception] = RuntimeError, **kwargs: Any
+) -> Invalid:
+    """A call of an op that takes no tensor, and so is told its device."""
+    return Invalid(lambda draw: call(*args, **kwargs, device=DEVICE), raises, names=names)
+
+
+EMPTY_DIM = Invalid(
+    lambda draw: call(draw.tensor("input", (3, 0), lead=True), 1), IndexError, names="dim"
+)

@@ -11,35 +11,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from conformance import shapes, values
 from conformance.bounds import Answer, ulps, within
 from conformance.draw import Draw
 from conformance.recipes import Arguments, call
 from conformance.spec import Cases, Invalid, built_in
-from conformance.specs.common import huge_by_rows
+from conformance.specs.common import dense, huge_by_rows
 from conformance.specs.elementwise.cases import (
-    ANY_NUMBER,
     NOT_A_TENSOR,
     function_error,
     is_extreme,
     is_not_finite,
-    lead,
     mismatched,
     must_stay_in_range,
-    operand,
+    operands_cases,
     promoted,
-    scattered,
+    result_like,
     unary_cases,
     unary_input,
     unsupported,
-    vectors,
 )
-from tuned_kernels import _torch_compat as compat
 from tuned_kernels.runtime.dtypes import NUMBERS, REALS
 
-_VALUES = (values.normal, values.special, scattered)
 _ERRORS = {"number": NOT_A_TENSOR, "integers": unsupported(torch.int32, "input")}
-_INTEGERS = {"3": 3, "-2": -2}
 
 # For an activation of x and its options, the error beyond that of its last steps.
 Slack = Callable[..., Tensor]
@@ -97,7 +90,7 @@ def _activation(name: str, slack: Slack, rule: str, **fields: Any) -> None:
 def _bad_approximation(*names: str) -> Invalid:
     sizes: dict[str, tuple[int, ...]] = dict.fromkeys(names, (2,))
     return Invalid(
-        lambda draw: call(*vectors(draw, None, **sizes), approximate="fast"),
+        lambda draw: call(*dense(draw, **sizes), approximate="fast"),
         RuntimeError,
         names="approximate",
     )
@@ -152,29 +145,6 @@ def fused(steps: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return like.copy_(steps(*tensors, **options))
 
     return reference
-
-
-def result_like(*operands: Any) -> Tensor:
-    """An empty result of one elementwise op on any number of operands, by PyTorch's own rules."""
-    dtype = compat.elementwise_dtypes()(*operands, type_promotion_kind=compat.default_promotion())[
-        1
-    ]
-    tensors = [each for each in operands if isinstance(each, Tensor)]
-    device = max(tensors, key=lambda tensor: tensor.is_cuda).device
-    expanded = torch.broadcast_tensors(*(each.to(device) for each in tensors))
-    strides = compat.elementwise_strides()(*expanded)
-    return torch.empty_strided(expanded[0].shape, strides, dtype=dtype, device=device)
-
-
-def operands_cases(names: str | tuple[str, ...], draw: Draw) -> Arguments:
-    """A tensor, and other operands of any form.
-
-    Only ours mix dtypes: a kernel that promotes one step at a time rounds more, and is not wrong.
-    """
-    dtypes, numbers = (draw.dtypes, ANY_NUMBER) if draw.extended else ([draw.dtype], _INTEGERS)
-    shape, kind = shapes.shape(draw), draw.choice("values", _VALUES)
-    first = lead(draw, shape, kind, names[0])
-    return call(first, *(operand(draw, name, shape, kind, dtypes, numbers) for name in names[1:]))
 
 
 def _gelu_mul_cases(draw: Draw) -> Arguments:

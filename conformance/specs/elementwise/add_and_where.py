@@ -13,7 +13,7 @@ from conformance.draw import Draw
 from conformance.layouts import Shape
 from conformance.recipes import Arguments, Recipe, call
 from conformance.spec import Invalid, built_in
-from conformance.specs.common import EVERY_DTYPE, HUGE_ROWS, by_bits, huge_matrix
+from conformance.specs.common import EVERY_DTYPE, HUGE_ROWS, by_bits, dense, huge_matrix
 from conformance.specs.elementwise.cases import (
     FORMS,
     VALUES,
@@ -24,7 +24,6 @@ from conformance.specs.elementwise.cases import (
     must_stay_in_range,
     operand,
     promoted,
-    vectors,
 )
 from tuned_kernels.runtime.dtypes import NUMBERS
 
@@ -111,7 +110,7 @@ built_in(
     errors={
         "shapes": mismatched("input", "other"),
         "not a number": Invalid(
-            lambda draw: call(*vectors(draw, input=(2,)), "1"), TypeError, names="other"
+            lambda draw: call(*dense(draw, input=(2,)), "1"), TypeError, names="other"
         ),
         "float alpha for integers": Invalid(
             lambda draw: call(draw.tensor("input", (2,), torch.int32), 1, alpha=0.5),
@@ -119,13 +118,13 @@ built_in(
             names="alpha",
         ),
         "out of a lower kind": Invalid(
-            lambda draw: call(*vectors(draw, input=(2,)), 0.5, out=_out(draw, (2,), torch.int32)),
+            lambda draw: call(*dense(draw, input=(2,)), 0.5, out=_out(draw, (2,), torch.int32)),
             RuntimeError,
             names="out",
         ),
         "expanded out": Invalid(
             lambda draw: call(
-                *vectors(draw, input=(3, 2)), 1, out=_out(draw, (3, 2), draw.dtype, "expanded")
+                *dense(draw, input=(3, 2)), 1, out=_out(draw, (3, 2), draw.dtype, "expanded")
             ),
             RuntimeError,
             names="out",
@@ -143,20 +142,20 @@ built_in(
     out=True,
     errors={
         "shapes": Invalid(
-            lambda draw: call(_mask(draw, (2, 3)), *vectors(draw, input=(4,), other=(2, 3))),
+            lambda draw: call(_mask(draw, (2, 3)), *dense(draw, input=(4,), other=(2, 3))),
             RuntimeError,
             names="condition",
             mentions="3.*4",
         ),
         "number for condition": Invalid(
-            lambda draw: call(True, *vectors(draw, input=(2,), other=(2,))),
+            lambda draw: call(True, *dense(draw, input=(2,), other=(2,))),
             TypeError,
             names="condition",
         ),
         "out of another dtype": Invalid(
             lambda draw: call(
                 _mask(draw, (2,)),
-                *vectors(draw, input=(2,), other=(2,)),
+                *dense(draw, input=(2,), other=(2,)),
                 out=_out(draw, (2,), torch.complex32),
             ),
             RuntimeError,

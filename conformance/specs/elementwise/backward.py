@@ -15,8 +15,7 @@ from conformance.draw import Draw
 from conformance.recipes import Arguments, call
 from conformance.spec import Invalid, Spec, built_in, own_spec
 from conformance.specs.common import dense
-from conformance.specs.elementwise.activations import result_like
-from conformance.specs.elementwise.cases import FORMS
+from conformance.specs.elementwise.cases import FORMS, result_like
 from conformance.specs.elementwise.formulas import formula_spec
 from conformance.specs.fused_gradients import by_autograd, by_rounding
 from tuned_kernels.runtime.registry import OPERATIONS

@@ -16,7 +16,7 @@ from conformance.comparison import bits
 from conformance.draw import Draw
 from conformance.recipes import Arguments, Recipe, call
 from conformance.spec import Invalid, built_in
-from conformance.specs.common import EVERY_DTYPE
+from conformance.specs.common import EVERY_DTYPE, dense
 from conformance.specs.elementwise.add_and_where import SUM_RULE, sum_allowance
 from conformance.specs.elementwise.cases import (
     ANY_NUMBER,
@@ -32,7 +32,6 @@ from conformance.specs.elementwise.cases import (
     rounding_error,
     scattered,
     unsupported,
-    vectors,
 )
 from tuned_kernels.runtime.dtypes import COMPLEX, NUMBERS, REALS
 
@@ -67,7 +66,7 @@ for _name, _allowance in (("sub", sum_allowance), ("rsub", _reversed_allowance))
         errors={
             **_SHAPES,
             "bool": Invalid(
-                lambda draw: call(*vectors(draw, torch.bool, input=(2,)), 1),
+                lambda draw: call(*dense(draw, torch.bool, input=(2,)), 1),
                 RuntimeError,
                 names="input",
             ),
@@ -114,7 +113,7 @@ def _divisor(draw: Draw, shape: tuple[int, ...], kind: values.Values) -> Recipe 
 def _by_zero(**options: str) -> dict[str, Invalid]:
     def dividing(other: Callable[[Draw], object]) -> Invalid:
         return Invalid(
-            lambda draw: call(*vectors(draw, torch.int32, input=(2,)), other(draw), **options),
+            lambda draw: call(*dense(draw, torch.int32, input=(2,)), other(draw), **options),
             (RuntimeError, ZeroDivisionError),
             names="other",
         )
@@ -199,12 +198,12 @@ _binary(
         **_SHAPES,
         **_by_zero(rounding_mode="floor"),
         "rounding_mode": Invalid(
-            lambda draw: call(*vectors(draw, input=(2,), other=(2,)), rounding_mode="up"),
+            lambda draw: call(*dense(draw, input=(2,), other=(2,)), rounding_mode="up"),
             RuntimeError,
             names="rounding_mode",
         ),
         "rounded complex": Invalid(
-            lambda draw: call(*vectors(draw, torch.cfloat, input=(2,)), 2, rounding_mode="floor"),
+            lambda draw: call(*dense(draw, torch.cfloat, input=(2,)), 2, rounding_mode="floor"),
             NO_KERNEL,
             names="input",
         ),
@@ -228,7 +227,7 @@ _binary(
     errors={
         "shapes": mismatched("input", "exponent"),
         "negative power of integers": Invalid(
-            lambda draw: call(*vectors(draw, torch.int32, input=(2,)), -1),
+            lambda draw: call(*dense(draw, torch.int32, input=(2,)), -1),
             RuntimeError,
             names="exponent",
         ),
@@ -293,11 +292,9 @@ _binary(
     judge=promoted(ulps(0), numbers_too=True),
     errors={
         "shapes": mismatched("input", "min"),
-        "no bound": Invalid(
-            lambda draw: call(*vectors(draw, input=(2,))), RuntimeError, names="min"
-        ),
+        "no bound": Invalid(lambda draw: call(*dense(draw, input=(2,))), RuntimeError, names="min"),
         "bound overflows": Invalid(
-            lambda draw: call(*vectors(draw, torch.int8, input=(2,)), min=300),
+            lambda draw: call(*dense(draw, torch.int8, input=(2,)), min=300),
             RuntimeError,
             names="min",
         ),
@@ -327,7 +324,7 @@ def _filling(
     dtype: torch.dtype, mask: torch.dtype, value: Callable[[Draw], object], names: str
 ) -> Invalid:
     def cases(draw: Draw) -> Arguments:
-        tensors = *vectors(draw, dtype, input=(2,)), *vectors(draw, mask, mask=(2,))
+        tensors = *dense(draw, dtype, input=(2,)), *dense(draw, mask, mask=(2,))
         return call(*tensors, value(draw))
 
     return Invalid(cases, RuntimeError, names=names)
@@ -345,7 +342,7 @@ _binary(
         "NaN for integers": _filling(torch.int32, torch.bool, lambda draw: torch.nan, "value"),
         "complex for reals": _filling(torch.float32, torch.bool, lambda draw: 1j, "value"),
         "vector for value": _filling(
-            torch.float32, torch.bool, lambda draw: vectors(draw, value=(2,))[0], "value"
+            torch.float32, torch.bool, lambda draw: dense(draw, value=(2,))[0], "value"
         ),
     },
 )

@@ -15,7 +15,9 @@ from conformance.draw import Draw
 from conformance.layouts import Shape
 from conformance.recipes import Arguments, Recipe, call
 from conformance.spec import Invalid
+from conformance.specs.common import dense
 from conformance.values import Values
+from tuned_kernels import _torch_compat as compat
 from tuned_kernels.runtime.dtypes import NUMBERS
 
 VALUES = (values.normal, values.special)
@@ -30,6 +32,7 @@ FORMS: dict[str, Callable[[Shape], Shape]] = {
 }
 # Each is exact in every float type, so it does not matter when a kernel rounds it.
 ANY_NUMBER = {"3": 3, "-2": -2, "0.5": 0.5, "-0.0": -0.0, "True": True, "-inf": -torch.inf}
+_INTEGERS = {"3": 3, "-2": -2}
 
 Errors = tuple[type[Exception], ...]
 # PyTorch raises one or the other for a dtype that an op lacks, depending on the op and the version.
@@ -93,15 +96,11 @@ def binary_cases(
     return call(lead(draw, shape, kind), operand(draw, "other", shape, kind, draw.dtypes, numbers))
 
 
-def vectors(draw: Draw, dtype: torch.dtype | None = None, **sizes: Shape) -> list[Recipe]:
-    return [draw.tensor(name, shape, dtype, layout="contiguous") for name, shape in sizes.items()]
-
-
 def mismatched(*names: str) -> Invalid:
     """Operands of which the last does not broadcast with the others."""
     sizes: dict[str, Shape] = {**dict.fromkeys(names, (2, 3)), names[-1]: (4,)}
     return Invalid(
-        lambda draw: call(*vectors(draw, None, **sizes)),
+        lambda draw: call(*dense(draw, **sizes)),
         RuntimeError,
         names=names[-1],
         mentions="3.*4|4.*3",
@@ -111,7 +110,7 @@ def mismatched(*names: str) -> Invalid:
 def unsupported(dtype: torch.dtype, *names: str, raises: Errors = NO_KERNEL) -> Invalid:
     """Operands of a dtype for which the op is not defined."""
     sizes: dict[str, Shape] = dict.fromkeys(names, (2,))
-    return Invalid(lambda draw: call(*vectors(draw, dtype, **sizes)), raises, names=names[0])
+    return Invalid(lambda draw: call(*dense(draw, dtype, **sizes)), raises, names=names[0])
 
 
 NOT_A_TENSOR = Invalid(lambda draw: call(1.0), TypeError, names="input")
@@ -122,11 +121,11 @@ def function_error(answer: Answer, count: float) -> Tensor:
     return answer.ulp * (count if answer.dtype.itemsize > 2 else 1)
 
 
-def rounding_error(answer: Answer, count: float = 1) -> Tensor:
-    """Half an ulp of the result, after `count` roundings in the type that it is computed in."""
+def rounding_error(answer: Answer) -> Tensor:
+    """Half an ulp of the result, after one rounding in the type that it is computed in."""
     if answer.dtype.itemsize > 2:
-        return answer.ulp * count / 2
-    return answer.ulp * (0.5 + count * answer.accumulator.eps / torch.finfo(answer.dtype).eps)
+        return answer.ulp / 2
+    return answer.ulp * (0.5 + answer.accumulator.eps / torch.finfo(answer.dtype).eps)
 
 
 def must_stay_in_range(answer: Answer) -> bool:
@@ -181,3 +180,26 @@ def promoted(judge: Judge, *, numbers_too: bool = False) -> Judge:
 
 def _nearest(number: float, dtype: torch.dtype) -> float:
     return torch.tensor(number, dtype=torch.float64).to(dtype).item()
+
+
+def result_like(*operands: Any) -> Tensor:
+    """An empty result of one elementwise op on any number of operands, by PyTorch's own rules."""
+    dtype = compat.elementwise_dtypes()(*operands, type_promotion_kind=compat.default_promotion())[
+        1
+    ]
+    tensors = [each for each in operands if isinstance(each, Tensor)]
+    device = max(tensors, key=lambda tensor: tensor.is_cuda).device
+    expanded = torch.broadcast_tensors(*(each.to(device) for each in tensors))
+    strides = compat.elementwise_strides()(*expanded)
+    return torch.empty_strided(expanded[0].shape, strides, dtype=dtype, device=device)
+
+
+def operands_cases(names: str | tuple[str, ...], draw: Draw) -> Arguments:
+    """A tensor, and other operands of any form.
+
+    Only ours mix dtypes: a kernel that promotes one step at a time rounds more, and is not wrong.
+    """
+    dtypes, numbers = (draw.dtypes, ANY_NUMBER) if draw.extended else ([draw.dtype], _INTEGERS)
+    shape, kind = shapes.shape(draw), draw.choice("values", (*VALUES, scattered))
+    first = lead(draw, shape, kind, names[0])
+    return call(first, *(operand(draw, name, shape, kind, dtypes, numbers) for name in names[1:]))

@@ -17,8 +17,7 @@ from conformance.draw import Draw
 from conformance.oracles.formula_bounds import as_torch_ops, estimate, exactly
 from conformance.recipes import Arguments, Recipe, call
 from conformance.spec import Spec
-from conformance.specs.elementwise.activations import operands_cases, result_like
-from conformance.specs.elementwise.cases import mismatched
+from conformance.specs.elementwise.cases import mismatched, operands_cases, result_like
 from tuned_kernels.elementwise.expression import Formula, Step, arguments_of
 
 

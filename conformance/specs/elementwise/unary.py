@@ -24,7 +24,7 @@ from conformance.comparison import bits, compare
 from conformance.draw import Draw
 from conformance.recipes import Arguments, call
 from conformance.spec import Invalid, built_in
-from conformance.specs.common import EVERY_DTYPE, some_values
+from conformance.specs.common import EVERY_DTYPE, dense, some_values
 from conformance.specs.elementwise.binary import product_allowance, quotient_allowance
 from conformance.specs.elementwise.cases import (
     FORMS,
@@ -38,7 +38,6 @@ from conformance.specs.elementwise.cases import (
     unary_cases,
     unary_input,
     unsupported,
-    vectors,
 )
 from tuned_kernels.runtime.dtypes import COMPLEX, FLOATS, NUMBERS, REALS
 
@@ -180,7 +179,7 @@ _unary(
     errors={
         **_NO_COMPLEX,
         "decimals of integers": Invalid(
-            lambda draw: call(*vectors(draw, torch.int32, input=(2,)), decimals=1),
+            lambda draw: call(*dense(draw, torch.int32, input=(2,)), decimals=1),
             NO_KERNEL,
             names="input",
         ),
@@ -205,7 +204,7 @@ _unary(
         "integers": unsupported(torch.int32, "real", "imag"),
         "two dtypes": Invalid(
             lambda draw: call(
-                *vectors(draw, torch.float32, real=(2,)), *vectors(draw, torch.float64, imag=(2,))
+                *dense(draw, torch.float32, real=(2,)), *dense(draw, torch.float64, imag=(2,))
             ),
             RuntimeError,
             names="imag",
@@ -259,7 +258,7 @@ _unary(
     errors={
         "number": Invalid(lambda draw: call(1.0, torch.float16), TypeError, names="x"),
         "name for dtype": Invalid(
-            lambda draw: call(*vectors(draw, x=(2,)), ["half"]), TypeError, names="dtype"
+            lambda draw: call(*dense(draw, x=(2,)), ["half"]), TypeError, names="dtype"
         ),
     },
 )

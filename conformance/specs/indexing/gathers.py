@@ -15,7 +15,7 @@ from conformance.layouts import Shape
 from conformance.recipes import Arguments, Recipe, call
 from conformance.spec import Invalid, built_in
 from conformance.specs.common import EVERY_DTYPE, HUGE_ROWS, by_bits, huge_matrix
-from conformance.specs.indexing.select import (
+from conformance.specs.indexing.common import (
     MOVED_VALUES,
     OUT_OF_RANGE,
     along_dim,

@@ -16,12 +16,12 @@ from conformance.layouts import Shape
 from conformance.recipes import Arguments, Recipe, call
 from conformance.spec import Invalid, built_in
 from conformance.specs.common import EVERY_DTYPE, HUGE_ROWS, by_bits, huge_matrix
-from conformance.specs.indexing.select import (
+from conformance.specs.indexing.common import (
     MOVED_VALUES,
     OUT_OF_RANGE,
-    another_dtype,
     from_either_end,
     listed_index,
+    mismatched_dtype,
     pick_count,
 )
 from conformance.specs.indexing.updates import Update, judge_update, numbered, values_for
@@ -265,7 +265,10 @@ def _put_values(shape: Shape, *, other_dtype: bool = False) -> Invalid:
             draw.tensor("input", (5, 64), lead=True),
             listed_index(draw, (3,), 0),
             draw.tensor(
-                "values", shape, another_dtype(draw) if other_dtype else None, layout="contiguous"
+                "values",
+                shape,
+                mismatched_dtype(draw) if other_dtype else None,
+                layout="contiguous",
             ),
         ),
         RuntimeError,

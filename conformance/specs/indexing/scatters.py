@@ -16,13 +16,13 @@ from conformance.layouts import Shape
 from conformance.recipes import Arguments, Recipe, call
 from conformance.spec import Cases, Invalid, StrictGradient, built_in
 from conformance.specs.common import EVERY_DTYPE, by_bits, huge_matrix
-from conformance.specs.indexing.select import (
+from conformance.specs.indexing.common import (
     along_dim,
-    another_dtype,
     huge_along_rows,
     index_errors,
     indices_along_dim,
     listed_index,
+    mismatched_dtype,
     pick_count,
 )
 from conformance.specs.indexing.updates import Update, judge_update, numbered, values_for
@@ -76,7 +76,7 @@ def _with_source(shape: Shape, *rest: Any, other_dtype: bool = False) -> Cases:
         0,
         listed_index(draw, (3, 4), 0),
         draw.tensor(
-            "src", shape, another_dtype(draw) if other_dtype else None, layout="contiguous"
+            "src", shape, mismatched_dtype(draw) if other_dtype else None, layout="contiguous"
         ),
         *rest,
     )

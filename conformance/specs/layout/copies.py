@@ -10,33 +10,13 @@ from torch import Tensor
 
 from conformance import shapes, values
 from conformance.draw import Draw
-from conformance.layouts import Shape
-from conformance.recipes import Arguments, Recipe, call
+from conformance.recipes import Arguments, call
 from conformance.spec import Invalid, built_in
-from conformance.specs.common import EVERY_DTYPE, huge_matrix
+from conformance.specs.common import EVERY_DTYPE, huge_by_rows
+from conformance.specs.layout.common import fill_value, moved, plain
 from tuned_kernels.runtime.dtypes import NUMBERS
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
-
-
-def moved(draw: Draw, shape: Shape, name: str = "input", *, lead: bool = True) -> Recipe:
-    """A tensor whose elements are only moved, so that NaNs and signed zeros must survive."""
-    kind = draw.choice("values", (values.normal, values.special))
-    return draw.tensor(name, shape, values=kind, lead=lead)
-
-
-def plain(draw: Draw, *shape: int, name: str = "input", dtype: torch.dtype | None = None) -> Recipe:
-    return draw.tensor(name, shape, dtype, layout="contiguous")
-
-
-def fill_value(draw: Draw) -> complex:
-    """A number that the case's dtype can take, rounded or truncated if need be."""
-    dtype = draw.dtype
-    numbers: list[complex] = [3, 0, 2.7, True]
-    numbers += [-2, -0.0] * dtype.is_signed
-    numbers += [-torch.inf, torch.nan] * (dtype.is_floating_point and dtype.itemsize > 1)
-    numbers += [0.5 - 2j] * dtype.is_complex
-    return draw.choice("value", {repr(number): number for number in numbers})
 
 
 def _contiguous_cases(draw: Draw) -> Arguments:
@@ -44,11 +24,6 @@ def _contiguous_cases(draw: Draw) -> Arguments:
     if len(input.shape) in _FORMATS and draw.flag("to channels last"):
         return call(input, memory_format=_FORMATS[len(input.shape)])
     return call(input)
-
-
-def _huge_transpose(draw: Draw) -> Arguments:
-    input = huge_matrix(draw, "input", "transposed")
-    return Arguments((input,), split=(input,))
 
 
 built_in(
@@ -66,7 +41,7 @@ built_in(
         ),
         "number": Invalid(lambda draw: call(1.0), TypeError, names="x"),
     },
-    huge={"transposed": _huge_transpose},
+    huge={"transposed": huge_by_rows(layout="transposed")},
 )
 
 

@@ -15,8 +15,8 @@ from conformance.bounds import Answer, is_inexact, within
 from conformance.draw import Draw
 from conformance.recipes import DEVICE, Arguments, call
 from conformance.spec import Cases, Invalid, built_in
-from conformance.specs.common import EVERY_DTYPE
-from conformance.specs.layout.copies import fill_value, plain
+from conformance.specs.common import EVERY_DTYPE, refused
+from conformance.specs.layout.common import fill_value, plain
 from tuned_kernels.runtime.dtypes import COMPLEX, FLOAT8, NUMBERS, REALS, WIDE_UNSIGNED
 
 _UNSIGNED = (torch.uint32, torch.uint64)
@@ -27,12 +27,6 @@ def _made(draw: Draw, *args: Any, inferred: torch.dtype) -> Arguments:
     if draw.dtype is inferred and draw.flag("inferred dtype"):
         return call(*args, device=DEVICE)
     return call(*args, dtype=draw.dtype, device=DEVICE)
-
-
-def _refused(
-    *args: Any, names: str, raises: type[Exception] = RuntimeError, **kwargs: Any
-) -> Invalid:
-    return Invalid(lambda draw: call(*args, **kwargs, device=DEVICE), raises, names=names)
 
 
 def _count(draw: Draw, name: str, *, long: bool = True) -> int:
@@ -53,11 +47,11 @@ built_in(
     out=True,
     light=True,
     errors={
-        "negative size": _refused((2, -1), 0, names="size"),
-        "overflow": _refused((2,), 300, dtype=torch.int8, names="fill_value"),
-        "nan for integers": _refused((2,), torch.nan, dtype=torch.int32, names="fill_value"),
-        "complex for floats": _refused((2,), 1j, dtype=torch.float64, names="fill_value"),
-        "text": _refused((2,), "1", names="fill_value", raises=TypeError),
+        "negative size": refused((2, -1), 0, names="size"),
+        "overflow": refused((2,), 300, dtype=torch.int8, names="fill_value"),
+        "nan for integers": refused((2,), torch.nan, dtype=torch.int32, names="fill_value"),
+        "complex for floats": refused((2,), 1j, dtype=torch.float64, names="fill_value"),
+        "text": refused((2,), "1", names="fill_value", raises=TypeError),
     },
 )
 
@@ -81,7 +75,7 @@ built_in(
     dtypes=(*NUMBERS, *FLOAT8, *_UNSIGNED),
     out=True,
     light=True,
-    errors={"negative n": _refused(-1, names="n"), "negative m": _refused(2, -1, names="m")},
+    errors={"negative n": refused(-1, names="n"), "negative m": refused(2, -1, names="m")},
 )
 
 
@@ -130,11 +124,11 @@ built_in(
     out=True,
     light=True,
     errors={
-        "zero step": _refused(0.0, 3.0, 0.0, names="step"),
-        "step of the wrong sign": _refused(3, 0, 1, names="step"),
-        "infinite end": _refused(torch.inf, names="end"),
-        "overflow": _refused(2**63 - 2, 2**63 + 2, names="end"),
-        "bool": _refused(3, dtype=torch.bool, names="dtype", raises=NotImplementedError),
+        "zero step": refused(0.0, 3.0, 0.0, names="step"),
+        "step of the wrong sign": refused(3, 0, 1, names="step"),
+        "infinite end": refused(torch.inf, names="end"),
+        "overflow": refused(2**63 - 2, 2**63 + 2, names="end"),
+        "bool": refused(3, dtype=torch.bool, names="dtype", raises=NotImplementedError),
     },
 )
 
@@ -195,10 +189,10 @@ built_in(
     out=True,
     light=True,
     errors={
-        "negative steps": _refused(0, 1, -1, names="steps"),
-        "overflow": _refused(0, 300, 4, dtype=torch.int8, names="end"),
-        "overflow of floats": _refused(0, 1e39, 4, dtype=torch.float32, names="end"),
-        "complex for floats": _refused(0, 1j, 3, dtype=torch.float32, names="end"),
+        "negative steps": refused(0, 1, -1, names="steps"),
+        "overflow": refused(0, 300, 4, dtype=torch.int8, names="end"),
+        "overflow of floats": refused(0, 1e39, 4, dtype=torch.float32, names="end"),
+        "complex for floats": refused(0, 1j, 3, dtype=torch.float32, names="end"),
     },
 )
 

@@ -17,7 +17,7 @@ from conformance.layouts import Shape
 from conformance.recipes import Arguments, Recipe, call
 from conformance.spec import Cases, Invalid, built_in
 from conformance.specs.common import EVERY_DTYPE, bad_dim, by_bits, huge_by_rows, huge_matrix
-from conformance.specs.layout.copies import fill_value, moved, plain
+from conformance.specs.layout.common import fill_value, moved, plain
 from tuned_kernels.runtime.dtypes import NUMBERS
 
 _RANKS = shapes.RANKS[:-1]  # All but 0.

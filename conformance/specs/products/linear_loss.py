@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from conformance import shapes, values
-from conformance.bounds import SUM_RULE, Answer, drift, growth, sum_error, within
+from conformance.bounds import summed
 from conformance.draw import Draw
 from conformance.recipes import Arguments, call
 from conformance.spec import Invalid, built_in
@@ -140,17 +140,12 @@ def _add_product_cases(draw: Draw) -> Arguments:
     return call(a, b, draw.tensor("total", (a.shape[0], b.shape[1]), torch.float32, kind))
 
 
-def _add_product_allowance(answer: Answer, a: Tensor, *_: Any, **__: Any) -> Tensor:
-    terms = a.shape[1] + 1
-    return sum_error(answer, growth(terms), answer.accumulator, drift(terms))
-
-
 built_in(
     "add_product",
     reference=on_dense(_add_product),
     cases=_add_product_cases,
     dtypes=(torch.bfloat16, torch.float16),
-    judge=within(_add_product_allowance, SUM_RULE),
+    judge=summed(lambda a, *_, **__: a.shape[1] + 1),
     out=True,
     errors={"shapes": mismatch(("a", "b"), (2, 3), (4, 5))},
     light=True,

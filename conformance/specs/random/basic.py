@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,40 +12,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from conformance import shapes, values
-from conformance.bounds import Inputs, Judge, Verify, unit_of
+from conformance.bounds import Inputs, Verify, unit_of
 from conformance.comparison import Wrong, compare, require
 from conformance.draw import Draw
 from conformance.oracles.goodness_of_fit import excerpt, require_distribution, require_uniform
-from conformance.recipes import DEVICE, Arguments, Recipe, call
+from conformance.recipes import DEVICE, Arguments, call
 from conformance.spec import Invalid, built_in
-from conformance.specs.common import huge_matrix, some_values
+from conformance.specs.common import huge_by_rows, refused, some_values
+from conformance.specs.random.common import ample_shape, drawn_from, holding, require_shuffle
 from tuned_kernels.runtime.dtypes import COMPLEX, FLOATS, REALS
-
-
-def drawn_from(holds: Callable[..., None]) -> Judge:
-    """`holds(result, *args, **kwargs)` raises `Wrong`. The result stays on its device."""
-
-    def judge(inputs: Inputs) -> Verify:
-        def verify(got: Sequence[Tensor]) -> None:
-            device = inputs.tensors[0].device if inputs.tensors else got[0].device
-            holds(got[0].to(device), *inputs.args, **inputs.kwargs)
-
-        return verify
-
-    return judge
-
-
-def ample_shape(draw: Draw) -> tuple[int, ...]:
-    """Often enough elements to show a distribution that is a little off."""
-    return (127, 260) if draw.flag("ample") else shapes.shape(draw)
-
-
-def refused(*args: Any, names: str, raises: Any = RuntimeError, **kwargs: Any) -> Invalid:
-    return Invalid(lambda draw: call(*args, **kwargs, device=DEVICE), raises, names=names)
-
-
-def holding(draw: Draw, name: str, *numbers: float) -> Recipe:
-    return draw.tensor(name, (len(numbers),), values=values.listed(*numbers), layout="contiguous")
 
 
 def _parts(got: Tensor) -> Tensor:
@@ -137,18 +111,6 @@ def _randperm_cases(draw: Draw) -> Arguments:
     return call(draw.size("n", options, least=0, most=most), dtype=draw.dtype, device=DEVICE)
 
 
-def require_shuffle(order: Tensor, name: str = "sorted result") -> None:
-    """Each column of `order` must be a random permutation."""
-    count = len(order)
-    ascending = torch.arange(count, device=order.device).reshape(-1, *[1] * (order.ndim - 1))
-    compare(order.sort(0).values, ascending.expand(order.shape), name=name)
-    # Draws without replacement lie at least as evenly as independent ones.
-    ranks = excerpt(order, order).numpy()
-    require_uniform(
-        (ranks + numpy.random.default_rng(0).random(len(ranks))) / max(count, 1), 1 / max(count, 1)
-    )
-
-
 built_in(
     "randperm",
     reference=torch.randperm,
@@ -221,11 +183,6 @@ def _dropout_cases(draw: Draw) -> Arguments:
     return call(input, p, False) if draw.flag("evaluating", one_in=12) else call(input, p)
 
 
-def _huge_dropout(draw: Draw) -> Arguments:
-    input = huge_matrix(draw, "input")
-    return Arguments((input, 0.25), split=(input,))
-
-
 def _judge_dropout(inputs: Inputs) -> Verify:
     def holds(got: Tensor, input: Tensor, p: float = 0.5, training: bool = True) -> None:
         p, limits = p * training, torch.finfo(input.dtype)
@@ -250,7 +207,7 @@ built_in(
     errors={
         "p above 1": Invalid(lambda d: call(holding(d, "input", 1), 1.5), ValueError, names="p")
     },
-    huge={"rows": _huge_dropout},
+    huge={"rows": huge_by_rows(0.25)},
 )
 
 

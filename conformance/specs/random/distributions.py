@@ -17,7 +17,7 @@ from conformance.oracles.goodness_of_fit import require_distribution
 from conformance.recipes import DEVICE, Arguments, call
 from conformance.spec import Invalid, built_in
 from conformance.specs.elementwise.cases import FORMS
-from conformance.specs.random.basic import ample_shape, drawn_from, holding
+from conformance.specs.random.common import ample_shape, drawn_from, holding
 from tuned_kernels import _torch_compat as compat
 
 _OUT_OF_RANGE = (ValueError, RuntimeError)

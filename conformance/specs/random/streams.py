@@ -22,7 +22,8 @@ from conformance.draw import Draw
 from conformance.oracles.goodness_of_fit import require_distribution
 from conformance.recipes import DEVICE, Arguments, call
 from conformance.spec import Cases, built_in
-from conformance.specs.random.basic import drawn_from, refused, require_shuffle
+from conformance.specs.common import refused
+from conformance.specs.random.common import drawn_from, require_shuffle
 
 Size = Sequence[int] | int
 _WORDS = (torch.uint64, torch.uint32)

@@ -12,17 +12,12 @@ from conformance import shapes
 from conformance.bounds import ulps
 from conformance.draw import Draw
 from conformance.recipes import Arguments, call
-from conformance.spec import Invalid
-from conformance.specs.common import ORDER_VALUES, huge_by_rows
+from conformance.specs.common import EMPTY_DIM, ORDER_VALUES, huge_by_rows
 from conformance.specs.reduce.common import keepdim, over_dims, reduction
 from conformance.values import Fill
 from tuned_kernels.runtime.dtypes import REALS
 
-_EMPTY = {
-    "empty dim": Invalid(
-        lambda draw: call(draw.tensor("input", (3, 0), lead=True), 1), IndexError, names="dim"
-    )
-}
+_EMPTY = {"empty dim": EMPTY_DIM}
 
 
 def _along_one_dim(draw: Draw) -> Arguments:

@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 
 from conformance import shapes, values
-from conformance.bounds import Answer, drift, growth, holds_integers, ours_against, within
+from conformance.bounds import (
+    Answer,
+    drift,
+    growth,
+    holds_integers,
+    open_on_overflow,
+    ours_against,
+    within,
+)
 from conformance.draw import Draw
 from conformance.recipes import Arguments, call
 from conformance.spec import Invalid, StrictGradient, built_in
@@ -71,7 +79,7 @@ def _mean_allowance(answer: Answer, *args: Any, **kwargs: Any) -> Tensor:
     if holds_integers(rows):
         epsilons = epsilons.masked_fill(total <= 2 / limits.eps, 0)
     allowed = 2 * answer.ulp + (limits.eps * epsilons).nan_to_num(0.0, 0.0)
-    return allowed.masked_fill(total.isfinite() & (total > limits.max), torch.inf)
+    return open_on_overflow(allowed, total, limits)
 
 
 reduction(

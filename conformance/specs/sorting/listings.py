@@ -73,7 +73,6 @@ _sort_spec(
     "argsort",
     reference=lambda *args, **kwargs: stably_sorted(*args, **kwargs).indices,
     baseline=torch.argsort,
-    out=True,
     huge={"rows": huge_by_rows(-1)},
 )
 

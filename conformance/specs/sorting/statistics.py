@@ -17,7 +17,7 @@ from conformance.comparison import compare, equal_or_nan, require
 from conformance.draw import Draw
 from conformance.recipes import Arguments, call
 from conformance.spec import Invalid, built_in
-from conformance.specs.common import bad_dim, huge_by_rows, huge_matrix
+from conformance.specs.common import EMPTY_DIM, bad_dim, huge_by_rows
 from conformance.specs.sorting.listings import (
     COMPLEX_INPUT,
     picked,
@@ -105,9 +105,7 @@ def _mode_without_nan(input: Tensor, dim: int = -1, keepdim: bool = False) -> An
 _ERRORS = {
     "dim": bad_dim(),
     "complex": replace(COMPLEX_INPUT, raises=NotImplementedError),
-    "empty dim": Invalid(
-        lambda draw: call(draw.tensor("input", (3, 0), lead=True), 1), IndexError, names="dim"
-    ),
+    "empty dim": EMPTY_DIM,
 }
 built_in(
     "median",
@@ -215,11 +213,6 @@ def _between_neighbours(inputs: Inputs) -> Verify:
     return lambda got: compare(got[0], expected.double(), allowed, rule=rule)
 
 
-def _huge_quantile(draw: Draw) -> Arguments:
-    input = huge_matrix(draw, "input")
-    return Arguments((input, 0.3, -1), split=(input,))
-
-
 def _bad_quantile(q: Callable[[Draw], object], names: str = "q", **options: Any) -> Invalid:
     return Invalid(
         lambda draw: call(draw.tensor("input", (3, 4), lead=True), q(draw), **options),
@@ -254,7 +247,7 @@ built_in(
         "q dtype": _bad_quantile(lambda draw: draw.tensor("q", (2,), torch.float16, fractions)),
         "interpolation": _bad_quantile(lambda draw: 0.5, "interpolation", interpolation="cubic"),
     },
-    huge={"rows": _huge_quantile},
+    huge={"rows": huge_by_rows(0.3, -1)},
     fill=lambda **arguments: {"q": fractions},
     light=True,
 )

@@ -22,7 +22,8 @@ Shape = tuple[int, int]
 
 # Small integers have explicit zeros among them.
 VALUES = (values.normal, values.small_integers, values.special)
-SUMMED = (values.normal, values.small_integers, values.ones, values.some_infinite, values.some_nan)
+FINITE = (values.normal, values.small_integers, values.ones)
+SUMMED = (*FINITE, values.some_infinite, values.some_nan)
 ROWS = (7, 1, 2, 33, 64, 130, 257, 600, 0)
 # The last is more than a tile of any product, and than the sort takes in one kernel.
 COLUMNS = (9, 1, 3, 32, 65, 100, 300, 1100, 0, 5000)

@@ -33,7 +33,6 @@ from tuned_kernels.runtime.sparsity import INDEX_DTYPES, LAYOUTS, is_sparse
 
 # Ops that share their kernels with `coalesce` or with a dense op meet a dtype of each kind.
 _SOME = (torch.float32, torch.bfloat16, torch.int64, torch.complex128)
-_REPEATED = (values.normal, values.small_integers, values.ones)
 _THRESHOLDS = (0.75, 0, 2, 2.0**70)  # Every float dtype that is checked holds them exactly.
 _BAD_INPUT = cases.bad_matrices("input", lambda draw, bad: call(bad))
 _BAD_DIM = Invalid(lambda draw: call(cases.valid(draw, "input"), 2), IndexError, names="dim")
@@ -66,7 +65,7 @@ def _small_or_dense(draw: Draw) -> Arguments:
 
 
 def _one_matrix(draw: Draw) -> Arguments:
-    return call(cases.matrix(draw, "input", cases.shape(draw), repeated=_REPEATED))
+    return call(cases.matrix(draw, "input", cases.shape(draw), repeated=cases.FINITE))
 
 
 def _typical(draw: Draw, rows: int, width: int) -> Arguments:
@@ -175,7 +174,7 @@ def _to_dense_cases(draw: Draw) -> Arguments:
     """Others' kernels get COO, whose entries are in no order, and of which many share a place."""
     if draw.extended and not draw.flag("crowded", one_in=4):
         size = cases.shape(draw, columns=cases.COLUMNS[:-1])
-        return call(cases.matrix(draw, "input", size, repeated=_REPEATED))
+        return call(cases.matrix(draw, "input", size, repeated=cases.FINITE))
     side = draw.size("side", (3, 1, 2, 8, 33, 100), most=500)
     count = 0 if draw.flag("no entries", one_in=20) else draw.size("entries", shapes.WIDTHS)
     spread = values.below(side, draw.choice("index values", values.INDEX_SPREADS))
@@ -254,7 +253,7 @@ _OF_SUM = _gradient(
     lambda draw: call(*_small_matrix(draw).args, draw.choice("dim", (1, 0, None, -1, -2))),
 )
 for _name, _reference, _cases, _backward in (
-    ("sum", _sum, partial(_along_a_dim, kinds=cases.SUMMED, repeated=_REPEATED), _OF_SUM),
+    ("sum", _sum, partial(_along_a_dim, kinds=cases.SUMMED, repeated=cases.FINITE), _OF_SUM),
     (
         "count_nonzero",
         _count_nonzero,

@@ -1,4 +1,4 @@
-"""Specs for products with a sparse matrix, and for 2:4 sparsity."""
+"""Specs for products with a sparse matrix."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from conformance import values
-from conformance.bounds import Answer, summed
+from conformance.bounds import Answer
 from conformance.draw import Draw
-from conformance.recipes import Arguments, Assembled, Recipe, call
+from conformance.recipes import Arguments, Assembled, call
 from conformance.spec import Invalid, StrictGradient, built_in
 from conformance.specs.sparse import cases as cases
 from conformance.specs.sparse import triples
@@ -28,13 +28,10 @@ from conformance.specs.sparse.reference import (
     to_torch,
     values_at,
 )
-from conformance.values import Fill, Values
 from tuned_kernels.runtime import sparsity
-from tuned_kernels.runtime.dtypes import COMPLEX, FLOATS, REALS
-from tuned_kernels.runtime.layout import ceil_div
+from tuned_kernels.runtime.dtypes import COMPLEX, REALS
 
 _SOME = (torch.float32, torch.bfloat16, torch.int32, torch.complex128)
-_FINITE = (values.normal, values.small_integers, values.ones)
 _SMALL = cases.ROWS[:6], cases.COLUMNS[:7]  # A gradient's reference is dense.
 
 
@@ -67,11 +64,11 @@ def _dense_cases(widths: Sequence[int], draw: Draw, *, for_gradient: bool = Fals
     size = (inner, rows) if is_flipped else (rows, inner)
     names = ("other", "input") if is_flipped else ("input", "other")
     sparse = cases.matrix(
-        draw, names[0], size, _FINITE if for_gradient else cases.SUMMED, repeated=_FINITE
+        draw, names[0], size, cases.FINITE if for_gradient else cases.SUMMED, repeated=cases.FINITE
     )
     shape, kind = (
         (inner, *width)[:: -1 if is_flipped else 1],
-        draw.choice("values", (*_FINITE, values.spike)),
+        draw.choice("values", (*cases.FINITE, values.spike)),
     )
     other = draw.tensor(names[1], shape, values=kind, along=-is_flipped, lead=draw.layout != "far")
     return call(other, sparse) if is_flipped else call(sparse, other)
@@ -138,8 +135,10 @@ def _spgemm_cases(draw: Draw) -> Arguments:
     inner = cases.side(draw, "inner", (1500, 5000) if is_lopsided else (8, 1, 5, 40, 130, 0))
     patterns = ("huge row",) if is_lopsided else cases.PATTERNS
     return call(
-        cases.matrix(draw, "input", (rows, inner), _FINITE, repeated=_FINITE, patterns=patterns),
-        cases.matrix(draw, "other", (inner, columns), _FINITE, repeated=_FINITE),
+        cases.matrix(
+            draw, "input", (rows, inner), cases.FINITE, repeated=cases.FINITE, patterns=patterns
+        ),
+        cases.matrix(draw, "other", (inner, columns), cases.FINITE, repeated=cases.FINITE),
     )
 
 
@@ -199,10 +198,10 @@ def _sampled_cases(draw: Draw) -> Arguments:
     for name, side in zip(("left", "right"), size, strict=True):
         shape = (depth, side) if by_columns else (side, depth)
         sides.append(
-            cases.matrix(draw, name, shape, _FINITE) if is_sparse else draw.tensor(name, shape)
+            cases.matrix(draw, name, shape, cases.FINITE) if is_sparse else draw.tensor(name, shape)
         )
     diagonals = draw.choice("diagonals", (None, (0, 1000), (-1000, -1)))
-    input = cases.matrix(draw, "input", size, _FINITE)
+    input = cases.matrix(draw, "input", size, cases.FINITE)
     return call(input, *sides, by_columns=by_columns, diagonals=diagonals)
 
 
@@ -218,122 +217,5 @@ built_in(
     dtypes=(torch.float32, torch.complex128),
     judge=added(),
     typical=_sampled_typical,
-    light=True,
-)
-
-# From (band, half, row, patch, sixteenth, group) to the order of the bits: see `pruned.cuh`.
-_PATCHES = (0, 3, 2, 4, 1, 5)
-_FIRST_TWO = 0b0100
-
-
-def _prune(input: Tensor) -> tuple[Tensor, Tensor]:
-    rows, depth = input.shape
-    groups = input.reshape(rows, depth // 4, 4)
-    kept = groups.abs().argsort(dim=-1, descending=True, stable=True)[..., :2].sort().values
-    bands, patches = ceil_div(rows, 16), ceil_div(depth, 64)
-    pairs = kept.new_full((16 * bands, 16 * patches), _FIRST_TWO)
-    pairs[:rows, : depth // 4] = kept[..., 0] + 4 * kept[..., 1]
-    nibbles = (
-        pairs.view(bands, 2, 8, patches, 4, 4).permute(_PATCHES).reshape(bands, 32 * patches, 8)
-    )
-    positions = (nibbles << 4 * torch.arange(8, device=input.device)).sum(-1).int()
-    return groups.gather(-1, kept).reshape(rows, depth // 2).contiguous(), positions
-
-
-def _spread(input: Sequence[Tensor]) -> Tensor:
-    kept, positions = input
-    rows, groups, (bands, words) = len(kept), kept.shape[1] // 2, positions.shape
-    nibbles = positions[..., None] >> 4 * torch.arange(8, device=kept.device) & 15
-    order = [_PATCHES.index(dim) for dim in range(6)]
-    pairs = (
-        nibbles.reshape(bands, words // 32, 8, 4, 2, 4)
-        .permute(order)
-        .reshape(16 * bands, words // 2)
-    )
-    places = torch.stack((pairs & 3, pairs >> 2), -1)[:rows, :groups]
-    whole = kept.new_zeros(rows, groups, 4).scatter(-1, places, kept.reshape(rows, groups, 2))
-    return whole.view(rows, 4 * groups)
-
-
-def rising_pairs(fill: Fill) -> Tensor:
-    pairs = torch.tensor([low + 4 * high for high in range(4) for low in range(high)])
-    return sum((fill.among(pairs) << 4 * n for n in range(1, 8)), fill.among(pairs))
-
-
-def _pruned(
-    draw: Draw, rows: int, depth: int, kind: Values = values.normal
-) -> tuple[Recipe, Recipe]:
-    shape = ceil_div(rows, 16), 32 * ceil_div(depth, 64)
-    return (
-        draw.tensor("input[0]", (rows, depth // 2), values=kind, lead=True),
-        draw.tensor("input[1]", shape, torch.int32, rising_pairs),
-    )
-
-
-def _pruned_shape(draw: Draw) -> tuple[int, int]:
-    rows = cases.side(draw, "rows", (16, 1, 7, 17, 64, 130, 264, 0))
-    return rows, 4 * cases.side(draw, "groups", (16, 4, 1, 3, 12, 17, 36, 100, 0))
-
-
-def _matmul_cases(draw: Draw) -> Arguments:
-    (rows, depth), columns = _pruned_shape(draw), cases.side(draw, "columns", (8, 1, 5, 40, 136, 0))
-    input = _pruned(draw, rows, depth, draw.choice("values", (*_FINITE, values.spike)))
-    layout = "transposed" if draw.flag("other is transposed", one_in=3) else None
-    kind = draw.choice("other values", _FINITE)
-    return call(input, draw.tensor("other", (depth, columns), values=kind, layout=layout))
-
-
-def _mismatched(draw: Draw) -> tuple[Recipe, Recipe]:
-    return _pruned(draw, 17, 64)[0], _pruned(draw, 16, 64)[1]
-
-
-built_in(
-    "sparse.prune_24",
-    reference=_prune,
-    cases=lambda draw: call(
-        draw.tensor(
-            "input", _pruned_shape(draw), values=draw.choice("values", cases.VALUES), lead=True
-        )
-    ),
-    errors={
-        "columns": Invalid(
-            lambda draw: call(draw.tensor("input", (3, 6))), RuntimeError, names="input"
-        )
-    },
-    light=True,
-)
-built_in(
-    "sparse.to_dense_24",
-    reference=_spread,
-    cases=lambda draw: call(
-        _pruned(draw, *_pruned_shape(draw), draw.choice("values", cases.VALUES))
-    ),
-    errors={"shapes": Invalid(lambda draw: call(_mismatched(draw)), RuntimeError, names="input")},
-    fill=lambda input: {"input[1]": rising_pairs},
-    typical=lambda draw, rows, width: call(_pruned(draw, rows, width)),
-    light=True,
-)
-built_in(
-    "sparse.matmul_24",
-    reference=lambda input, other: _spread(input) @ other.contiguous(),
-    cases=_matmul_cases,
-    dtypes=FLOATS,
-    judge=summed(lambda input, other: len(other) // 2),
-    errors={
-        "shapes": Invalid(
-            lambda draw: call(_mismatched(draw), draw.tensor("other", (64, 8))),
-            RuntimeError,
-            names="input",
-        ),
-        "inner sizes": Invalid(
-            lambda draw: call(_pruned(draw, 16, 64), draw.tensor("other", (32, 8))),
-            RuntimeError,
-            names="other",
-        ),
-    },
-    fill=lambda input, other: {"input[1]": rising_pairs},
-    typical=lambda draw, rows, width: call(
-        _pruned(draw, width, width), draw.tensor("other", (width, rows))
-    ),
     light=True,
 )

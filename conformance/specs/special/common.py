@@ -38,8 +38,7 @@ def in_double(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
     if any(each.dtype != like.dtype for each in arguments if isinstance(each, Tensor)):
         # On the CPU, PyTorch converts an operand by a copy, which may have other strides.
         like = operation(*(_placeholder(each, like.dtype) for each in arguments))
-    wide = (torch.as_tensor(each, dtype=torch.float64, device=like.device) for each in arguments)
-    return like.copy_(function(*torch.broadcast_tensors(*wide)))
+    return like.copy_(at_doubles(function, like, *arguments))
 
 
 def _placeholder(value: Any, dtype: torch.dtype) -> Any:
@@ -105,3 +104,15 @@ def shape_parameters(fill: values.Fill) -> Tensor:
 
 def shares(fill: values.Fill) -> Tensor:
     return torch.sigmoid(fill.gaussian() * 2.0 ** fill.integers(-4, 4).float())
+
+
+def small_matrix_shape(draw: Draw) -> tuple[int, int]:
+    """For a function of which each element is slow, in the reference too."""
+    width = draw.size("width", (5, 1, 64, 129, 1000), most=4096)
+    return shapes.size_within(draw, "rows", (3, 1, 0, 32, 70), 4 * width, least=0), width
+
+
+def at_doubles(function: Callable[..., Tensor], like: Tensor, *arguments: Any) -> Tensor:
+    """`function` of the arguments as broadcast doubles, on the device of `like`."""
+    wide = (torch.as_tensor(each, dtype=torch.float64, device=like.device) for each in arguments)
+    return function(*torch.broadcast_tensors(*wide))

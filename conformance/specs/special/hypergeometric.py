@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conformance import shapes, values
+from conformance import values
 from conformance.bounds import Answer, within
 from conformance.draw import Draw
 from conformance.recipes import Arguments, call
 from conformance.spec import built_in
 from conformance.specs.elementwise.cases import function_error, mismatched, unsupported
-from conformance.specs.special.common import by_scipy
+from conformance.specs.special.common import at_doubles, by_scipy, small_matrix_shape
 from tuned_kernels.runtime.dtypes import FLOATS
 
 _SCIPY_ERROR = 1e-11
@@ -62,11 +62,6 @@ def _like(*arguments: Any) -> Tensor:
     return reduce(torch.mul, stand_ins)
 
 
-def _evaluated(function: Callable[..., Tensor], like: Tensor, *arguments: Any) -> Tensor:
-    wide = (torch.as_tensor(each, dtype=torch.float64, device=like.device) for each in arguments)
-    return function(*torch.broadcast_tensors(*wide))
-
-
 def _sph_harm_y(n: Tensor, m: Tensor, theta: Tensor, phi: Tensor) -> Tensor:
     return by_scipy("sph_harm_y", n.long(), m.long(), theta, phi)
 
@@ -83,24 +78,23 @@ def _declare(
     def reference(*args: Any, **named: Any) -> Tensor:
         arguments = [*args, *(named[each] for each in names[len(args) :])]
         like = _like(*arguments)
-        found = _evaluated(evaluate, like, *arguments)
+        found = at_doubles(evaluate, like, *arguments)
         dtype = torch.promote_types(like.dtype, torch.complex64) if found.is_complex() else None
         return torch.empty_like(like, dtype=dtype).copy_(found)
 
     def allowance(answer: Answer, *args: Any, **named: Any) -> Tensor:
         arguments = [*args, *(named[each] for each in names[len(args) :])]
         arguments[len(parameters)] = arguments[len(parameters)] * 0.97 - 0.01
-        nearby = answer.exact.abs() + _evaluated(evaluate, answer.exact, *arguments).abs()
+        nearby = answer.exact.abs() + at_doubles(evaluate, answer.exact, *arguments).abs()
         return function_error(answer, 2) + _SCIPY_ERROR * nearby.nan_to_num(0.0, 0.0)
 
     def cases(draw: Draw) -> Arguments:
-        width = draw.size("width", (5, 1, 64, 129, 1000), most=4096)
-        shape = shapes.size_within(draw, "rows", (3, 1, 0, 32, 70), 4 * width, least=0), width
+        shape = small_matrix_shape(draw)
         (lead, kind), *others = variables.items()
         return call(
-            *(draw.tensor(each, (width,), values=own) for each, own in parameters.items()),
+            *(draw.tensor(each, shape[1:], values=own) for each, own in parameters.items()),
             draw.tensor(lead, shape, values=kind, lead=True),
-            *(draw.tensor(each, (width,), values=own) for each, own in others),
+            *(draw.tensor(each, shape[1:], values=own) for each, own in others),
         )
 
     built_in(

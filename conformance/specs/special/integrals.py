@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conformance import shapes
 from conformance.draw import Draw
 from conformance.recipes import Arguments, call
 from conformance.spec import Cases
@@ -23,6 +22,7 @@ from conformance.specs.special.common import (
     in_double,
     shape_parameters,
     shares,
+    small_matrix_shape,
 )
 
 _FARTHEST_WAVE = -(2.0**18)
@@ -85,9 +85,7 @@ for _name, _epsilons in (("ellipk", 0), ("ellipe", 32)):
 
 def _inverse_cases(*parameters: str) -> Cases:
     def cases(draw: Draw) -> Arguments:
-        # An element costs many evaluations of the forward function, in the reference too.
-        width = draw.size("width", (5, 1, 64, 129, 1000), most=4096)
-        shape = shapes.size_within(draw, "rows", (3, 1, 0, 32, 70), 4 * width, least=0), width
+        shape = small_matrix_shape(draw)
         own = shape[-1:] if draw.flag("a parameter for each column") else shape
         given = [draw.tensor(name, own, values=shape_parameters) for name in parameters]
         return call(*given, draw.tensor("y", shape, values=shares, lead=True))
