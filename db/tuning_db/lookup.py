@@ -34,10 +34,7 @@ class Lookup:
 
     def exact(self, gpu: Gpu, key: Key) -> list[Row]:
         """This GPU's row for the key, if there is one."""
-        where = " AND ".join(f"{column} = ?" for column in schema.PRIMARY_KEY)
-        return self._select(
-            f"WHERE {where}", key.op, key.dtypes, key.kin, key.traits, key.sizes, gpu.name
-        )
+        return self._select(f"WHERE {schema.OF_KEY}", *schema.identity(gpu, key))
 
     def near(self, gpu: Gpu, key: Key) -> list[Row]:
         """This GPU's rows for the key's kin and traits, at sizes around the key's."""

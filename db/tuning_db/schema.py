@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tuning_db import json_records, migrations
-from tuning_db.rows import Row, canonical_json
+from tuning_db.rows import Gpu, Key, Row, canonical_json
 from tuning_db.text import brief, printable
 
 APPLICATION_ID = int.from_bytes(b"TKDB")
@@ -30,6 +30,8 @@ _COLUMNS = {
     **dict.fromkeys(("call", "tuned_at"), "TEXT NOT NULL"),
 }
 PRIMARY_KEY = ("op", "dtypes", "kin", "traits", "sizes", "gpu")
+# The condition for one key on one GPU, whose values `identity` gives.
+OF_KEY = " AND ".join(f"{column} = ?" for column in PRIMARY_KEY)
 _JSON_COLUMNS = ("traits", "sizes", "config", "call")
 
 
@@ -117,6 +119,10 @@ def check_integrity(connection: sqlite3.Connection, path: Path) -> None:
         verdict = str(error)
     if verdict != "ok":
         raise DatabaseError(f"{path} is damaged: {' '.join(verdict.split())}")
+
+
+def identity(gpu: Gpu, key: Key) -> tuple[str, ...]:
+    return *vars(key).values(), gpu.name
 
 
 def to_record(row: Row) -> dict[str, Any]:

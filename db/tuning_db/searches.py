@@ -29,7 +29,6 @@ _COLUMNS = {
     "untried": "INTEGER NOT NULL",
     "trials": "TEXT NOT NULL",
 }
-_OF_KEY = " AND ".join(f"{column} = ?" for column in schema.PRIMARY_KEY)
 
 
 class Trial(NamedTuple):
@@ -65,9 +64,10 @@ def select(connection: sqlite3.Connection, of: tuple[Gpu, Key] | None = None) ->
     """All, or that of one key. One that cannot be read is left out, as a search can be redone."""
     if not _has_table(connection):
         return []
-    query = f"SELECT {', '.join(_COLUMNS)} FROM {TABLE}" + (f" WHERE {_OF_KEY}" if of else "")
+    where = f"WHERE {schema.OF_KEY}" if of else ""
+    query = f"SELECT {', '.join(_COLUMNS)} FROM {TABLE} {where}"
     found = []
-    for record in connection.execute(query, _identity(*of) if of else ()).fetchall():
+    for record in connection.execute(query, schema.identity(*of) if of else ()).fetchall():
         with suppress(ValueError, TypeError):
             found.append(_parsed(dict(zip(_COLUMNS, record, strict=True))))
     return found
@@ -90,12 +90,8 @@ def insert(connection: sqlite3.Connection, searches: Iterable[KeptSearch]) -> No
 
 def delete(connection: sqlite3.Connection, keys: Iterable[tuple[Gpu, Key]]) -> None:
     if _has_table(connection):
-        identities = (_identity(*each) for each in keys)
-        connection.executemany(f"DELETE FROM {TABLE} WHERE {_OF_KEY}", identities)
-
-
-def _identity(gpu: Gpu, key: Key) -> tuple[str, ...]:
-    return *vars(key).values(), gpu.name
+        identities = (schema.identity(*each) for each in keys)
+        connection.executemany(f"DELETE FROM {TABLE} WHERE {schema.OF_KEY}", identities)
 
 
 def _has_table(connection: sqlite3.Connection) -> bool:

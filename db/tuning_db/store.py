@@ -106,10 +106,10 @@ def remove(path: Path, is_doomed: Callable[[Row], bool]) -> list[Row]:
         return []
     with _rewriting(path) as database:
         doomed = [row for row in schema.select(database.conn, path) if is_doomed(row)]
-        where = " AND ".join(f"{column} = :{column}" for column in schema.PRIMARY_KEY)
-        records = map(schema.to_record, doomed)
-        database.conn.executemany(f"DELETE FROM {schema.TABLE} WHERE {where}", records)
-        searches.delete(database.conn, ((row.gpu, row.key) for row in doomed))
+        keys = [(row.gpu, row.key) for row in doomed]
+        statement = f"DELETE FROM {schema.TABLE} WHERE {schema.OF_KEY}"
+        database.conn.executemany(statement, (schema.identity(*each) for each in keys))
+        searches.delete(database.conn, keys)
     return sorted(doomed, key=Row.identity)
 
 
