@@ -121,7 +121,7 @@ def uncheckable(x, *, block):
 
 @pytest.fixture
 def timer():
-    with torch.enable_grad():  # A timing worker turns gradients off.
+    with torch.no_grad():  # As in a worker.
         yield TimingWorker(__name__, CPU)
 
 

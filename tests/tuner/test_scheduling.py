@@ -176,7 +176,6 @@ def test_a_search_that_had_too_little_time_goes_on_at_the_same_budget(run, monke
 
 def test_a_worker_times_a_call_as_it_is_dispatched():
     call, timer = entry("relu", single(64)), TimingWorker(None, torch.device("cpu"))
-    torch.set_grad_enabled(True)  # A timing worker turns it off.
     assert timer.glance(call).time_us > 0
     (space,) = timer.open(call)
     assert timer.first_kernels(call, 1) == [space.kernels[space.incumbent]]

@@ -76,11 +76,8 @@ def test_an_edge_that_is_no_valid_call_counts_against_no_candidate(python, tmp_p
 
 
 def test_a_call_in_place_keeps_its_out_at_each_edge_and_has_a_baseline():
-    call, timer = (
-        entry("silu", single(16, 32), out=single(16, 32)),
-        TimingWorker(None, torch.device("cpu")),
-    )
-    torch.set_grad_enabled(True)  # A timing worker turns it off.
+    call = entry("silu", single(16, 32), out=single(16, 32))
+    timer = TimingWorker(None, torch.device("cpu"))
     shapes = [[each.shape for each in edge.entry.args.values()] for edge in timer.nearby(call)[0]]
     assert len(set(map(tuple, shapes))) > 1
     assert all(input == out for input, out in shapes)
@@ -314,7 +311,6 @@ def test_the_usual_calls_are_printed_as_a_workload(python, tmp_path):
 @pytest.mark.gpu
 def test_a_large_result_of_small_inputs_is_judged_on_the_gpu():
     tuning = TimingWorker(None, torch.device("cuda", 0))
-    torch.set_grad_enabled(True)  # A timing worker turns it off.
     trials = [tuning._build(entry("pdist", single(count, 4)))[1] for count in (32, 4096)]
     assert [trial._inputs.args[0].device.type for trial in trials] == ["cpu", "cuda"]
 

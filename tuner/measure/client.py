@@ -65,7 +65,11 @@ class WorkerClient:
         return self._compilers.submit(compiler.build, kernels)
 
     def _build(self, kernels: Sequence[Kernel], target: str) -> None:
-        """A check's batch can take many seconds, and the run's end must not wait for it."""
+        """A check's batch can take many seconds, and the run's end must not wait for it.
+
+        Each batch has its own threads, and they share the cores. In one queue, the search's next
+        kernel would wait for all of a check's.
+        """
 
         def build(kernel: Kernel) -> None:
             with self._cores:

@@ -53,7 +53,8 @@ def as_workload(calls: Sequence[SweptCall]) -> str:
 def run(calls: Sequence[SweptCall], device: torch.device, save: Save) -> Record:
     """Prints the tables, and returns the same figures."""
     console, rows, wrong = terminal.console(), list[Record](), list[str]()
-    results = benchmark.heading(device) | {"wrong": wrong, "rows": rows, "families": []}
+    results = benchmark.heading(device)
+    results |= {"wrong": wrong, "rows": rows, "families": []}
     with console.status("Compiling") as status:
         if device.type == "cuda":
             with suppress(Exception):  # The call that is at fault says why, in its turn.

@@ -107,12 +107,6 @@ class TimingWorker:
         self._open: tuple[Entry, Trial] | None = None
         self._admitted: timing.Work | None = None
         self._compiles = LauncherCompiles(device)
-        warnings.simplefilter("ignore", EmulationWarning)
-        warnings.simplefilter("ignore", DatabaseWarning)
-        warnings.filterwarnings("ignore", "Sparse (invariant checks|CS. tensor support)")
-        torch.set_grad_enabled(False)
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
 
     def key_info(self, entry: Entry) -> tuple[KeyInfo | None, bool]:
         """The entry's first op call, unless it has no work, and whether it is the only one."""
@@ -219,10 +213,8 @@ class TimingWorker:
         baselines: list[timing.Work] = (
             list(islice(baselines_of(baseline, trial), 1)) if subject.spec.has_baseline else []
         )
-        glance, repeats = (
-            self._time(trial, baselines, 1, warm_up=False),
-            _REPEATS[self._device.type][2],
-        )
+        glance = self._time(trial, baselines, 1, warm_up=False)
+        repeats = _REPEATS[self._device.type][2]
         if glance and glance[0] > _HOPELESS_US:
             times = self._time(trial, works, repeats) + glance
         else:
@@ -435,7 +427,15 @@ def _toolchain(call: Call) -> str:
 
 @cache
 def _timing_worker(target: Target | None, device: torch.device) -> TimingWorker:
-    return TimingWorker(target, device)
+    """The settings are the whole process's, which only a worker may change."""
+    timer = TimingWorker(target, device)
+    warnings.simplefilter("ignore", EmulationWarning)
+    warnings.simplefilter("ignore", DatabaseWarning)
+    warnings.filterwarnings("ignore", "Sparse (invariant checks|CS. tensor support)")
+    torch.set_grad_enabled(False)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return timer
 
 
 def serve(target: Target | None, device: torch.device, method: str, *args: Any) -> Any:

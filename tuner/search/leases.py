@@ -50,9 +50,8 @@ class LocalLeases:
         try:
             lock = locks.try_lock(Path(tempfile.gettempdir(), name))
         except OSError:
-            lock = (
-                ExitStack()
-            )  # At worst the key is tuned twice, and the database has its own lock.
+            # At worst the key is tuned twice, and the database has its own lock.
+            lock = ExitStack()
         return _LocalLease(lock) if lock else "busy"
 
     def winners(self, infos: Iterable[KeyInfo]) -> list[Row]:

@@ -44,10 +44,8 @@ class Planner:
     def __init__(
         self, workload: Sequence[Entry], key_info: Callable[[Entry], tuple[KeyInfo | None, bool]]
     ) -> None:
-        self._key_info, self._origins = (
-            key_info,
-            [entry.origin for entry in workload if entry.origin],
-        )
+        self._key_info = key_info
+        self._origins = [entry.origin for entry in workload if entry.origin]
         self._tasks: dict[tuple[str, Key], Task] = {}
         groups: dict[Hashable, _Similar] = {}
         for entry in workload:
