@@ -42,10 +42,8 @@ class GpuKernel:
     def __init__(self, source: Source, backend: CudaBackend) -> None:
         binary, self._name = build(source, backend.target), source.name
         self.parameters, self.card = parameters_of(source, binary.codes), backend.card
-        self._backend, self._function = (
-            backend,
-            backend.context.load_function(binary.image, binary.symbol),
-        )
+        self._backend = backend
+        self._function = backend.context.load_function(binary.image, binary.symbol)
         backend.context.allow_shared(self._function, self.card.shared_bytes)
         self._launch = backend.on_device(backend.context.launch)
 

@@ -52,11 +52,8 @@ class Parameter:
 
     def __init__(self, code: int, name: str, kernel: str) -> None:
         self.name, self._blame = name, f"{kernel}: {name}"
-        self.is_pointer, self._kind, self._bytes = (
-            bool(code & 1),
-            _KINDS[code >> 1 & 127],
-            code >> 8,
-        )
+        self.is_pointer = bool(code & 1)
+        self._kind, self._bytes = _KINDS[code >> 1 & 127], code >> 8
         is_sized = self._kind in ("int", "uint", "float")
         self.dtype: torch.dtype | None = (
             getattr(torch, f"{self._kind}{8 * self._bytes}") if is_sized else _NAMED.get(self._kind)

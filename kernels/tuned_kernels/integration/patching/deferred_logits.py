@@ -204,10 +204,8 @@ class _Linked(torch.autograd.Function):
         if grad is None:
             return (None,) * (1 + len(context.sources))
         context.values.require_linked()
-        wanted, is_recorded = (
-            [x for x in context.sources if x.requires_grad],
-            torch.is_grad_enabled(),
-        )
+        wanted = [each for each in context.sources if each.requires_grad]
+        is_recorded = torch.is_grad_enabled()
         with torch.enable_grad():  # This pass may have freed the graph of any that are kept.
             logits = context.values.computed(afresh=True)
         found = iter(torch.autograd.grad(logits, wanted, grad, True, create_graph=is_recorded))

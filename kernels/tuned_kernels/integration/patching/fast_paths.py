@@ -89,8 +89,8 @@ def _path(
             given[names[id(each)]] = each
     if not steps or any(id(each) not in names for each in tree_leaves(result)):
         return None
-    is_tuple = isinstance(result, tuple)
-    function.add("return " + "".join(names[id(x)] + "," * is_tuple for x in tree_leaves(result)))
+    comma = "," if isinstance(result, tuple) else ""
+    function.add("return " + "".join(names[id(x)] + comma for x in tree_leaves(result)))
     return function.build()
 
 

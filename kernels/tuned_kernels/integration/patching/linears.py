@@ -196,10 +196,10 @@ class _Alike:
                 found.append(_product(grad, weight, dtypes[0]))
             if dtypes[1]:
                 found.append(_product(grad.flatten(0, -2).t(), x.flatten(0, -2), dtypes[1]))
-            if dtypes[2] and of_bias is None:
-                found.append(sum(grad.flatten(0, -2), 0, dtype=dtypes[2]))
-            elif dtypes[2]:
+            if dtypes[2] and of_bias is not None:
                 found.append(as_dtype(of_bias, dtypes[2]))
+            elif dtypes[2]:
+                found.append(sum(grad.flatten(0, -2), 0, dtype=dtypes[2]))
         return tuple(found)
 
 

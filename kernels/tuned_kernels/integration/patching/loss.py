@@ -74,7 +74,7 @@ def head_of(model: nn.Module) -> nn.Module | None:
 
 def recognise(head: nn.Module, probe: Probe) -> HeadSwap:
     is_plain = own_forward(head) is nn.Linear.forward and is_torchs(nn.Linear.forward)
-    if not is_plain or next(head.children(), None):
+    if not is_plain or next(head.children(), None) is not None:
         raise LeftAlone(LOSS, "the last projection is wrapped or quantised")
     targets = torch.tensor([3, 0, -100, 39, 7, 7], device="cpu")
 

@@ -61,7 +61,7 @@ def resembles(formula: Function, own: Function, calls: Iterable[Sequence[Tensor]
     for call in calls:
         wide = [each.double() for each in call]
         try:
-            with NoRandomNumbers():
+            with NoRandomNumbers():  # type: ignore[no-untyped-call]
                 theirs = tree_leaves(own(*wide))
             ours = tree_leaves(formula(*(each.double() for each in call)))
             torch.testing.assert_close(wide, list(call), rtol=0, atol=0, check_dtype=False)

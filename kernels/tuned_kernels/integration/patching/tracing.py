@@ -128,7 +128,7 @@ def trace(module: nn.Module) -> Trace:
 
 def record(tracer: fx.proxy.GraphAppendingTracer, run: Callable[[], object]) -> None:
     try:
-        with NoRandomNumbers():
+        with NoRandomNumbers():  # type: ignore[no-untyped-call]
             result = run()
         tracer.create_node("output", "output", (tracer.create_arg(result),), {})
     except Untraceable:

@@ -140,7 +140,9 @@ class Rewritten:
         """`&tile[i][j]` may be out of range until it is used, so it becomes pointer arithmetic."""
         words, opening = self._words, at + 2
         rank = self._shared_ranks.get("".join(words[at + 1 : opening]), 0)
-        for _ in range(rank * ("&" not in words[at - 1 : at])):
+        if words[at - 1 : at] == ["&"]:  # The operator is `&&`.
+            return
+        for _ in range(rank):
             if words[opening : opening + 1] != ["["] or until_closed(words, opening) == len(words):
                 return
             closing = until_closed(words, opening)
