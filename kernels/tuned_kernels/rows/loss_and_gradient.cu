@@ -15,7 +15,11 @@ struct LossAndGradient {
     const bool counts = classes.count(target, row.is_led_here);
     if (row.is_led_here && !counts) store_if_given(losses, T(0));
 
-    const Exponentials<T, ROUGH> powers(row);
+    Exponentials<T, ROUGH> powers(row);
+#if __CUDA_ARCH__ >= 1000
+    // This compiler would keep each power from the sum, and spill them, rather than find it again.
+    if constexpr (same_type<T, float>) asm volatile("" : "+f"(powers.top));
+#endif
     const T share = 1 / powers.sum;
     T chosen = 0;
     bool has_target = false;  // Only its own thread may read a logit, as that one overwrites it.
