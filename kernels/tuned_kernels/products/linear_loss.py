@@ -20,7 +20,7 @@ from tuned_kernels.products.layers import linear
 from tuned_kernels.products.matmuls import addmm, matmul
 from tuned_kernels.products.wide_totals import add_product
 from tuned_kernels.reduce import sum
-from tuned_kernels.rows import cross_entropy
+from tuned_kernels.rows import cross_entropy, cross_entropy_backward
 from tuned_kernels.rows.losses import (
     REDUCTIONS,
     is_plain_loss,
@@ -30,7 +30,8 @@ from tuned_kernels.rows.losses import (
 from tuned_kernels.runtime import dtypes
 from tuned_kernels.runtime.gradient import NoRules
 from tuned_kernels.runtime.layout import ceil_div, round_up
-from tuned_kernels.runtime.operands import WIDEST_ACCESS, check_result_dtype
+from tuned_kernels.runtime.observing import announce, observers, restated
+from tuned_kernels.runtime.operands import WIDEST_ACCESS, Out, check_result_dtype
 from tuned_kernels.runtime.parsing import integer, real
 from tuned_kernels.runtime.planning.introspection import is_tracing
 from tuned_kernels.runtime.public import never_compiled, operation
@@ -79,8 +80,7 @@ class _Loss(NamedTuple):
 
     def gradient(self, grad: Tensor, logits: Tensor, target: Tensor) -> Tensor:
         """That of the capped logits, in their place, given that of each row's loss."""
-        options = self.ignore_index, self.class_weight, self.smoothing
-        return logits_gradient((grad, logits, target, None), *options, _reused(logits))
+        return self._backward(grad, logits, target, _reused(logits))
 
     def with_gradient(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """`gradient` for the sum of the losses, and `of_rows`."""
@@ -92,7 +92,15 @@ class _Loss(NamedTuple):
             )
             return self.gradient(one, logits, target), losses
         out = None if is_tracing() else (logits, _empty(logits, len(logits), dtype=wide))
-        return logits_gradient((None, logits, target, None), self.ignore_index, None, 0.0, out)
+        return self._backward(None, logits, target, out)
+
+    def _backward(self, grad: Tensor | None, logits: Tensor, target: Tensor, out: Out) -> Any:
+        """`cross_entropy_backward` takes no `out`, so observers are told of its call here."""
+        operands = grad, logits, target, None
+        options = self.ignore_index, self.class_weight, self.smoothing
+        if observers and not is_tracing():
+            announce("cross_entropy_backward", cross_entropy_backward, operands + options, {})
+        return logits_gradient(operands, *options, out)
 
 
 def _reused(tensor: Tensor | None) -> Tensor | None:
@@ -283,7 +291,8 @@ def linear_cross_entropy(
     floats[0] = _flat(floats[0], x.shape[:-1])
     with compat.DisableAutocast():
         if torch.is_grad_enabled() and compat.any_requires_grad(*floats):
-            found = _Differentiable.apply(loss, *floats, target)  # type: ignore[no-untyped-call]
+            with restated(lambda call: None):  # A replay of the call would find no gradients.
+                found = _Differentiable.apply(loss, *floats, target)  # type: ignore[no-untyped-call]
         else:
             found, _ = _reduced(loss, _passes(loss, (*floats, target), _NO_GRADIENTS)[0], target)
         return _as(found, dtype or found.dtype)

@@ -5,12 +5,16 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from calls import call_of
 from ops_run import ops_run
 
 import tuned_kernels as kernels
 from conformance.oracles.one_call import fault_in
 from conformance.spec import own_spec
 from tuned_kernels.products import linear_loss
+from tuned_kernels.runtime.planning.introspection import run_watched
+from tuned_kernels.tuning.workload_files import read
+from tuner.workloads.catalog import Catalog
 
 
 @pytest.mark.parametrize(
@@ -99,3 +103,19 @@ def test_the_losses_of_a_batch_may_be_masked_in_place(device):
     ours = kernels.linear_cross_entropy(x, weight, target, reduction="none")
     right = F.cross_entropy((x @ weight.T).mT, target, reduction="none").clone()
     torch.testing.assert_close(outcome(ours), outcome(right), rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_a_recorded_training_step_has_every_key_that_it_ran(
+    dtype, smoothing, device, tmp_path, monkeypatch
+):
+    """The tuner replays calls without gradients, so the loss's own call would not do."""
+    monkeypatch.setattr(linear_loss, "MOST_LOGITS", 16 * 24)
+    x, weight = (torch.randn(n, 16).to(device, dtype).requires_grad_() for n in (32, 24))
+    target = torch.randint(24, (32,), device=device)
+    loss = partial(kernels.linear_cross_entropy, x, weight, target, label_smoothing=smoothing)
+    with kernels.record(tmp_path / "calls.jsonl"):
+        _, steps = run_watched(lambda: loss().backward())
+    recorded = read(tmp_path / "calls.jsonl", Catalog(None).find)
+    assert {call_of(each).key for each in recorded} == {each.call.key for each in steps}
