@@ -23,6 +23,7 @@ def calls() -> Iterator[Entry]:
     for sequences in (_DECODE, _BATCHED):
         yield from _sampling(single(sequences, 128_256))
     yield from _training(_TRAINING)
+    yield from _patched_training(_TRAINING)
 
 
 def _llama(tokens: int) -> Iterator[Entry]:
@@ -126,3 +127,31 @@ def _training(tokens: int) -> Iterator[Entry]:
     yield entry("mul", weight, 0.9)
     yield entry("add", weight, weight)
     yield entry("sum", weight)
+
+
+def _patched_training(tokens: int) -> Iterator[Entry]:
+    """What `patch` adds to a step: the loss in chunks, fused gradients, autocast and experts."""
+    for width, words in ((768, 50_304), (2048, 128_256)):
+        x, logits = half(tokens // 4, width), half(tokens // 4, words)
+        yield entry("cross_entropy_backward", None, logits, indices(tokens // 4))
+        yield entry("matmul", logits, half(words, width))
+        yield entry("add_product", logits.T, x, single(words, width))
+    heads, hidden = half(1, tokens, 32, 128).transpose(1, 2), half(tokens, 14336)
+    yield entry("rope_backward", heads, *half(2, tokens, 128))
+    yield entry("pointwise_backward", "silu_mul", (0, 1), hidden, [hidden, hidden])
+    # Qwen3 has a norm for each head.
+    heads, gain = half(tokens, 32, 128), half(128)
+    yield entry("rms_norm", heads, (128,), gain)
+    yield entry("rms_norm_backward", heads, heads, (128,), gain)
+    # BERT under autocast, whose residual and parameters stay in float32.
+    x, hidden, residual = half(tokens, 768), half(tokens, 3072), single(tokens, 768)
+    gain, bias = single(2, 768)
+    yield entry("add_layer_norm", x, residual, (768,), gain, bias)
+    yield entry("layer_norm_backward", residual, residual, (768,), gain, also_in=x.dtype)
+    yield entry("mixed_linear", hidden, half(3072, 768).T, None, torch.float32)
+    yield entry("mixed_linear", hidden.T, x.T, None, torch.float32)
+    yield entry("sum", hidden, 0, dtype=torch.float32)
+    # Each token's two experts, and their shares.
+    results = half(tokens, 2, 4096)
+    yield entry("mul", results, single(tokens, 2, 1), out=results)
+    yield entry("sum", results, 1)
