@@ -58,6 +58,12 @@ def database(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _seeded():
+    """Or a test's weights and inputs would depend on the process, and on the tests before it."""
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
 def _no_formulas_left():
     """Other tests go through all the operations, and expect only the built-in ones."""
     known = set(OPS)
