@@ -3,8 +3,10 @@
 import copy
 import ctypes
 import os
+import random
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -81,9 +83,11 @@ def test_experts_in_a_loop_are_swapped(act, op, is_frozen, device):
         (lambda s, a, b: gated(s, a, b.detach()), "ours would differ"),
         (lambda s, a, b: F.dropout(gated(s, a, b), 0.1, s.training), "between training"),
         (lambda s, a, b: setattr(s, "last", a) or gated(s, a, b), "sets last"),
+        (lambda s, a, b: gated(s, a, b) * (random.random() > 1e-9), "no sum of gated experts"),
+        (lambda s, a, b: gated(s, a, b) * (np.random.rand() > 1e-9), "no sum of gated experts"),
         (lambda s, a, b: gated(s, a, b) * (torch.rand(()) > 1e-9), "draws random numbers"),
     ],
-    ids=["other order", "clamped", "capacity", "detached", "dropout", "keeps its input", "random"],
+    ids=["order", "clamp", "capacity", "detach", "dropout", "keeps", "random", "numpy", "torch"],
 )
 def test_a_look_alike_is_left_alone_with_a_reason(gate, reason, device):
     report = both(type("Other", (Experts,), {"gate": gate})().eval(), device)[2]

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import pickle
+import random
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+import numpy
 import torch
 from torch import Tensor
 
 from tuned_kernels._torch_compat import tree_leaves
-from tuned_kernels.integration.patching.outside import NoRandomNumbers
+from tuned_kernels.integration.patching.outside import NoRandomNumbers, Untraceable
 from tuned_kernels.integration.patching.swaps import LeftAlone
 from tuned_kernels.runtime.errors import EmulationWarning
 
@@ -18,6 +21,7 @@ T = TypeVar("T")
 Function = Callable[..., Any]
 # Small values show an epsilon, and large ones a clamp.
 SCALES = (1.0, 1e-3, 30.0, 1e6)
+_TRIES = 10
 
 
 class Probe:
@@ -61,8 +65,7 @@ def resembles(formula: Function, own: Function, calls: Iterable[Sequence[Tensor]
     for call in calls:
         wide = [each.double() for each in call]
         try:
-            with NoRandomNumbers():  # type: ignore[no-untyped-call]
-                theirs = tree_leaves(own(*wide))
+            theirs = tree_leaves(_without_random_numbers(own, wide))
             ours = tree_leaves(formula(*(each.double() for each in call)))
             torch.testing.assert_close(wide, list(call), rtol=0, atol=0, check_dtype=False)
             scale = max(float(each.abs().max()) for each in ours)
@@ -70,3 +73,18 @@ def resembles(formula: Function, own: Function, calls: Iterable[Sequence[Tensor]
         except Exception:
             return False
     return True
+
+
+def _without_random_numbers(own: Function, call: Sequence[Tensor]) -> Any:
+    """Python's and NumPy's draws show only in their states. Other threads move those, so retry."""
+
+    def states() -> tuple[object, bytes]:
+        return random.getstate(), pickle.dumps(numpy.random.get_state(legacy=False))
+
+    for _ in range(_TRIES):
+        before = states()
+        with NoRandomNumbers():  # type: ignore[no-untyped-call]
+            result = own(*call)
+        if states() == before:
+            return result
+    raise Untraceable("it draws random numbers")
