@@ -83,7 +83,10 @@ def _torch() -> str:
 
 
 def _database(path: Path) -> str:
-    return f"{path}, {len(store.read(path))} rows" if path.exists() else f"{path}, not yet made"
+    if not path.exists():
+        return f"{path}, not yet made"
+    count = len(store.read(path))
+    return f"{path}, {count} {'row' if count == 1 else 'rows'}"
 
 
 def _run_a_kernel(device: torch.device) -> str:

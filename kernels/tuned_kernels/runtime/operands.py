@@ -11,6 +11,7 @@ from typing import TypeAlias
 import numpy
 import torch
 
+from tuned_kernels import _torch_compat as compat
 from tuned_kernels.runtime import aliasing, dtypes
 
 Number: TypeAlias = bool | int | float | complex
@@ -167,6 +168,8 @@ def _why_unusable(tensor: torch.Tensor) -> str | None:
     if tensor.device.type not in ("cuda", "cpu"):
         return f"is on {tensor.device}, and kernels run on CUDA tensors or emulate CPU ones"
     if tensor.requires_grad and torch.is_grad_enabled():
+        if compat.current_graph_task() >= 0:
+            return "requires grad, and this op has no backward, so create_graph=True cannot be used"
         return "requires grad, and this op has no backward. Detach it, or use torch.no_grad()."
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return f"is a {type(tensor).__name__}, whose memory a kernel cannot read directly"

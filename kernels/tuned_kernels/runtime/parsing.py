@@ -142,6 +142,7 @@ def names_among(function: str, argument: str, given: Any, known: Collection[str]
     names = [given] if isinstance(given, str) else list(given)
     for name in names:
         if not isinstance(name, str) or name not in known:
-            near = difflib.get_close_matches(str(name), known) or sorted(known)
-            raise ValueError(f"{function}: {argument} has {name!r}. Choose from {', '.join(near)}.")
+            near = " or ".join(difflib.get_close_matches(str(name), known))
+            hint = f"Did you mean {near}?" if near else f"Choose from {', '.join(sorted(known))}."
+            raise ValueError(f"{function}: {argument} has the unknown name {name!r}. {hint}")
     return set(names)
