@@ -77,13 +77,13 @@ def _as_select(problem: GatherProblem) -> SelectProblem:
     )
 
 
-def _read_rows(op: str, operands: Sequence[Operand], padding_idx: object, _: object) -> Read:
+def _read_rows(op: str, operands: Sequence[Operand], padding_idx: int | None, _: object) -> Read:
     input, weight = (require_tensor(op, operand) for operand in operands)
     if len(weight.shape) != 2:
         raise RuntimeError(f"{op}: weight must be a matrix, and has shape {list(weight.shape)}")
     check_index_dtype(op, input)
     rows = weight.shape[0]
-    if padding_idx and not -rows <= integer(op, "padding_idx", padding_idx) < rows:
+    if padding_idx and not -rows <= padding_idx < rows:
         raise AssertionError(f"{op}: padding_idx is {padding_idx}, and weight has {rows} rows")
     return Read(weight, slices_along(weight, 0, input))
 
@@ -120,4 +120,6 @@ def embedding(
         raise NotImplementedError(
             "embedding: max_norm is not implemented. Call torch.embedding_renorm_ on weight first."
         )
+    if padding_idx is not None and type(padding_idx) is not int:
+        padding_idx = integer("embedding", "padding_idx", padding_idx)
     return _embedding.run((input, weight), (padding_idx, scale_grad_by_freq))

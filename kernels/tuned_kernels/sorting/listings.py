@@ -59,7 +59,7 @@ class _TopK(Op[OrderProblem]):
     ) -> OrderProblem:
         input = require_tensor(self.name, operands[0])
         check_dtype(self.name, input, with_float8(REALS))
-        k, dim = integer(self.name, "k", options[0]), wrap_dim(self.name, options[1], input)
+        k, dim = options[0], wrap_dim(self.name, options[1], input)
         width = input.shape[dim] if input.shape else 1
         if not 0 <= k <= width:
             raise RuntimeError(
@@ -141,4 +141,6 @@ def topk(
 
     They are always sorted, and are the first `k` of a stable sort.
     """
+    if type(k) is not int:
+        k = integer("topk", "k", k)  # A plan that was kept by a tensor would outlive its value.
     return torch.return_types.topk(_topk.run((input,), (k, dim, largest, sorted), out))

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tuned_kernels.runtime.arguments import Argument, bounds, compound, u32
+from tuned_kernels.runtime.arguments import Argument, Indexer, bounds, compound, u32
 from tuned_kernels.runtime.faults import op_id
 from tuned_kernels.runtime.layout import dense_strides
 from tuned_kernels.runtime.op import Op
@@ -41,6 +42,11 @@ class _QuantileProblem(OrderProblem):
 
     q: Operand
     interpolation: int
+
+    @cached_property
+    def indexer(self) -> Indexer:
+        of_q = Indexer.for_tensors(self.q).bits if isinstance(self.q, TensorInfo) else 32
+        return Indexer(max(super().indexer.bits, of_q))
 
     @property
     def results(self) -> Argument:

@@ -10,6 +10,9 @@ from torch import Tensor
 from variants import default_kernels, under_every_variant
 
 import tuned_kernels as kernels
+from conformance.engine.guarded_memory import unfilled
+from conformance.recipes import Recipe
+from conformance.values import normal
 from tuned_kernels.runtime.planning.introspection import capture
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -142,3 +145,16 @@ def test_an_outer_dimension_is_sorted_in_a_transposed_copy(shape) -> None:
         call = capture(function, x, -2, descending=True, stable=True)
         got = call.plan(call.default("turned")).run(call.operands, call.options, None)
         torch.testing.assert_close(got, wanted, rtol=0, atol=0)
+
+
+def test_a_tensor_as_k_is_read_at_each_call(device):
+    input, k = torch.arange(9.0, device=device), torch.tensor(2)
+    assert kernels.topk(input, k).values.tolist() == [8, 7]
+    assert kernels.topk(input, k.add_(1)).values.tolist() == [8, 7, 6]
+
+
+def test_fractions_that_lie_far_apart_need_64_bits():
+    """On the CPU, as the memory between them is never touched."""
+    far = Recipe("q", (2,), torch.float32, (2**32 + 1,), 0, normal)
+    q = unfilled(far, torch.device("cpu")).copy_(torch.tensor([0.25, 0.75]))
+    assert kernels.quantile(torch.arange(5.0), q).tolist() == [1, 3]
