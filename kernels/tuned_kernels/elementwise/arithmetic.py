@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -123,6 +124,8 @@ class _Power(Elementwise):
 
 # As in PyTorch, the commonest exponents have formulas of their own, which run at memory speed.
 _EXPONENTS = {2: "square", 3: "cube", 0.5: "sqrt", -0.5: "rsqrt", -1: "inverse"}
+_WHOLE_NUMBERS = (int, numpy.integer)
+_REAL_NUMBERS = (*_WHOLE_NUMBERS, float)
 _pow = _Power(
     "pow",
     "pow(input, exponent)",
@@ -225,8 +228,8 @@ def div(
 @operation(aten=["pow.Tensor_Scalar", "pow.Tensor_Tensor"])
 def pow(input: Tensor | Number, exponent: Tensor | Number, *, out: Tensor | None = None) -> Tensor:
     """`input ** exponent`, as `torch.pow`."""
-    if isinstance(exponent, int | float) and isinstance(input, Tensor):
-        if isinstance(exponent, int) and exponent < 0 and kind(input.dtype) < 2:
+    if isinstance(exponent, _REAL_NUMBERS) and isinstance(input, Tensor):
+        if isinstance(exponent, _WHOLE_NUMBERS) and exponent < 0 and kind(input.dtype) < 2:
             raise RuntimeError(
                 f"pow: integers cannot be raised to the negative integer exponent {exponent}. "
                 "Make one of them a float."

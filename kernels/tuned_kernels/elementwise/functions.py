@@ -18,6 +18,7 @@ from tuned_kernels.runtime.dtypes import (
     ORDERED,
     REALS,
 )
+from tuned_kernels.runtime.parsing import integer
 from tuned_kernels.runtime.public import operation
 from tuned_kernels.runtime.route import Aten
 
@@ -158,7 +159,7 @@ _round = Elementwise(
 def round(input: Tensor, *, decimals: int = 0, out: Tensor | None = None) -> Tensor:
     """`input` rounded to `decimals` places, with ties to even, as `torch.round`."""
     if type(decimals) is not int:
-        raise TypeError(f"round: decimals must be an integer, not {type(decimals).__name__}")
+        decimals = int(integer("round", "decimals", decimals))
     if not decimals:
         return _round.run((input,), (), out)
     form, places = ("fractions", decimals) if decimals > 0 else ("multiples", -decimals)

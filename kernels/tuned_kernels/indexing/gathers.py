@@ -13,6 +13,7 @@ from tuned_kernels.indexing.key_reader import KeyReader
 from tuned_kernels.indexing.keys import Pattern, split_key
 from tuned_kernels.indexing.places import Pick, Places, Run, elements_along
 from tuned_kernels.runtime.operands import Operand, check_index_dtype, require_tensor, wrap_dim
+from tuned_kernels.runtime.parsing import integer
 from tuned_kernels.runtime.public import operation
 from tuned_kernels.runtime.route import Aten, Unsupported, Use
 
@@ -41,12 +42,10 @@ def gather(
     return _gather.run((input, index), (dim,), out)
 
 
-def _read_coordinates(op: str, operands: Sequence[Operand], batch_dims: object) -> Read:
+def _read_coordinates(op: str, operands: Sequence[Operand], batch_dims: int) -> Read:
     input, index = (require_tensor(op, operand) for operand in operands)
     check_index_dtype(op, index)
     shapes = f"index has shape {list(index.shape)} and input {list(input.shape)}"
-    if type(batch_dims) is not int:
-        raise TypeError(f"{op}: batch_dims must be an integer, not {type(batch_dims).__name__}")
     if not 0 <= batch_dims < len(index.shape):
         raise IndexError(
             f"{op}: batch_dims is {batch_dims}, and must be at least 0 and leave index, of shape "
@@ -85,6 +84,8 @@ def gather_nd(input: Tensor, index: Tensor, batch_dims: int = 0) -> Tensor:
     With no batch, that is `input[index.unbind(-1)]`, made contiguous. The first `batch_dims`
     dimensions are common to both tensors. A negative coordinate counts from the end.
     """
+    if type(batch_dims) is not int:
+        batch_dims = int(integer("gather_nd", "batch_dims", batch_dims))
     return _gather_nd.run((input, index), (batch_dims,))
 
 

@@ -27,6 +27,7 @@ from tuned_kernels.runtime.operands import (
     require_tensor,
     wrap_dim,
 )
+from tuned_kernels.runtime.parsing import flag
 from tuned_kernels.runtime.promotion import kind
 from tuned_kernels.runtime.public import operation
 from tuned_kernels.runtime.route import Aten
@@ -45,12 +46,6 @@ def _rule(op: str, reduce: object, rules: Mapping[str | None, Rule]) -> Rule:
         choices = ", ".join(filter(None, rules))
         raise RuntimeError(f"{op}: reduce is {reduce!r}, and must be one of {choices}")
     return rules[reduce]
-
-
-def _flag(op: str, name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise TypeError(f"{op}: {name} must be a bool, not {type(value).__name__}")
-    return value
 
 
 def _elements(op: str, operands: Sequence[Operand], dim: object, rule: Rule) -> Update:
@@ -77,7 +72,7 @@ def _interpret_scatter_reduce(
 ) -> Update:
     require_tensor(op, operands[2])
     update = _elements(op, operands, dim, _rule(op, reduce, _REDUCTIONS))
-    return replace(update, include_self=_flag(op, "include_self", include_self))
+    return replace(update, include_self=flag(op, "include_self", include_self))
 
 
 _BY_ELEMENT = ("input", "index", "src")
@@ -233,7 +228,7 @@ def _interpret_index_put(
         values = as_number(values)
     if isinstance(values, TensorInfo):
         values = _expanded(op, values, places.shape)
-    rule: Rule = "sum" if _flag(op, "accumulate", accumulate) else "assign"
+    rule: Rule = "sum" if flag(op, "accumulate", accumulate) else "assign"
     strides = layout.preserved_strides(x)
     must_fit = kind(x.dtype) < 2  # In an assignment, a float rounds to infinity.
     return Update(

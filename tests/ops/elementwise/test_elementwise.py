@@ -147,3 +147,9 @@ def test_declared_functions_pickle_by_name() -> None:
 def test_the_angle_of_a_transposed_tensor_has_pytorchs_strides(device, dtype):
     x = torch.ones(3, 5, dtype=dtype, device=device).T
     assert kernels.angle(x).stride() == torch.angle(x).stride()
+
+
+def test_numpy_s_integers_count_as_python_s() -> None:
+    assert kernels.round(tensor([14.0]), decimals=numpy.int64(-1)).item() == 10
+    with pytest.raises(RuntimeError, match="negative integer exponent -1"):
+        kernels.pow(tensor([2, 3]), numpy.int64(-1))

@@ -347,3 +347,18 @@ def test_a_transposed_source_is_turned_before_rows_are_selected(rows: int, width
     call = capture(kernels.index_select, source, 0, index)
     got = call.plan(call.default("turned")).run(call.operands, call.options, None)
     assert torch.equal(got, source[index])
+
+
+def test_a_tensor_as_padding_idx_is_read_at_the_call(device):
+    weight, padding = torch.ones(3, 2, device=device, requires_grad=True), torch.tensor(1)
+    rows = kernels.embedding(torch.arange(3, device=device), weight, padding)
+    padding += 1
+    (gradient,) = torch.autograd.grad(rows, weight, torch.ones_like(rows))
+    assert gradient[:, 0].tolist() == [1, 0, 1]
+
+
+def test_options_may_be_numpy_s_scalars(device):
+    x, index = torch.ones(2, device=device), torch.zeros(1, dtype=torch.int64, device=device)
+    assert kernels.index_put(x, index, x[:1], numpy.True_).tolist() == [2, 1]
+    assert kernels.scatter_reduce(x, 0, index, x, "sum", include_self=numpy.True_)[0] == 2
+    assert kernels.gather_nd(x, index, numpy.int64(0)) == 1
