@@ -27,7 +27,7 @@ from tuned_kernels.runtime.operands import (
     check_result_dtype,
     check_size,
 )
-from tuned_kernels.runtime.parsing import device_for
+from tuned_kernels.runtime.parsing import device_for, dtype_for
 from tuned_kernels.runtime.promotion import kind, promote
 
 # The noise of a sampler that draws from a `Stream` for itself.
@@ -124,9 +124,7 @@ class Sample(Op[SampleProblem]):
     def result_dtype(
         self, asked: Any, tensors: Sequence[TensorInfo], to: Destination
     ) -> torch.dtype:
-        if not isinstance(asked, torch.dtype | None):
-            raise TypeError(f"{self.operation}: dtype must be a torch.dtype, not {asked!r}")
-        dtype = asked or (to.out.dtype if to.out else _promoted(tensors))
+        dtype = dtype_for(self.operation, asked, to.out, _promoted(tensors))
         to.require_dtype(dtype)
         return check_result_dtype(self.operation, dtype, self._dtypes)
 

@@ -22,7 +22,7 @@ from tuned_kernels.runtime.operands import (
     common_device,
     optional_tensor,
 )
-from tuned_kernels.runtime.parsing import flag, integer, real
+from tuned_kernels.runtime.parsing import dtype_for, flag, integer, real
 from tuned_kernels.runtime.planning.introspection import is_tracing
 from tuned_kernels.runtime.public import operation
 
@@ -97,7 +97,8 @@ class _Norm(_OnPlanes):
         (*tensors, momentum), (groups, training, *_, dtype, returns) = operands, options
         given, count = self.checked(tensors, options)
         input, residual, device = given["input"], given.get("residual"), given["input"].device
-        dtype = check_result_dtype(self.name, dtype or input.dtype, dtypes.STORED_FLOATS)
+        dtype = dtype_for(self.name, dtype, None, input.dtype)
+        check_result_dtype(self.name, dtype, dtypes.STORED_FLOATS)
         dtype = dtypes.promoted(dtype, residual.dtype) if residual else dtype
         fields, statistics = self.fields(given, options, dtype), self._running(given, training)
         if training and not groups and count and input.numel == count:

@@ -30,7 +30,7 @@ from tuned_kernels.runtime.operands import (
     common_device,
     optional_tensor,
 )
-from tuned_kernels.runtime.parsing import integer, real
+from tuned_kernels.runtime.parsing import dtype_for, integer, real
 from tuned_kernels.runtime.public import operation
 from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Features
@@ -203,7 +203,8 @@ class _CrossEntropy(_OnLogits):
         if reduction not in REDUCTIONS:
             raise ValueError(f"{name}: reduction is {reduction!r}, and must be in {REDUCTIONS}")
         input, rows, device = given["input"], _row_shape(given["input"]), given["input"].device
-        dtype = dtype or dtypes.promoted(input.dtype, given.get("probabilities", input).dtype)
+        natural = dtypes.promoted(input.dtype, given.get("probabilities", input).dtype)
+        dtype = dtype_for(name, dtype, None, natural)
         check_result_dtype(name, dtype, dtypes.STORED_FLOATS)
         shape, wide = rows if reduction == "none" else (), accumulator(input.dtype)
         losses = output = to.describe(shape, dense_strides(shape), dtype, device)

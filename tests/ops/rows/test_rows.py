@@ -252,3 +252,11 @@ def test_a_small_weight_keeps_its_digits_beside_an_offset(device):
     for given, offset, cause in ((weight, 2, "must be 0 or 1"), (None, 1, "no weight")):
         with pytest.raises(ValueError, match=f"weight_offset is {offset}, and .*{cause}"):
             kernels.rms_norm(x, (64,), given, weight_offset=offset)
+
+
+def test_the_name_of_a_dtype_is_no_dtype(device):
+    x = torch.ones(2, 4, device=device)
+    with pytest.raises(TypeError, match=r"dtype must be a torch\.dtype, not 'float32'"):
+        kernels.cross_entropy(x, x, dtype="float32")
+    with pytest.raises(TypeError, match=r"dtype must be a torch\.dtype, not 'float32'"):
+        kernels.group_norm_act(x, 2, dtype="float32")
