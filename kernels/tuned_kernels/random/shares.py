@@ -17,7 +17,7 @@ from tuned_kernels.random.domains import Domain, ValueOutOfRange, fault_for
 from tuned_kernels.random.problem import THREADS
 from tuned_kernels.random.template import device_of
 from tuned_kernels.runtime import dtypes, layout
-from tuned_kernels.runtime.arguments import compound
+from tuned_kernels.runtime.arguments import Indexer, compound
 from tuned_kernels.runtime.op import Op
 from tuned_kernels.runtime.operands import (
     Destination,
@@ -69,8 +69,9 @@ class _ByGroups(Variant[_LevelProblem]):
 
     def launches(self, problem: _LevelProblem, config: Config) -> list[Launch]:
         rows, width = problem.rows, problem.weights.shape[-1]
-        indexer, per_row = rows.indexer, _groups(width)
-        across = rows.shapes()[0]
+        # A row of expanded weights may be far longer than any of the tensors' spans.
+        indexer, per_row = rows.indexer if width < 2**30 else Indexer(64), _groups(width)
+        across = indexer.shape([dim.size for dim in rows.across])
         out, weights, *counts = (
             indexer.view("RowTensor", each, [rows.strides(each)[0], [each.strides[-1]]])
             for each in rows.tensors

@@ -6,6 +6,7 @@ import torch
 
 import tuned_kernels as kernels
 from tuned_kernels import random
+from tuned_kernels.runtime.planning.introspection import capture
 
 
 def test_uniform_doubles_are_numpy_s(device):
@@ -42,3 +43,9 @@ def test_a_rare_category_beside_a_vast_one_gets_its_share(device):
 def test_randperm_of_wide_unsigned_integers(device):
     found = kernels.randperm(100, dtype=torch.uint32, device=device)
     assert sorted(found.tolist()) == list(range(100))
+
+
+def test_a_vast_row_of_expanded_weights_is_counted_in_64_bits():
+    call = capture(random.multinomial_counts, torch.tensor(3), torch.ones(1).expand(2**32 + 1))
+    (launch,) = call.launches(call.default())
+    assert "u32" not in launch.kernel.expression
