@@ -151,7 +151,4 @@ def _patched_training(tokens: int) -> Iterator[Entry]:
     yield entry("mixed_linear", hidden, half(3072, 768).T, None, torch.float32)
     yield entry("mixed_linear", hidden.T, x.T, None, torch.float32)
     yield entry("sum", hidden, 0, dtype=torch.float32)
-    # Each token's two experts, and their shares.
-    results = half(tokens, 2, 4096)
-    yield entry("mul", results, single(tokens, 2, 1), out=results)
-    yield entry("sum", results, 1)
+    yield entry("sum", half(tokens, 2, 4096), 1)  # The results of each token's two experts.
