@@ -86,7 +86,7 @@ class Reduce(Op[Reduction]):
         for number, dtype in enumerate(self.result_dtypes(rows, reducer, to)):
             to.other(number).require_dtype(dtype)
             outputs.append(to.other(number).describe(shape, dense_strides(shape), dtype, device))
-        kept = [each if keeps else _with_ones(each, dims) for each in outputs]
+        kept = [each if keeps else with_ones(each, dims) for each in outputs]
         return Reduction(
             output=outputs[0],
             others=tuple(outputs[1:]),
@@ -107,7 +107,8 @@ class Reduce(Op[Reduction]):
         return dims if input.shape else []
 
 
-def _with_ones(tensor: TensorInfo, dims: Sequence[int]) -> TensorInfo:
+def with_ones(tensor: TensorInfo, dims: Sequence[int]) -> TensorInfo:
+    """A reduced tensor as `keepdim` would leave it. `dims` are in ascending order."""
     shape, strides = list(tensor.shape), list(tensor.strides)
     for dim in dims:
         shape.insert(dim, 1)

@@ -1,4 +1,4 @@
-"""Ops that rewrite each row by its own statistics, all on one kernel template."""
+"""Ops that rewrite each row by its own statistics: softmax, the norms and cross entropy."""
 
 # `make generate` adds the imports of new operations, and writes `__all__`.
 from tuned_kernels.rows.backward import (

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.layout import copy_
+from tuned_kernels.rows.extents import check_groups, given_tensors
 from tuned_kernels.rows.planes import Differentiating, Normalising, Planes, PlanesProblem
 from tuned_kernels.runtime import aliasing, dtypes
 from tuned_kernels.runtime.layout import preserved_strides
@@ -19,8 +20,6 @@ from tuned_kernels.runtime.operands import (
     TensorInfo,
     check_dtype,
     check_result_dtype,
-    common_device,
-    optional_tensor,
 )
 from tuned_kernels.runtime.parsing import dtype_for, flag, integer, real
 from tuned_kernels.runtime.planning.introspection import is_tracing
@@ -40,20 +39,15 @@ class _OnPlanes(Op[PlanesProblem]):
     ) -> tuple[dict[str, TensorInfo], Any]:
         """The tensors that were given, by name, and how many statistics there are."""
         name, (groups, _, _, activation, *_) = self.name, options
-        present = filter(None, (optional_tensor(name, each) for each in operands))
-        given = {each.name: each for each in present}
-        common_device(name, given.values())
+        given = given_tensors(name, operands)
         if activation not in ACTIVATIONS:
             raise ValueError(f"{name}: activation is {activation!r}, and must be in {ACTIVATIONS}")
         shape = given["input"].shape
         if len(shape) < 2 and shape != (0,):  # PyTorch takes that one.
             raise RuntimeError(f"{name}: input has shape {list(shape)}, and needs channels")
         channels = shape[min(len(shape) - 1, 1)]
-        if groups is not None and (groups < 1 or channels % groups):
-            raise RuntimeError(
-                f"{name}: num_groups is {groups}, and must divide the {channels} channels of "
-                f"input, which has shape {list(shape)}"
-            )
+        if groups is not None:
+            check_groups(name, groups, channels, shape)
         count = shape[0] * groups if groups and channels else channels
         wanted = dict.fromkeys(("weight", "bias", *_RUNNING), (channels,))
         wanted |= dict.fromkeys(_STATISTICS, (count,))

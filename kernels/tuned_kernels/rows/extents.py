@@ -37,11 +37,17 @@ class RowLayout(NamedTuple):
 Extent = Callable[[str, TensorInfo, Mapping[str, TensorInfo], Any], RowLayout]
 
 
-def given_floats(op: str, operands: Sequence[Operand], lead: str) -> dict[str, TensorInfo]:
-    """The operands that were given, by name. All but a weight and a bias have `lead`'s shape."""
+def given_tensors(op: str, operands: Sequence[Operand]) -> dict[str, TensorInfo]:
+    """The operands that were given, by name. They must be on one device."""
     present = filter(None, (optional_tensor(op, each) for each in operands))
     given = {each.name: each for each in present}
     common_device(op, given.values())
+    return given
+
+
+def given_floats(op: str, operands: Sequence[Operand], lead: str) -> dict[str, TensorInfo]:
+    """As `given_tensors`. All but a weight and a bias have `lead`'s shape."""
+    given = given_tensors(op, operands)
     for each in given.values():
         check_dtype(op, each, dtypes.STORED_FLOATS, NotImplementedError)
         if each.name not in _PARAMETERS and each.shape != given[lead].shape:
@@ -73,11 +79,7 @@ def channel_groups(
     shape = input.shape
     if len(shape) < 2:
         raise RuntimeError(f"{op}: input has shape {list(shape)}, and needs a batch and channels")
-    if groups < 1 or shape[1] % groups:
-        raise RuntimeError(
-            f"{op}: num_groups is {groups}, and must divide the {shape[1]} channels of input, "
-            f"which has shape {list(shape)}"
-        )
+    check_groups(op, groups, shape[1], shape)
     _check_parameters(op, given, shape[1:2])
     channels, positions = shape[1] // groups, math.prod(shape[2:])
 
@@ -104,6 +106,14 @@ def channel_groups(
     if straddles and all(each.strides[1:] == dense_strides(shape[1:]) for each in images):
         return RowLayout((2,), flattened, positions)
     return RowLayout(tuple(range(2, len(shape) + 1)), grouped)
+
+
+def check_groups(op: str, groups: int, channels: int, shape: Sequence[int]) -> None:
+    if groups < 1 or channels % groups:
+        raise RuntimeError(
+            f"{op}: num_groups is {groups}, and must divide the {channels} channels of input, "
+            f"which has shape {list(shape)}"
+        )
 
 
 def _check_parameters(op: str, given: Mapping[str, TensorInfo], shape: tuple[int, ...]) -> None:

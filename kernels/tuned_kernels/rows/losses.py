@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from tuned_kernels.elementwise import cast
-from tuned_kernels.reduce.team import Team
-from tuned_kernels.rows.problem import CROSS_ENTROPY, SOFT_TARGETS, Geometry, RowProblem
+from tuned_kernels.reduce.template import with_ones
+from tuned_kernels.rows.extents import given_tensors
+from tuned_kernels.rows.loss_problem import LogitRows, Losses, TotalLoss, loss_formula
+from tuned_kernels.rows.problem import CROSS_ENTROPY, SOFT_TARGETS, RowProblem
 from tuned_kernels.rows.variants import variants_in
 from tuned_kernels.runtime import dtypes, faults
-from tuned_kernels.runtime.arguments import Argument, bounds, compound, f64, i64, pointer, u64
+from tuned_kernels.runtime.arguments import bounds, compound, i64
 from tuned_kernels.runtime.dtypes import accumulator
 from tuned_kernels.runtime.layout import dense_strides, lie_alike
 from tuned_kernels.runtime.op import Op
@@ -27,68 +29,12 @@ from tuned_kernels.runtime.operands import (
     check_dtype,
     check_index_dtype,
     check_result_dtype,
-    common_device,
-    optional_tensor,
 )
 from tuned_kernels.runtime.parsing import dtype_for, integer, real
 from tuned_kernels.runtime.public import operation
-from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
-from tuned_kernels.runtime.variant import Features
 
 REDUCTIONS = ("mean", "sum", "none")
 _LOSS_AND_GRADIENT = Path(__file__).with_name("loss_and_gradient.cu")
-
-
-@dataclass(frozen=True, kw_only=True)
-class _LogitRows(RowProblem):
-    """With a `smoothing`, if only 0, it also reads any probabilities and class weights."""
-
-    smoothing: float | None
-
-    def launches(self, geometry: Geometry) -> list[Launch]:
-        return [
-            self.launch("cross_entropy_rows", geometry, (), [self.lookahead(self.input, geometry)])
-        ]
-
-    def tensor_arguments(self) -> list[Argument]:
-        if self.smoothing is None:
-            return super().tensor_arguments()
-        logits, probabilities, weight, index, *others = super().tensor_arguments()
-        parts = index, probabilities, weight
-        labels = instantiate("Labels", bool(self.smoothing), *parts)
-        return [logits, compound(labels, *parts, f64(self.smoothing)), *others]
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Losses(_LogitRows):
-    def features(self) -> Features:
-        """A wider result costs no more, so it shares the plain key."""
-        formula = _formula("Loss", self.smoothing, self.input.dtype)
-        return RowProblem.features(replace(self, formula=formula))
-
-
-def _formula(name: str, smoothing: float | None, *kinds: torch.dtype) -> str:
-    is_rough = all(each.itemsize == 2 for each in kinds)
-    return instantiate(name if smoothing is None else f"Soft{name}", is_rough)
-
-
-@dataclass(frozen=True, kw_only=True)
-class _TotalLoss(_Losses):
-    """The rows' losses go to scratch memory. A mean has its divisor in `others`."""
-
-    def scratch(self, geometry: Geometry) -> Sequence[int]:
-        return [self.rows.count * 2 * self.computed.itemsize]
-
-    def launches(self, geometry: Geometry) -> list[Launch]:
-        types = map(dtypes.stored_ctype, (self.computed, self.output.dtype))
-        kernel, count = Kernel(self.source, instantiate("total_losses", *types)), self.rows.count
-        arguments = [pointer("void", self.scratch_slot(0)), u64(count)]
-        arguments += [pointer("void", each.slot) for each in self.outputs]
-        if not self.others:
-            arguments.append(u64(0))
-        total = Team(min(max(count // 4, 2 * WARP), 1024)).launch(kernel, 1, 16, arguments)
-        total = total._replace(is_dependent=True)
-        return [*super().launches(geometry), total] if count else [total]
 
 
 class _OnLogits(Op[RowProblem]):
@@ -119,9 +65,7 @@ class _OnLogits(Op[RowProblem]):
         The target is renamed "index" or "probabilities".
         """
         name, ignored = self.operation, options[0]
-        present = filter(None, (optional_tensor(name, each) for each in operands))
-        given = {each.name: each for each in present}
-        common_device(name, given.values())
+        given = given_tensors(name, operands)
         input, target, weight = given["input"], given.pop("target"), given.get("weight")
         given[self._kind_of(target, input, ignored)], dim = target, _class_dim(input)
         for role, each in given.items():
@@ -181,10 +125,7 @@ def _per_row(tensor: TensorInfo | None, input: TensorInfo) -> TensorInfo | None:
     """A tensor with an element for each row, or with one, as it broadcasts to the logits."""
     if tensor is None or not tensor.shape:
         return tensor
-    dim, shape, strides = _class_dim(input), list(tensor.shape), list(tensor.strides)
-    shape.insert(dim, 1)
-    strides.insert(dim, 0)
-    return replace(tensor, shape=tuple(shape), strides=tuple(strides))
+    return with_ones(tensor, [_class_dim(input)])
 
 
 def _per_class(weight: TensorInfo, input: TensorInfo) -> TensorInfo:
@@ -214,10 +155,10 @@ class _CrossEntropy(_OnLogits):
             losses = TensorInfo(
                 "losses", slot, wide.to_complex(), device, rows, dense_strides(rows)
             )
-        return (_Losses if reduction == "none" else _TotalLoss)(
+        return (Losses if reduction == "none" else TotalLoss)(
             output=output,
             others=others,
-            formula=_formula("Loss", fields["smoothing"], input.dtype, output.dtype),
+            formula=loss_formula("Loss", fields["smoothing"], input.dtype, output.dtype),
             plain=(_per_row(given.get("index"), input), None, None, _per_row(losses, input)),
             anchor=input,
             **fields,
@@ -237,9 +178,9 @@ class _CrossEntropyBackward(_OnLogits):
                     f"none, or {list(_row_shape(input))} as the losses do"
                 )
         out = to.describe(input.shape, dense_strides(input.shape), input.dtype, input.device)
-        return _LogitRows(
+        return LogitRows(
             output=out,
-            formula=_formula("LossGradient", fields["smoothing"], input.dtype),
+            formula=loss_formula("LossGradient", fields["smoothing"], input.dtype),
             plain=(*(_per_row(each, input) for each in by_row), out),
             anchor=out,
             in_place=_overwritten(input, out),
@@ -257,10 +198,10 @@ class _LossesAndGradient(_OnLogits):
         input, rows, device = given["input"], _row_shape(given["input"]), given["input"].device
         out = to.describe(input.shape, dense_strides(input.shape), input.dtype, device)
         losses = to.other(1).describe(rows, dense_strides(rows), accumulator(input.dtype), device)
-        return _LogitRows(
+        return LogitRows(
             output=out,
             others=(losses,),
-            formula=_formula("LossAndGradient", None, input.dtype),
+            formula=loss_formula("LossAndGradient", None, input.dtype),
             plain=(_per_row(given["index"], input), _per_row(losses, input), None, out),
             anchor=out,
             in_place=_overwritten(input, out),

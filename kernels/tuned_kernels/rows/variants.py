@@ -1,4 +1,4 @@
-"""Where a row stays while its statistics are found. Every op on rows has these variants."""
+"""Where a row stays while its statistics are found. These variants serve any `RowProblem`."""
 
 from __future__ import annotations
 
