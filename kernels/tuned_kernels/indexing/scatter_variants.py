@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from tuned_kernels.elementwise.copy import COPY_SOURCES, copy_launches
-from tuned_kernels.indexing.places import Places, with_a_dim
+from tuned_kernels.indexing.places import with_a_dim
+from tuned_kernels.indexing.scatter_grouping import Grouping
 from tuned_kernels.indexing.scatter_problem import (
     Rule,
     ScatterProblem,
@@ -27,7 +27,7 @@ from tuned_kernels.runtime.operands import TensorInfo
 from tuned_kernels.runtime.promotion import kind
 from tuned_kernels.runtime.sources import WARP, Kernel, Launch, instantiate
 from tuned_kernels.runtime.variant import Config, Variant
-from tuned_kernels.sorting import RADIX_SOURCES, RadixSort
+from tuned_kernels.sorting import RADIX_SOURCES
 
 _HERE = Path(__file__).parent
 _HELPER_THREADS = 256
@@ -120,7 +120,7 @@ class Widened(Strided):
         target, values = problem.output.numel, problem.places.count
         if target <= self._SMALL:
             return True
-        grouping = _Grouping(problem)
+        grouping = Grouping(problem)
         each = _SORTED_PS if grouping.walk.pack > 1 else _SORTED_SINGLY_PS
         in_turn = min(values / target, 2 * Sorted.SEGMENT)  # What one thread adds.
         entries = grouping.numbering.count
@@ -198,73 +198,6 @@ def _identity(rule: Rule, dtype: torch.dtype) -> Argument:
     return i64(torch.iinfo(dtype).min if rule == "amax" else torch.iinfo(dtype).max)
 
 
-@dataclass(frozen=True)
-class _Grouping:
-    """A problem's places as entries, which are sorted, times lanes, which share an entry's key."""
-
-    problem: ScatterProblem
-
-    @cached_property
-    def _entry_dims(self) -> list[int]:
-        """Innermost first, in C order: of two entries for one place, the later wins."""
-        places = self.problem.places
-        return [dim for dim in reversed(range(len(places.shape))) if places.varies_index(dim)]
-
-    @cached_property
-    def walk(self) -> Walk:
-        """Through all the places, with the lanes innermost."""
-        problem, places = self.problem, self.problem.places
-        by_memory = sorted(range(len(places.shape)), key=problem.order.__getitem__)
-        lane_dims = [dim for dim in by_memory if dim not in self._entry_dims]
-        order = layout.dense_strides(places.shape, [*lane_dims, *self._entry_dims])
-        return Walk.of(problem.op, places, problem.target, problem.source_tensor, order).packed
-
-    @property
-    def lanes_in_elements(self) -> int:
-        sizes = enumerate(self.problem.places.shape)
-        return math.prod(size for dim, size in sizes if dim not in self._entry_dims)
-
-    @property
-    def lanes(self) -> int:
-        return self.lanes_in_elements // self.walk.pack
-
-    @cached_property
-    def _steps(self) -> list[int]:
-        """The target's strides, but for those of the dimensions that all entries agree in."""
-        places, target = self.problem.places, self.problem.target
-        runs = (places.runs[dim] for dim in self._entry_dims if places.shape[dim] > 1)
-        chosen = {each.dim for each in (*places.picks, *runs) if each}
-        return [step * (dim in chosen) for dim, step in enumerate(target.strides)]
-
-    @property
-    def unit(self) -> int:
-        """The number of elements that a key counts. The larger it is, the shorter the sort."""
-        return math.gcd(*self._steps) or 1
-
-    @cached_property
-    def numbering(self) -> Walk:
-        """Through the entries, in a tensor whose offsets are their keys."""
-        problem, places = self.problem, self.problem.places
-        strides = tuple(step // self.unit for step in self._steps)
-        keys = replace(problem.target, strides=strides, dtype=torch.uint8)  # It is never accessed.
-        shape = [size if dim in self._entry_dims else 1 for dim, size in enumerate(places.shape)]
-        entries = Places(tuple(shape), places.runs, places.picks, places.wraps)
-        walk = Walk.of(problem.op, entries, keys, None, layout.dense_strides(shape))
-        return replace(walk, least_bits=self.walk.indexer.bits)
-
-    @property
-    def lost(self) -> int:
-        """The key of the entries that name no place."""
-        return self.numbering.indexed.span
-
-    @cached_property
-    def sort(self) -> RadixSort:
-        count = self.numbering.count if self.problem.places.count else 0
-        dtype = torch.int32 if self.walk.indexer.bits == 32 else torch.int64
-        bits = self.lost.bit_length()
-        return RadixSort(self.problem.card, count, dtype, bits, position_dtype=dtype)
-
-
 def _totals(problem: ScatterProblem, walk: Walk) -> str:
     elements = element_types(problem.rule, walk, problem.total_dtype)
     return instantiate("Totals", _running_total(problem, walk)[0], *elements, walk.item)
@@ -296,7 +229,7 @@ class Matched(_ScatterVariant):
         is_sum = problem.rule == "sum" and problem.include_self
         if not (is_sum and problem.places.count and (problem.is_widened or problem.needs_order)):
             return False
-        grouping = _Grouping(problem)
+        grouping = Grouping(problem)
         return grouping.numbering.count <= _MOST_MATCHED and grouping.lanes_in_elements >= WARP
 
     def suits(self, problem: ScatterProblem) -> bool:
@@ -304,7 +237,7 @@ class Matched(_ScatterVariant):
 
         Every block reads all the keys, which must cost less than sorting or widening would.
         """
-        grouping = _Grouping(problem)
+        grouping = Grouping(problem)
         entries, target = grouping.numbering.count, problem.output.numel
         beats_sort = entries <= (2304 if grouping.walk.pack > 1 else 1152)
         beats_widening = _PAIR_PS * entries**2 <= _WIDENING_PS * target + _LAUNCH_PS
@@ -313,12 +246,12 @@ class Matched(_ScatterVariant):
 
     def default(self, problem: ScatterProblem) -> Config:
         """The fewest blocks for a slice, of which most threads have work."""
-        lanes = _Grouping(problem).lanes
+        lanes = Grouping(problem).lanes
         threads = 128 if lanes <= 128 or 256 < lanes <= 512 else 256
         return {"threads": threads, "unroll": 1 if lanes <= 256 else 4}
 
     def launches(self, problem: ScatterProblem, config: Config) -> list[Launch]:
-        grouping = _Grouping(problem)
+        grouping = Grouping(problem)
         walk, entries = grouping.walk, grouping.numbering
         typed = [walk.shape(), problem.values(walk), walk.indexed_view()]
         typed += [entries.shape(), entries.indexed_view(), *entries.lookups()]
@@ -341,13 +274,13 @@ class Sorted(_ScatterVariant):
 
     def scratch(self, problem: ScatterProblem, config: Config) -> Sequence[int]:
         """The keys, the sorted keys, their entries, the segments' totals and the sort's own."""
-        grouping = _Grouping(problem)
+        grouping = Grouping(problem)
         sort, (_, size) = grouping.sort, _running_total(problem, grouping.walk)
         total_bytes = sort.count // self.SEGMENT * grouping.lanes_in_elements * size
         return [*[sort.count * sort.dtype.itemsize] * 3, total_bytes, sort.workspace_bytes]
 
     def launches(self, problem: ScatterProblem, config: Config) -> list[Launch]:
-        grouping, threads = _Grouping(problem), config["threads"]
+        grouping, threads = Grouping(problem), config["threads"]
         walk, sort, indexer = grouping.walk, grouping.sort, grouping.walk.indexer
         keys, sorted_keys, entries, partials = (
             pointer("void", problem.scratch_slot(number)) for number in range(4)
@@ -370,7 +303,7 @@ class Sorted(_ScatterVariant):
         arguments = [*arguments, target, u32(problem.include_self)]
         return [*launches, self._launch(expression, walk.count, threads, arguments)]
 
-    def _make_keys(self, grouping: _Grouping, keys: Argument) -> Launch:
+    def _make_keys(self, grouping: Grouping, keys: Argument) -> Launch:
         walk = grouping.numbering
         shape, tensors = walk.shape(), [walk.indexed_view(), *walk.lookups()]
         expression = instantiate("make_keys", _HELPER_THREADS, shape, *tensors)

@@ -101,7 +101,7 @@ class _Chained(Variant[_OffsetsProblem]):
 class Offsets(Op[_OffsetsProblem]):
     """Where each of several runs starts, given their lengths. Each user declares its own:
 
-        _offsets = Offsets("repeat_interleave/offsets")
+        _offsets = Offsets("repeat_interleave/starts")
         _offsets(torch.tensor([2, 0, 3]))  # int64 [0, 2, 2, 5]
 
     `counts` is a vector, or a 0-d tensor, of integers or bools. The caller has checked that.

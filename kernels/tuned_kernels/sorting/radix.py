@@ -150,7 +150,7 @@ class _Radix(Variant[_SortProblem]):
 class SortKeys(Op[_SortProblem]):
     """`RadixSort` as an op. Each user declares its own:
 
-        _sort = SortKeys("index_add/sort")
+        _sort = SortKeys("sparse.coalesce/sort")
         keys, positions = _sort(torch.tensor([5, 2, 5, 0]), bits=3)  # [0, 2, 5, 5], [3, 1, 0, 2]
 
     `keys` is a vector of integers, which the caller has checked. Positions are int32, or int64 for
