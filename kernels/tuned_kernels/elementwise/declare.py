@@ -43,11 +43,16 @@ def unary(
     op = Elementwise(
         name, formula, operands={"input": role}, dtypes=dtypes, rules=rules, derivatives=derivatives
     )
+    return operation(of_one_operand(op, name, doc), **options)
+
+
+def of_one_operand(op: Elementwise, name: str, doc: str) -> Unary:
+    """The function that runs `op`, which is yet to be made an operation."""
 
     def function(input: Tensor, *, out: Tensor | None = None) -> Tensor:
         return op.run((input,), (), out)
 
-    return operation(named(function, name, doc), **options)
+    return named(function, name, doc)
 
 
 def binary(

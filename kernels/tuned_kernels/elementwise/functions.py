@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tuned_kernels.elementwise.declare import Unary, named, unary
+from tuned_kernels.elementwise.declare import Unary, of_one_operand, unary
 from tuned_kernels.elementwise.derivatives import ZERO, chained, times
 from tuned_kernels.elementwise.rules import FLOATING, SAME_DTYPE, Role, Rules
 from tuned_kernels.elementwise.template import Elementwise, Form
@@ -41,12 +41,8 @@ def _analytic(name: str, meaning: str, derivative: str, complex_derivative: str)
         derivatives={"input": derivative},
         complex_derivatives={"input": complex_derivative},
     )
-
-    def function(input: Tensor, *, out: Tensor | None = None) -> Tensor:
-        return op.run((input,), (), out)
-
     doc = f"{meaning}, as `torch.{name}`."
-    return operation(named(function, name, doc), aten=Aten(name, in_place=True))
+    return operation(of_one_operand(op, name, doc), aten=Aten(name, in_place=True))
 
 
 def _rounding(name: str, direction: str) -> Unary:

@@ -35,14 +35,13 @@ modified_bessel_k0 = _bessel("modified_bessel_k0", "k", 0, f"modified {_SECOND}"
 modified_bessel_k1 = _bessel("modified_bessel_k1", "k", 1, f"modified {_SECOND}")
 
 
-_trigamma = Special("trigamma", "Polygamma<T>::trigamma(input)", "polygamma.cuh", "input")
+trigamma = unary(
+    "trigamma",
+    "Polygamma<T>::trigamma",
+    "The derivative of `digamma`, as `torch.special.polygamma(1, input)`.",
+    "polygamma.cuh",
+)
 _tetragamma = Special("tetragamma", "Polygamma<T>::tetragamma(input)", "polygamma.cuh", "input")
-
-
-@operation(gradient="special.TRIGAMMA")
-def trigamma(input: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """The derivative of `digamma`, as `torch.special.polygamma(1, input)`."""
-    return _trigamma.run((input,), (), out)
 
 
 @operation(is_internal=True)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuned_kernels.elementwise.declare import Unary, named
+from tuned_kernels.elementwise.declare import Unary, of_one_operand
 from tuned_kernels.elementwise.headers import beyond_math
 from tuned_kernels.elementwise.problem import Input, MapProblem
 from tuned_kernels.elementwise.rules import FLOATING, Role
@@ -89,10 +89,6 @@ class Iterated(Unrounded):
 def unary(name: str, function: str, doc: str, header: str | None = None) -> Unary:
     """The operation `name(input, *, out=None)`."""
     op = Special(name, f"{function}(input)", header, "input")
-
-    def run(input: Tensor, *, out: Tensor | None = None) -> Tensor:
-        return op.run((input,), (), out)
-
-    public = operation(named(run, name, doc), gradient=f"special.{name.upper()}")
+    public = operation(of_one_operand(op, name, doc), gradient=f"special.{name.upper()}")
     public.__module__ = __package__
     return public
