@@ -198,9 +198,10 @@ def _count(loss: _Loss, target: Tensor, dtype: torch.dtype) -> Tensor:
     """The divisor of a mean."""
     if target.is_floating_point():
         return full((), math.prod(target.shape[:-1]), dtype=dtype, device=target.device)
+    target = _as(target, torch.int64)  # In a narrower type, `ignore_index` would wrap to a class.
     if loss.class_weight is None:
         return sum(ne(target, loss.ignore_index), dtype=dtype)
-    classes = _flat(_as(target, torch.int64), target.shape)
+    classes = _flat(target, target.shape)
     counts = ne(classes, loss.ignore_index)
     weights = index_select(loss.class_weight, 0, where(counts, classes, 0))
     return sum(where(counts, weights, 0), dtype=dtype)
@@ -315,6 +316,8 @@ def _check_shapes(x: Tensor, weight: Tensor, target: Tensor, by_class: dict[str,
     for name, each in given.items():
         if not isinstance(each, Tensor):
             raise TypeError(f"{_NAME}: {name} must be a tensor, not {type(each).__name__}")
+        if each.layout is not torch.strided:
+            raise RuntimeError(f"{_NAME}: {name} is {each.layout}, and must be a dense tensor")
         if name in ("target", "class_weight") and each.requires_grad and torch.is_grad_enabled():
             raise RuntimeError(f"{_NAME}: {name} requires grad, and it has no backward. Detach it.")
     if not x.ndim or weight.ndim != 2 or weight.shape[1] != x.shape[-1]:

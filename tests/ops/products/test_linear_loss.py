@@ -92,6 +92,23 @@ def test_with_every_target_ignored_the_gradients_are_pytorchs(device):
     torch.testing.assert_close(got, right, equal_nan=True)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "ignored"), [(torch.uint8, -100), (torch.int16, 2**16 + 156), (torch.uint32, -100)]
+)
+def test_a_mean_counts_the_class_that_the_ignored_index_would_wrap_to(dtype, ignored, device):
+    x, weight = (torch.randn(n, 16, device=device) for n in (4, 200))
+    target = torch.tensor([156, 3, 156, 7], device=device)
+    ours = kernels.linear_cross_entropy(x, weight, target.to(dtype), ignore_index=ignored)
+    torch.testing.assert_close(ours, F.cross_entropy(x @ weight.T, target))
+
+
+@pytest.mark.parametrize("name", ["x", "target"])
+def test_a_sparse_operand_is_refused_by_name(name):
+    given = {"x": torch.ones(2, 4), "weight": torch.ones(3, 4), "target": torch.tensor([0, 1])}
+    with pytest.raises(RuntimeError, match=f"{name} is torch.sparse_coo, and must be a dense"):
+        kernels.linear_cross_entropy(**{**given, name: given[name].to_sparse()})
+
+
 def test_the_losses_of_a_batch_may_be_masked_in_place(device):
     x, weight = (torch.randn(n, device=device, requires_grad=True) for n in [(2, 15, 16), (40, 16)])
     target = torch.randint(40, (15, 2), device=device).T
