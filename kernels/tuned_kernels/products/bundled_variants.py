@@ -13,12 +13,11 @@ from tuned_kernels.products.bundles import (
     WARPS,
     Bundles,
     Filtering,
-    is_packed,
     numbers,
     reading,
     shape_of_three,
 )
-from tuned_kernels.products.filtering import Convolution
+from tuned_kernels.products.filtering import Convolution, is_packed
 from tuned_kernels.products.gradient_problems import FilterGradient, ImageGradient
 from tuned_kernels.products.phases import Walk
 from tuned_kernels.products.problem import DIRECT

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from tuned_kernels.products.filtering import is_in_words
 from tuned_kernels.products.phases import Walk
 from tuned_kernels.runtime.arguments import Argument, Indexer, compound
 from tuned_kernels.runtime.layout import ceil_div, round_up
@@ -228,15 +229,8 @@ def shape_of_three(sizes: Sequence[int]) -> Argument:
     return compound("Shape<u32, 3>", INDEXER.offset(math.prod(sizes)), *map(INDEXER.divisor, sizes))
 
 
-def is_packed(tensor: TensorInfo, run: int) -> bool:
-    """Whether each `run` of a pixel's channels is one aligned access."""
-    others = (step for dim, step in enumerate(tensor.strides) if dim != 1 and tensor.shape[dim] > 1)
-    common = math.gcd(tensor.shape[1], tensor.phase // tensor.dtype.itemsize, *others)
-    return tensor.strides[1] == 1 and common % run == 0
-
-
 def reading(tensor: TensorInfo) -> str:
-    if is_packed(tensor, WIDEST_ACCESS // tensor.dtype.itemsize):
+    if is_in_words(tensor):
         return "Reading::words"
     return "Reading::channels" if tensor.strides[1] == 1 else "Reading::pixels"
 

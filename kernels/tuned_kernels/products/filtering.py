@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tuned_kernels.products.axes import Axes, Border, Loop, count
 from tuned_kernels.products.problem import Product
-from tuned_kernels.runtime.operands import TensorInfo
+from tuned_kernels.runtime.operands import WIDEST_ACCESS, TensorInfo
 from tuned_kernels.runtime.variant import Features
 
 # With fewer pixels, tiles that stop at the end of each image would waste too much.
@@ -131,6 +132,17 @@ def as_product(
     (batch if is_matrix else pixels).append(by_image)
     axes = Axes(tuple(batch), (Loop(filters // groups, by_filter),), tuple(pixels), tuple(taps))
     return axes.folded() if is_matrix else axes, border
+
+
+def is_packed(images: TensorInfo, run: int, groups: int = 1) -> bool:
+    """Whether each `run` of a pixel's channels in one group is one aligned access."""
+    others = (step for dim, step in enumerate(images.strides) if dim != 1 and images.shape[dim] > 1)
+    common = math.gcd(images.shape[1] // groups, images.phase // images.dtype.itemsize, *others)
+    return images.strides[1] == 1 and common % run == 0
+
+
+def is_in_words(images: TensorInfo, groups: int = 1) -> bool:
+    return is_packed(images, WIDEST_ACCESS // images.dtype.itemsize, groups)
 
 
 def border_of(image: TensorInfo, sweeps: Sequence[Sweep]) -> Border | None:

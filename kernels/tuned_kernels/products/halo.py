@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from tuned_kernels.products.filtering import Convolution
+from tuned_kernels.products.filtering import Convolution, is_in_words
 from tuned_kernels.products.instructions import wgmma
 from tuned_kernels.products.raster import Raster
 from tuned_kernels.products.variants import MMA, PADDED
@@ -87,7 +87,7 @@ class _Tiles:
         """For ranking tiles. A slice waits for the tensor cores, for shared memory or for L2."""
         problem, rows, columns = self.problem, self.rows, self.columns
         gathered = sum(rows + band.reach for band in self.raster.bands) / problem.taps
-        gathered *= 1 if _is_packed(problem.image, problem.groups) else 6
+        gathered *= 1 if is_in_words(problem.image, problem.groups) else 6
         word = max(rows * columns / 256, rows * (64 + columns) / 448, (columns + gathered) / 1.5)
         tile = self.chunks * problem.taps * (self.words * word + 40) + rows * columns / 16 + 500
         return ceil_div(math.prod(self.counts), problem.multiprocessors) * tile
@@ -101,7 +101,7 @@ class _Tiles:
         positions = sum(rows + band.reach for band in bands)
         # A lane has up to 32 loads in flight, and each round of those waits for memory.
         run = WIDEST_ACCESS // problem.image.dtype.itemsize
-        loads = self.words * (3 if _is_packed(problem.image, problem.groups) else run) / 32
+        loads = self.words * (3 if is_in_words(problem.image, problem.groups) else run) / 32
         rounds = math.ceil(positions / len(bands) * max(loads, 1) / _GATHERING_LANES)
         gathering = 817 * len(bands) * rounds + 3.8 * positions * loads
         chunk = math.cbrt(multiplying**3 + gathering**3)
@@ -185,7 +185,7 @@ class WithHalo(Variant[Convolution]):
                 for each in (image, bias, result)
             ),
         ]
-        packs = _is_packed(image, problem.groups), _is_packed(result, problem.groups)
+        packs = is_in_words(image, problem.groups), is_in_words(result, problem.groups)
         kernel = Kernel(
             self.source,
             instantiate("convolve_by_wgmma", "Mma", config["slabs"], tiles.words, *packs, *typed),
@@ -217,13 +217,6 @@ class WithHalo(Variant[Convolution]):
         kernel = Kernel(self.source, instantiate("repack_filters", _table_size(offsets), weight))
         blocks = ceil_div(math.prod(words), _REPACKING_THREADS)
         return Launch(kernel, blocks, _REPACKING_THREADS, arguments)
-
-
-def _is_packed(tensor: TensorInfo, groups: int) -> bool:
-    """Whether each group's channels are whole, aligned words."""
-    others = (step for dim, step in enumerate(tensor.strides) if dim != 1 and tensor.shape[dim] > 1)
-    common = math.gcd(tensor.shape[1] // groups, *others) * tensor.dtype.itemsize
-    return tensor.strides[1] == 1 and not tensor.phase and common % WIDEST_ACCESS == 0
 
 
 def _raster_argument(tiles: _Tiles) -> Argument:
