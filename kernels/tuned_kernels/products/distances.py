@@ -89,9 +89,8 @@ class _Distances(Op[Product]):
             )
         check_dtypes(name, dtypes.STORED_FLOATS, *points)
         ring = _ring(name, p, metric, first.dtype, first.shape[-1])
-        problem = contract(name, first, second, to, by_rows=True, dtype=dtype, ring=ring)
-        if ring.template.startswith("Minkowski"):
-            problem = _Rooted(**vars(problem))
+        kind = _Rooted if ring.template.startswith("Minkowski") else Product
+        problem = contract(name, first, second, to, kind=kind, by_rows=True, dtype=dtype, ring=ring)
         if not is_condensed:
             return problem
         pairs = first.shape[0] * (first.shape[0] - 1) // 2

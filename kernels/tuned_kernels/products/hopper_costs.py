@@ -78,10 +78,10 @@ class Rates(NamedTuple):
 _H200 = Rates()
 
 
-def microseconds(work: Work, cut: Cut, rates: Rates = _H200) -> float:
+def microseconds(work: Work, cut: Cut) -> float:
     """A slice waits for the tensor cores or for its loads, and the whole for those or memory."""
     (batch, m, n, k), (slabs, columns, alternate, cluster, splits) = work.sizes, cut
-    rows = SLAB * slabs * (1 if alternate else 2)
+    rows, rates = SLAB * slabs * (1 if alternate else 2), _H200
     tiles = batch * cluster * ceil_div(m, rows * cluster) * ceil_div(n, columns) * splits
     turns, area = ceil_div(tiles, work.multiprocessors), rows * columns / (128 * 256)
 

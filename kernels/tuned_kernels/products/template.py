@@ -65,6 +65,7 @@ def contract(
     second: TensorInfo,
     to: Destination,
     *,
+    kind: type[Product] = Product,
     by_rows: bool = False,
     dtype: torch.dtype | None = None,
     extras: Mapping[str, Operand | None] | None = None,
@@ -108,7 +109,7 @@ def contract(
         for number, size in enumerate((*batch, m, n, k))
     )
     axes = Axes(tuple(reversed(batches)), (down,), (across,), (deep,)).folded()
-    return Product(output=output, axes=axes, operands=(first, second), extras=given, **fields)
+    return kind(output=output, axes=axes, operands=(first, second), extras=given, **fields)
 
 
 def _strides_over(op: str, tensor: TensorInfo, shape: Sequence[int]) -> tuple[int, ...]:

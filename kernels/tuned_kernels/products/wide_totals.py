@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -49,14 +49,14 @@ class _AddProduct(Op[Product]):
             a,
             b,
             to,
+            kind=_IntoTotal,
             dtype=torch.float32,
             extras={"bias": total},
             vendor=by_cublas(_by_torch, a.dtype),
             **arithmetic(a.dtype),
         )
         in_place = [total.slot] if total and lie_alike(total, problem.output) else []
-        given = {each.name: getattr(problem, each.name) for each in fields(problem)}
-        return replace(_IntoTotal(**given), in_place=frozenset(in_place))
+        return replace(problem, in_place=frozenset(in_place))
 
 
 def _by_torch(a: Tensor, b: Tensor, total: Tensor | None, **out: Any) -> Tensor:
