@@ -12,12 +12,13 @@ from tuned_kernels.sparse.formats import (
     to_dense,
     transpose,
 )
+from tuned_kernels.sparse.incomplete import Factors, ic0, ilu0
 from tuned_kernels.sparse.multiply import spmm, spmv
 from tuned_kernels.sparse.pruned import Pruned, matmul_24, prune_24, to_dense_24
 from tuned_kernels.sparse.solvers import Solution, bicgstab, cg, gmres
 from tuned_kernels.sparse.spgemm import spgemm
 from tuned_kernels.sparse.summaries import count_nonzero, diagonal, sum
-from tuned_kernels.sparse.triangular import Factors, ic0, ilu0, solve_triangular
+from tuned_kernels.sparse.triangular import solve_triangular
 
 __all__ = [
     "LU",

@@ -14,12 +14,12 @@ from tuned_kernels import elementwise
 from tuned_kernels.layout import full
 from tuned_kernels.runtime.arguments import f64
 from tuned_kernels.runtime.gradient import NoRules
-from tuned_kernels.runtime.parsing import detached, real
+from tuned_kernels.runtime.parsing import detached, flag, real
 from tuned_kernels.runtime.public import between_graphs
 from tuned_kernels.runtime.sources import WARP
 from tuned_kernels.sparse.entries import KEY, Entries, bits_for, marked, take
 from tuned_kernels.sparse.gradients import Operator, Term, needs_gradient
-from tuned_kernels.sparse.matrix import CSR, Matrix, check_dense, operation
+from tuned_kernels.sparse.matrix import CSR, Matrix, operation
 from tuned_kernels.sparse.multifrontal import numeric
 from tuned_kernels.sparse.multifrontal.numeric import Numbers, Pass
 from tuned_kernels.sparse.multifrontal.structure import (
@@ -31,8 +31,7 @@ from tuned_kernels.sparse.multifrontal.structure import (
 )
 from tuned_kernels.sparse.multiply import Product
 from tuned_kernels.sparse.steps import New, Step
-from tuned_kernels.sparse.sweeps import SOLVED
-from tuned_kernels.sparse.triangular import square
+from tuned_kernels.sparse.systems import SOLVED, check_right_side, square
 
 Trans = Literal["N", "T", "H"]
 
@@ -127,7 +126,7 @@ class _Factors:
             raise ValueError(
                 f'{inverse.matrix.form.op}: trans is {trans!r}, and must be "N", "T" or "H"'
             )
-        _check_sides(inverse.matrix, B, self.shape[trans != "N"])
+        check_right_side(inverse.matrix, "B", detached(B), (1, 2), dim=trans != "N")
         inverse = replace(inverse, is_transposed=trans != "N", is_conjugated=trans == "H")
         return inverse(B, self._source)
 
@@ -183,7 +182,9 @@ class QR(_Factors):
     @between_graphs
     def apply_q(self, B: Tensor, *, adjoint: bool = False) -> Tensor:
         """`Q @ B`, or `Q.mH @ B`. Q has the shape of A and is dense, so it is never formed."""
-        _check_sides(self._inverse.matrix, B, self.shape[not adjoint])
+        matrix = self._inverse.matrix
+        adjoint = flag(matrix.form.op, "adjoint", adjoint)
+        check_right_side(matrix, "B", detached(B), (1, 2), dim=not adjoint)
         self._refuse_gradient("apply_q", B)
         return self._inverse.passed(B, "eliminate" if adjoint else "eliminate_adjoint")
 
@@ -195,22 +196,12 @@ class QR(_Factors):
             )
 
 
-def _check_sides(matrix: Matrix, B: Tensor, rows: int) -> None:
-    check_dense(matrix.form.op, "B", detached(B), (1, 2))
-    matrix.check_partner("B", B)
-    if len(B) != rows:
-        raise RuntimeError(
-            f"{matrix.form.op}: B has shape {list(B.shape)}, and must have {rows} rows, as A has "
-            f"shape {list(matrix.shape)}"
-        )
-
-
 def _floors(structure: Structure, values: Tensor, rtol: float) -> Tensor:
     """Rounding leaves some epsilons of a dependent column, and more of a longer one."""
-    rows, columns = structure.shape
+    (rows, columns), tables = structure.shape, structure.tables
     if math.isnan(rtol):
         rtol = (16 + 2 * math.sqrt(rows)) * torch.finfo(values.dtype).eps
-    arguments = *structure.tables[-2:], values, f64(rtol)
+    arguments = tables.column_pointers, tables.column_sources, values, f64(rtol)
     return _find_floors(columns * WARP, arguments, New(values.dtype.to_real(), (columns,)))
 
 
@@ -236,7 +227,7 @@ def splu(A: Tensor) -> LU:
 def spsolve(A: Tensor, B: Tensor) -> Tensor:
     """The X of `A @ X = B`, for a square A and a dense vector or matrix B: `splu(A).solve(B)`."""
     matrix = square("sparse.spsolve", A, has_gradient=True)
-    _check_sides(matrix, B, matrix.form.rows)
+    check_right_side(matrix, "B", detached(B), (1, 2))
     return LU(A, matrix, ELIMINATION).solve(B)
 
 
@@ -264,5 +255,5 @@ def lstsq(A: Tensor, B: Tensor, *, rtol: float | None = None) -> Tensor:
     A must have full rank, to within `rtol` as in `qr`.
     """
     matrix = Matrix.of("sparse.lstsq", "A", A, SOLVED, has_gradient=True)
-    _check_sides(matrix, B, matrix.form.rows)
+    check_right_side(matrix, "B", detached(B), (1, 2))
     return QR(A, matrix, REFLECTION, _tolerance("sparse.lstsq", rtol)).solve(B)

@@ -13,16 +13,13 @@ from tuned_kernels import elementwise
 from tuned_kernels.runtime.parsing import integer, real
 from tuned_kernels.sparse import krylov
 from tuned_kernels.sparse.entries import by_rows
+from tuned_kernels.sparse.incomplete import cholesky_factor, lu_factors
 from tuned_kernels.sparse.krylov import Operator, System
 from tuned_kernels.sparse.matrix import Matrix, operation
 from tuned_kernels.sparse.multiply import multiply_vector
-from tuned_kernels.sparse.triangular import (
-    check_right_side,
-    cholesky_factor,
-    lu_factors,
-    square,
-    substitute,
-)
+from tuned_kernels.sparse.sampling import conjugated
+from tuned_kernels.sparse.systems import check_right_side, square
+from tuned_kernels.sparse.triangular import substitute
 
 Preconditioner: TypeAlias = Literal["ilu0", "ic0"] | Operator | None
 Method = Callable[[System, Tensor, float, int], tuple[Tensor, int]]
@@ -59,8 +56,7 @@ def _preconditioner(matrix: Matrix, M: Preconditioner) -> Operator:
     else:
         lower = cholesky_factor(matrix)
         upper = by_rows(lower.transposed())
-        if upper.values.is_complex():
-            upper = upper._replace(values=elementwise.conj_physical(upper.values))
+        upper = upper._replace(values=conjugated(upper.values))
 
     def solved(vector: Tensor) -> Tensor:
         halfway, _ = substitute(lower, vector, flags=(False, False))

@@ -20,7 +20,6 @@ from tuned_kernels.scan.clear import CLEAR, clear
 from tuned_kernels.sparse.entries import bits_for
 from tuned_kernels.sparse.matrix import Form, Matrix
 
-SOLVED = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 THREADS = 128
 
 

@@ -87,6 +87,8 @@ def test_q_is_orthonormal_and_r_is_triangular(device):
     torch.testing.assert_close(Q.mH @ Q, eye)
     torch.testing.assert_close(Q @ R, A.to_dense()[:, factors.permutation])
     torch.testing.assert_close(factors.apply_q(B, adjoint=True), Q.mH @ B)
+    with pytest.raises(TypeError, match="adjoint must be a bool, not str"):
+        factors.apply_q(B, adjoint="N")
 
 
 def test_new_values_get_new_pivots_and_no_new_analysis(device):
