@@ -72,6 +72,7 @@ nav:
       - internals/architecture.md
       - internals/checker-and-tuner.md
       - internals/adding-an-operation.md
+      - internals/releasing.md
   - Results:
       - results/benchmarks.md
       - results/models.md

@@ -31,7 +31,7 @@ def warn_of_stale_rows():
     if stale:
         warnings.warn(
             f"{stale.total()} of {len(rows)} shipped rows no longer match their source, and are "
-            f"not used: {', '.join(sorted(stale))}. docs/guide/database.md says how to renew them.",
+            f"not used: {', '.join(sorted(stale))}. docs/internals/releasing.md has the remedy.",
             stacklevel=1,
         )
 
