@@ -2,6 +2,7 @@
 #pragma once
 
 #include "crew.cuh"
+#include "pivot_scale.cuh"
 
 // The columns that a blocked factorisation finishes at a time: one for each lane.
 constexpr int PANEL = WARP;
@@ -104,12 +105,14 @@ OUTLINE void substitute(Crew& crew, Matrix<T> l, Matrix<T> x, Diagonal diagonal)
     if (left >= x.columns) return;
     const auto has = [&](int j) { return i < x.rows && left + j < x.columns; };
     auto row = unrolled<AT_ONCE>([&](int j) { return has(j) ? x(i, left + j) : T{}; });
-    const T one = convert<T>(1);
-    const T reciprocal = diagonal == STORED && has(0) ? M::divide(one, l.get(i, i)) : one;
+    const T one = convert<T>(1), pivot = diagonal == STORED && has(0) ? l.get(i, i) : one;
+    const Real<T> scale = pivot_scale(pivot);
+    const T reciprocal = diagonal == STORED ? M::divide(one, pivot * scale) : one;
+    row = unrolled<AT_ONCE>([&](int j) { return row[j] * scale; });
 #pragma unroll 4
     for (int k = 0; k < x.rows; ++k) {
       const bool is_below = i > k && i < x.rows;
-      const T factor = is_below ? l.get(i, k) : T{};
+      const T factor = is_below ? l.get(i, k) * scale : T{};
 #pragma unroll
       for (int j = 0; j < AT_ONCE; ++j) {
         const T solved = shuffle(row[j] * reciprocal, k);

@@ -5,6 +5,7 @@
 // Totals that lie outside the matrix or its triangle, or whose row is finished, are never used. So
 // no arithmetic is masked, and they may hold anything.
 #include "failures.cuh"
+#include "pivot_scale.cuh"
 #include "relay.cuh"
 
 constexpr int TILE = 64, THREADS = 256;
@@ -97,9 +98,15 @@ struct Patch {
     return {unrolled<N>([&](int j) { return run[j] * factor; })};
   }
 
-  // `corner` is the transpose of the triangle. Each thread in turn solves for all of its rows.
+  // `corner` is the transpose of the triangle, with each equation's scale on its diagonal. Each
+  // thread in turn solves for all of its rows.
   INLINE void substitute(Tile<T>& corner, const T* reciprocals, int height, Tile<T>& solved) {
     const auto own = unrolled<HIGH>([&](int i) { return reciprocals[down() * HIGH + i]; });
+#pragma unroll
+    for (int i = 0; i < HIGH; ++i) {
+      const int row = down() * HIGH + i;
+      rows[i] = times(rows[i], corner(row, row));
+    }
 #pragma unroll 1
     for (int k = 0; k < height; k += HIGH) {
       const auto columns = unrolled<HIGH>([&](int i) { return beside(corner, k + i); });
@@ -209,7 +216,10 @@ __global__ void __launch_bounds__(THREADS, 2)
       if (own < part.rows) {
         const T pivot = solving == UNIT_DIAGONAL ? 1 : corner(own, own);
         if (pivot == 0 && chain == 0) report(at, top + own);
-        shared_diagonal[own] = 1 / pivot;
+        const T scale = corner(own, own) = pivot_scale(pivot);
+#pragma unroll 1
+        for (int k = 0; scale != 1 && k < own; ++k) corner(k, own) *= scale;
+        shared_diagonal[own] = 1 / (pivot * scale);
       }
       __syncthreads();
       if (has_columns) patch.substitute(corner, shared_diagonal, part.rows, rights);

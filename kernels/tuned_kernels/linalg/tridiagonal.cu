@@ -2,6 +2,7 @@
 // whole elimination, with the row that is left in its registers, so no step needs a barrier. Rows
 // are read several at a time, ahead of the chain of divisions.
 #include "failures.cuh"
+#include "pivot_scale.cuh"
 #include "pivoting.cuh"
 
 // An equation: its coefficients from some column on, and its right-hand side.
@@ -37,8 +38,13 @@ __global__ void __launch_bounds__(256)
       const int k = top + e;
       if (k >= n) break;
       const bool swaps = pivot_size(rows[e].first) > pivot_size(left.first);
-      const Equation<T> pivot = swaps ? rows[e] : left, other = swaps ? left : rows[e];
-      if (pivot.first == T{}) return report(at, k);
+      const Equation<T> other = swaps ? left : rows[e];
+      Equation<T> pivot = swaps ? rows[e] : left;
+      if (__builtin_expect(is_below_normal(pivot.first), false)) {
+        if (pivot.first == T{}) return report(at, k);
+        const Real<T> by = pivot_scale(pivot.first);
+        pivot = {pivot.first * by, pivot.second * by, pivot.third * by, pivot.side * by};
+      }
       const T reciprocal = M::divide(convert<T>(1), pivot.first);
       const T second = upper(k, 0) = pivot.second * reciprocal;
       const T third = upper(k, 1) = pivot.third * reciprocal;

@@ -2,6 +2,7 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import scipy.linalg
@@ -98,6 +99,26 @@ def test_equal_rows_of_a_large_matrix_cancel_exactly(scale, device):
     a[61] = a[5]
     with planned_by(lambda call: call.plan(call.default("relay"))):
         assert linalg.slogdet(a.to(device)).sign == 0
+
+
+@pytest.mark.parametrize(("size", "sides"), [(4, 2), (70, 2), (70, 70)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64], ids=str)
+@pytest.mark.parametrize("name", ["solve_triangular", "solve", "solve_banded"])
+def test_every_variant_divides_by_a_subnormal_pivot(name, dtype, size, sides, device):
+    """Such a pivot has no reciprocal. Every step here is exact."""
+    a, x = random(size, size).sign().triu().tril(1).to(dtype), random(size, sides).round().to(dtype)
+    a[1::3] *= torch.finfo(dtype).tiny / 2**14
+    bands = a.new_zeros(3, size)
+    bands[0, 1:], bands[1] = a.diag(1), a.diag()
+    a, b, bands = a.to(device), (a @ x).to(device), bands.to(device)
+    solve = {
+        "solve_triangular": partial(linalg.solve_triangular, a, b, upper=True),
+        "solve": partial(linalg.solve, a, b),
+        "solve_banded": partial(linalg.solve_banded, (1, 1), bands, b),
+    }[name]
+    for variant in capture(solve).variants.keys() - {"vendor"}:
+        with planned_by(lambda call, v=variant: call.plan(call.default(v))):
+            assert torch.equal(solve().cpu(), x), variant
 
 
 @pytest.mark.parametrize("shape", [(5, 3, 3), (3, 7, 4), (3, 4, 7), (3, 16, 16)], ids=str)
