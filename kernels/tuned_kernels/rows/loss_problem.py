@@ -58,7 +58,8 @@ class TotalLoss(Losses):
     def launches(self, geometry: Geometry) -> list[Launch]:
         types = map(dtypes.stored_ctype, (self.computed, self.output.dtype))
         kernel, count = Kernel(self.source, instantiate("total_losses", *types)), self.rows.count
-        arguments = [pointer("void", self.scratch_slot(0)), u64(count)]
+        added = count if self.rows.width else 0  # With no classes, PyTorch's mean is NaN.
+        arguments = [pointer("void", self.scratch_slot(0)), u64(added)]
         arguments += [pointer("void", each.slot) for each in self.outputs]
         if not self.others:
             arguments.append(u64(0))

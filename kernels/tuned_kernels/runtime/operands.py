@@ -223,6 +223,8 @@ def check_result_dtype(
     op: str, dtype: torch.dtype, allowed: tuple[torch.dtype, ...]
 ) -> torch.dtype:
     """For an op that makes a tensor of whichever dtype it is asked for."""
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"{op}: dtype must be a torch.dtype, not {dtype!r}")
     if dtype not in allowed:
         raise NotImplementedError(
             f"{op}: not implemented for dtype {dtypes.name(dtype)}. It takes "

@@ -260,3 +260,18 @@ def test_the_name_of_a_dtype_is_no_dtype(device):
         kernels.cross_entropy(x, x, dtype="float32")
     with pytest.raises(TypeError, match=r"dtype must be a torch\.dtype, not 'float32'"):
         kernels.group_norm_act(x, 2, dtype="float32")
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("shape", [(3, 0), (0,), (2, 0, 3)], ids=str)
+def test_a_loss_over_no_classes_is_pytorchs(shape, reduction, device):
+    x = torch.empty(shape, device=device)
+    right = torch.nn.functional.cross_entropy(x, x, reduction=reduction)
+    got = kernels.cross_entropy(x, x, reduction=reduction)
+    torch.testing.assert_close(got, right, equal_nan=True)
+
+
+def test_a_dtype_that_is_given_by_its_name_is_refused(device):
+    x = torch.ones(2, 3, device=device)
+    with pytest.raises(TypeError, match=r"must be a torch\.dtype, not 'float32'"):
+        kernels.linear_cross_entropy(x, x, x[:, 0].long(), dtype="float32")
