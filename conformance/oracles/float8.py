@@ -21,11 +21,10 @@ from conformance.comparison import Wrong, bits
 from conformance.recipes import Arguments, Assembled, Recipe
 from conformance.spec import Spec, family_of
 from tuned_kernels._torch_compat import tree_map
-from tuned_kernels.runtime.dtypes import FLOAT8
+from tuned_kernels.runtime.dtypes import FLOAT8, HALVES
 
 # Cases are drawn in this dtype, which holds every float8 and is promoted much as one.
 STAND_IN = torch.bfloat16
-_HALVES = (torch.float16, torch.bfloat16)
 _FAMILIES = ("elementwise", "special", "reduce", "scan", "rows", "sorting", "statistics")
 _PRODUCTS = ("cdist", "pdist", "conv1d", "conv2d", "conv2d_input", "conv2d_weight")
 # The first refuses float8, in which it would have to count. The others return their input.
@@ -69,11 +68,11 @@ def arguments_in(dtype: torch.dtype, arguments: Arguments) -> Arguments:
     def narrowed(leaf: Any) -> Any:
         if isinstance(leaf, Assembled):
             return replace(leaf, parts=tuple(map(narrowed, leaf.parts)))
-        if isinstance(leaf, Recipe) and leaf.dtype in _HALVES:
+        if isinstance(leaf, Recipe) and leaf.dtype in HALVES:
             # PyTorch cannot resolve a negated view of float8.
             new = replace(leaf, dtype=dtype, values=_for_float8(leaf.values), lazy=False)
             return made.setdefault(leaf, new)
-        return dtype if isinstance(leaf, torch.dtype) and leaf in _HALVES else leaf
+        return dtype if isinstance(leaf, torch.dtype) and leaf in HALVES else leaf
 
     parts = arguments.args, dict(arguments.kwargs), arguments.mutates
     args, kwargs, mutates = tree_map(narrowed, parts)

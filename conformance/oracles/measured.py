@@ -28,11 +28,11 @@ from conformance.comparison import (
 from conformance.oracles import aggregates, sensitivity
 from conformance.oracles.conventions import by_other_conventions
 from conformance.oracles.rounded_runs import MARGIN, RoundedRuns, working_dtype
+from tuned_kernels.runtime.dtypes import HALVES
 
 T = TypeVar("T")
 _RULE = "2 ulp of it and of its row's mean, plus what rounding the reference's steps changes"
 _RUN_COUNTS = (1, 4, 24)
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 def measured(inputs: Inputs) -> Verify:
@@ -108,7 +108,7 @@ class _Judgement:
         answer = Answer(exact, got.dtype, self._inputs, number)
         within = partial(compare, got, exact, name=name, rule=_RULE)
         _by_any(within, self._allowances(answer))
-        if got.dtype in _HALVES:
+        if got.dtype in HALVES:
             aggregates.check_rounds_to_nearest(got, answer, name)
             runs = [partial(self._moves, number, count) for count in _RUN_COUNTS[:-1]]
             runs.append(partial(self._all_moves, answer))

@@ -33,8 +33,6 @@ from tuned_kernels.runtime.promotion import kind, promote
 from tuned_kernels.runtime.sources import instantiate, source_hash
 from tuned_kernels.runtime.variant import Variant
 
-_HALVES = (torch.float16, torch.bfloat16)
-
 
 class Form(NamedTuple):
     """A formula, with the dtypes that it takes and its rules for them.
@@ -193,7 +191,7 @@ class Elementwise(Op[MapProblem]):
         return layout.elementwise_strides(shape, tensors, beside_number=has_number)
 
     def definition(self, form: Form, inputs: Sequence[Input], dtype: torch.dtype) -> Definition:
-        name, base = f"{self.operation}_formula", instantiate("Math", dtype in _HALVES)
+        name, base = f"{self.operation}_formula", instantiate("Math", dtype in types.HALVES)
         parameters = ", ".join(f"{each.computed} {each.operand.name}" for each in inputs)
         return Definition(
             name,
@@ -225,7 +223,7 @@ class Elementwise(Op[MapProblem]):
     def _check_dtypes(self, form: Form, operands: Sequence[Operand], dtype: torch.dtype) -> None:
         common = types.name(dtype)
         taken = form.dtypes
-        if taken is not None and set(_HALVES) <= set(taken):
+        if taken is not None and set(types.HALVES) <= set(taken):
             taken = types.with_float8(taken)
         if taken is not None and dtype not in taken:
             subject = " and ".join(each.name for each in operands if self.roles[each.name].is_value)
@@ -263,7 +261,7 @@ class Elementwise(Op[MapProblem]):
         is_scale = form.rules.scales and operand.slot == 1
         is_number = isinstance(as_number(operand) if is_scale else operand, ScalarInfo)
         stays_wide = is_number and not form.rules.rounds_numbers
-        rounded = torch.float64 if stays_wide and dtype in _HALVES else dtype
+        rounded = torch.float64 if stays_wide and dtype in types.HALVES else dtype
         if dtype in types.FLOAT8 and form.dtypes is not None and not form.rules.rounds_to_float8:
             rounded = torch.float32  # A scale or a limit would keep few digits, or saturate.
         must_fit = role in (Role.LIMITED, Role.COEFFICIENT)

@@ -18,7 +18,7 @@ from tuned_kernels.reduce import sum
 from tuned_kernels.rows import backward, group_norm, log_softmax
 from tuned_kernels.rows.channels import ACTIVATIONS, channel_norm_backward
 from tuned_kernels.rows.losses import cross_entropy_backward
-from tuned_kernels.runtime.dtypes import promoted
+from tuned_kernels.runtime.dtypes import HALVES, promoted
 from tuned_kernels.runtime.gradient import Gradient, Rule, by_operand, joint_rule
 
 
@@ -89,7 +89,7 @@ def _as_wide_as(bias: Tensor, weight: Tensor | None, input: Tensor) -> Tensor | 
 def _half_of(x: Any, residual: Any) -> torch.dtype | None:
     """The dtype of a half `x` that is added to float32, as under autocast."""
     dtype, other = (getattr(each, "dtype", None) for each in (x, residual))
-    return dtype if dtype in backward.HALVES and other is torch.float32 else None
+    return dtype if dtype in HALVES and other is torch.float32 else None
 
 
 def _of_norm(
@@ -156,7 +156,7 @@ def _of_norm(
     no_bias = () if "bias" in parameters else (None,)
     return (
         joint_rule(partial(plain, *no_bias), of=["input", *parameters]),
-        Gradient(tuple(map(rule_after_a_sum, (None, *backward.HALVES)))),
+        Gradient(tuple(map(rule_after_a_sum, (None, *HALVES)))),
     )
 
 

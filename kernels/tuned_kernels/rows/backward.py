@@ -31,7 +31,6 @@ from tuned_kernels.runtime.route import Aten, Unsupported, Use
 from tuned_kernels.runtime.sources import instantiate
 
 _ACTIVATIONS = ("relu", "sigmoid", "tanh", "gelu", "silu")
-HALVES = (torch.float16, torch.bfloat16)
 
 
 class _SoftmaxBackward(Op[RowProblem]):
@@ -92,7 +91,7 @@ class _NormBackward(Op[RowProblem]):
         read = GradientInputs(*map(given.get, ("input", "grad", "weight", "added")))
         rounded = None
         if also_in is not None:
-            check_result_dtype(name, also_in, HALVES)
+            check_result_dtype(name, also_in, dtypes.HALVES)
             if input.dtype is not torch.float32:
                 raise RuntimeError(
                     f"{name}: input is {dtypes.name(input.dtype)}, and with also_in must be float32"

@@ -12,8 +12,7 @@ from torch import Tensor
 from tuned_kernels import _torch_compat as compat
 from tuned_kernels.runtime import faults
 from tuned_kernels.runtime.arguments import bounds
-from tuned_kernels.runtime.planning.call import planner
-from tuned_kernels.runtime.planning.introspection import is_tracing
+from tuned_kernels.runtime.planning.introspection import is_tracing, planned_by
 from tuned_kernels.sparse.steps import New, Step
 
 _MOST_VIEWS_PER_STORAGE = 1024
@@ -43,11 +42,8 @@ def check_once(op: str, positions: Tensor) -> None:
     """The same, unless these positions have passed and have not been written since."""
     if is_tracing() or _view(positions) in _valid.get(positions.untyped_storage(), ()):
         return
-    token = planner.set(None)  # `explain` and the tuner are to see the same calls every time.
-    try:
+    with planned_by(None):  # `explain` and the tuner are to see the same calls every time.
         check(op, positions)
-    finally:
-        planner.reset(token)
     trust(positions)
 
 

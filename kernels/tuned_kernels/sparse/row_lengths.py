@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from tuned_kernels.runtime.planning.call import planner
+from tuned_kernels.runtime.planning.introspection import planned_by
 from tuned_kernels.sparse.matrix import CSC, Matrix, Pattern
 from tuned_kernels.sparse.steps import TALLY, Step
 
@@ -34,11 +34,8 @@ def longest_row(matrix: Matrix, as_rows: Matrix) -> int:
         return longest
     if matrix.values.is_cuda and torch.cuda.is_current_stream_capturing():
         return len(matrix.values)  # A graph cannot wait, and so it is ready for the worst.
-    token = planner.set(None)  # `explain` and the tuner are to see the same calls every time.
-    try:
+    with planned_by(None):  # `explain` and the tuner are to see the same calls every time.
         longest = measure(as_rows.pattern)
-    finally:
-        planner.reset(token)
     remember(matrix, longest)
     return longest
 

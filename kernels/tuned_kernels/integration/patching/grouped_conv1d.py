@@ -25,7 +25,7 @@ from tuned_kernels.integration.patching.swaps import (
 )
 from tuned_kernels.layout import contiguous
 from tuned_kernels.products import conv1d
-from tuned_kernels.rows.backward import HALVES
+from tuned_kernels.runtime.dtypes import HALVES
 
 GROUPED_CONV1D = "grouped_conv1d"
 _PRODUCTS_PER_BYTE = 256  # The least work that is taken, against a norm's least input.

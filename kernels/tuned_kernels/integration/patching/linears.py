@@ -36,7 +36,8 @@ from tuned_kernels.products import linear_act
 from tuned_kernels.products.layers import mixed_linear
 from tuned_kernels.products.wide_totals import add_product
 from tuned_kernels.reduce import sum
-from tuned_kernels.rows.backward import HALVES, activation_backward
+from tuned_kernels.rows.backward import activation_backward
+from tuned_kernels.runtime.dtypes import HALVES
 from tuned_kernels.runtime.public import never_compiled
 
 LINEAR, LINEAR_ACT = "linear", "linear_act"

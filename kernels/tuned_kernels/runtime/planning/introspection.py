@@ -33,8 +33,11 @@ class _Captured(BaseException):
 
 
 @contextmanager
-def planned_by(make_plan: Callable[[Call], Plan]) -> Iterator[None]:
-    """Within the block, and in this thread only, `make_plan` decides what each call runs."""
+def planned_by(make_plan: Callable[[Call], Plan] | None) -> Iterator[None]:
+    """Within the block, and in this thread only, `make_plan` decides what each call runs.
+
+    With None, dispatch does, and an outer block does not see the calls.
+    """
     token = planner.set(make_plan)
     try:
         yield
