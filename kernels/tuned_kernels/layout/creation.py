@@ -244,6 +244,8 @@ def linspace(
     step = (last - first) / gaps if gaps > 1 else 0.0
     if cmath.isinf(step):  # The span may overflow where no value does.
         step = last / gaps - first / gaps
+        if cmath.isinf(step * (gaps // 2)):  # So may half of it, if the step was rounded up.
+            step *= 1 - 2**-52
     return _linspace.run((first, last, step), options, out)
 
 

@@ -238,3 +238,12 @@ def test_uint64_ramps_keep_the_top_bit(device):
     assert kernels.arange(top, top - 5, -2, **options).tolist() == [top, top - 2, top - 4]
     assert kernels.linspace(0, top, 5, **options).tolist() == [top * n // 4 for n in range(5)]
     assert kernels.full((1,), top, **options).item() == top
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
+def test_linspace_spans_the_whole_range(dtype: torch.dtype) -> None:
+    top = torch.finfo(dtype).max
+    for steps in range(2, 300):
+        ramp = kernels.linspace(-top, top, steps, dtype=dtype, device=DEVICE).cpu()
+        right = torch.linspace(-1, 1, steps, dtype=torch.float64)
+        torch.testing.assert_close(ramp.real / top, right, rtol=0, atol=1e-15)
