@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+import tuned_kernels as kernels
 from conformance.bounds import Inputs, exact
 from conformance.comparison import Wrong
 from conformance.judge.tolerance import forgiving_rounding
@@ -64,3 +65,21 @@ def test_the_judge_forgives_no_wrong_imaginary_part():
     verify([-x])
     with pytest.raises(Wrong):
         verify([-x.conj()])
+
+
+def test_a_complex_sum_may_be_right_where_its_references_product_overflows():
+    top = torch.full((1,), (1 + 1j) * torch.finfo(torch.float64).max, dtype=torch.complex128)
+    spec = own_spec("add")
+    assert torch.equal(kernels.add(-top, top, alpha=2), top)
+    spec.judge(Inputs(spec.reference, (-top, top), {"alpha": 2}))([top])
+
+
+def test_a_logit_far_below_the_rest_keeps_the_bound_of_its_mass():
+    """Its probability is 0, so its gradient is its rounded mass: 4 epsilons, and 2 ulp."""
+    logits = torch.tensor([[0, -1e308]], dtype=torch.float64)
+    call = torch.ones(()).double(), logits, torch.tensor([[0.25, 0.75]]).double()
+    spec, ulp = own_spec("cross_entropy_backward"), torch.tensor([0, 2**-53]).double()
+    verify, right = spec.judge(Inputs(spec.reference, call, {})), spec.reference(*call)
+    verify([right + 4 * ulp])
+    with pytest.raises(Wrong):
+        verify([right + 10 * ulp])

@@ -47,7 +47,10 @@ def sum_allowance(answer: Answer, input: Any, other: Any, alpha: float = 1) -> T
     product = abs(alpha * other) + torch.zeros_like(answer.exact).abs()
     limits = torch.finfo(answer.dtype)
     allowed = answer.ulp + limits.eps * product.nan_to_num(0.0, 0.0)
-    overflows = (product > limits.max) & (abs(other) <= limits.max) & (abs(alpha) > 1)
+    # By its parts, as a modulus can overflow where neither part does.
+    parts = other + 0j
+    is_held = (abs(parts.real) <= limits.max) & (abs(parts.imag) <= limits.max)
+    overflows = (product > limits.max) & is_held & (abs(alpha) > 1)
     if must_stay_in_range(answer):
         overflows = overflows & is_not_finite(answer, input)
     return allowed.masked_fill(overflows, torch.inf)

@@ -267,7 +267,8 @@ def _loss_gradient_allowance(
     grad = _one(input) if grad is None else grad
     dim, width = int(input.ndim > 1), _classes(input)
     below_maximum = (input.amax(dim, keepdim=True) - input).nan_to_num(0.0, 0.0)
-    epsilons = (growth(width) + drift(width) + 2 * below_maximum) * input.softmax(dim)
+    shares = input.softmax(dim)  # Each multiplies its distance first, as twice that may overflow.
+    epsilons = (growth(width) + drift(width)) * shares + 2 * (below_maximum * shares)
     scale = _by_row(grad, input).abs() / (1 if count is None else count)
     limits = answer.accumulator
     if not _is_plain(target, **options):  # The masses are rounded, and so is their sum.
