@@ -56,7 +56,9 @@ def test_only_what_a_gradient_needs_is_saved(device):
 def test_a_second_gradient_is_right_or_refused(device):
     leaves = _leaf(2, 3, device=device), _leaf(3, 2, device=device)
     assert torch.autograd.gradgradcheck(lambda a, b: kernels.mean(kernels.mm(a, b), 0), leaves)
-    with pytest.raises(RuntimeError, match=r"pointwise_backward: .* create_graph=True cannot"):
+    with pytest.raises(
+        RuntimeError, match=r"pointwise_backward: .* no backward, so create_graph=True cannot"
+    ):
         torch.autograd.grad(kernels.sin(leaves[0]).sum(), leaves[0], create_graph=True)
 
 

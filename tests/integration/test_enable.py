@@ -84,7 +84,9 @@ def test_an_excluded_op_is_left_to_pytorch(device, eager):
     with eager(exclude={"add"}) as routed:
         x + x * x
     assert ("add" in routed.ops, routed.calls) == (False, {"mul": 1})
-    with pytest.raises(ValueError, match=r"unknown name 'top_k'\. Did you mean topk"):
+    with pytest.raises(
+        ValueError, match=r"exclude has the unknown name 'top_k'\. Did you mean topk"
+    ):
         eager(exclude=["top_k"])
 
 

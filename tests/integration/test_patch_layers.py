@@ -462,7 +462,7 @@ def test_by_default_cpu_tensors_take_the_layers_own_code():
     ("model", "options", "error", "message"),
     [
         (print, {}, TypeError, "model must be a torch.nn.Module"),
-        (nn.ReLU(), {"exclude": {"ropes"}}, ValueError, "unknown name 'ropes'"),
+        (nn.ReLU(), {"exclude": {"ropes"}}, ValueError, "exclude has the unknown name 'ropes'"),
         (nn.ReLU(), {"device": "tpu"}, ValueError, "device must be"),
     ],
 )
