@@ -19,6 +19,7 @@ from conformance.recipes import Arguments
 from conformance.values import Values
 from tuned_kernels._torch_compat import keystr, tree_leaves_with_path
 from tuned_kernels.runtime.dtypes import FLOATS
+from tuned_kernels.runtime.parsing import offer
 from tuned_kernels.tuning.registry import USERS_SPECS
 
 # The names of the arguments that an op writes to, by their places or their keywords.
@@ -223,6 +224,4 @@ def find_spec(name: str) -> Spec:
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the known names nearest to a misspelt one."""
     names = sorted(known)
-    if nearest := difflib.get_close_matches(name.lower(), names, cutoff=0.5):
-        return f"Did you mean {' or '.join(nearest)}?"
-    return f"Choose from {', '.join(names)}."
+    return offer(difflib.get_close_matches(name.lower(), names, cutoff=0.5), names)

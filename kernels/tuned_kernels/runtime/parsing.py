@@ -142,7 +142,13 @@ def names_among(function: str, argument: str, given: Any, known: Collection[str]
     names = [given] if isinstance(given, str) else list(given)
     for name in names:
         if not isinstance(name, str) or name not in known:
-            near = " or ".join(difflib.get_close_matches(str(name), known))
-            hint = f"Did you mean {near}?" if near else f"Choose from {', '.join(sorted(known))}."
+            hint = offer(difflib.get_close_matches(str(name), known), known)
             raise ValueError(f"{function}: {argument} has the unknown name {name!r}. {hint}")
     return set(names)
+
+
+def offer(nearest: Collection[str], known: Collection[str]) -> str:
+    """A sentence for a misspelt name: the `nearest` names, or all if none is near."""
+    if nearest:
+        return f"Did you mean {' or '.join(nearest)}?"
+    return f"Choose from {', '.join(sorted(known))}."
