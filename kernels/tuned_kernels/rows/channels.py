@@ -21,7 +21,7 @@ from tuned_kernels.runtime.operands import (
     check_dtype,
     check_result_dtype,
 )
-from tuned_kernels.runtime.parsing import dtype_for, flag, integer, real
+from tuned_kernels.runtime.parsing import flag, integer, real
 from tuned_kernels.runtime.planning.introspection import is_tracing
 from tuned_kernels.runtime.public import operation
 
@@ -91,7 +91,7 @@ class _Norm(_OnPlanes):
         (*tensors, momentum), (groups, training, *_, dtype, returns) = operands, options
         given, count = self.checked(tensors, options)
         input, residual, device = given["input"], given.get("residual"), given["input"].device
-        dtype = dtype_for(self.name, dtype, None, input.dtype)
+        dtype = input.dtype if dtype is None else dtype
         check_result_dtype(self.name, dtype, dtypes.STORED_FLOATS)
         dtype = dtypes.promoted(dtype, residual.dtype) if residual else dtype
         fields, statistics = self.fields(given, options, dtype), self._running(given, training)

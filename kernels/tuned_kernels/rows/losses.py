@@ -30,7 +30,7 @@ from tuned_kernels.runtime.operands import (
     check_index_dtype,
     check_result_dtype,
 )
-from tuned_kernels.runtime.parsing import dtype_for, integer, real
+from tuned_kernels.runtime.parsing import integer, real
 from tuned_kernels.runtime.public import operation
 
 REDUCTIONS = ("mean", "sum", "none")
@@ -145,7 +145,7 @@ class _CrossEntropy(_OnLogits):
             raise ValueError(f"{name}: reduction is {reduction!r}, and must be in {REDUCTIONS}")
         input, rows, device = given["input"], _row_shape(given["input"]), given["input"].device
         natural = dtypes.promoted(input.dtype, given.get("probabilities", input).dtype)
-        dtype = dtype_for(name, dtype, None, natural)
+        dtype = natural if dtype is None else dtype
         check_result_dtype(name, dtype, dtypes.STORED_FLOATS)
         shape, wide = rows if reduction == "none" else (), accumulator(input.dtype)
         losses = output = to.describe(shape, dense_strides(shape), dtype, device)
