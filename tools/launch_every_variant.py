@@ -19,7 +19,7 @@ from conformance.engine.devices import choose_device
 from conformance.engine.forcing import ForcedFunction, alternatives
 from conformance.engine.groups import variants_of
 from conformance.engine.trial import Trial
-from conformance.layouts import LAYOUTS
+from conformance.layouts import NEAR_LAYOUTS
 from conformance.subjects import make_subject
 from tuned_kernels.runtime import sparsity
 from tuned_kernels.runtime.planning.introspection import first_call
@@ -27,7 +27,6 @@ from tuned_kernels.runtime.registry import OPERATIONS
 
 CASES_PER_VARIANT, MOST_DRAWS = 2, 400
 HOST = torch.device("cpu")
-NEAR_LAYOUTS = [layout for layout in LAYOUTS if layout != "far"]
 
 
 def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -4,6 +4,7 @@ import os
 import sys
 import zlib
 from collections import defaultdict
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -23,6 +24,7 @@ from conformance.spec import family_of
 from conformance.subjects import make_subject
 from tuned_kernels.runtime.backends.cuda.nvrtc_library import Library
 from tuned_kernels.runtime.cards import CARDS
+from tuned_kernels.runtime.flags import deterministic_algorithms
 from tuned_kernels.runtime.op import OPS
 from tuned_kernels.runtime.planning.introspection import first_call
 from tuned_kernels.runtime.registry import OPERATIONS
@@ -145,9 +147,6 @@ def _cases_that_take(name, missing):
 
 def _calls_made(subject, drawn, trial):
     forcing = ForcedFunction(subject.function)
-    torch._C._set_deterministic_algorithms(drawn.deterministic, warn_only=True)
-    try:
+    with deterministic_algorithms() if drawn.deterministic else nullcontext():
         forcing(*trial.args, **trial.kwargs)
-    finally:
-        torch._C._set_deterministic_algorithms(False)
     return [call for call, _ in forcing.planned]

@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 import torch
 
-HALVES = (torch.float16, torch.bfloat16)
-
 
 class Entry(NamedTuple):
     """An honest kernel has no `symptom`."""

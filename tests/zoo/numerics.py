@@ -3,8 +3,8 @@
 import torch
 import torch.nn.functional as F
 
-from tuned_kernels.runtime.dtypes import FLOATS, INTEGERS
-from zoo import HALVES, faulty, is_matrix_by_rows, wide
+from tuned_kernels.runtime.dtypes import FLOATS, HALVES, INTEGERS
+from zoo import faulty, is_matrix_by_rows, wide
 
 
 @faulty("relu", "expected nan")

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import conformance
-from zoo import HALVES
+from tuned_kernels.runtime.dtypes import HALVES
 from zoo.fused import faulty, honest, with_backward
 
 

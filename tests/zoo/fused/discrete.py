@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from zoo import HALVES
+from tuned_kernels.runtime.dtypes import HALVES
 from zoo.fused import faulty, honest
 
 
